@@ -4,7 +4,8 @@ use libmimalloc_sys::{mi_option_set, mi_option_t};
 
 /// `mi_option_purge_delay`, which the bindings do not name.
 const PURGE_DELAY: mi_option_t = 15;
-/// With the default delay of one second, a run of large requests holds twice the memory that it uses. With no delay at all, every request pays for new pages.
+/// With the default delay of one second, a run of large requests holds twice the memory that it
+/// uses. With no delay at all, every request pays for new pages.
 const PURGE_DELAY_MS: std::ffi::c_long = 50;
 
 #[global_allocator]

@@ -5,8 +5,9 @@ use clap::{Parser, Subcommand};
 use toolbus_drills::bench;
 
 use crate::commands::{
-    approvals, artifact, audit, cache, connect, credential, dead, doctor, executions, folder, invoke, issuer, key,
-    master_key, mcp, policy, project, rollout, serve, tenant, token, tool, watch,
+    approvals, artifact, audit, cache, connect, credential, dead, doctor, executions, folder,
+    invoke, issuer, key, master_key, mcp, policy, project, rollout, serve, tenant, token, tool,
+    watch,
 };
 
 /// The tool-execution layer for AI agents
@@ -25,7 +26,9 @@ impl Cli {
     pub fn parse_or_exit() -> Self {
         Self::try_parse().unwrap_or_else(|mut error| {
             if error.kind() == ErrorKind::UnknownArgument
-                && std::env::args_os().nth(1).is_some_and(|word| word == "invoke")
+                && std::env::args_os()
+                    .nth(1)
+                    .is_some_and(|word| word == "invoke")
             {
                 let tip = "a tool's parameters are written name=value, with no dashes".into();
                 error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip]));

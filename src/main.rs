@@ -1,4 +1,5 @@
-//! The `toolbus` command. It parses arguments, connects the other crates and prints results, and holds no business rules.
+//! The `toolbus` command. It parses arguments, connects the other crates and prints results, and
+//! holds no business rules.
 
 mod allocator;
 mod cli;
@@ -31,7 +32,10 @@ fn main() -> ExitCode {
     settings::warn_of_unknown_variables();
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let printer = output::Printer { json: cli.json };
-    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(THREAD_STACK_BYTES).build();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(THREAD_STACK_BYTES)
+        .build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(cli.command, printer));
         runtime.shutdown_background();
@@ -44,5 +48,11 @@ fn main() -> ExitCode {
 fn raise_open_file_limit() {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let wanted = maximum.unwrap_or(u64::MAX).min(OPEN_FILE_LIMIT);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: current.map(|current| current.max(wanted)), maximum });
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: current.map(|current| current.max(wanted)),
+            maximum,
+        },
+    );
 }

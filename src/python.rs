@@ -9,8 +9,12 @@ use toolbus_packages::{Cache, Progress};
 const SYSTEM_DIRS: [&str; 3] = ["/usr/local", "/usr", "/"];
 
 pub fn find(runtime_dirs: &[PathBuf]) -> Option<PathBuf> {
-    let dirs = runtime_dirs.iter().map(PathBuf::as_path).chain(SYSTEM_DIRS.map(Path::new));
-    dirs.map(|dir| dir.join("bin/python3")).find(|python| python.exists())
+    let dirs = runtime_dirs
+        .iter()
+        .map(PathBuf::as_path)
+        .chain(SYSTEM_DIRS.map(Path::new));
+    dirs.map(|dir| dir.join("bin/python3"))
+        .find(|python| python.exists())
 }
 
 /// Installs Python if none is found, and returns the folder that it was installed in.
@@ -19,5 +23,9 @@ pub async fn install_if_missing(runtime_dirs: &[PathBuf]) -> anyhow::Result<Opti
         return Ok(None);
     }
     note!("using a Python of our own, since this machine has none");
-    Ok(Some(Cache::per_user().ensure(&["python=3.12"], Progress::Bar).await?))
+    Ok(Some(
+        Cache::per_user()
+            .ensure(&["python=3.12"], Progress::Bar)
+            .await?,
+    ))
 }

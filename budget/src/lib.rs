@@ -1,8 +1,12 @@
-//! Shares one process's memory and CPU among its tenants, so that no tenant's input can exhaust them.
+//! Shares one process's memory and CPU among its tenants, so that no tenant's input can exhaust
+//! them.
 //!
-//! There are three rules. Memory is reserved from a [`FairPool`] before it is used. Our own long computations move off the async threads. Anything that a library computes from a tenant's text runs in the [`Evaluator`].
+//! There are three rules. Memory is reserved from a [`FairPool`] before it is used. Our own long
+//! computations move off the async threads. Anything that a library computes from a tenant's text
+//! runs in the [`Evaluator`].
 //!
-//! To avoid deadlock, a task that needs several of these resources takes them in the order of [`Budget`]'s fields, and each only once.
+//! To avoid deadlock, a task that needs several of these resources takes them in the order of
+//! [`Budget`]'s fields, and each only once.
 
 pub mod evaluator;
 mod pool;
@@ -14,7 +18,8 @@ pub use pool::{FairPool, Reservation};
 use tokio::task::block_in_place;
 use toolbus_schemas::size::JsonSize;
 
-/// JSON that takes less memory than this is parsed without a reservation of its own, so a request's reservation must cover it.
+/// JSON that takes less memory than this is parsed without a reservation of its own, so a request's
+/// reservation must cover it.
 pub const SMALL_WEIGHT: usize = 128 << 10;
 /// How many long computations may run at once. One tenant gets at most half of them.
 const COMPUTE_CONCURRENCY: usize = 4;
@@ -49,13 +54,20 @@ impl Budget {
         self.bytes / 16 * 3
     }
 
-    /// Returns the memory set aside for messages that have been prefetched from the broker and are waiting for their tenant's share.
+    /// Returns the memory set aside for messages that have been prefetched from the broker and are
+    /// waiting for their tenant's share.
     pub fn prefetch_bytes(&self) -> usize {
         self.bytes / 16
     }
 
-    /// Runs `work` once there is memory for it. `work` may parse JSON of this size and copy it once.
-    pub async fn parse<T>(&self, tenant_id: &str, size: JsonSize, work: impl Future<Output = T>) -> T {
+    /// Runs `work` once there is memory for it. `work` may parse JSON of this size and copy it
+    /// once.
+    pub async fn parse<T>(
+        &self,
+        tenant_id: &str,
+        size: JsonSize,
+        work: impl Future<Output = T>,
+    ) -> T {
         if size.weight() <= SMALL_WEIGHT {
             return work.await;
         }
@@ -63,7 +75,8 @@ impl Budget {
         run_blocking(work).await
     }
 
-    /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own time and memory.
+    /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own
+    /// time and memory.
     pub async fn compute<T>(&self, tenant_id: &str, work: impl FnOnce() -> T) -> T {
         let _turn = self.compute_slots.reserve(tenant_id, 1).await;
         block_in_place(work)
@@ -72,12 +85,14 @@ impl Budget {
     pub fn report_metrics(&self) {
         metrics::gauge!("toolbus_memory_budget_bytes").set(self.bytes as f64);
         for (name, pool) in [("requests", &self.requests), ("parsing", &self.parsing)] {
-            metrics::gauge!("toolbus_memory_reserved_bytes", "pool" => name).set(pool.held() as f64);
+            metrics::gauge!("toolbus_memory_reserved_bytes", "pool" => name)
+                .set(pool.held() as f64);
         }
     }
 }
 
-/// Runs a future that blocks its thread. Each time it is polled, the thread's other tasks move to another thread.
+/// Runs a future that blocks its thread. Each time it is polled, the thread's other tasks move to
+/// another thread.
 pub async fn run_blocking<T>(work: impl Future<Output = T>) -> T {
     let mut work = pin!(work);
     std::future::poll_fn(|context| block_in_place(|| work.as_mut().poll(context))).await

@@ -1,8 +1,11 @@
 //! A fixed amount of a resource, such as bytes or connections, that accounts share fairly.
 //!
-//! An account may take more only while it holds less than is free. One account alone therefore gets about half, two get a third each, and a newcomer always finds room. There are two exceptions:
+//! An account may take more only while it holds less than is free. One account alone therefore gets
+//! about half, two get a third each, and a newcomer always finds room. There are two exceptions:
 //!
-//! A tiny amount is granted while a quarter of the pool is free, whatever its account holds. And while an account that holds nothing is waiting, accounts that hold something get only tiny amounts.
+//! A tiny amount is granted while a quarter of the pool is free, whatever its account holds. And
+//! while an account that holds nothing is waiting, accounts that hold something get only tiny
+//! amounts.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -37,7 +40,12 @@ pub struct Reservation {
 
 impl FairPool {
     pub fn new(total: usize) -> Self {
-        Self(Arc::new(Mutex::new(State { total, held: 0, accounts: HashMap::new(), queue: VecDeque::new() })))
+        Self(Arc::new(Mutex::new(State {
+            total,
+            held: 0,
+            accounts: HashMap::new(),
+            queue: VecDeque::new(),
+        })))
     }
 
     pub fn total(&self) -> usize {
@@ -51,15 +59,20 @@ impl FairPool {
     pub fn try_reserve(&self, account: &str, amount: usize) -> Option<Reservation> {
         let mut state = self.0.lock();
         let amount = state.capped(amount);
-        state.fits(account, amount).then(|| state.take(self, account, amount))
+        state
+            .fits(account, amount)
+            .then(|| state.take(self, account, amount))
     }
 
     /// Reserves `amount`, waiting for as long as it takes.
     pub async fn reserve(&self, account: &str, amount: usize) -> Reservation {
-        self.wait(account, amount, usize::MAX).await.expect("a line without a limit turns nobody away")
+        self.wait(account, amount, usize::MAX)
+            .await
+            .expect("a line without a limit turns nobody away")
     }
 
-    /// Reserves `amount`, giving up after `max_wait`. It gives up at once if the account is already waiting for a total above `max_waiting`.
+    /// Reserves `amount`, giving up after `max_wait`. It gives up at once if the account is already
+    /// waiting for a total above `max_waiting`.
     pub async fn reserve_within(
         &self,
         account: &str,
@@ -97,19 +110,22 @@ impl FairPool {
         let grants = state.grant_to_waiters(self);
         drop(state);
         for (waiter, reservation) in grants {
-            // If the waiter has gone, the reservation is dropped here and takes the lock, so the lock must be free.
+            // If the waiter has gone, the reservation is dropped here and takes the lock, so the
+            // lock must be free.
             let _ = waiter.send(reservation);
         }
     }
 }
 
 impl State {
-    /// Caps a request at the largest possible share, so that an oversized one is granted once its account holds little else.
+    /// Caps a request at the largest possible share, so that an oversized one is granted once its
+    /// account holds little else.
     fn capped(&self, amount: usize) -> usize {
         amount.min((self.total / 2).max(1))
     }
 
-    /// Whether the account may take `amount` now. A reservation must leave free room in proportion to its size, so that large ones cannot shut out other accounts' small ones.
+    /// Whether the account may take `amount` now. A reservation must leave free room in proportion
+    /// to its size, so that large ones cannot shut out other accounts' small ones.
     fn fits(&self, account: &str, amount: usize) -> bool {
         let free = self.total.saturating_sub(self.held);
         let own = self.accounts.get(account).map_or(0, |account| account.held);
@@ -124,7 +140,13 @@ impl State {
 
     fn has_starving_waiter(&self) -> bool {
         let mut in_line = self.queue.iter().filter_map(|name| self.accounts.get(name));
-        in_line.any(|account| account.held == 0 && account.waiters.iter().any(|(_, waiter)| !waiter.is_closed()))
+        in_line.any(|account| {
+            account.held == 0
+                && account
+                    .waiters
+                    .iter()
+                    .any(|(_, waiter)| !waiter.is_closed())
+        })
     }
 
     fn account(&mut self, name: &str) -> &mut Account {
@@ -134,10 +156,19 @@ impl State {
     fn take(&mut self, pool: &FairPool, account: &str, amount: usize) -> Reservation {
         self.held += amount;
         self.account(account).held += amount;
-        Reservation { pool: pool.clone(), account: account.into(), amount }
+        Reservation {
+            pool: pool.clone(),
+            account: account.into(),
+            amount,
+        }
     }
 
-    fn enqueue(&mut self, name: &str, amount: usize, max_waiting: usize) -> Option<oneshot::Receiver<Reservation>> {
+    fn enqueue(
+        &mut self,
+        name: &str,
+        amount: usize,
+        max_waiting: usize,
+    ) -> Option<oneshot::Receiver<Reservation>> {
         let waiters = &mut self.account(name).waiters;
         let is_in_line = !waiters.is_empty();
         waiters.retain(|(_, waiter)| !waiter.is_closed());
@@ -153,12 +184,17 @@ impl State {
     }
 
     /// Grants each account in turn its first waiter that fits, until no waiter fits.
-    fn grant_to_waiters(&mut self, pool: &FairPool) -> Vec<(oneshot::Sender<Reservation>, Reservation)> {
+    fn grant_to_waiters(
+        &mut self,
+        pool: &FairPool,
+    ) -> Vec<(oneshot::Sender<Reservation>, Reservation)> {
         let mut grants = Vec::new();
         let mut at = 0;
         while let Some(name) = self.queue.get(at).cloned() {
             let mut waiters = std::mem::take(&mut self.account(&name).waiters);
-            let next = waiters.iter().position(|(amount, waiter)| waiter.is_closed() || self.fits(&name, *amount));
+            let next = waiters
+                .iter()
+                .position(|(amount, waiter)| waiter.is_closed() || self.fits(&name, *amount));
             match next.and_then(|next| waiters.remove(next)) {
                 None => at += 1,
                 Some((amount, waiter)) => {
@@ -166,7 +202,8 @@ impl State {
                         grants.push((waiter, self.take(pool, &name, amount)));
                     }
                     self.queue.remove(at);
-                    self.queue.extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
+                    self.queue
+                        .extend((!waiters.is_empty()).then(|| Arc::clone(&name)));
                     // Start over, since earlier accounts may have been held back for this waiter.
                     at = 0;
                 }
@@ -178,7 +215,11 @@ impl State {
     }
 
     fn forget_if_idle(&mut self, name: &str) {
-        if self.accounts.get(name).is_some_and(|account| account.held == 0 && account.waiters.is_empty()) {
+        if self
+            .accounts
+            .get(name)
+            .is_some_and(|account| account.held == 0 && account.waiters.is_empty())
+        {
             self.accounts.remove(name);
         }
     }
@@ -189,11 +230,13 @@ impl Reservation {
         self.amount
     }
 
-    /// Grows the reservation to `amount`, or returns false if the account cannot have that much now. It never shrinks.
+    /// Grows the reservation to `amount`, or returns false if the account cannot have that much
+    /// now. It never shrinks.
     pub fn try_grow_to(&mut self, amount: usize) -> bool {
         let mut state = self.pool.0.lock();
         let more = state.capped(amount).saturating_sub(self.amount);
-        // Treat this as a new request for the whole amount, so that an account's only reservation can grow to the largest share.
+        // Treat this as a new request for the whole amount, so that an account's only reservation
+        // can grow to the largest share.
         state.held -= self.amount;
         state.account(&self.account).held -= self.amount;
         let fits = more == 0 || state.fits(&self.account, self.amount + more);
@@ -203,10 +246,12 @@ impl Reservation {
         fits
     }
 
-    /// Grows the reservation to `amount`. It holds nothing while it waits, so that two growing reservations cannot deadlock.
+    /// Grows the reservation to `amount`. It holds nothing while it waits, so that two growing
+    /// reservations cannot deadlock.
     pub async fn grow_to(&mut self, amount: usize) {
         if !self.try_grow_to(amount) {
-            self.pool.release(&self.account, std::mem::take(&mut self.amount));
+            self.pool
+                .release(&self.account, std::mem::take(&mut self.amount));
             *self = self.pool.reserve(&self.account, amount).await;
         }
     }
@@ -250,7 +295,11 @@ mod tests {
         let pool = FairPool::new(64);
         let first = pool.try_reserve("a", 48).unwrap();
         let mut waiting = ["a", "a", "b"].map(|account| Box::pin(pool.reserve(account, 48)));
-        assert!(waiting.iter_mut().all(|waiter| waiter.now_or_never().is_none()));
+        assert!(
+            waiting
+                .iter_mut()
+                .all(|waiter| waiter.now_or_never().is_none())
+        );
         drop(first);
         drop(waiting[0].as_mut().now_or_never().unwrap());
         assert!(waiting[1].as_mut().now_or_never().is_none());

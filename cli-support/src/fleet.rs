@@ -13,7 +13,11 @@ use crate::dev_folder::Variables;
 const START_TIMEOUT: Duration = Duration::from_secs(60);
 const LOG_LINES_SHOWN: usize = 10;
 
-pub async fn start_services(dir: &Path, remove_on_exit: bool, restart_on_crash: bool) -> anyhow::Result<Services> {
+pub async fn start_services(
+    dir: &Path,
+    remove_on_exit: bool,
+    restart_on_crash: bool,
+) -> anyhow::Result<Services> {
     let config = Config {
         dir: dir.to_owned(),
         launcher: std::env::current_exe()?,
@@ -26,8 +30,15 @@ pub async fn start_services(dir: &Path, remove_on_exit: bool, restart_on_crash: 
 }
 
 pub fn url_variables(urls: &Urls) -> Variables {
-    let pairs = [("AMQP_URL", &urls.amqp), ("POSTGRES_URL", &urls.postgres), ("REDIS_URL", &urls.redis)];
-    pairs.into_iter().map(|(name, url)| (name.to_owned(), url.clone())).collect()
+    let pairs = [
+        ("AMQP_URL", &urls.amqp),
+        ("POSTGRES_URL", &urls.postgres),
+        ("REDIS_URL", &urls.redis),
+    ];
+    pairs
+        .into_iter()
+        .map(|(name, url)| (name.to_owned(), url.clone()))
+        .collect()
 }
 
 /// A coordinator or worker that runs as a child process. It is killed when this is dropped.
@@ -51,38 +62,74 @@ impl ChildNode {
         variables: &Variables,
         dir: &Path,
     ) -> anyhow::Result<Self> {
-        let port = if listen.is_none() { Some(Port::reserve()?) } else { None };
-        let listen = listen.unwrap_or_else(|| format!("127.0.0.1:{}", port.as_ref().map_or(0, Port::number)));
-        let url = format!("http://{}", listen.replace("0.0.0.0", "127.0.0.1").replace("[::]", "[::1]"));
-        let (arguments, variables): (_, Vec<_>) =
-            (vec![role.to_owned(), "--listen".to_owned(), listen], variables.clone().into_iter().collect());
-        let (executable, log) = (std::env::current_exe()?, dir.join("logs").join(format!("{name}.log")));
+        let port = if listen.is_none() {
+            Some(Port::reserve()?)
+        } else {
+            None
+        };
+        let listen = listen
+            .unwrap_or_else(|| format!("127.0.0.1:{}", port.as_ref().map_or(0, Port::number)));
+        let url = format!(
+            "http://{}",
+            listen
+                .replace("0.0.0.0", "127.0.0.1")
+                .replace("[::]", "[::1]")
+        );
+        let (arguments, variables): (_, Vec<_>) = (
+            vec![role.to_owned(), "--listen".to_owned(), listen],
+            variables.clone().into_iter().collect(),
+        );
+        let executable = std::env::current_exe()?;
+        let log = dir.join("logs").join(format!("{name}.log"));
         std::fs::create_dir_all(dir.join("logs"))?;
-        let process = SupervisedProcess::spawn(&executable, &executable, &arguments, &variables, &log)?;
-        Ok(Self { name, url, process, arguments, variables, executable, log, _port: port })
+        let process =
+            SupervisedProcess::spawn(&executable, &executable, &arguments, &variables, &log)?;
+        Ok(Self {
+            name,
+            url,
+            process,
+            arguments,
+            variables,
+            executable,
+            log,
+            _port: port,
+        })
     }
 
     /// Kills the process if it is still running, and starts it again with the same arguments.
     pub fn restart(&mut self) -> anyhow::Result<()> {
         self.process.stop(Duration::ZERO);
-        self.process =
-            SupervisedProcess::spawn(&self.executable, &self.executable, &self.arguments, &self.variables, &self.log)?;
+        self.process = SupervisedProcess::spawn(
+            &self.executable,
+            &self.executable,
+            &self.arguments,
+            &self.variables,
+            &self.log,
+        )?;
         Ok(())
     }
 
     pub async fn wait_until_ready(&self) -> anyhow::Result<()> {
-        let (http, began) = (Http::new(&self.url, "")?, Instant::now());
+        let http = Http::new(&self.url, "")?;
+        let began = Instant::now();
         loop {
             let readiness = http.readiness().await;
             if self.process.try_wait().is_some() {
-                bail!("the {} stopped. The end of {}:\n{}", self.name, self.log.display(), self.log_tail());
+                bail!(
+                    "the {} stopped. The end of {}:\n{}",
+                    self.name,
+                    self.log.display(),
+                    self.log_tail()
+                );
             }
             match readiness {
                 Ok(readiness) if readiness.ready => return Ok(()),
                 Ok(readiness) if began.elapsed() > START_TIMEOUT => {
                     bail!("the {} is not ready: {:#?}", self.name, readiness.checks)
                 }
-                Err(error) if began.elapsed() > START_TIMEOUT => return Err(error).context(self.name.clone()),
+                Err(error) if began.elapsed() > START_TIMEOUT => {
+                    return Err(error).context(self.name.clone());
+                }
                 _ => tokio::time::sleep(Duration::from_millis(50)).await,
             }
         }
@@ -110,5 +157,9 @@ pub async fn new_admin_key(operator: &Http, tenant_id: &str) -> anyhow::Result<S
         limits: None,
         permissions: None,
     };
-    operator.create_key(&new).await?.key.context("the coordinator gave no key")
+    operator
+        .create_key(&new)
+        .await?
+        .key
+        .context("the coordinator gave no key")
 }

@@ -1,4 +1,5 @@
-//! The options that find a running system. Each is a variable and a flag, and is read before anything connects.
+//! The options that find a running system. Each is a variable and a flag, and is read before
+//! anything connects.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -41,25 +42,42 @@ pub struct ServiceArgs {
 }
 
 impl ServiceArgs {
-    /// Builds the services' endpoints. A setting that was not given comes from `fallback`, or else from its default.
+    /// Builds the services' endpoints. A setting that was not given comes from `fallback`, or else
+    /// from its default.
     pub fn endpoints(&self, trust: &TrustArgs, fallback: &Variables) -> anyhow::Result<Endpoints> {
         let pick = |given: &Option<String>, name: &str, default: &str| {
-            given.as_ref().or(fallback.get(name)).map_or(default, String::as_str).to_owned()
+            given
+                .as_ref()
+                .or(fallback.get(name))
+                .map_or(default, String::as_str)
+                .to_owned()
         };
         let usual = Topology::new(&pick(&self.namespace, "TOOLBUS_NAMESPACE", "toolbus"));
         Ok(Endpoints {
             amqp_url: pick(&self.amqp_url, "AMQP_URL", "amqp://127.0.0.1:5672"),
-            postgres_url: pick(&self.postgres_url, "POSTGRES_URL", "postgres://127.0.0.1:5432/toolbus"),
+            postgres_url: pick(
+                &self.postgres_url,
+                "POSTGRES_URL",
+                "postgres://127.0.0.1:5432/toolbus",
+            ),
             redis_url: pick(&self.redis_url, "REDIS_URL", "redis://127.0.0.1:6379"),
             trusted_roots: trust.roots()?,
             topology: Topology {
-                requests_exchange: pick(&self.requests_exchange, "TOOLBUS_REQUESTS_EXCHANGE", &usual.requests_exchange),
+                requests_exchange: pick(
+                    &self.requests_exchange,
+                    "TOOLBUS_REQUESTS_EXCHANGE",
+                    &usual.requests_exchange,
+                ),
                 responses_exchange: pick(
                     &self.responses_exchange,
                     "TOOLBUS_RESPONSES_EXCHANGE",
                     &usual.responses_exchange,
                 ),
-                events_exchange: pick(&self.events_exchange, "TOOLBUS_EVENTS_EXCHANGE", &usual.events_exchange),
+                events_exchange: pick(
+                    &self.events_exchange,
+                    "TOOLBUS_EVENTS_EXCHANGE",
+                    &usual.events_exchange,
+                ),
                 ..usual
             },
         })
@@ -75,7 +93,9 @@ pub struct TrustArgs {
 
 impl TrustArgs {
     pub fn roots(&self) -> anyhow::Result<Option<String>> {
-        let Some(path) = &self.ca_file else { return Ok(None) };
+        let Some(path) = &self.ca_file else {
+            return Ok(None);
+        };
         let pem = std::fs::read_to_string(path)
             .with_context(|| format!("TOOLBUS_CA_FILE: cannot read {}", path.display()))?;
         anyhow::ensure!(
@@ -104,12 +124,26 @@ pub struct ClientArgs {
 }
 
 impl ClientArgs {
-    /// Returns the variables of the local `toolbus dev`. Returns none if the command targets another URL, so that the local keys are never sent elsewhere.
+    /// Returns the variables of the local `toolbus dev`. Returns none if the command targets
+    /// another URL, so that the local keys are never sent elsewhere.
     pub fn dev_variables(&self) -> Variables {
-        let variables =
-            dev_folder::read_variables(&self.dir.clone().unwrap_or_else(dev_folder::default_dir).join("env")).unwrap_or_default();
-        let is_elsewhere = self.url.as_ref().is_some_and(|url| Some(url) != variables.get("TOOLBUS_URL"));
-        if is_elsewhere { Variables::new() } else { variables }
+        let variables = dev_folder::read_variables(
+            &self
+                .dir
+                .clone()
+                .unwrap_or_else(dev_folder::default_dir)
+                .join("env"),
+        )
+        .unwrap_or_default();
+        let is_elsewhere = self
+            .url
+            .as_ref()
+            .is_some_and(|url| Some(url) != variables.get("TOOLBUS_URL"));
+        if is_elsewhere {
+            Variables::new()
+        } else {
+            variables
+        }
     }
 
     pub fn url(&self) -> String {
@@ -120,7 +154,10 @@ impl ClientArgs {
     }
 
     pub fn key(&self) -> anyhow::Result<String> {
-        let key = self.key.clone().or_else(|| self.dev_variables().swap_remove("TOOLBUS_KEY"));
+        let key = self
+            .key
+            .clone()
+            .or_else(|| self.dev_variables().swap_remove("TOOLBUS_KEY"));
         key.with_context(|| match &self.url {
             Some(url) if !url.contains("://") => "TOOLBUS_URL must begin with http:// or https://",
             Some(_) => "there is no key for that TOOLBUS_URL: set TOOLBUS_KEY",
@@ -133,7 +170,11 @@ impl ClientArgs {
     }
 
     pub fn http_with(&self, key: String) -> anyhow::Result<Http> {
-        Ok(Http::with_trusted_roots(&self.url(), key, self.trust.roots()?.as_deref())?)
+        Ok(Http::with_trusted_roots(
+            &self.url(),
+            key,
+            self.trust.roots()?.as_deref(),
+        )?)
     }
 }
 
@@ -147,14 +188,21 @@ pub struct OperatorArgs {
 impl OperatorArgs {
     /// Returns the operator's key, from the arguments or else from the local `toolbus dev`.
     pub fn key(&self, client: &ClientArgs) -> Option<String> {
-        self.admin_key.clone().or_else(|| client.dev_variables().swap_remove("TOOLBUS_ADMIN_KEY"))
+        self.admin_key
+            .clone()
+            .or_else(|| client.dev_variables().swap_remove("TOOLBUS_ADMIN_KEY"))
     }
 }
 
 #[derive(clap::Args, Clone)]
 pub struct DirectAccessArgs {
     /// The coordinators' master key [default: that of the local `dev`]
-    #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true, global = true)]
+    #[arg(
+        long,
+        env = "TOOLBUS_MASTER_KEY",
+        hide_env_values = true,
+        global = true
+    )]
     master_key: Option<String>,
     #[command(flatten)]
     services: ServiceArgs,
@@ -165,13 +213,19 @@ pub struct DirectAccessArgs {
 impl DirectAccessArgs {
     pub fn endpoints_and_vault(&self) -> anyhow::Result<(Endpoints, Vault)> {
         let local = self.client.dev_variables();
-        let vault = self.master_key.as_ref().or(local.get("TOOLBUS_MASTER_KEY")).and_then(|key| Vault::new(key));
-        let vault = vault.context("TOOLBUS_MASTER_KEY must be set to the coordinators' master key")?;
+        let vault = self
+            .master_key
+            .as_ref()
+            .or(local.get("TOOLBUS_MASTER_KEY"))
+            .and_then(|key| Vault::new(key));
+        let vault =
+            vault.context("TOOLBUS_MASTER_KEY must be set to the coordinators' master key")?;
         Ok((self.endpoints()?, vault))
     }
 
     pub fn endpoints(&self) -> anyhow::Result<Endpoints> {
-        self.services.endpoints(&self.client.trust, &self.client.dev_variables())
+        self.services
+            .endpoints(&self.client.trust, &self.client.dev_variables())
     }
 }
 
@@ -181,19 +235,30 @@ pub fn parse_json<T: serde::de::DeserializeOwned>(text: &str) -> serde_json::Res
 
 /// Parses an HTTP or HTTPS base URL, and removes any trailing slash.
 pub fn parse_base_url(text: &str) -> Result<String, &'static str> {
-    let is_valid = toolbus_schemas::network::origin(text).is_ok() && !text.contains(['?', '#', '$']);
+    let is_valid =
+        toolbus_schemas::network::origin(text).is_ok() && !text.contains(['?', '#', '$']);
     is_valid
         .then(|| text.trim_end_matches('/').to_owned())
         .ok_or("expected an http:// or https:// URL, without a query")
 }
 
 fn parse_bus_name(text: &str) -> Result<String, &'static str> {
-    let is_valid = text.len() <= 100 && text.split('.').all(Name::is_valid) && !text.starts_with("amq.");
-    if is_valid { Ok(text.to_owned()) } else { Err("expected up to 100 letters, digits, `_`, `-` or `.`") }
+    let is_valid =
+        text.len() <= 100 && text.split('.').all(Name::is_valid) && !text.starts_with("amq.");
+    if is_valid {
+        Ok(text.to_owned())
+    } else {
+        Err("expected up to 100 letters, digits, `_`, `-` or `.`")
+    }
 }
 
 /// Parses a number of seconds from `LEAST` to a day.
 pub fn parse_seconds<const LEAST: u32>(text: &str) -> Result<Duration, String> {
-    let seconds = text.parse::<f64>().ok().filter(|seconds| (f64::from(LEAST)..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or_else(|| format!("expected a number of seconds from {LEAST} to 86400"))
+    let seconds = text
+        .parse::<f64>()
+        .ok()
+        .filter(|seconds| (f64::from(LEAST)..=86_400.0).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or_else(|| format!("expected a number of seconds from {LEAST} to 86400"))
 }

@@ -1,4 +1,5 @@
-//! The helpers through which commands print. They escape control characters, so that untrusted text cannot control a terminal.
+//! The helpers through which commands print. They escape control characters, so that untrusted text
+//! cannot control a terminal.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -20,7 +21,8 @@ macro_rules! note {
 }
 pub use {note, say};
 
-/// Writes a line with its control characters escaped. Returns false if the write failed, as when the reader has closed the pipe.
+/// Writes a line with its control characters escaped. Returns false if the write failed, as when
+/// the reader has closed the pipe.
 pub fn write_line(stream: &mut impl Write, text: &str) -> bool {
     let mut safe = String::with_capacity(text.len() + 1);
     for letter in text.chars() {
@@ -43,7 +45,11 @@ pub struct Printer {
 
 impl Printer {
     /// Prints `value` as JSON, or lets `for_people` print it.
-    pub fn show<T: Serialize>(self, value: &T, for_people: impl FnOnce(&T)) -> anyhow::Result<ExitCode> {
+    pub fn show<T: Serialize>(
+        self,
+        value: &T,
+        for_people: impl FnOnce(&T),
+    ) -> anyhow::Result<ExitCode> {
         if self.json {
             say!("{}", pretty_json(&Json::of(value)?))
         } else {
@@ -59,7 +65,13 @@ impl Printer {
         header: [&str; N],
         row: impl Fn(&T) -> [String; N],
     ) -> anyhow::Result<ExitCode> {
-        self.show(&Page { items, next_cursor: None }, |page| print_table(header, page.items.iter().map(row)))
+        self.show(
+            &Page {
+                items,
+                next_cursor: None,
+            },
+            |page| print_table(header, page.items.iter().map(row)),
+        )
     }
 
     pub fn show_removed(self, removed: &Removed) -> anyhow::Result<ExitCode> {
@@ -79,9 +91,14 @@ impl Printer {
         }
         note!("error: {error:#}");
         match error.downcast_ref() {
-            Some(toolbus_client::Error::Http(_)) => note!("Start one with `toolbus dev`, or set TOOLBUS_URL."),
+            Some(toolbus_client::Error::Http(_)) => {
+                note!("Start one with `toolbus dev`, or set TOOLBUS_URL.")
+            }
             Some(toolbus_client::Error::NoOutcome { invocation_id, .. }) => {
-                note!("Run the same command with --id {}", crate::dev_folder::shell_quote(invocation_id));
+                note!(
+                    "Run the same command with --id {}",
+                    crate::dev_folder::shell_quote(invocation_id)
+                );
             }
             _ => {}
         }
@@ -90,7 +107,11 @@ impl Printer {
 }
 
 pub fn exit_code(is_success: bool) -> ExitCode {
-    if is_success { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    if is_success {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 /// Formats JSON with indentation, keeping every digit of its numbers.
@@ -103,12 +124,22 @@ pub fn pretty_json(json: &Json) -> String {
 
 pub fn print_table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) {
     let one_line = |cell: String| cell.replace(['\n', '\t'], " ");
-    let rows: Vec<_> =
-        std::iter::once(header.map(str::to_owned)).chain(rows.into_iter().map(|row| row.map(one_line))).collect();
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let rows: Vec<_> = std::iter::once(header.map(str::to_owned))
+        .chain(rows.into_iter().map(|row| row.map(one_line)))
+        .collect();
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
     let widths: [usize; N] = std::array::from_fn(width);
     for row in &rows {
-        let cells: Vec<_> = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        let cells: Vec<_> = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| format!("{cell:width$}"))
+            .collect();
         say!("{}", cells.join("  ").trim_end());
     }
 }
@@ -123,5 +154,8 @@ pub fn format_time(at: chrono::DateTime<chrono::Utc>) -> String {
 
 /// Returns the value that `percent` of the `values` do not exceed. They must be sorted.
 pub fn percentile(values: &[f64], percent: usize) -> f64 {
-    values.get((values.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(0.0)
+    values
+        .get((values.len() * percent).div_ceil(100).saturating_sub(1))
+        .copied()
+        .unwrap_or(0.0)
 }

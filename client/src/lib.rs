@@ -13,16 +13,18 @@
 //! # }
 //! ```
 //!
-//! A call that fails is a [`Response`] with an `error`. An [`Error`] means that no outcome is known yet: send the
-//! same id again to learn it.
+//! A call that fails is a [`Response`] with an `error`. An [`Error`] means that no outcome is known
+//! yet: send the same id again to learn it.
 
 mod bus;
 mod http;
 
 pub use bus::Bus;
-pub use http::{Events, EventStreamItem, Http};
+pub use http::{EventStreamItem, Events, Http};
 pub use toolbus_schemas::topology::Topology;
-pub use toolbus_schemas::{self as schemas, AgentContext, CallError, Code, Event, Json, Request, Response, Status};
+pub use toolbus_schemas::{
+    self as schemas, AgentContext, CallError, Code, Event, Json, Request, Response, Status,
+};
 
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -30,8 +32,13 @@ pub enum Error {
     /// A route other than a call was refused.
     #[error(transparent)]
     Refused(#[from] CallError),
-    #[error("the call {invocation_id} has no outcome yet ({cause}); send the same id again to get it")]
-    NoOutcome { invocation_id: String, cause: String },
+    #[error(
+        "the call {invocation_id} has no outcome yet ({cause}); send the same id again to get it"
+    )]
+    NoOutcome {
+        invocation_id: String,
+        cause: String,
+    },
     #[error("the {0} is not valid")]
     BadAddress(&'static str),
     #[error("cannot reach the coordinator")]
@@ -46,7 +53,10 @@ pub enum Error {
 
 /// Gives the request an id if it has none, so that sending it again is safe.
 fn ensure_invocation_id(request: &mut Request) -> String {
-    request.invocation_id.get_or_insert_with(|| uuid::Uuid::now_v7().to_string()).clone()
+    request
+        .invocation_id
+        .get_or_insert_with(|| uuid::Uuid::now_v7().to_string())
+        .clone()
 }
 
 const RETRY_DELAY: std::time::Duration = std::time::Duration::from_millis(250);

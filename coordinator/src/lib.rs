@@ -1,4 +1,5 @@
-//! Admits calls, records and dispatches them, and sees each to its outcome. It never runs a tool's code.
+//! Admits calls, records and dispatches them, and sees each to its outcome. It never runs a tool's
+//! code.
 //!
 //! Any number of coordinators may run at once: they share nothing but the services.
 
@@ -49,7 +50,7 @@ use self::scheduler::outstanding::OutstandingCalls;
 use crate::access::Authenticator;
 use crate::access::rules::TenantRules;
 use crate::audit::Auditor;
-use crate::discovery::{LearnedCache, EmbeddingIndex, SearchLimiter};
+use crate::discovery::{EmbeddingIndex, LearnedCache, SearchLimiter};
 use crate::registry::Registry;
 
 pub use access::BusAuth;
@@ -57,7 +58,8 @@ pub use discovery::neo4j::Neo4jConfig as Neo4jAddress;
 pub use ingress::http::routes::{Route, routes};
 pub use toolbus_embedding::ModelSource as EmbeddingSource;
 
-/// The database connections that a coordinator opens beside its pool: one watches the database's health, one listens for changes, and the rest serve searches.
+/// The database connections that a coordinator opens beside its pool: one watches the database's
+/// health, one listens for changes, and the rest serve searches.
 pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_infra::postgres::REPORTING_CONNECTIONS;
 /// The time after the drain's deadline in which callers that still wait are sent a 202.
 const FINAL_REPLY_GRACE: Duration = Duration::from_secs(3);
@@ -74,7 +76,8 @@ pub struct Config {
     pub audit_retention: Duration,
     /// Where registration resolves packages and images.
     pub environments: Environments,
-    /// Where people's browsers and webhooks' receivers reach the coordinators, without a slash at its end.
+    /// Where people's browsers and webhooks' receivers reach the coordinators, without a slash at
+    /// its end.
     pub public_url: String,
     /// The HTTP client for token issuers and OAuth providers.
     pub egress: EgressClient,
@@ -107,26 +110,54 @@ struct Coordinator {
 }
 
 impl Coordinator {
-    /// Ends a call that no worker holds, and announces it. Returns false if its row has changed meanwhile.
+    /// Ends a call that no worker holds, and announces it. Returns false if its row has changed
+    /// meanwhile.
     async fn finish(&self, execution: Execution, outcome: Outcome) -> bool {
         let change = ExecutionChange::for_execution(&execution, NextStep::Finish(outcome.clone()));
-        let Some(applied) = steps::apply(&self.infra.store, &[change]).await.pop().flatten() else { return false };
+        let Some(applied) = steps::apply(&self.infra.store, &[change])
+            .await
+            .pop()
+            .flatten()
+        else {
+            return false;
+        };
         announce::record_outcome_metrics(&outcome);
         // What the broker does not take stays due.
-        let _ = self.infra.announcer.announce_finished(&[], &[(applied.merge_into(execution), outcome)]).await;
+        let _ = self
+            .infra
+            .announcer
+            .announce_finished(&[], &[(applied.merge_into(execution), outcome)])
+            .await;
         true
     }
 }
 
 /// Serves the bus and `listener` until `stop`, then drains.
-pub async fn run(config: Config, backplane: Arc<Infra>, listener: TcpListener, stop: CancellationToken) {
+pub async fn run(
+    config: Config,
+    backplane: Arc<Infra>,
+    listener: TcpListener,
+    stop: CancellationToken,
+) {
     let epoch = Epoch::default();
-    let auditor = Arc::new(Auditor::new(backplane.store.clone(), backplane.vault.clone()));
+    let auditor = Arc::new(Auditor::new(
+        backplane.store.clone(),
+        backplane.vault.clone(),
+    ));
     let coordinator = Arc::new(Coordinator {
-        access: Authenticator::new(&config, Arc::clone(&backplane), Arc::clone(&auditor), &epoch),
+        access: Authenticator::new(
+            &config,
+            Arc::clone(&backplane),
+            Arc::clone(&auditor),
+            &epoch,
+        ),
         rules: TenantRules::new(backplane.store.clone(), &epoch),
         auditor,
-        registry: Registry::new(Arc::clone(&backplane), epoch.clone(), config.environments.clone()),
+        registry: Registry::new(
+            Arc::clone(&backplane),
+            epoch.clone(),
+            config.environments.clone(),
+        ),
         dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
         outstanding: OutstandingCalls::new(config.max_outstanding),
         waiters: Waiters::default(),
@@ -141,13 +172,18 @@ pub async fn run(config: Config, backplane: Arc<Infra>, listener: TcpListener, s
         config,
         infra: backplane,
     });
-    let (backplane, store) = (&coordinator.infra, &coordinator.infra.store);
-    // Every check exists before health is served, or the coordinator would be ready for a moment without its queues.
+    let backplane = &coordinator.infra;
+    let store = &coordinator.infra.store;
+    // Every check exists before health is served, or the coordinator would be ready for a moment
+    // without its queues.
     let sources = ingress::amqp::Sources::new(&backplane.health);
     let responses = backplane.health.optional_check("responses");
     let serve = async {
         let from_the_bus = ingress::amqp::serve(&coordinator, sources, &stop);
-        tokio::join!(ingress::http::serve(&coordinator, listener, stop.clone()), from_the_bus);
+        tokio::join!(
+            ingress::http::serve(&coordinator, listener, stop.clone()),
+            from_the_bus
+        );
         tokio::join!(backplane.announcer.flush(), coordinator.auditor.flush());
     };
     let deadline = async {
@@ -182,5 +218,9 @@ pub async fn run(config: Config, backplane: Arc<Infra>, listener: TcpListener, s
     }
     background.shutdown().await;
     // The job leases are released, so that the next coordinator need not wait for them to expire.
-    let _ = tokio::time::timeout(FINAL_REPLY_GRACE, jobs::sql::release_all(store, coordinator.id)).await;
+    let _ = tokio::time::timeout(
+        FINAL_REPLY_GRACE,
+        jobs::sql::release_all(store, coordinator.id),
+    )
+    .await;
 }

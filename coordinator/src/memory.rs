@@ -1,4 +1,6 @@
-//! What each kind of work reserves of the memory budget. A tenant has a separate account for each purpose, so that its slow HTTP requests cannot starve its bus messages, or the replies and workflows that those requests wait for.
+//! What each kind of work reserves of the memory budget. A tenant has a separate account for each
+//! purpose, so that its slow HTTP requests cannot starve its bus messages, or the replies and
+//! workflows that those requests wait for.
 
 use std::time::Duration;
 
@@ -32,9 +34,14 @@ pub(crate) fn workflows_account(tenant_id: &str) -> String {
     format!("{tenant_id} workflows")
 }
 
-/// The memory that a request needs from its first byte until it is recorded. It covers the parsed form only if that is small.
+/// The memory that a request needs from its first byte until it is recorded. It covers the parsed
+/// form only if that is small.
 pub(crate) fn for_request(bytes: usize) -> usize {
-    BYTES_PER_REQUEST + COPIES_PER_REQUEST * bytes + JsonSize::upper_bound_for(bytes).weight().min(toolbus_budget::SMALL_WEIGHT)
+    BYTES_PER_REQUEST
+        + COPIES_PER_REQUEST * bytes
+        + JsonSize::upper_bound_for(bytes)
+            .weight()
+            .min(toolbus_budget::SMALL_WEIGHT)
 }
 
 /// The memory needed to read `bytes` from PostgreSQL and write them out.
@@ -49,12 +56,24 @@ pub(crate) async fn reserve(
     bytes: usize,
     max_waiting: usize,
 ) -> Result<Reservation, CallError> {
-    pool.reserve_within(account, bytes, max_waiting, WAIT_TIMEOUT).await.ok_or_else(|| over_share(pool))
+    pool.reserve_within(account, bytes, max_waiting, WAIT_TIMEOUT)
+        .await
+        .ok_or_else(|| over_share(pool))
 }
 
 /// Waits in line for the memory to read `bytes` stored bytes into a reply.
-pub(crate) async fn reserve_reply(budget: &Budget, tenant_id: &str, bytes: usize) -> Result<Reservation, CallError> {
-    reserve(&budget.requests, &replies_account(tenant_id), for_reply(bytes), usize::MAX).await
+pub(crate) async fn reserve_reply(
+    budget: &Budget,
+    tenant_id: &str,
+    bytes: usize,
+) -> Result<Reservation, CallError> {
+    reserve(
+        &budget.requests,
+        &replies_account(tenant_id),
+        for_reply(bytes),
+        usize::MAX,
+    )
+    .await
 }
 
 fn over_share(pool: &FairPool) -> CallError {
@@ -64,5 +83,7 @@ fn over_share(pool: &FairPool) -> CallError {
         request again shortly",
         pool.total() / MIB
     );
-    CallError::new(Code::TOO_MANY_CALLS, message).with_detail("limit", "memory_share").with_detail("retry_after_ms", RETRY_AFTER_MS)
+    CallError::new(Code::TOO_MANY_CALLS, message)
+        .with_detail("limit", "memory_share")
+        .with_detail("retry_after_ms", RETRY_AFTER_MS)
 }

@@ -22,9 +22,15 @@ impl PollInterval {
 
     /// Waits for the next pass. After each idle pass it waits twice as long, up to `slowest`.
     pub(crate) async fn wait(&self, was_busy: bool, slowest: Duration) {
-        let rest = if was_busy { MIN_INTERVAL } else { (*self.last_interval.lock() * 2).clamp(MIN_INTERVAL, slowest) };
+        let rest = if was_busy {
+            MIN_INTERVAL
+        } else {
+            (*self.last_interval.lock() * 2).clamp(MIN_INTERVAL, slowest)
+        };
         sleep(MIN_INTERVAL).await;
-        let was_nudged = timeout(rest - MIN_INTERVAL, self.woken.notified()).await.is_ok();
+        let was_nudged = timeout(rest - MIN_INTERVAL, self.woken.notified())
+            .await
+            .is_ok();
         *self.last_interval.lock() = if was_nudged { Duration::ZERO } else { rest };
     }
 }

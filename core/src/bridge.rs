@@ -9,20 +9,37 @@ use crate::expression::JsonTemplate;
 
 pub fn check_documents(bridge: &DocumentBridge) -> Result<(), CallError> {
     if bridge.server.is_some() == bridge.get.is_some() {
-        return Err(CallError::for_field(Code::MALFORMED, "documents", "takes either a `server` or a `get`"));
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            "documents",
+            "takes either a `server` or a `get`",
+        ));
     }
     check_mapping(&get_mapping(bridge)?, "documents.get", &["ref"])?;
-    bridge.search.iter().try_for_each(|search| check_mapping(search, "documents.search", &["query"]))
+    bridge
+        .search
+        .iter()
+        .try_for_each(|search| check_mapping(search, "documents.search", &["query"]))
 }
 
-/// Returns the call that fetches a document. For an MCP server, that is a call to the server's own hidden tool, which reads its resources.
+/// Returns the call that fetches a document. For an MCP server, that is a call to the server's own
+/// hidden tool, which reads its resources.
 pub fn get_mapping(bridge: &DocumentBridge) -> Result<Mapping, CallError> {
     let resources = || {
         let tool_id = toolbus_schemas::mcp::server_id(bridge.server.as_deref()?);
         let text = "${result.contents[0].text}";
-        serde_json::from_value(json!({"tool_id": tool_id, "parameters": {"uri": "${ref}"}, "result": text})).ok()
+        serde_json::from_value(
+            json!({"tool_id": tool_id, "parameters": {"uri": "${ref}"}, "result": text}),
+        )
+        .ok()
     };
-    let unusable = || CallError::for_field(Code::MALFORMED, "documents.server", "is not the name of a server");
+    let unusable = || {
+        CallError::for_field(
+            Code::MALFORMED,
+            "documents.server",
+            "is not the name of a server",
+        )
+    };
     bridge.get.clone().or_else(resources).ok_or_else(unusable)
 }
 
@@ -32,9 +49,14 @@ pub fn check_state(bridge: &StateBridge) -> Result<(), CallError> {
 }
 
 fn check_mapping(mapping: &Mapping, field: &str, names: &[&str]) -> Result<(), CallError> {
-    let result = mapping.result.iter().map(|result| JsonTemplate::compile(result, &["result"]));
+    let result = mapping
+        .result
+        .iter()
+        .map(|result| JsonTemplate::compile(result, &["result"]));
     let mut shapes = result.chain([JsonTemplate::compile(&mapping.parameters, names)]);
-    shapes.try_for_each(|shape| shape.map(drop)).map_err(|problem| CallError::for_field(Code::MALFORMED, field, problem))
+    shapes
+        .try_for_each(|shape| shape.map(drop))
+        .map_err(|problem| CallError::for_field(Code::MALFORMED, field, problem))
 }
 
 pub fn render_parameters(mapping: &Mapping, scope: &Tree) -> Result<Tree, CallError> {
@@ -42,7 +64,9 @@ pub fn render_parameters(mapping: &Mapping, scope: &Tree) -> Result<Tree, CallEr
 }
 
 pub fn render_result(mapping: &Mapping, result: Option<&Json>) -> Result<Tree, CallError> {
-    let result = result.and_then(|result| result.lenient_tree().ok()).unwrap_or(Tree::Null);
+    let result = result
+        .and_then(|result| result.lenient_tree().ok())
+        .unwrap_or(Tree::Null);
     match &mapping.result {
         Some(shape) => render(shape, &Tree::object([("result", result)])),
         None => Ok(result),
@@ -51,6 +75,7 @@ pub fn render_result(mapping: &Mapping, result: Option<&Json>) -> Result<Tree, C
 
 fn render(source: &Value, scope: &Tree) -> Result<Tree, CallError> {
     let names: Vec<_> = scope.fields().map(|(name, _)| name.as_str()).collect();
-    let shape = JsonTemplate::compile(source, &names).map_err(|problem| CallError::for_field(Code::MALFORMED, "mapping", problem))?;
+    let shape = JsonTemplate::compile(source, &names)
+        .map_err(|problem| CallError::for_field(Code::MALFORMED, "mapping", problem))?;
     Ok(shape.value(scope)?)
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Deserializer};
 use toolbus_schemas::artifact::{Progress, Source};
-use toolbus_schemas::bridge::{MAX_CHECKPOINT_BYTES, DocumentContext};
+use toolbus_schemas::bridge::{DocumentContext, MAX_CHECKPOINT_BYTES};
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::{CallError, Code, Json, Name, excerpt};
 
@@ -49,29 +49,57 @@ impl ChannelMessage {
         let is_long = bytes.len() > MAX_LINE_BYTES;
         let fields = match serde_json::from_slice::<MessageFields>(bytes) {
             Ok(fields) if fields.checkpoint.is_some() || !is_long => fields,
-            Err(error) if !is_long => return Err(CallError::new(Code::MALFORMED, excerpt(&error.to_string(), 200))),
+            Err(error) if !is_long => {
+                return Err(CallError::new(
+                    Code::MALFORMED,
+                    excerpt(&error.to_string(), 200),
+                ));
+            }
             _ => return Err(line_too_long_error()),
         };
-        let MessageFields { name, expires_in_seconds, message, .. } = fields;
-        Ok(match (fields.progress, fields.source, fields.checkpoint, fields.document) {
-            (Some(progress @ 0.0..=100.0), None, None, None) => Self::Progress(Progress { progress, message }),
-            (None, Some(source), None, None) => Self::Source(Source { sha256: None, ..source }),
-            (None, None, Some(state), None) => {
-                Self::Request(ChannelRequest::Checkpoint(CheckpointRequest { state, name, expires_in_seconds }))
-            }
-            (None, None, None, Some(wanted)) if !wanted.is_empty() => {
-                wanted.check().map(|()| Self::Request(ChannelRequest::Documents(wanted)))?
-            }
-            _ => {
-                let expected = "expected a `progress` from 0 to 100, a `checkpoint`, a `source`, or a `document` with `refs` or a `query`";
-                return Err(CallError::new(Code::MALFORMED, expected));
-            }
-        })
+        let MessageFields {
+            name,
+            expires_in_seconds,
+            message,
+            ..
+        } = fields;
+        Ok(
+            match (
+                fields.progress,
+                fields.source,
+                fields.checkpoint,
+                fields.document,
+            ) {
+                (Some(progress @ 0.0..=100.0), None, None, None) => {
+                    Self::Progress(Progress { progress, message })
+                }
+                (None, Some(source), None, None) => Self::Source(Source {
+                    sha256: None,
+                    ..source
+                }),
+                (None, None, Some(state), None) => {
+                    Self::Request(ChannelRequest::Checkpoint(CheckpointRequest {
+                        state,
+                        name,
+                        expires_in_seconds,
+                    }))
+                }
+                (None, None, None, Some(wanted)) if !wanted.is_empty() => wanted
+                    .check()
+                    .map(|()| Self::Request(ChannelRequest::Documents(wanted)))?,
+                _ => {
+                    let expected = "expected a `progress` from 0 to 100, a `checkpoint`, a `source`, or a `document` with `refs` or a `query`";
+                    return Err(CallError::new(Code::MALFORMED, expected));
+                }
+            },
+        )
     }
 }
 
 pub fn line_too_long_error() -> CallError {
-    let message =
-        format!("a line may have {MAX_LINE_BYTES} bytes, or {} MiB of JSON as a checkpoint", MAX_CHECKPOINT_BYTES / MIB);
+    let message = format!(
+        "a line may have {MAX_LINE_BYTES} bytes, or {} MiB of JSON as a checkpoint",
+        MAX_CHECKPOINT_BYTES / MIB
+    );
     CallError::new(Code::TOO_LARGE, message)
 }

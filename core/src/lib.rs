@@ -1,5 +1,5 @@
-//! The rules of toolbus, with no I/O: the lifecycle of a call, limits, expressions, workflows, HTTP tools, validation,
-//! redaction, MCP and OpenAPI.
+//! The rules of toolbus, with no I/O: the lifecycle of a call, limits, expressions, workflows, HTTP
+//! tools, validation, redaction, MCP and OpenAPI.
 
 mod adf;
 pub mod bridge;

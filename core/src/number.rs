@@ -2,7 +2,8 @@
 
 use bigdecimal::BigDecimal;
 
-/// Bounds both the digits and the exponent, since arithmetic costs as much as the number is long when written out.
+/// Bounds both the digits and the exponent, since arithmetic costs as much as the number is long
+/// when written out.
 const MAX_DIGITS: usize = 1000;
 
 #[derive(Debug, thiserror::Error)]
@@ -15,7 +16,11 @@ pub(crate) fn exact(digits: &str) -> Result<BigDecimal, TooLong> {
         return Err(TooLong);
     }
     let number: BigDecimal = digits.parse().map_err(|_| TooLong)?;
-    if number.fractional_digit_count().unsigned_abs() > MAX_DIGITS as u64 { Err(TooLong) } else { Ok(number) }
+    if number.fractional_digit_count().unsigned_abs() > MAX_DIGITS as u64 {
+        Err(TooLong)
+    } else {
+        Ok(number)
+    }
 }
 
 /// Writes a number as an integer, such as `4` for `4.0`. Returns `None` if it has a fraction.

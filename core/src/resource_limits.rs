@@ -1,4 +1,5 @@
-//! Resolves the limits and permissions of a call. The operator, the agent, the tool and the request each set bounds, and no level can widen what an outer level allows.
+//! Resolves the limits and permissions of a call. The operator, the agent, the tool and the request
+//! each set bounds, and no level can widen what an outer level allows.
 
 use std::path::Path;
 
@@ -9,16 +10,25 @@ use toolbus_schemas::{CallError, Code};
 
 /// Refuses these bounds if they exceed those of `key`.
 pub fn check_within(bounds: &Bounds, key: &Bounds) -> Result<(), CallError> {
-    for ((name, ..), (wanted, most)) in
-        LIMITS.into_iter().zip(bounds.limits.values().into_iter().zip(key.limits.values()))
+    for ((name, ..), (wanted, most)) in LIMITS
+        .into_iter()
+        .zip(bounds.limits.values().into_iter().zip(key.limits.values()))
     {
         if let Some((wanted, most)) = wanted.zip(most).filter(|(wanted, most)| wanted > most) {
             return Err(over_limit(&format!("limits.{name}"), wanted, KEY, most));
         }
     }
-    let (own, key) = (&bounds.permissions, &key.permissions);
-    resolve_mounts(own.filesystem.as_deref().unwrap_or_default(), &[(KEY, key.filesystem.as_ref())])?;
-    resolve_hosts(own.network.as_deref().unwrap_or_default(), &[(KEY, key.network.as_ref())]).map(drop)
+    let own = &bounds.permissions;
+    let key = &key.permissions;
+    resolve_mounts(
+        own.filesystem.as_deref().unwrap_or_default(),
+        &[(KEY, key.filesystem.as_ref())],
+    )?;
+    resolve_hosts(
+        own.network.as_deref().unwrap_or_default(),
+        &[(KEY, key.network.as_ref())],
+    )
+    .map(drop)
 }
 
 /// The limits and permissions that one call runs with.
@@ -37,11 +47,13 @@ pub struct ResolvedLimits {
 pub struct GrantedMount {
     pub path: String,
     pub is_writable: bool,
-    /// The paths of the outer levels that contain this mount. Only the worker can check whether a symbolic link leads out of them.
+    /// The paths of the outer levels that contain this mount. Only the worker can check whether a
+    /// symbolic link leads out of them.
     pub allowed_roots: Vec<String>,
 }
 
-/// Resolves what a call gets. The call asks for what its innermost level specifies, and that must fit within every outer level. An agent is bounded by both its key and its token.
+/// Resolves what a call gets. The call asks for what its innermost level specifies, and that must
+/// fit within every outer level. An agent is bounded by both its key and its token.
 pub fn resolve_limits(
     operator: &Bounds,
     [key, token]: [&Bounds; 2],
@@ -50,25 +62,55 @@ pub fn resolve_limits(
 ) -> Result<ResolvedLimits, CallError> {
     let mut granted = [0.0; 5];
     for (index, (name, default, ..)) in LIMITS.into_iter().enumerate() {
-        let [operator, key, token, tool, request] =
-            [&operator.limits, &key.limits, &token.limits, &tool.limits, &request.limits]
-                .map(|limits| limits.values()[index]);
-        let fitting_default = [operator, key, token].into_iter().flatten().fold(default, f64::min);
+        let [operator, key, token, tool, request] = [
+            &operator.limits,
+            &key.limits,
+            &token.limits,
+            &tool.limits,
+            &request.limits,
+        ]
+        .map(|limits| limits.values()[index]);
+        let fitting_default = [operator, key, token]
+            .into_iter()
+            .flatten()
+            .fold(default, f64::min);
         let wanted = request.or(tool).unwrap_or(fitting_default);
-        for (whose, most) in [(TOOL, tool.or(Some(default))), (TOKEN, token), (KEY, key), (OPERATOR, operator)] {
+        for (whose, most) in [
+            (TOOL, tool.or(Some(default))),
+            (TOKEN, token),
+            (KEY, key),
+            (OPERATOR, operator),
+        ] {
             if let Some(most) = most.filter(|most| wanted > *most) {
-                let field = format!("{}.{name}", if request.is_some() { "resource_limits" } else { "limits" });
+                let field = format!(
+                    "{}.{name}",
+                    if request.is_some() {
+                        "resource_limits"
+                    } else {
+                        "limits"
+                    }
+                );
                 return Err(over_limit(&field, wanted, whose, most));
             }
         }
         granted[index] = wanted;
     }
-    let [timeout_seconds, memory_mb, cpu_millicores, processes, scratch_mb] = granted;
-    let (own, [operator, key, token, request]) =
-        (&tool.permissions, [operator, key, token, request].map(|level| &level.permissions));
+    let [
+        timeout_seconds,
+        memory_mb,
+        cpu_millicores,
+        processes,
+        scratch_mb,
+    ] = granted;
+    let own = &tool.permissions;
+    let [operator, key, token, request] =
+        [operator, key, token, request].map(|level| &level.permissions);
     let own_hosts = tool.hosts();
-    let outer_paths =
-        [(TOOL, Some(&own.filesystem)), (TOKEN, token.filesystem.as_ref()), (KEY, key.filesystem.as_ref())];
+    let outer_paths = [
+        (TOOL, Some(&own.filesystem)),
+        (TOKEN, token.filesystem.as_ref()),
+        (KEY, key.filesystem.as_ref()),
+    ];
     let outer_hosts = [
         (TOOL, Some(&own_hosts)),
         (TOKEN, token.network.as_ref()),
@@ -81,7 +123,10 @@ pub fn resolve_limits(
         cpu_millicores: cpu_millicores as u32,
         processes: processes as u32,
         scratch_mb: scratch_mb as u32,
-        mounts: resolve_mounts(request.filesystem.as_ref().unwrap_or(&own.filesystem), &outer_paths)?,
+        mounts: resolve_mounts(
+            request.filesystem.as_ref().unwrap_or(&own.filesystem),
+            &outer_paths,
+        )?,
         network: resolve_hosts(request.network.as_ref().unwrap_or(&own_hosts), &outer_hosts)?,
     })
 }
@@ -91,53 +136,120 @@ const TOKEN: &str = "the caller's token";
 const KEY: &str = "the caller's key";
 const OPERATOR: &str = "the worker";
 
-/// The outer levels, each with its name for error messages and the list that it allows, if it sets one.
+/// The outer levels, each with its name for error messages and the list that it allows, if it sets
+/// one.
 type OuterLevels<'a, T> = [(&'a str, Option<&'a Vec<T>>)];
 
 fn over_limit(field: &str, wanted: f64, whose: &str, most: f64) -> CallError {
-    let problem = format!("asks for {wanted}, and {whose} allows {most}: a limit can only be tightened");
-    CallError::for_field(Code::RESOURCE_LIMIT, field, problem).with_detail("asked", wanted).with_detail("allowed", most)
+    let problem =
+        format!("asks for {wanted}, and {whose} allows {most}: a limit can only be tightened");
+    CallError::for_field(Code::RESOURCE_LIMIT, field, problem)
+        .with_detail("asked", wanted)
+        .with_detail("allowed", most)
 }
 
-fn resolve_mounts(wanted: &[Mount], outer: &OuterLevels<Mount>) -> Result<Vec<GrantedMount>, CallError> {
+fn resolve_mounts(
+    wanted: &[Mount],
+    outer: &OuterLevels<Mount>,
+) -> Result<Vec<GrantedMount>, CallError> {
     let is_beneath = |inner: &Mount, outer: &Mount| Path::new(&inner.path).starts_with(&outer.path);
     let is_read_only = |mount: &Mount| mount.mode == MountMode::ReadOnly;
-    let (mut granted, mut kept_read_only) = (Vec::new(), Vec::new());
+    let mut granted = Vec::new();
+    let mut kept_read_only = Vec::new();
     for mount in wanted {
         let mut within = Vec::new();
-        for (whose, allowed) in outer.iter().filter_map(|(whose, allowed)| Some((whose, (*allowed)?))) {
-            // The deepest enclosing entry decides. Of two entries at one path, the read-only one wins.
+        for (whose, allowed) in outer
+            .iter()
+            .filter_map(|(whose, allowed)| Some((whose, (*allowed)?)))
+        {
+            // The deepest enclosing entry decides. Of two entries at one path, the read-only one
+            // wins.
             let around = allowed.iter().filter(|outer| is_beneath(mount, outer));
-            let nearest = around.max_by_key(|outer| (Path::new(&outer.path).components().count(), is_read_only(outer)));
+            let nearest = around.max_by_key(|outer| {
+                (
+                    Path::new(&outer.path).components().count(),
+                    is_read_only(outer),
+                )
+            });
             let nearest = nearest.filter(|outer| is_read_only(mount) || !is_read_only(outer));
-            let refuse = || permission_error(Code::FILESYSTEM_DENIED, "permissions.filesystem", mount, whose, allowed);
+            let refuse = || {
+                permission_error(
+                    Code::FILESYSTEM_DENIED,
+                    "permissions.filesystem",
+                    mount,
+                    whose,
+                    allowed,
+                )
+            };
             within.push(nearest.ok_or_else(refuse)?.path.clone());
             // A path that a level makes read-only inside a writable folder stays read-only.
-            let inside =
-                allowed.iter().filter(|inner| is_read_only(inner) && !is_read_only(mount) && is_beneath(inner, mount));
+            let inside = allowed.iter().filter(|inner| {
+                is_read_only(inner) && !is_read_only(mount) && is_beneath(inner, mount)
+            });
             kept_read_only.extend(inside.filter(|inner| !wanted.contains(inner)));
         }
-        granted.push(GrantedMount { path: mount.path.clone(), is_writable: !is_read_only(mount), allowed_roots: within });
+        granted.push(GrantedMount {
+            path: mount.path.clone(),
+            is_writable: !is_read_only(mount),
+            allowed_roots: within,
+        });
     }
-    let keep = |mount: &Mount| GrantedMount { path: mount.path.clone(), is_writable: false, allowed_roots: Vec::new() };
-    Ok(granted.into_iter().chain(kept_read_only.into_iter().map(keep)).collect())
+    let keep = |mount: &Mount| GrantedMount {
+        path: mount.path.clone(),
+        is_writable: false,
+        allowed_roots: Vec::new(),
+    };
+    Ok(granted
+        .into_iter()
+        .chain(kept_read_only.into_iter().map(keep))
+        .collect())
 }
 
-fn resolve_hosts(wanted: &[HostRule], outer: &OuterLevels<HostRule>) -> Result<Vec<HostRule>, CallError> {
-    for (whose, allowed) in outer.iter().filter_map(|(whose, allowed)| Some((whose, (*allowed)?))) {
-        if let Some(wider) = wanted.iter().find(|rule| !allowed.iter().any(|outer| outer.covers(rule))) {
-            return Err(permission_error(Code::NETWORK_DENIED, "permissions.network", wider, whose, allowed));
+fn resolve_hosts(
+    wanted: &[HostRule],
+    outer: &OuterLevels<HostRule>,
+) -> Result<Vec<HostRule>, CallError> {
+    for (whose, allowed) in outer
+        .iter()
+        .filter_map(|(whose, allowed)| Some((whose, (*allowed)?)))
+    {
+        if let Some(wider) = wanted
+            .iter()
+            .find(|rule| !allowed.iter().any(|outer| outer.covers(rule)))
+        {
+            return Err(permission_error(
+                Code::NETWORK_DENIED,
+                "permissions.network",
+                wider,
+                whose,
+                allowed,
+            ));
         }
     }
     Ok(wanted.to_vec())
 }
 
-fn permission_error<T: ToString>(code: Code, field: &str, asked: &T, whose: &str, allowed: &[T]) -> CallError {
-    let (asked, allowed) = (asked.to_string(), allowed.iter().map(T::to_string).collect::<Vec<_>>());
-    let listed = if allowed.is_empty() { "none".to_owned() } else { format!("only {}", allowed.join(", ")) };
-    CallError::for_field(code, field, format!("asks for {asked}, and {whose} allows {listed}"))
-        .with_detail("asked", asked)
-        .with_detail("allowed", allowed)
+fn permission_error<T: ToString>(
+    code: Code,
+    field: &str,
+    asked: &T,
+    whose: &str,
+    allowed: &[T],
+) -> CallError {
+    let asked = asked.to_string();
+    let allowed = allowed.iter().map(T::to_string).collect::<Vec<_>>();
+    let listed = if allowed.is_empty() {
+        "none".to_owned()
+    } else {
+        format!("only {}", allowed.join(", "))
+    };
+    CallError::for_field(
+        code,
+        field,
+        format!("asks for {asked}, and {whose} allows {listed}"),
+    )
+    .with_detail("asked", asked)
+    .with_detail("allowed", allowed)
 }
 
 #[cfg(test)]
@@ -147,15 +259,28 @@ mod tests {
 
     use super::*;
 
-    fn resolve([operator, agent, mut tool, request]: [Value; 4]) -> Result<ResolvedLimits, CallError> {
-        (tool["tool_id"], tool["description"]) = (json!("t"), json!("d"));
+    fn resolve(
+        [operator, agent, mut tool, request]: [Value; 4],
+    ) -> Result<ResolvedLimits, CallError> {
+        tool["tool_id"] = json!("t");
+        tool["description"] = json!("d");
         tool["run"] = json!({"kind": "process", "command": ["true"]});
-        let [operator, agent, request] = [operator, agent, request].map(|level| serde_json::from_value(level).unwrap());
-        resolve_limits(&operator, [&agent, &Bounds::default()], &serde_json::from_value(tool).unwrap(), &request)
+        let [operator, agent, request] =
+            [operator, agent, request].map(|level| serde_json::from_value(level).unwrap());
+        resolve_limits(
+            &operator,
+            [&agent, &Bounds::default()],
+            &serde_json::from_value(tool).unwrap(),
+            &request,
+        )
     }
 
     fn paths(list: &str) -> Value {
-        let mount = |entry: &str| entry.split_once(':').map(|(path, mode)| json!({"path": path, "mode": mode}));
+        let mount = |entry: &str| {
+            entry
+                .split_once(':')
+                .map(|(path, mode)| json!({"path": path, "mode": mode}))
+        };
         json!({"permissions": {"filesystem": list.split_whitespace().filter_map(mount).collect::<Value>()}})
     }
 
@@ -173,13 +298,22 @@ mod tests {
                 [none(), memory(256), memory(512), none()],
                 "E3102: `limits.memory_mb` asks for 512, and the caller's key allows 256",
             ),
-            ([memory(64), none(), memory(512), memory(128)], "asks for 128, and the worker allows 64"),
+            (
+                [memory(64), none(), memory(512), memory(128)],
+                "asks for 128, and the worker allows 64",
+            ),
             (
                 [none(), paths("/a:ro"), paths("/a:rw"), none()],
                 "E3203: `permissions.filesystem` asks for /a (rw), and the caller's key allows only /a (ro)",
             ),
-            ([none(), none(), paths("/a:rw"), paths("/ab:ro")], "asks for /ab (ro), and the tool allows only /a (rw)"),
-            ([none(), none(), paths("/a:rw /a/b:ro"), paths("/a/b/c:rw")], "asks for /a/b/c (rw)"),
+            (
+                [none(), none(), paths("/a:rw"), paths("/ab:ro")],
+                "asks for /ab (ro), and the tool allows only /a (rw)",
+            ),
+            (
+                [none(), none(), paths("/a:rw /a/b:ro"), paths("/a/b/c:rw")],
+                "asks for /a/b/c (rw)",
+            ),
             (
                 [none(), none(), none(), host("a.example")],
                 "E3204: `permissions.network` asks for a.example:443, and the tool allows none",
@@ -196,10 +330,31 @@ mod tests {
 
     #[test]
     fn a_narrower_request_keeps_what_is_read_only() {
-        let mounts = resolve([json!({}), json!({}), paths("/a:rw /a/b/c:ro"), paths("/a/b:rw")]).unwrap().mounts;
-        let shown: Vec<_> =
-            mounts.iter().map(|mount| (mount.path.as_str(), mount.is_writable, mount.allowed_roots.join(" "))).collect();
-        assert_eq!(shown, [("/a/b", true, "/a".to_owned()), ("/a/b/c", false, String::new())]);
+        let mounts = resolve([
+            json!({}),
+            json!({}),
+            paths("/a:rw /a/b/c:ro"),
+            paths("/a/b:rw"),
+        ])
+        .unwrap()
+        .mounts;
+        let shown: Vec<_> = mounts
+            .iter()
+            .map(|mount| {
+                (
+                    mount.path.as_str(),
+                    mount.is_writable,
+                    mount.allowed_roots.join(" "),
+                )
+            })
+            .collect();
+        assert_eq!(
+            shown,
+            [
+                ("/a/b", true, "/a".to_owned()),
+                ("/a/b/c", false, String::new())
+            ]
+        );
     }
 
     proptest! {

@@ -9,9 +9,14 @@ use crate::service::LaunchContext;
 use crate::service::rabbitmq::Node;
 use crate::{Port, Result, Services, SupervisedProcess, home};
 
-const NODE_NAMES: [&str; Cluster::NODES] = ["toolbus-1@localhost", "toolbus-2@localhost", "toolbus-3@localhost"];
+const NODE_NAMES: [&str; Cluster::NODES] = [
+    "toolbus-1@localhost",
+    "toolbus-2@localhost",
+    "toolbus-3@localhost",
+];
 
-/// A cluster that is separate from the services' own broker, but has the same user and password. Dropping it kills the nodes.
+/// A cluster that is separate from the services' own broker, but has the same user and password.
+/// Dropping it kills the nodes.
 pub struct Cluster {
     context: Arc<LaunchContext>,
     nodes: Vec<ClusterMember>,
@@ -29,16 +34,29 @@ impl Cluster {
     pub const NODES: usize = 3;
 
     pub fn start(services: &Services) -> Result<Self> {
-        let place = |_| Ok(ClusterMember { server: None, amqp: Port::reserve()?, distribution: Port::reserve()? });
+        let place = |_| {
+            Ok(ClusterMember {
+                server: None,
+                amqp: Port::reserve()?,
+                distribution: Port::reserve()?,
+            })
+        };
         let nodes = (0..Self::NODES).map(place).collect::<Result<_>>()?;
-        let mut cluster = Self { context: Arc::clone(services.context()), nodes, epmd_port: Port::reserve()?, epmd: None };
+        let mut cluster = Self {
+            context: Arc::clone(services.context()),
+            nodes,
+            epmd_port: Port::reserve()?,
+            epmd: None,
+        };
         for index in 0..Self::NODES {
             home::create_private_dir(&cluster.node(index).data)?;
         }
         cluster.epmd = Some(cluster.node(0).start_epmd()?);
         cluster.revive()?;
         for index in 1..Self::NODES {
-            cluster.node(index).rabbitmqctl(&["join_cluster", NODE_NAMES[0]])?;
+            cluster
+                .node(index)
+                .rabbitmqctl(&["join_cluster", NODE_NAMES[0]])?;
         }
         Ok(cluster)
     }

@@ -10,7 +10,12 @@ pub enum Error {
     #[error("could not get the services' packages")]
     Packages(#[from] toolbus_packages::Error),
     #[error("{program} {problem}; {} ends with:\n{tail}", log.display())]
-    Failed { program: String, problem: String, log: PathBuf, tail: String },
+    Failed {
+        program: String,
+        problem: String,
+        log: PathBuf,
+        tail: String,
+    },
     #[error("the services have been stopped")]
     Stopped,
     #[error("could not {action}")]
@@ -28,6 +33,9 @@ pub(crate) trait IoContext<T>: Sized {
 
 impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn context(self, action: &str) -> Result<T> {
-        self.map_err(|source| Error::Io { action: action.to_owned(), source: source.into() })
+        self.map_err(|source| Error::Io {
+            action: action.to_owned(),
+            source: source.into(),
+        })
     }
 }

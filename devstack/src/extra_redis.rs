@@ -18,12 +18,22 @@ pub struct ExtraRedis {
 impl ExtraRedis {
     pub fn start(services: &Services) -> Result<Self> {
         let site = services.context();
-        let endpoint = Endpoint { port: Port::reserve()?, password: site.settings.redis.password.clone() };
+        let endpoint = Endpoint {
+            port: Port::reserve()?,
+            password: site.settings.redis.password.clone(),
+        };
         let parent = site.stack_dir.services_dir();
-        let data = TempDir::with_prefix_in("redis-", &parent).path_context("create a directory in", &parent)?;
-        let log = site.stack_dir.log_file(&format!("redis-{}", endpoint.port.number()));
+        let data = TempDir::with_prefix_in("redis-", &parent)
+            .path_context("create a directory in", &parent)?;
+        let log = site
+            .stack_dir
+            .log_file(&format!("redis-{}", endpoint.port.number()));
         let running = redis::start_in(site, &endpoint, data.path(), &log)?;
-        Ok(Self { _running: running, _data: data, endpoint })
+        Ok(Self {
+            _running: running,
+            _data: data,
+            endpoint,
+        })
     }
 
     pub fn port(&self) -> u16 {

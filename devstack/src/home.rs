@@ -33,13 +33,19 @@ impl StackDir {
     /// Locks the directory, which is the caller's for as long as the returned file is open.
     pub(crate) fn claim(dir: &Path) -> Result<(Self, File)> {
         create_private_dir(dir)?;
-        let home = Self { dir: dir.canonicalize().path_context("find", dir)? };
+        let home = Self {
+            dir: dir.canonicalize().path_context("find", dir)?,
+        };
         let ownership = File::open(&home.dir).path_context("open", dir)?;
         let attempt = wait::for_value(HANDOVER_TIMEOUT, || match ownership.try_lock() {
             Err(TryLockError::WouldBlock) => None,
             settled => Some(settled),
         });
-        attempt.ok_or_else(|| Error::InUse { dir: home.dir.clone() })?.path_context("lock", dir)?;
+        attempt
+            .ok_or_else(|| Error::InUse {
+                dir: home.dir.clone(),
+            })?
+            .path_context("lock", dir)?;
         if !wait_for_services_to_exit(&home.dir) {
             return Err(Error::InUse { dir: home.dir });
         }
@@ -68,7 +74,8 @@ impl StackDir {
         let path = self.services_dir().join("settings.json");
         let mut saved: SavedSettings = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => SavedSettings::default(),
-            json => serde_json::from_slice(&json.path_context("read", &path)?).path_context("read", &path)?,
+            json => serde_json::from_slice(&json.path_context("read", &path)?)
+                .path_context("read", &path)?,
         };
         let settings = Settings {
             rabbitmq: saved.endpoint(Service::RabbitMq)?,
@@ -78,7 +85,10 @@ impl StackDir {
             erlang_distribution: saved.port("erlang_distribution")?,
             erlang_cookie: saved.password("erlang_cookie"),
         };
-        write_private(&path, &serde_json::to_string_pretty(&saved).path_context("write", &path)?)?;
+        write_private(
+            &path,
+            &serde_json::to_string_pretty(&saved).path_context("write", &path)?,
+        )?;
         Ok(settings)
     }
 }
@@ -105,7 +115,10 @@ struct SavedSettings {
 
 impl SavedSettings {
     fn endpoint(&mut self, service: Service) -> Result<Endpoint> {
-        Ok(Endpoint { port: self.port(service.id())?, password: self.password(service.id()) })
+        Ok(Endpoint {
+            port: self.port(service.id())?,
+            password: self.password(service.id()),
+        })
     }
 
     fn port(&mut self, name: &str) -> Result<Port> {
@@ -114,9 +127,13 @@ impl SavedSettings {
         Ok(port)
     }
 
-    /// Returns the saved password or a new one. It is hexadecimal, so that it needs no quoting in a URL or a configuration file.
+    /// Returns the saved password or a new one. It is hexadecimal, so that it needs no quoting in a
+    /// URL or a configuration file.
     fn password(&mut self, name: &str) -> String {
-        self.passwords.entry(name.to_owned()).or_insert_with(|| uuid::Uuid::new_v4().simple().to_string()).clone()
+        self.passwords
+            .entry(name.to_owned())
+            .or_insert_with(|| uuid::Uuid::new_v4().simple().to_string())
+            .clone()
     }
 }
 
@@ -124,7 +141,9 @@ impl SavedSettings {
 pub(crate) fn wait_for_services_to_exit(dir: &Path) -> bool {
     let began = Instant::now();
     let patience = || EXIT_TIMEOUT.saturating_sub(began.elapsed());
-    Service::ALL.iter().all(|service| logs::wait_for_writers(&log_path(dir, service.id()), patience()))
+    Service::ALL
+        .iter()
+        .all(|service| logs::wait_for_writers(&log_path(dir, service.id()), patience()))
 }
 
 fn log_path(dir: &Path, name: &str) -> PathBuf {
@@ -132,7 +151,11 @@ fn log_path(dir: &Path, name: &str) -> PathBuf {
 }
 
 pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(dir).path_context("create", dir)
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(dir)
+        .path_context("create", dir)
 }
 
 /// Atomically replaces `path` with a file of mode 0600.
@@ -149,5 +172,11 @@ pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
 
 /// Treats the removal of something that does not exist as a success.
 pub(crate) fn ignore_not_found(removal: io::Result<()>) -> io::Result<()> {
-    removal.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    removal.or_else(|error| {
+        if error.kind() == io::ErrorKind::NotFound {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }

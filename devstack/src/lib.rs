@@ -1,8 +1,9 @@
 //! Starts and supervises private RabbitMQ, PostgreSQL and Redis, with nothing installed beforehand.
 //!
-//! The process that calls [`Services::start`] is the *owner*. Each program runs under a *launcher*, a small process
-//! that holds a pipe from the owner and kills the program's whole tree when that pipe closes. So nothing outlives the
-//! owner, however it ends. Everything but [`Wire`] blocks, and neither needs nor minds an async runtime.
+//! The process that calls [`Services::start`] is the *owner*. Each program runs under a *launcher*,
+//! a small process that holds a pipe from the owner and kills the program's whole tree when that
+//! pipe closes. So nothing outlives the owner, however it ends. Everything but [`Wire`] blocks, and
+//! neither needs nor minds an async runtime.
 
 #![forbid(unsafe_code)]
 

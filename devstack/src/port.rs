@@ -1,7 +1,8 @@
 //! Loopback ports that stay ours while their server is down.
 //!
-//! They lie outside the ephemeral range, so that no outgoing connection takes one. Other owners are kept away by an
-//! abstract socket named after the port, which the kernel releases however its holder ends.
+//! They lie outside the ephemeral range, so that no outgoing connection takes one. Other owners are
+//! kept away by an abstract socket named after the port, which the kernel releases however its
+//! holder ends.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::ops::RangeInclusive;
@@ -28,13 +29,18 @@ pub struct Port {
 impl Port {
     pub fn reserve() -> Result<Self> {
         let ephemeral = ephemeral_range().unwrap_or(DEFAULT_EPHEMERAL);
-        let mut candidates: Vec<_> = CANDIDATES.filter(|number| !ephemeral.contains(number)).collect();
+        let mut candidates: Vec<_> = CANDIDATES
+            .filter(|number| !ephemeral.contains(number))
+            .collect();
         if candidates.is_empty() {
             candidates.extend(CANDIDATES);
         }
         fastrand::shuffle(&mut candidates);
-        let port = candidates.into_iter().find_map(|number| Self::try_reserve(number).ok());
-        port.ok_or(io::ErrorKind::AddrNotAvailable).context("find a free port")
+        let port = candidates
+            .into_iter()
+            .find_map(|number| Self::try_reserve(number).ok());
+        port.ok_or(io::ErrorKind::AddrNotAvailable)
+            .context("find a free port")
     }
 
     pub fn number(&self) -> u16 {
@@ -43,20 +49,38 @@ impl Port {
 
     /// Takes the port used last time, or another if something else now listens there.
     pub(crate) fn reserve_preferring(remembered: Option<u16>) -> Result<Self> {
-        let Some(number) = remembered else { return Self::reserve() };
-        wait::for_value(Duration::from_secs(1), || Self::try_reserve(number).ok()).map(Ok).unwrap_or_else(|| {
-            tracing::warn!(port = number, "a remembered port is taken; choosing another");
-            Self::reserve()
-        })
+        let Some(number) = remembered else {
+            return Self::reserve();
+        };
+        wait::for_value(Duration::from_secs(1), || Self::try_reserve(number).ok())
+            .map(Ok)
+            .unwrap_or_else(|| {
+                tracing::warn!(
+                    port = number,
+                    "a remembered port is taken; choosing another"
+                );
+                Self::reserve()
+            })
     }
 
     fn try_reserve(number: u16) -> io::Result<Self> {
-        let reservation = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("toolbus-port-{number}"))?)?;
-        // The probe is bound but never listens, so a copy held by a child that another thread is spawning cannot block the server.
-        let probe = net::socket_with(AddressFamily::INET, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
+        let reservation = UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!(
+            "toolbus-port-{number}"
+        ))?)?;
+        // The probe is bound but never listens, so a copy held by a child that another thread is
+        // spawning cannot block the server.
+        let probe = net::socket_with(
+            AddressFamily::INET,
+            SocketType::STREAM,
+            SocketFlags::CLOEXEC,
+            None,
+        )?;
         net::sockopt::set_socket_reuseaddr(&probe, true)?;
         net::bind(&probe, &SocketAddrV4::new(Ipv4Addr::LOCALHOST, number))?;
-        Ok(Self { number, _reservation: reservation })
+        Ok(Self {
+            number,
+            _reservation: reservation,
+        })
     }
 }
 

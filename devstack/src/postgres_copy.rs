@@ -7,7 +7,8 @@ use crate::home::Endpoint;
 use crate::service::{RunningService, postgres};
 use crate::{Port, Result, Services};
 
-/// A second server with the first one's data and password. Dropping it kills it and removes its data.
+/// A second server with the first one's data and password. Dropping it kills it and removes its
+/// data.
 pub struct PostgresCopy {
     // The fields are dropped in this order, so the server dies before its data is removed.
     _running: RunningService,
@@ -28,11 +29,19 @@ impl PostgresCopy {
 
     fn start(services: &Services, is_standby: bool) -> Result<Self> {
         let site = services.context();
-        let endpoint = Endpoint { port: Port::reserve()?, password: site.settings.postgres.password.clone() };
+        let endpoint = Endpoint {
+            port: Port::reserve()?,
+            password: site.settings.postgres.password.clone(),
+        };
         let parent = site.stack_dir.services_dir();
-        let data = TempDir::with_prefix_in("postgres-", &parent).path_context("create a directory in", &parent)?;
+        let data = TempDir::with_prefix_in("postgres-", &parent)
+            .path_context("create a directory in", &parent)?;
         let running = postgres::start_copy(site, &endpoint, data.path(), is_standby)?;
-        Ok(Self { _running: running, _data: data, endpoint })
+        Ok(Self {
+            _running: running,
+            _data: data,
+            endpoint,
+        })
     }
 
     pub fn port(&self) -> u16 {

@@ -14,11 +14,16 @@ use toolbus_packages::{Cache, Lockfile, Progress};
 use crate::error::IoContext;
 use crate::home::StackDir;
 use crate::launcher::Janitor;
-use crate::service::{RunningService, LaunchContext, postgres, rabbitmq, redis};
+use crate::service::{LaunchContext, RunningService, postgres, rabbitmq, redis};
 use crate::supervisor::ServiceSupervisor;
 use crate::{Error, Result, Service};
 
-const PACKAGES: [&str; 4] = ["rabbitmq-server", "postgresql>=16", "pgvector>=0.8", "redis-server"];
+const PACKAGES: [&str; 4] = [
+    "rabbitmq-server",
+    "postgresql>=16",
+    "pgvector>=0.8",
+    "redis-server",
+];
 const STOP_GRACE: Duration = Duration::from_secs(15);
 
 #[derive(Clone, Debug)]
@@ -43,7 +48,8 @@ pub struct Urls {
     pub redis: String,
 }
 
-/// RabbitMQ, PostgreSQL and Redis, running on loopback until this is stopped or dropped, or the process ends.
+/// RabbitMQ, PostgreSQL and Redis, running on loopback until this is stopped or dropped, or the
+/// process ends.
 pub struct Services {
     context: Arc<LaunchContext>,
     urls: Urls,
@@ -64,21 +70,46 @@ impl Services {
     pub fn start(config: Config) -> Result<Self> {
         let launcher = path::absolute(&config.launcher).path_context("find", &config.launcher)?;
         let (home, ownership) = StackDir::claim(&config.dir)?;
-        let janitor = config.remove_on_exit.then(|| Janitor::spawn(&launcher, home.dir(), &ownership)).transpose()?;
-        let prefix = install(&config.cache, &home.services_dir().join("packages.json"), config.progress)?;
+        let janitor = config
+            .remove_on_exit
+            .then(|| Janitor::spawn(&launcher, home.dir(), &ownership))
+            .transpose()?;
+        let prefix = install(
+            &config.cache,
+            &home.services_dir().join("packages.json"),
+            config.progress,
+        )?;
         let settings = home.settings()?;
         let urls = Urls {
             amqp: rabbitmq::url(&settings.rabbitmq),
             postgres: postgres::url(&settings.postgres),
             redis: redis::url(&settings.redis),
         };
-        let site = Arc::new(LaunchContext { stack_dir: home, settings, launcher, prefix, stopping: AtomicBool::new(false) });
-        let keepers = Service::ALL.map(|service| Arc::new(ServiceSupervisor::new(service, Arc::clone(&site))));
+        let site = Arc::new(LaunchContext {
+            stack_dir: home,
+            settings,
+            launcher,
+            prefix,
+            stopping: AtomicBool::new(false),
+        });
+        let keepers = Service::ALL
+            .map(|service| Arc::new(ServiceSupervisor::new(service, Arc::clone(&site))));
 
         let watched = keepers.iter().filter(|_| config.restart_on_crash).cloned();
-        let restarters = watched.map(|keeper| thread::spawn(move || keeper.run_restart_loop())).collect();
-        let tenure = Mutex::new(Some(HeldResources { restart_threads: restarters, janitor, _dir_lock: ownership }));
-        let services = Self { context: site, urls, supervisors: keepers, resources: tenure };
+        let restarters = watched
+            .map(|keeper| thread::spawn(move || keeper.run_restart_loop()))
+            .collect();
+        let tenure = Mutex::new(Some(HeldResources {
+            restart_threads: restarters,
+            janitor,
+            _dir_lock: ownership,
+        }));
+        let services = Self {
+            context: site,
+            urls,
+            supervisors: keepers,
+            resources: tenure,
+        };
         services.start_all()?;
         Ok(services)
     }
@@ -107,7 +138,8 @@ impl Services {
         self.supervisors[service as usize].bring_down(RunningService::kill);
     }
 
-    /// Starts the service again with the same port and data, unless it is running, and returns once it answers.
+    /// Starts the service again with the same port and data, unless it is running, and returns once
+    /// it answers.
     pub fn revive(&self, service: Service) -> Result<()> {
         self.supervisors[service as usize].ensure_up()
     }
@@ -117,21 +149,36 @@ impl Services {
         rabbitmq::Node::standalone(&self.context).rabbitmqctl(args)
     }
 
-    /// Makes the quorum queues declared so far survive a kill. RabbitMQ 4.2 writes a new queue's name to disk about
-    /// half a second late. Killed sooner, it comes back with that queue empty and refusing messages.
+    /// Makes the quorum queues declared so far survive a kill. RabbitMQ 4.2 writes a new queue's
+    /// name to disk about half a second late. Killed sooner, it comes back with that queue empty
+    /// and refusing messages.
     pub fn flush_queue_names(&self) -> Result<()> {
-        self.rabbitmqctl(&["eval", "[ok = dets:sync(Table) || Table <- dets:all()]."]).map(drop)
+        self.rabbitmqctl(&["eval", "[ok = dets:sync(Table) || Table <- dets:all()]."])
+            .map(drop)
     }
 
     /// Shuts the services down for good, and gives up the directory.
     pub fn stop(&self) {
         let mut tenure = self.resources.lock();
-        let Some(HeldResources { restart_threads: restarters, janitor, _dir_lock: _ownership }) = tenure.take() else { return };
+        let Some(HeldResources {
+            restart_threads: restarters,
+            janitor,
+            _dir_lock: _ownership,
+        }) = tenure.take()
+        else {
+            return;
+        };
         self.context.stopping.store(true, Ordering::SeqCst);
         // Data that is about to be removed is not worth a clean shutdown.
         let worth_keeping = janitor.is_none();
         self.in_parallel(|keeper| {
-            keeper.bring_down(|running| if worth_keeping { running.stop(STOP_GRACE) } else { drop(running) });
+            keeper.bring_down(|running| {
+                if worth_keeping {
+                    running.stop(STOP_GRACE)
+                } else {
+                    drop(running)
+                }
+            });
         });
         for restarter in restarters {
             let _ = restarter.join();
@@ -143,16 +190,25 @@ impl Services {
         &self.context
     }
 
-    /// Starts the services in parallel. The first failure cancels the other starts, and is the one reported.
+    /// Starts the services in parallel. The first failure cancels the other starts, and is the one
+    /// reported.
     fn start_all(&self) -> Result<()> {
         let call_off = |_: &Error| self.context.stopping.store(true, Ordering::SeqCst);
         let outcomes = self.in_parallel(|keeper| keeper.ensure_up().inspect_err(call_off));
-        let cause = outcomes.into_iter().filter_map(Result::err).find(|error| !matches!(error, Error::Stopped));
+        let cause = outcomes
+            .into_iter()
+            .filter_map(Result::err)
+            .find(|error| !matches!(error, Error::Stopped));
         cause.map_or(Ok(()), Err)
     }
 
     fn in_parallel<T: Send>(&self, act: impl Fn(&ServiceSupervisor) -> T + Sync) -> [T; 3] {
-        thread::scope(|scope| self.supervisors.each_ref().map(|keeper| scope.spawn(|| act(keeper))).map(join))
+        thread::scope(|scope| {
+            self.supervisors
+                .each_ref()
+                .map(|keeper| scope.spawn(|| act(keeper)))
+                .map(join)
+        })
     }
 }
 
@@ -175,10 +231,16 @@ fn install(cache: &Cache, lock_file: &Path, progress: Progress) -> Result<PathBu
     };
     // Use a separate thread, because the caller's thread may belong to another runtime.
     thread::scope(|scope| {
-        join(scope.spawn(|| tokio::runtime::Runtime::new().context("start an async runtime")?.block_on(install)))
+        join(scope.spawn(|| {
+            tokio::runtime::Runtime::new()
+                .context("start an async runtime")?
+                .block_on(install)
+        }))
     })
 }
 
 fn join<T>(thread: ScopedJoinHandle<'_, T>) -> T {
-    thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
+    thread
+        .join()
+        .unwrap_or_else(|panic| panic::resume_unwind(panic))
 }

@@ -31,8 +31,8 @@ pub struct SupervisedProcess {
 }
 
 impl SupervisedProcess {
-    /// Starts `program` in a process group of its own, with its output appended to `log`. It inherits this process's
-    /// environment without the `TOOLBUS_` variables, and then gets `env`.
+    /// Starts `program` in a process group of its own, with its output appended to `log`. It
+    /// inherits this process's environment without the `TOOLBUS_` variables, and then gets `env`.
     pub fn spawn(
         launcher: &Path,
         program: &Path,
@@ -41,7 +41,9 @@ impl SupervisedProcess {
         log: &Path,
     ) -> Result<Self> {
         Self::launch(launcher, ProgramKind::Plain, program, log, |command| {
-            for (name, _) in env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TOOLBUS_")) {
+            for (name, _) in
+                env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"TOOLBUS_"))
+            {
                 command.env_remove(name);
             }
             command.args(args).envs(env.iter().cloned());
@@ -56,10 +58,17 @@ impl SupervisedProcess {
         log: &Path,
         prepare: impl FnOnce(&mut Command),
     ) -> Result<Self> {
-        let name = program.file_name().unwrap_or(OsStr::new("the program")).to_string_lossy().into_owned();
+        let name = program
+            .file_name()
+            .unwrap_or(OsStr::new("the program"))
+            .to_string_lossy()
+            .into_owned();
         let mut command = Command::new(launcher);
         prepare(command.args([GUARD_FLAG, kind.as_arg()]).arg(program));
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(logs::open(log)?);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(logs::open(log)?);
         let mut child = command.spawn().path_context("start", launcher)?;
 
         let lines = BufReader::new(child.stdout.take().expect("stdout is piped")).lines();
@@ -71,9 +80,20 @@ impl SupervisedProcess {
         };
         let status = Arc::new(OnceLock::new());
         let reported = Arc::clone(&status);
-        // The thread ends with the launcher. A launcher that ends without a report was killed, and that kills the program.
-        thread::spawn(move || reported.set(ExitStatus::from_raw(reports.next().unwrap_or(Signal::KILL.as_raw()))));
-        Ok(Self { launcher: Mutex::new(child), pid, status, name, log: log.to_owned() })
+        // The thread ends with the launcher. A launcher that ends without a report was killed, and
+        // that kills the program.
+        thread::spawn(move || {
+            reported.set(ExitStatus::from_raw(
+                reports.next().unwrap_or(Signal::KILL.as_raw()),
+            ))
+        });
+        Ok(Self {
+            launcher: Mutex::new(child),
+            pid,
+            status,
+            name,
+            log: log.to_owned(),
+        })
     }
 
     /// The process id of the program itself.
@@ -110,7 +130,11 @@ impl SupervisedProcess {
 
     pub(crate) fn stop_with(&self, signal: Signal, grace: Duration) -> Option<ExitStatus> {
         // A stopped process would not act on the first signal.
-        if self.signal(signal).and_then(|()| self.signal(Signal::CONT)).is_ok() {
+        if self
+            .signal(signal)
+            .and_then(|()| self.signal(Signal::CONT))
+            .is_ok()
+        {
             self.wait(grace);
         }
         self.close_launcher();
@@ -140,11 +164,16 @@ impl SupervisedProcess {
     fn close_launcher(&self) {
         let mut launcher = self.launcher.lock();
         if launcher.stdin.take().is_some() {
-            // Resume the launcher in case it was stopped. It has not been reaped yet, so the id is still its own.
+            // Resume the launcher in case it was stopped. It has not been reaped yet, so the id is
+            // still its own.
             let _ = kill_process(Pid::from_child(&launcher), Signal::CONT);
         }
         if !wait::until(KILL_TIMEOUT, || !matches!(launcher.try_wait(), Ok(None))) {
-            tracing::warn!(program = self.name, pid = self.pid(), "a process has survived being killed");
+            tracing::warn!(
+                program = self.name,
+                pid = self.pid(),
+                "a process has survived being killed"
+            );
         }
     }
 }

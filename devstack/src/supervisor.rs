@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::service::{RunningService, LaunchContext};
+use crate::service::{LaunchContext, RunningService};
 use crate::{Error, Result, Service, wait};
 
 const INITIAL_RESTART_PAUSE: Duration = Duration::from_millis(250);
@@ -29,7 +29,11 @@ pub(crate) struct ServiceSupervisor {
 
 impl ServiceSupervisor {
     pub(crate) fn new(service: Service, site: Arc<LaunchContext>) -> Self {
-        Self { service, context: site, state: Mutex::new(State::Down) }
+        Self {
+            service,
+            context: site,
+            state: Mutex::new(State::Down),
+        }
     }
 
     pub(crate) fn ensure_up(&self) -> Result<()> {
@@ -38,7 +42,10 @@ impl ServiceSupervisor {
             _ if self.context.is_stopping() => Err(Error::Stopped),
             State::Up(running) if !running.has_crashed() => Ok(()),
             State::Up(_) | State::Crashed => self.restart(&mut state),
-            State::Down => self.service.start(&self.context).map(|running| *state = State::Up(running)),
+            State::Down => self
+                .service
+                .start(&self.context)
+                .map(|running| *state = State::Up(running)),
         }
     }
 

@@ -13,9 +13,14 @@ const MAX_FILE_BYTES: usize = 2 << 30;
 /// Whether `model` has the form `OWNER/NAME`.
 pub(crate) fn is_model_name(model: &str) -> bool {
     let is_part = |part: &str| {
-        part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
+        part.starts_with(char::is_alphanumeric)
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
-    model.split_once('/').is_some_and(|(owner, name)| is_part(owner) && is_part(name))
+    model
+        .split_once('/')
+        .is_some_and(|(owner, name)| is_part(owner) && is_part(name))
 }
 
 pub(crate) async fn fetch(
@@ -25,13 +30,24 @@ pub(crate) async fn fetch(
     cache: &Path,
 ) -> Result<PathBuf, Error> {
     let folder = cache.join(model);
-    for name in MODEL_FILES.into_iter().filter(|name| !folder.join(name).is_file()) {
+    for name in MODEL_FILES
+        .into_iter()
+        .filter(|name| !folder.join(name).is_file())
+    {
         let doing = format!("fetch {name} of {model}");
-        let (request_error, write_error) = (|error| Error::from_request(&doing, error), |error| Error::new(&doing, error));
-        let request = client()?.get(format!("{hub_url}/{model}/resolve/main/{name}")).timeout(DOWNLOAD_TIMEOUT);
-        let mut response = request.send().await.and_then(reqwest::Response::error_for_status).map_err(request_error)?;
+        let request_error = |error| Error::from_request(&doing, error);
+        let write_error = |error| Error::new(&doing, error);
+        let request = client()?
+            .get(format!("{hub_url}/{model}/resolve/main/{name}"))
+            .timeout(DOWNLOAD_TIMEOUT);
+        let mut response = request
+            .send()
+            .await
+            .and_then(reqwest::Response::error_for_status)
+            .map_err(request_error)?;
         std::fs::create_dir_all(&folder).map_err(write_error)?;
-        let (mut file, mut bytes) = (tempfile::NamedTempFile::new_in(&folder).map_err(write_error)?, 0);
+        let mut file = tempfile::NamedTempFile::new_in(&folder).map_err(write_error)?;
+        let mut bytes = 0;
         while let Some(chunk) = response.chunk().await.map_err(request_error)? {
             bytes += chunk.len();
             if bytes > MAX_FILE_BYTES {
@@ -40,7 +56,8 @@ pub(crate) async fn fetch(
             file.write_all(&chunk).map_err(write_error)?;
         }
         tokio::task::block_in_place(|| file.as_file().sync_all()).map_err(write_error)?;
-        file.persist(folder.join(name)).map_err(|error| write_error(error.error))?;
+        file.persist(folder.join(name))
+            .map_err(|error| write_error(error.error))?;
     }
     Ok(folder)
 }
@@ -52,7 +69,16 @@ mod tests {
     #[test]
     fn a_name_cannot_lead_out_of_the_cache() {
         assert!(is_model_name("sentence-transformers/all-MiniLM-L6-v2"));
-        for other in ["../x", "a/..", "/models/a", "./a", "a/b/c", "a", "a/", "a/b?c"] {
+        for other in [
+            "../x",
+            "a/..",
+            "/models/a",
+            "./a",
+            "a/b/c",
+            "a",
+            "a/",
+            "a/b?c",
+        ] {
             assert!(!is_model_name(other), "{other}");
         }
     }

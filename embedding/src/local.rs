@@ -33,18 +33,28 @@ pub(crate) struct LocalModel {
 impl LocalModel {
     pub(crate) fn load(folder: &Path) -> Result<Self, Error> {
         let load = || -> Result<_, BoxError> {
-            let [config, tokenizer, weights] =
-                MODEL_FILES.map(|name| std::fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}")));
+            let [config, tokenizer, weights] = MODEL_FILES.map(|name| {
+                std::fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}"))
+            });
             let config: Config = serde_json::from_slice(&config?)?;
             let mut tokenizer = Tokenizer::from_bytes(tokenizer?)?;
             let max_length = MAX_TOKENS.min(config.max_position_embeddings);
             tokenizer
                 .with_padding(None)
-                .with_truncation(Some(TruncationParams { max_length, ..Default::default() }))?;
-            let model =
-                BertModel::load(VarBuilder::from_buffered_safetensors(weights?, DTYPE, &Device::Cpu)?, &config)?;
+                .with_truncation(Some(TruncationParams {
+                    max_length,
+                    ..Default::default()
+                }))?;
+            let model = BertModel::load(
+                VarBuilder::from_buffered_safetensors(weights?, DTYPE, &Device::Cpu)?,
+                &config,
+            )?;
             let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
-            let pool = || ThreadPoolBuilder::new().num_threads(threads).thread_name(|_| "embedding".to_owned());
+            let pool = || {
+                ThreadPoolBuilder::new()
+                    .num_threads(threads)
+                    .thread_name(|_| "embedding".to_owned())
+            };
             Ok(Self {
                 model,
                 tokenizer,
@@ -52,14 +62,33 @@ impl LocalModel {
                 background_pool: pool().start_handler(|_| lower_thread_priority()).build()?,
             })
         };
-        load().map_err(|cause| Error::new(&format!("load a BERT model from {}", folder.display()), cause))
+        load().map_err(|cause| {
+            Error::new(
+                &format!("load a BERT model from {}", folder.display()),
+                cause,
+            )
+        })
     }
 
-    pub(crate) async fn embed(self: &Arc<Self>, texts: Vec<String>, urgency: Urgency) -> Result<Vec<Vec<f32>>, Error> {
-        let (pool, this) = (if urgency == Urgency::Interactive { &self.interactive_pool } else { &self.background_pool }, Arc::clone(self));
+    pub(crate) async fn embed(
+        self: &Arc<Self>,
+        texts: Vec<String>,
+        urgency: Urgency,
+    ) -> Result<Vec<Vec<f32>>, Error> {
+        let pool = if urgency == Urgency::Interactive {
+            &self.interactive_pool
+        } else {
+            &self.background_pool
+        };
+        let this = Arc::clone(self);
         let (done, vectors) = oneshot::channel();
         pool.spawn(move || {
-            let all = || texts.par_iter().map(|text| this.embed_one(text)).collect::<Result<Vec<_>, _>>();
+            let all = || {
+                texts
+                    .par_iter()
+                    .map(|text| this.embed_one(text))
+                    .collect::<Result<Vec<_>, _>>()
+            };
             // A panic that reached the pool would end the process.
             if !done.is_closed()
                 && let Ok(all) = catch_unwind(AssertUnwindSafe(all))
@@ -67,18 +96,32 @@ impl LocalModel {
                 let _ = done.send(all);
             }
         });
-        vectors.await.map_err(BoxError::from).flatten().map_err(|cause| Error::new("embed", cause))
+        vectors
+            .await
+            .map_err(BoxError::from)
+            .flatten()
+            .map_err(|cause| Error::new("embed", cause))
     }
 
     /// Texts are not batched: on a CPU the padding costs more than batching saves.
     fn embed_one(&self, text: &str) -> Result<Vec<f32>, BoxError> {
-        let tokens = Tensor::new(self.tokenizer.encode_fast(text, true)?.get_ids(), &Device::Cpu)?.unsqueeze(0)?;
-        Ok(self.model.forward(&tokens, &tokens.zeros_like()?, None)?.mean(1)?.squeeze(0)?.to_vec1()?)
+        let tokens = Tensor::new(
+            self.tokenizer.encode_fast(text, true)?.get_ids(),
+            &Device::Cpu,
+        )?
+        .unsqueeze(0)?;
+        Ok(self
+            .model
+            .forward(&tokens, &tokens.zeros_like()?, None)?
+            .mean(1)?
+            .squeeze(0)?
+            .to_vec1()?)
     }
 }
 
 /// Only Linux has per-thread priorities, so this does nothing elsewhere.
 fn lower_thread_priority() {
     #[cfg(target_os = "linux")]
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), BACKGROUND_NICENESS);
+    let _ =
+        rustix::process::setpriority_process(Some(rustix::thread::gettid()), BACKGROUND_NICENESS);
 }

@@ -25,14 +25,26 @@ struct EmbedResponse {
 
 impl Ollama {
     pub(crate) fn new(client: reqwest::Client, url: &str, model: &str) -> Self {
-        Self { client, url: format!("{url}/api/embed"), model: model.to_owned() }
+        Self {
+            client,
+            url: format!("{url}/api/embed"),
+            model: model.to_owned(),
+        }
     }
 
     pub(crate) async fn embed(&self, texts: Vec<String>) -> Result<Vec<Vec<f32>>, Error> {
         let doing = format!("get embeddings of {} from Ollama", self.model);
         let failed = |error| Error::from_request(&doing, error);
-        let request = self.client.post(&self.url).timeout(REQUEST_TIMEOUT).json(&json!({"model": self.model, "input": texts}));
-        let mut response = request.send().await.and_then(reqwest::Response::error_for_status).map_err(failed)?;
+        let request = self
+            .client
+            .post(&self.url)
+            .timeout(REQUEST_TIMEOUT)
+            .json(&json!({"model": self.model, "input": texts}));
+        let mut response = request
+            .send()
+            .await
+            .and_then(reqwest::Response::error_for_status)
+            .map_err(failed)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             body.extend_from_slice(&chunk);
@@ -40,8 +52,11 @@ impl Ollama {
                 return Err(Error::new(&doing, "its answer is over 32 MiB"));
             }
         }
-        let EmbedResponse { embeddings } =
-            serde_json::from_slice(&body).map_err(|_| Error::new(&doing, "its answer holds no `embeddings`"))?;
-        Ok(embeddings.iter().map(|vector| vector.iter().map(|part| part.unwrap_or(f32::NAN)).collect()).collect())
+        let EmbedResponse { embeddings } = serde_json::from_slice(&body)
+            .map_err(|_| Error::new(&doing, "its answer holds no `embeddings`"))?;
+        Ok(embeddings
+            .iter()
+            .map(|vector| vector.iter().map(|part| part.unwrap_or(f32::NAN)).collect())
+            .collect())
     }
 }

@@ -1,5 +1,5 @@
-//! Each parser must take or refuse any bytes, and what it takes must mean the same when it is read again.
-//! `FUZZ_PARSER` picks one.
+//! Each parser must take or refuse any bytes, and what it takes must mean the same when it is read
+//! again. `FUZZ_PARSER` picks one.
 
 #![no_main]
 
@@ -27,7 +27,8 @@ static PARSER: LazyLock<Parser> = LazyLock::new(|| match std::env::var("FUZZ_PAR
 });
 
 static ECHO: LazyLock<Manifest> = LazyLock::new(|| {
-    toolbus_core::manifest::read(b"{tool_id: t, description: d, run: {kind: builtin, name: echo}}").unwrap()
+    toolbus_core::manifest::read(b"{tool_id: t, description: d, run: {kind: builtin, name: echo}}")
+        .unwrap()
 });
 
 fuzz_target!(|bytes: &[u8]| {
@@ -36,8 +37,12 @@ fuzz_target!(|bytes: &[u8]| {
 
 fn request(bytes: &[u8]) -> Option<()> {
     let request = Request::read(bytes).ok()?;
-    let (written, again) = (to_bytes(&request), Request::read(&to_bytes(&request)).unwrap());
-    assert_eq!(String::from_utf8(to_bytes(&again)), String::from_utf8(written));
+    let written = to_bytes(&request);
+    let again = Request::read(&to_bytes(&request)).unwrap();
+    assert_eq!(
+        String::from_utf8(to_bytes(&again)),
+        String::from_utf8(written)
+    );
     let tree = request.parameters?.tree().ok()?;
     assert_eq!(tree.to_json().tree().unwrap().canonical(), tree.canonical());
     None
@@ -45,7 +50,12 @@ fn request(bytes: &[u8]) -> Option<()> {
 
 fn manifest(bytes: &[u8]) -> Option<()> {
     let manifest = toolbus_core::manifest::read(bytes).ok()?;
-    assert_eq!(toolbus_core::manifest::read(&to_bytes(&manifest)).unwrap().canonical_content(), manifest.canonical_content());
+    assert_eq!(
+        toolbus_core::manifest::read(&to_bytes(&manifest))
+            .unwrap()
+            .canonical_content(),
+        manifest.canonical_content()
+    );
     let compiled = toolbus_core::manifest::compile(&manifest).ok()?;
     let mut parameters = scope().get("p").clone();
     compiled.parameters.accept(&mut parameters).ok()?;
@@ -53,38 +63,54 @@ fn manifest(bytes: &[u8]) -> Option<()> {
 }
 
 fn template(bytes: &[u8]) -> Option<()> {
-    Template::compile(str::from_utf8(bytes).ok()?, &["p"]).ok()?.text(scope()).ok().map(drop)
+    Template::compile(str::from_utf8(bytes).ok()?, &["p"])
+        .ok()?
+        .text(scope())
+        .ok()
+        .map(drop)
 }
 
-/// A schema, a tab and a value. The quick way must agree with the full one, and a report must stay small.
+/// A schema, a tab and a value. The quick way must agree with the full one, and a report must stay
+/// small.
 fn schema(bytes: &[u8]) -> Option<()> {
     let (schema, value) = str::from_utf8(bytes).ok()?.split_once('\t')?;
     let value = value.parse::<Json>().ok()?.tree().ok()?;
     let mut manifest = ECHO.clone();
     manifest.parameters_schema = serde_json::from_str(schema).ok()?;
     let check = toolbus_core::manifest::compile(&manifest).ok()?.parameters;
-    let (mut quickly, mut fully) = (value.clone(), value);
+    let mut quickly = value.clone();
+    let mut fully = value;
     let accepted = check.accept(&mut fully);
     if let Some(repaired) = check.accept_quickly(&mut quickly) {
         assert_eq!((Ok(repaired), quickly), (accepted.clone(), fully.clone()));
     }
-    assert!(accepted.err().is_none_or(|error| to_bytes(&error).len() < 128 << 10));
+    assert!(
+        accepted
+            .err()
+            .is_none_or(|error| to_bytes(&error).len() < 128 << 10)
+    );
     sensitive::pointers(&manifest.parameters_schema, &fully);
     None
 }
 
-/// An expression, a tab and the value of `p`. Whatever it gives must be within its budget, and be JSON.
+/// An expression, a tab and the value of `p`. Whatever it gives must be within its budget, and be
+/// JSON.
 fn expression(bytes: &[u8]) -> Option<()> {
     let (source, value) = str::from_utf8(bytes).ok()?.split_once('\t')?;
     let scope = Tree::object([("p", value.parse::<Json>().ok()?.tree().ok()?)]);
-    let found = Expression::compile(source, &["p"]).ok()?.value(&scope).ok()?;
+    let found = Expression::compile(source, &["p"])
+        .ok()?
+        .value(&scope)
+        .ok()?;
     assert!(found.weight() <= (16 << 20) + 16 * scope.weight());
     found.to_json();
     None
 }
 
 fn channel(bytes: &[u8]) -> Option<()> {
-    let ChannelMessage::Progress(said) = ChannelMessage::read(bytes).ok()? else { return None };
+    let ChannelMessage::Progress(said) = ChannelMessage::read(bytes).ok()? else {
+        return None;
+    };
     assert!((0.0..=100.0).contains(&said.progress));
     None
 }
@@ -94,9 +120,16 @@ fn proxy(bytes: &[u8]) -> Option<()> {
     let uri = http::Uri::try_from(bytes).ok()?;
     let target = HostRule::of_proxied(&uri, uri.scheme().is_none())?;
     assert_eq!(target.to_string().parse(), Ok(target.clone()));
-    let scheme = if uri.scheme().is_none() { "https" } else { "http" };
+    let scheme = if uri.scheme().is_none() {
+        "https"
+    } else {
+        "http"
+    };
     let url = url::Url::parse(&format!("{scheme}://{}", uri.authority()?)).unwrap();
-    assert_eq!((Some(target.host), target.port), (Host::exact(url.host_str()?), url.port_or_known_default()));
+    assert_eq!(
+        (Some(target.host), target.port),
+        (Host::exact(url.host_str()?), url.port_or_known_default())
+    );
     None
 }
 

@@ -1,6 +1,7 @@
 //! Publishes executions' responses and events, and caches their status in Redis.
 //!
-//! Every message is built from the execution's row alone, so any process that repeats an announcement sends the same message.
+//! Every message is built from the execution's row alone, so any process that repeats an
+//! announcement sends the same message.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -22,9 +23,12 @@ use crate::postgres::{Execution, Store, replies};
 use crate::redis::RedisClient;
 use crate::redis::status::{self, StatusEntry};
 
-/// The pause after each background write, which lets the next batch grow. No caller waits for these writes.
+/// The pause after each background write, which lets the next batch grow. No caller waits for these
+/// writes.
 const BACKGROUND_WRITE_PAUSE: Duration = Duration::from_millis(20);
-/// A final event that a queue refuses is retried for this long, which covers a leader election in the broker. The period is bounded because the other queues receive every retry: a queue that is simply full must not flood them with duplicates.
+/// A final event that a queue refuses is retried for this long, which covers a leader election in
+/// the broker. The period is bounded because the other queues receive every retry: a queue that is
+/// simply full must not flood them with duplicates.
 const REFUSED_EVENT_RETRY_PERIOD: TimeDelta = TimeDelta::seconds(8);
 /// The `events` health check passes again once no event has been refused for this long.
 const REFUSAL_REPORT_PERIOD: Duration = Duration::from_secs(60);
@@ -41,8 +45,14 @@ pub struct Announcer {
 }
 
 impl Announcer {
-    pub(crate) fn new(topology: &Topology, publisher: Publisher, store: Store, state: RedisClient) -> Self {
-        // Both writes may be lost. A lost `announced` mark only repeats an announcement, and a status that Redis lacks is read from PostgreSQL.
+    pub(crate) fn new(
+        topology: &Topology,
+        publisher: Publisher,
+        store: Store,
+        state: RedisClient,
+    ) -> Self {
+        // Both writes may be lost. A lost `announced` mark only repeats an announcement, and a
+        // status that Redis lacks is read from PostgreSQL.
         let marked = store.clone();
         let mark = move |ids: Vec<Uuid>| {
             let store = marked.clone();
@@ -62,35 +72,62 @@ impl Announcer {
                 Vec::new()
             }
         };
-        let (marks, statuses) = (Batcher::new(1, |_| 0, mark), Batcher::new(1, |_| 0, note));
-        Self { topology: topology.clone(), publisher, store, event_refused: Arc::default(), announced_writer: marks, status_writer: statuses }
+        let marks = Batcher::new(1, |_| 0, mark);
+        let statuses = Batcher::new(1, |_| 0, note);
+        Self {
+            topology: topology.clone(),
+            publisher,
+            store,
+            event_refused: Arc::default(),
+            announced_writer: marks,
+            status_writer: statuses,
+        }
     }
 
-    /// Publishes `first`, then each finished execution's response and final event, and marks as announced the executions whose messages the broker confirmed. The others stay due, and the reconciler announces them.
-    pub async fn announce_finished(&self, first: &[Message], finished: &[(Execution, Outcome)]) -> Result<(), BusError> {
+    /// Publishes `first`, then each finished execution's response and final event, and marks as
+    /// announced the executions whose messages the broker confirmed. The others stay due, and the
+    /// reconciler announces them.
+    pub async fn announce_finished(
+        &self,
+        first: &[Message],
+        finished: &[(Execution, Outcome)],
+    ) -> Result<(), BusError> {
         self.announce_unsent(first, finished, &[]).await
     }
 
-    /// Like [`Self::announce_finished`], but skips the messages that have been sent already. `sent[i]` describes `finished[i]`; an execution without an entry has had nothing sent.
+    /// Like [`Self::announce_finished`], but skips the messages that have been sent already.
+    /// `sent[i]` describes `finished[i]`; an execution without an entry has had nothing sent.
     pub async fn announce_unsent(
         &self,
         first: &[Message],
         finished: &[(Execution, Outcome)],
         sent: &[SentMessages],
     ) -> Result<(), BusError> {
-        self.status_writer
-            .submit_best_effort(finished.iter().map(|(execution, outcome)| StatusEntry::new(execution, outcome.status())).collect());
+        self.status_writer.submit_best_effort(
+            finished
+                .iter()
+                .map(|(execution, outcome)| StatusEntry::new(execution, outcome.status()))
+                .collect(),
+        );
         let sent_before = |at: usize| sent.get(at).copied().unwrap_or_default();
         let mut messages = first.to_vec();
         for (at, (execution, outcome)) in finished.iter().enumerate() {
             if !sent_before(at).is_response_sent {
-                messages.push(self.response_message(&execution.reply_to(), &execution.response(Some(outcome.clone()))));
+                messages.push(self.response_message(
+                    &execution.reply_to(),
+                    &execution.response(Some(outcome.clone())),
+                ));
             }
             if !sent_before(at).is_event_sent {
                 messages.push(self.final_event(execution, outcome));
             }
         }
-        let mut taken = self.publisher.publish(&messages).await?.into_iter().skip(first.len());
+        let mut taken = self
+            .publisher
+            .publish(&messages)
+            .await?
+            .into_iter()
+            .skip(first.len());
         let mut announced = Vec::new();
         let mut partly_announced = Vec::new();
         for (at, (execution, _)) in finished.iter().enumerate() {
@@ -99,12 +136,20 @@ impl Announcer {
             if !is_event_sent {
                 metrics::counter!("toolbus_events_refused_total").increment(1);
                 self.event_refused.notify_one();
-                is_event_sent = execution.finished_at.is_some_and(|at| Utc::now() - at > REFUSED_EVENT_RETRY_PERIOD);
+                is_event_sent = execution
+                    .finished_at
+                    .is_some_and(|at| Utc::now() - at > REFUSED_EVENT_RETRY_PERIOD);
             }
             match (is_response_sent, is_event_sent) {
                 (true, true) => announced.push(execution.id),
                 (false, false) => {}
-                _ => partly_announced.push((execution.id, SentMessages { is_response_sent, is_event_sent })),
+                _ => partly_announced.push((
+                    execution.id,
+                    SentMessages {
+                        is_response_sent,
+                        is_event_sent,
+                    },
+                )),
             }
         }
         self.announced_writer.submit_best_effort(announced);
@@ -124,12 +169,20 @@ impl Announcer {
                 "a queue that is bound to `{}` refuses events, as a full one with `reject-publish` does, and misses them",
                 self.topology.events_exchange
             ));
-            while tokio::time::timeout(REFUSAL_REPORT_PERIOD, self.event_refused.notified()).await.is_ok() {}
+            while tokio::time::timeout(REFUSAL_REPORT_PERIOD, self.event_refused.notified())
+                .await
+                .is_ok()
+            {}
         }
     }
 
-    /// Caches the status of a call whose attempt ended without ending the call. Returns the `retrying` event if another attempt will follow.
-    pub fn note_unfinished_attempt(&self, execution: &Execution, step: &NextStep) -> Option<Message> {
+    /// Caches the status of a call whose attempt ended without ending the call. Returns the
+    /// `retrying` event if another attempt will follow.
+    pub fn note_unfinished_attempt(
+        &self,
+        execution: &Execution,
+        step: &NextStep,
+    ) -> Option<Message> {
         self.cache_status(execution, Status::Pending);
         let (after, code) = match step {
             NextStep::Retry { after, code } => (*after, *code),
@@ -137,17 +190,24 @@ impl Announcer {
             NextStep::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
             NextStep::Finish(_) | NextStep::Requeue | NextStep::Wait { .. } => return None,
         };
-        let (error, retry_in_ms) = (Some(EventError { code }), Some(after.as_millis() as u64));
-        let data = EventData { error, retry_in_ms, ..execution.event_data(Status::Pending) };
+        let error = Some(EventError { code });
+        let retry_in_ms = Some(after.as_millis() as u64);
+        let data = EventData {
+            error,
+            retry_in_ms,
+            ..execution.event_data(Status::Pending)
+        };
         Some(self.attempt_event(event::RETRYING, execution, data))
     }
 
     /// Keeps an unfinished execution's status in Redis.
     pub fn cache_status(&self, execution: &Execution, status: Status) {
-        self.status_writer.submit_best_effort(vec![StatusEntry::new(execution, status)]);
+        self.status_writer
+            .submit_best_effort(vec![StatusEntry::new(execution, status)]);
     }
 
-    /// Writes the `announced` marks that are still queued, so that a clean exit repeats no announcement.
+    /// Writes the `announced` marks that are still queued, so that a clean exit repeats no
+    /// announcement.
     pub async fn flush(&self) {
         self.announced_writer.flush().await;
     }
@@ -158,20 +218,37 @@ impl Announcer {
 
     /// Builds the event of type `kind` for the execution's current attempt.
     pub fn attempt_event(&self, kind: &str, execution: &Execution, data: EventData) -> Message {
-        let id = format!("{}.{}.{}", execution.id, kind.rsplit('.').next().unwrap_or(kind), execution.revision);
-        let time = execution.started_at.filter(|_| kind == event::STARTED).unwrap_or_else(Utc::now);
+        let id = format!(
+            "{}.{}.{}",
+            execution.id,
+            kind.rsplit('.').next().unwrap_or(kind),
+            execution.revision
+        );
+        let time = execution
+            .started_at
+            .filter(|_| kind == event::STARTED)
+            .unwrap_or_else(Utc::now);
         self.event(kind, id, time, data)
     }
 
-    /// Builds the `approval_required` event. Its id includes the number of fallbacks, because each fallback tool may need an approval of its own.
+    /// Builds the `approval_required` event. Its id includes the number of fallbacks, because each
+    /// fallback tool may need an approval of its own.
     pub fn approval_event(&self, execution: &Execution) -> Message {
         let id = format!("{}.approval_required.{}", execution.id, execution.fallbacks);
-        self.event(event::APPROVAL_REQUIRED, id, execution.created_at, execution.event_data(Status::PendingApproval))
+        self.event(
+            event::APPROVAL_REQUIRED,
+            id,
+            execution.created_at,
+            execution.event_data(Status::PendingApproval),
+        )
     }
 
     /// Builds the `number`th progress event of the execution's current attempt.
     pub fn progress_event(&self, execution: &Execution, number: u64, progress: f64) -> Message {
-        let data = EventData { progress: Some(progress), ..execution.event_data(Status::Running) };
+        let data = EventData {
+            progress: Some(progress),
+            ..execution.event_data(Status::Running)
+        };
         self.event(
             event::PROGRESS,
             format!("{}.progress.{}.{number}", execution.id, execution.revision),
@@ -184,11 +261,23 @@ impl Announcer {
         let data = EventData {
             duration_ms: Some(outcome.execution_metadata.duration_ms),
             cached: Some(outcome.cached),
-            error: outcome.error.as_ref().map(|error| EventError { code: error.code }),
+            error: outcome
+                .error
+                .as_ref()
+                .map(|error| EventError { code: error.code }),
             ..execution.event_data(outcome.status())
         };
-        let kind = if outcome.error.is_none() { event::COMPLETED } else { event::FAILED };
-        self.event(kind, format!("{}.final", execution.id), execution.finished_at.unwrap_or(execution.created_at), data)
+        let kind = if outcome.error.is_none() {
+            event::COMPLETED
+        } else {
+            event::FAILED
+        };
+        self.event(
+            kind,
+            format!("{}.final", execution.id),
+            execution.finished_at.unwrap_or(execution.created_at),
+            data,
+        )
     }
 
     fn event(&self, kind: &str, id: String, time: DateTime<Utc>, data: EventData) -> Message {
@@ -196,15 +285,23 @@ impl Announcer {
     }
 }
 
-/// Counts an outcome in the metrics. Only the process whose write finished the execution calls this.
+/// Counts an outcome in the metrics. Only the process whose write finished the execution calls
+/// this.
 pub fn record_outcome_metrics(outcome: &Outcome) {
     let cached = if outcome.cached { "true" } else { "false" };
     metrics::counter!("toolbus_calls_total", "status" => outcome.status().as_str(), "cached" => cached).increment(1);
     if let Some(error) = &outcome.error {
-        metrics::counter!("toolbus_call_errors_total", "code" => error.code.to_string()).increment(1);
+        metrics::counter!("toolbus_call_errors_total", "code" => error.code.to_string())
+            .increment(1);
     }
-    if !outcome.cached && outcome.error.as_ref().is_none_or(|error| !error.code.is_refusal()) {
+    if !outcome.cached
+        && outcome
+            .error
+            .as_ref()
+            .is_none_or(|error| !error.code.is_refusal())
+    {
         let about = &outcome.execution_metadata;
-        metrics::histogram!("toolbus_call_seconds").record(Duration::from_millis(about.queued_ms + about.duration_ms));
+        metrics::histogram!("toolbus_call_seconds")
+            .record(Duration::from_millis(about.queued_ms + about.duration_ms));
     }
 }

@@ -1,6 +1,7 @@
 //! Merges the writes of many tasks into batches, by taking whatever is ready.
 //!
-//! A lone write is not delayed, unless the batcher's owner asks it to linger because more writes are about to come.
+//! A lone write is not delayed, unless the batcher's owner asks it to linger because more writes
+//! are about to come.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +13,8 @@ const MAX_QUEUED_JOBS: usize = 1024;
 const MAX_BATCH_ITEMS: usize = 512;
 const MAX_BATCH_BYTES: usize = 8 << 20;
 
-/// A handle for submitting items of type `I` and receiving outputs of type `O`. The writer tasks end when the last clone is dropped.
+/// A handle for submitting items of type `I` and receiving outputs of type `O`. The writer tasks
+/// end when the last clone is dropped.
 pub struct Batcher<I, O> {
     jobs: mpsc::Sender<Job<I, O>>,
 }
@@ -24,20 +26,28 @@ struct Job<I, O> {
 
 impl<I, O> Clone for Batcher<I, O> {
     fn clone(&self) -> Self {
-        Self { jobs: self.jobs.clone() }
+        Self {
+            jobs: self.jobs.clone(),
+        }
     }
 }
 
 impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
-    /// `write` must return one output for each item, in order. At most `concurrency` writes run at a time.
-    pub fn new<F>(at_once: usize, bytes: fn(&I) -> usize, write: impl Fn(Vec<I>) -> F + Clone + Send + 'static) -> Self
+    /// `write` must return one output for each item, in order. At most `concurrency` writes run at
+    /// a time.
+    pub fn new<F>(
+        at_once: usize,
+        bytes: fn(&I) -> usize,
+        write: impl Fn(Vec<I>) -> F + Clone + Send + 'static,
+    ) -> Self
     where
         F: Future<Output = Vec<O>> + Send + 'static,
     {
         Self::with_linger(at_once, bytes, |_| Duration::ZERO, write)
     }
 
-    /// Like [`Self::new`], but a batch may wait for more items. Given the number of items so far, `linger` returns how long after its first item the batch stops waiting.
+    /// Like [`Self::new`], but a batch may wait for more items. Given the number of items so far,
+    /// `linger` returns how long after its first item the batch stops waiting.
     pub fn with_linger<F>(
         at_once: usize,
         bytes: fn(&I) -> usize,
@@ -50,7 +60,9 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
         let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..at_once {
-            let (queue, patience, write) = (Arc::clone(&queue), patience.clone(), write.clone());
+            let queue = Arc::clone(&queue);
+            let patience = patience.clone();
+            let write = write.clone();
             tokio::spawn(async move {
                 while let Some((items, waiting)) = next_batch(&queue, bytes, &patience).await {
                     let mut outputs = write(items).await.into_iter();
@@ -64,7 +76,8 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
         Self { jobs }
     }
 
-    /// Waits for room in the queue, and then for the write. Dropping the future does not withdraw the items.
+    /// Waits for room in the queue, and then for the write. Dropping the future does not withdraw
+    /// the items.
     pub async fn submit(&self, items: Vec<I>) -> Vec<O> {
         if items.is_empty() {
             return Vec::new();
@@ -77,14 +90,24 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     /// Queues the items without waiting, and drops them if the queue is full.
     pub fn submit_best_effort(&self, items: Vec<I>) {
         if !items.is_empty() {
-            let _ = self.jobs.try_send(Job { items, done: oneshot::channel().0 });
+            let _ = self.jobs.try_send(Job {
+                items,
+                done: oneshot::channel().0,
+            });
         }
     }
 
-    /// Returns once everything queued earlier has been taken by a writer. With a `concurrency` of 1, it has also been written.
+    /// Returns once everything queued earlier has been taken by a writer. With a `concurrency` of
+    /// 1, it has also been written.
     pub async fn flush(&self) {
         let (done, outputs) = oneshot::channel();
-        let _ = self.jobs.send(Job { items: Vec::new(), done }).await;
+        let _ = self
+            .jobs
+            .send(Job {
+                items: Vec::new(),
+                done,
+            })
+            .await;
         let _ = outputs.await;
     }
 }
@@ -98,7 +121,9 @@ async fn next_batch<I, O>(
     patience: impl Fn(usize) -> Duration,
 ) -> Option<(Vec<I>, Waiters<O>)> {
     let mut queue = queue.lock().await;
-    let (mut items, mut waiting, mut total) = (Vec::new(), Vec::new(), 0);
+    let mut items = Vec::new();
+    let mut waiting = Vec::new();
+    let mut total = 0;
     let mut next = Some(queue.recv().await?);
     let began = Instant::now();
     while let Some(job) = next {

@@ -1,6 +1,7 @@
 //! Looks up tool definitions by id: in memory, then in Redis, then in PostgreSQL.
 //!
-//! A definition never changes, so no cached copy can be stale. Which version a name refers to, and whether it may run, is decided elsewhere.
+//! A definition never changes, so no cached copy can be stale. Which version a name refers to, and
+//! whether it may run, is decided elsewhere.
 
 use std::sync::Arc;
 
@@ -42,7 +43,8 @@ pub type LoadedDefinition = Result<Arc<Definition>, CallError>;
 
 pub struct Catalog {
     memory: Cache<Uuid, Arc<Definition>>,
-    /// Locks, chosen by id, that make concurrent lookups of one definition wait for the first to load it.
+    /// Locks, chosen by id, that make concurrent lookups of one definition wait for the first to
+    /// load it.
     load_locks: [Mutex<()>; 64],
     store: Store,
     redis: RedisClient,
@@ -51,9 +53,16 @@ pub struct Catalog {
 impl Catalog {
     pub(crate) fn new(store: Store, state: RedisClient, memory_bytes: usize) -> Self {
         let memory = Cache::builder().max_capacity(memory_bytes as u64);
-        // Cap the weight. A definition heavier than the whole cache would never be kept, and every call would load a copy of its own.
-        let weigh = move |_: &Uuid, tool: &Arc<Definition>| tool.memory_bytes.min(memory_bytes / 2) as u32;
-        Self { memory: memory.weigher(weigh).build(), load_locks: std::array::from_fn(|_| Mutex::new(())), store, redis: state }
+        // Cap the weight. A definition heavier than the whole cache would never be kept, and every
+        // call would load a copy of its own.
+        let weigh =
+            move |_: &Uuid, tool: &Arc<Definition>| tool.memory_bytes.min(memory_bytes / 2) as u32;
+        Self {
+            memory: memory.weigher(weigh).build(),
+            load_locks: std::array::from_fn(|_| Mutex::new(())),
+            store,
+            redis: state,
+        }
     }
 
     pub async fn get(&self, id: Uuid) -> Result<LoadedDefinition, StoreError> {
@@ -61,7 +70,11 @@ impl Catalog {
         let mut found = self.memory.get(&id);
         let mut _turn = None;
         if found.is_none() {
-            _turn = Some(self.load_locks[id.as_u128() as usize % self.load_locks.len()].lock().await);
+            _turn = Some(
+                self.load_locks[id.as_u128() as usize % self.load_locks.len()]
+                    .lock()
+                    .await,
+            );
             found = self.memory.get(&id);
         }
         if let Some(definition) = found {
@@ -76,21 +89,41 @@ impl Catalog {
         }
         count("postgres").increment(1);
         let Some(text) = tools::definition(&self.store, id).await? else {
-            return Ok(Err(CallError::new(Code::TOOL_NOT_FOUND, "the tool is no longer in the registry")));
+            return Ok(Err(CallError::new(
+                Code::TOOL_NOT_FOUND,
+                "the tool is no longer in the registry",
+            )));
         };
         Ok(self.put_in_caches(id, &text).await)
     }
 
-    /// Returns the version that takes over the waiting calls of an MCP tool whose server has been registered again.
+    /// Returns the version that takes over the waiting calls of an MCP tool whose server has been
+    /// registered again.
     ///
-    /// There is one only if the tool is unchanged. A call that `has_run` is never taken over by a version that must not run twice.
-    pub async fn successor(&self, tool: &Definition, has_run: bool) -> Result<Option<Arc<Definition>>, StoreError> {
-        let Some(own) = tool.manifest.run.mcp() else { return Ok(None) };
-        let Some(id) = servers::replacement(&self.store, tool.id).await? else { return Ok(None) };
-        let Ok(later) = self.get(id).await? else { return Ok(None) };
-        let is_unchanged = later.manifest.run.mcp().is_some_and(|theirs| theirs.tool == own.tool)
+    /// There is one only if the tool is unchanged. A call that `has_run` is never taken over by a
+    /// version that must not run twice.
+    pub async fn successor(
+        &self,
+        tool: &Definition,
+        has_run: bool,
+    ) -> Result<Option<Arc<Definition>>, StoreError> {
+        let Some(own) = tool.manifest.run.mcp() else {
+            return Ok(None);
+        };
+        let Some(id) = servers::replacement(&self.store, tool.id).await? else {
+            return Ok(None);
+        };
+        let Ok(later) = self.get(id).await? else {
+            return Ok(None);
+        };
+        let is_unchanged = later
+            .manifest
+            .run
+            .mcp()
+            .is_some_and(|theirs| theirs.tool == own.tool)
             && pin_of(&later.manifest, false) == pin_of(&tool.manifest, false);
-        let could_repeat_effect = has_run && tool.manifest.is_repeatable() && !later.manifest.is_repeatable();
+        let could_repeat_effect =
+            has_run && tool.manifest.is_repeatable() && !later.manifest.is_repeatable();
         Ok((is_unchanged && !could_repeat_effect).then_some(later))
     }
 
@@ -118,17 +151,34 @@ impl Catalog {
     }
 
     fn load_into_memory(&self, id: Uuid, text: &str) -> LoadedDefinition {
-        if text.len() > MAX_INLINE_COMPILE_BYTES { block_in_place(|| self.compile_and_cache(id, text)) } else { self.compile_and_cache(id, text) }
+        if text.len() > MAX_INLINE_COMPILE_BYTES {
+            block_in_place(|| self.compile_and_cache(id, text))
+        } else {
+            self.compile_and_cache(id, text)
+        }
     }
 
     fn compile_and_cache(&self, id: Uuid, text: &str) -> LoadedDefinition {
         let unreadable = |cause: String| {
-            CallError::new(Code::INVALID_MANIFEST, format!("this release cannot read the tool's manifest: {cause}"))
+            CallError::new(
+                Code::INVALID_MANIFEST,
+                format!("this release cannot read the tool's manifest: {cause}"),
+            )
         };
-        let manifest: Manifest = serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
-        let version = manifest.version.clone().ok_or_else(|| unreadable("it has no version".to_owned()))?;
+        let manifest: Manifest =
+            serde_json::from_str(text).map_err(|error| unreadable(error.to_string()))?;
+        let version = manifest
+            .version
+            .clone()
+            .ok_or_else(|| unreadable("it has no version".to_owned()))?;
         let compiled = toolbus_core::manifest::compile(&manifest)?;
-        let definition = Arc::new(Definition { id, version, manifest, compiled, memory_bytes: estimate_memory_bytes(text) });
+        let definition = Arc::new(Definition {
+            id,
+            version,
+            manifest,
+            compiled,
+            memory_bytes: estimate_memory_bytes(text),
+        });
         self.memory.insert(id, Arc::clone(&definition));
         Ok(definition)
     }

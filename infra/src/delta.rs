@@ -15,7 +15,8 @@ pub struct DeltaChain {
     last: Option<(i64, Vec<u8>)>,
 }
 
-/// One checkpoint, ready to store. It is a full state if `number` equals `base`, and otherwise a delta against the checkpoint before it.
+/// One checkpoint, ready to store. It is a full state if `number` equals `base`, and otherwise a
+/// delta against the checkpoint before it.
 pub struct CompressedCheckpoint {
     pub number: i64,
     pub base: i64,
@@ -25,35 +26,55 @@ pub struct CompressedCheckpoint {
 
 impl DeltaChain {
     pub fn new(attempt: i32) -> Self {
-        Self { last_number: i64::from(attempt) << 32, last: None }
+        Self {
+            last_number: i64::from(attempt) << 32,
+            last: None,
+        }
     }
 
     pub fn push(&mut self, state: Vec<u8>) -> io::Result<CompressedCheckpoint> {
         self.last_number += 1;
         let number = self.last_number;
-        let (base, before) =
-            self.last.take().filter(|(base, _)| number - base <= MAX_DELTAS).unwrap_or((number, Vec::new()));
+        let (base, before) = self
+            .last
+            .take()
+            .filter(|(base, _)| number - base <= MAX_DELTAS)
+            .unwrap_or((number, Vec::new()));
         let mut encoder = zstd::Encoder::with_ref_prefix(Vec::new(), COMPRESSION_LEVEL, &before)?;
-        encoder.window_log((before.len() + state.len()).next_power_of_two().ilog2().max(10))?;
+        encoder.window_log(
+            (before.len() + state.len())
+                .next_power_of_two()
+                .ilog2()
+                .max(10),
+        )?;
         encoder.long_distance_matching(!before.is_empty())?;
         encoder.include_checksum(true)?;
         encoder.set_pledged_src_size(Some(state.len() as u64))?;
         encoder.write_all(&state)?;
-        let link = CompressedCheckpoint { number, base, state_bytes: state.len() as i32, content: encoder.finish()? };
+        let link = CompressedCheckpoint {
+            number,
+            base,
+            state_bytes: state.len() as i32,
+            content: encoder.finish()?,
+        };
         self.last = Some((base, state));
         Ok(link)
     }
 
-    /// Makes the next checkpoint a full state. Call this when the last one may not have been stored, so that no delta depends on it.
+    /// Makes the next checkpoint a full state. Call this when the last one may not have been
+    /// stored, so that no delta depends on it.
     pub fn restart(&mut self) {
         self.last = None;
     }
 }
 
-/// Decompresses `content` against the previous state, `before`, which is empty for a chain's first checkpoint.
+/// Decompresses `content` against the previous state, `before`, which is empty for a chain's first
+/// checkpoint.
 pub fn apply(before: &[u8], content: &[u8]) -> io::Result<Vec<u8>> {
     let mut state = Vec::new();
-    zstd::Decoder::with_ref_prefix(content, before)?.take(MAX_CHECKPOINT_BYTES as u64).read_to_end(&mut state)?;
+    zstd::Decoder::with_ref_prefix(content, before)?
+        .take(MAX_CHECKPOINT_BYTES as u64)
+        .read_to_end(&mut state)?;
     Ok(state)
 }
 
@@ -61,23 +82,40 @@ pub fn apply(before: &[u8], content: &[u8]) -> io::Result<Vec<u8>> {
 mod tests {
     use super::*;
 
-    /// Returns stored bytes over uncompressed bytes, for random text in which records of `record` bytes are rewritten, grown and shrunk at random places.
+    /// Returns stored bytes over uncompressed bytes, for random text in which records of `record`
+    /// bytes are rewritten, grown and shrunk at random places.
     fn compression_ratio(seed: u64, size: usize, record: usize, steps: usize) -> f64 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut state: Vec<_> = (0..size).map(|_| random.alphanumeric() as u8).collect();
-        let (mut chain, mut restored, mut stored, mut whole) = (DeltaChain::new(1), Vec::new(), 0, 0);
+        let mut chain = DeltaChain::new(1);
+        let mut restored = Vec::new();
+        let mut stored = 0;
+        let mut whole = 0;
         for _ in 0..steps {
             for edit in 0..size / 100 / record {
                 let at = random.usize(..state.len() - record);
-                let length = if edit % 50 == 0 { random.usize(..=2 * record) } else { record };
+                let length = if edit % 50 == 0 {
+                    random.usize(..=2 * record)
+                } else {
+                    record
+                };
                 let new: Vec<_> = (0..length).map(|_| random.alphanumeric() as u8).collect();
                 state.splice(at..at + record, new);
             }
             let link = chain.push(state.clone()).unwrap();
             assert!(link.number - link.base <= MAX_DELTAS);
-            restored = apply(if link.base == link.number { &[] } else { &restored }, &link.content).unwrap();
+            restored = apply(
+                if link.base == link.number {
+                    &[]
+                } else {
+                    &restored
+                },
+                &link.content,
+            )
+            .unwrap();
             assert!(restored == state, "seed {seed}");
-            (stored, whole) = (stored + link.content.len(), whole + state.len());
+            stored = stored + link.content.len();
+            whole = whole + state.len();
         }
         stored as f64 / whole as f64
     }
@@ -94,7 +132,9 @@ mod tests {
     #[test]
     fn states_of_any_size_restore_exactly() {
         for seed in 0..100 {
-            assert!(compression_ratio(seed, fastrand::Rng::with_seed(seed).usize(3..3000), 1, 40) > 0.0);
+            assert!(
+                compression_ratio(seed, fastrand::Rng::with_seed(seed).usize(3..3000), 1, 40) > 0.0
+            );
         }
     }
 }

@@ -1,6 +1,8 @@
-//! The health checks that `/readyz` reports. Each connection owns one check, and a change is logged once however long it lasts.
+//! The health checks that `/readyz` reports. Each connection owns one check, and a change is logged
+//! once however long it lasts.
 //!
-//! A process is ready while it can do its job. An optional check does not affect that, but is still shown and logged.
+//! A process is ready while it can do its job. An optional check does not affect that, but is still
+//! shown and logged.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -32,7 +34,11 @@ impl Health {
     }
 
     fn add(&self, name: String, is_required: bool) -> HealthCheck {
-        let check = HealthCheck { health: self.clone(), name, is_required };
+        let check = HealthCheck {
+            health: self.clone(),
+            name,
+            is_required,
+        };
         check.set("starting".to_owned(), false);
         check
     }
@@ -41,7 +47,10 @@ impl Health {
         let findings = self.0.lock();
         Readiness {
             ready: findings.values().all(|finding| finding.allows_readiness),
-            checks: findings.iter().map(|(name, finding)| (name.clone(), finding.state.clone())).collect(),
+            checks: findings
+                .iter()
+                .map(|(name, finding)| (name.clone(), finding.state.clone()))
+                .collect(),
         }
     }
 }
@@ -83,7 +92,10 @@ impl HealthCheck {
     /// Records the check's status, and returns whether it changed.
     fn set(&self, state: String, allows_readiness: bool) -> bool {
         metrics::gauge!("toolbus_ready", "check" => self.name.clone()).set(u8::from(state == OK));
-        let finding = CheckStatus { state, allows_readiness };
+        let finding = CheckStatus {
+            state,
+            allows_readiness,
+        };
         let mut findings = self.health.0.lock();
         let is_news = findings.get(&self.name) != Some(&finding);
         findings.insert(self.name.clone(), finding);

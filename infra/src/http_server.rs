@@ -1,6 +1,9 @@
-//! Serves HTTP with a limit on the number of connections, and on how long each may go without progress.
+//! Serves HTTP with a limit on the number of connections, and on how long each may go without
+//! progress.
 //!
-//! A connection counts as idle unless it is serving an authenticated request. When there are too many connections, the one that has been idle the longest is closed, so that an unauthenticated client cannot lock out a health probe or a caller.
+//! A connection counts as idle unless it is serving an authenticated request. When there are too
+//! many connections, the one that has been idle the longest is closed, so that an unauthenticated
+//! client cannot lock out a health probe or a caller.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -22,7 +25,8 @@ use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-/// The time allowed for a request's head, counted from the last response, and for each piece of a body or a response.
+/// The time allowed for a request's head, counted from the last response, and for each piece of a
+/// body or a response.
 pub const PROGRESS_TIMEOUT: Duration = Duration::from_secs(25);
 /// A request is refused if its head has not ended within this many bytes.
 const MAX_HEAD_BYTES: usize = 32 << 10;
@@ -33,14 +37,22 @@ const MAX_IDLE_CONNECTIONS: usize = 2048;
 const NEW_CONNECTION_GRACE: Duration = Duration::from_millis(250);
 const ACCEPT_RETRY_PAUSE: Duration = Duration::from_millis(10);
 
-/// Returns how many connections the process can afford. A quarter of the file descriptors is left for the services, for files and for outgoing requests.
+/// Returns how many connections the process can afford. A quarter of the file descriptors is left
+/// for the services, for files and for outgoing requests.
 pub fn max_connections(memory_bytes: usize) -> usize {
-    let descriptors = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
+    let descriptors = getrlimit(Resource::Nofile)
+        .current
+        .map_or(usize::MAX, |limit| limit as usize);
     (descriptors / 4 * 3).min(memory_bytes / BUDGET_PER_CONNECTION)
 }
 
 /// Serves until `stop`, and then until the requests that are under way have been answered.
-pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize, stop: CancellationToken) {
+pub async fn serve(
+    listener: TcpListener,
+    routes: Router,
+    max_connections: usize,
+    stop: CancellationToken,
+) {
     let idle = IdleConnections::default();
     let tasks = TaskTracker::new();
     let accept = async {
@@ -48,14 +60,23 @@ pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize
             match listener.accept().await {
                 Ok((socket, _)) => {
                     // A connection that is being closed still counts, but ends within moments.
-                    while tasks.len() >= max_connections || idle.0.lock().len() >= MAX_IDLE_CONNECTIONS {
-                        if idle.close_oldest() && tasks.len() < max_connections + max_connections / 16 {
+                    while tasks.len() >= max_connections
+                        || idle.0.lock().len() >= MAX_IDLE_CONNECTIONS
+                    {
+                        if idle.close_oldest()
+                            && tasks.len() < max_connections + max_connections / 16
+                        {
                             break;
                         }
                         sleep(ACCEPT_RETRY_PAUSE).await;
                     }
                     let connection = Connection::new(number, idle.clone());
-                    tasks.spawn(serve_connection(socket, routes.clone(), connection, stop.clone()));
+                    tasks.spawn(serve_connection(
+                        socket,
+                        routes.clone(),
+                        connection,
+                        stop.clone(),
+                    ));
                 }
                 Err(_) => sleep(ACCEPT_RETRY_PAUSE).await,
             }
@@ -67,7 +88,12 @@ pub async fn serve(listener: TcpListener, routes: Router, max_connections: usize
     tasks.wait().await;
 }
 
-async fn serve_connection(socket: TcpStream, routes: Router, connection: Connection, stop: CancellationToken) {
+async fn serve_connection(
+    socket: TcpStream,
+    routes: Router,
+    connection: Connection,
+    stop: CancellationToken,
+) {
     let _ = socket.set_nodelay(true);
     let routes = TowerToHyperService::new(routes);
     let service = service_fn(|mut request| {
@@ -76,8 +102,17 @@ async fn serve_connection(socket: TcpStream, routes: Router, connection: Connect
         routes.call(request)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(PROGRESS_TIMEOUT).max_buf_size(MAX_HEAD_BYTES);
-    let mut serving = pin!(builder.serve_connection(TokioIo::new(WriteTimeoutSocket { socket, stall_timer: None }), service));
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(PROGRESS_TIMEOUT)
+        .max_buf_size(MAX_HEAD_BYTES);
+    let mut serving = pin!(builder.serve_connection(
+        TokioIo::new(WriteTimeoutSocket {
+            socket,
+            stall_timer: None
+        }),
+        service
+    ));
     let serve = async {
         if stop.run_until_cancelled(serving.as_mut()).await.is_none() {
             serving.as_mut().graceful_shutdown();
@@ -99,7 +134,12 @@ struct IdleConnections(Arc<Mutex<BTreeMap<(Instant, u64), CancellationToken>>>);
 impl IdleConnections {
     fn close_oldest(&self) -> bool {
         let mut idle = self.0.lock();
-        let Some(oldest) = idle.first_entry().filter(|oldest| oldest.key().0.elapsed() >= NEW_CONNECTION_GRACE) else { return false };
+        let Some(oldest) = idle
+            .first_entry()
+            .filter(|oldest| oldest.key().0.elapsed() >= NEW_CONNECTION_GRACE)
+        else {
+            return false;
+        };
         oldest.remove().cancel();
         metrics::counter!("toolbus_limits_reached_total", "limit" => "connections").increment(1);
         true
@@ -122,7 +162,12 @@ pub struct InUseGuard(Connection);
 
 impl Connection {
     fn new(number: u64, idle: IdleConnections) -> Self {
-        let state = ConnectionState { number, idle, idle_since: Mutex::new(None), closed: CancellationToken::new() };
+        let state = ConnectionState {
+            number,
+            idle,
+            idle_since: Mutex::new(None),
+            closed: CancellationToken::new(),
+        };
         let connection = Self(state.into());
         connection.set_idle(true);
         connection
@@ -134,7 +179,12 @@ impl Connection {
     }
 
     fn set_idle(&self, is_idle: bool) {
-        let ConnectionState { number, idle, idle_since, closed } = &*self.0;
+        let ConnectionState {
+            number,
+            idle,
+            idle_since,
+            closed,
+        } = &*self.0;
         let mut idle = idle.0.lock();
         let now = (is_idle && !closed.is_cancelled()).then(Instant::now);
         if let Some(earlier) = std::mem::replace(&mut *idle_since.lock(), now) {
@@ -157,13 +207,21 @@ struct WriteTimeoutSocket {
 }
 
 impl AsyncRead for WriteTimeoutSocket {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
         Pin::new(&mut self.socket).poll_read(context, buffer)
     }
 }
 
 impl AsyncWrite for WriteTimeoutSocket {
-    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
     }
 
@@ -177,8 +235,13 @@ impl AsyncWrite for WriteTimeoutSocket {
             self.stall_timer = None;
             return written;
         }
-        let stalled = self.stall_timer.get_or_insert_with(|| Box::pin(sleep(PROGRESS_TIMEOUT)));
-        stalled.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+        let stalled = self
+            .stall_timer
+            .get_or_insert_with(|| Box::pin(sleep(PROGRESS_TIMEOUT)));
+        stalled
+            .as_mut()
+            .poll(context)
+            .map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,6 +1,8 @@
-//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them, and what else both need: encryption, outbound HTTP, OAuth and tools' environments.
+//! RabbitMQ, PostgreSQL and Redis as the coordinator and the worker use them, and what else both
+//! need: encryption, outbound HTTP, OAuth and tools' environments.
 //!
-//! PostgreSQL is the source of truth, RabbitMQ moves the work, and Redis holds only what can be rebuilt.
+//! PostgreSQL is the source of truth, RabbitMQ moves the work, and Redis holds only what can be
+//! rebuilt.
 
 pub mod amqp;
 pub mod announce;
@@ -28,11 +30,11 @@ use toolbus_schemas::topology::Topology;
 
 use self::amqp::{Broker, HighWaterMark, Publisher};
 use self::announce::Announcer;
-use self::artifacts::{Artifacts, ArtifactStoreConfig};
+use self::artifacts::{ArtifactStoreConfig, Artifacts};
 use self::catalog::Catalog;
 use self::crypto::vault::Vault;
 use self::health::Health;
-use self::postgres::{Migration, Store, FatalError};
+use self::postgres::{FatalError, Migration, Store};
 use self::quota::{QuotaSettings, Quotas};
 use self::redis::RedisClient;
 
@@ -50,10 +52,14 @@ pub struct Endpoints {
 impl Endpoints {
     /// Returns an error for each URL that is malformed, without connecting to anything.
     pub fn problems(&self) -> Vec<BadSetting> {
-        [Broker::new(self).err(), postgres::connect_options(self).err(), RedisClient::new(self).err()]
-            .into_iter()
-            .flatten()
-            .collect()
+        [
+            Broker::new(self).err(),
+            postgres::connect_options(self).err(),
+            RedisClient::new(self).err(),
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
     }
 }
 
@@ -65,7 +71,8 @@ pub struct BadSetting {
     pub problem: String,
 }
 
-/// One process's connections to the services. Each connects in the background and reconnects by itself.
+/// One process's connections to the services. Each connects in the background and reconnects by
+/// itself.
 pub struct Infra {
     pub budget: Budget,
     pub quotas: Quotas,
@@ -102,7 +109,8 @@ impl ConnectionTasks {
 }
 
 impl Infra {
-    /// Starts connecting in the background. With `migrations` this process migrates the database; without, it waits until another process has.
+    /// Starts connecting in the background. With `migrations` this process migrates the database;
+    /// without, it waits until another process has.
     pub fn start(
         endpoints: &Endpoints,
         vault: Vault,
@@ -117,19 +125,41 @@ impl Infra {
         let publisher = Publisher::default();
         let marks = HighWaterMark::new(broker.clone(), publisher.clone());
         let mut tasks = JoinSet::new();
-        tasks.spawn(store.clone().run_monitor(health.required_check("postgres"), migrations, marks.clone()));
+        tasks.spawn(store.clone().run_monitor(
+            health.required_check("postgres"),
+            migrations,
+            marks.clone(),
+        ));
         let forever = |never| match never {};
-        tasks.spawn(futures::FutureExt::map(store.clone().run_high_water_mark_loop(marks.clone()), forever));
-        // These checks are optional: calls are admitted, run and recorded without Redis and without publishing, and only some calls have to wait.
-        let watching = state.clone().run_monitor(health.optional_check("redis"), health.optional_check("redis_eviction"));
+        tasks.spawn(futures::FutureExt::map(
+            store.clone().run_high_water_mark_loop(marks.clone()),
+            forever,
+        ));
+        // These checks are optional: calls are admitted, run and recorded without Redis and without
+        // publishing, and only some calls have to wait.
+        let watching = state.clone().run_monitor(
+            health.optional_check("redis"),
+            health.optional_check("redis_eviction"),
+        );
         tasks.spawn(futures::FutureExt::map(watching, forever));
-        let publishing = publisher.clone().run_connection_loop(broker.clone(), health.optional_check("publishing"));
+        let publishing = publisher
+            .clone()
+            .run_connection_loop(broker.clone(), health.optional_check("publishing"));
         tasks.spawn(futures::FutureExt::map(publishing, forever));
         let budget = Budget::new(limits.memory_bytes);
         let catalog = Catalog::new(store.clone(), state.clone(), budget.catalog_bytes());
-        let announcer = Announcer::new(&endpoints.topology, publisher.clone(), store.clone(), state.clone());
-        tasks
-            .spawn(futures::FutureExt::map(announcer.clone().run_refusal_monitor(health.optional_check("events")), forever));
+        let announcer = Announcer::new(
+            &endpoints.topology,
+            publisher.clone(),
+            store.clone(),
+            state.clone(),
+        );
+        tasks.spawn(futures::FutureExt::map(
+            announcer
+                .clone()
+                .run_refusal_monitor(health.optional_check("events")),
+            forever,
+        ));
         let quotas = Quotas::new(store.clone(), limits.quotas);
         let artifacts = Artifacts::new(store.clone(), keeping, quotas.clone());
         let backplane = Self {

@@ -21,15 +21,28 @@ impl FromStr for Quota {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const EXPECTED: &str = "expected megabytes, and then any tenants that differ, like 10240,acme=50000";
+        const EXPECTED: &str =
+            "expected megabytes, and then any tenants that differ, like 10240,acme=50000";
         let mut parts = text.split(',').map(str::trim);
-        let usual_mb = parts.next().and_then(|usual| usual.parse().ok()).ok_or(EXPECTED)?;
+        let usual_mb = parts
+            .next()
+            .and_then(|usual| usual.parse().ok())
+            .ok_or(EXPECTED)?;
         let of_tenant = |part: &str| {
-            let (tenant_id, megabytes) = part.split_once('=').filter(|(name, _)| Name::is_valid(name.trim()))?;
+            let (tenant_id, megabytes) = part
+                .split_once('=')
+                .filter(|(name, _)| Name::is_valid(name.trim()))?;
             Some((tenant_id.trim().to_owned(), megabytes.trim().parse().ok()?))
         };
-        let by_tenant = parts.filter(|part| !part.is_empty()).map(of_tenant).collect::<Option<_>>().ok_or(EXPECTED)?;
-        Ok(Self { default_mb: usual_mb, by_tenant })
+        let by_tenant = parts
+            .filter(|part| !part.is_empty())
+            .map(of_tenant)
+            .collect::<Option<_>>()
+            .ok_or(EXPECTED)?;
+        Ok(Self {
+            default_mb: usual_mb,
+            by_tenant,
+        })
     }
 }
 
@@ -49,24 +62,44 @@ pub struct Quotas {
 
 impl Quotas {
     pub(crate) fn new(store: Store, settings: QuotaSettings) -> Self {
-        Self { store, settings: settings.into() }
+        Self {
+            store,
+            settings: settings.into(),
+        }
     }
 
-    /// Checks that the tenant has room for `more_bytes`. The inner error means that it would exceed its quota.
+    /// Checks that the tenant has room for `more_bytes`. The inner error means that it would exceed
+    /// its quota.
     pub async fn check(
         &self,
         tenant_id: &str,
         kind: StorageKind,
         more_bytes: usize,
     ) -> Result<Result<(), CallError>, StoreError> {
-        let StorageUse { used_bytes, quota_bytes, .. } = self.usage(tenant_id, kind).await?;
+        let StorageUse {
+            used_bytes,
+            quota_bytes,
+            ..
+        } = self.usage(tenant_id, kind).await?;
         if used_bytes + more_bytes as u64 <= quota_bytes {
             return Ok(Ok(()));
         }
         let (limit, setting, remedy) = match kind {
-            StorageKind::Artifacts => ("artifact_quota", "TOOLBUS_ARTIFACT_QUOTA_MB", "wait until some expire"),
-            StorageKind::Checkpoints => ("checkpoint_quota", "TOOLBUS_CHECKPOINT_QUOTA_MB", "expire some"),
-            StorageKind::ToolFiles => ("tool_files_quota", "TOOLBUS_TOOL_FILES_QUOTA_MB", "remove old versions"),
+            StorageKind::Artifacts => (
+                "artifact_quota",
+                "TOOLBUS_ARTIFACT_QUOTA_MB",
+                "wait until some expire",
+            ),
+            StorageKind::Checkpoints => (
+                "checkpoint_quota",
+                "TOOLBUS_CHECKPOINT_QUOTA_MB",
+                "expire some",
+            ),
+            StorageKind::ToolFiles => (
+                "tool_files_quota",
+                "TOOLBUS_TOOL_FILES_QUOTA_MB",
+                "remove old versions",
+            ),
         };
         metrics::counter!("toolbus_limits_reached_total", "limit" => limit).increment(1);
         let message = format!(
@@ -74,11 +107,14 @@ impl Quotas {
             kind.as_str().replace('_', " "),
             quota_bytes / MIB as u64,
         );
-        Ok(Err(CallError::new(Code::OVER_STORAGE_QUOTA, message).with_detail("limit", limit).with_detail("value", quota_bytes)))
+        Ok(Err(CallError::new(Code::OVER_STORAGE_QUOTA, message)
+            .with_detail("limit", limit)
+            .with_detail("value", quota_bytes)))
     }
 
     pub async fn tenant_usage(&self, tenant_id: &str) -> Result<Vec<StorageUse>, StoreError> {
-        futures::future::try_join_all(StorageKind::ALL.map(|kind| self.usage(tenant_id, kind))).await
+        futures::future::try_join_all(StorageKind::ALL.map(|kind| self.usage(tenant_id, kind)))
+            .await
     }
 
     /// Returns every tenant's storage use, with those nearest to their quotas first.
@@ -86,13 +122,21 @@ impl Quotas {
         let describe = |(tenant_id, kind, bytes): (String, String, i64)| {
             Some(self.with_quota(&tenant_id, kind.parse().ok()?, bytes.max(0).unsigned_abs()))
         };
-        let mut all: Vec<_> = storage::used_by_all_tenants(&self.store).await?.into_iter().filter_map(describe).collect();
+        let mut all: Vec<_> = storage::used_by_all_tenants(&self.store)
+            .await?
+            .into_iter()
+            .filter_map(describe)
+            .collect();
         all.sort_by(|a, b| b.fraction().total_cmp(&a.fraction()));
         Ok(all)
     }
 
     async fn usage(&self, tenant_id: &str, kind: StorageKind) -> Result<StorageUse, StoreError> {
-        Ok(self.with_quota(tenant_id, kind, storage::used_bytes(&self.store, tenant_id, kind).await?))
+        Ok(self.with_quota(
+            tenant_id,
+            kind,
+            storage::used_bytes(&self.store, tenant_id, kind).await?,
+        ))
     }
 
     fn with_quota(&self, tenant_id: &str, kind: StorageKind, used_bytes: u64) -> StorageUse {
@@ -101,8 +145,14 @@ impl Quotas {
             StorageKind::Checkpoints => &self.settings.checkpoints,
             StorageKind::ToolFiles => &self.settings.tool_files,
         };
-        let quota_bytes = u64::from(*quota.by_tenant.get(tenant_id).unwrap_or(&quota.default_mb)) * MIB as u64;
-        StorageUse { tenant_id: tenant_id.to_owned(), kind, used_bytes, quota_bytes }
+        let quota_bytes =
+            u64::from(*quota.by_tenant.get(tenant_id).unwrap_or(&quota.default_mb)) * MIB as u64;
+        StorageUse {
+            tenant_id: tenant_id.to_owned(),
+            kind,
+            used_bytes,
+            quota_bytes,
+        }
     }
 }
 
@@ -113,7 +163,10 @@ mod tests {
     #[test]
     fn a_quota_is_a_number_and_then_the_tenants_that_differ() {
         let quota: Quota = " 10, acme = 20,".parse().unwrap();
-        assert_eq!((quota.default_mb, quota.by_tenant), (10, [("acme".to_owned(), 20)].into()));
+        assert_eq!(
+            (quota.default_mb, quota.by_tenant),
+            (10, [("acme".to_owned(), 20)].into())
+        );
         for wrong in ["", "10GB", "acme=20", "10,acme", "10,a b=1", "-1"] {
             assert!(wrong.parse::<Quota>().is_err(), "{wrong}");
         }

@@ -33,7 +33,11 @@ impl Cache {
     /// `$TOOLBUS_CACHE_DIR`, else `$XDG_CACHE_HOME/toolbus`, else `~/.cache/toolbus`.
     /// A user without a home gets `.cache/toolbus` in the working directory.
     pub fn per_user() -> Self {
-        let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        let variable = |name| {
+            env::var_os(name)
+                .filter(|value| !value.is_empty())
+                .map(PathBuf::from)
+        };
         Self::at(variable("TOOLBUS_CACHE_DIR").unwrap_or_else(|| {
             variable("XDG_CACHE_HOME")
                 .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"))
@@ -43,7 +47,12 @@ impl Cache {
 
     pub fn at(path: impl AsRef<Path>) -> Self {
         let path = path.as_ref();
-        Self { root: std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).components().collect() }
+        Self {
+            root: std::path::absolute(path)
+                .unwrap_or_else(|_| path.to_owned())
+                .components()
+                .collect(),
+        }
     }
 
     pub fn path(&self) -> &Path {
@@ -60,7 +69,11 @@ impl Cache {
         let mut request: Vec<_> = specs.iter().map(|&spec| spec.to_owned()).collect();
         request.sort();
         request.push(resolve::platform()?.to_string());
-        let path = self.root.join("locks").join(short_digest(request.into_iter())).with_extension("json");
+        let path = self
+            .root
+            .join("locks")
+            .join(short_digest(request.into_iter()))
+            .with_extension("json");
         // An unreadable lockfile is harmless: the request is resolved again.
         if let Ok(Some(lock)) = Lockfile::read(&path) {
             return Ok(lock);
@@ -76,18 +89,26 @@ impl Cache {
 
     /// Asks the channel for the newest packages that satisfy `specs`.
     pub async fn resolve(&self, specs: &[&str]) -> Result<Lockfile> {
-        resolve::resolve(specs, &self.root.join("index"), PackageCache::new(self.root.join("packages"))).await
+        resolve::resolve(
+            specs,
+            &self.root.join("index"),
+            PackageCache::new(self.root.join("packages")),
+        )
+        .await
     }
 
-    /// Installs `lock` unless it is installed already, and returns its prefix, which callers must not change.
+    /// Installs `lock` unless it is installed already, and returns its prefix, which callers must
+    /// not change.
     pub async fn install(&self, lock: &Lockfile, progress: Progress) -> Result<PathBuf> {
         let prefix = self.root.join("prefixes").join(lock.id());
         if install::is_installed(&prefix).await {
             return Ok(prefix);
         }
         let turn = lock_dir(&self.root.join("prefixes")).await?;
-        let (lock, packages_dir) = (lock.clone(), self.root.join("packages"));
-        // Install in a separate task: a caller that gives up must not release the directory's lock while files are still being written.
+        let lock = lock.clone();
+        let packages_dir = self.root.join("packages");
+        // Install in a separate task: a caller that gives up must not release the directory's lock
+        // while files are still being written.
         let task = tokio::spawn(async move {
             let _turn = turn;
             if !install::is_installed(&prefix).await {
@@ -99,14 +120,21 @@ impl Cache {
     }
 }
 
-/// Takes the exclusive lock on `dir`. It is released when the file is closed, however its holder ends.
+/// Takes the exclusive lock on `dir`. It is released when the file is closed, however its holder
+/// ends.
 pub(crate) async fn lock_dir(dir: &Path) -> Result<File> {
-    let file = fs::create_dir_all(dir).and_then(|()| File::create(dir.join(DIR_LOCK_FILE))).map_err(Error::file(dir))?;
-    wait_for_lock(|| file.try_lock()).await.map_err(Error::file(dir))?;
+    let file = fs::create_dir_all(dir)
+        .and_then(|()| File::create(dir.join(DIR_LOCK_FILE)))
+        .map_err(Error::file(dir))?;
+    wait_for_lock(|| file.try_lock())
+        .await
+        .map_err(Error::file(dir))?;
     Ok(file)
 }
 
-pub(crate) async fn wait_for_lock(try_lock: impl Fn() -> Result<(), TryLockError>) -> io::Result<()> {
+pub(crate) async fn wait_for_lock(
+    try_lock: impl Fn() -> Result<(), TryLockError>,
+) -> io::Result<()> {
     let deadline = Instant::now() + LOCK_WAIT_TIMEOUT;
     loop {
         match try_lock() {
@@ -118,6 +146,10 @@ pub(crate) async fn wait_for_lock(try_lock: impl Fn() -> Result<(), TryLockError
     }
 }
 
-pub(crate) async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| Error::Install(error.into()))?
+pub(crate) async fn run_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Error::Install(error.into()))?
 }

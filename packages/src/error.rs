@@ -48,7 +48,11 @@ impl Error {
     /// Returns whether the network or the disk failed, as opposed to the request being wrong.
     pub fn is_transient(&self) -> bool {
         match self {
-            Self::Index(_) | Self::WheelIndex(_) | Self::Registry(_) | Self::Install(_) | Self::File { .. } => true,
+            Self::Index(_)
+            | Self::WheelIndex(_)
+            | Self::Registry(_)
+            | Self::Install(_)
+            | Self::File { .. } => true,
             Self::BadSpec { .. }
             | Self::Unsatisfiable(_)
             | Self::NoWheels(_)
@@ -64,10 +68,15 @@ impl Error {
         matches!(self, Self::Denied { .. })
     }
 
-    /// Returns the message with its causes, cut to 2,000 bytes, with no control character but line breaks.
+    /// Returns the message with its causes, cut to 2,000 bytes, with no control character but line
+    /// breaks.
     pub fn message_with_causes(&self) -> String {
-        let causes = std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
-        let mut text = causes.map(ToString::to_string).collect::<Vec<_>>().join(": ");
+        let causes =
+            std::iter::successors(Some(self as &dyn std::error::Error), |error| error.source());
+        let mut text = causes
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(": ");
         text.retain(|c| c == '\n' || !c.is_control());
         if text.len() > MAX_MESSAGE_BYTES {
             text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES - 3));
@@ -81,6 +90,9 @@ impl Error {
     }
 
     pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
-        move |source| Self::File { path: path.to_owned(), source }
+        move |source| Self::File {
+            path: path.to_owned(),
+            source,
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Removes what no tool has used for a while. Never touches `prefixes/`, and never waits for a lock.
+//! Removes what no tool has used for a while. Never touches `prefixes/`, and never waits for a
+//! lock.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -15,7 +16,8 @@ use crate::{Cache, Error, Result, tree};
 const MAX_SCRATCH_AGE: Duration = Duration::from_secs(24 * 60 * 60);
 
 impl Cache {
-    /// Removes the tools' environments that nobody has used for `unused_for`, and returns how many. Unpacked packages that no remaining prefix uses are removed too.
+    /// Removes the tools' environments that nobody has used for `unused_for`, and returns how many.
+    /// Unpacked packages that no remaining prefix uses are removed too.
     pub async fn evict(&self, unused_for: Duration) -> Result<usize> {
         let root = self.path().to_owned();
         run_blocking(move || {
@@ -38,7 +40,8 @@ impl Cache {
 fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
     let held = environment::open_in_use_file(dir)?;
     if !try_lock(&held)? {
-        // The environment is in use. Record that now, since a user that is killed cannot record when it stopped.
+        // The environment is in use. Record that now, since a user that is killed cannot record
+        // when it stopped.
         held.set_modified(SystemTime::now())?;
         return Ok(false);
     }
@@ -55,7 +58,8 @@ fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
     Ok(was_installed)
 }
 
-/// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed here. Only an install in progress needs the package itself, and that holds the lock.
+/// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed
+/// here. Only an install in progress needs the package itself, and that holds the lock.
 fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
     let turn = match File::open(root.join("prefixes").join(DIR_LOCK_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -70,11 +74,14 @@ fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
         .flat_map(|prefix| children(&prefix.join("conda-meta")))
         .filter_map(|record| Some(record.file_stem()?.to_owned()))
         .collect();
-    // Each package is renamed before it is removed, or half a package under its own name could be mistaken for a whole one.
+    // Each package is renamed before it is removed, or half a package under its own name could be
+    // mistaken for a whole one.
     let doomed = root.join("packages/.evicted");
     tree::remove(&doomed)?;
     for package in children(&root.join("packages")).filter(|path| path.is_dir()) {
-        if package.file_name().is_some_and(|name| !used.contains(name)) && is_older(&package, unused_for) {
+        if package.file_name().is_some_and(|name| !used.contains(name))
+            && is_older(&package, unused_for)
+        {
             fs::rename(&package, &doomed)?;
             tree::remove(&package.with_added_extension("lock"))?;
             tree::remove(&doomed)?;
@@ -103,5 +110,9 @@ fn is_older(path: &Path, age: Duration) -> bool {
 }
 
 fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path())
+    fs::read_dir(dir)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path())
 }

@@ -1,7 +1,8 @@
 //! Builds a prefix from a lock.
 //!
-//! A prefix cannot be built elsewhere and renamed, because its path is patched into its files. So it is built in
-//! place, and counts as installed only once its marker is written. Without the marker it is thrown away.
+//! A prefix cannot be built elsewhere and renamed, because its path is patched into its files. So
+//! it is built in place, and counts as installed only once its marker is written. Without the
+//! marker it is thrown away.
 
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -27,13 +28,29 @@ pub enum Progress {
 }
 
 pub(crate) async fn is_installed(prefix: &Path) -> bool {
-    fs::read(prefix.join(MARKER)).await.is_ok_and(|path| path == prefix.as_os_str().as_bytes())
+    fs::read(prefix.join(MARKER))
+        .await
+        .is_ok_and(|path| path == prefix.as_os_str().as_bytes())
 }
 
 /// The caller must be the only one installing into this cache.
-pub(crate) async fn install(lock: &Lockfile, prefix: &Path, packages_dir: &Path, progress: Progress) -> Result<()> {
-    link(lock, prefix, packages_dir, progress, ExternalSymlinkPolicy::Warn).await?;
-    fs::write(prefix.join(MARKER), prefix.as_os_str().as_bytes()).await.map_err(Error::file(prefix))
+pub(crate) async fn install(
+    lock: &Lockfile,
+    prefix: &Path,
+    packages_dir: &Path,
+    progress: Progress,
+) -> Result<()> {
+    link(
+        lock,
+        prefix,
+        packages_dir,
+        progress,
+        ExternalSymlinkPolicy::Warn,
+    )
+    .await?;
+    fs::write(prefix.join(MARKER), prefix.as_os_str().as_bytes())
+        .await
+        .map_err(Error::file(prefix))
 }
 
 /// Like [`install`], but does not write the marker.
@@ -46,9 +63,13 @@ pub(crate) async fn link(
 ) -> Result<()> {
     tracing::info!(packages = lock.records().len(), prefix = %prefix.display(), "installing packages");
     if prefix.exists() {
-        fs::remove_dir_all(prefix).await.map_err(Error::file(prefix))?;
+        fs::remove_dir_all(prefix)
+            .await
+            .map_err(Error::file(prefix))?;
     }
-    remove_partial_downloads(packages_dir).await.map_err(Error::file(packages_dir))?;
+    remove_partial_downloads(packages_dir)
+        .await
+        .map_err(Error::file(packages_dir))?;
 
     let mut installer = Installer::new()
         .with_download_client(channel::client().map_err(|error| Error::Install(error.into()))?)
@@ -60,11 +81,15 @@ pub(crate) async fn link(
     if progress == Progress::Bar {
         installer.set_reporter(IndicatifReporter::builder().clear_when_done(true).finish());
     }
-    installer.install(prefix, lock.records().to_vec()).await.map_err(|error| Error::Install(error.into()))?;
+    installer
+        .install(prefix, lock.records().to_vec())
+        .await
+        .map_err(|error| Error::Install(error.into()))?;
     Ok(())
 }
 
-/// A package is unpacked into a hidden directory and then renamed, so a killed installer leaves those behind.
+/// A package is unpacked into a hidden directory and then renamed, so a killed installer leaves
+/// those behind.
 async fn remove_partial_downloads(packages_dir: &Path) -> io::Result<()> {
     fs::create_dir_all(packages_dir).await?;
     let mut entries = fs::read_dir(packages_dir).await?;

@@ -22,5 +22,5 @@ pub use error::{Error, Result};
 pub use image::{DialRule, PinnedArchive, PinnedImage};
 pub use install::Progress;
 pub use lock::Lockfile;
-pub use pinned::{PinnedEnvironment, EnvironmentSpec};
+pub use pinned::{EnvironmentSpec, PinnedEnvironment};
 pub use prefix::PinnedPackages;

@@ -41,7 +41,9 @@ impl Lockfile {
 
     pub fn version_of(&self, package: &str) -> Option<String> {
         let mut records = self.records.iter().map(|record| &record.package_record);
-        records.find(|record| record.name.as_normalized() == package).map(|record| record.version.to_string())
+        records
+            .find(|record| record.name.as_normalized() == package)
+            .map(|record| record.version.to_string())
     }
 
     pub(crate) fn records(&self) -> &[RepoDataRecord] {
@@ -51,7 +53,15 @@ impl Lockfile {
     /// Returns an id that is the same for any two lockfiles of the same files.
     pub(crate) fn id(&self) -> String {
         short_digest(self.records.iter().map(|record| {
-            format!("{} {}", record.url, record.package_record.sha256.map(hex::encode).unwrap_or_default())
+            format!(
+                "{} {}",
+                record.url,
+                record
+                    .package_record
+                    .sha256
+                    .map(hex::encode)
+                    .unwrap_or_default()
+            )
         }))
     }
 }
@@ -61,9 +71,15 @@ impl TryFrom<Vec<RepoDataRecord>> for Lockfile {
 
     fn try_from(mut records: Vec<RepoDataRecord>) -> Result<Self> {
         let channel = channel::conda_forge().base_url;
-        if let Some(foreign) = records.iter().find(|record| !record.url.as_str().starts_with(channel.as_str())) {
+        if let Some(foreign) = records
+            .iter()
+            .find(|record| !record.url.as_str().starts_with(channel.as_str()))
+        {
             let spec = foreign.package_record.name.as_normalized().to_owned();
-            return Err(Error::BadSpec { spec, reason: "it does not come from conda-forge".to_owned() });
+            return Err(Error::BadSpec {
+                spec,
+                reason: "it does not come from conda-forge".to_owned(),
+            });
         }
         records.sort_by(|a, b| a.package_record.name.cmp(&b.package_record.name));
         Ok(Self { records })
@@ -76,7 +92,8 @@ impl From<Lockfile> for Vec<RepoDataRecord> {
     }
 }
 
-/// Hashes `lines`. The digest is short, because it is part of a prefix's path, which is patched into binaries that have room for 255 bytes.
+/// Hashes `lines`. The digest is short, because it is part of a prefix's path, which is patched
+/// into binaries that have room for 255 bytes.
 pub(crate) fn short_digest(lines: impl Iterator<Item = String>) -> String {
     let text = lines.collect::<Vec<_>>().join("\n");
     hex::encode(&compute_bytes_digest::<Sha256>(text)[..12])

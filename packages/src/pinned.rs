@@ -20,7 +20,8 @@ pub enum EnvironmentSpec<'a> {
     ImageArchive(&'a Path),
 }
 
-/// The exact files of an environment. This is stored as JSON and read by later releases: a field may be added with a default, but never renamed.
+/// The exact files of an environment. This is stored as JSON and read by later releases: a field
+/// may be added with a default, but never renamed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PinnedEnvironment {
@@ -51,13 +52,24 @@ impl PinnedEnvironment {
 
 impl Cache {
     /// Resolves `spec` to exact files. It runs no code of any package that the spec names.
-    pub async fn pin_environment(&self, wanted: EnvironmentSpec<'_>, may_dial: &DialRule) -> Result<PinnedEnvironment> {
+    pub async fn pin_environment(
+        &self,
+        wanted: EnvironmentSpec<'_>,
+        may_dial: &DialRule,
+    ) -> Result<PinnedEnvironment> {
         match wanted {
-            EnvironmentSpec::Packages(entries) => PinnedPackages::pin(self, entries).await.map(PinnedEnvironment::Packages),
-            EnvironmentSpec::Image(reference) => PinnedImage::pin(reference, may_dial).await.map(PinnedEnvironment::Image),
+            EnvironmentSpec::Packages(entries) => PinnedPackages::pin(self, entries)
+                .await
+                .map(PinnedEnvironment::Packages),
+            EnvironmentSpec::Image(reference) => PinnedImage::pin(reference, may_dial)
+                .await
+                .map(PinnedEnvironment::Image),
             EnvironmentSpec::ImageArchive(path) => {
-                let (path, scratch) = (path.to_owned(), self.scratch_dir().await?);
-                run_blocking(move || PinnedArchive::pin(path, scratch.path())).await.map(PinnedEnvironment::ImageArchive)
+                let path = path.to_owned();
+                let scratch = self.scratch_dir().await?;
+                run_blocking(move || PinnedArchive::pin(path, scratch.path()))
+                    .await
+                    .map(PinnedEnvironment::ImageArchive)
             }
         }
     }
@@ -66,7 +78,9 @@ impl Cache {
         let dir = self.path().join("scratch");
         run_blocking(move || {
             evict::remove_abandoned_scratch(&dir);
-            fs::create_dir_all(&dir).and_then(|()| tempfile::tempdir_in(&dir)).map_err(Error::file(&dir))
+            fs::create_dir_all(&dir)
+                .and_then(|()| tempfile::tempdir_in(&dir))
+                .map_err(Error::file(&dir))
         })
         .await
     }

@@ -1,6 +1,8 @@
 //! Paths in a folder whose contents are untrusted.
 //!
-//! The kernel is never left to follow a link there. Links are followed here, as if the folder were `/`, so every path that comes out lies inside it. That holds only while nobody else changes the folder.
+//! The kernel is never left to follow a link there. Links are followed here, as if the folder were
+//! `/`, so every path that comes out lies inside it. That holds only while nobody else changes the
+//! folder.
 
 use std::ffi::OsString;
 use std::fs::{self, Metadata, Permissions};
@@ -20,14 +22,20 @@ const MAX_STEPS: usize = 1024;
 /// Returns where `path` leads under `root`, with no link left in it. The path need not exist.
 pub(crate) fn resolve(root: &Path, path: &Path) -> io::Result<PathBuf> {
     let mut ahead: Vec<OsString> = components(path).rev().collect();
-    let (mut here, mut depth, mut links, mut taken) = (root.to_owned(), 0, 0, 0);
+    let mut here = root.to_owned();
+    let mut depth = 0;
+    let mut links = 0;
+    let mut taken = 0;
     while let Some(step) = ahead.pop() {
         taken += 1;
         if links > MAX_LINKS || depth >= MAX_DEPTH || taken > MAX_STEPS {
-            return Err(io::Error::other("its path is too deep, or has too many links"));
+            return Err(io::Error::other(
+                "its path is too deep, or has too many links",
+            ));
         }
         if step == "/" {
-            (here, depth) = (root.to_owned(), 0);
+            here = root.to_owned();
+            depth = 0;
         } else if step == ".." {
             if depth > 0 {
                 here.pop();
@@ -56,13 +64,22 @@ pub(crate) fn resolve_no_follow(root: &Path, path: &Path) -> io::Result<PathBuf>
 }
 
 fn components(path: &Path) -> impl DoubleEndedIterator<Item = OsString> {
-    path.components().filter(|step| *step != Component::CurDir).map(|step| step.as_os_str().to_owned())
+    path.components()
+        .filter(|step| *step != Component::CurDir)
+        .map(|step| step.as_os_str().to_owned())
 }
 
 /// Returns the metadata of `path` itself, without following a link, or `None` if nothing is there.
 pub(crate) fn symlink_metadata(path: &Path) -> io::Result<Option<Metadata>> {
     match fs::symlink_metadata(path) {
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        Err(error)
+            if matches!(
+                error.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+            ) =>
+        {
+            Ok(None)
+        }
         found => found.map(Some),
     }
 }
@@ -76,7 +93,8 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// Lets every user read everything and only the owner write, and clears set-uid, set-gid and sticky bits.
+/// Lets every user read everything and only the owner write, and clears set-uid, set-gid and sticky
+/// bits.
 pub(crate) fn make_world_readable(root: &Path) -> io::Result<()> {
     for entry in WalkDir::new(root) {
         let entry = entry?;
@@ -84,7 +102,11 @@ pub(crate) fn make_world_readable(root: &Path) -> io::Result<()> {
             continue;
         }
         let mode = entry.metadata()?.permissions().mode() & 0o7777;
-        let wanted = if entry.file_type().is_dir() || mode & 0o111 != 0 { 0o755 } else { 0o644 };
+        let wanted = if entry.file_type().is_dir() || mode & 0o111 != 0 {
+            0o755
+        } else {
+            0o644
+        };
         if mode != wanted {
             fs::set_permissions(entry.path(), Permissions::from_mode(wanted))?;
         }

@@ -1,4 +1,5 @@
-//! Builds the command that starts a tool's program. The tool inherits nothing from the worker's environment.
+//! Builds the command that starts a tool's program. The tool inherits nothing from the worker's
+//! environment.
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
@@ -21,11 +22,25 @@ pub(crate) struct ToolPaths {
     pub(crate) context: PathBuf,
 }
 
-/// Builds the tool's command. Call this from where the tool will start, because it looks the program up from there.
-pub(crate) fn prepare(spec: &Spec, layout: &ToolPaths, start_in: &Path) -> Result<Command, SetupFailure> {
-    let (name, arguments) = spec.command.split_first().ok_or_else(|| command_failure("it is empty".into()))?;
-    if let Some((bad, _)) = spec.env.iter().find(|(name, _)| name.is_empty() || name.contains('=')) {
-        return Err(command_failure(format!("`{bad:.200}` is not a name for an environment variable")));
+/// Builds the tool's command. Call this from where the tool will start, because it looks the
+/// program up from there.
+pub(crate) fn prepare(
+    spec: &Spec,
+    layout: &ToolPaths,
+    start_in: &Path,
+) -> Result<Command, SetupFailure> {
+    let (name, arguments) = spec
+        .command
+        .split_first()
+        .ok_or_else(|| command_failure("it is empty".into()))?;
+    if let Some((bad, _)) = spec
+        .env
+        .iter()
+        .find(|(name, _)| name.is_empty() || name.contains('='))
+    {
+        return Err(command_failure(format!(
+            "`{bad:.200}` is not a name for an environment variable"
+        )));
     }
     let environment = environment(spec, layout);
     let program = find_program(name, &environment["PATH"], start_in).ok_or_else(|| {
@@ -35,19 +50,31 @@ pub(crate) fn prepare(spec: &Spec, layout: &ToolPaths, start_in: &Path) -> Resul
         ))
     })?;
     let mut command = Command::new(program);
-    command.arg0(name).args(arguments).env_clear().envs(environment);
+    command
+        .arg0(name)
+        .args(arguments)
+        .env_clear()
+        .envs(environment);
     Ok(command)
 }
 
 /// Returns the arguments that start `command` where only three descriptors can be passed.
 ///
-/// The channel arrives as stdin. A shell moves it to descriptor 3 and opens the file `stdin` in its place, without interpreting any of the command. A server has no channel, so it is started directly.
+/// The channel arrives as stdin. A shell moves it to descriptor 3 and opens the file `stdin` in its
+/// place, without interpreting any of the command. A server has no channel, so it is started
+/// directly.
 pub(crate) fn with_channel_on_stdin(role: Role, command: &Command, stdin: &Path) -> Vec<OsString> {
     if role == Role::Server {
-        return [command.get_program()].into_iter().chain(command.get_args()).map(Into::into).collect();
+        return [command.get_program()]
+            .into_iter()
+            .chain(command.get_args())
+            .map(Into::into)
+            .collect();
     }
     let shell = ["/bin/sh", "-c", r#"exec "$@" 3<&0 <"$0""#].map(OsString::from);
-    let rest = [stdin.as_os_str(), command.get_program()].into_iter().chain(command.get_args());
+    let rest = [stdin.as_os_str(), command.get_program()]
+        .into_iter()
+        .chain(command.get_args());
     shell.into_iter().chain(rest.map(Into::into)).collect()
 }
 
@@ -72,9 +99,17 @@ fn command_failure(reason: String) -> SetupFailure {
 }
 
 fn environment<'a>(spec: &'a Spec, layout: &ToolPaths) -> BTreeMap<&'a str, OsString> {
-    let mut variables: BTreeMap<_, OsString> =
-        [("PATH", SYSTEM_PATH.into()), ("HOME", layout.home.clone().into()), ("LANG", "C.UTF-8".into())].into();
-    variables.extend(spec.env.iter().map(|(name, value)| (name.as_str(), value.into())));
+    let mut variables: BTreeMap<_, OsString> = [
+        ("PATH", SYSTEM_PATH.into()),
+        ("HOME", layout.home.clone().into()),
+        ("LANG", "C.UTF-8".into()),
+    ]
+    .into();
+    variables.extend(
+        spec.env
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.into())),
+    );
     let mut path = OsString::new();
     for runtime in &spec.runtime_dirs {
         path.push(runtime.join("bin"));
@@ -82,12 +117,17 @@ fn environment<'a>(spec: &'a Spec, layout: &ToolPaths) -> BTreeMap<&'a str, OsSt
     }
     path.push(&variables["PATH"]);
     variables.insert("PATH", path);
-    let own = [("TMPDIR", &layout.scratch), ("TOOLBUS_CONTEXT", &layout.context), ("TOOLBUS_OUT", &layout.out)];
+    let own = [
+        ("TMPDIR", &layout.scratch),
+        ("TOOLBUS_CONTEXT", &layout.context),
+        ("TOOLBUS_OUT", &layout.out),
+    ];
     variables.extend(own.map(|(name, path)| (name, path.into())));
     variables
 }
 
-/// Looks `name` up in `path`. Searching here lets the standard library use `posix_spawn`, which copies no page tables.
+/// Looks `name` up in `path`. Searching here lets the standard library use `posix_spawn`, which
+/// copies no page tables.
 fn find_program(name: &str, path: &OsString, start_in: &Path) -> Option<PathBuf> {
     if name.contains('/') {
         return Some(name.into());

@@ -19,6 +19,9 @@ impl Server {
     }
 
     pub(crate) fn hand_over(&self, _: &[BorrowedFd], _: Option<u64>) -> io::Result<()> {
-        Err(io::Error::new(io::ErrorKind::Unsupported, "sandboxes need Linux"))
+        Err(io::Error::new(
+            io::ErrorKind::Unsupported,
+            "sandboxes need Linux",
+        ))
     }
 }

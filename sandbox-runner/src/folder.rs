@@ -1,4 +1,5 @@
-//! Measures, reads and removes folders that a tool has written to. Their contents are untrusted, so nothing here follows a symbolic link or relies on a depth, a mode or a size.
+//! Measures, reads and removes folders that a tool has written to. Their contents are untrusted, so
+//! nothing here follows a symbolic link or relies on a depth, a mode or a size.
 
 use std::ffi::CString;
 use std::fs::{self, File, Permissions};
@@ -7,7 +8,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, chmodat, openat, renameat, statat, unlinkat};
+use rustix::fs::{
+    AtFlags, CWD, Dir, FileType, Mode, OFlags, Stat, chmodat, openat, renameat, statat, unlinkat,
+};
 use rustix::io::Errno;
 
 use crate::NOBODY;
@@ -18,15 +21,31 @@ const MAX_DEPTH: u32 = 64;
 /// Every file counts as at least this size, so that a size limit also bounds the number of files.
 const MIN_BYTES_PER_FILE: u64 = 4096;
 
-/// A run's context file and scratch space on the host's disk, for the tiers that have no root file system of their own.
+/// A run's context file and scratch space on the host's disk, for the tiers that have no root file
+/// system of their own.
 pub(crate) struct RunFolder {
     pub(crate) path: PathBuf,
 }
 
 impl RunFolder {
-    pub(crate) fn create(work_dir: &Path, spec: &Spec, is_owned_by_nobody: bool) -> io::Result<Self> {
-        let folder = Self { path: tempfile::Builder::new().prefix("run-").rand_bytes(22).tempdir_in(work_dir)?.keep() };
-        let ToolPaths { home, scratch, out, context } = folder.tool_paths();
+    pub(crate) fn create(
+        work_dir: &Path,
+        spec: &Spec,
+        is_owned_by_nobody: bool,
+    ) -> io::Result<Self> {
+        let folder = Self {
+            path: tempfile::Builder::new()
+                .prefix("run-")
+                .rand_bytes(22)
+                .tempdir_in(work_dir)?
+                .keep(),
+        };
+        let ToolPaths {
+            home,
+            scratch,
+            out,
+            context,
+        } = folder.tool_paths();
         fs::write(&context, &spec.context)?;
         fs::set_permissions(&context, Permissions::from_mode(0o644))?;
         fs::set_permissions(&folder.path, Permissions::from_mode(0o755))?;
@@ -47,7 +66,12 @@ impl RunFolder {
 
     pub(crate) fn tool_paths(&self) -> ToolPaths {
         let [home, scratch, out] = ["home", "tmp", "out"].map(|name| self.writable().join(name));
-        ToolPaths { home, scratch, out, context: self.path.join("context.json") }
+        ToolPaths {
+            home,
+            scratch,
+            out,
+            context: self.path.join("context.json"),
+        }
     }
 }
 
@@ -59,14 +83,24 @@ impl Drop for RunFolder {
 }
 
 pub(crate) fn open(parent: impl AsFd, name: impl rustix::path::Arg) -> rustix::io::Result<OwnedFd> {
-    openat(parent, name, OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
+    openat(
+        parent,
+        name,
+        OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
 }
 
-/// Returns whether a folder, which may still be changing, holds more than `limit` bytes. A folder that cannot be measured counts as over the limit.
+/// Returns whether a folder, which may still be changing, holds more than `limit` bytes. A folder
+/// that cannot be measured counts as over the limit.
 pub(crate) fn exceeds_size(folder: BorrowedFd, limit: u64) -> bool {
     fn subtract_sizes(folder: BorrowedFd, room: &mut u64, depth: u32) -> Option<()> {
         for (name, stat) in entries(folder).ok()? {
-            *room = room.checked_sub((stat.st_blocks as u64 * 512).max(stat.st_size as u64).max(MIN_BYTES_PER_FILE))?;
+            *room = room.checked_sub(
+                (stat.st_blocks as u64 * 512)
+                    .max(stat.st_size as u64)
+                    .max(MIN_BYTES_PER_FILE),
+            )?;
             match has_type(&stat, FileType::Directory).then(|| open(folder, &name)) {
                 None | Some(Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP)) => {}
                 Some(inner) => subtract_sizes(inner.ok()?.as_fd(), room, depth.checked_sub(1)?)?,
@@ -75,25 +109,48 @@ pub(crate) fn exceeds_size(folder: BorrowedFd, limit: u64) -> bool {
         Some(())
     }
     // The home, scratch and output folders themselves do not count against the tool.
-    subtract_sizes(folder, &mut limit.saturating_add(3 * MIN_BYTES_PER_FILE), MAX_DEPTH).is_none()
+    subtract_sizes(
+        folder,
+        &mut limit.saturating_add(3 * MIN_BYTES_PER_FILE),
+        MAX_DEPTH,
+    )
+    .is_none()
 }
 
-/// Reads the regular files beneath a folder that nothing writes to any more, sorted by name. Fails if they exceed `limit` bytes or [`MAX_OUT_FILES`].
+/// Reads the regular files beneath a folder that nothing writes to any more, sorted by name. Fails
+/// if they exceed `limit` bytes or [`MAX_OUT_FILES`].
 pub(crate) fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
-    fn read(folder: BorrowedFd, prefix: &str, files: &mut Vec<OutFile>, room: &mut u64) -> io::Result<()> {
+    fn read(
+        folder: BorrowedFd,
+        prefix: &str,
+        files: &mut Vec<OutFile>,
+        room: &mut u64,
+    ) -> io::Result<()> {
         let too_much = || io::Error::from(io::ErrorKind::FileTooLarge);
         for (name, stat) in entries(folder)? {
             let shown = format!("{prefix}{}", name.to_string_lossy());
             if shown.len() > 255 {
                 return Err(too_much());
             } else if has_type(&stat, FileType::Directory) {
-                read(open_entry(folder, &name)?.as_fd(), &format!("{shown}/"), files, room)?;
+                read(
+                    open_entry(folder, &name)?.as_fd(),
+                    &format!("{shown}/"),
+                    files,
+                    room,
+                )?;
             } else if has_type(&stat, FileType::RegularFile) {
-                let left = room.checked_sub(stat.st_size as u64).filter(|_| files.len() < MAX_OUT_FILES);
+                let left = room
+                    .checked_sub(stat.st_size as u64)
+                    .filter(|_| files.len() < MAX_OUT_FILES);
                 *room = left.ok_or_else(too_much)?;
                 let mut content = Vec::new();
-                File::from(open_entry(folder, &name)?).take(stat.st_size as u64).read_to_end(&mut content)?;
-                files.push(OutFile { name: shown, content });
+                File::from(open_entry(folder, &name)?)
+                    .take(stat.st_size as u64)
+                    .read_to_end(&mut content)?;
+                files.push(OutFile {
+                    name: shown,
+                    content,
+                });
             }
         }
         Ok(())
@@ -104,10 +161,11 @@ pub(crate) fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFi
     Ok(files)
 }
 
-/// Removes a folder that nothing writes to any more. Each subfolder is moved to the top before it is emptied, so
-/// any depth takes three descriptors.
+/// Removes a folder that nothing writes to any more. Each subfolder is moved to the top before it
+/// is emptied, so any depth takes three descriptors.
 pub(crate) fn remove(path: &Path) -> io::Result<()> {
-    let (top, mut lifted) = (open(CWD, path)?, 0_u64);
+    let top = open(CWD, path)?;
+    let mut lifted = 0_u64;
     while let names = entries(top.as_fd())?.collect::<Vec<_>>()
         && !names.is_empty()
     {
@@ -134,13 +192,24 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
 }
 
 fn open_entry(folder: BorrowedFd, name: &CString) -> rustix::io::Result<OwnedFd> {
-    openat(folder, name, OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())
+    openat(
+        folder,
+        name,
+        OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC,
+        Mode::empty(),
+    )
 }
 
 fn entries(folder: BorrowedFd) -> io::Result<impl Iterator<Item = (CString, Stat)>> {
-    let names = Dir::read_from(folder)?.map_while(Result::ok).map(|entry| entry.file_name().to_owned());
+    let names = Dir::read_from(folder)?
+        .map_while(Result::ok)
+        .map(|entry| entry.file_name().to_owned());
     let names = names.filter(|name| ![c".", c".."].contains(&name.as_c_str()));
-    Ok(names.filter_map(move |name| statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW).ok().map(|stat| (name, stat))))
+    Ok(names.filter_map(move |name| {
+        statat(folder, &name, AtFlags::SYMLINK_NOFOLLOW)
+            .ok()
+            .map(|stat| (name, stat))
+    }))
 }
 
 fn has_type(stat: &Stat, kind: FileType) -> bool {

@@ -1,8 +1,8 @@
 //! What a worker and the runner say to each other over the socket of one run.
 //!
-//! The worker writes one [`Spec`], then any number of [`Control`]s, and reads one [`Report`] up to the end of the
-//! stream. Both ends are the same binary, so the encoding has no version. A second socket, the channel, is the
-//! tool's descriptor 3. A [`Role::Child`] takes two specs.
+//! The worker writes one [`Spec`], then any number of [`Control`]s, and reads one [`Report`] up to
+//! the end of the stream. Both ends are the same binary, so the encoding has no version. A second
+//! socket, the channel, is the tool's descriptor 3. A [`Role::Child`] takes two specs.
 
 use std::io;
 use std::net::SocketAddrV4;
@@ -26,7 +26,8 @@ pub struct Spec {
     pub role: Role,
     /// The program and its arguments. A bare name is looked up in the sandbox's `PATH`.
     pub command: Vec<String>,
-    /// Added to the sandbox's own variables. It may replace any but `TMPDIR` and those that name toolbus.
+    /// Added to the sandbox's own variables. It may replace any but `TMPDIR` and those that name
+    /// toolbus.
     pub env: Vec<(String, String)>,
     /// An unpacked image, whose programs and libraries the tool sees in place of the host's.
     pub image_dir: Option<PathBuf>,
@@ -39,7 +40,8 @@ pub struct Spec {
     pub mounts: Vec<Mount>,
     /// A mount must lie beneath one of these once links are resolved.
     pub allow_paths: Vec<PathBuf>,
-    /// The port forwards, at most [`MAX_PORT_FORWARDS`]. The worker gets their listening sockets from [`crate::receive_descriptors`].
+    /// The port forwards, at most [`MAX_PORT_FORWARDS`]. The worker gets their listening sockets
+    /// from [`crate::receive_descriptors`].
     pub doors: Vec<PortForward>,
     /// The contents of the file that `$TOOLBUS_CONTEXT` names.
     #[serde(skip)]
@@ -77,9 +79,12 @@ pub enum Role {
     Program,
     /// A long-lived program whose stdin and stdout are the worker's own pipes.
     Server,
-    /// A long-lived program that forks a child into each sandbox that is described to it on its channel.
+    /// A long-lived program that forks a child into each sandbox that is described to it on its
+    /// channel.
     Parent,
-    /// A sandbox for such a child, which has the parent's command and environment. The first spec builds the sandbox, which then stands by until that spec's lease ends. The second brings the call: its context, input, timeout and lease.
+    /// A sandbox for such a child, which has the parent's command and environment. The first spec
+    /// builds the sandbox, which then stands by until that spec's lease ends. The second brings the
+    /// call: its context, input, timeout and lease.
     Child,
 }
 
@@ -114,7 +119,8 @@ pub struct Limits {
     pub out_bytes: u64,
 }
 
-/// A reading of `CLOCK_BOOTTIME`, which means the same in every process and keeps counting while the host sleeps.
+/// A reading of `CLOCK_BOOTTIME`, which means the same in every process and keeps counting while
+/// the host sleeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct BootInstant(Duration);
 
@@ -126,7 +132,8 @@ pub enum Control {
     Kill,
 }
 
-/// How a run went. When the report arrives, every process of the run is gone. For a warm child without mounts, they have at least been killed.
+/// How a run went. When the report arrives, every process of the run is gone. For a warm child
+/// without mounts, they have at least been killed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
     pub end: RunEnd,
@@ -230,7 +237,8 @@ impl Spec {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        // Only a path that is not UTF-8 has no JSON form. The empty header makes the runner refuse the run.
+        // Only a path that is not UTF-8 has no JSON form. The empty header makes the runner refuse
+        // the run.
         let header = serde_json::to_vec(self).unwrap_or_default();
         wire::join([&header, &self.context, &self.stdin])
     }
@@ -239,8 +247,14 @@ impl Spec {
     pub(crate) fn decode_next(received: &mut Vec<u8>) -> Option<Result<Self, SetupFailure>> {
         let ([header, context, stdin], rest) = wire::split(received)?;
         let spec = serde_json::from_slice(header)
-            .map(|spec| Self { context: context.to_vec(), stdin: stdin.to_vec(), ..spec })
-            .map_err(|_| SetupFailure::Command { reason: "one of its paths is not UTF-8".into() });
+            .map(|spec| Self {
+                context: context.to_vec(),
+                stdin: stdin.to_vec(),
+                ..spec
+            })
+            .map_err(|_| SetupFailure::Command {
+                reason: "one of its paths is not UTF-8".into(),
+            });
         *received = rest.to_vec();
         Some(spec)
     }
@@ -263,13 +277,22 @@ impl Control {
 impl Report {
     /// An error means that the runner died: the tool is stopped, but it may have run.
     pub fn decode(bytes: &[u8]) -> io::Result<Self> {
-        let cut_short = || io::Error::new(io::ErrorKind::UnexpectedEof, "the sandbox runner ended without a report");
+        let cut_short = || {
+            io::Error::new(
+                io::ErrorKind::UnexpectedEof,
+                "the sandbox runner ended without a report",
+            )
+        };
         let ([header, stdout, stderr_tail], mut rest) = wire::split(bytes).ok_or_else(cut_short)?;
-        let mut report =
-            Self { stdout: stdout.to_vec(), stderr_tail: stderr_tail.to_vec(), ..serde_json::from_slice(header)? };
+        let mut report = Self {
+            stdout: stdout.to_vec(),
+            stderr_tail: stderr_tail.to_vec(),
+            ..serde_json::from_slice(header)?
+        };
         for file in &mut report.out_files {
             let ([content], after) = wire::split(rest).ok_or_else(cut_short)?;
-            (file.content, rest) = (content.to_vec(), after);
+            file.content = content.to_vec();
+            rest = after;
         }
         Ok(report)
     }
@@ -277,11 +300,14 @@ impl Report {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let header = serde_json::to_vec(self).expect("a report's only path came from JSON");
         let mut message = wire::join([&header, &self.stdout, &self.stderr_tail]);
-        self.out_files.iter().for_each(|file| message.extend(wire::join([&file.content])));
+        self.out_files
+            .iter()
+            .for_each(|file| message.extend(wire::join([&file.content])));
         message
     }
 
-    /// Adds the files that a successful tool has left in `out`. Call this once the tool's processes are gone.
+    /// Adds the files that a successful tool has left in `out`. Call this once the tool's processes
+    /// are gone.
     pub(crate) fn with_out_files(mut self, out: BorrowedFd, limit_bytes: u64) -> Self {
         if self.end == RunEnd::Exited(0) {
             match folder::read_files(out, limit_bytes) {
@@ -311,7 +337,11 @@ impl BootInstant {
         let clock = ClockId::Boottime;
         #[cfg(not(target_os = "linux"))]
         let clock = ClockId::Monotonic;
-        Self(clock_gettime(clock).try_into().expect("the time since boot is not negative"))
+        Self(
+            clock_gettime(clock)
+                .try_into()
+                .expect("the time since boot is not negative"),
+        )
     }
 
     /// Returns the time until this instant, or zero once it has passed.

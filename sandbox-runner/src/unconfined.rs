@@ -1,4 +1,5 @@
-//! The `none` tier: a thread of the worker runs the tool as a plain process group. It enforces the timeout, the lease and the sizes of output and scratch, and nothing else.
+//! The `none` tier: a thread of the worker runs the tool as a plain process group. It enforces the
+//! timeout, the lease and the sizes of output and scratch, and nothing else.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom, Write};
@@ -15,16 +16,26 @@ use rustix::fs::CWD;
 use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 
 use crate::folder::{self, RunFolder};
-use crate::protocol::{Control, RunEnd, Enforcement, Limit, BootInstant, Report, STDERR_TAIL_BYTES, SetupFailure, Spec};
+use crate::protocol::{
+    BootInstant, Control, Enforcement, Limit, Report, RunEnd, STDERR_TAIL_BYTES, SetupFailure, Spec,
+};
 use crate::{NOBODY, command};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream, handed: Vec<OwnedFd>) -> io::Result<()> {
+pub(crate) fn start(
+    work_dir: &Path,
+    socket: UnixStream,
+    channel: UnixStream,
+    handed: Vec<OwnedFd>,
+) -> io::Result<()> {
     let work_dir = work_dir.to_owned();
     socket.set_read_timeout(Some(POLL_INTERVAL))?;
     let serve = move || {
-        let mut link = WorkerLink { socket, received: Vec::new() };
+        let mut link = WorkerLink {
+            socket,
+            received: Vec::new(),
+        };
         let spec = loop {
             match Spec::decode_next(&mut link.received) {
                 Some(spec) => break spec,
@@ -33,12 +44,19 @@ pub(crate) fn start(work_dir: &Path, socket: UnixStream, channel: UnixStream, ha
             }
         };
         let report = spec.and_then(|spec| run(&spec, &work_dir, &mut link, channel, handed));
-        let report = report.unwrap_or_else(|failure| Report::not_started(failure, Enforcement::Nothing));
-        let _ = link.socket.write_all(&report.encode()).and_then(|()| link.socket.shutdown(Shutdown::Write));
+        let report =
+            report.unwrap_or_else(|failure| Report::not_started(failure, Enforcement::Nothing));
+        let _ = link
+            .socket
+            .write_all(&report.encode())
+            .and_then(|()| link.socket.shutdown(Shutdown::Write));
         // Closing with a control unread would reset the connection under the worker.
         while link.receive() {}
     };
-    std::thread::Builder::new().name("unconfined".into()).spawn(serve).map(drop)
+    std::thread::Builder::new()
+        .name("unconfined".into())
+        .spawn(serve)
+        .map(drop)
 }
 
 struct WorkerLink {
@@ -55,7 +73,10 @@ impl WorkerLink {
                 self.received.extend_from_slice(&chunk[..length]);
                 length > 0
             }
-            Err(error) => matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted),
+            Err(error) => matches!(
+                error.kind(),
+                ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted
+            ),
         }
     }
 }
@@ -67,10 +88,16 @@ fn run(
     channel: UnixStream,
     handed: Vec<OwnedFd>,
 ) -> Result<Report, SetupFailure> {
-    let refuse = |cause: String, remedy: &str| SetupFailure::Sandbox { cause, remedy: remedy.into() };
+    let refuse = |cause: String, remedy: &str| SetupFailure::Sandbox {
+        cause,
+        remedy: remedy.into(),
+    };
     if spec.image_dir.is_some() || !spec.doors.is_empty() {
         let cause = "the tier `none` has neither images nor a proxy".into();
-        return Err(refuse(cause, "Run this tool on a Linux worker with the tier `namespaces`."));
+        return Err(refuse(
+            cause,
+            "Run this tool on a Linux worker with the tier `namespaces`.",
+        ));
     }
     let is_root = geteuid().is_root();
     let prepare = || {
@@ -79,41 +106,72 @@ fn run(
         fs::set_permissions(folder.path.join("stdin"), fs::Permissions::from_mode(0o644))?;
         let [stdout, stderr] = ["stdout", "stderr"].map(|name| folder.path.join(name));
         let streams = [File::create_new(stdout)?, File::create_new(stderr)?];
-        let (whole, out) = (folder::open(CWD, folder.writable())?, folder::open(CWD, folder.tool_paths().out)?);
-        io::Result::Ok((folder, [streams[0].try_clone()?, streams[1].try_clone()?], streams, whole, out))
+        let whole = folder::open(CWD, folder.writable())?;
+        let out = folder::open(CWD, folder.tool_paths().out)?;
+        io::Result::Ok((
+            folder,
+            [streams[0].try_clone()?, streams[1].try_clone()?],
+            streams,
+            whole,
+            out,
+        ))
     };
     let (folder, [tool_stdout, tool_stderr], [stdout, stderr], whole, out) =
-        prepare().map_err(|error| refuse(format!("making the run's folder failed: {error}"), "Check $TMPDIR."))?;
+        prepare().map_err(|error| {
+            refuse(
+                format!("making the run's folder failed: {error}"),
+                "Check $TMPDIR.",
+            )
+        })?;
 
     let start_in = spec.files_dir.as_ref().unwrap_or(&folder.path);
     let tool = command::prepare(spec, &folder.tool_paths(), start_in)?;
     let words = command::with_channel_on_stdin(spec.role, &tool, &folder.path.join("stdin"));
     let mut shell = Command::new(&words[0]);
-    shell.args(&words[1..]).env_clear().envs(tool.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    let [stdin, tool_stdout] = handed.try_into().unwrap_or([channel.into(), tool_stdout.into()]);
-    shell.current_dir(start_in).process_group(0).stdin::<OwnedFd>(stdin).stdout(tool_stdout).stderr(tool_stderr);
+    shell.args(&words[1..]).env_clear().envs(
+        tool.get_envs()
+            .filter_map(|(name, value)| Some((name, value?))),
+    );
+    let [stdin, tool_stdout] = handed
+        .try_into()
+        .unwrap_or([channel.into(), tool_stdout.into()]);
+    shell
+        .current_dir(start_in)
+        .process_group(0)
+        .stdin::<OwnedFd>(stdin)
+        .stdout(tool_stdout)
+        .stderr(tool_stderr);
     if is_root {
         shell.uid(NOBODY).gid(NOBODY);
     }
     if BootInstant::now() >= spec.lease_until {
         return Err(SetupFailure::LeaseLapsed);
     }
-    let mut child = shell.spawn().map_err(|error| command::explain_spawn_error(spec, error))?;
+    let mut child = shell
+        .spawn()
+        .map_err(|error| command::explain_spawn_error(spec, error))?;
     // The command would otherwise keep a server's stdout open.
     drop(shell);
 
     let length = |file: &File| file.metadata().map_or(0, |about| about.len());
     let breach = || {
-        let is_full = folder::exceeds_size(whole.as_fd(), spec.limits.scratch_bytes.saturating_sub(length(&stderr)));
+        let is_full = folder::exceeds_size(
+            whole.as_fd(),
+            spec.limits.scratch_bytes.saturating_sub(length(&stderr)),
+        );
         let is_full = is_full || length(&stderr) > spec.limits.scratch_bytes;
-        (length(&stdout) > spec.limits.stdout_bytes).then_some(Limit::Stdout).or(is_full.then_some(Limit::Scratch))
+        (length(&stdout) > spec.limits.stdout_bytes)
+            .then_some(Limit::Stdout)
+            .or(is_full.then_some(Limit::Scratch))
     };
     let end = watch(spec, &mut child, link, breach);
     let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
     let _ = child.wait();
     let read = |mut file: &File, from: u64, most: u64| {
         let mut bytes = Vec::new();
-        let _ = file.seek(SeekFrom::Start(from)).and_then(|_| file.take(most).read_to_end(&mut bytes));
+        let _ = file
+            .seek(SeekFrom::Start(from))
+            .and_then(|_| file.take(most).read_to_end(&mut bytes));
         bytes
     };
     let tail = STDERR_TAIL_BYTES as u64;
@@ -129,21 +187,36 @@ fn run(
     Ok(report.with_out_files(out.as_fd(), spec.limits.out_bytes))
 }
 
-fn watch(spec: &Spec, child: &mut Child, link: &mut WorkerLink, breach: impl Fn() -> Option<Limit>) -> RunEnd {
-    let (deadline, mut lease_until) = (BootInstant::now() + spec.limits.wall_time, spec.lease_until);
+fn watch(
+    spec: &Spec,
+    child: &mut Child,
+    link: &mut WorkerLink,
+    breach: impl Fn() -> Option<Limit>,
+) -> RunEnd {
+    let deadline = BootInstant::now() + spec.limits.wall_time;
+    let mut lease_until = spec.lease_until;
     while link.receive() {
         while let Some(control) = Control::decode_next(&mut link.received) {
-            let Control::ExtendLease(until) = control else { return RunEnd::Killed };
+            let Control::ExtendLease(until) = control else {
+                return RunEnd::Killed;
+            };
             lease_until = lease_until.max(until);
         }
         if let Ok(Some(status)) = child.try_wait() {
-            return status.code().map_or(RunEnd::Signalled(status.signal().unwrap_or_default()), RunEnd::Exited);
+            return status.code().map_or(
+                RunEnd::Signalled(status.signal().unwrap_or_default()),
+                RunEnd::Exited,
+            );
         }
         if let Some(limit) = breach() {
             return RunEnd::OverLimit(limit);
         }
         if BootInstant::now() >= deadline.min(lease_until) {
-            return if deadline <= lease_until { RunEnd::TimedOut } else { RunEnd::LeaseLapsed };
+            return if deadline <= lease_until {
+                RunEnd::TimedOut
+            } else {
+                RunEnd::LeaseLapsed
+            };
         }
     }
     RunEnd::Killed

@@ -1,7 +1,13 @@
-//! Frames a message as a fixed number of parts, each after its length, so that payloads travel unescaped.
+//! Frames a message as a fixed number of parts, each after its length, so that payloads travel
+//! unescaped.
 
 pub(crate) fn join<const N: usize>(parts: [&[u8]; N]) -> Vec<u8> {
-    let mut message = Vec::with_capacity(parts.iter().map(|part| size_of::<usize>() + part.len()).sum());
+    let mut message = Vec::with_capacity(
+        parts
+            .iter()
+            .map(|part| size_of::<usize>() + part.len())
+            .sum(),
+    );
     for part in parts {
         message.extend_from_slice(&part.len().to_le_bytes());
         message.extend_from_slice(part);
@@ -30,6 +36,9 @@ mod tests {
             assert_eq!(split::<3>(&message[..length]), None);
         }
         let followed = [&message[..], b"next"].concat();
-        assert_eq!(split(&followed), Some(([&b"one"[..], b"", b"three"], &b"next"[..])));
+        assert_eq!(
+            split(&followed),
+            Some(([&b"one"[..], b"", b"three"], &b"next"[..]))
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Files that are passed by reference, and the progress and sources that a tool reports while it runs.
+//! Files that are passed by reference, and the progress and sources that a tool reports while it
+//! runs.
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
@@ -7,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::json::Tree;
 use crate::{CallError, Code, Json};
 
-/// The names of an artifact that holds a result which was too large for its response: any JSON, or one string.
+/// The names of an artifact that holds a result which was too large for its response: any JSON, or
+/// one string.
 pub const JSON_RESULT_NAME: &str = "result.json";
 pub const TEXT_RESULT_NAME: &str = "result.txt";
 
@@ -15,7 +17,8 @@ const REFERENCE_KEY: &str = "$artifact";
 const PREVIEW_BYTES: usize = 1024;
 const MAX_INPUTS: usize = 32;
 
-/// A stored file. As a parameter, this object or just its `$artifact` reaches the tool as the file's path.
+/// A stored file. As a parameter, this object or just its `$artifact` reaches the tool as the
+/// file's path.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Artifact {
     /// The SHA-256 of the content, in hex.
@@ -56,24 +59,31 @@ pub struct Progress {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ArtifactInput {
     pub id: String,
-    /// The id, plus the extension from the reference's `name`, since many programs go by a file's extension.
+    /// The id, plus the extension from the reference's `name`, since many programs go by a file's
+    /// extension.
     pub file_name: String,
 }
 
 impl ArtifactInput {
-    /// Returns the path that schemas, locks and the cache see. The worker replaces it with the file's real path.
+    /// Returns the path that schemas, locks and the cache see. The worker replaces it with the
+    /// file's real path.
     pub fn placeholder_path(&self) -> String {
         format!("/$artifact/{}", self.file_name)
     }
 }
 
 pub fn is_id(text: &str) -> bool {
-    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.len() == 64
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 pub fn not_found(id: &str) -> CallError {
-    let problem =
-        format!("names no artifact that this caller may use, or one that has expired: {:?}", crate::excerpt(id, 80));
+    let problem = format!(
+        "names no artifact that this caller may use, or one that has expired: {:?}",
+        crate::excerpt(id, 80)
+    );
     CallError::for_field(Code::ARTIFACT_NOT_FOUND, REFERENCE_KEY, problem)
 }
 
@@ -81,7 +91,8 @@ pub fn preview(content: &[u8]) -> Option<String> {
     let start = &content[..content.len().min(PREVIEW_BYTES)];
     let text = start.utf8_chunks().next().map_or("", |chunk| chunk.valid());
     // The only invalid bytes allowed are those of a character that the cut has split.
-    let is_text = text.len() == start.len() || start.len() < content.len() && text.len() + 4 > start.len();
+    let is_text =
+        text.len() == start.len() || start.len() < content.len() && text.len() + 4 > start.len();
     (is_text && !text.contains('\0')).then(|| text.to_owned())
 }
 
@@ -89,23 +100,39 @@ pub fn preview(content: &[u8]) -> Option<String> {
 pub fn extract_inputs(parameters: &mut Tree) -> Result<Vec<ArtifactInput>, CallError> {
     let mut inputs = Vec::new();
     visit(parameters, &mut |value| {
-        let Tree::Object(fields) = value else { return Ok(()) };
-        let Some(id) = fields.get(REFERENCE_KEY) else { return Ok(()) };
+        let Tree::Object(fields) = value else {
+            return Ok(());
+        };
+        let Some(id) = fields.get(REFERENCE_KEY) else {
+            return Ok(());
+        };
         let id = match id {
             Tree::String(id) if is_id(id) => id.clone(),
             other => return Err(not_found(other.to_json().as_str().trim_matches('"'))),
         };
-        let name = if let Some(Tree::String(name)) = fields.get("name") { name.as_str() } else { "" };
+        let name = if let Some(Tree::String(name)) = fields.get("name") {
+            name.as_str()
+        } else {
+            ""
+        };
         let extension = name.rsplit_once('.').map(|(_, extension)| extension);
-        let extension = extension
-            .filter(|text| (1..=16).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric()));
-        let input = ArtifactInput { file_name: extension.map_or(id.clone(), |extension| format!("{id}.{extension}")), id };
+        let extension = extension.filter(|text| {
+            (1..=16).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric())
+        });
+        let input = ArtifactInput {
+            file_name: extension.map_or(id.clone(), |extension| format!("{id}.{extension}")),
+            id,
+        };
         *value = Tree::String(input.placeholder_path());
         if !inputs.contains(&input) {
             inputs.push(input);
         }
         if inputs.len() > MAX_INPUTS {
-            return Err(CallError::for_field(Code::TOO_LARGE, "parameters", format!("may name {MAX_INPUTS} artifacts")));
+            return Err(CallError::for_field(
+                Code::TOO_LARGE,
+                "parameters",
+                format!("may name {MAX_INPUTS} artifacts"),
+            ));
         }
         Ok(())
     })?;
@@ -113,8 +140,15 @@ pub fn extract_inputs(parameters: &mut Tree) -> Result<Vec<ArtifactInput>, CallE
 }
 
 /// Replaces each placeholder path with what `value` returns for its artifact.
-pub fn substitute_inputs(parameters: &mut Tree, inputs: &[ArtifactInput], value: impl Fn(&ArtifactInput) -> Tree) {
-    let placeholders: Vec<_> = inputs.iter().map(|input| (Tree::String(input.placeholder_path()), input)).collect();
+pub fn substitute_inputs(
+    parameters: &mut Tree,
+    inputs: &[ArtifactInput],
+    value: impl Fn(&ArtifactInput) -> Tree,
+) {
+    let placeholders: Vec<_> = inputs
+        .iter()
+        .map(|input| (Tree::String(input.placeholder_path()), input))
+        .collect();
     let _ = visit(parameters, &mut |place| {
         if let Some((_, input)) = placeholders.iter().find(|(stand_in, _)| stand_in == place) {
             *place = value(input);
@@ -127,15 +161,26 @@ pub fn substitute_inputs(parameters: &mut Tree, inputs: &[ArtifactInput], value:
 pub fn restore_references(parameters: &mut Tree, inputs: &[ArtifactInput]) {
     let field = |name: &str, text: &String| (name.to_owned(), Tree::String(text.clone()));
     substitute_inputs(parameters, inputs, |input| {
-        Tree::Object([field(REFERENCE_KEY, &input.id), field("name", &input.file_name)].into())
+        Tree::Object(
+            [
+                field(REFERENCE_KEY, &input.id),
+                field("name", &input.file_name),
+            ]
+            .into(),
+        )
     });
 }
 
-fn visit(tree: &mut Tree, change: &mut impl FnMut(&mut Tree) -> Result<(), CallError>) -> Result<(), CallError> {
+fn visit(
+    tree: &mut Tree,
+    change: &mut impl FnMut(&mut Tree) -> Result<(), CallError>,
+) -> Result<(), CallError> {
     change(tree)?;
     match tree {
         Tree::Array(items) => items.iter_mut().try_for_each(|item| visit(item, change)),
-        Tree::Object(fields) => fields.values_mut().try_for_each(|value| visit(value, change)),
+        Tree::Object(fields) => fields
+            .values_mut()
+            .try_for_each(|value| visit(value, change)),
         Tree::Null | Tree::Bool(_) | Tree::Number(_) | Tree::String(_) => Ok(()),
     }
 }
@@ -152,19 +197,38 @@ mod tests {
         let written = json!({"a": [{REFERENCE_KEY: id, "name": "x/../y.csv"}], "b": {REFERENCE_KEY: id, "name": "y./../z"}, "c": 1});
         let mut tree = Json::from(written).tree().unwrap();
         let inputs = extract_inputs(&mut tree).unwrap();
-        assert_eq!(inputs.iter().map(|input| &input.file_name).collect::<Vec<_>>(), [&format!("{id}.csv"), &id]);
+        assert_eq!(
+            inputs
+                .iter()
+                .map(|input| &input.file_name)
+                .collect::<Vec<_>>(),
+            [&format!("{id}.csv"), &id]
+        );
         let taken = tree.clone();
         restore_references(&mut tree, &inputs);
         assert_eq!((extract_inputs(&mut tree).unwrap(), tree), (inputs, taken));
         for bad in [json!("../x"), json!(7)] {
-            let refusal = extract_inputs(&mut Json::from(json!({"a": {REFERENCE_KEY: bad}})).tree().unwrap()).unwrap_err();
+            let refusal = extract_inputs(
+                &mut Json::from(json!({"a": {REFERENCE_KEY: bad}}))
+                    .tree()
+                    .unwrap(),
+            )
+            .unwrap_err();
             assert_eq!(refusal.code, Code::ARTIFACT_NOT_FOUND);
         }
     }
 
     #[test]
     fn only_text_has_a_preview() {
-        assert_eq!(preview(format!("a{}", "é".repeat(600)).as_bytes()).unwrap().len(), PREVIEW_BYTES - 1);
-        assert_eq!([preview(b"\x89PNG"), preview(b"a\0"), preview(b"")], [None, None, Some(String::new())]);
+        assert_eq!(
+            preview(format!("a{}", "é".repeat(600)).as_bytes())
+                .unwrap()
+                .len(),
+            PREVIEW_BYTES - 1
+        );
+        assert_eq!(
+            [preview(b"\x89PNG"), preview(b"a\0"), preview(b"")],
+            [None, None, Some(String::new())]
+        );
     }
 }

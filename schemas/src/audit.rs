@@ -11,7 +11,8 @@ use crate::Code;
 pub struct AuditEntry {
     /// RFC 3339 in UTC with milliseconds, so that times compare as text.
     pub at: String,
-    /// Set by the coordinator that sealed the entry. Someone with access only to the database cannot forge it.
+    /// Set by the coordinator that sealed the entry. Someone with access only to the database
+    /// cannot forge it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sealed_at: Option<String>,
     /// `call`, or what a route does, such as `key.create`.
@@ -68,7 +69,8 @@ pub struct Verification {
     pub retired: i64,
     /// `SEQ:HASH` of the last intact entry. Keep it elsewhere, and pass it to a later verification.
     pub head: Option<String>,
-    /// The longest that an intact entry waited to be sealed. Entries that were removed and sealed again show up here.
+    /// The longest that an intact entry waited to be sealed. Entries that were removed and sealed
+    /// again show up here.
     pub longest_wait_seconds: i64,
     /// The first entry that is altered or missing.
     pub first_bad_seq: Option<i64>,

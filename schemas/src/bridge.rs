@@ -46,9 +46,17 @@ impl DocumentContext {
 
     pub fn check(&self) -> Result<(), CallError> {
         let fits = |text: &String| (1..=MAX_REF_OR_QUERY_BYTES).contains(&text.len());
-        if self.document_refs.len() > MAX_DOCUMENTS || !self.document_refs.iter().chain(&self.query).all(fits) {
-            let problem = format!("takes at most {MAX_DOCUMENTS} refs and a query, each of 1 to {MAX_REF_OR_QUERY_BYTES} bytes");
-            return Err(CallError::for_field(Code::MALFORMED, "document_context", problem));
+        if self.document_refs.len() > MAX_DOCUMENTS
+            || !self.document_refs.iter().chain(&self.query).all(fits)
+        {
+            let problem = format!(
+                "takes at most {MAX_DOCUMENTS} refs and a query, each of 1 to {MAX_REF_OR_QUERY_BYTES} bytes"
+            );
+            return Err(CallError::for_field(
+                Code::MALFORMED,
+                "document_context",
+                problem,
+            ));
         }
         Ok(())
     }
@@ -64,7 +72,11 @@ pub struct Document {
 
 impl Document {
     pub fn source(&self) -> Source {
-        Source { title: None, url: Some(self.reference.clone()), sha256: Some(self.sha256.clone()) }
+        Source {
+            title: None,
+            url: Some(self.reference.clone()),
+            sha256: Some(self.sha256.clone()),
+        }
     }
 }
 
@@ -109,7 +121,8 @@ pub struct DocumentBridge {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StateBridge {
-    /// The call that saves a checkpoint. Its templates read `key`, `number`, and `state` as JSON text.
+    /// The call that saves a checkpoint. Its templates read `key`, `number`, and `state` as JSON
+    /// text.
     pub save: Mapping,
     /// The call that turns a `key` into the last `state` saved under it, or null.
     pub restore: Mapping,

@@ -19,19 +19,32 @@ pub struct ToolRule {
 }
 
 #[derive(Deserialize)]
-#[serde(untagged, deny_unknown_fields, expecting = "expected \"NAME\", \"NAME@RANGE\" or {tool_id, version}")]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "expected \"NAME\", \"NAME@RANGE\" or {tool_id, version}"
+)]
 enum Written {
     Text(String),
-    Parts { tool_id: String, version: Option<String> },
+    Parts {
+        tool_id: String,
+        version: Option<String>,
+    },
 }
 
 impl ToolRule {
     pub fn matches_name(&self, tool_id: &str) -> bool {
-        self.pattern.strip_suffix('*').map_or(self.pattern == tool_id, |start| tool_id.starts_with(start))
+        self.pattern
+            .strip_suffix('*')
+            .map_or(self.pattern == tool_id, |start| tool_id.starts_with(start))
     }
 
     pub fn allows(&self, tool_id: &str, version: &Version) -> bool {
-        self.matches_name(tool_id) && self.versions.as_ref().is_none_or(|range| range.matches(version))
+        self.matches_name(tool_id)
+            && self
+                .versions
+                .as_ref()
+                .is_none_or(|range| range.matches(version))
     }
 
     /// Whether this rule matches every tool name that `inner` matches, ignoring versions.
@@ -49,17 +62,32 @@ pub struct ToolNameSet {
 
 impl ToolNameSet {
     pub fn common_to<'a>(lists: impl IntoIterator<Item = &'a [ToolRule]>) -> Self {
-        let everything = ToolRule { pattern: "*".to_owned(), versions: None };
+        let everything = ToolRule {
+            pattern: "*".to_owned(),
+            versions: None,
+        };
         let mut common = vec![&everything];
         for list in lists {
-            let narrower = list.iter().filter(|rule| common.iter().any(|kept| kept.covers(rule)));
-            let kept = common.iter().copied().filter(|kept| list.iter().any(|rule| rule.covers(kept)));
+            let narrower = list
+                .iter()
+                .filter(|rule| common.iter().any(|kept| kept.covers(rule)));
+            let kept = common
+                .iter()
+                .copied()
+                .filter(|kept| list.iter().any(|rule| rule.covers(kept)));
             common = narrower.chain(kept).collect();
         }
         let patterns = common.iter().map(|rule| rule.pattern.as_str());
         Self {
-            names: patterns.clone().filter(|pattern| !pattern.ends_with('*')).map(Into::into).collect(),
-            prefixes: patterns.filter_map(|pattern| pattern.strip_suffix('*')).map(Into::into).collect(),
+            names: patterns
+                .clone()
+                .filter(|pattern| !pattern.ends_with('*'))
+                .map(Into::into)
+                .collect(),
+            prefixes: patterns
+                .filter_map(|pattern| pattern.strip_suffix('*'))
+                .map(Into::into)
+                .collect(),
         }
     }
 }
@@ -68,12 +96,27 @@ impl std::str::FromStr for ToolRule {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bad = || format!("{:?} must be a tool's name, with an optional `*` and then `@RANGE`", excerpt(text, 80));
-        let (pattern, range) = text.split_once('@').map_or((text, None), |(pattern, range)| (pattern, Some(range)));
-        if text.len() > 256 || pattern != "*" && !Name::is_valid(pattern.strip_suffix('*').unwrap_or(pattern)) {
+        let bad = || {
+            format!(
+                "{:?} must be a tool's name, with an optional `*` and then `@RANGE`",
+                excerpt(text, 80)
+            )
+        };
+        let (pattern, range) = text
+            .split_once('@')
+            .map_or((text, None), |(pattern, range)| (pattern, Some(range)));
+        if text.len() > 256
+            || pattern != "*" && !Name::is_valid(pattern.strip_suffix('*').unwrap_or(pattern))
+        {
             return Err(bad());
         }
-        Ok(Self { pattern: pattern.to_owned(), versions: range.map(version::parse_range).transpose().map_err(|_| bad())? })
+        Ok(Self {
+            pattern: pattern.to_owned(),
+            versions: range
+                .map(version::parse_range)
+                .transpose()
+                .map_err(|_| bad())?,
+        })
     }
 }
 
@@ -82,8 +125,15 @@ impl TryFrom<Written> for ToolRule {
 
     fn try_from(written: Written) -> Result<Self, String> {
         match written {
-            Written::Text(text) | Written::Parts { tool_id: text, version: None } => text.parse(),
-            Written::Parts { tool_id, version: Some(range) } => format!("{tool_id}@{range}").parse(),
+            Written::Text(text)
+            | Written::Parts {
+                tool_id: text,
+                version: None,
+            } => text.parse(),
+            Written::Parts {
+                tool_id,
+                version: Some(range),
+            } => format!("{tool_id}@{range}").parse(),
         }
     }
 }
@@ -91,7 +141,9 @@ impl TryFrom<Written> for ToolRule {
 impl fmt::Display for ToolRule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.pattern)?;
-        self.versions.iter().try_for_each(|range| write!(formatter, "@{range}"))
+        self.versions
+            .iter()
+            .try_for_each(|range| write!(formatter, "@{range}"))
     }
 }
 
@@ -142,7 +194,10 @@ mod tests {
             ("a@^1", "a", "2", false),
             ("*@1.2.0", "b", "1.2.1", false),
         ] {
-            let allowed = rule.parse::<ToolRule>().unwrap().allows(tool_id, &version::parse(version).unwrap());
+            let allowed = rule
+                .parse::<ToolRule>()
+                .unwrap()
+                .allows(tool_id, &version::parse(version).unwrap());
             assert_eq!(allowed, expected, "{rule} for {tool_id} {version}");
         }
         for bad in ["", "*a", "a**", "a@", "a@newest", "a b"] {

@@ -18,7 +18,8 @@ words! {
         Oauth2 = "oauth2",
         /// Signs webhooks, and is never sent.
         Webhook = "webhook",
-        /// Is only ever exposed to a program as an environment variable, so it may have several lines.
+        /// Is only ever exposed to a program as an environment variable, so it may have several
+        /// lines.
         Env = "env",
     }
 }
@@ -35,18 +36,25 @@ pub struct NewCredential {
     /// Lets the value travel without TLS to a host that is not on loopback.
     #[serde(default)]
     pub allow_http: bool,
-    /// The value is an ordinary setting, such as a mode or a path. It is sealed like any other, and never masked.
+    /// The value is an ordinary setting, such as a mode or a path. It is sealed like any other, and
+    /// never masked.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub setting: bool,
     /// The name of the header, the query parameter or the variable.
     pub name: Option<String>,
     pub username: Option<String>,
     /// Also called `token`, `password`, `secret` or `client_secret`.
-    #[serde(alias = "token", alias = "password", alias = "secret", alias = "client_secret")]
+    #[serde(
+        alias = "token",
+        alias = "password",
+        alias = "secret",
+        alias = "client_secret"
+    )]
     pub value: Option<Secret>,
     pub token_url: Option<String>,
     pub client_id: Option<String>,
-    /// The URL at which a person gives consent. Without this or a `refresh_token`, the client credentials grant is used.
+    /// The URL at which a person gives consent. Without this or a `refresh_token`, the client
+    /// credentials grant is used.
     pub authorize_url: Option<String>,
     pub refresh_token: Option<Secret>,
     /// The OAuth scope, as the provider writes it.
@@ -91,7 +99,11 @@ pub struct CredentialInfo {
 
 /// One entry of `permissions.credentials`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(untagged, deny_unknown_fields, expecting = "expected a credential's name, or {name, env, expose}")]
+#[serde(
+    untagged,
+    deny_unknown_fields,
+    expecting = "expected a credential's name, or {name, env, expose}"
+)]
 pub enum CredentialUse {
     Named(Name),
     Detailed {
@@ -117,14 +129,22 @@ impl CredentialUse {
 
     pub fn variable(&self) -> String {
         match self {
-            Self::Detailed { env: Some(variable), .. } => variable.clone(),
-            _ => format!("TOOLBUS_CREDENTIAL_{}", self.name().to_uppercase().replace('-', "_")),
+            Self::Detailed {
+                env: Some(variable),
+                ..
+            } => variable.clone(),
+            _ => format!(
+                "TOOLBUS_CREDENTIAL_{}",
+                self.name().to_uppercase().replace('-', "_")
+            ),
         }
     }
 
     /// Returns the text that a tool sends in place of the value.
     ///
-    /// It is not secret: only the proxy of a call that has this credential replaces it. No placeholder contains another. It is the same in every call, so a warm parent process may read it at import.
+    /// It is not secret: only the proxy of a call that has this credential replaces it. No
+    /// placeholder contains another. It is the same in every call, so a warm parent process may
+    /// read it at import.
     pub fn placeholder(&self) -> String {
         format!("toolbus.{}.placeholder", self.name())
     }

@@ -11,7 +11,8 @@ use crate::{Status, excerpt};
 
 const MAX_MESSAGE_BYTES: usize = 16 * 1024;
 
-/// An error code such as `E3001`. It is a number and not an enum, so that a client reads codes newer than itself.
+/// An error code such as `E3001`. It is a number and not an enum, so that a client reads codes
+/// newer than itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Code(u16);
@@ -72,7 +73,10 @@ impl Code {
 
     /// Whether a new call may succeed, provided that this one had no side effect.
     fn is_retryable(self) -> bool {
-        matches!(self.0, 3103 | 3106 | 3111 | 3112 | 3301..=3304 | 3504 | 3601 | 3901)
+        matches!(
+            self.0,
+            3103 | 3106 | 3111 | 3112 | 3301..=3304 | 3504 | 3601 | 3901
+        )
     }
 
     /// The final status of a call that ends with this code.
@@ -85,7 +89,8 @@ impl Code {
         }
     }
 
-    /// Whether admission can return this code. The other codes arise only while a call waits or runs.
+    /// Whether admission can return this code. The other codes arise only while a call waits or
+    /// runs.
     pub fn is_refusal(self) -> bool {
         matches!(self.0, 3001..=3004 | 3007..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3209 | 3302 | 3305 | 3400..=3499 | 3603 | 3701 | 3901)
     }
@@ -95,14 +100,23 @@ impl Code {
         match self {
             Self::INVALID_TOKEN | Self::EXPIRED_TOKEN => 401,
             Self(3200..=3299) | Self::CREDENTIAL_MISSING => 403,
-            Self::TOOL_NOT_FOUND | Self::VERSION_NOT_FOUND | Self::NOT_FOUND | Self::ARTIFACT_NOT_FOUND => 404,
-            Self::TOOL_DISABLED | Self::VERSION_EXISTS | Self::ALREADY_FINISHED | Self::ID_REUSED => 409,
+            Self::TOOL_NOT_FOUND
+            | Self::VERSION_NOT_FOUND
+            | Self::NOT_FOUND
+            | Self::ARTIFACT_NOT_FOUND => 404,
+            Self::TOOL_DISABLED
+            | Self::VERSION_EXISTS
+            | Self::ALREADY_FINISHED
+            | Self::ID_REUSED => 409,
             Self::UPSTREAM_CHANGED => 409,
             Self::CHECKPOINT_NOT_FOUND => 404,
             Self::INVALID_WORKFLOW => 422,
             Self::TOOL_REMOVED => 410,
             Self::TOO_LARGE | Self::OVER_STORAGE_QUOTA => 413,
-            Self::SCHEMA_VIOLATION | Self::INVALID_MANIFEST | Self::RESOURCE_LIMIT | Self::NO_SANDBOX => 422,
+            Self::SCHEMA_VIOLATION
+            | Self::INVALID_MANIFEST
+            | Self::RESOURCE_LIMIT
+            | Self::NO_SANDBOX => 422,
             Self::TOO_MANY_CALLS | Self::RATE_LIMITED => 429,
             Self::CONNECTION_FAILED | Self::CREDENTIAL_REFUSED | Self::UPSTREAM_ERROR => 502,
             Self::UNAVAILABLE | Self::SEARCH_FAILED => 503,
@@ -127,7 +141,10 @@ impl TryFrom<String> for Code {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        text.strip_prefix('E').and_then(|digits| digits.parse().ok()).map(Self).ok_or("expected a code such as E3001")
+        text.strip_prefix('E')
+            .and_then(|digits| digits.parse().ok())
+            .map(Self)
+            .ok_or("expected a code such as E3001")
     }
 }
 
@@ -141,13 +158,15 @@ impl JsonSchema for Code {
     }
 }
 
-/// Why a call or a request failed. The message is written so that a model can correct its call from it.
+/// Why a call or a request failed. The message is written so that a model can correct its call from
+/// it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema, thiserror::Error)]
 #[error("{code}: {message}")]
 pub struct CallError {
     pub code: Code,
     pub message: String,
-    /// The caller may send the call again under a new id. Never set where a side effect may have happened.
+    /// The caller may send the call again under a new id. Never set where a side effect may have
+    /// happened.
     pub retryable: bool,
     #[serde(default)]
     pub details: Box<Map<String, Value>>,
@@ -156,18 +175,27 @@ pub struct CallError {
 impl CallError {
     pub fn new(code: Code, message: impl AsRef<str>) -> Self {
         let message = excerpt(message.as_ref(), MAX_MESSAGE_BYTES).into_owned();
-        Self { code, message, retryable: code.is_retryable(), details: Box::default() }
+        Self {
+            code,
+            message,
+            retryable: code.is_retryable(),
+            details: Box::default(),
+        }
     }
 
-    /// Builds an error that names the field at fault. `problem` completes a sentence that starts with the field's name.
+    /// Builds an error that names the field at fault. `problem` completes a sentence that starts
+    /// with the field's name.
     pub fn for_field(code: Code, field: &str, problem: impl fmt::Display) -> Self {
         let field = excerpt(field, 256);
         Self::new(code, format!("`{field}` {problem}")).with_detail("field", field.as_ref())
     }
 
     pub fn unavailable(service: &str) -> Self {
-        Self::new(Code::UNAVAILABLE, format!("{service} is unavailable; send the same request again shortly"))
-            .with_detail("service", service)
+        Self::new(
+            Code::UNAVAILABLE,
+            format!("{service} is unavailable; send the same request again shortly"),
+        )
+        .with_detail("service", service)
     }
 
     pub fn with_detail(mut self, detail: &str, value: impl Into<Value>) -> Self {
@@ -176,10 +204,14 @@ impl CallError {
     }
 
     pub fn retry_after(&self) -> Option<std::time::Duration> {
-        self.details.get("retry_after_ms")?.as_u64().map(std::time::Duration::from_millis)
+        self.details
+            .get("retry_after_ms")?
+            .as_u64()
+            .map(std::time::Duration::from_millis)
     }
 
-    /// Marks the error of an unrepeatable tool that was started, so that the caller does not simply retry.
+    /// Marks the error of an unrepeatable tool that was started, so that the caller does not simply
+    /// retry.
     pub fn mark_may_have_acted(mut self) -> Self {
         self.retryable = false;
         self.with_detail("may_have_acted", true)

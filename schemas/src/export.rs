@@ -26,13 +26,17 @@ mod tests {
     #[test]
     fn the_files_match_the_types() {
         for (name, schema) in super::all() {
-            let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("json/{name}.schema.json"));
+            let path =
+                Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("json/{name}.schema.json"));
             let generated = format!("{:#}\n", schema.as_value());
             if std::env::var_os("UPDATE_SCHEMAS").is_some() {
                 std::fs::write(&path, &generated).unwrap();
             }
             let kept = std::fs::read_to_string(&path).unwrap_or_default();
-            assert!(kept == generated, "{name} has drifted: run `UPDATE_SCHEMAS=1 cargo test the_files_match`");
+            assert!(
+                kept == generated,
+                "{name} has drifted: run `UPDATE_SCHEMAS=1 cargo test the_files_match`"
+            );
         }
     }
 }

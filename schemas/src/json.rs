@@ -1,7 +1,7 @@
 //! JSON that keeps every digit of its numbers.
 //!
-//! `serde_json::Value` rounds large numbers, so payloads travel as text ([`Json`]) and are only ever inspected or
-//! rewritten through a [`Tree`].
+//! `serde_json::Value` rounds large numbers, so payloads travel as text ([`Json`]) and are only
+//! ever inspected or rewritten through a [`Tree`].
 
 use std::borrow::Cow;
 
@@ -38,17 +38,34 @@ impl Json {
 
     /// Parses the text, and refuses duplicate keys, lone surrogates and excessive depth.
     pub fn tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), position: 0, mode: Mode::Strict }.value(0)
+        Reader {
+            text: self.as_str(),
+            position: 0,
+            mode: Mode::Strict,
+        }
+        .value(0)
     }
 
     /// Returns the error that [`Self::tree`] would, without allocating a tree.
     pub fn check(&self) -> Result<(), TreeError> {
-        Reader { text: self.as_str(), position: 0, mode: Mode::Discarding }.value(0).map(drop)
+        Reader {
+            text: self.as_str(),
+            position: 0,
+            mode: Mode::Discarding,
+        }
+        .value(0)
+        .map(drop)
     }
 
-    /// Parses text that cannot be sent back for correction. A repeated key keeps its last value, and a lone surrogate is replaced.
+    /// Parses text that cannot be sent back for correction. A repeated key keeps its last value,
+    /// and a lone surrogate is replaced.
     pub fn lenient_tree(&self) -> Result<Tree, TreeError> {
-        Reader { text: self.as_str(), position: 0, mode: Mode::Lenient }.value(0)
+        Reader {
+            text: self.as_str(),
+            position: 0,
+            mode: Mode::Lenient,
+        }
+        .value(0)
     }
 }
 
@@ -127,9 +144,12 @@ impl From<&Value> for Tree {
             Value::Number(number) => Self::Number(number.to_string()),
             Value::String(text) => Self::String(text.clone()),
             Value::Array(items) => Self::Array(items.iter().map(Self::from).collect()),
-            Value::Object(fields) => {
-                Self::Object(fields.iter().map(|(key, field)| (key.clone(), field.into())).collect())
-            }
+            Value::Object(fields) => Self::Object(
+                fields
+                    .iter()
+                    .map(|(key, field)| (key.clone(), field.into()))
+                    .collect(),
+            ),
         }
     }
 }
@@ -142,12 +162,21 @@ impl From<&str> for Tree {
 
 impl Tree {
     pub fn object<'a>(fields: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
-        Self::Object(fields.into_iter().map(|(key, field)| (key.to_owned(), field)).collect())
+        Self::Object(
+            fields
+                .into_iter()
+                .map(|(key, field)| (key.to_owned(), field))
+                .collect(),
+        )
     }
 
     /// Returns the field, or null if there is no such field.
     pub fn get(&self, key: &str) -> &Self {
-        if let Self::Object(fields) = self { fields.get(key).unwrap_or(&Self::Null) } else { &Self::Null }
+        if let Self::Object(fields) = self {
+            fields.get(key).unwrap_or(&Self::Null)
+        } else {
+            &Self::Null
+        }
     }
 
     /// Sets a field. A value that is not an object first becomes an empty object.
@@ -160,21 +189,39 @@ impl Tree {
 
     /// Returns an object's fields. Any other value has none.
     pub fn fields(&self) -> impl Iterator<Item = (&String, &Self)> {
-        if let Self::Object(fields) = self { Some(fields) } else { None }.into_iter().flatten()
+        if let Self::Object(fields) = self {
+            Some(fields)
+        } else {
+            None
+        }
+        .into_iter()
+        .flatten()
     }
 
     /// Returns an array's items. Any other value has none.
     pub fn items(&self) -> &[Self] {
-        if let Self::Array(items) = self { items } else { &[] }
+        if let Self::Array(items) = self {
+            items
+        } else {
+            &[]
+        }
     }
 
     pub fn as_str(&self) -> Option<&str> {
-        if let Self::String(text) = self { Some(text) } else { None }
+        if let Self::String(text) = self {
+            Some(text)
+        } else {
+            None
+        }
     }
 
     /// Returns a string's content, or the JSON text of any other value.
     pub fn text(&self) -> String {
-        if let Self::String(text) = self { text.clone() } else { self.to_json().as_str().to_owned() }
+        if let Self::String(text) = self {
+            text.clone()
+        } else {
+            self.to_json().as_str().to_owned()
+        }
     }
 
     pub fn to_json(&self) -> Json {
@@ -183,7 +230,8 @@ impl Tree {
         serde_json::from_slice(&text).expect("a tree writes valid JSON")
     }
 
-    /// Serialises to a canonical form: no spaces, sorted keys and uniform escapes. Numbers stay as they were written.
+    /// Serialises to a canonical form: no spaces, sorted keys and uniform escapes. Numbers stay as
+    /// they were written.
     pub fn canonical(&self) -> Vec<u8> {
         let mut text = Vec::new();
         self.write(&mut text, true);
@@ -192,14 +240,18 @@ impl Tree {
 
     /// Returns the part that a JSON Pointer names.
     pub fn at_mut(&mut self, pointer: &str) -> Option<&mut Self> {
-        pointer.split('/').skip(1).try_fold(self, |tree, step| match tree {
-            Self::Object(fields) => fields.get_mut(&step.replace("~1", "/").replace("~0", "~")),
-            Self::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
-            _ => None,
-        })
+        pointer
+            .split('/')
+            .skip(1)
+            .try_fold(self, |tree, step| match tree {
+                Self::Object(fields) => fields.get_mut(&step.replace("~1", "/").replace("~0", "~")),
+                Self::Array(items) => items.get_mut(step.parse::<usize>().ok()?),
+                _ => None,
+            })
     }
 
-    /// Converts to a `Value` for a validator, rounding the numbers. The result must never be sent anywhere.
+    /// Converts to a `Value` for a validator, rounding the numbers. The result must never be sent
+    /// anywhere.
     pub fn into_approximate(self) -> Value {
         match self {
             Self::Null => Value::Null,
@@ -210,12 +262,17 @@ impl Tree {
             ),
             Self::String(text) => Value::String(text),
             Self::Array(items) => items.into_iter().map(Self::into_approximate).collect(),
-            Self::Object(fields) => fields.into_iter().map(|(key, value)| (key, value.into_approximate())).collect(),
+            Self::Object(fields) => fields
+                .into_iter()
+                .map(|(key, value)| (key, value.into_approximate()))
+                .collect(),
         }
     }
 
     fn write(&self, out: &mut Vec<u8>, sorted: bool) {
-        let quote = |out: &mut Vec<u8>, text: &str| serde_json::to_writer(out, text).expect("a Vec accepts any write");
+        let quote = |out: &mut Vec<u8>, text: &str| {
+            serde_json::to_writer(out, text).expect("a Vec accepts any write")
+        };
         match self {
             Self::Null => out.extend(b"null"),
             Self::Bool(flag) => out.extend(if *flag { "true" } else { "false" }.bytes()),
@@ -253,7 +310,10 @@ impl Serialize for Tree {
         match self {
             Self::Null => serializer.serialize_unit(),
             Self::Bool(flag) => serializer.serialize_bool(*flag),
-            Self::Number(digits) => digits.parse::<Json>().map_err(serde::ser::Error::custom)?.serialize(serializer),
+            Self::Number(digits) => digits
+                .parse::<Json>()
+                .map_err(serde::ser::Error::custom)?
+                .serialize(serializer),
             Self::String(text) => serializer.serialize_str(text),
             Self::Array(items) => serializer.collect_seq(items),
             Self::Object(fields) => serializer.collect_map(fields),
@@ -307,7 +367,9 @@ impl Reader<'_> {
             b'"' => self.string().map(Tree::String),
             _ => {
                 let rest = &self.text[self.position..];
-                let word = &rest[..rest.find([',', ']', '}', ' ', '\t', '\r', '\n']).unwrap_or(rest.len())];
+                let word = &rest[..rest
+                    .find([',', ']', '}', ' ', '\t', '\r', '\n'])
+                    .unwrap_or(rest.len())];
                 self.position += word.len();
                 Ok(match word {
                     "null" => Tree::Null,
@@ -332,8 +394,12 @@ impl Reader<'_> {
 
     fn string(&mut self) -> Result<String, TreeError> {
         // Read as bytes, so that a lone surrogate is not an error yet.
-        let mut strings = serde_json::Deserializer::from_str(&self.text[self.position..]).into_iter::<serde_bytes::ByteBuf>();
-        let bytes = strings.next().and_then(Result::ok).ok_or(TreeError::LoneSurrogate)?;
+        let mut strings = serde_json::Deserializer::from_str(&self.text[self.position..])
+            .into_iter::<serde_bytes::ByteBuf>();
+        let bytes = strings
+            .next()
+            .and_then(Result::ok)
+            .ok_or(TreeError::LoneSurrogate)?;
         self.position += strings.byte_offset();
         String::from_utf8(bytes.into_vec()).or_else(|error| {
             (self.mode == Mode::Lenient)
@@ -373,15 +439,24 @@ mod tests {
 
     #[test]
     fn the_canonical_form_ignores_order_and_escapes_but_not_digits() {
-        assert_eq!(tree(r#"{"b": "\u0041", "a": []}"#).canonical(), br#"{"a":[],"b":"A"}"#);
-        assert_ne!(tree("18446744073709551617").canonical(), tree("18446744073709551618").canonical());
+        assert_eq!(
+            tree(r#"{"b": "\u0041", "a": []}"#).canonical(),
+            br#"{"a":[],"b":"A"}"#
+        );
+        assert_ne!(
+            tree("18446744073709551617").canonical(),
+            tree("18446744073709551618").canonical()
+        );
     }
 
     #[test]
     fn ambiguous_or_deep_json_is_refused() {
         let error = |text: &str| text.parse::<Json>().unwrap().tree().err();
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
-        assert_eq!(error(r#"{"a":1,"\u0061":2}"#), Some(TreeError::DuplicateKey("a".into())));
+        assert_eq!(
+            error(r#"{"a":1,"\u0061":2}"#),
+            Some(TreeError::DuplicateKey("a".into()))
+        );
         assert_eq!(error(r#"["\ud83c"]"#), Some(TreeError::LoneSurrogate));
         assert_eq!(error(&nested(100)), None);
         assert_eq!(error(&nested(101)), Some(TreeError::TooDeep));

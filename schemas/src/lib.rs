@@ -1,4 +1,5 @@
-//! The wire contract: requests, responses, events, errors, manifests and the bodies of the HTTP routes.
+//! The wire contract: requests, responses, events, errors, manifests and the bodies of the HTTP
+//! routes.
 
 pub mod api;
 pub mod artifact;
@@ -31,7 +32,7 @@ pub use error::{CallError, Code};
 pub use event::Event;
 pub use json::Json;
 pub use manifest::Manifest;
-pub use name::{Name, check_id, excerpt, closest_match};
+pub use name::{Name, check_id, closest_match, excerpt};
 pub use request::{AgentContext, Request};
 pub use response::{Outcome, Response, Status};
 
@@ -39,7 +40,8 @@ pub use response::{Outcome, Response, Status};
 #[error("expected one of: {}", .0.join(", "))]
 pub struct UnknownVariant(pub &'static [&'static str]);
 
-/// Declares an enum whose variants each have one string form, used alike in JSON, SQL and command-line flags.
+/// Declares an enum whose variants each have one string form, used alike in JSON, SQL and
+/// command-line flags.
 #[macro_export]
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {

@@ -16,7 +16,8 @@ pub const MAX_ID_BYTES: usize = 512;
 pub const MAX_TOKEN_BYTES: usize = 16 * 1024;
 pub const MAX_INTENT_BYTES: usize = 4096;
 pub const MAX_JSON_DEPTH: usize = 100;
-/// The most JSON values in one request. A parsed value takes over a hundred bytes, however short its text.
+/// The most JSON values in one request. A parsed value takes over a hundred bytes, however short
+/// its text.
 pub const MAX_JSON_VALUES: usize = 1_000_000;
 pub const MAX_RUN_SECONDS: f64 = 86_400.0;
 /// How many times a repeatable call is rerun after losing its worker.

@@ -50,13 +50,15 @@ pub struct NewServer {
     /// Lets the server's annotations decide each tool's `side_effects` and `idempotent`.
     #[serde(skip_serializing_if = "is_default")]
     pub trust_annotations: bool,
-    /// Passes the server's questions for a person or a model to the `/mcp` client that made the call.
+    /// Passes the server's questions for a person or a model to the `/mcp` client that made the
+    /// call.
     #[serde(skip_serializing_if = "is_default")]
     pub may_ask: bool,
     /// The tools to register, by the server's names. All when absent.
     #[serde(skip_serializing_if = "is_default")]
     pub only: Vec<String>,
-    /// Manifest fields for a tool, by the server's name for it, or by `*` for all. `enabled: false` leaves it out.
+    /// Manifest fields for a tool, by the server's name for it, or by `*` for all. `enabled: false`
+    /// leaves it out.
     #[serde(skip_serializing_if = "is_default")]
     pub tools: ToolSettings,
 }
@@ -119,7 +121,8 @@ pub fn server_id(name: &str) -> String {
     format!("{name}__")
 }
 
-/// One difference in a tool's definition. `pinned` or `now` is null if that version has no value there.
+/// One difference in a tool's definition. `pinned` or `now` is null if that version has no value
+/// there.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Difference {
     /// A JSON Pointer. It is empty for a tool that is no longer listed.

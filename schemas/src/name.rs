@@ -9,15 +9,21 @@ use serde::{Deserialize, Serialize};
 use crate::limits::MAX_ID_BYTES;
 use crate::{CallError, Code};
 
-/// 1 to 64 letters, digits, `_` or `-`: safe in a routing key, a Redis key, a path and every model API.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+/// 1 to 64 letters, digits, `_` or `-`: safe in a routing key, a Redis key, a path and every model
+/// API.
+#[derive(
+    Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 #[serde(try_from = "String")]
 #[schemars(extend("pattern" = "^[A-Za-z0-9_-]{1,64}$"))]
 pub struct Name(String);
 
 impl Name {
     pub fn is_valid(text: &str) -> bool {
-        (1..=64).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
+        (1..=64).contains(&text.len())
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
     }
 
     pub fn default_pool() -> Self {
@@ -36,7 +42,10 @@ impl TryFrom<String> for Name {
         if Self::is_valid(&text) {
             Ok(Self(text))
         } else {
-            Err(format!("{:?} is not a valid name: use 1 to 64 letters, digits, `_` or `-`", excerpt(&text, 80)))
+            Err(format!(
+                "{:?} is not a valid name: use 1 to 64 letters, digits, `_` or `-`",
+                excerpt(&text, 80)
+            ))
         }
     }
 }
@@ -65,16 +74,22 @@ impl fmt::Display for Name {
 
 /// Checks an optional id of an agent, a user, a project or a token.
 pub fn check_id(field: &str, id: Option<&str>) -> Result<(), CallError> {
-    if id.is_some_and(|id| !(1..=MAX_ID_BYTES).contains(&id.len()) || id.contains(char::is_control)) {
+    if id.is_some_and(|id| !(1..=MAX_ID_BYTES).contains(&id.len()) || id.contains(char::is_control))
+    {
         let problem = format!("must be 1 to {MAX_ID_BYTES} bytes with no control character");
         return Err(CallError::for_field(Code::MALFORMED, field, problem));
     }
     Ok(())
 }
 
-/// Truncates `text` to at most `bytes` at a character boundary, and adds an ellipsis if anything was cut.
+/// Truncates `text` to at most `bytes` at a character boundary, and adds an ellipsis if anything
+/// was cut.
 pub fn excerpt(text: &str, bytes: usize) -> Cow<'_, str> {
-    if text.len() <= bytes { text.into() } else { format!("{}…", &text[..text.floor_char_boundary(bytes)]).into() }
+    if text.len() <= bytes {
+        text.into()
+    } else {
+        format!("{}…", &text[..text.floor_char_boundary(bytes)]).into()
+    }
 }
 
 /// Returns the known word that `typed` most likely meant, if any is close.

@@ -23,7 +23,8 @@ static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| [
     "::/3", "4000::/2", "8000::/1", "2001::/23", "2001:db8::/32", "2002::/16", "3fff::/20",
 ].iter().map(|range| range.parse().expect("the ranges are well formed")).collect());
 
-/// A host in canonical form: a name in lower-case ASCII, or an address. In a rule it may also be `*.NAME` or `*`.
+/// A host in canonical form: a name in lower-case ASCII, or an address. In a rule it may also be
+/// `*.NAME` or `*`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
 pub struct Host(String);
@@ -35,10 +36,15 @@ impl Host {
             return Some(Self(address.to_canonical().to_string()));
         }
         let is_label = |label: &str| {
-            !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+            !label.is_empty()
+                && label
+                    .bytes()
+                    .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
         };
         match url::Host::parse(text.strip_suffix('.').unwrap_or(text)).ok()? {
-            url::Host::Domain(name) => (name.len() <= 253 && name.split('.').all(is_label)).then_some(Self(name)),
+            url::Host::Domain(name) => {
+                (name.len() <= 253 && name.split('.').all(is_label)).then_some(Self(name))
+            }
             url::Host::Ipv4(address) => Some(Self(address.to_string())),
             url::Host::Ipv6(address) => Some(Self(address.to_canonical().to_string())),
         }
@@ -56,7 +62,8 @@ impl Host {
         self.0.starts_with('*')
     }
 
-    /// Whether this host matches every host that `inner` matches. `*.NAME` does not match NAME itself.
+    /// Whether this host matches every host that `inner` matches. `*.NAME` does not match NAME
+    /// itself.
     fn covers(&self, inner: &Self) -> bool {
         match self.0.strip_prefix('*') {
             Some("") => true,
@@ -72,9 +79,9 @@ impl TryFrom<String> for Host {
     fn try_from(text: String) -> Result<Self, String> {
         let parsed = match text.strip_prefix("*.") {
             _ if text == "*" => Some(Self(text.clone())),
-            Some(name) => {
-                Self::exact(name).filter(|name| name.address().is_none()).map(|name| Self(format!("*.{}", name.0)))
-            }
+            Some(name) => Self::exact(name)
+                .filter(|name| name.address().is_none())
+                .map(|name| Self(format!("*.{}", name.0))),
             None => Self::exact(&text),
         };
         parsed.ok_or_else(|| {
@@ -97,11 +104,21 @@ pub struct HostRule {
 }
 
 impl HostRule {
-    /// Returns the destination of a request to a proxy, or `None` unless it is a CONNECT tunnel or an `http://` URL.
+    /// Returns the destination of a request to a proxy, or `None` unless it is a CONNECT tunnel or
+    /// an `http://` URL.
     pub fn of_proxied(uri: &http::Uri, is_tunnel: bool) -> Option<Self> {
-        let host = uri.host().filter(|_| is_tunnel || uri.scheme_str() == Some("http"))?;
-        // `Uri` treats a non-numeric port as absent and accepts a leading `+`, so the port is parsed here.
-        let port = match uri.authority()?.as_str().rsplit('@').next()?.strip_prefix(host)? {
+        let host = uri
+            .host()
+            .filter(|_| is_tunnel || uri.scheme_str() == Some("http"))?;
+        // `Uri` treats a non-numeric port as absent and accepts a leading `+`, so the port is
+        // parsed here.
+        let port = match uri
+            .authority()?
+            .as_str()
+            .rsplit('@')
+            .next()?
+            .strip_prefix(host)?
+        {
             "" | ":" => {
                 if is_tunnel {
                     443
@@ -109,9 +126,16 @@ impl HostRule {
                     80
                 }
             }
-            rest => rest.strip_prefix(':').filter(|port| !port.starts_with('+'))?.parse().ok()?,
+            rest => rest
+                .strip_prefix(':')
+                .filter(|port| !port.starts_with('+'))?
+                .parse()
+                .ok()?,
         };
-        Some(Self { host: Host::exact(host)?, port: Some(port) })
+        Some(Self {
+            host: Host::exact(host)?,
+            port: Some(port),
+        })
     }
 
     pub fn covers(&self, inner: &Self) -> bool {
@@ -119,7 +143,10 @@ impl HostRule {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        let ports_meet = self.port.zip(other.port).is_none_or(|(own, other)| own == other);
+        let ports_meet = self
+            .port
+            .zip(other.port)
+            .is_none_or(|(own, other)| own == other);
         ports_meet && (self.host.covers(&other.host) || other.host.covers(&self.host))
     }
 }
@@ -139,7 +166,10 @@ impl FromStr for HostRule {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (host, port) = split_port(text.trim());
-        Ok(Self { host: host.to_owned().try_into()?, port })
+        Ok(Self {
+            host: host.to_owned().try_into()?,
+            port,
+        })
     }
 }
 
@@ -159,19 +189,23 @@ impl FromStr for PrivateRule {
         if let Ok(range) = range.parse() {
             return Ok(Self::Range(range, port));
         }
-        let rule: HostRule = text
-            .parse()
-            .map_err(|_| "expected a name, an address or a range such as 10.0.0.0/8, with an optional port")?;
-        Ok(rule.host.address().map_or(Self::Name(rule), |address| Self::Range(address.into(), port)))
+        let rule: HostRule = text.parse().map_err(
+            |_| "expected a name, an address or a range such as 10.0.0.0/8, with an optional port",
+        )?;
+        Ok(rule.host.address().map_or(Self::Name(rule), |address| {
+            Self::Range(address.into(), port)
+        }))
     }
 }
 
 /// An IPv6 address needs brackets to have a port.
 fn split_port(text: &str) -> (&str, Option<u16>) {
-    let with_port =
-        text.rsplit_once(':').filter(|(host, _)| !host.contains(':') || host.ends_with(']') || host.contains('/'));
-    let (host, port) =
-        with_port.and_then(|(host, port)| Some((host, Some(port.parse().ok()?)))).unwrap_or((text, None));
+    let with_port = text
+        .rsplit_once(':')
+        .filter(|(host, _)| !host.contains(':') || host.ends_with(']') || host.contains('/'));
+    let (host, port) = with_port
+        .and_then(|(host, port)| Some((host, Some(port.parse().ok()?))))
+        .unwrap_or((text, None));
     (host.trim_start_matches('[').trim_end_matches(']'), port)
 }
 
@@ -182,17 +216,22 @@ fn is_public(address: IpAddr) -> bool {
 
 /// Whether `address`, which `host` resolved to, may be dialled.
 pub fn may_dial(allowed: &[PrivateRule], host: &str, address: SocketAddr) -> bool {
-    let named = Host::exact(host).map(|host| HostRule { host, port: Some(address.port()) });
+    let named = Host::exact(host).map(|host| HostRule {
+        host,
+        port: Some(address.port()),
+    });
     is_public(address.ip())
         || allowed.iter().any(|rule| match rule {
             PrivateRule::Range(range, port) => {
-                range.contains(&unwrap_embedded_ipv4(address.ip())) && port.is_none_or(|port| port == address.port())
+                range.contains(&unwrap_embedded_ipv4(address.ip()))
+                    && port.is_none_or(|port| port == address.port())
             }
             PrivateRule::Name(rule) => named.as_ref().is_some_and(|named| rule.covers(named)),
         })
 }
 
-/// Returns the IPv4 address within an IPv4-mapped or NAT64 address. Any other address is returned unchanged.
+/// Returns the IPv4 address within an IPv4-mapped or NAT64 address. Any other address is returned
+/// unchanged.
 fn unwrap_embedded_ipv4(address: IpAddr) -> IpAddr {
     match address.to_canonical() {
         IpAddr::V6(six) if six.segments()[..6] == [0x64, 0xff9b, 0, 0, 0, 0] => {
@@ -202,20 +241,30 @@ fn unwrap_embedded_ipv4(address: IpAddr) -> IpAddr {
     }
 }
 
-/// Returns the host and port of a URL template. They must be fixed, so that no parameter can send a request to another host.
+/// Returns the host and port of a URL template. They must be fixed, so that no parameter can send a
+/// request to another host.
 pub fn origin(template: &str) -> Result<HostRule, &'static str> {
     let fixed = template.split("${").next().unwrap_or_default();
-    let is_settled = fixed == template || fixed.split_once("://").is_some_and(|(_, rest)| rest.contains(['/', '?']));
+    let is_settled = fixed == template
+        || fixed
+            .split_once("://")
+            .is_some_and(|(_, rest)| rest.contains(['/', '?']));
     let url = Url::parse(fixed).ok().filter(|_| is_settled);
     url.as_ref()
         .and_then(target)
         .ok_or("must begin with http:// or https:// and a host, with no user and no expression before the path")
 }
 
-/// Returns the host and port of a URL, or `None` unless it is an HTTP or HTTPS URL without a user or password.
+/// Returns the host and port of a URL, or `None` unless it is an HTTP or HTTPS URL without a user
+/// or password.
 pub fn target(url: &Url) -> Option<HostRule> {
-    let is_plain = ["http", "https"].contains(&url.scheme()) && url.username().is_empty() && url.password().is_none();
-    Some(HostRule { host: Host::exact(url.host_str().filter(|_| is_plain)?)?, port: url.port_or_known_default() })
+    let is_plain = ["http", "https"].contains(&url.scheme())
+        && url.username().is_empty()
+        && url.password().is_none();
+    Some(HostRule {
+        host: Host::exact(url.host_str().filter(|_| is_plain)?)?,
+        port: url.port_or_known_default(),
+    })
 }
 
 #[cfg(test)]
@@ -254,8 +303,17 @@ mod tests {
         ] {
             assert_eq!(rule(written).to_string(), read);
         }
-        for bad in ["", "https://a.example", "a.example/x", "a b", "a\nb", "a*.example", "*.1.2.3.4", "u@a", "a:70000"]
-        {
+        for bad in [
+            "",
+            "https://a.example",
+            "a.example/x",
+            "a b",
+            "a\nb",
+            "a*.example",
+            "*.1.2.3.4",
+            "u@a",
+            "a:70000",
+        ] {
             assert!(bad.parse::<HostRule>().is_err(), "{bad}");
         }
     }
@@ -270,7 +328,12 @@ mod tests {
         ] {
             assert_eq!(target(written), Some(rule(read)));
         }
-        for bad in ["a.example:99999", "http://a.example:x/", "a.example:+80", "[::1]x:80"] {
+        for bad in [
+            "a.example:99999",
+            "http://a.example:x/",
+            "a.example:+80",
+            "[::1]x:80",
+        ] {
             assert_eq!(target(bad), None, "{bad}");
         }
     }
@@ -289,14 +352,23 @@ mod tests {
             ("*.example", "*", false),
             ("*:443", "10.0.0.1:443", true),
         ] {
-            assert_eq!(rule(outer).covers(&rule(inner)), expected, "{outer} over {inner}");
+            assert_eq!(
+                rule(outer).covers(&rule(inner)),
+                expected,
+                "{outer} over {inner}"
+            );
         }
     }
 
     #[test]
     fn a_private_address_needs_its_own_rule() {
-        let allowed =
-            ["127.0.0.1:8080", "10.0.0.0/8", "db.internal:5432", "fd00::/8:443"].map(|text| text.parse().unwrap());
+        let allowed = [
+            "127.0.0.1:8080",
+            "10.0.0.0/8",
+            "db.internal:5432",
+            "fd00::/8:443",
+        ]
+        .map(|text| text.parse().unwrap());
         for (host, address, expected) in [
             ("localhost", "127.0.0.1:8080", true),
             ("localhost", "127.0.0.1:8081", false),
@@ -309,7 +381,11 @@ mod tests {
             ("a.example", "[fd00::1]:80", false),
             ("a.example", "1.1.1.1:22", true),
         ] {
-            assert_eq!(may_dial(&allowed, host, address.parse().unwrap()), expected, "{host} at {address}");
+            assert_eq!(
+                may_dial(&allowed, host, address.parse().unwrap()),
+                expected,
+                "{host} at {address}"
+            );
         }
     }
 

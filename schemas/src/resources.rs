@@ -10,7 +10,8 @@ use crate::{CallError, Code, words};
 /// The most mounts, and the most hosts, that one list may hold.
 pub const MAX_PERMISSIONS: usize = 32;
 
-/// The most that one run may use. An absent limit is taken from the other levels, and failing that from the default.
+/// The most that one run may use. An absent limit is taken from the other levels, and failing that
+/// from the default.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
@@ -43,19 +44,31 @@ pub const LIMITS: [(&str, f64, f64, f64); 5] = [
 impl Limits {
     /// Whether any limit other than the timeout is set.
     pub fn has_process_limits(&self) -> bool {
-        Self { timeout_seconds: None, ..*self } != Self::default()
+        Self {
+            timeout_seconds: None,
+            ..*self
+        } != Self::default()
     }
 
     pub fn values(&self) -> [Option<f64>; 5] {
-        let [memory, cpu, processes, scratch] =
-            [self.memory_mb, self.cpu_millicores, self.processes, self.scratch_mb].map(|value| value.map(f64::from));
+        let [memory, cpu, processes, scratch] = [
+            self.memory_mb,
+            self.cpu_millicores,
+            self.processes,
+            self.scratch_mb,
+        ]
+        .map(|value| value.map(f64::from));
         [self.timeout_seconds, memory, cpu, processes, scratch]
     }
 
     pub fn check(&self, code: Code) -> Result<(), CallError> {
         for (value, (name, _, least, most)) in self.values().into_iter().zip(LIMITS) {
             if value.is_some_and(|value| !(least..=most).contains(&value)) {
-                return Err(CallError::for_field(code, &format!("limits.{name}"), format!("must be from {least} to {most}")));
+                return Err(CallError::for_field(
+                    code,
+                    &format!("limits.{name}"),
+                    format!("must be from {least} to {most}"),
+                ));
             }
         }
         Ok(())
@@ -74,22 +87,45 @@ pub struct Scope {
 
 impl Scope {
     pub fn check(&self, code: Code) -> Result<(), CallError> {
-        check_permission_lists(self.filesystem.as_deref().unwrap_or_default(), self.network.as_deref().unwrap_or_default(), code)
+        check_permission_lists(
+            self.filesystem.as_deref().unwrap_or_default(),
+            self.network.as_deref().unwrap_or_default(),
+            code,
+        )
     }
 }
 
-pub fn check_permission_lists(mounts: &[Mount], hosts: &[HostRule], code: Code) -> Result<(), CallError> {
+pub fn check_permission_lists(
+    mounts: &[Mount],
+    hosts: &[HostRule],
+    code: Code,
+) -> Result<(), CallError> {
     let is_plain = |path: &str| {
-        path.starts_with('/') && path.len() <= 1024 && !path.contains('\0') && !path.split('/').any(|part| part == "..")
+        path.starts_with('/')
+            && path.len() <= 1024
+            && !path.contains('\0')
+            && !path.split('/').any(|part| part == "..")
     };
     if !mounts.iter().all(|mount| is_plain(&mount.path)) {
-        return Err(CallError::for_field(code, "permissions.filesystem.path", "must be an absolute path without `..`"));
+        return Err(CallError::for_field(
+            code,
+            "permissions.filesystem.path",
+            "must be an absolute path without `..`",
+        ));
     }
     if hosts.iter().any(|rule| rule.port == Some(0)) {
-        return Err(CallError::for_field(code, "permissions.network.port", "must be from 1 to 65535"));
+        return Err(CallError::for_field(
+            code,
+            "permissions.network.port",
+            "must be from 1 to 65535",
+        ));
     }
     if mounts.len().max(hosts.len()) > MAX_PERMISSIONS {
-        return Err(CallError::for_field(code, "permissions", format!("may list {MAX_PERMISSIONS} paths and as many hosts")));
+        return Err(CallError::for_field(
+            code,
+            "permissions",
+            format!("may list {MAX_PERMISSIONS} paths and as many hosts"),
+        ));
     }
     Ok(())
 }

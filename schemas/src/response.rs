@@ -56,11 +56,20 @@ pub struct Response {
 }
 
 impl Response {
-    /// Builds a response whose identifying fields are still empty. Without an outcome, its status is `pending`.
+    /// Builds a response whose identifying fields are still empty. Without an outcome, its status
+    /// is `pending`.
     pub fn new(outcome: Option<Outcome>) -> Self {
         let status = outcome.as_ref().map_or(Status::Pending, Outcome::status);
-        let Outcome { result, error, cached, artifacts, sources, execution_metadata, steps, .. } =
-            outcome.unwrap_or_default();
+        let Outcome {
+            result,
+            error,
+            cached,
+            artifacts,
+            sources,
+            execution_metadata,
+            steps,
+            ..
+        } = outcome.unwrap_or_default();
         Self {
             invocation_id: None,
             tenant_id: None,
@@ -80,18 +89,27 @@ impl Response {
         }
     }
 
-    /// Returns the artifact that holds the result, if the result was too large to include in the response.
+    /// Returns the artifact that holds the result, if the result was too large to include in the
+    /// response.
     pub fn result_artifact(&self) -> Option<&Artifact> {
         let names = [JSON_RESULT_NAME, TEXT_RESULT_NAME];
-        let last =
-            self.artifacts.last().filter(|last| last.name.as_deref().is_some_and(|name| names.contains(&name)))?;
+        let last = self.artifacts.last().filter(|last| {
+            last.name
+                .as_deref()
+                .is_some_and(|name| names.contains(&name))
+        })?;
         let reference: Artifact = self.result.as_ref()?.parse().ok()?;
         (reference.id == last.id).then_some(last)
     }
 
-    /// Builds a refusal that is not stored as the id's outcome. The id stays unused, or stays with the call that already has it.
+    /// Builds a refusal that is not stored as the id's outcome. The id stays unused, or stays with
+    /// the call that already has it.
     pub fn unrecorded(invocation_id: Option<String>, error: CallError) -> Self {
-        Self { invocation_id, recorded: false, ..Self::new(Some(error.into())) }
+        Self {
+            invocation_id,
+            recorded: false,
+            ..Self::new(Some(error.into()))
+        }
     }
 }
 
@@ -107,7 +125,8 @@ pub struct ExecutionMetadata {
     pub memory_peak_mb: u64,
     /// The sandbox's tier. Null where no sandbox ran.
     pub isolation: Option<String>,
-    /// `cgroup`, `polled` where the worker has no writable cgroup, or `nothing` under the tier `none`.
+    /// `cgroup`, `polled` where the worker has no writable cgroup, or `nothing` under the tier
+    /// `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits_enforced_by: Option<String>,
     /// How a `python` tool started: `warm`, or `cold: ` and the reason.
@@ -137,7 +156,8 @@ pub struct ExecutionMetadata {
     /// The link, cursor or offset at which a truncated result continues, if there is one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub next: Option<Json>,
-    /// The id of the earlier call, when a redelivered request without an id was treated as a repeat of it.
+    /// The id of the earlier call, when a redelivered request without an id was treated as a repeat
+    /// of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub merged_with: Option<String>,
     /// Set when the call had sensitive data. Only the caller that made it can read its result.
@@ -148,15 +168,30 @@ pub struct ExecutionMetadata {
 impl ExecutionMetadata {
     /// Keeps only the fields that describe the result itself, and not the run that produced it.
     pub fn result_flags(&self) -> Self {
-        let Self { masked, truncated, result_repaired, .. } = *self;
-        Self { masked, truncated, result_repaired, next: self.next.clone(), ..Self::default() }
+        let Self {
+            masked,
+            truncated,
+            result_repaired,
+            ..
+        } = *self;
+        Self {
+            masked,
+            truncated,
+            result_repaired,
+            next: self.next.clone(),
+            ..Self::default()
+        }
     }
 
-    /// Describes, for a model or a person, how the result differs from what the tool returned or the upstream holds.
+    /// Describes, for a model or a person, how the result differs from what the tool returned or
+    /// the upstream holds.
     pub fn notices(&self) -> Vec<String> {
         let mut notices = Vec::new();
         if self.masked {
-            notices.push("Some values in this response were masked, so they are not the real ones.".to_owned());
+            notices.push(
+                "Some values in this response were masked, so they are not the real ones."
+                    .to_owned(),
+            );
         }
         if self.result_repaired {
             let notice = "The tool's reply was repaired: a broken character became U+FFFD, \
@@ -164,11 +199,19 @@ impl ExecutionMetadata {
             notices.push(notice.to_owned());
         }
         if self.truncated {
-            let rest = self.next.as_ref().map(|next| format!(" It continues at {}.", next.as_str()));
-            notices.push(format!("This result is truncated: there is more than it holds.{}", rest.unwrap_or_default()));
+            let rest = self
+                .next
+                .as_ref()
+                .map(|next| format!(" It continues at {}.", next.as_str()));
+            notices.push(format!(
+                "This result is truncated: there is more than it holds.{}",
+                rest.unwrap_or_default()
+            ));
         }
         if let Some(earlier) = &self.merged_with {
-            notices.push(format!("This request had no id, and was taken for a repeat of the call {earlier}."));
+            notices.push(format!(
+                "This request had no id, and was taken for a repeat of the call {earlier}."
+            ));
         }
         notices
     }
@@ -193,32 +236,49 @@ pub struct Outcome {
     /// The end of the tool's stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,
-    /// Whether a secret in the log was masked. Only the history shows the log, so this does not set the response's `masked` flag.
+    /// Whether a secret in the log was masked. Only the history shows the log, so this does not set
+    /// the response's `masked` flag.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_log_masked: bool,
 }
 
 impl Outcome {
     pub fn success(result: Json) -> Self {
-        Self { result: Some(result), ..Self::default() }
+        Self {
+            result: Some(result),
+            ..Self::default()
+        }
     }
 
     /// Returns the form of a success that the cache stores, to be read by [`Self::from_cache`].
     ///
-    /// An outcome with artifacts is not cached, since they could expire first. Nor is one that cites documents, since other callers may not be allowed to read them.
+    /// An outcome with artifacts is not cached, since they could expire first. Nor is one that
+    /// cites documents, since other callers may not be allowed to read them.
     pub fn for_cache(&self) -> Option<Json> {
-        let may_keep = self.artifacts.is_empty() && self.sources.iter().all(|source| source.sha256.is_none());
-        Json::of(&(self.result.as_ref().filter(|_| may_keep)?, &self.sources, self.execution_metadata.result_flags())).ok()
+        let may_keep =
+            self.artifacts.is_empty() && self.sources.iter().all(|source| source.sha256.is_none());
+        Json::of(&(
+            self.result.as_ref().filter(|_| may_keep)?,
+            &self.sources,
+            self.execution_metadata.result_flags(),
+        ))
+        .ok()
     }
 
     pub fn from_cache(kept: &Json) -> Option<Self> {
         let (result, sources, execution_metadata) = kept.parse().ok()?;
-        Some(Self { cached: true, sources, execution_metadata, ..Self::success(result) })
+        Some(Self {
+            cached: true,
+            sources,
+            execution_metadata,
+            ..Self::success(result)
+        })
     }
 
     /// Takes the result out if it is too large to travel in a response.
     pub fn take_large_result(&mut self) -> Option<Json> {
-        self.result.take_if(|result| result.as_str().len() > MAX_RESULT_BYTES)
+        self.result
+            .take_if(|result| result.as_str().len() > MAX_RESULT_BYTES)
     }
 
     /// Replaces the result with a reference to the artifact that holds it.
@@ -228,12 +288,17 @@ impl Outcome {
     }
 
     pub fn status(&self) -> Status {
-        self.error.as_ref().map_or(Status::Success, |error| error.code.status())
+        self.error
+            .as_ref()
+            .map_or(Status::Success, |error| error.code.status())
     }
 }
 
 impl From<CallError> for Outcome {
     fn from(error: CallError) -> Self {
-        Self { error: Some(error), ..Self::default() }
+        Self {
+            error: Some(error),
+            ..Self::default()
+        }
     }
 }

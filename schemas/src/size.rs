@@ -1,4 +1,5 @@
-//! Estimates how much memory JSON will take once parsed, without parsing it. That estimate is called its weight.
+//! Estimates how much memory JSON will take once parsed, without parsing it. That estimate is
+//! called its weight.
 
 use crate::json::Tree;
 use crate::limits::MAX_JSON_VALUES;
@@ -31,12 +32,18 @@ impl JsonSize {
                 _ => {}
             }
         }
-        Self { bytes: text.len(), values }
+        Self {
+            bytes: text.len(),
+            values,
+        }
     }
 
     /// Returns the largest size that a text of this length can have and still be admitted.
     pub fn upper_bound_for(bytes: usize) -> Self {
-        Self { bytes, values: (bytes / 2 + 1).min(MAX_JSON_VALUES) }
+        Self {
+            bytes,
+            values: (bytes / 2 + 1).min(MAX_JSON_VALUES),
+        }
     }
 
     /// Returns an upper bound on the memory that the parsed value takes, in bytes.
@@ -49,16 +56,21 @@ impl JsonSize {
         if self.values <= MAX_JSON_VALUES {
             return Ok(self);
         }
-        let message =
-            format!("{subject} holds over {MAX_JSON_VALUES} JSON values: pass the data as an artifact or as text");
-        Err(CallError::new(Code::TOO_LARGE, message).with_detail("limit", "json_values").with_detail("value", MAX_JSON_VALUES))
+        let message = format!(
+            "{subject} holds over {MAX_JSON_VALUES} JSON values: pass the data as an artifact or as text"
+        );
+        Err(CallError::new(Code::TOO_LARGE, message)
+            .with_detail("limit", "json_values")
+            .with_detail("value", MAX_JSON_VALUES))
     }
 }
 
 impl std::iter::Sum for JsonSize {
     fn sum<I: Iterator<Item = Self>>(sizes: I) -> Self {
-        sizes
-            .fold(Self::default(), |sum, size| Self { bytes: sum.bytes + size.bytes, values: sum.values + size.values })
+        sizes.fold(Self::default(), |sum, size| Self {
+            bytes: sum.bytes + size.bytes,
+            values: sum.values + size.values,
+        })
     }
 }
 
@@ -81,9 +93,10 @@ impl Tree {
                 Self::Null | Self::Bool(_) => 0,
                 Self::String(text) | Self::Number(text) => text.len(),
                 Self::Array(items) => items.iter().map(Self::weight).sum(),
-                Self::Object(fields) => {
-                    fields.iter().map(|(key, field)| FIELD_BYTES + key.len() + field.weight()).sum()
-                }
+                Self::Object(fields) => fields
+                    .iter()
+                    .map(|(key, field)| FIELD_BYTES + key.len() + field.weight())
+                    .sum(),
             }
     }
 }

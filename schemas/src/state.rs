@@ -39,7 +39,8 @@ words! {
         IdempotencyKey = "idempotency_key",
         /// A coordinator has yet to admit the fallback tool.
         Fallback = "fallback",
-        /// The tool's MCP server has been registered again, and a coordinator has yet to admit the call at the tool's new version.
+        /// The tool's MCP server has been registered again, and a coordinator has yet to admit the
+        /// call at the tool's new version.
         NewVersion = "new_version",
         /// Redis, which holds the call's locks and limits, is unreachable.
         Redis = "redis",

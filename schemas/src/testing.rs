@@ -7,7 +7,12 @@ use super::json::{Json, Tree};
 /// Configures a property test with a fixed seed, so that it cannot be flaky.
 pub(crate) fn seeded_config(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
-    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    }
 }
 
 pub(crate) fn tree(text: &str) -> Tree {
@@ -24,7 +29,8 @@ pub(crate) fn any_tree() -> impl Strategy<Value = Tree> {
     leaf.prop_recursive(4, 32, 5, |inner| {
         prop_oneof![
             prop::collection::vec(inner.clone(), 0..5).prop_map(Tree::Array),
-            prop::collection::vec(("(?s).{0,4}", inner), 0..5).prop_map(|f| Tree::Object(f.into_iter().collect())),
+            prop::collection::vec(("(?s).{0,4}", inner), 0..5)
+                .prop_map(|f| Tree::Object(f.into_iter().collect())),
         ]
     })
 }

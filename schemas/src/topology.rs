@@ -6,7 +6,8 @@ pub const SANDBOX_REQUEST_KEY: &str = "sandbox.execute.tool";
 pub const RESPONSE_KEY: &str = "tool.execute.response";
 pub const SANDBOX_RESPONSE_KEY: &str = "sandbox.execute.response";
 
-/// Returns the tenant-scoped routing key that a response or an event also carries. It lets the broker confine a reader to one tenant.
+/// Returns the tenant-scoped routing key that a response or an event also carries. It lets the
+/// broker confine a reader to one tenant.
 pub fn tenant_key(tenant_id: &str, key: &str) -> String {
     format!("tenant.{tenant_id}.{key}")
 }
@@ -53,7 +54,8 @@ impl Topology {
         self.name("cancels")
     }
 
-    /// The queue, and the exchange of the same name, for messages that were delivered several times and never acknowledged.
+    /// The queue, and the exchange of the same name, for messages that were delivered several times
+    /// and never acknowledged.
     pub fn suspects_queue(&self) -> String {
         self.name("suspects")
     }
@@ -67,14 +69,18 @@ impl Topology {
         self.name("dead")
     }
 
-    /// The queue that holds the database's latest high-water marks, which are used to detect a restore from backup.
+    /// The queue that holds the database's latest high-water marks, which are used to detect a
+    /// restore from backup.
     pub fn marks_queue(&self) -> String {
         self.name("marks")
     }
 
     /// A pool's queue, whose name is also its routing key on the work exchange.
     pub fn work_queue(&self, pool: &str, express: bool) -> String {
-        self.name(&format!("work.{pool}.{}", if express { "express" } else { "normal" }))
+        self.name(&format!(
+            "work.{pool}.{}",
+            if express { "express" } else { "normal" }
+        ))
     }
 
     /// The routing key that sends calls to the one worker that holds their MCP session.
@@ -82,7 +88,8 @@ impl Topology {
         self.name(&format!("work.{pool}.{id}"))
     }
 
-    /// The queue on which one coordinator receives the outcomes that its HTTP callers are waiting for.
+    /// The queue on which one coordinator receives the outcomes that its HTTP callers are waiting
+    /// for.
     pub fn coordinator_queue(&self, id: &str) -> String {
         self.name(&format!("coordinator.{id}"))
     }
@@ -94,8 +101,21 @@ impl Topology {
 
     /// Whether `queue` is one of toolbus's own queues, to which no response may be sent.
     pub fn is_system_queue(&self, queue: &str) -> bool {
-        let suffix = queue.strip_prefix(&self.namespace).and_then(|rest| rest.strip_prefix('.')).unwrap_or_default();
-        ["requests", "cancels", "suspects", "undecodable", "dead", "marks"].contains(&suffix)
-            || ["work.", "coordinator.", "stream."].iter().any(|prefix| suffix.starts_with(prefix))
+        let suffix = queue
+            .strip_prefix(&self.namespace)
+            .and_then(|rest| rest.strip_prefix('.'))
+            .unwrap_or_default();
+        [
+            "requests",
+            "cancels",
+            "suspects",
+            "undecodable",
+            "dead",
+            "marks",
+        ]
+        .contains(&suffix)
+            || ["work.", "coordinator.", "stream."]
+                .iter()
+                .any(|prefix| suffix.starts_with(prefix))
     }
 }

@@ -35,7 +35,8 @@ words! {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct StepReport {
     pub status: StepStatus,
-    /// The id of the step's call. With `for_each`, each item's id is this, a dot and the item's index.
+    /// The id of the step's call. With `for_each`, each item's id is this, a dot and the item's
+    /// index.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub invocation_id: Option<String>,
     /// The code of the step's first failure.
@@ -64,6 +65,10 @@ pub fn child_prefix(parent: Uuid) -> String {
 
 /// Whether an id has the form of a child call's. Callers may not use such ids.
 pub fn is_child_id(invocation_id: &str) -> bool {
-    let parent = invocation_id.strip_prefix(CHILD_ID_PREFIX).and_then(|rest| rest.split_once('.'));
-    parent.is_some_and(|(parent, _)| parent.len() == 32 && parent.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    let parent = invocation_id
+        .strip_prefix(CHILD_ID_PREFIX)
+        .and_then(|rest| rest.split_once('.'));
+    parent.is_some_and(|(parent, _)| {
+        parent.len() == 32 && parent.bytes().all(|byte| byte.is_ascii_hexdigit())
+    })
 }

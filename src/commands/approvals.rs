@@ -3,7 +3,9 @@
 use std::process::ExitCode;
 
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, pretty_json, say, format_time};
+use toolbus_cli_support::output::{
+    Printer, exit_code, format_time, note, or_dash, pretty_json, say,
+};
 use toolbus_core::redaction::masking;
 use toolbus_schemas::Json;
 use toolbus_schemas::api::{Approval, Ruling};
@@ -40,14 +42,16 @@ struct DecisionArgs {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        None | Some(Action::List) => printer.show(&http.approvals(&[("cursor", args.cursor)]).await?, |page| {
-            page.items.iter().for_each(print_approval);
-            match &page.next_cursor {
-                Some(cursor) => note!("For later calls, add: --cursor {cursor}"),
-                None if page.items.is_empty() => note!("No call waits for approval."),
-                None => {}
-            }
-        }),
+        None | Some(Action::List) => {
+            printer.show(&http.approvals(&[("cursor", args.cursor)]).await?, |page| {
+                page.items.iter().for_each(print_approval);
+                match &page.next_cursor {
+                    Some(cursor) => note!("For later calls, add: --cursor {cursor}"),
+                    None if page.items.is_empty() => note!("No call waits for approval."),
+                    None => {}
+                }
+            })
+        }
         Some(Action::Approve(DecisionArgs { id, reason })) => {
             let response = http.approve(&id, &Ruling { reason }).await?;
             let refusal = response.error.as_ref().filter(|_| response.attempts == 0);
@@ -57,18 +61,30 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             })?;
             Ok(exit_code(refusal.is_none()))
         }
-        Some(Action::Reject(DecisionArgs { id, reason })) => {
-            printer.show(&http.reject(&id, &Ruling { reason }).await?, |_| say!("rejected {id}"))
-        }
+        Some(Action::Reject(DecisionArgs { id, reason })) => printer
+            .show(&http.reject(&id, &Ruling { reason }).await?, |_| {
+                say!("rejected {id}")
+            }),
     }
 }
 
-/// Prints a call that waits for approval. Text that the caller supplied is quoted, with its invisible characters escaped, so that it cannot pass for our own output.
+/// Prints a call that waits for approval. Text that the caller supplied is quoted, with its
+/// invisible characters escaped, so that it cannot pass for our own output.
 fn print_approval(call: &Approval) {
-    let quoted = |text: &str| masking::escape_invisible(&serde_json::Value::from(text).to_string()).into_owned();
+    let quoted = |text: &str| {
+        masking::escape_invisible(&serde_json::Value::from(text).to_string()).into_owned()
+    };
     let shown = |json: &Json| masking::escape_invisible(&pretty_json(json)).replace('\n', "\n  ");
-    say!("{} calls {} {}", quoted(&call.invocation_id), call.tool_id, or_dash(call.tool_version.as_ref()));
-    let unverified = call.claimed_user_id.clone().filter(|_| call.user_id.is_none());
+    say!(
+        "{} calls {} {}",
+        quoted(&call.invocation_id),
+        call.tool_id,
+        or_dash(call.tool_version.as_ref())
+    );
+    let unverified = call
+        .claimed_user_id
+        .clone()
+        .filter(|_| call.user_id.is_none());
     let labels = [
         ("agent", &call.agent_did),
         ("user", &call.user_id),
@@ -80,7 +96,15 @@ fn print_approval(call: &Approval) {
         .into_iter()
         .filter_map(|(label, text)| Some((label, text.as_ref()?)))
         .for_each(|(label, text)| say!("  {label}: {}", quoted(text)));
-    call.reasons.iter().for_each(|reason| say!("  because: {}", quoted(reason)));
-    call.tool_context.iter().for_each(|context| say!("  context: {}", shown(context)));
-    say!("  expires: {}\n  parameters: {}\n", or_dash(call.expires_at.map(format_time)), shown(&call.parameters));
+    call.reasons
+        .iter()
+        .for_each(|reason| say!("  because: {}", quoted(reason)));
+    call.tool_context
+        .iter()
+        .for_each(|context| say!("  context: {}", shown(context)));
+    say!(
+        "  expires: {}\n  parameters: {}\n",
+        or_dash(call.expires_at.map(format_time)),
+        shown(&call.parameters)
+    );
 }

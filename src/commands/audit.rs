@@ -7,7 +7,7 @@ use anyhow::Context;
 use chrono::{DateTime, NaiveDate, NaiveTime, Utc};
 use serde::Serialize;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, print_table};
+use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, print_table, say};
 use toolbus_client::Http;
 use toolbus_schemas::api::Page;
 use toolbus_schemas::audit::SealedEntry;
@@ -90,19 +90,29 @@ struct SearchArgs {
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = match args.as_operator {
-        true => args.client.http_with(args.operator.key(&args.client).context("TOOLBUS_ADMIN_KEY must be set")?)?,
+        true => args.client.http_with(
+            args.operator
+                .key(&args.client)
+                .context("TOOLBUS_ADMIN_KEY must be set")?,
+        )?,
         false => args.client.http()?,
     };
-    let has_filter =
-        serde_json::json!(args.search).as_object().is_some_and(|fields| fields.values().any(|value| value.is_string()));
+    let has_filter = serde_json::json!(args.search)
+        .as_object()
+        .is_some_and(|fields| fields.values().any(|value| value.is_string()));
     anyhow::ensure!(
         !has_filter || matches!(args.command, None | Some(Action::List)),
         "only a list takes filters: a chain is exported and verified whole"
     );
     match args.command.unwrap_or(Action::List) {
         Action::List => printer.show(&first_nonempty_page(&http, args.search).await?, |page| {
-            print_table(["SEQ", "TIME", "ACTION", "SUBJECT", "OUTCOME", "WHO", "WHY"], page.items.iter().map(row));
-            page.next_cursor.iter().for_each(|cursor| note!("For older entries, add: --cursor {cursor}"));
+            print_table(
+                ["SEQ", "TIME", "ACTION", "SUBJECT", "OUTCOME", "WHO", "WHY"],
+                page.items.iter().map(row),
+            );
+            page.next_cursor
+                .iter()
+                .for_each(|cursor| note!("For older entries, add: --cursor {cursor}"));
         }),
         Action::Export { after } => {
             let mut written = Ok(());
@@ -111,13 +121,19 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 written.is_ok()
             };
             http.export_audit(after, write).await?;
-            written.map(|()| ExitCode::SUCCESS).context("the export is incomplete")
+            written
+                .map(|()| ExitCode::SUCCESS)
+                .context("the export is incomplete")
         }
         Action::Verify { head } => {
             let found = http.verify_audit(head.as_deref()).await?;
-            if head.and_then(|head| head.split_once(':')?.0.parse::<i64>().ok()).is_some_and(|seq| seq <= found.retired)
+            if head
+                .and_then(|head| head.split_once(':')?.0.parse::<i64>().ok())
+                .is_some_and(|seq| seq <= found.retired)
             {
-                toolbus_cli_support::output::note!("warning: that head has been retired, so it was not compared");
+                toolbus_cli_support::output::note!(
+                    "warning: that head has been retired, so it was not compared"
+                );
             }
             printer.show(&found, |found| match &found.problem {
                 Some(problem) => say!("FAIL: {problem}"),
@@ -134,8 +150,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
 }
 
-/// Follows the cursor past empty pages, which the coordinator returns for stretches of the trail that hold no match.
-async fn first_nonempty_page(http: &Http, mut search: SearchArgs) -> anyhow::Result<Page<SealedEntry>> {
+/// Follows the cursor past empty pages, which the coordinator returns for stretches of the trail
+/// that hold no match.
+async fn first_nonempty_page(
+    http: &Http,
+    mut search: SearchArgs,
+) -> anyhow::Result<Page<SealedEntry>> {
     loop {
         let page = http.audit(&search).await?;
         if !page.items.is_empty() || page.next_cursor.is_none() {
@@ -146,12 +166,28 @@ async fn first_nonempty_page(http: &Http, mut search: SearchArgs) -> anyhow::Res
 }
 
 fn row(sealed: &SealedEntry) -> [String; 7] {
-    let field =
-        |names: &[&str]| or_dash(names.iter().find_map(|name| Some(excerpt(sealed.entry.get(*name)?.as_str()?, 60))));
-    let [at, action, subject, outcome] = ["at", "action", "subject", "outcome"].map(|name| field(&[name]));
-    [sealed.seq.to_string(), at, action, subject, outcome, field(&["agent_did", "actor"]), field(&["reason", "code"])]
+    let field = |names: &[&str]| {
+        or_dash(
+            names
+                .iter()
+                .find_map(|name| Some(excerpt(sealed.entry.get(*name)?.as_str()?, 60))),
+        )
+    };
+    let [at, action, subject, outcome] =
+        ["at", "action", "subject", "outcome"].map(|name| field(&[name]));
+    [
+        sealed.seq.to_string(),
+        at,
+        action,
+        subject,
+        outcome,
+        field(&["agent_did", "actor"]),
+        field(&["reason", "code"]),
+    ]
 }
 
 fn parse_day_or_time(text: &str) -> chrono::ParseResult<DateTime<Utc>> {
-    text.parse::<NaiveDate>().map(|day| day.and_time(NaiveTime::MIN).and_utc()).or_else(|_| text.parse())
+    text.parse::<NaiveDate>()
+        .map(|day| day.and_time(NaiveTime::MIN).and_utc())
+        .or_else(|_| text.parse())
 }

@@ -11,14 +11,15 @@ use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::{Manifest, Name, network};
 
-use super::credential::{read_secret, print_consent_link};
+use super::credential::{print_consent_link, read_secret};
 use crate::embedded::CONNECTORS;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(value_parser = ["confluence", "github", "jira", "slack"])]
     vendor: String,
-    /// The API's address: a self-hosted edition's, or for Atlassian the site's [default: that of the registered tools]
+    /// The API's address: a self-hosted edition's, or for Atlassian the site's [default: that of
+    /// the registered tools]
     #[arg(long, value_parser = parse_base_url)]
     base_url: Option<String>,
     /// The credential's name, and the tools' prefix [default: the vendor]
@@ -67,32 +68,53 @@ struct Connector {
     /// Holds the YAML anchors that the tools refer to.
     #[serde(rename = "parts")]
     _parts: Value,
-    /// The tools' manifests. Each id lacks the connector's prefix, and each URL is relative to the base URL.
+    /// The tools' manifests. Each id lacks the connector's prefix, and each URL is relative to the
+    /// base URL.
     tools: Vec<Map<String, Value>>,
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let text =
-        CONNECTORS.get_file(format!("{}.yaml", args.vendor)).and_then(|file| file.contents_utf8()).unwrap_or_default();
-    let (connector, name): (Connector, _) =
-        (serde_saphyr::from_str(text)?, args.name.as_deref().unwrap_or(&args.vendor));
-    let gateway =
-        connector.gateway_url.as_ref().zip(args.cloud_id.as_ref()).map(|(gateway, id)| format!("{gateway}/{id}"));
+    let text = CONNECTORS
+        .get_file(format!("{}.yaml", args.vendor))
+        .and_then(|file| file.contents_utf8())
+        .unwrap_or_default();
+    let (connector, name): (Connector, _) = (
+        serde_saphyr::from_str(text)?,
+        args.name.as_deref().unwrap_or(&args.vendor),
+    );
+    let gateway = connector
+        .gateway_url
+        .as_ref()
+        .zip(args.cloud_id.as_ref())
+        .map(|(gateway, id)| format!("{gateway}/{id}"));
     let http = args.client.http()?;
     let base = match args.base_url.clone().or(gateway) {
         Some(given) => Some(given),
-        None => connector.registered_base_url(&http, name).await?.or(connector.base_url.clone()),
+        None => connector
+            .registered_base_url(&http, name)
+            .await?
+            .or(connector.base_url.clone()),
     };
-    let base = base.context("give the site as --base-url https://NAME.atlassian.net, or for OAuth its --cloud-id")?;
-    let manifests =
-        connector.tools.iter().map(|tool| connector.manifest(tool, name, &base)).collect::<anyhow::Result<Vec<_>>>()?;
-    let (mut consent, mut items) = (None, Vec::new());
+    let base = base.context(
+        "give the site as --base-url https://NAME.atlassian.net, or for OAuth its --cloud-id",
+    )?;
+    let manifests = connector
+        .tools
+        .iter()
+        .map(|tool| connector.manifest(tool, name, &base))
+        .collect::<anyhow::Result<Vec<_>>>()?;
+    let mut consent = None;
+    let mut items = Vec::new();
     if !args.tools_only {
         ensure!(
             args.file != "-" || !std::io::stdin().is_terminal(),
             "pipe the token in, or give --file, --client-id or --tools-only"
         );
-        http.put_credential(name, &serde_json::from_value(connector.credential(&args, &base)?)?).await?;
+        http.put_credential(
+            name,
+            &serde_json::from_value(connector.credential(&args, &base)?)?,
+        )
+        .await?;
     }
     for manifest in &manifests {
         items.push(http.register(manifest).await?);
@@ -110,16 +132,23 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 }
 
 impl Connector {
-    /// Returns the base URL of the tools that are already registered under `name`. Connecting again must keep it, or the tools and their token would move to the vendor's public host.
+    /// Returns the base URL of the tools that are already registered under `name`. Connecting again
+    /// must keep it, or the tools and their token would move to the vendor's public host.
     async fn registered_base_url(&self, http: &Http, name: &str) -> anyhow::Result<Option<String>> {
         for tool in &self.tools {
             let tool_id = format!("{name}__{}", tool["tool_id"].as_str().unwrap_or_default());
             let registered: Value = match http.tool(&tool_id, None).await {
                 Ok(registered) => registered.parse()?,
-                Err(Error::Refused(error)) if error.code.http_status() > 403 && !error.retryable => continue,
+                Err(Error::Refused(error))
+                    if error.code.http_status() > 403 && !error.retryable =>
+                {
+                    continue;
+                }
                 Err(error) => return Err(error.into()),
             };
-            let urls = registered["run"]["url"].as_str().zip(tool["run"]["url"].as_str());
+            let urls = registered["run"]["url"]
+                .as_str()
+                .zip(tool["run"]["url"].as_str());
             if let Some(base) = urls.and_then(|(url, path)| url.strip_suffix(path)) {
                 return Ok(Some(base.to_owned()));
             }
@@ -127,32 +156,68 @@ impl Connector {
         Ok(None)
     }
 
-    fn manifest(&self, tool: &Map<String, Value>, name: &str, base: &str) -> anyhow::Result<Manifest> {
-        let mut manifest = Value::Object(self.every_tool.clone().into_iter().chain(tool.clone()).collect());
-        let runs = [&self.every_tool, tool].into_iter().filter_map(|fields| fields.get("run")?.as_object().cloned());
+    fn manifest(
+        &self,
+        tool: &Map<String, Value>,
+        name: &str,
+        base: &str,
+    ) -> anyhow::Result<Manifest> {
+        let mut manifest = Value::Object(
+            self.every_tool
+                .clone()
+                .into_iter()
+                .chain(tool.clone())
+                .collect(),
+        );
+        let runs = [&self.every_tool, tool]
+            .into_iter()
+            .filter_map(|fields| fields.get("run")?.as_object().cloned());
         manifest["run"] = runs.flatten().collect();
-        manifest["tool_id"] = format!("{name}__{}", manifest["tool_id"].as_str().unwrap_or_default()).into();
-        manifest["run"]["url"] = format!("{base}{}", manifest["run"]["url"].as_str().unwrap_or_default()).into();
-        (manifest["run"]["credential"], manifest["parameters_schema"]["type"]) = (name.into(), "object".into());
+        manifest["tool_id"] = format!(
+            "{name}__{}",
+            manifest["tool_id"].as_str().unwrap_or_default()
+        )
+        .into();
+        manifest["run"]["url"] = format!(
+            "{base}{}",
+            manifest["run"]["url"].as_str().unwrap_or_default()
+        )
+        .into();
+        manifest["run"]["credential"] = name.into();
+        manifest["parameters_schema"]["type"] = "object".into();
         manifest["parameters_schema"]["additionalProperties"] = false.into();
-        toolbus_core::manifest::read(manifest.to_string().as_bytes()).with_context(|| manifest["tool_id"].to_string())
+        toolbus_core::manifest::read(manifest.to_string().as_bytes())
+            .with_context(|| manifest["tool_id"].to_string())
     }
 
     fn credential(&self, args: &Args, base: &str) -> anyhow::Result<Value> {
-        let (host, secret) = (network::origin(base).map_err(anyhow::Error::msg)?.to_string(), read_secret(&args.file)?);
+        let host = network::origin(base)
+            .map_err(anyhow::Error::msg)?
+            .to_string();
+        let secret = read_secret(&args.file)?;
         let Some(client_id) = &args.client_id else {
             ensure!(
                 args.email.is_some() == self.gateway_url.is_some(),
                 "--email goes with an Atlassian API token, and with no other"
             );
-            let kind = if args.email.is_some() { "basic" } else { "bearer" };
-            return Ok(json!({"kind": kind, "hosts": [host], "value": secret, "username": args.email}));
+            let kind = if args.email.is_some() {
+                "basic"
+            } else {
+                "bearer"
+            };
+            return Ok(
+                json!({"kind": kind, "hosts": [host], "value": secret, "username": args.email}),
+            );
         };
         let mut credential = json!({"kind": "oauth2", "hosts": [host], "value": secret, "client_id": client_id, "per_user": args.per_user});
         let per_user_fields = self.per_user_oauth.iter().filter(|_| args.per_user);
         for (field, value) in self.oauth.iter().chain(per_user_fields) {
             credential[field] = match value.as_str().filter(|_| field.ends_with("_url")) {
-                Some(path) => format!("{}{path}", args.oauth_url.as_ref().unwrap_or(&self.oauth_url)).into(),
+                Some(path) => format!(
+                    "{}{path}",
+                    args.oauth_url.as_ref().unwrap_or(&self.oauth_url)
+                )
+                .into(),
                 None => value.clone(),
             };
         }

@@ -1,11 +1,12 @@
-//! `toolbus credential`. A secret is never passed as an argument, since other users of the machine could read it there.
+//! `toolbus credential`. A secret is never passed as an argument, since other users of the machine
+//! could read it there.
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use anyhow::ensure;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, or_dash, say, format_time};
+use toolbus_cli_support::output::{Printer, format_time, note, or_dash, say};
 use toolbus_schemas::credential::{Consent, Kind, NewCredential, TokenRequest};
 use toolbus_schemas::request::Secret;
 
@@ -112,7 +113,10 @@ impl SetArgs {
 
 /// Reads a secret from a file, or from stdin for `-`, without its trailing newline.
 pub fn read_secret(file: &str) -> anyhow::Result<Secret> {
-    ensure!(file != "-" || !std::io::stdin().is_terminal(), "pipe the secret in, or give --file: typed, it would show");
+    ensure!(
+        file != "-" || !std::io::stdin().is_terminal(),
+        "pipe the secret in, or give --file: typed, it would show"
+    );
     Ok(read_text(file)?.trim_end_matches(['\r', '\n']).into())
 }
 
@@ -133,21 +137,29 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 say!("stored {name} for {}", stored.hosts.join(", "))
             })
         }
-        Action::Consent(CredentialSelector { name, user }) => {
-            printer.show(&http.consent(&name, user.as_deref()).await?, print_consent_link)
+        Action::Consent(CredentialSelector { name, user }) => printer.show(
+            &http.consent(&name, user.as_deref()).await?,
+            print_consent_link,
+        ),
+        Action::Disconnect(CredentialSelector { name, user }) => printer
+            .show(&http.disconnect(&name, user.as_deref()).await?, |_| {
+                say!("disconnected {name}")
+            }),
+        Action::List => printer.list(
+            http.credentials().await?,
+            ["NAME", "USER", "KIND", "HOSTS", "UPDATED"],
+            |each| {
+                [
+                    each.name.clone(),
+                    or_dash(each.user_id.as_ref()),
+                    each.kind.to_string(),
+                    each.hosts.join(","),
+                    format_time(each.updated_at),
+                ]
+            },
+        ),
+        Action::Remove(CredentialSelector { name, user }) => {
+            printer.show_removed(&http.remove_credential(&name, user.as_deref()).await?)
         }
-        Action::Disconnect(CredentialSelector { name, user }) => {
-            printer.show(&http.disconnect(&name, user.as_deref()).await?, |_| say!("disconnected {name}"))
-        }
-        Action::List => printer.list(http.credentials().await?, ["NAME", "USER", "KIND", "HOSTS", "UPDATED"], |each| {
-            [
-                each.name.clone(),
-                or_dash(each.user_id.as_ref()),
-                each.kind.to_string(),
-                each.hosts.join(","),
-                format_time(each.updated_at),
-            ]
-        }),
-        Action::Remove(CredentialSelector { name, user }) => printer.show_removed(&http.remove_credential(&name, user.as_deref()).await?),
     }
 }

@@ -1,4 +1,5 @@
-//! `toolbus dead`. It reads the dead-letter queue directly from the broker, and needs the master key to decrypt the messages.
+//! `toolbus dead`. It reads the dead-letter queue directly from the broker, and needs the master
+//! key to decrypt the messages.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -6,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use serde_json::json;
 use toolbus_cli_support::options::DirectAccessArgs;
-use toolbus_cli_support::output::{Printer, note, say, print_table, format_time};
+use toolbus_cli_support::output::{Printer, format_time, note, print_table, say};
 use toolbus_core::redaction::masking;
 use toolbus_infra::amqp::dead_letters::{DeadLetter, DeadLetterReader};
 use toolbus_infra::amqp::{Broker, BrokerConnection, Publisher};
@@ -60,7 +61,9 @@ struct MessageSelector {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let (endpoints, vault) = args.master.endpoints_and_vault()?;
     if let Err(error) = KeyRotation::open(&endpoints, &vault).await {
-        note!("warning: what was sealed after a rotation of the master key cannot be opened: {error}");
+        note!(
+            "warning: what was sealed after a rotation of the master key cannot be opened: {error}"
+        );
     }
     let broker = Broker::new(&endpoints)?;
     let link = BrokerConnection::open(&broker, "dead queue").await?;
@@ -71,16 +74,33 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::Drop(which) => remove(reader, &which, async |_| Ok(()), "dropped", printer).await,
         Action::Replay { which, body } => {
             let body = body
-                .map(|path| std::fs::read(&path).with_context(|| format!("cannot read {}", path.display())))
+                .map(|path| {
+                    std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
+                })
                 .transpose()?;
             let publisher = Publisher::default();
-            let _connection =
-                tokio::spawn(publisher.clone().run_connection_loop(broker.clone(), Health::default().required_check("publishing")));
-            tokio::time::timeout(std::time::Duration::from_secs(15), publisher.until_connected()).await?;
+            let _connection = tokio::spawn(publisher.clone().run_connection_loop(
+                broker.clone(),
+                Health::default().required_check("publishing"),
+            ));
+            tokio::time::timeout(
+                std::time::Duration::from_secs(15),
+                publisher.until_connected(),
+            )
+            .await?;
             let replay = async |letter: DeadLetter| {
-                let letter = DeadLetter { body: body.clone().unwrap_or(letter.body), ..letter };
-                let is_taken = publisher.publish_mandatory(&[], &[letter.to_replay_message(broker.topology())]).await?;
-                ensure!(is_taken, "the broker did not take {}, which stays in the dead queue", letter.id);
+                let letter = DeadLetter {
+                    body: body.clone().unwrap_or(letter.body),
+                    ..letter
+                };
+                let is_taken = publisher
+                    .publish_mandatory(&[], &[letter.to_replay_message(broker.topology())])
+                    .await?;
+                ensure!(
+                    is_taken,
+                    "the broker did not take {}, which stays in the dead queue",
+                    letter.id
+                );
                 Ok(())
             };
             remove(reader, &which, replay, "replayed", printer).await
@@ -90,13 +110,21 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     outcome
 }
 
-async fn list(mut reader: DeadLetterReader, limit: usize, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (mut letters, mut foreign) = (Vec::new(), 0);
+async fn list(
+    mut reader: DeadLetterReader,
+    limit: usize,
+    printer: Printer,
+) -> anyhow::Result<ExitCode> {
+    let mut letters = Vec::new();
+    let mut foreign = 0;
     while letters.len() < limit
         && let Some(entry) = reader.next().await?
     {
         match entry.letter {
-            Some(letter) => letters.push(DeadLetter { body: Vec::new(), ..letter }),
+            Some(letter) => letters.push(DeadLetter {
+                body: Vec::new(),
+                ..letter
+            }),
             None => foreign += 1,
         }
     }
@@ -106,21 +134,42 @@ async fn list(mut reader: DeadLetterReader, limit: usize, printer: Printer) -> a
     printer.show(&json!({"items": letters}), |_| {
         let row = |letter: &DeadLetter| {
             let reason = excerpt(&letter.error.to_string(), 100).into_owned();
-            [letter.id.to_string(), format_time(letter.died_at), letter.bytes.to_string(), reason]
+            [
+                letter.id.to_string(),
+                format_time(letter.died_at),
+                letter.bytes.to_string(),
+                reason,
+            ]
         };
         print_table(["ID", "TIME", "BYTES", "REASON"], letters.iter().map(row));
     })
 }
 
-async fn show(mut reader: DeadLetterReader, id: Uuid, reveal: bool, printer: Printer) -> anyhow::Result<ExitCode> {
+async fn show(
+    mut reader: DeadLetterReader,
+    id: Uuid,
+    reveal: bool,
+    printer: Printer,
+) -> anyhow::Result<ExitCode> {
     while let Some(entry) = reader.next().await? {
-        let Some(letter) = entry.letter.filter(|letter| letter.id == id) else { continue };
+        let Some(letter) = entry.letter.filter(|letter| letter.id == id) else {
+            continue;
+        };
         let body = String::from_utf8_lossy(&letter.body);
-        let body = if reveal { body.into_owned() } else { masking::mask_api_keys(&body) };
+        let body = if reveal {
+            body.into_owned()
+        } else {
+            masking::mask_api_keys(&body)
+        };
         let mut shown = json!(letter);
         shown["body"] = json!(body);
         return printer.show(&shown, |_| {
-            note!("{} on {}\n{}", format_time(letter.died_at), letter.routing_key, letter.error);
+            note!(
+                "{} on {}\n{}",
+                format_time(letter.died_at),
+                letter.routing_key,
+                letter.error
+            );
             say!("{body}");
         });
     }
@@ -138,12 +187,20 @@ async fn remove(
     while (which.all || count == 0)
         && let Some(mut entry) = reader.next().await?
     {
-        if let Some(letter) = entry.letter.take().filter(|letter| which.all || which.id == Some(letter.id)) {
+        if let Some(letter) = entry
+            .letter
+            .take()
+            .filter(|letter| which.all || which.id == Some(letter.id))
+        {
             before(letter).await?;
             entry.remove().await?;
             count += 1;
         }
     }
-    ensure!(which.all || count > 0, "the dead queue holds no message {}", which.id.unwrap_or_default());
+    ensure!(
+        which.all || count > 0,
+        "the dead queue holds no message {}",
+        which.id.unwrap_or_default()
+    );
     printer.show(&json!({verb: count}), |_| say!("{verb} {count}"))
 }

@@ -25,7 +25,9 @@ const DRAIN_SECONDS: &str = "3";
 const STOP_GRACE: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
-#[command(after_help = "Every other TOOLBUS_* variable is passed on to the coordinator and the workers.")]
+#[command(
+    after_help = "Every other TOOLBUS_* variable is passed on to the coordinator and the workers."
+)]
 pub struct Args {
     /// Where the data is kept [default: ~/.local/share/toolbus/dev]
     #[arg(long, env = "TOOLBUS_DIR")]
@@ -43,74 +45,121 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let dir = std::path::absolute(args.dir.clone().unwrap_or_else(dev_folder::default_dir))?;
-    let made = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(&dir);
+    let made = std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&dir);
     made.with_context(|| format!("cannot make {}", dir.display()))?;
     let mut kept = dev_folder::read_variables(&dir.join("keys"))?;
     let (services, mut env) = use_or_start_services(&args.services, &dir, &mut kept).await?;
     let listen = listen_address(args.listen.as_deref())?;
-    for (name, generate) in
-        [("TOOLBUS_ADMIN_KEY", vault::new_api_key as fn() -> String), ("TOOLBUS_MASTER_KEY", vault::new_master_key)]
-    {
-        let key = std::env::var(name).unwrap_or_else(|_| kept.entry(name.to_owned()).or_insert_with(generate).clone());
+    for (name, generate) in [
+        ("TOOLBUS_ADMIN_KEY", vault::new_api_key as fn() -> String),
+        ("TOOLBUS_MASTER_KEY", vault::new_master_key),
+    ] {
+        let key = std::env::var(name)
+            .unwrap_or_else(|_| kept.entry(name.to_owned()).or_insert_with(generate).clone());
         env.insert(name.to_owned(), key);
     }
     dev_folder::write_variables(&dir.join("keys"), &kept)?;
 
     let inherited = child_environment(&args.sandbox.for_development().await?, &env);
-    let mut members = vec![ChildNode::start("coordinator", "coordinator".to_owned(), listen, &inherited, &dir)?];
+    let mut members = vec![ChildNode::start(
+        "coordinator",
+        "coordinator".to_owned(),
+        listen,
+        &inherited,
+        &dir,
+    )?];
     members[0].wait_until_ready().await?;
     for number in 1..=args.workers {
-        members.push(ChildNode::start("worker", format!("worker-{number}"), None, &inherited, &dir)?);
+        members.push(ChildNode::start(
+            "worker",
+            format!("worker-{number}"),
+            None,
+            &inherited,
+            &dir,
+        )?);
     }
     let url = members[0].url.clone();
     let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], kept.get("TOOLBUS_KEY")).await?;
     kept.insert("TOOLBUS_KEY".to_owned(), key.clone());
     dev_folder::write_variables(&dir.join("keys"), &kept)?;
     register_examples(&Http::new(&url, &key)?).await?;
-    if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config()).tiers.choose(None) {
+    if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config())
+        .tiers
+        .choose(None)
+    {
         note!("warning: sandboxed tools will be refused with {error}");
     }
     for worker in &members[1..] {
         worker.wait_until_ready().await?;
     }
     if let Some(services) = services.as_ref().filter(|_| !dir.join("env").exists()) {
-        // Without this flush, the broker would lose its newly declared queues if it were killed now.
+        // Without this flush, the broker would lose its newly declared queues if it were killed
+        // now.
         tokio::task::block_in_place(|| services.flush_queue_names())?;
     }
-    let link = Http::new(&url, &key)?.sign_in_link(Some(env["TOOLBUS_ADMIN_KEY"].clone())).await?.url;
-    env.extend([("TOOLBUS_URL".to_owned(), url.clone()), ("TOOLBUS_KEY".to_owned(), key)]);
+    let link = Http::new(&url, &key)?
+        .sign_in_link(Some(env["TOOLBUS_ADMIN_KEY"].clone()))
+        .await?
+        .url;
+    env.extend([
+        ("TOOLBUS_URL".to_owned(), url.clone()),
+        ("TOOLBUS_KEY".to_owned(), key),
+    ]);
     dev_folder::write_variables(&dir.join("env"), &env)?;
 
     let stop = serve::cancel_on_signal()?;
     print_welcome(&url, &link, &dir, args.dir.is_some())?;
-    stop.run_until_cancelled(run_restart_loop(&mut members)).await;
+    stop.run_until_cancelled(run_restart_loop(&mut members))
+        .await;
     note!("stopping");
     tokio::task::spawn_blocking(move || {
-        members.iter().for_each(|member| drop(member.process.signal(Signal::TERM)));
-        members.iter().for_each(|member| _ = member.process.wait(STOP_GRACE));
+        members
+            .iter()
+            .for_each(|member| drop(member.process.signal(Signal::TERM)));
+        members
+            .iter()
+            .for_each(|member| _ = member.process.wait(STOP_GRACE));
         drop((members, services));
     })
     .await?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Uses the user's services if all three URLs are set, and otherwise starts private ones. Also returns the variables that point to them.
+/// Uses the user's services if all three URLs are set, and otherwise starts private ones. Also
+/// returns the variables that point to them.
 async fn use_or_start_services(
     args: &ServiceArgs,
     dir: &Path,
     kept: &mut Variables,
 ) -> anyhow::Result<(Option<Services>, Variables)> {
-    let named = [("AMQP_URL", &args.amqp_url), ("POSTGRES_URL", &args.postgres_url), ("REDIS_URL", &args.redis_url)];
+    let named = [
+        ("AMQP_URL", &args.amqp_url),
+        ("POSTGRES_URL", &args.postgres_url),
+        ("REDIS_URL", &args.redis_url),
+    ];
     let mut env = defined_variables(named);
-    // In a shell that has sourced this folder's `env` file, the URLs point to the private services, which still have to be started.
+    // In a shell that has sourced this folder's `env` file, the URLs point to the private services,
+    // which still have to be started.
     let are_own = args.amqp_url.is_some() && args.amqp_url.as_ref() == kept.get("PRIVATE_AMQP_URL");
     let mut private = None;
     if env.len() < named.len() || are_own {
         if !env.is_empty() && !are_own {
-            note!("warning: using private services, since only some of AMQP_URL, POSTGRES_URL and REDIS_URL are set");
+            note!(
+                "warning: using private services, since only some of AMQP_URL, POSTGRES_URL and REDIS_URL are set"
+            );
         }
-        note!("starting RabbitMQ, PostgreSQL and Redis in {}", dir.display());
-        env = fleet::url_variables(private.insert(fleet::start_services(dir, false, true).await?).urls());
+        note!(
+            "starting RabbitMQ, PostgreSQL and Redis in {}",
+            dir.display()
+        );
+        env = fleet::url_variables(
+            private
+                .insert(fleet::start_services(dir, false, true).await?)
+                .urls(),
+        );
         kept.insert("PRIVATE_AMQP_URL".to_owned(), env["AMQP_URL"].clone());
     }
     env.extend(defined_variables([
@@ -123,32 +172,48 @@ async fn use_or_start_services(
 }
 
 fn defined_variables<const N: usize>(variables: [(&str, &Option<String>); N]) -> Variables {
-    variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value.clone()?))).collect()
+    variables
+        .into_iter()
+        .filter_map(|(name, value)| Some((name.to_owned(), value.clone()?)))
+        .collect()
 }
 
-/// Chooses the coordinator's address. Returns `None`, meaning any free port, if the default address is taken.
+/// Chooses the coordinator's address. Returns `None`, meaning any free port, if the default address
+/// is taken.
 fn listen_address(asked: Option<&str>) -> anyhow::Result<Option<String>> {
-    match (std::net::TcpListener::bind(asked.unwrap_or(DEFAULT_LISTEN)), asked) {
+    match (
+        std::net::TcpListener::bind(asked.unwrap_or(DEFAULT_LISTEN)),
+        asked,
+    ) {
         (Ok(listener), _) => Ok(Some(listener.local_addr()?.to_string())),
-        (Err(error), Some(asked)) => Err(error).with_context(|| format!("cannot listen on {asked}")),
+        (Err(error), Some(asked)) => {
+            Err(error).with_context(|| format!("cannot listen on {asked}"))
+        }
         (Err(_), None) => Ok(None),
     }
 }
 
 /// Builds the environment of the coordinator and the workers.
 fn child_environment(sandbox: &SandboxArgs, env: &Variables) -> Variables {
-    let defaults = [("TOOLBUS_DEFAULT_TENANT", TENANT), ("TOOLBUS_DRAIN_SECONDS", DRAIN_SECONDS)];
-    let mut variables: Variables =
-        defaults.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-    let own =
-        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    variables.extend(own.filter(|(name, _)| name.starts_with("TOOLBUS_") || name.starts_with("AWS_")));
+    let defaults = [
+        ("TOOLBUS_DEFAULT_TENANT", TENANT),
+        ("TOOLBUS_DRAIN_SECONDS", DRAIN_SECONDS),
+    ];
+    let mut variables: Variables = defaults
+        .into_iter()
+        .map(|(name, value)| (name.to_owned(), value.to_owned()))
+        .collect();
+    let own = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    variables
+        .extend(own.filter(|(name, _)| name.starts_with("TOOLBUS_") || name.starts_with("AWS_")));
     variables.extend(env.clone());
     variables.extend(sandbox.variables());
     variables
 }
 
-/// Returns the key from the previous start, or a new one if that key has been revoked or belongs to another database.
+/// Returns the key from the previous start, or a new one if that key has been revoked or belongs to
+/// another database.
 async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow::Result<String> {
     match kept {
         Some(key) if Http::new(url, key)?.tool("echo", None).await.is_ok() => Ok(key.clone()),
@@ -156,14 +221,19 @@ async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow
     }
 }
 
-/// Registers the bundled examples. A tool that the user has registered or removed under an example's name is left alone.
+/// Registers the bundled examples. A tool that the user has registered or removed under an
+/// example's name is left alone.
 async fn register_examples(http: &Http) -> anyhow::Result<()> {
     let folder = tempfile::tempdir()?;
     EXAMPLES.extract(folder.path())?;
     for source in tool_files::find_manifests(folder.path())? {
         let manifest = tool_files::load_manifest(&source)?;
         let version = manifest.version.as_ref().map(ToString::to_string);
-        if http.tool(&manifest.tool_id, version.as_deref()).await.is_err() {
+        if http
+            .tool(&manifest.tool_id, version.as_deref())
+            .await
+            .is_err()
+        {
             http.register(&manifest).await?;
         }
     }
@@ -173,11 +243,15 @@ async fn register_examples(http: &Http) -> anyhow::Result<()> {
 fn print_welcome(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
     let shell = |path: &Path| dev_folder::shell_quote(&path.to_string_lossy());
     let executable = std::env::current_exe()?;
-    let on_path = std::env::var_os("PATH")
-        .is_some_and(|path| std::env::split_paths(&path).any(|dir| Some(&*dir) == executable.parent()));
+    let on_path = std::env::var_os("PATH").is_some_and(|path| {
+        std::env::split_paths(&path).any(|dir| Some(&*dir) == executable.parent())
+    });
     let mut setup = String::new();
     if !on_path {
-        setup.push_str(&format!("  alias toolbus={}\n", dev_folder::shell_quote(&shell(&executable))));
+        setup.push_str(&format!(
+            "  alias toolbus={}\n",
+            dev_folder::shell_quote(&shell(&executable))
+        ));
     }
     if is_chosen_dir {
         setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));
@@ -201,7 +275,9 @@ async fn run_restart_loop(members: &mut [ChildNode]) {
         for member in &mut *members {
             if let Some(status) = member.process.try_wait() {
                 note!("the {} ended ({status}); starting it again", member.name);
-                member.restart().unwrap_or_else(|error| note!("warning: {error:#}"));
+                member
+                    .restart()
+                    .unwrap_or_else(|error| note!("warning: {error:#}"));
             }
         }
     }

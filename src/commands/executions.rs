@@ -3,7 +3,9 @@
 use std::process::ExitCode;
 
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, or_dash, pretty_json, say, print_table, format_time};
+use toolbus_cli_support::output::{
+    Printer, format_time, note, or_dash, pretty_json, print_table, say,
+};
 use toolbus_core::redaction::masking;
 use toolbus_schemas::Status;
 use toolbus_schemas::api::{Execution, ExecutionSummary};
@@ -66,32 +68,60 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 ("limit", Some(args.limit.to_string())),
                 ("cursor", args.cursor),
             ];
-            let query: Vec<_> = query.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+            let query: Vec<_> = query
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?)))
+                .collect();
             printer.show(&http.executions(&query).await?, |page| {
-                print_table(["ID", "TOOL", "STATUS", "CODE", "ATTEMPTS", "ADMITTED"], page.items.iter().map(row));
-                page.next_cursor.iter().for_each(|cursor| note!("For older calls, add: --cursor {cursor}"));
+                print_table(
+                    ["ID", "TOOL", "STATUS", "CODE", "ATTEMPTS", "ADMITTED"],
+                    page.items.iter().map(row),
+                );
+                page.next_cursor
+                    .iter()
+                    .for_each(|cursor| note!("For older calls, add: --cursor {cursor}"));
             })
         }
-        Action::Show { id } => printer.show(&http.execution(&id).await?, |found| print_execution(found, true)),
-        Action::Rerun { id } => {
-            printer.show(&http.rerun(&id).await?, |new| say!("{}: {}", or_dash(new.invocation_id.as_ref()), new.status))
-        }
-        Action::Cancel { id } => printer.show(&http.cancel(&id).await?, |response| match response.status {
-            status if status.is_final() => say!("{id}: {status}"),
-            status => say!("{id}: still {status}, and will be cancelled"),
+        Action::Show { id } => printer.show(&http.execution(&id).await?, |found| {
+            print_execution(found, true)
         }),
+        Action::Rerun { id } => printer.show(&http.rerun(&id).await?, |new| {
+            say!("{}: {}", or_dash(new.invocation_id.as_ref()), new.status)
+        }),
+        Action::Cancel { id } => {
+            printer.show(&http.cancel(&id).await?, |response| match response.status {
+                status if status.is_final() => say!("{id}: {status}"),
+                status => say!("{id}: still {status}, and will be cancelled"),
+            })
+        }
     }
 }
 
 fn row(call: &ExecutionSummary) -> [String; 6] {
-    let (id, tool, attempts) = (call.invocation_id.clone(), call.tool_id.clone(), call.attempts.to_string());
-    [id, tool, call.status.to_string(), or_dash(call.error_code), attempts, format_time(call.created_at)]
+    let id = call.invocation_id.clone();
+    let tool = call.tool_id.clone();
+    let attempts = call.attempts.to_string();
+    [
+        id,
+        tool,
+        call.status.to_string(),
+        or_dash(call.error_code),
+        attempts,
+        format_time(call.created_at),
+    ]
 }
 
 pub(super) fn print_execution(Execution { response, history }: &Execution, with_error: bool) {
-    let waiting = history.waiting_for.as_ref().map(|wait| format!(" in pool {}, waiting for: {wait}", history.pool));
+    let waiting = history
+        .waiting_for
+        .as_ref()
+        .map(|wait| format!(" in pool {}, waiting for: {wait}", history.pool));
     let waiting = waiting.unwrap_or_default();
-    let cached = if response.cached { ", from the cache" } else { "" };
+    let cached = if response.cached {
+        ", from the cache"
+    } else {
+        ""
+    };
     say!(
         "{} {}: {}{waiting}{cached}\n",
         or_dash(response.tool_id.as_ref()),
@@ -99,27 +129,68 @@ pub(super) fn print_execution(Execution { response, history }: &Execution, with_
         response.status
     );
     let moments = history.timeline.iter();
-    let rows = moments
-        .map(|moment| [format_time(moment.at), moment.event.clone(), or_dash(moment.attempt), or_dash(moment.error_code)]);
+    let rows = moments.map(|moment| {
+        [
+            format_time(moment.at),
+            moment.event.clone(),
+            or_dash(moment.attempt),
+            or_dash(moment.error_code),
+        ]
+    });
     print_table(["TIME", "EVENT", "ATTEMPT", "CODE"], rows);
     if !response.steps.is_empty() {
         say!("");
         let rows = response.steps.iter().map(|(name, step)| {
-            [name.clone(), step.status.to_string(), or_dash(step.error_code), or_dash(step.invocation_id.as_ref())]
+            [
+                name.clone(),
+                step.status.to_string(),
+                or_dash(step.error_code),
+                or_dash(step.invocation_id.as_ref()),
+            ]
         });
         print_table(["STEP", "STATUS", "CODE", "ID"], rows);
     }
+    history.parameters.iter().for_each(|parameters| {
+        say!(
+            "\nCalled with:\n{}",
+            masking::escape_invisible(&pretty_json(parameters))
+        )
+    });
     history
-        .parameters
+        .approval_reasons
         .iter()
-        .for_each(|parameters| say!("\nCalled with:\n{}", masking::escape_invisible(&pretty_json(parameters))));
-    history.approval_reasons.iter().for_each(|reason| say!("Approval needed: {reason}"));
-    response.error.iter().filter(|_| with_error).for_each(|error| say!("\n{error}"));
-    response.result.iter().for_each(|result| say!("\n{}", pretty_json(result)));
-    response.artifacts.iter().for_each(|artifact| say!("{}", super::artifact::download_hint(artifact)));
-    response.execution_metadata.notices().iter().for_each(|notice| say!("{notice}"));
-    history.progress.iter().for_each(|now| say!("\n{}% {}", now.progress, now.message.as_deref().unwrap_or_default()));
-    let is_in_the_error = |log: &str| response.error.as_ref().is_some_and(|error| error.message.contains(log.trim()));
+        .for_each(|reason| say!("Approval needed: {reason}"));
+    response
+        .error
+        .iter()
+        .filter(|_| with_error)
+        .for_each(|error| say!("\n{error}"));
+    response
+        .result
+        .iter()
+        .for_each(|result| say!("\n{}", pretty_json(result)));
+    response
+        .artifacts
+        .iter()
+        .for_each(|artifact| say!("{}", super::artifact::download_hint(artifact)));
+    response
+        .execution_metadata
+        .notices()
+        .iter()
+        .for_each(|notice| say!("{notice}"));
+    history.progress.iter().for_each(|now| {
+        say!(
+            "\n{}% {}",
+            now.progress,
+            now.message.as_deref().unwrap_or_default()
+        )
+    });
+    let is_in_the_error = |log: &str| {
+        response
+            .error
+            .as_ref()
+            .is_some_and(|error| error.message.contains(log.trim()))
+    };
     history
         .log
         .iter()

@@ -13,7 +13,7 @@ use toolbus_cli_support::output::{Printer, exit_code, note, pretty_json, say};
 use toolbus_client::Http;
 use toolbus_schemas::api::History;
 use toolbus_schemas::bridge::{DocumentContext, ResumeFrom};
-use toolbus_schemas::limits::{MIB, MAX_REQUEST_BYTES};
+use toolbus_schemas::limits::{MAX_REQUEST_BYTES, MIB};
 use toolbus_schemas::resources::Limits;
 use toolbus_schemas::{AgentContext, Json, Name, Request};
 
@@ -76,8 +76,10 @@ pub struct CallArgs {
 
 impl CallArgs {
     pub fn into_request(self) -> anyhow::Result<Request> {
-        let (tool_id, version) =
-            self.tool.split_once('@').map_or((&*self.tool, None), |(id, version)| (id, Some(version)));
+        let (tool_id, version) = self
+            .tool
+            .split_once('@')
+            .map_or((&*self.tool, None), |(id, version)| (id, Some(version)));
         Ok(Request {
             tool_version: version.map(str::to_owned),
             agent_context: AgentContext {
@@ -95,55 +97,93 @@ impl CallArgs {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let is_named = args.id.is_some();
     let id = args.id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
-    let documents = DocumentContext { document_refs: args.document, ..DocumentContext::default() };
+    let documents = DocumentContext {
+        document_refs: args.document,
+        ..DocumentContext::default()
+    };
     let request = Request {
         invocation_id: Some(id.clone()),
-        resource_limits: args.timeout.map(|seconds| Limits { timeout_seconds: Some(seconds), ..Default::default() }),
+        resource_limits: args.timeout.map(|seconds| Limits {
+            timeout_seconds: Some(seconds),
+            ..Default::default()
+        }),
         idempotency_key: args.idempotency_key,
         priority: args.priority,
         expires_in_seconds: args.expires_in,
-        resume_from: args.resume_from.map(|invocation_id| ResumeFrom { invocation_id, name: args.checkpoint }),
+        resume_from: args.resume_from.map(|invocation_id| ResumeFrom {
+            invocation_id,
+            name: args.checkpoint,
+        }),
         document_context: Some(documents).filter(|documents| !documents.is_empty()),
         ..args.call.into_request()?
     };
     let http = args.client.http()?;
-    if is_named && http.execution(&id).await.is_ok_and(|found| found.response.status.is_final()) {
+    if is_named
+        && http
+            .execution(&id)
+            .await
+            .is_ok_and(|found| found.response.status.is_final())
+    {
         note!("{id} has already ended, so nothing runs. A new call needs a new --id.");
     }
     let call = async {
-        if args.wait.is_zero() { http.submit(&request, args.wait).await } else { http.invoke(request, args.wait).await }
+        if args.wait.is_zero() {
+            http.submit(&request, args.wait).await
+        } else {
+            http.invoke(request, args.wait).await
+        }
     };
     let response = tokio::select! {
         response = call => response?,
         never = print_wait_reason(&http, &id) => match never {},
     };
-    printer.show(&response, |response| match (&response.error, &response.result) {
-        (Some(_), _) => {}
-        (None, _) if !response.status.is_final() => say!("{}", response.invocation_id.as_deref().unwrap_or_default()),
-        (None, result) => say!("{}", result.as_ref().map_or("null".to_owned(), pretty_json)),
+    printer.show(&response, |response| {
+        match (&response.error, &response.result) {
+            (Some(_), _) => {}
+            (None, _) if !response.status.is_final() => {
+                say!("{}", response.invocation_id.as_deref().unwrap_or_default())
+            }
+            (None, result) => say!("{}", result.as_ref().map_or("null".to_owned(), pretty_json)),
+        }
     })?;
     for artifact in response.artifacts.iter().filter(|_| !printer.json) {
         note!("{}", super::artifact::download_hint(artifact));
     }
-    for notice in response.execution_metadata.notices().iter().filter(|_| !printer.json) {
+    for notice in response
+        .execution_metadata
+        .notices()
+        .iter()
+        .filter(|_| !printer.json)
+    {
         note!("{notice}");
     }
     if let Some(error) = &response.error {
         note!("error: {error}");
         if response.recorded && response.attempts > 0 {
-            note!("For its log and what to do: toolbus explain {}", shell_quote(&id));
+            note!(
+                "For its log and what to do: toolbus explain {}",
+                shell_quote(&id)
+            );
         }
     }
     Ok(exit_code(response.error.is_none()))
 }
 
-/// After a delay, prints once why a call has not started, unless it is simply queued. Never returns.
+/// After a delay, prints once why a call has not started, unless it is simply queued. Never
+/// returns.
 async fn print_wait_reason(http: &Http, id: &str) -> Infallible {
     tokio::time::sleep(EXPLAIN_DELAY).await;
-    if let Ok(History { waiting_for: Some(reason), pool, .. }) = http.execution(id).await.map(|found| found.history) {
+    if let Ok(History {
+        waiting_for: Some(reason),
+        pool,
+        ..
+    }) = http.execution(id).await.map(|found| found.history)
+    {
         match reason.as_str() {
             "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
-            "approval" => note!("{id} is waiting for approval: with another key, run `toolbus approvals approve {id}`"),
+            "approval" => note!(
+                "{id} is waiting for approval: with another key, run `toolbus approvals approve {id}`"
+            ),
             "steps" => {}
             _ => note!("{id} is waiting for: {reason}"),
         }
@@ -161,9 +201,16 @@ fn parse_parameters(words: &[String]) -> anyhow::Result<Json> {
     }
     let mut fields = IndexMap::new();
     for word in words {
-        let (name, value) = word.split_once('=').with_context(|| format!("{word:?} is neither JSON nor name=value"))?;
+        let (name, value) = word
+            .split_once('=')
+            .with_context(|| format!("{word:?} is neither JSON nor name=value"))?;
         let (name, value) = match (name.strip_suffix(':'), value.strip_prefix('@')) {
-            (Some(name), _) => (name, value.parse().with_context(|| format!("the value of `{name}` is not JSON"))?),
+            (Some(name), _) => (
+                name,
+                value
+                    .parse()
+                    .with_context(|| format!("the value of `{name}` is not JSON"))?,
+            ),
             (None, Some(path)) => (name, Json::of(&read_text(path)?)?),
             (None, None) => (name, Json::of(&value)?),
         };
@@ -177,18 +224,31 @@ fn parse_parameters(words: &[String]) -> anyhow::Result<Json> {
 /// Reads a text file, or stdin for `-`. The text may be UTF-8 or UTF-16, with a byte order mark.
 pub fn read_text(path: &str) -> anyhow::Result<String> {
     // A shell does not expand the `~` in `name=@~/file`, so expand it here.
-    let in_home = path.strip_prefix("~/").zip(std::env::home_dir()).map(|(rest, home)| home.join(rest));
+    let in_home = path
+        .strip_prefix("~/")
+        .zip(std::env::home_dir())
+        .map(|(rest, home)| home.join(rest));
     let file = in_home.unwrap_or_else(|| path.into());
     let open = || -> std::io::Result<Box<dyn Read>> {
-        Ok(if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(&file)?) })
+        Ok(if path == "-" {
+            Box::new(std::io::stdin())
+        } else {
+            Box::new(std::fs::File::open(&file)?)
+        })
     };
     // Allow twice the request limit, since UTF-16 can shrink by half when it is converted to UTF-8.
-    let (mut bytes, most) = (Vec::new(), 2 * MAX_REQUEST_BYTES);
+    let mut bytes = Vec::new();
+    let most = 2 * MAX_REQUEST_BYTES;
     open()
         .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {path}"))?;
     if bytes.len() > most {
-        bail!("E3404: {path} is over the {} MiB that a request may hold", MAX_REQUEST_BYTES / MIB);
+        bail!(
+            "E3404: {path} is over the {} MiB that a request may hold",
+            MAX_REQUEST_BYTES / MIB
+        );
     }
-    Ok(toolbus_core::manifest::decode(&bytes).map_err(|error| anyhow!("{path}: {}", error.message))?.into_owned())
+    Ok(toolbus_core::manifest::decode(&bytes)
+        .map_err(|error| anyhow!("{path}: {}", error.message))?
+        .into_owned())
 }

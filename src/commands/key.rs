@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs, parse_json};
-use toolbus_cli_support::output::{Printer, note, or_dash, say, format_time};
+use toolbus_cli_support::output::{Printer, format_time, note, or_dash, say};
 use toolbus_schemas::Name;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
 use toolbus_schemas::capability::ToolRule;
@@ -53,7 +53,8 @@ pub struct RestrictionArgs {
     /// Bind it to one project
     #[arg(long)]
     pub project: Option<String>,
-    /// A tool that it may call, as `csv_parser`, `crm_*` or `refund@^2`; repeat it for more [default: all]
+    /// A tool that it may call, as `csv_parser`, `crm_*` or `refund@^2`; repeat it for more
+    /// [default: all]
     #[arg(long = "tool", value_name = "TOOL")]
     pub tools: Option<Vec<ToolRule>>,
     /// [default: never for a key, 900 for a token]
@@ -68,11 +69,26 @@ pub struct RestrictionArgs {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let operator_key = args.operator.key(&args.client).filter(|_| args.tenant.is_some() || args.client.key().is_err());
+    let operator_key = args
+        .operator
+        .key(&args.client)
+        .filter(|_| args.tenant.is_some() || args.client.key().is_err());
     let http = operator_key.map_or_else(|| args.client.http(), |key| args.client.http_with(key))?;
     match args.action {
-        Action::Create { role, act_for_users, grant } => {
-            let RestrictionArgs { agent, user, project, tools, expires_in, limits, permissions } = *grant;
+        Action::Create {
+            role,
+            act_for_users,
+            grant,
+        } => {
+            let RestrictionArgs {
+                agent,
+                user,
+                project,
+                tools,
+                expires_in,
+                limits,
+                permissions,
+            } = *grant;
             let new = NewKey {
                 tenant_id: args.tenant,
                 role,
@@ -86,23 +102,50 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 permissions,
             };
             printer.show(&http.create_key(&new).await?, |made| {
-                note!("Made key {} ({}, tenant {}). It is shown only now:", made.id, made.role, made.tenant_id);
+                note!(
+                    "Made key {} ({}, tenant {}). It is shown only now:",
+                    made.id,
+                    made.role,
+                    made.tenant_id
+                );
                 say!("{}", made.key.as_deref().unwrap_or_default());
             })
         }
         Action::List => {
             let mut keys = http.keys().await?;
-            keys.retain(|key| args.tenant.as_deref().is_none_or(|tenant| key.tenant_id == tenant));
-            printer.list(keys, ["ID", "TENANT", "ROLE", "AGENT", "USER", "PROJECT", "TOOLS", "ENDS"], row)
+            keys.retain(|key| {
+                args.tenant
+                    .as_deref()
+                    .is_none_or(|tenant| key.tenant_id == tenant)
+            });
+            printer.list(
+                keys,
+                [
+                    "ID", "TENANT", "ROLE", "AGENT", "USER", "PROJECT", "TOOLS", "ENDS",
+                ],
+                row,
+            )
         }
-        Action::Revoke { id } => printer.show(&http.revoke_key(&id).await?, |key| say!("revoked {}", key.id)),
+        Action::Revoke { id } => printer.show(&http.revoke_key(&id).await?, |key| {
+            say!("revoked {}", key.id)
+        }),
     }
 }
 
 fn row(key: &KeyInfo) -> [String; 8] {
-    let tools = key.tools.as_ref().map_or("*".to_owned(), |tools| tools.join(","));
-    let user = or_dash(key.user_id.as_deref().or(key.act_for_users.then_some("any")));
-    let ends = key.revoked_at.map(|_| "revoked".to_owned()).or(key.expires_at.map(format_time));
+    let tools = key
+        .tools
+        .as_ref()
+        .map_or("*".to_owned(), |tools| tools.join(","));
+    let user = or_dash(
+        key.user_id
+            .as_deref()
+            .or(key.act_for_users.then_some("any")),
+    );
+    let ends = key
+        .revoked_at
+        .map(|_| "revoked".to_owned())
+        .or(key.expires_at.map(format_time));
     [
         key.id.clone(),
         key.tenant_id.clone(),

@@ -26,7 +26,8 @@ enum Action {
         /// Holds 32 bytes in base64, as `openssl rand -base64 32` prints; `-` for stdin
         file: String,
     },
-    /// Retire every master key but TOOLBUS_MASTER_KEY, start a new data key, and encrypt the credentials under it
+    /// Retire every master key but TOOLBUS_MASTER_KEY, start a new data key, and encrypt the
+    /// credentials under it
     Rotate,
 }
 
@@ -35,7 +36,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let mut keyring = KeyRotation::open(&endpoints, &vault).await?;
     match args.action {
         Action::Add { file } => {
-            keyring.add_master_key(&Vault::new(&read_text(&file)?).context("the new key must be 32 bytes in base64")?).await?;
+            keyring
+                .add_master_key(
+                    &Vault::new(&read_text(&file)?)
+                        .context("the new key must be 32 bytes in base64")?,
+                )
+                .await?;
             printer.show(&json!({"added": true}), |_| {
                 say!("Both keys work now. Restart each process with the new one, then run `toolbus master-key rotate` with it.");
             })

@@ -65,7 +65,12 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Rollout(args) => rollout::run(args, printer).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut <Cli as clap::CommandFactory>::command(), "toolbus", &mut script);
+            clap_complete::generate(
+                shell,
+                &mut <Cli as clap::CommandFactory>::command(),
+                "toolbus",
+                &mut script,
+            );
             toolbus_cli_support::output::say!("{}", String::from_utf8_lossy(&script));
             Ok(ExitCode::SUCCESS)
         }

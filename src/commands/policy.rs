@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, exit_code, say, format_time};
+use toolbus_cli_support::output::{Printer, exit_code, format_time, say};
 use toolbus_schemas::Json;
 use toolbus_schemas::api::{Decision, DryRun};
 
@@ -33,7 +33,8 @@ enum Action {
     Test {
         #[command(flatten)]
         call: CallArgs,
-        /// Try NAME.rego beside the stored policies, or in place of the one called NAME; repeat it for more
+        /// Try NAME.rego beside the stored policies, or in place of the one called NAME; repeat it
+        /// for more
         #[arg(long = "with", value_name = "FILE")]
         drafts: Vec<String>,
         /// Judge the call as this key's or token's [default: TOOLBUS_KEY]
@@ -48,38 +49,70 @@ enum Action {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        Action::Set { name, file } => {
-            printer.show(&http.put_policy(&name, read_text(&file)?).await?, |_| say!("stored {name}"))
-        }
-        Action::List => printer.list(http.policies().await?, ["NAME", "LINES", "UPDATED"], |each| {
-            [each.name.clone(), each.rego.lines().count().to_string(), format_time(each.updated_at)]
+        Action::Set { name, file } => printer
+            .show(&http.put_policy(&name, read_text(&file)?).await?, |_| {
+                say!("stored {name}")
+            }),
+        Action::List => printer.list(
+            http.policies().await?,
+            ["NAME", "LINES", "UPDATED"],
+            |each| {
+                [
+                    each.name.clone(),
+                    each.rego.lines().count().to_string(),
+                    format_time(each.updated_at),
+                ]
+            },
+        ),
+        Action::Show { name } => printer.show(&http.policy(&name).await?, |policy| {
+            policy.rego.lines().for_each(|line| say!("{line}"))
         }),
-        Action::Show { name } => {
-            printer.show(&http.policy(&name).await?, |policy| policy.rego.lines().for_each(|line| say!("{line}")))
-        }
         Action::Remove { name } => printer.show_removed(&http.remove_policy(&name).await?),
-        Action::Test { call, drafts, caller, expect } => {
+        Action::Test {
+            call,
+            drafts,
+            caller,
+            expect,
+        } => {
             let read = |file: &String| {
-                let name = Path::new(file).file_stem().and_then(|stem| stem.to_str()?.parse().ok());
+                let name = Path::new(file)
+                    .file_stem()
+                    .and_then(|stem| stem.to_str()?.parse().ok());
                 Ok((
-                    name.with_context(|| format!("{file} must be called NAME.rego, in letters, digits, `_` or `-`"))?,
+                    name.with_context(|| {
+                        format!("{file} must be called NAME.rego, in letters, digits, `_` or `-`")
+                    })?,
                     read_text(file)?,
                 ))
             };
-            let (mut request, policies) = (call.into_request()?, drafts.iter().map(read).collect::<anyhow::Result<_>>()?);
+            let mut request = call.into_request()?;
+            let policies = drafts.iter().map(read).collect::<anyhow::Result<_>>()?;
             request.agent_context.capability_token = caller.map(Into::into);
-            let judgement = http.dry_run(&DryRun { request: Json::of(&request)?, policies }).await?;
+            let judgement = http
+                .dry_run(&DryRun {
+                    request: Json::of(&request)?,
+                    policies,
+                })
+                .await?;
             printer.show(&judgement, |judgement| {
                 say!(
                     "{}{}",
                     judgement.decision,
-                    judgement.error.as_ref().map(|error| format!(" ({})", error.code)).unwrap_or_default()
+                    judgement
+                        .error
+                        .as_ref()
+                        .map(|error| format!(" ({})", error.code))
+                        .unwrap_or_default()
                 );
-                judgement.reasons.iter().for_each(|reason| say!("  {reason}"));
+                judgement
+                    .reasons
+                    .iter()
+                    .for_each(|reason| say!("  {reason}"));
             })?;
-            Ok(exit_code(
-                expect.map_or(judgement.decision != Decision::Deny, |expected| judgement.decision == expected),
-            ))
+            Ok(exit_code(expect.map_or(
+                judgement.decision != Decision::Deny,
+                |expected| judgement.decision == expected,
+            )))
         }
     }
 }

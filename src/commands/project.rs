@@ -4,15 +4,23 @@ use std::process::ExitCode;
 
 use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, or_dash, say, print_table};
+use toolbus_cli_support::output::{Printer, or_dash, print_table, say};
 use toolbus_client::{Error, Http};
-use toolbus_schemas::api::{Experiment, Member, NewExperiment, ProjectChange, ProjectInfo, ProjectTool, Ranking};
+use toolbus_schemas::api::{
+    Experiment, Member, NewExperiment, ProjectChange, ProjectInfo, ProjectTool, Ranking,
+};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::manifest::RateLimit;
 
 use crate::settings::FeatureArgs;
 
-const HEADER: [&str; 5] = ["PROJECT", "RATE", "DAILY QUOTA", "MASKS RESULTS", "MEMBERS ONLY"];
+const HEADER: [&str; 5] = [
+    "PROJECT",
+    "RATE",
+    "DAILY QUOTA",
+    "MASKS RESULTS",
+    "MEMBERS ONLY",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -95,42 +103,96 @@ struct MemberArgs {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        Action::Set(given) => printer.show(&set(&http, given).await?, |project| print_table(HEADER, [row(project)])),
+        Action::Set(given) => printer.show(&set(&http, given).await?, |project| {
+            print_table(HEADER, [row(project)])
+        }),
         Action::List => printer.list(http.projects().await?, HEADER, row),
         Action::Show { project } => show(&http, &project, printer).await,
         Action::Remove { project } => printer.show_removed(&http.remove_project(&project).await?),
         Action::Allow { project, tools } => {
             for tool_id in tools {
-                http.add_project_tool(&project, &ProjectTool { tool_id }).await?;
+                http.add_project_tool(&project, &ProjectTool { tool_id })
+                    .await?;
             }
             show(&http, &project, printer).await
         }
-        Action::Disallow { project, tool } => printer.show_removed(&http.remove_project_tool(&project, &tool).await?),
-        Action::AddMember(MemberArgs { project, agent, user }) => {
-            http.add_member(&project, &Member { agent_did: agent, user_id: user }).await?;
+        Action::Disallow { project, tool } => {
+            printer.show_removed(&http.remove_project_tool(&project, &tool).await?)
+        }
+        Action::AddMember(MemberArgs {
+            project,
+            agent,
+            user,
+        }) => {
+            http.add_member(
+                &project,
+                &Member {
+                    agent_did: agent,
+                    user_id: user,
+                },
+            )
+            .await?;
             show(&http, &project, printer).await
         }
-        Action::RemoveMember(MemberArgs { project, agent, user }) => {
-            printer.show_removed(&http.remove_member(&project, &Member { agent_did: agent, user_id: user }).await?)
-        }
-        Action::Experiment { project, end: true, .. } => printer.show_removed(&http.end_experiment(&project).await?),
-        Action::Experiment { project, rankings, .. } => match rankings.try_into() {
-            Ok(rankings) => printer.show(&http.start_experiment(&project, &NewExperiment { rankings }).await?, print_experiment),
+        Action::RemoveMember(MemberArgs {
+            project,
+            agent,
+            user,
+        }) => printer.show_removed(
+            &http
+                .remove_member(
+                    &project,
+                    &Member {
+                        agent_did: agent,
+                        user_id: user,
+                    },
+                )
+                .await?,
+        ),
+        Action::Experiment {
+            project, end: true, ..
+        } => printer.show_removed(&http.end_experiment(&project).await?),
+        Action::Experiment {
+            project, rankings, ..
+        } => match rankings.try_into() {
+            Ok(rankings) => printer.show(
+                &http
+                    .start_experiment(&project, &NewExperiment { rankings })
+                    .await?,
+                print_experiment,
+            ),
             Err(_) => printer.show(&http.experiment(&project).await?, print_experiment),
         },
         Action::Usage { project, since } => {
             let header = ["DAY", "TOOL", "AGENT", "CALLS", "FAILED", "RUN MS"];
-            printer.list(http.usage(&project, since.as_deref()).await?, header, |used| {
-                let [calls, failed, ms] = [used.calls, used.failed, used.duration_ms].map(|number| number.to_string());
-                [used.day.to_string(), used.tool_id.clone(), or_dash(used.agent_did.as_ref()), calls, failed, ms]
-            })
+            printer.list(
+                http.usage(&project, since.as_deref()).await?,
+                header,
+                |used| {
+                    let [calls, failed, ms] = [used.calls, used.failed, used.duration_ms]
+                        .map(|number| number.to_string());
+                    [
+                        used.day.to_string(),
+                        used.tool_id.clone(),
+                        or_dash(used.agent_did.as_ref()),
+                        calls,
+                        failed,
+                        ms,
+                    ]
+                },
+            )
         }
     }
 }
 
 fn print_experiment(experiment: &Experiment) {
-    let rows =
-        experiment.arms.iter().map(|arm| [arm.ranking.to_string(), arm.offered.to_string(), arm.followed.to_string()]);
+    let rows = experiment.arms.iter().map(|arm| {
+        [
+            arm.ranking.to_string(),
+            arm.offered.to_string(),
+            arm.followed.to_string(),
+        ]
+    });
     print_table(["RANKING", "OFFERED", "FOLLOWED"], rows);
     match experiment.leader {
         Some(leader) => say!("\n`{leader}` is followed more."),
@@ -150,20 +212,45 @@ async fn set(http: &Http, given: SettingsArgs) -> Result<ProjectInfo, Error> {
 }
 
 async fn show(http: &Http, id: &str, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (project, tools, members) = tokio::try_join!(http.project(id), http.project_tools(id), http.members(id))?;
-    let (tools, mut shown): (Vec<_>, _) = (tools.iter().map(|tool| tool.tool_id.to_string()).collect(), json!(project));
-    (shown["tools"], shown["members"]) = (json!(tools), json!(members));
+    let (project, tools, members) =
+        tokio::try_join!(http.project(id), http.project_tools(id), http.members(id))?;
+    let (tools, mut shown): (Vec<_>, _) = (
+        tools.iter().map(|tool| tool.tool_id.to_string()).collect(),
+        json!(project),
+    );
+    shown["tools"] = json!(tools);
+    shown["members"] = json!(members);
     printer.show(&shown, |_| {
         print_table(HEADER, [row(&project)]);
-        say!("\ntools: {}", if tools.is_empty() { "none".to_owned() } else { tools.join(", ") });
-        project.features.iter().for_each(|(feature, is_on)| say!("{feature}: {}", if *is_on { "on" } else { "off" }));
-        members.iter().flat_map(|member| &member.agent_did).for_each(|id| say!("agent: {id}"));
-        members.iter().flat_map(|member| &member.user_id).for_each(|id| say!("user: {id}"));
+        say!(
+            "\ntools: {}",
+            if tools.is_empty() {
+                "none".to_owned()
+            } else {
+                tools.join(", ")
+            }
+        );
+        project
+            .features
+            .iter()
+            .for_each(|(feature, is_on)| say!("{feature}: {}", if *is_on { "on" } else { "off" }));
+        members
+            .iter()
+            .flat_map(|member| &member.agent_did)
+            .for_each(|id| say!("agent: {id}"));
+        members
+            .iter()
+            .flat_map(|member| &member.user_id)
+            .for_each(|id| say!("user: {id}"));
     })
 }
 
 fn row(project: &ProjectInfo) -> [String; 5] {
-    let rate = or_dash(project.rate_limit.map(|rate| format!("{}/{}", rate.calls, rate.per_seconds)));
+    let rate = or_dash(
+        project
+            .rate_limit
+            .map(|rate| format!("{}/{}", rate.calls, rate.per_seconds)),
+    );
     [
         project.project_id.clone(),
         rate,
@@ -173,14 +260,24 @@ fn row(project: &ProjectInfo) -> [String; 5] {
     ]
 }
 
-fn parse_or_none<T>(text: &str, read: impl Fn(&str) -> Option<T>) -> Result<Limit<T>, &'static str> {
-    if text == "none" { Ok(None) } else { read(text).map(Some).ok_or("expected that form, or `none`") }
+fn parse_or_none<T>(
+    text: &str,
+    read: impl Fn(&str) -> Option<T>,
+) -> Result<Limit<T>, &'static str> {
+    if text == "none" {
+        Ok(None)
+    } else {
+        read(text).map(Some).ok_or("expected that form, or `none`")
+    }
 }
 
 fn parse_rate_limit(text: &str) -> Option<RateLimit> {
     let (calls, seconds) = text.split_once('/')?;
     Some(RateLimit {
         calls: calls.parse().ok()?,
-        per_seconds: seconds.parse().ok().filter(|seconds: &f64| seconds.is_finite())?,
+        per_seconds: seconds
+            .parse()
+            .ok()
+            .filter(|seconds: &f64| seconds.is_finite())?,
     })
 }

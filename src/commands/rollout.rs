@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, say, print_table};
+use toolbus_cli_support::output::{Printer, print_table, say};
 use toolbus_schemas::api::{Page, RolloutChange, RolloutStatus};
 use toolbus_schemas::version;
 
@@ -46,33 +46,61 @@ enum Action {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action.unwrap_or(Action::Status) {
-        Action::Status => printer.show(&Page { items: http.rollouts().await?, next_cursor: None }, |page| {
-            page.items.iter().for_each(print_rollout);
-            page.items.is_empty().then(|| say!("no version is being rolled out"));
-        }),
-        Action::Start { tool, percent, projects, no_projects } => {
-            let (tool_id, version, manifest) = match tool.split_once('@').filter(|_| !Path::new(&tool).exists()) {
-                Some((tool_id, version)) => {
-                    (tool_id.to_owned(), version::parse(version).map_err(anyhow::Error::msg)?, None)
-                }
-                None => {
-                    let found = tool_files::find_manifests(Path::new(&tool))
-                        .context("give NAME@VERSION, a manifest or a tool's folder")?;
-                    ensure!(found.len() == 1, "{tool} holds more than one tool");
-                    let manifest = tool_files::load_manifest(&found[0])?;
-                    let version = manifest.version.clone().context("give the manifest a `version`")?;
-                    (manifest.tool_id.to_string(), version, Some(manifest))
-                }
-            };
-            // If the version is already registered, registering it again checks that its content is the same, before any caller is moved.
+        Action::Status => printer.show(
+            &Page {
+                items: http.rollouts().await?,
+                next_cursor: None,
+            },
+            |page| {
+                page.items.iter().for_each(print_rollout);
+                page.items
+                    .is_empty()
+                    .then(|| say!("no version is being rolled out"));
+            },
+        ),
+        Action::Start {
+            tool,
+            percent,
+            projects,
+            no_projects,
+        } => {
+            let (tool_id, version, manifest) =
+                match tool.split_once('@').filter(|_| !Path::new(&tool).exists()) {
+                    Some((tool_id, version)) => (
+                        tool_id.to_owned(),
+                        version::parse(version).map_err(anyhow::Error::msg)?,
+                        None,
+                    ),
+                    None => {
+                        let found = tool_files::find_manifests(Path::new(&tool))
+                            .context("give NAME@VERSION, a manifest or a tool's folder")?;
+                        ensure!(found.len() == 1, "{tool} holds more than one tool");
+                        let manifest = tool_files::load_manifest(&found[0])?;
+                        let version = manifest
+                            .version
+                            .clone()
+                            .context("give the manifest a `version`")?;
+                        (manifest.tool_id.to_string(), version, Some(manifest))
+                    }
+                };
+            // If the version is already registered, registering it again checks that its content is
+            // the same, before any caller is moved.
             if let Some(manifest) = &manifest
-                && http.manifest(&tool_id, Some(&version.to_string())).await.is_ok()
+                && http
+                    .manifest(&tool_id, Some(&version.to_string()))
+                    .await
+                    .is_ok()
             {
                 http.register(manifest).await?;
             }
-            // Start the rollout before registering a new version, so that there is no moment in which every caller gets it.
+            // Start the rollout before registering a new version, so that there is no moment in
+            // which every caller gets it.
             let projects = (no_projects || !projects.is_empty()).then_some(Some(projects));
-            let change = RolloutChange { version, percent: percent.map(Some), projects };
+            let change = RolloutChange {
+                version,
+                percent: percent.map(Some),
+                projects,
+            };
             let started = http.change_rollout(&tool_id, &change).await?;
             if let Some(manifest) = manifest {
                 let remedy = format!(
@@ -82,18 +110,37 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             }
             printer.show(&started, print_rollout)
         }
-        Action::Finish { tool } => printer
-            .show(&http.finish_rollout(&tool).await?, |_| say!("every caller now gets the newest version of {tool}")),
+        Action::Finish { tool } => printer.show(&http.finish_rollout(&tool).await?, |_| {
+            say!("every caller now gets the newest version of {tool}")
+        }),
         Action::Back { tool } => printer.show(&http.roll_back(&tool).await?, |back| {
-            back.deprecated.iter().for_each(|version| say!("{tool} {version} is deprecated"));
+            back.deprecated
+                .iter()
+                .for_each(|version| say!("{tool} {version} is deprecated"));
             say!("calls of {tool} now get {}", back.version);
         }),
     }
 }
 
-fn print_rollout(RolloutStatus { tool_id, rollout, versions, .. }: &RolloutStatus) {
-    let projects = String::from_iter(rollout.projects.iter().map(|project| format!(", and the project {project}")));
-    say!("{tool_id} {} goes to {}% of callers{projects}", rollout.version, rollout.percent);
+fn print_rollout(
+    RolloutStatus {
+        tool_id,
+        rollout,
+        versions,
+        ..
+    }: &RolloutStatus,
+) {
+    let projects = String::from_iter(
+        rollout
+            .projects
+            .iter()
+            .map(|project| format!(", and the project {project}")),
+    );
+    say!(
+        "{tool_id} {} goes to {}% of callers{projects}",
+        rollout.version,
+        rollout.percent
+    );
     let rows = versions.iter().map(|each| {
         [
             each.version.to_string(),

@@ -9,14 +9,16 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 use toolbus_cli_support::dev_folder::{self, Variables};
-use toolbus_cli_support::options::{DEFAULT_LISTEN, OperatorArgs, ServiceArgs, TrustArgs, parse_base_url, parse_seconds};
+use toolbus_cli_support::options::{
+    DEFAULT_LISTEN, OperatorArgs, ServiceArgs, TrustArgs, parse_base_url, parse_seconds,
+};
 use toolbus_coordinator::BusAuth;
 use toolbus_infra::artifacts::ArtifactStoreConfig;
 use toolbus_infra::crypto::vault::Vault;
 use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::FatalError;
 use toolbus_infra::quota::{Quota, QuotaSettings};
-use toolbus_infra::{Infra, ConnectionTasks, Endpoints, InfraLimits, telemetry};
+use toolbus_infra::{ConnectionTasks, Endpoints, Infra, InfraLimits, telemetry};
 use toolbus_schemas::Name;
 use toolbus_worker::sandbox::SandboxConfig;
 
@@ -24,7 +26,8 @@ use crate::embedded;
 use crate::settings::{DiscoveryArgs, HostAccessArgs, SandboxArgs};
 
 const MIN_KEY_LENGTH: usize = 24;
-/// With the usual backlog of 128, a burst of connections makes some wait a second for their SYN to be retransmitted.
+/// With the usual backlog of 128, a burst of connections makes some wait a second for their SYN to
+/// be retransmitted.
 const LISTEN_BACKLOG: i32 = 4096;
 
 #[derive(clap::Args)]
@@ -38,7 +41,8 @@ pub struct SharedArgs {
     /// How long running calls may take to finish after SIGTERM
     #[arg(long, env = "TOOLBUS_DRAIN_SECONDS", default_value = "30", value_parser = parse_seconds::<0>)]
     drain_seconds: Duration,
-    /// s3://BUCKET/PREFIX, with the usual AWS_* variables [default: artifacts are kept in PostgreSQL]
+    /// s3://BUCKET/PREFIX, with the usual AWS_* variables [default: artifacts are kept in
+    /// PostgreSQL]
     #[arg(long, env = "TOOLBUS_ARTIFACT_URL")]
     artifact_url: Option<String>,
     /// How long an artifact is kept after it was last stored or passed to a tool
@@ -90,7 +94,8 @@ pub struct CoordinatorArgs {
     /// How long an entry of the audit trail is kept
     #[arg(long, env = "TOOLBUS_AUDIT_DAYS", default_value_t = 400, value_parser = value_parser!(u16).range(1..))]
     audit_days: u16,
-    /// The memory for requests, replies, workflows and tools' definitions, of which each tenant gets a fair share
+    /// The memory for requests, replies, workflows and tools' definitions, of which each tenant
+    /// gets a fair share
     #[arg(long, env = "TOOLBUS_COORDINATOR_MEMORY_MB", default_value_t = 512, value_parser = value_parser!(u32).range(128..))]
     memory_mb: u32,
     /// The most connections to PostgreSQL that it opens
@@ -107,7 +112,13 @@ pub struct CoordinatorArgs {
 #[derive(clap::Args)]
 pub struct WorkerArgs {
     /// A pool to serve; repeat it for more
-    #[arg(long = "pool", env = "TOOLBUS_POOLS", value_name = "NAME", value_delimiter = ',', default_value = "default")]
+    #[arg(
+        long = "pool",
+        env = "TOOLBUS_POOLS",
+        value_name = "NAME",
+        value_delimiter = ',',
+        default_value = "default"
+    )]
     pools: Vec<Name>,
     /// Calls at once, in each pool
     #[arg(long, env = "TOOLBUS_CONCURRENCY", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
@@ -124,13 +135,16 @@ pub struct WorkerArgs {
     /// The processes of MCP servers that are kept at once
     #[arg(long, env = "TOOLBUS_MCP_SERVERS", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
     mcp_servers: u16,
-    /// How long an MCP server is kept after its last call. A stateful one's session is kept six times as long
+    /// How long an MCP server is kept after its last call. A stateful one's session is kept six
+    /// times as long
     #[arg(long, env = "TOOLBUS_MCP_IDLE_SECONDS", default_value = "600", value_parser = parse_seconds::<1>)]
     mcp_idle_seconds: Duration,
-    /// The memory for parsed parameters and replies, and for tools' definitions. Sandboxes have their own
+    /// The memory for parsed parameters and replies, and for tools' definitions. Sandboxes have
+    /// their own
     #[arg(long, env = "TOOLBUS_WORKER_MEMORY_MB", default_value_t = 1024, value_parser = value_parser!(u32).range(128..))]
     memory_mb: u32,
-    /// The most connections to PostgreSQL that it opens. Writes are batched, so a few serve any number of slots
+    /// The most connections to PostgreSQL that it opens. Writes are batched, so a few serve any
+    /// number of slots
     #[arg(long, env = "TOOLBUS_WORKER_CONNECTIONS", default_value_t = 6, value_parser = value_parser!(u32).range(4..=1000))]
     connections: u32,
     #[command(flatten)]
@@ -140,15 +154,37 @@ pub struct WorkerArgs {
 }
 
 pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
-    let admin_key = args.operator.admin_key.as_deref().unwrap_or_default().trim();
+    let admin_key = args
+        .operator
+        .admin_key
+        .as_deref()
+        .unwrap_or_default()
+        .trim();
     let is_short = admin_key.chars().count() < MIN_KEY_LENGTH;
-    let problem = is_short.then(|| format!("TOOLBUS_ADMIN_KEY must be set to {MIN_KEY_LENGTH} characters or more"));
-    let (embedding, neo4j) = (args.discovery.embedding(), args.discovery.neo4j());
-    let more = [embedding.as_ref().err(), neo4j.as_ref().err()].into_iter().flatten().map(ToString::to_string);
-    let (endpoints, vault, keeping) = args.shared.validate_and_start_telemetry("coordinator", problem.into_iter().chain(more).collect())?;
-    let (listener, stop) = (bind(&args.listen).await?, cancel_on_signal()?);
-    let limits = args.shared.limits(args.memory_mb, args.connections - toolbus_coordinator::OTHER_CONNECTIONS);
-    let (backplane, connections) = Infra::start(&endpoints, vault, keeping, limits, Some(embedded::migrations()))?;
+    let problem = is_short
+        .then(|| format!("TOOLBUS_ADMIN_KEY must be set to {MIN_KEY_LENGTH} characters or more"));
+    let embedding = args.discovery.embedding();
+    let neo4j = args.discovery.neo4j();
+    let more = [embedding.as_ref().err(), neo4j.as_ref().err()]
+        .into_iter()
+        .flatten()
+        .map(ToString::to_string);
+    let (endpoints, vault, keeping) = args
+        .shared
+        .validate_and_start_telemetry("coordinator", problem.into_iter().chain(more).collect())?;
+    let listener = bind(&args.listen).await?;
+    let stop = cancel_on_signal()?;
+    let limits = args.shared.limits(
+        args.memory_mb,
+        args.connections - toolbus_coordinator::OTHER_CONNECTIONS,
+    );
+    let (backplane, connections) = Infra::start(
+        &endpoints,
+        vault,
+        keeping,
+        limits,
+        Some(embedded::migrations()),
+    )?;
     let config = toolbus_coordinator::Config {
         admin_key: admin_key.into(),
         bus_auth: args.bus_auth,
@@ -163,15 +199,26 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
         trusted_roots: endpoints.trusted_roots,
         embedding: embedding?,
         neo4j: neo4j?,
-        public_url: args.public_url.map_or_else(|| listener.local_addr().map(default_public_url), Ok)?,
+        public_url: args
+            .public_url
+            .map_or_else(|| listener.local_addr().map(default_public_url), Ok)?,
     };
-    run_until_stopped(toolbus_coordinator::run(config, backplane, listener, stop), connections).await
+    run_until_stopped(
+        toolbus_coordinator::run(config, backplane, listener, stop),
+        connections,
+    )
+    .await
 }
 
 pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
-    let (endpoints, vault, keeping) = args.shared.validate_and_start_telemetry("worker", Vec::new())?;
+    let (endpoints, vault, keeping) = args
+        .shared
+        .validate_and_start_telemetry("worker", Vec::new())?;
     let stop = cancel_on_signal()?;
-    let limits = args.shared.limits(args.memory_mb, args.connections - toolbus_worker::OTHER_CONNECTIONS);
+    let limits = args.shared.limits(
+        args.memory_mb,
+        args.connections - toolbus_worker::OTHER_CONNECTIONS,
+    );
     let (backplane, connections) = Infra::start(&endpoints, vault, keeping, limits, None)?;
     let listener = match &args.listen {
         Some(listen) => Some(bind(listen).await?),
@@ -189,10 +236,20 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         max_mcp_processes: args.mcp_servers,
         mcp_idle_timeout: args.mcp_idle_seconds,
         executable: std::env::current_exe()?,
-        egress: EgressClient::new(args.sandbox.config().allow_private, endpoints.trusted_roots.clone()),
-        sandbox: SandboxConfig { trusted_roots: endpoints.trusted_roots, ..args.sandbox.config() },
+        egress: EgressClient::new(
+            args.sandbox.config().allow_private,
+            endpoints.trusted_roots.clone(),
+        ),
+        sandbox: SandboxConfig {
+            trusted_roots: endpoints.trusted_roots,
+            ..args.sandbox.config()
+        },
     };
-    run_until_stopped(toolbus_worker::run(config, backplane, listener, stop), connections).await
+    run_until_stopped(
+        toolbus_worker::run(config, backplane, listener, stop),
+        connections,
+    )
+    .await
 }
 
 impl SharedArgs {
@@ -202,15 +259,26 @@ impl SharedArgs {
             checkpoints: self.checkpoint_quota_mb.clone(),
             tool_files: self.tool_files_quota_mb.clone(),
         };
-        InfraLimits { memory_bytes: (memory_mb as usize) << 20, database_connections, quotas }
+        InfraLimits {
+            memory_bytes: (memory_mb as usize) << 20,
+            database_connections,
+            quotas,
+        }
     }
 
-    /// Validates the settings, and reports every problem at once, together with the caller's `problems`. Starts logging and metrics if there are none.
-    fn validate_and_start_telemetry(&self, role: &'static str, mut problems: Vec<String>) -> anyhow::Result<(Endpoints, Vault, ArtifactStoreConfig)> {
+    /// Validates the settings, and reports every problem at once, together with the caller's
+    /// `problems`. Starts logging and metrics if there are none.
+    fn validate_and_start_telemetry(
+        &self,
+        role: &'static str,
+        mut problems: Vec<String>,
+    ) -> anyhow::Result<(Endpoints, Vault, ArtifactStoreConfig)> {
         let vault = self.master_key.as_deref().and_then(Vault::new);
         if vault.is_none() {
             let env = dev_folder::default_dir().join("env");
-            let mut problem = "TOOLBUS_MASTER_KEY must be 32 bytes in base64, the same in every process".to_owned();
+            let mut problem =
+                "TOOLBUS_MASTER_KEY must be 32 bytes in base64, the same in every process"
+                    .to_owned();
             problem += &match env.exists() {
                 true => format!(
                     ". To join `toolbus dev`, first run: set -a; . {}; set +a",
@@ -225,13 +293,22 @@ impl SharedArgs {
             Ok(endpoints) => problems.extend(endpoints.problems().iter().map(ToString::to_string)),
             Err(error) => problems.push(format!("{error:#}")),
         }
-        let metrics_key = self.metrics_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
+        let metrics_key = self
+            .metrics_key
+            .as_deref()
+            .map(str::trim)
+            .filter(|key| !key.is_empty());
         if metrics_key.is_some_and(|key| key.chars().count() < MIN_KEY_LENGTH) {
-            problems.push(format!("TOOLBUS_METRICS_KEY must have {MIN_KEY_LENGTH} characters or more"));
+            problems.push(format!(
+                "TOOLBUS_METRICS_KEY must have {MIN_KEY_LENGTH} characters or more"
+            ));
         }
-        let keeping = ArtifactStoreConfig::new(self.artifact_url.as_deref(), days(self.artifact_days));
+        let keeping =
+            ArtifactStoreConfig::new(self.artifact_url.as_deref(), days(self.artifact_days));
         problems.extend(keeping.as_ref().err().map(ToString::to_string));
-        let (Ok(endpoints), Some(vault), Ok(keeping), true) = (endpoints, vault, keeping, problems.is_empty()) else {
+        let (Ok(endpoints), Some(vault), Ok(keeping), true) =
+            (endpoints, vault, keeping, problems.is_empty())
+        else {
             bail!("the settings cannot be used:\n  {}", problems.join("\n  "));
         };
         telemetry::start(role, &self.log, metrics_key);
@@ -251,13 +328,18 @@ fn days(count: u16) -> Duration {
 }
 
 async fn bind(address: &str) -> anyhow::Result<TcpListener> {
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))?;
     rustix::net::listen(&listener, LISTEN_BACKLOG)?;
     tracing::info!(address = %listener.local_addr()?, "listening");
     Ok(listener)
 }
 
-async fn run_until_stopped(role: impl Future<Output = ()>, mut connections: ConnectionTasks) -> anyhow::Result<ExitCode> {
+async fn run_until_stopped(
+    role: impl Future<Output = ()>,
+    mut connections: ConnectionTasks,
+) -> anyhow::Result<ExitCode> {
     let ended: Result<(), FatalError> = tokio::select! {
         () = role => Ok(()),
         failure = connections.wait_for_fatal_error() => Err(failure),
@@ -268,9 +350,11 @@ async fn run_until_stopped(role: impl Future<Output = ()>, mut connections: Conn
     Ok(ExitCode::SUCCESS)
 }
 
-/// Returns a token that the first SIGTERM or SIGINT cancels. A further SIGINT ends the process at once, which loses no calls.
+/// Returns a token that the first SIGTERM or SIGINT cancels. A further SIGINT ends the process at
+/// once, which loses no calls.
 pub fn cancel_on_signal() -> anyhow::Result<CancellationToken> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let stop = CancellationToken::new();
     let stopping = stop.clone();
     tokio::spawn(async move {

@@ -37,7 +37,16 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         http.change_tenant_settings(&change).await?
     };
     printer.show(&settings, |now| {
-        say!("require_project: {}\napproval_seconds: {}", now.require_project, now.approval_seconds);
-        say!("documents: {}\nstate: {}\nfeatures: {}", json!(now.documents), json!(now.state), json!(now.features));
+        say!(
+            "require_project: {}\napproval_seconds: {}",
+            now.require_project,
+            now.approval_seconds
+        );
+        say!(
+            "documents: {}\nstate: {}\nfeatures: {}",
+            json!(now.documents),
+            json!(now.state),
+            json!(now.features)
+        );
     })
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use toolbus_cli_support::options::ClientArgs;
-use toolbus_cli_support::output::{Printer, note, say, format_time};
+use toolbus_cli_support::output::{Printer, format_time, note, say};
 use toolbus_schemas::api::NewToken;
 
 use super::key::RestrictionArgs;

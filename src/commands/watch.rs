@@ -4,7 +4,9 @@ use std::process::ExitCode;
 
 use serde_json::json;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, or_dash, say, print_table, format_time};
+use toolbus_cli_support::output::{
+    Printer, exit_code, format_time, note, or_dash, print_table, say,
+};
 use toolbus_client::EventStreamItem;
 use toolbus_schemas::api::{Execution, Overview};
 use toolbus_schemas::limits::MIB;
@@ -23,30 +25,62 @@ pub struct StatusArgs {
     client: ClientArgs,
 }
 
-/// Runs `toolbus status`. It exits non-zero if one of the coordinator's checks fails, a worker has no sandbox, or calls wait in a pool that has no worker.
+/// Runs `toolbus status`. It exits non-zero if one of the coordinator's checks fails, a worker has
+/// no sandbox, or calls wait in a pool that has no worker.
 pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCode> {
-    let operator_key =
-        || args.operator.key(&args.client).ok_or_else(|| anyhow::anyhow!("--all needs TOOLBUS_ADMIN_KEY"));
-    let http = if args.all { args.client.http_with(operator_key()?)? } else { args.client.http()? };
+    let operator_key = || {
+        args.operator
+            .key(&args.client)
+            .ok_or_else(|| anyhow::anyhow!("--all needs TOOLBUS_ADMIN_KEY"))
+    };
+    let http = if args.all {
+        args.client.http_with(operator_key()?)?
+    } else {
+        args.client.http()?
+    };
     let readiness = http.readiness().await?;
     let failing = readiness.checks.iter().filter(|(_, state)| *state != "ok");
-    let mut problems: Vec<_> = failing.map(|(check, state)| format!("{check}: {state}")).collect();
-    let overview =
-        http.overview(args.minutes).await.inspect_err(|_| problems.iter().for_each(|problem| note!("{problem}")))?;
-    let stranded = overview.pools.iter().filter(|load| load.workers == 0 && load.waiting > 0);
+    let mut problems: Vec<_> = failing
+        .map(|(check, state)| format!("{check}: {state}"))
+        .collect();
+    let overview = http
+        .overview(args.minutes)
+        .await
+        .inspect_err(|_| problems.iter().for_each(|problem| note!("{problem}")))?;
+    let stranded = overview
+        .pools
+        .iter()
+        .filter(|load| load.workers == 0 && load.waiting > 0);
+    problems.extend(stranded.map(|load| {
+        format!(
+            "calls wait in a pool with no worker: start `toolbus worker --pool {}`",
+            load.pool
+        )
+    }));
+    let breakers = if args.all {
+        Vec::new()
+    } else {
+        http.breakers().await.unwrap_or_default()
+    };
+    let Overview {
+        total,
+        pools,
+        workers,
+        storage,
+        ..
+    } = &overview;
+    let unfit = workers
+        .iter()
+        .filter_map(|worker| Some((&worker.id, worker.problem.as_ref()?)));
     problems.extend(
-        stranded
-            .map(|load| format!("calls wait in a pool with no worker: start `toolbus worker --pool {}`", load.pool)),
+        unfit.map(|(id, problem)| format!("the worker {id} runs no sandboxed tool: {problem}")),
     );
-    let breakers = if args.all { Vec::new() } else { http.breakers().await.unwrap_or_default() };
-    let Overview { total, pools, workers, storage, .. } = &overview;
-    let unfit = workers.iter().filter_map(|worker| Some((&worker.id, worker.problem.as_ref()?)));
-    problems.extend(unfit.map(|(id, problem)| format!("the worker {id} runs no sandboxed tool: {problem}")));
     printer.show(
         &json!({"problems": problems, "total": total, "pools": pools, "workers": workers, "storage": storage, "breakers": breakers}),
         |_| {
             problems.iter().for_each(|problem| say!("PROBLEM: {problem}"));
-            let (p50, p95) = (or_dash(total.p50_ms), or_dash(total.p95_ms));
+            let p50 = or_dash(total.p50_ms);
+            let p95 = or_dash(total.p95_ms);
             say!(
                 "Last {} min: {} calls, {} failed, {} from the cache; p50 {p50} ms, p95 {p95} ms\n",
                 args.minutes,
@@ -100,26 +134,39 @@ pub struct EventsArgs {
 
 /// Runs `toolbus events`. With `--json` it prints one event per line.
 pub async fn events(args: EventsArgs, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (mut events, mut shown) = (args.client.http()?.events(None).await?, 0);
+    let mut events = args.client.http()?.events(None).await?;
+    let mut shown = 0;
     note!("following; Ctrl-C stops");
     while args.count.is_none_or(|count| shown < count) {
         let EventStreamItem::Event(event) = events.next().await? else {
             note!("warning: some events were missed");
             continue;
         };
-        let (data, kind) = (&event.data, event.kind.trim_start_matches("tool.").trim_start_matches("execution."));
+        let data = &event.data;
+        let kind = event
+            .kind
+            .trim_start_matches("tool.")
+            .trim_start_matches("execution.");
         if args.tool.as_ref().is_some_and(|tool| *tool != data.tool_id)
-            || !(args.kinds.is_empty() || args.kinds.iter().any(|wanted| event.kind.ends_with(wanted)))
+            || !(args.kinds.is_empty()
+                || args.kinds.iter().any(|wanted| event.kind.ends_with(wanted)))
         {
             continue;
         }
-        let more =
-            [data.error.as_ref().map(|error| error.code.to_string()), data.duration_ms.map(|ms| format!("{ms} ms"))];
+        let more = [
+            data.error.as_ref().map(|error| error.code.to_string()),
+            data.duration_ms.map(|ms| format!("{ms} ms")),
+        ];
         let more = more.into_iter().flatten().collect::<Vec<_>>().join("  ");
         let line = if printer.json {
             json!(event).to_string()
         } else {
-            format!("{}  {kind:9}  {}  {}  {more}", format_time(event.time), data.tool_id, data.invocation_id)
+            format!(
+                "{}  {kind:9}  {}  {}  {more}",
+                format_time(event.time),
+                data.tool_id,
+                data.invocation_id
+            )
         };
         if !toolbus_cli_support::output::write_line(&mut std::io::stdout(), line.trim_end()) {
             break;
@@ -138,13 +185,23 @@ pub struct ExplainArgs {
 }
 
 pub async fn explain(args: ExplainArgs, printer: Printer) -> anyhow::Result<ExitCode> {
-    printer.show(&args.client.http()?.execution(&args.id).await?, |found @ Execution { history, .. }| {
-        say!("{}", history.explanation.summary);
-        history.explanation.next.iter().for_each(|next| say!("{next}"));
-        history.trace_id.iter().for_each(|trace| say!("Its trace is {trace}."));
-        say!("");
-        super::executions::print_execution(found, false);
-    })
+    printer.show(
+        &args.client.http()?.execution(&args.id).await?,
+        |found @ Execution { history, .. }| {
+            say!("{}", history.explanation.summary);
+            history
+                .explanation
+                .next
+                .iter()
+                .for_each(|next| say!("{next}"));
+            history
+                .trace_id
+                .iter()
+                .for_each(|trace| say!("Its trace is {trace}."));
+            say!("");
+            super::executions::print_execution(found, false);
+        },
+    )
 }
 
 #[derive(clap::Args)]
@@ -158,7 +215,12 @@ pub struct ConsoleArgs {
 pub async fn console(args: ConsoleArgs, printer: Printer) -> anyhow::Result<ExitCode> {
     let link = match (args.client.http(), args.operator.key(&args.client)) {
         (Ok(http), operator_key) => http.sign_in_link(operator_key).await?,
-        (Err(_), Some(operator_key)) => args.client.http_with(operator_key)?.sign_in_link(None).await?,
+        (Err(_), Some(operator_key)) => {
+            args.client
+                .http_with(operator_key)?
+                .sign_in_link(None)
+                .await?
+        }
         (Err(error), None) => return Err(error),
     };
     printer.show(&link, |link| say!("{}", link.url))

@@ -13,7 +13,11 @@ const NO_MODEL: &str = "none";
 #[command(next_help_heading = "Search")]
 pub struct DiscoveryArgs {
     /// A BERT model: its name on the hub, its folder, or `none` to search by words alone
-    #[arg(long, env = "TOOLBUS_EMBEDDING_MODEL", default_value = "sentence-transformers/all-MiniLM-L6-v2")]
+    #[arg(
+        long,
+        env = "TOOLBUS_EMBEDDING_MODEL",
+        default_value = "sentence-transformers/all-MiniLM-L6-v2"
+    )]
     embedding_model: String,
     /// The hub that a named model is fetched from
     #[arg(long, env = "HF_ENDPOINT", hide_env_values = true, default_value = "https://huggingface.co", value_parser = parse_base_url)]
@@ -28,21 +32,34 @@ pub struct DiscoveryArgs {
     neo4j_url: Option<String>,
 }
 
-/// An empty URL counts as unset, since that is how Docker Compose passes on a variable that is not set.
+/// An empty URL counts as unset, since that is how Docker Compose passes on a variable that is not
+/// set.
 impl DiscoveryArgs {
     pub fn embedding(&self) -> Result<Option<EmbeddingSource>, BadSetting> {
         if let Some(url) = self.ollama_url.as_deref().filter(|url| !url.is_empty()) {
-            let bad = |_| BadSetting { variable: "OLLAMA_URL", problem: "must look like http://HOST:11434".to_owned() };
+            let bad = |_| BadSetting {
+                variable: "OLLAMA_URL",
+                problem: "must look like http://HOST:11434".to_owned(),
+            };
             return Ok(Some(EmbeddingSource::Ollama {
                 url: parse_base_url(url).map_err(bad)?,
                 model: self.ollama_model.clone(),
             }));
         }
-        let (model, cache) = (self.embedding_model.clone(), Cache::per_user().path().join("models"));
-        Ok((model != NO_MODEL).then(|| EmbeddingSource::Local { model, hub_url: self.hub_url.clone(), cache }))
+        let model = self.embedding_model.clone();
+        let cache = Cache::per_user().path().join("models");
+        Ok((model != NO_MODEL).then(|| EmbeddingSource::Local {
+            model,
+            hub_url: self.hub_url.clone(),
+            cache,
+        }))
     }
 
     pub fn neo4j(&self) -> Result<Option<Neo4jAddress>, BadSetting> {
-        self.neo4j_url.as_deref().filter(|url| !url.is_empty()).map(Neo4jAddress::new).transpose()
+        self.neo4j_url
+            .as_deref()
+            .filter(|url| !url.is_empty())
+            .map(Neo4jAddress::new)
+            .transpose()
     }
 }

@@ -19,7 +19,8 @@ pub struct HostAccessArgs {
     /// Host folders beneath which a manifest may ask for mounts or an image's archive
     #[arg(long, env = "TOOLBUS_ALLOW_PATHS", value_delimiter = ',', value_parser = parse_absolute_path)]
     allow_paths: Vec<String>,
-    /// Names, addresses and ranges that are not public and may still be reached, each with an optional port
+    /// Names, addresses and ranges that are not public and may still be reached, each with an
+    /// optional port
     #[arg(long, env = "TOOLBUS_ALLOW_PRIVATE", value_delimiter = ',', value_parser = validate_entry::<PrivateRule>)]
     allow_private: Option<Vec<String>>,
 }
@@ -85,7 +86,10 @@ impl SandboxArgs {
             runsc: PathBuf::from(&self.runsc),
             bounds: Bounds {
                 limits,
-                permissions: Scope { filesystem: None, network: self.allow_hosts.as_deref().map(parse_list) },
+                permissions: Scope {
+                    filesystem: None,
+                    network: self.allow_hosts.as_deref().map(parse_list),
+                },
             },
             allow_paths: parse_list(&self.reach.allow_paths),
             allow_private: self.reach.allow_private(),
@@ -95,12 +99,17 @@ impl SandboxArgs {
         }
     }
 
-    /// Returns the settings for a tool author's own machine: tools may reach its loopback address, and Python is installed if it is missing.
+    /// Returns the settings for a tool author's own machine: tools may reach its loopback address,
+    /// and Python is installed if it is missing.
     pub async fn for_development(&self) -> anyhow::Result<Self> {
         let mut args = self.clone();
-        args.reach.allow_private.get_or_insert_with(|| vec!["127.0.0.1".to_owned()]);
+        args.reach
+            .allow_private
+            .get_or_insert_with(|| vec!["127.0.0.1".to_owned()]);
         args.runtime_dirs.extend(
-            crate::python::install_if_missing(&self.config().runtime_dirs).await?.map(|dir| dir.display().to_string()),
+            crate::python::install_if_missing(&self.config().runtime_dirs)
+                .await?
+                .map(|dir| dir.display().to_string()),
         );
         Ok(args)
     }
@@ -112,31 +121,56 @@ impl SandboxArgs {
             ("MIN_ISOLATION", Some(self.min_isolation.to_string())),
             ("RUNSC", Some(self.runsc.clone())),
             ("ALLOW_PATHS", Some(self.reach.allow_paths.join(","))),
-            ("ALLOW_PRIVATE", self.reach.allow_private.as_ref().map(|list| list.join(","))),
-            ("ALLOW_HOSTS", self.allow_hosts.as_ref().map(|list| list.join(","))),
+            (
+                "ALLOW_PRIVATE",
+                self.reach.allow_private.as_ref().map(|list| list.join(",")),
+            ),
+            (
+                "ALLOW_HOSTS",
+                self.allow_hosts.as_ref().map(|list| list.join(",")),
+            ),
             ("RUNTIME_DIRS", Some(self.runtime_dirs.join(","))),
-            ("MAX_TIMEOUT_SECONDS", self.max_timeout_seconds.map(|time| time.as_secs_f64().to_string())),
+            (
+                "MAX_TIMEOUT_SECONDS",
+                self.max_timeout_seconds
+                    .map(|time| time.as_secs_f64().to_string()),
+            ),
             ("MAX_MEMORY_MB", number(self.max_memory_mb)),
             ("MAX_CPU_MILLICORES", number(self.max_cpu_millicores)),
             ("MAX_PROCESSES", number(self.max_processes)),
             ("MAX_SCRATCH_MB", number(self.max_scratch_mb)),
             ("WARM_PARENTS", Some(self.warm_parents.to_string())),
         ];
-        variables.into_iter().filter_map(|(name, value)| Some((format!("TOOLBUS_{name}"), value?))).collect()
+        variables
+            .into_iter()
+            .filter_map(|(name, value)| Some((format!("TOOLBUS_{name}"), value?)))
+            .collect()
     }
 }
 
 /// Parses the entries of a list setting. An empty variable gives an empty list.
 fn parse_list<T: FromStr>(entries: &[String]) -> Vec<T> {
-    entries.iter().filter(|entry| !entry.is_empty()).flat_map(|entry| entry.parse()).collect()
+    entries
+        .iter()
+        .filter(|entry| !entry.is_empty())
+        .flat_map(|entry| entry.parse())
+        .collect()
 }
 
 fn validate_entry<T: FromStr<Err = String>>(text: &str) -> Result<String, String> {
     let text = text.trim();
-    if text.is_empty() { Ok(String::new()) } else { text.parse::<T>().map(|_| text.to_owned()) }
+    if text.is_empty() {
+        Ok(String::new())
+    } else {
+        text.parse::<T>().map(|_| text.to_owned())
+    }
 }
 
 fn parse_absolute_path(text: &str) -> Result<String, &'static str> {
     let text = text.trim();
-    if text.is_empty() || text.starts_with('/') { Ok(text.into()) } else { Err("expected an absolute path") }
+    if text.is_empty() || text.starts_with('/') {
+        Ok(text.into())
+    } else {
+        Err("expected an absolute path")
+    }
 }

@@ -6,9 +6,10 @@ use serde_json::{Value, json};
 use toolbus_client::{Error, Request};
 use toolbus_devstack::{Cache, Port, Progress, SupervisedProcess};
 
-use crate::support::{BINARY, WAIT_FOR_GATE, LOG_CALL, Stack, code_or_status, eventually, result};
+use crate::support::{BINARY, LOG_CALL, Stack, WAIT_FOR_GATE, code_or_status, eventually, result};
 
-const SHOUT: &str = r#"file=$(cut -d'"' -f4); tr a-z A-Z < "$file" > "$TOOLBUS_OUT/loud.csv"; ! touch "$file""#;
+const SHOUT: &str =
+    r#"file=$(cut -d'"' -f4); tr a-z A-Z < "$file" > "$TOOLBUS_OUT/loud.csv"; ! touch "$file""#;
 
 /// Returns the ids of what went in and what came out.
 async fn a_file_goes_in_and_another_comes_out(stack: &Stack) -> [String; 2] {
@@ -20,11 +21,24 @@ async fn a_file_goes_in_and_another_comes_out(stack: &Stack) -> [String; 2] {
     request.metadata = Some(json!({"step": 1}).into());
     let response = stack.send(request).await;
     assert_eq!(result(&response), Value::Null);
-    let [made] = &response.artifacts[..] else { panic!("{response:?}") };
-    assert_eq!((made.name.as_deref(), made.media_type.as_str(), made.bytes), (Some("loud.csv"), "text/csv", 4 << 20));
-    assert!(made.preview.as_ref().unwrap().starts_with("A,B\n") && made.metadata == response.metadata);
-    assert!(stack.command(&["artifact", "get", &made.id]).await.stdout == content.to_uppercase().as_bytes());
-    [reference["$artifact"].as_str().unwrap().to_owned(), made.id.clone()]
+    let [made] = &response.artifacts[..] else {
+        panic!("{response:?}")
+    };
+    assert_eq!(
+        (made.name.as_deref(), made.media_type.as_str(), made.bytes),
+        (Some("loud.csv"), "text/csv", 4 << 20)
+    );
+    assert!(
+        made.preview.as_ref().unwrap().starts_with("A,B\n") && made.metadata == response.metadata
+    );
+    assert!(
+        stack.command(&["artifact", "get", &made.id]).await.stdout
+            == content.to_uppercase().as_bytes()
+    );
+    [
+        reference["$artifact"].as_str().unwrap().to_owned(),
+        made.id.clone(),
+    ]
 }
 
 /// A coordinator sweeps when it starts.
@@ -34,19 +48,28 @@ async fn expire_all(stack: &Stack) {
         .await
         .unwrap();
     let _sweeper = stack.add_node("coordinator", &[]).await;
-    eventually("the artifacts are deleted", async || rows(stack, "artifacts").await == 0).await;
+    eventually("the artifacts are deleted", async || {
+        rows(stack, "artifacts").await == 0
+    })
+    .await;
 }
 
 async fn rows(stack: &Stack, table: &str) -> i64 {
     let query = sqlx::AssertSqlSafe(format!("SELECT count(*) FROM {table}"));
-    sqlx::query_scalar(query).fetch_one(&mut stack.database().await).await.unwrap()
+    sqlx::query_scalar(query)
+        .fetch_one(&mut stack.database().await)
+        .await
+        .unwrap()
 }
 
 #[tokio::test]
 async fn artifacts_stay_within_their_tenant_and_expire() {
     let stack = Stack::start().await;
     let [input, output] = a_file_goes_in_and_another_comes_out(&stack).await;
-    assert_eq!(a_file_goes_in_and_another_comes_out(&stack).await, [input.clone(), output.clone()]);
+    assert_eq!(
+        a_file_goes_in_and_another_comes_out(&stack).await,
+        [input.clone(), output.clone()]
+    );
     assert_eq!(rows(&stack, "artifacts").await, 2);
     let stranger = stack.http_as(&stack.new_key(json!({"tenant_id": "other"})).await);
     assert!(
@@ -54,21 +77,53 @@ async fn artifacts_stay_within_their_tenant_and_expire() {
     );
     expire_all(&stack).await;
     assert_eq!(rows(&stack, "artifact_parts").await, 0);
-    assert_eq!(code_or_status(&stack.call("shout", json!({"file": {"$artifact": input}})).await), "E3152");
+    assert_eq!(
+        code_or_status(
+            &stack
+                .call("shout", json!({"file": {"$artifact": input}}))
+                .await
+        ),
+        "E3152"
+    );
 }
 
 #[tokio::test]
 async fn a_bucket_holds_them_when_one_is_set() {
-    let rclone = Cache::per_user().ensure(&["rclone"], Progress::Silent).await.unwrap().join("bin/rclone");
-    let (dir, port) = (tempfile::tempdir().unwrap(), Port::reserve().unwrap());
-    let (address, tenant_dir) = (format!("127.0.0.1:{}", port.number()), dir.path().join("bucket/kept/acme"));
+    let rclone = Cache::per_user()
+        .ensure(&["rclone"], Progress::Silent)
+        .await
+        .unwrap()
+        .join("bin/rclone");
+    let dir = tempfile::tempdir().unwrap();
+    let port = Port::reserve().unwrap();
+    let address = format!("127.0.0.1:{}", port.number());
+    let tenant_dir = dir.path().join("bucket/kept/acme");
     std::fs::create_dir(dir.path().join("bucket")).unwrap();
-    let arguments = ["serve", "s3", "--addr", &address, "--auth-key", "test-id,secret", dir.path().to_str().unwrap()]
-        .map(String::from);
-    let _server = SupervisedProcess::spawn(Path::new(BINARY), &rclone, &arguments, &[], &dir.path().join("log")).unwrap();
-    eventually("the server listens", async || std::net::TcpStream::connect(&address).is_ok()).await;
-    let setup =
-        Stack::builder().set("TOOLBUS_ARTIFACT_URL", "s3://bucket/kept").set("AWS_ENDPOINT", format!("http://{address}"));
+    let arguments = [
+        "serve",
+        "s3",
+        "--addr",
+        &address,
+        "--auth-key",
+        "test-id,secret",
+        dir.path().to_str().unwrap(),
+    ]
+    .map(String::from);
+    let _server = SupervisedProcess::spawn(
+        Path::new(BINARY),
+        &rclone,
+        &arguments,
+        &[],
+        &dir.path().join("log"),
+    )
+    .unwrap();
+    eventually("the server listens", async || {
+        std::net::TcpStream::connect(&address).is_ok()
+    })
+    .await;
+    let setup = Stack::builder()
+        .set("TOOLBUS_ARTIFACT_URL", "s3://bucket/kept")
+        .set("AWS_ENDPOINT", format!("http://{address}"));
     let stack = setup
         .set("AWS_ALLOW_HTTP", true)
         .set("AWS_ACCESS_KEY_ID", "test-id")
@@ -85,18 +140,37 @@ async fn a_bucket_holds_them_when_one_is_set() {
 #[tokio::test]
 async fn a_result_past_the_inline_limit_is_a_reference_and_is_never_cached() {
     let stack = Stack::start().await;
-    let script = r#"read -r bytes; printf '["'; head -c "$bytes" /dev/zero | tr '\0' x; printf '"]'"#;
+    let script =
+        r#"read -r bytes; printf '["'; head -c "$bytes" /dev/zero | tr '\0' x; printf '"]'"#;
     let more = json!({"side_effects": "pure", "cache": {"ttl_seconds": 600}, "parameters_schema": {"type": "object"}});
-    stack.add_shell_tool("big", &format!("tr -dc 0-9 | {{ {script}; }}"), more).await;
+    stack
+        .add_shell_tool("big", &format!("tr -dc 0-9 | {{ {script}; }}"), more)
+        .await;
     for _ in 0..2 {
         let response = stack.call("big", json!({"bytes": 5 << 20})).await;
         let reference = result(&response);
         assert!(!response.cached && reference["preview"].as_str().unwrap().starts_with("[\"xxx"));
-        assert_eq!(stack.http.artifact(reference["$artifact"].as_str().unwrap()).await.unwrap().len(), (5 << 20) + 4);
+        assert_eq!(
+            stack
+                .http
+                .artifact(reference["$artifact"].as_str().unwrap())
+                .await
+                .unwrap()
+                .len(),
+            (5 << 20) + 4
+        );
     }
-    assert_eq!(code_or_status(&stack.call("big", json!({"bytes": 51 << 20})).await), "E3404");
-    stack.add_shell_tool("many", "cd $TOOLBUS_OUT; seq 101 | xargs touch", json!({})).await;
-    assert_eq!(code_or_status(&stack.call("many", json!({})).await), "E3404");
+    assert_eq!(
+        code_or_status(&stack.call("big", json!({"bytes": 51 << 20})).await),
+        "E3404"
+    );
+    stack
+        .add_shell_tool("many", "cd $TOOLBUS_OUT; seq 101 | xargs touch", json!({}))
+        .await;
+    assert_eq!(
+        code_or_status(&stack.call("many", json!({})).await),
+        "E3404"
+    );
 }
 
 #[tokio::test]
@@ -105,17 +179,54 @@ async fn progress_sources_context_and_log_reach_the_caller() {
     let script = r#"say() { echo "$1" >&3; read -r answer <&3; echo "$answer" >&2; }
         say '{"progress": 40, "message": "reading"}'; say '{"source": {"title": "Atlas"}}'; say '{"progress": 140}'
         say "$(head -c 50000 /dev/zero | tr '\0' x)"; seq 5000 | sed 's/.*/{"progress": 40, "message": "reading"}/' >&3"#;
-    stack.add_shell_tool("t", &format!(r#"{LOG_CALL} {script}; call=$(cat "$TOOLBUS_CONTEXT"); {WAIT_FOR_GATE}"#), json!({})).await;
+    stack
+        .add_shell_tool(
+            "t",
+            &format!(r#"{LOG_CALL} {script}; call=$(cat "$TOOLBUS_CONTEXT"); {WAIT_FOR_GATE}"#),
+            json!({}),
+        )
+        .await;
     let id = stack.submit(Request::new("t", json!({}))).await;
-    assert_eq!(stack.events.wait_for_event("tool.execution.progress", &id).await["data"]["progress"], 40.0);
-    assert_eq!(stack.http.execution(&id).await.unwrap().history.progress.unwrap().message.unwrap(), "reading");
+    assert_eq!(
+        stack
+            .events
+            .wait_for_event("tool.execution.progress", &id)
+            .await["data"]["progress"],
+        40.0
+    );
+    assert_eq!(
+        stack
+            .http
+            .execution(&id)
+            .await
+            .unwrap()
+            .history
+            .progress
+            .unwrap()
+            .message
+            .unwrap(),
+        "reading"
+    );
     stack.open_gate();
     let response = stack.wait_for_outcome(&id).await;
     assert_eq!(
-        (&result(&response)["invocation_id"], response.sources[0].title.as_deref()),
+        (
+            &result(&response)["invocation_id"],
+            response.sources[0].title.as_deref()
+        ),
         (&json!(id), Some("Atlas"))
     );
-    let log = stack.http.execution(&id).await.unwrap().history.log.unwrap();
-    let answers: Vec<_> = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()["ok"].clone()).collect();
+    let log = stack
+        .http
+        .execution(&id)
+        .await
+        .unwrap()
+        .history
+        .log
+        .unwrap();
+    let answers: Vec<_> = log
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap()["ok"].clone())
+        .collect();
     assert_eq!(answers, [true, true, false, false]);
 }

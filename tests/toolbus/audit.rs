@@ -10,37 +10,89 @@ async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
     let stack = Stack::start().await;
     let _second = stack.add_node("coordinator", &[]).await;
     let made = stack
-        .admin_request("POST", "/v1/keys", json!({"role": "agent", "agent_did": "clerk", "user_id": "ada@example.org"}))
+        .admin_request(
+            "POST",
+            "/v1/keys",
+            json!({"role": "agent", "agent_did": "clerk", "user_id": "ada@example.org"}),
+        )
         .await;
     let key = made["key"].as_str().unwrap();
     futures::future::join_all(
         (0..100).map(|_| stack.call_as(key, "echo", json!({"parameters": {"a": "a parameter"}}))),
     )
     .await;
-    stack.add_logging_tool("pay", json!({"requires_approval": true})).await;
-    stack.http_as(key).submit(&Request::new("pay", json!({})).with_id("x"), Default::default()).await.unwrap();
-    stack.admin_request("POST", "/v1/executions/x/approve", json!({"reason": "it is owed"})).await;
+    stack
+        .add_logging_tool("pay", json!({"requires_approval": true}))
+        .await;
+    stack
+        .http_as(key)
+        .submit(
+            &Request::new("pay", json!({})).with_id("x"),
+            Default::default(),
+        )
+        .await
+        .unwrap();
+    stack
+        .admin_request(
+            "POST",
+            "/v1/executions/x/approve",
+            json!({"reason": "it is owed"}),
+        )
+        .await;
     stack.wait_for_outcome("x").await;
-    stack.http_request(key, "POST", "/v1/executions", json!({"tool_id": "absent"})).await;
-    stack.http_request(key, "POST", "/v1/executions", json!({"tool_id": "echo", "invocation_id": "x"})).await;
-    stack.add_shell_tool("dies", "echo a parameter >&2; kill -9 $$", json!({})).await;
+    stack
+        .http_request(key, "POST", "/v1/executions", json!({"tool_id": "absent"}))
+        .await;
+    stack
+        .http_request(
+            key,
+            "POST",
+            "/v1/executions",
+            json!({"tool_id": "echo", "invocation_id": "x"}),
+        )
+        .await;
+    stack
+        .add_shell_tool("dies", "echo a parameter >&2; kill -9 $$", json!({}))
+        .await;
     for _ in 0..2 {
-        assert_eq!(crate::support::code_or_status(&stack.call_as(key, "dies", json!({"idempotency_key": "k"})).await), "E3107");
+        assert_eq!(
+            crate::support::code_or_status(
+                &stack
+                    .call_as(key, "dies", json!({"idempotency_key": "k"}))
+                    .await
+            ),
+            "E3107"
+        );
     }
     stack.http_request(key, "PUT", "/v1/projects/p", "{}").await;
-    stack.http.revoke_key(made["id"].as_str().unwrap()).await.unwrap();
+    stack
+        .http
+        .revoke_key(made["id"].as_str().unwrap())
+        .await
+        .unwrap();
     stack.http_request(key, "GET", "/v1/tools", "").await;
-    stack.http_request("tbk_unknown", "GET", "/v1/tools", "").await;
+    stack
+        .http_request("tbk_unknown", "GET", "/v1/tools", "")
+        .await;
 
     let find = async |words: &str| {
-        let arguments: Vec<_> = ["audit", "--limit", "1000"].into_iter().chain(words.split(' ')).collect();
-        stack.command_json(&arguments).await["items"].as_array().unwrap().clone()
+        let arguments: Vec<_> = ["audit", "--limit", "1000"]
+            .into_iter()
+            .chain(words.split(' '))
+            .collect();
+        stack.command_json(&arguments).await["items"]
+            .as_array()
+            .unwrap()
+            .clone()
     };
     for (words, count) in [
         ("--tool echo --outcome success --user ada@example.org", 100),
         ("--id x --outcome pending_approval --text requires", 1),
         ("--id x --action call.approve --text owed", 1),
-        ("--id x --outcome success --agent clerk --since 2020-01-01", 1),
+        (
+            "--id x --outcome success --agent clerk --since 2020-01-01",
+            1,
+        ),
         ("--code E3001 --text absent", 1),
         ("--code E3406", 1),
         ("--action project.put --outcome refused", 1),
@@ -55,10 +107,20 @@ async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
         assert_eq!(find(words).await.len(), count, "{words}");
     }
     let export = String::from_utf8(stack.command(&["audit", "export"]).await.stdout).unwrap();
-    assert!(!export.contains("a parameter") && !export.contains("example.org") && !export.contains(key), "{export}");
+    assert!(
+        !export.contains("a parameter") && !export.contains("example.org") && !export.contains(key),
+        "{export}"
+    );
     let last: Value = serde_json::from_str(export.lines().last().unwrap()).unwrap();
     let verified = stack.command_json(&["audit", "verify"]).await;
-    assert_eq!(verified["head"], format!("{}:{}", export.lines().count(), last["hash"].as_str().unwrap()));
+    assert_eq!(
+        verified["head"],
+        format!(
+            "{}:{}",
+            export.lines().count(),
+            last["hash"].as_str().unwrap()
+        )
+    );
 }
 
 #[tokio::test]
@@ -68,26 +130,50 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
         stack.call("echo", json!({})).await;
     }
     assert_eq!(stack.http.verify_audit(None).await.unwrap().entries, 6);
-    stack.execute_sql("CREATE TABLE early AS TABLE audit_heads").await;
+    stack
+        .execute_sql("CREATE TABLE early AS TABLE audit_heads")
+        .await;
     stack.call("echo", json!({})).await;
     let head = stack.http.verify_audit(None).await.unwrap().head.unwrap();
-    stack.execute_sql("CREATE TABLE entries AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads").await;
+    stack
+        .execute_sql("CREATE TABLE entries AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads")
+        .await;
     let go_back = "DELETE FROM audit WHERE seq = 7; DELETE FROM audit_heads; INSERT INTO audit_heads TABLE early";
     for (tampering, given, first_bad) in [
-        (r#"UPDATE audit SET entry = entry || '{"outcome": "error"}' WHERE seq = 3"#, None, Some(3)),
-        (r#"UPDATE audit SET entry = '[1]' WHERE seq = 2"#, None, Some(2)),
+        (
+            r#"UPDATE audit SET entry = entry || '{"outcome": "error"}' WHERE seq = 3"#,
+            None,
+            Some(3),
+        ),
+        (
+            r#"UPDATE audit SET entry = '[1]' WHERE seq = 2"#,
+            None,
+            Some(2),
+        ),
         ("DELETE FROM audit WHERE seq = 4", None, Some(4)),
         ("DELETE FROM audit WHERE seq = 1", None, Some(1)),
         ("DELETE FROM audit WHERE seq = 7", None, Some(7)),
-        ("DELETE FROM audit WHERE seq = 7; UPDATE audit_heads SET seq = 6", None, Some(7)),
+        (
+            "DELETE FROM audit WHERE seq = 7; UPDATE audit_heads SET seq = 6",
+            None,
+            Some(7),
+        ),
         (go_back, None, None),
         (go_back, Some(&*head), Some(7)),
-        ("DELETE FROM audit; DELETE FROM audit_heads", Some(&head), Some(1)),
+        (
+            "DELETE FROM audit; DELETE FROM audit_heads",
+            Some(&head),
+            Some(1),
+        ),
         ("SELECT", Some(&head), None),
     ] {
         stack.execute_sql(tampering).await;
         let found = stack.http.verify_audit(given).await.unwrap();
-        assert_eq!((found.ok, found.first_bad_seq), (first_bad.is_none(), first_bad), "{tampering}");
+        assert_eq!(
+            (found.ok, found.first_bad_seq),
+            (first_bad.is_none(), first_bad),
+            "{tampering}"
+        );
         stack.execute_sql("DELETE FROM audit; DELETE FROM audit_heads; INSERT INTO audit TABLE entries; INSERT INTO audit_heads TABLE heads").await;
     }
     stack.execute_sql("DELETE FROM audit WHERE seq = 4").await;

@@ -1,4 +1,5 @@
-//! `toolbus tool init` and `toolbus tool test`, which need no service, and the tiers and images that they can use.
+//! `toolbus tool init` and `toolbus tool test`, which need no service, and the tiers and images
+//! that they can use.
 
 use std::fs;
 use std::path::Path;
@@ -24,19 +25,32 @@ impl Desk {
 
     /// Whether it succeeded, and what it printed.
     fn toolbus(&self, arguments: &[&str]) -> (bool, Value) {
-        let output = Command::new(BINARY).args(arguments).arg("--json").current_dir(&self.0).output().unwrap();
-        (output.status.success(), serde_json::from_slice(&output.stdout).unwrap())
+        let output = Command::new(BINARY)
+            .args(arguments)
+            .arg("--json")
+            .current_dir(&self.0)
+            .output()
+            .unwrap();
+        (
+            output.status.success(),
+            serde_json::from_slice(&output.stdout).unwrap(),
+        )
     }
 
     fn write_manifest(&self, more: Value) {
-        let usual = json!({"tool_id": "t", "description": "For a test.", "examples": [{"parameters": {}}]});
-        self.write("t/tool.yaml", &crate::support::merge(usual, more).to_string());
+        let usual =
+            json!({"tool_id": "t", "description": "For a test.", "examples": [{"parameters": {}}]});
+        self.write(
+            "t/tool.yaml",
+            &crate::support::merge(usual, more).to_string(),
+        );
     }
 }
 
 #[tokio::test]
 async fn init_reads_a_function_and_test_runs_its_examples() {
-    let (desk, runtime) = (Desk::new(), python_prefix().await);
+    let desk = Desk::new();
+    let runtime = python_prefix().await;
     let source = r#"from typing import Literal, Optional
 def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[list[str]] = None, *, context):
     """Forecasts the "weather".
@@ -50,7 +64,8 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
 "#;
     desk.write("t/main.py", source);
     assert!(
-        !desk.toolbus(&["tool", "init", "t/main.py:absent"]).0 && desk.toolbus(&["tool", "init", "t/main.py:run"]).0
+        !desk.toolbus(&["tool", "init", "t/main.py:absent"]).0
+            && desk.toolbus(&["tool", "init", "t/main.py:run"]).0
     );
     let text = fs::read_to_string(desk.0.path().join("t/tool.yaml")).unwrap();
     let manifest = toolbus_core::manifest::read(text.as_bytes()).unwrap();
@@ -61,15 +76,29 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
         "tags": {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}]},
     });
     assert_eq!(
-        (manifest.description.as_str(), &manifest.parameters_schema["properties"]),
+        (
+            manifest.description.as_str(),
+            &manifest.parameters_schema["properties"]
+        ),
         (r#"Forecasts the "weather"."#, &properties)
     );
 
     let examples = r#"examples: [{parameters: {city: Oslo, days: "2"}, result: {days: 2}}, {parameters: {}, error: E3401},
   {parameters: {city: Oslo}, result: {days: 4}}, "#;
     desk.write("t/tool.yaml", &text.replace("examples: [", examples));
-    let (ok, report) = desk.toolbus(&["tool", "test", "t", "--runtime-dirs", runtime.to_str().unwrap()]);
-    let passed: Vec<_> = report["items"].as_array().unwrap().iter().map(|trial| trial["ok"].clone()).collect();
+    let (ok, report) = desk.toolbus(&[
+        "tool",
+        "test",
+        "t",
+        "--runtime-dirs",
+        runtime.to_str().unwrap(),
+    ]);
+    let passed: Vec<_> = report["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|trial| trial["ok"].clone())
+        .collect();
     assert!(!ok && passed == [true, true, false, true], "{report}");
 }
 
@@ -77,7 +106,10 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
 fn the_template_and_the_examples_pass_their_own_tests() {
     let desk = Desk::new();
     assert!(desk.toolbus(&["tool", "init", "new"]).0);
-    for folder in ["new", concat!(env!("CARGO_MANIFEST_DIR"), "/tools/examples")] {
+    for folder in [
+        "new",
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tools/examples"),
+    ] {
         let (ok, report) = desk.toolbus(&["tool", "test", folder]);
         assert!(ok, "{report}");
     }
@@ -91,60 +123,130 @@ fn pack_image(folder: &Path) {
             "$0" "$(sha256sum < layer.tar | cut -d' ' -f1)" > config.json
         echo '[{"Config": "config.json", "RepoTags": ["t:1"], "Layers": ["layer.tar"]}]' > manifest.json
         tar -cf image.tar manifest.json config.json layer.tar"#;
-    let architecture = if cfg!(target_arch = "x86_64") { "amd64" } else { "arm64" };
-    assert!(Command::new("sh").args(["-ec", script, architecture]).current_dir(folder).status().unwrap().success());
+    let architecture = if cfg!(target_arch = "x86_64") {
+        "amd64"
+    } else {
+        "arm64"
+    };
+    assert!(
+        Command::new("sh")
+            .args(["-ec", script, architecture])
+            .current_dir(folder)
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 #[test]
 fn an_image_is_the_read_only_root() {
     let desk = Desk::new();
     pack_image(desk.0.path());
-    let script = "read word < /only-here; test ! -e /usr/bin/env && ! (: > /only-here) && echo $word $FROM";
+    let script =
+        "read word < /only-here; test ! -e /usr/bin/env && ! (: > /only-here) && echo $word $FROM";
     let run = json!({"kind": "process", "command": ["sh", "-c", script], "output": "text", "image": desk.0.path().join("image.tar")});
     desk.write_manifest(json!({"run": run}));
-    assert_eq!(desk.toolbus(&["tool", "test", "t"]).1["error"]["code"], "E3203");
-    let (_, report) = desk.toolbus(&["tool", "test", "t", "--allow-paths", desk.0.path().to_str().unwrap()]);
+    assert_eq!(
+        desk.toolbus(&["tool", "test", "t"]).1["error"]["code"],
+        "E3203"
+    );
+    let (_, report) = desk.toolbus(&[
+        "tool",
+        "test",
+        "t",
+        "--allow-paths",
+        desk.0.path().to_str().unwrap(),
+    ]);
     assert_eq!(report["items"][0]["result"], "inside image\n", "{report}");
 }
 
 #[cfg(feature = "system-tests")]
 #[tokio::test]
 async fn a_manifest_can_ask_for_gvisor() {
-    let (desk, runtime) = (Desk::new(), python_prefix().await);
-    desk.write("t/main.py", "import os\ndef run(): return os.uname().release");
-    desk.write_manifest(json!({"isolation": "gvisor", "run": {"kind": "python", "handler": "main.py:run"}}));
-    let (ok, report) = desk.toolbus(&["tool", "test", "t", "--runtime-dirs", runtime.to_str().unwrap()]);
-    assert!(ok && report["items"][0]["execution_metadata"]["isolation"] == "gvisor", "{report}");
-    assert_ne!(report["items"][0]["result"], fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().trim());
+    let desk = Desk::new();
+    let runtime = python_prefix().await;
+    desk.write(
+        "t/main.py",
+        "import os\ndef run(): return os.uname().release",
+    );
+    desk.write_manifest(
+        json!({"isolation": "gvisor", "run": {"kind": "python", "handler": "main.py:run"}}),
+    );
+    let (ok, report) = desk.toolbus(&[
+        "tool",
+        "test",
+        "t",
+        "--runtime-dirs",
+        runtime.to_str().unwrap(),
+    ]);
+    assert!(
+        ok && report["items"][0]["execution_metadata"]["isolation"] == "gvisor",
+        "{report}"
+    );
+    assert_ne!(
+        report["items"][0]["result"],
+        fs::read_to_string("/proc/sys/kernel/osrelease")
+            .unwrap()
+            .trim()
+    );
 }
 
 #[test]
 fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
     use seccompiler::{
-        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+        BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+        SeccompRule,
     };
     // A filter binds only its thread, and what that thread starts.
     let filtered = std::thread::spawn(|| {
         let flag = libc::CLONE_NEWUSER as u64;
-        let new_user = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
+        let new_user = SeccompCondition::new(
+            0,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(flag),
+            flag,
+        )
+        .unwrap();
         for (call, rules, errno) in [
-            (libc::SYS_clone, vec![SeccompRule::new(vec![new_user]).unwrap()], libc::EPERM),
+            (
+                libc::SYS_clone,
+                vec![SeccompRule::new(vec![new_user]).unwrap()],
+                libc::EPERM,
+            ),
             (libc::SYS_clone3, vec![], libc::ENOSYS),
         ] {
-            let (refuse, arch) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
-            let filter = SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, refuse, arch).unwrap();
+            let refuse = SeccompAction::Errno(errno as u32);
+            let arch = std::env::consts::ARCH.try_into().unwrap();
+            let filter =
+                SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, refuse, arch)
+                    .unwrap();
             seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
         }
-        let (desk, run) = (Desk::new(), json!({"kind": "process", "command": ["true"]}));
+        let desk = Desk::new();
+        let run = json!({"kind": "process", "command": ["true"]});
         desk.write_manifest(json!({"run": run}));
-        assert_eq!(desk.toolbus(&["tool", "test", "t"]).1["items"][0]["execution_metadata"]["isolation"], "landlock");
-        let refusal = desk.toolbus(&["tool", "test", "t", "--min-isolation", "namespaces"]).1["error"].clone();
+        assert_eq!(
+            desk.toolbus(&["tool", "test", "t"]).1["items"][0]["execution_metadata"]["isolation"],
+            "landlock"
+        );
+        let refusal = desk
+            .toolbus(&["tool", "test", "t", "--min-isolation", "namespaces"])
+            .1["error"]
+            .clone();
         assert!(
-            refusal["code"] == "E3101" && refusal["details"]["remedy"].to_string().contains("seccomp.json"),
+            refusal["code"] == "E3101"
+                && refusal["details"]["remedy"]
+                    .to_string()
+                    .contains("seccomp.json"),
             "{refusal}"
         );
-        desk.write_manifest(json!({"run": run, "permissions": {"network": [{"host": "a.invalid"}]}}));
-        assert_eq!(desk.toolbus(&["tool", "test", "t"]).1["items"][0]["error"]["code"], "E3101");
+        desk.write_manifest(
+            json!({"run": run, "permissions": {"network": [{"host": "a.invalid"}]}}),
+        );
+        assert_eq!(
+            desk.toolbus(&["tool", "test", "t"]).1["items"][0]["error"]["code"],
+            "E3101"
+        );
     });
     filtered.join().unwrap();
 }

@@ -26,20 +26,40 @@ def run(parameters, context):
 
 #[tokio::test]
 async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() {
-    let stack = with_python().await.set("TOOLBUS_CONCURRENCY", 2).start().await;
+    let stack = with_python()
+        .await
+        .set("TOOLBUS_CONCURRENCY", 2)
+        .start()
+        .await;
     let dir = stack.effects.path().display().to_string();
     let write = |name: &str, text: &str| fs::write(format!("{dir}/{name}"), text).unwrap();
     write("a.md", "first");
     write("b.txt", "found");
     stack
-        .command_json(&["mcp", "add", "files", "--mount", &dir, "--", "npx", "-y", &package("filesystem"), &dir])
+        .command_json(&[
+            "mcp",
+            "add",
+            "files",
+            "--mount",
+            &dir,
+            "--",
+            "npx",
+            "-y",
+            &package("filesystem"),
+            &dir,
+        ])
         .await;
     let text = "${result.structuredContent.content}";
     let get = json!({"tool_id": "files__read_text_file", "parameters": {"path": "${ref}"}, "result": text});
     let refs = "${lines(result.structuredContent.content)[?starts_with(@, '/')]}";
-    let search =
-        json!({"tool_id": "files__search_files", "parameters": {"path": dir, "pattern": "${query}"}, "result": refs});
-    stack.admin_request("PUT", "/v1/tenant", json!({"documents": {"get": get, "search": search}})).await;
+    let search = json!({"tool_id": "files__search_files", "parameters": {"path": dir, "pattern": "${query}"}, "result": refs});
+    stack
+        .admin_request(
+            "PUT",
+            "/v1/tenant",
+            json!({"documents": {"get": get, "search": search}}),
+        )
+        .await;
     python_tool(
         &stack,
         "reader",
@@ -48,22 +68,42 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     )
     .await;
     let a = format!("{dir}/a.md");
-    let read =
-        async |key: &str, context: Value| stack.call_as(key, "reader", json!({"document_context": context})).await;
+    let read = async |key: &str, context: Value| {
+        stack
+            .call_as(key, "reader", json!({"document_context": context}))
+            .await
+    };
 
     let request = json!({"tool_id": "reader", "parameters": {"flaky": true, "query": "*.txt"}, "document_context": {"document_refs": [a]}});
-    let id = stack.submit(Request::read(request.to_string().as_bytes()).unwrap()).await;
+    let id = stack
+        .submit(Request::read(request.to_string().as_bytes()).unwrap())
+        .await;
     stack.wait_for_effects(1).await;
     write("a.md", "second");
     write("b.txt", "changed");
     stack.open_gate();
     let response = stack.wait_for_outcome(&id).await;
-    assert_eq!((result(&response), response.attempts), (json!(["first", "found"]), 2));
     assert_eq!(
-        Vec::from_iter(response.sources.iter().map(|source| source.url.clone().unwrap())),
+        (result(&response), response.attempts),
+        (json!(["first", "found"]), 2)
+    );
+    assert_eq!(
+        Vec::from_iter(
+            response
+                .sources
+                .iter()
+                .map(|source| source.url.clone().unwrap())
+        ),
         [a.clone(), format!("{dir}/b.txt")]
     );
-    assert_eq!(result(&stack.call_as(&stack.key, "reader", json!({"resume_from": id})).await), json!(["first"]));
+    assert_eq!(
+        result(
+            &stack
+                .call_as(&stack.key, "reader", json!({"resume_from": id}))
+                .await
+        ),
+        json!(["first"])
+    );
 
     // More readers than the worker has slots.
     for fresh in join_all((0..6).map(|_| read(&stack.key, json!({"document_refs": [a]})))).await {
@@ -71,61 +111,196 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     }
     let pinned = json!({"document_refs": [a], "version_pinning": {&a: response.sources[0].sha256}});
     assert_eq!(code_or_status(&read(&stack.key, pinned).await), "E3502");
-    assert_eq!(code_or_status(&read(&stack.key, json!({"document_refs": [format!("{dir}/none.md")]})).await), "E3501");
-    let narrow = stack.new_key(json!({"role": "agent", "tools": ["reader"]})).await;
-    assert_eq!(code_or_status(&read(&narrow, json!({"document_refs": [a]})).await), "E3206");
+    assert_eq!(
+        code_or_status(
+            &read(
+                &stack.key,
+                json!({"document_refs": [format!("{dir}/none.md")]})
+            )
+            .await
+        ),
+        "E3501"
+    );
+    let narrow = stack
+        .new_key(json!({"role": "agent", "tools": ["reader"]}))
+        .await;
+    assert_eq!(
+        code_or_status(&read(&narrow, json!({"document_refs": [a]})).await),
+        "E3206"
+    );
     let query = json!({"parameters": {"query": "*.txt"}});
-    assert_eq!(result(&stack.call_as(&stack.key, "reader", query.clone()).await), json!(["changed"]));
-    assert!(stack.call_as(&narrow, "reader", query).await.error.unwrap().message.contains("E3206"));
-    stack.admin_request("POST", "/v1/tools/files__read_text_file/disable", json!({})).await;
+    assert_eq!(
+        result(&stack.call_as(&stack.key, "reader", query.clone()).await),
+        json!(["changed"])
+    );
+    assert!(
+        stack
+            .call_as(&narrow, "reader", query)
+            .await
+            .error
+            .unwrap()
+            .message
+            .contains("E3206")
+    );
+    stack
+        .admin_request("POST", "/v1/tools/files__read_text_file/disable", json!({}))
+        .await;
     let away = read(&stack.key, json!({"document_refs": [a]})).await;
-    assert_eq!((code_or_status(&away), away.error.unwrap().retryable), ("E3504".into(), true));
-    stack.put_policy("secret", r#"deny contains "no" if endswith(input.parameters.path, ".md")"#).await;
-    stack.admin_request("POST", "/v1/tools/files__read_text_file/enable", json!({})).await;
-    assert_eq!(code_or_status(&stack.call_as(&stack.key, "reader", json!({"resume_from": id})).await), "E3206");
+    assert_eq!(
+        (code_or_status(&away), away.error.unwrap().retryable),
+        ("E3504".into(), true)
+    );
+    stack
+        .put_policy(
+            "secret",
+            r#"deny contains "no" if endswith(input.parameters.path, ".md")"#,
+        )
+        .await;
+    stack
+        .admin_request("POST", "/v1/tools/files__read_text_file/enable", json!({}))
+        .await;
+    assert_eq!(
+        code_or_status(
+            &stack
+                .call_as(&stack.key, "reader", json!({"resume_from": id}))
+                .await
+        ),
+        "E3206"
+    );
 }
 
 #[tokio::test]
 async fn a_servers_resources_are_documents() {
     let stack = with_python().await.start().await;
-    stack.command_json(&["mcp", "add", "everything", "--", "npx", "-y", &package("everything")]).await;
-    stack.admin_request("PUT", "/v1/tenant", json!({"documents": {"server": "everything"}})).await;
+    stack
+        .command_json(&[
+            "mcp",
+            "add",
+            "everything",
+            "--",
+            "npx",
+            "-y",
+            &package("everything"),
+        ])
+        .await;
+    stack
+        .admin_request(
+            "PUT",
+            "/v1/tenant",
+            json!({"documents": {"server": "everything"}}),
+        )
+        .await;
     python_tool(&stack, "reader", READER, json!({})).await;
     let read = async |key: &str, uri| {
-        stack.call_as(key, "reader", json!({"document_context": {"document_refs": [uri]}})).await
+        stack
+            .call_as(
+                key,
+                "reader",
+                json!({"document_context": {"document_refs": [uri]}}),
+            )
+            .await
     };
     let uri = "demo://resource/dynamic/text/7";
-    let key = stack.new_key(json!({"role": "agent", "tools": ["reader", "everything__*"]})).await;
-    assert!(result(&read(&key, uri).await)[0].as_str().unwrap().starts_with("Resource 7"));
+    let key = stack
+        .new_key(json!({"role": "agent", "tools": ["reader", "everything__*"]}))
+        .await;
+    assert!(
+        result(&read(&key, uri).await)[0]
+            .as_str()
+            .unwrap()
+            .starts_with("Resource 7")
+    );
     assert_eq!(code_or_status(&read(&key, "demo://none").await), "E3501");
-    assert_eq!(code_or_status(&read(&stack.new_key(json!({"role": "agent", "tools": ["reader"]})).await, uri).await), "E3206");
+    assert_eq!(
+        code_or_status(
+            &read(
+                &stack
+                    .new_key(json!({"role": "agent", "tools": ["reader"]}))
+                    .await,
+                uri
+            )
+            .await
+        ),
+        "E3206"
+    );
 }
 
 #[tokio::test]
 async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
     let stack = with_python().await.start().await;
     let dir = stack.effects.path().display().to_string();
-    let (mount, file) = (format!("{dir}:rw"), format!("MEMORY_FILE_PATH={dir}/memory.jsonl"));
+    let mount = format!("{dir}:rw");
+    let file = format!("MEMORY_FILE_PATH={dir}/memory.jsonl");
     stack
-        .command_json(&["mcp", "add", "memory", "--mount", &mount, "--env", &file, "--", "npx", &package("memory")])
+        .command_json(&[
+            "mcp",
+            "add",
+            "memory",
+            "--mount",
+            &mount,
+            "--env",
+            &file,
+            "--",
+            "npx",
+            &package("memory"),
+        ])
         .await;
-    let entity = json!({"name": "${key} ${number}", "entityType": "${key}", "observations": ["${state}"]});
+    let entity =
+        json!({"name": "${key} ${number}", "entityType": "${key}", "observations": ["${state}"]});
     let save = json!({"tool_id": "memory__create_entities", "parameters": {"entities": [entity]}});
     let last = "${result.structuredContent.entities[-1].observations[0]}";
     let restore = json!({"tool_id": "memory__search_nodes", "parameters": {"query": "${key}"}, "result": last});
-    stack.admin_request("PUT", "/v1/tenant", json!({"state": {"save": save, "restore": restore}})).await;
+    stack
+        .admin_request(
+            "PUT",
+            "/v1/tenant",
+            json!({"state": {"save": save, "restore": restore}}),
+        )
+        .await;
     let source = "def run(steps, context):\n    for step in steps:\n        context.save({'at': step})\n    return context.checkpoint";
-    python_tool(&stack, "t", source, json!({"parameters_schema": {"properties": {"steps": {}}}})).await;
-    result(&stack.send(Request::new("t", json!({"steps": ["one", "two", "three"]})).with_id("first")).await);
+    python_tool(
+        &stack,
+        "t",
+        source,
+        json!({"parameters_schema": {"properties": {"steps": {}}}}),
+    )
+    .await;
+    result(
+        &stack
+            .send(Request::new("t", json!({"steps": ["one", "two", "three"]})).with_id("first"))
+            .await,
+    );
     let mirrored = || fs::read_to_string(format!("{dir}/memory.jsonl")).unwrap_or_default();
-    eventually("the last is mirrored", async || mirrored().contains("three")).await;
+    eventually("the last is mirrored", async || {
+        mirrored().contains("three")
+    })
+    .await;
 
-    stack.execute_sql("DELETE FROM checkpoints; DELETE FROM executions WHERE invocation_id = 'first'").await;
-    let resume =
-        async |key: &str, id| stack.call_as(key, "t", json!({"parameters": {"steps": []}, "resume_from": id})).await;
-    assert_eq!(result(&resume(&stack.key, "first").await), json!({"at": "three"}));
+    stack
+        .execute_sql(
+            "DELETE FROM checkpoints; DELETE FROM executions WHERE invocation_id = 'first'",
+        )
+        .await;
+    let resume = async |key: &str, id| {
+        stack
+            .call_as(
+                key,
+                "t",
+                json!({"parameters": {"steps": []}, "resume_from": id}),
+            )
+            .await
+    };
+    assert_eq!(
+        result(&resume(&stack.key, "first").await),
+        json!({"at": "three"})
+    );
     assert_eq!(code_or_status(&resume(&stack.key, "other").await), "E3603");
-    assert_eq!(code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, "first").await), "E3603");
-    stack.admin_request("POST", "/v1/tools/memory__search_nodes/disable", json!({})).await;
+    assert_eq!(
+        code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, "first").await),
+        "E3603"
+    );
+    stack
+        .admin_request("POST", "/v1/tools/memory__search_nodes/disable", json!({}))
+        .await;
     assert_eq!(code_or_status(&resume(&stack.key, "first").await), "E3602");
 }

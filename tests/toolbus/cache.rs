@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use toolbus_client::{Json, Request};
 
-use crate::support::{TEST_TIMEOUT, Stack, code_or_status, eventually, result};
+use crate::support::{Stack, TEST_TIMEOUT, code_or_status, eventually, result};
 
 fn cached(policy: Value) -> Value {
     json!({"side_effects": "pure", "cache": policy})
@@ -15,12 +15,22 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
     let whoami = r#"sed 's/.*"agent_did":\("[^"]*"\).*/\1/' "$TOOLBUS_CONTEXT""#;
     for (tool_id, scope) in [("whoami", "caller"), ("common", "tenant")] {
         let manifest = stack.shell_manifest(tool_id, whoami, cached(json!({"scope": scope})));
-        stack.http_request(crate::support::OPERATOR_KEY, "POST", "/v1/tools", manifest).await;
+        stack
+            .http_request(crate::support::OPERATOR_KEY, "POST", "/v1/tools", manifest)
+            .await;
     }
     let key = async |tenant_id, agent| {
-        stack.http_as(&stack.new_key(json!({"tenant_id": tenant_id, "agent_did": agent})).await)
+        stack.http_as(
+            &stack
+                .new_key(json!({"tenant_id": tenant_id, "agent_did": agent}))
+                .await,
+        )
     };
-    let (a, b, outsider) = (key("acme", "a").await, key("acme", "b").await, key("other", "a").await);
+    let (a, b, outsider) = (
+        key("acme", "a").await,
+        key("acme", "b").await,
+        key("other", "a").await,
+    );
     for (caller, tool_id, expected, is_cached) in [
         (&a, "whoami", "a", false),
         (&b, "whoami", "b", false),
@@ -30,15 +40,50 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
         (&a, "common", "b", true),
         (&outsider, "common", "a", false),
     ] {
-        let response = caller.invoke(Request::new(tool_id, json!({})), TEST_TIMEOUT).await.unwrap();
-        assert_eq!((result(&response), response.cached), (json!(expected), is_cached));
+        let response = caller
+            .invoke(Request::new(tool_id, json!({})), TEST_TIMEOUT)
+            .await
+            .unwrap();
+        assert_eq!(
+            (result(&response), response.cached),
+            (json!(expected), is_cached)
+        );
     }
 
-    let unlisted = stack.http_as(&stack.new_key(json!({"agent_did": "a", "tools": ["echo"]})).await);
-    assert_eq!(code_or_status(&unlisted.invoke(Request::new("whoami", json!({})), TEST_TIMEOUT).await.unwrap()), "E3209");
+    let unlisted = stack.http_as(
+        &stack
+            .new_key(json!({"agent_did": "a", "tools": ["echo"]}))
+            .await,
+    );
+    assert_eq!(
+        code_or_status(
+            &unlisted
+                .invoke(Request::new("whoami", json!({})), TEST_TIMEOUT)
+                .await
+                .unwrap()
+        ),
+        "E3209"
+    );
     let keys = stack.http.keys().await.unwrap();
-    stack.http.revoke_key(&keys.iter().find(|key| key.agent_did.as_deref() == Some("a")).unwrap().id).await.unwrap();
-    assert_eq!(code_or_status(&a.invoke(Request::new("whoami", json!({})), TEST_TIMEOUT).await.unwrap()), "E3201");
+    stack
+        .http
+        .revoke_key(
+            &keys
+                .iter()
+                .find(|key| key.agent_did.as_deref() == Some("a"))
+                .unwrap()
+                .id,
+        )
+        .await
+        .unwrap();
+    assert_eq!(
+        code_or_status(
+            &a.invoke(Request::new("whoami", json!({})), TEST_TIMEOUT)
+                .await
+                .unwrap()
+        ),
+        "E3201"
+    );
 }
 
 #[tokio::test]
@@ -46,22 +91,42 @@ async fn key_order_makes_no_entry_and_a_version_or_a_clearing_does() {
     let stack = Stack::start().await;
     stack.add_logging_tool("t", cached(json!({}))).await;
     let is_cached = async |id: &str, text: &str| {
-        stack.send(Request::new("t", text.parse::<Json>().unwrap()).with_id(id)).await.cached
+        stack
+            .send(Request::new("t", text.parse::<Json>().unwrap()).with_id(id))
+            .await
+            .cached
     };
     assert_eq!(
-        [is_cached("1", r#"{"zebra":1,"a":2}"#).await, is_cached("2", r#"{"a": 2, "zebra": 1}"#).await],
+        [
+            is_cached("1", r#"{"zebra":1,"a":2}"#).await,
+            is_cached("2", r#"{"a": 2, "zebra": 1}"#).await
+        ],
         [false, true]
     );
     stack.events.assert_event_kinds("2", &["completed"]).await;
     let stats = stack.command_json(&["cache", "stats"]).await;
-    assert_eq!((&stats["entries"], &stats["hits"], &stats["misses"]), (&json!(1), &json!(1), &json!(1)));
+    assert_eq!(
+        (&stats["entries"], &stats["hits"], &stats["misses"]),
+        (&json!(1), &json!(1), &json!(1))
+    );
 
-    assert_eq!(stack.command_json(&["cache", "clear", "t"]).await["removed"], 1);
+    assert_eq!(
+        stack.command_json(&["cache", "clear", "t"]).await["removed"],
+        1
+    );
     assert_eq!(stack.http.cache_stats().await.unwrap().bytes, 0);
-    assert_eq!([is_cached("3", "{}").await, is_cached("4", "{}").await], [false, true]);
-    stack.add_logging_tool("t", cached(json!({"ttl_seconds": 0.5}))).await;
+    assert_eq!(
+        [is_cached("3", "{}").await, is_cached("4", "{}").await],
+        [false, true]
+    );
+    stack
+        .add_logging_tool("t", cached(json!({"ttl_seconds": 0.5})))
+        .await;
     assert!(!is_cached("5", "{}").await);
-    eventually("the entry lapses", async || !stack.call("t", json!({})).await.cached).await;
+    eventually("the entry lapses", async || {
+        !stack.call("t", json!({})).await.cached
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -72,7 +137,10 @@ async fn a_run_that_began_before_a_clearing_is_not_cached() {
     stack.wait_for_effects(1).await;
     stack.http.clear_cache("t").await.unwrap();
     stack.open_gate();
-    stack.events.assert_event_kinds(&id, &["started", "completed"]).await;
+    stack
+        .events
+        .assert_event_kinds(&id, &["started", "completed"])
+        .await;
     assert!(!stack.call("t", json!({})).await.cached);
 }
 
@@ -80,12 +148,20 @@ async fn a_run_that_began_before_a_clearing_is_not_cached() {
 async fn a_tenants_cache_stays_within_its_budget() {
     let stack = Stack::builder().set("TOOLBUS_CACHE_MB", 1).start().await;
     stack.add_shell_tool("t", "cat", cached(json!({}))).await;
-    let call = async |n| stack.call("t", json!({"n": n, "padding": "x".repeat(300_000)})).await.cached;
+    let call = async |n| {
+        stack
+            .call("t", json!({"n": n, "padding": "x".repeat(300_000)}))
+            .await
+            .cached
+    };
     for n in 0..5 {
         assert!(!call(n).await);
     }
     let stats = stack.http.cache_stats().await.unwrap();
-    assert!(stats.bytes <= 1 << 20 && (stats.entries, stats.evictions) == (3, 2), "{stats:?}");
+    assert!(
+        stats.bytes <= 1 << 20 && (stats.entries, stats.evictions) == (3, 2),
+        "{stats:?}"
+    );
     assert_eq!([call(4).await, call(0).await], [true, false]);
 }
 
@@ -93,7 +169,11 @@ async fn a_tenants_cache_stays_within_its_budget() {
 async fn identical_calls_share_one_run_and_outlive_the_first_callers_cancel() {
     let stack = Stack::builder().workers(2).start().await;
     stack.add_gated_tool("t", cached(json!({}))).await;
-    let begin = async |n: usize| stack.submit(Request::new("t", json!({"q": 1})).with_id(n.to_string())).await;
+    let begin = async |n: usize| {
+        stack
+            .submit(Request::new("t", json!({"q": 1})).with_id(n.to_string()))
+            .await
+    };
     begin(0).await;
     stack.wait_for_effects(1).await;
     for n in 1..30 {
@@ -111,7 +191,17 @@ async fn identical_calls_share_one_run_and_outlive_the_first_callers_cancel() {
         let response = stack.wait_for_outcome(&id).await;
         assert_eq!(result(&response), json!({"q": 1}));
         runs += usize::from(!response.cached);
-        stack.events.assert_event_kinds(&id, if response.cached { &["completed"] } else { &["started", "completed"] }).await;
+        stack
+            .events
+            .assert_event_kinds(
+                &id,
+                if response.cached {
+                    &["completed"]
+                } else {
+                    &["started", "completed"]
+                },
+            )
+            .await;
     }
     assert_eq!((runs, stack.effects().len()), (1, 2));
 }

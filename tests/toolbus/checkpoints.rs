@@ -5,7 +5,9 @@ use serde_json::{Value, json};
 use toolbus_client::Request;
 
 use crate::recovery::LEASE_SECONDS;
-use crate::support::{WAIT_FOR_GATE, StackBuilder, Stack, code_or_status, eventually, python_prefix, result};
+use crate::support::{
+    Stack, StackBuilder, WAIT_FOR_GATE, code_or_status, eventually, python_prefix, result,
+};
 
 /// Logs each step, and stops at the 80th until the gate opens.
 const COUNTER: &str = r#"
@@ -34,7 +36,11 @@ pub async fn python_tool(stack: &Stack, tool_id: &str, source: &str, more: Value
 
 #[tokio::test]
 async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can_resume() {
-    let stack = with_python().await.set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS).start().await;
+    let stack = with_python()
+        .await
+        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .start()
+        .await;
     python_tool(&stack, "count", COUNTER, json!({"idempotent": true})).await;
     let id = stack.submit(Request::new("count", json!({}))).await;
     stack.wait_for_effects(80).await;
@@ -42,32 +48,74 @@ async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can
     let _heir = stack.add_node("worker", &[]).await;
     stack.wait_for_effects(81).await;
     stack.open_gate();
-    assert_eq!((result(&stack.wait_for_outcome(&id).await), stack.effects().len()), (json!(79), 80 + 21));
+    assert_eq!(
+        (
+            result(&stack.wait_for_outcome(&id).await),
+            stack.effects().len()
+        ),
+        (json!(79), 80 + 21)
+    );
 
     let path = format!("/v1/executions/{id}/checkpoints");
     let listed = stack.admin_request("GET", &path, json!({})).await;
     assert_eq!(
-        Vec::from_iter(listed["items"].as_array().unwrap().iter().map(|each| each["name"].as_str())),
+        Vec::from_iter(
+            listed["items"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|each| each["name"].as_str())
+        ),
         [Some("half"), None]
     );
-    let resume = async |key: &str, from: Value| stack.call_as(key, "count", json!({"resume_from": from})).await;
+    let resume = async |key: &str, from: Value| {
+        stack
+            .call_as(key, "count", json!({"resume_from": from}))
+            .await
+    };
     let half = json!({"invocation_id": id, "name": "half"});
     assert_eq!(
-        stack.command_json(&["invoke", "count", "--resume-from", &id, "--checkpoint", "half"]).await["result"],
+        stack
+            .command_json(&[
+                "invoke",
+                "count",
+                "--resume-from",
+                &id,
+                "--checkpoint",
+                "half"
+            ])
+            .await["result"],
         50
     );
-    assert_eq!(code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await), "E3603");
-    assert_eq!(code_or_status(&resume(&stack.key, json!("unknown")).await), "E3603");
-    stack.admin_request("DELETE", &format!("{path}?name=half"), json!({})).await;
+    assert_eq!(
+        code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await),
+        "E3603"
+    );
+    assert_eq!(
+        code_or_status(&resume(&stack.key, json!("unknown")).await),
+        "E3603"
+    );
+    stack
+        .admin_request("DELETE", &format!("{path}?name=half"), json!({}))
+        .await;
     assert_eq!(code_or_status(&resume(&stack.key, half).await), "E3603");
     assert_eq!(result(&resume(&stack.key, json!(id)).await), 100);
-    stack.execute_sql("UPDATE checkpoints SET content = 'damaged'").await;
-    assert_eq!(code_or_status(&resume(&stack.key, json!(id)).await), "E3602");
+    stack
+        .execute_sql("UPDATE checkpoints SET content = 'damaged'")
+        .await;
+    assert_eq!(
+        code_or_status(&resume(&stack.key, json!(id)).await),
+        "E3602"
+    );
 }
 
 #[tokio::test]
 async fn a_drain_moves_a_tool_that_has_a_checkpoint() {
-    let stack = with_python().await.set("TOOLBUS_DRAIN_SECONDS", 3600).start().await;
+    let stack = with_python()
+        .await
+        .set("TOOLBUS_DRAIN_SECONDS", 3600)
+        .start()
+        .await;
     python_tool(&stack, "count", COUNTER, json!({"idempotent": true})).await;
     let id = stack.submit(Request::new("count", json!({}))).await;
     stack.wait_for_effects(80).await;
@@ -80,16 +128,39 @@ async fn a_drain_moves_a_tool_that_has_a_checkpoint() {
 
 #[tokio::test]
 async fn a_stale_attempts_checkpoint_is_refused() {
-    let stack = with_python().await.set("TOOLBUS_LEASE_SECONDS", 3600).start().await;
+    let stack = with_python()
+        .await
+        .set("TOOLBUS_LEASE_SECONDS", 3600)
+        .start()
+        .await;
     let save = r#"echo '{"checkpoint": 1}' >&3; read -r answer <&3; echo "$answer" >> "$DIR/log";"#;
-    stack.add_shell_tool("t", &format!("{save} {WAIT_FOR_GATE}; {save}"), json!({"idempotent": true})).await;
+    stack
+        .add_shell_tool(
+            "t",
+            &format!("{save} {WAIT_FOR_GATE}; {save}"),
+            json!({"idempotent": true}),
+        )
+        .await;
     stack.submit(Request::new("t", json!({}))).await;
     stack.wait_for_effects(1).await;
     // As the reaper does when it takes a call.
-    stack.execute_sql("UPDATE executions SET revision = revision + 1").await;
+    stack
+        .execute_sql("UPDATE executions SET revision = revision + 1")
+        .await;
     stack.open_gate();
-    eventually("it is refused", async || stack.effects().last().is_some_and(|answer| answer.contains("E3601"))).await;
-    assert_eq!(stack.count_executions("(SELECT count(*) FROM checkpoints) = 1").await, 1);
+    eventually("it is refused", async || {
+        stack
+            .effects()
+            .last()
+            .is_some_and(|answer| answer.contains("E3601"))
+    })
+    .await;
+    assert_eq!(
+        stack
+            .count_executions("(SELECT count(*) FROM checkpoints) = 1")
+            .await,
+        1
+    );
 }
 
 #[tokio::test]
@@ -107,12 +178,28 @@ def run(context):
         context.save([digest(state), *state])
     raise RuntimeError("once")
 "#;
-    python_tool(&stack, "large", source, json!({"idempotent": true, "retry": {"max_retries": 1}})).await;
+    python_tool(
+        &stack,
+        "large",
+        source,
+        json!({"idempotent": true, "retry": {"max_retries": 1}}),
+    )
+    .await;
     let response = stack.call("large", json!({})).await;
     assert_eq!(result(&response), true);
     let last = stack
-        .admin_request("GET", &format!("/v1/executions/{}/checkpoints", response.invocation_id.unwrap()), json!({}))
+        .admin_request(
+            "GET",
+            &format!(
+                "/v1/executions/{}/checkpoints",
+                response.invocation_id.unwrap()
+            ),
+            json!({}),
+        )
         .await["items"][0]
         .take();
-    assert!(last["bytes"].as_u64() > Some(10_000_000) && last["stored_bytes"].as_u64() < Some(200_000), "{last}");
+    assert!(
+        last["bytes"].as_u64() > Some(10_000_000) && last["stored_bytes"].as_u64() < Some(200_000),
+        "{last}"
+    );
 }

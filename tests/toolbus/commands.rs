@@ -12,23 +12,51 @@ fn text(bytes: &[u8]) -> String {
 
 #[tokio::test]
 async fn a_new_tool_goes_from_init_to_invoke_and_on_to_retirement() {
-    let stack = Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display()).start().await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display())
+        .start()
+        .await;
     stack.command_json(&["tool", "init", "greet"]).await;
-    assert!(!stack.command(&["tool", "init", "greet"]).await.status.success());
-    assert_eq!(text(&stack.command(&["tool", "add", "greet"]).await.stdout), "registered greet 1.0.0\n");
-    let invoked = stack.command(&["invoke", "greet", "name=Zoë", "--id", "x"]).await;
-    assert_eq!(serde_json::from_slice::<Value>(&invoked.stdout).unwrap(), json!({"greeting": "Hello, Zoë!"}));
+    assert!(
+        !stack
+            .command(&["tool", "init", "greet"])
+            .await
+            .status
+            .success()
+    );
+    assert_eq!(
+        text(&stack.command(&["tool", "add", "greet"]).await.stdout),
+        "registered greet 1.0.0\n"
+    );
+    let invoked = stack
+        .command(&["invoke", "greet", "name=Zoë", "--id", "x"])
+        .await;
+    assert_eq!(
+        serde_json::from_slice::<Value>(&invoked.stdout).unwrap(),
+        json!({"greeting": "Hello, Zoë!"})
+    );
     let refused = stack.command(&["invoke", "greet"]).await;
-    assert!(!refused.status.success() && text(&refused.stderr).contains("E3401: correct the parameters"));
+    assert!(
+        !refused.status.success()
+            && text(&refused.stderr).contains("E3401: correct the parameters")
+    );
 
     assert!(text(&stack.command(&["tool", "list"]).await.stdout).contains("Greets somebody"));
     assert!(text(&stack.command(&["executions"]).await.stdout).contains("E3401"));
-    assert!(text(&stack.command(&["executions", "show", "x"]).await.stdout).contains("Hello, Zoë!"));
-    for (action, status) in
-        [("deprecate", "deprecated"), ("disable", "disabled"), ("enable", "active"), ("remove", "removed")]
-    {
+    assert!(
+        text(&stack.command(&["executions", "show", "x"]).await.stdout).contains("Hello, Zoë!")
+    );
+    for (action, status) in [
+        ("deprecate", "deprecated"),
+        ("disable", "disabled"),
+        ("enable", "active"),
+        ("remove", "removed"),
+    ] {
         stack.command_json(&["tool", action, "greet@1.0.0"]).await;
-        assert_eq!(stack.command_json(&["tool", "show", "greet"]).await["status"], status);
+        assert_eq!(
+            stack.command_json(&["tool", "show", "greet"]).await["status"],
+            status
+        );
     }
 }
 
@@ -36,14 +64,24 @@ async fn a_new_tool_goes_from_init_to_invoke_and_on_to_retirement() {
 async fn a_newcomers_mistakes_are_told_what_to_do_next() {
     let stack = Stack::start().await;
     fs::create_dir(stack.dir.path().join("bare")).unwrap();
-    stack.command_json(&["invoke", "echo", "--id", "used"]).await;
+    stack
+        .command_json(&["invoke", "echo", "--id", "used"])
+        .await;
     for (command, advice) in [
         ("invoke echo --text a", "name=value"),
         ("invoke echo --id used", "A new call needs a new --id"),
         ("tool add bare", "toolbus tool init"),
-        ("tool import openapi http://127.0.0.1/api.json", "download it"),
+        (
+            "tool import openapi http://127.0.0.1/api.json",
+            "download it",
+        ),
     ] {
-        let said = text(&stack.command(&Vec::from_iter(command.split(' '))).await.stderr);
+        let said = text(
+            &stack
+                .command(&Vec::from_iter(command.split(' ')))
+                .await
+                .stderr,
+        );
         assert!(said.contains(advice), "{command}: {said}");
     }
 }
@@ -58,11 +96,18 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
     };
     let manifest = "\u{feff}tool_id: files\r\nversion: 1.0\r\ndescription: Lists.\r\nrun:\r\n  kind: process\r\n  command: [./run.sh]\r\n  output: text\r\n";
     write("tools/files/tool.yml", manifest.as_bytes());
-    write("tools/files/run.sh", b"#!/bin/sh\nfind . -type f | sort; od -An -tx1 data/blob");
+    write(
+        "tools/files/run.sh",
+        b"#!/bin/sh\nfind . -type f | sort; od -An -tx1 data/blob",
+    );
     write("tools/files/data/blob", &[0, 0xE9]);
     write("tools/files/.env", b"SECRET=1");
     write("outside", b"");
-    std::os::unix::fs::symlink(stack.dir.path().join("outside"), stack.dir.path().join("tools/files/link")).unwrap();
+    std::os::unix::fs::symlink(
+        stack.dir.path().join("outside"),
+        stack.dir.path().join("tools/files/link"),
+    )
+    .unwrap();
     write(
         "tools/plain.json",
         br#"{"tool_id": "plain", "description": "Echoes.", "run": {"kind": "builtin", "name": "echo"}}"#,
@@ -76,44 +121,89 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
     );
     let complaint = text(&added.stderr);
     assert!(
-        complaint.contains("bad.yaml: E3008: line 2") && complaint.contains("did you mean `description`?"),
+        complaint.contains("bad.yaml: E3008: line 2")
+            && complaint.contains("did you mean `description`?"),
         "{complaint}"
     );
-    assert_eq!(stack.command_json(&["invoke", "files"]).await["result"], "./data/blob\n./run.sh\n 00 e9\n");
-    assert_eq!(stack.command_json(&["tool", "add", "tools/files"]).await["items"][0]["created"], false);
+    assert_eq!(
+        stack.command_json(&["invoke", "files"]).await["result"],
+        "./data/blob\n./run.sh\n 00 e9\n"
+    );
+    assert_eq!(
+        stack.command_json(&["tool", "add", "tools/files"]).await["items"][0]["created"],
+        false
+    );
 
     write("sheet.csv", "\u{feff}a;b\r\n".as_bytes());
-    let echoed = stack.command_json(&["invoke", "plain", "text=@sheet.csv", "n:=1.5", "s=a=b"]).await;
-    assert_eq!(echoed["result"], json!({"text": "a;b\r\n", "n": 1.5, "s": "a=b"}));
+    let echoed = stack
+        .command_json(&["invoke", "plain", "text=@sheet.csv", "n:=1.5", "s=a=b"])
+        .await;
+    assert_eq!(
+        echoed["result"],
+        json!({"text": "a;b\r\n", "n": 1.5, "s": "a=b"})
+    );
 }
 
 #[tokio::test]
 async fn a_tools_output_cannot_steer_the_terminal() {
     let stack = Stack::start().await;
-    stack.add_shell_tool("t", r"printf '\033[2J' >&2; exit 1", json!({})).await;
+    stack
+        .add_shell_tool("t", r"printf '\033[2J' >&2; exit 1", json!({}))
+        .await;
     assert!(text(&stack.command(&["invoke", "t"]).await.stderr).contains(r"\u001b[2J"));
 }
 
 #[tokio::test]
 async fn keys_are_made_listed_and_revoked() {
     let stack = Stack::start().await;
-    let made = stack.command_json(&["key", "create", "--tenant", "new", "--tool", "echo"]).await;
-    let (id, key) = (made["id"].as_str().unwrap(), made["key"].as_str().unwrap());
-    assert_eq!(stack.command_json(&["invoke", "echo", "--key", key]).await["tenant_id"], "new");
-    let listed = stack.command_json(&["key", "list", "--tenant", "new"]).await;
+    let made = stack
+        .command_json(&["key", "create", "--tenant", "new", "--tool", "echo"])
+        .await;
+    let id = made["id"].as_str().unwrap();
+    let key = made["key"].as_str().unwrap();
+    assert_eq!(
+        stack.command_json(&["invoke", "echo", "--key", key]).await["tenant_id"],
+        "new"
+    );
+    let listed = stack
+        .command_json(&["key", "list", "--tenant", "new"])
+        .await;
     assert!(listed["items"][0]["id"] == id && !listed.to_string().contains(key));
-    assert!(!stack.command(&["key", "revoke", id]).await.status.success(), "it is another tenant's");
-    stack.command_json(&["key", "revoke", id, "--tenant", "new"]).await;
-    assert!(text(&stack.command(&["invoke", "echo", "--key", key]).await.stderr).contains("revoked"));
+    assert!(
+        !stack.command(&["key", "revoke", id]).await.status.success(),
+        "it is another tenant's"
+    );
+    stack
+        .command_json(&["key", "revoke", id, "--tenant", "new"])
+        .await;
+    assert!(
+        text(
+            &stack
+                .command(&["invoke", "echo", "--key", key])
+                .await
+                .stderr
+        )
+        .contains("revoked")
+    );
 }
 
 #[tokio::test]
 async fn doctor_names_what_is_wrong_and_its_remedy() {
     let stack = Stack::start().await;
     let checks = stack.command_json(&["doctor"]).await["checks"].clone();
-    let detail =
-        |name| checks.as_array().unwrap().iter().find(|check| check["check"] == name).unwrap()["detail"].to_string();
-    assert!(detail("sandbox").contains("tier `namespaces`") && !detail("gvisor").is_empty(), "{checks}");
+    let detail = |name| {
+        checks
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|check| check["check"] == name)
+            .unwrap()["detail"]
+            .to_string()
+    };
+    assert!(
+        detail("sandbox").contains("tier `namespaces`") && !detail("gvisor").is_empty(),
+        "{checks}"
+    );
     stack.wire(toolbus_devstack::Service::Redis).cut();
     let report = stack.command(&["doctor"]).await;
     assert!(
@@ -126,18 +216,45 @@ async fn doctor_names_what_is_wrong_and_its_remedy() {
 #[tokio::test]
 async fn bench_drives_recorded_calls_beside_the_relay() {
     let stack = Stack::start().await;
-    let report = stack.command_json(&["bench", "--calls", "50", "--in-flight", "10", "--rounds", "1"]).await;
-    assert!(["toolbus", "relay"].iter().all(|name| report[name]["calls_per_second"].as_f64() > Some(0.0)), "{report}");
-    assert_eq!(stack.count_executions("status = 'success'").await, 1 + 3 * 50);
+    let report = stack
+        .command_json(&[
+            "bench",
+            "--calls",
+            "50",
+            "--in-flight",
+            "10",
+            "--rounds",
+            "1",
+        ])
+        .await;
+    assert!(
+        ["toolbus", "relay"]
+            .iter()
+            .all(|name| report[name]["calls_per_second"].as_f64() > Some(0.0)),
+        "{report}"
+    );
+    assert_eq!(
+        stack.count_executions("status = 'success'").await,
+        1 + 3 * 50
+    );
 }
 
 #[test]
 fn bad_settings_are_reported_together_and_never_quoted() {
     let mut command = std::process::Command::new(BINARY);
-    command.arg("coordinator").env_clear().env("AMQP_URL", "http://user:canary@").env("TOOLBUS_LEASE_SECOND", "5");
+    command
+        .arg("coordinator")
+        .env_clear()
+        .env("AMQP_URL", "http://user:canary@")
+        .env("TOOLBUS_LEASE_SECOND", "5");
     let output = command.output().unwrap();
     let said = text(&output.stderr);
-    for expected in ["TOOLBUS_ADMIN_KEY", "TOOLBUS_MASTER_KEY", "AMQP_URL", "did you mean TOOLBUS_LEASE_SECONDS?"] {
+    for expected in [
+        "TOOLBUS_ADMIN_KEY",
+        "TOOLBUS_MASTER_KEY",
+        "AMQP_URL",
+        "did you mean TOOLBUS_LEASE_SECONDS?",
+    ] {
         assert!(said.contains(expected), "{said}");
     }
     assert!(!output.status.success() && !said.contains("canary"));
@@ -149,8 +266,19 @@ fn a_short_chaos_run_finds_no_violation() {
         .args(["chaos", "--calls", "3000", "--faults", "11", "--json"])
         .output()
         .unwrap();
-    assert!(output.status.success(), "{}{}", text(&output.stderr), text(&output.stdout));
+    assert!(
+        output.status.success(),
+        "{}{}",
+        text(&output.stderr),
+        text(&output.stdout)
+    );
     let verdict: Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!(verdict["succeeded"].as_u64().unwrap() + verdict["outcome_unknown"].as_u64().unwrap(), 3000);
-    assert_eq!((&verdict["faults"], &verdict["violations"]), (&json!(11), &json!(0)));
+    assert_eq!(
+        verdict["succeeded"].as_u64().unwrap() + verdict["outcome_unknown"].as_u64().unwrap(),
+        3000
+    );
+    assert_eq!(
+        (&verdict["faults"], &verdict["violations"]),
+        (&json!(11), &json!(0))
+    );
 }

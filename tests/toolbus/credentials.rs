@@ -3,12 +3,21 @@
 use serde_json::{Value, json};
 use toolbus_infra::crypto::vault::new_master_key;
 
-use crate::support::{Stack, TlsEchoServer, client_tools_prefix, code_or_status, eventually, merge, result};
+use crate::support::{
+    Stack, TlsEchoServer, client_tools_prefix, code_or_status, eventually, merge, result,
+};
 
 const VALUE: &str = "real-value-1";
 
 async fn start(vendor: &TlsEchoServer) -> Stack {
-    vendor.stack_builder().set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).start().await
+    vendor
+        .stack_builder()
+        .set(
+            "TOOLBUS_RUNTIME_DIRS",
+            client_tools_prefix().await.display(),
+        )
+        .start()
+        .await
 }
 
 async fn put(stack: &Stack, more: Value) {
@@ -16,7 +25,10 @@ async fn put(stack: &Stack, more: Value) {
         .admin_request(
             "PUT",
             "/v1/credentials/api",
-            merge(json!({"kind": "bearer", "value": VALUE, "hosts": ["localhost"]}), more),
+            merge(
+                json!({"kind": "bearer", "value": VALUE, "hosts": ["localhost"]}),
+                more,
+            ),
         )
         .await;
 }
@@ -59,7 +71,12 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
             json!({}),
         )
         .await;
-        let seen: String = result(&stack.call("t", json!({})).await).as_str().unwrap().chars().rev().collect();
+        let seen: String = result(&stack.call("t", json!({})).await)
+            .as_str()
+            .unwrap()
+            .chars()
+            .rev()
+            .collect();
         assert!(
             !seen.contains(VALUE)
                 && seen.contains("Bearer ************")
@@ -68,11 +85,15 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
         );
         let got = vendor.take_request_heads();
         assert!(
-            got.contains(&format!("authorization: bearer {VALUE}\n")) && !got.contains("another.example"),
+            got.contains(&format!("authorization: bearer {VALUE}\n"))
+                && !got.contains("another.example"),
             "{script}: {got}"
         );
     }
-    let handler = format!("def run(parameters):\n    {}", python.replace("print(", "return ("));
+    let handler = format!(
+        "def run(parameters):\n    {}",
+        python.replace("print(", "return (")
+    );
     let env = json!({"AT": format!("localhost:{}", vendor.port)});
     register(
         &stack,
@@ -82,7 +103,13 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
     )
     .await;
     let warm = stack.call("t", json!({})).await;
-    assert_eq!((code_or_status(&warm), warm.execution_metadata.start.as_deref()), ("success".into(), Some("warm")));
+    assert_eq!(
+        (
+            code_or_status(&warm),
+            warm.execution_metadata.start.as_deref()
+        ),
+        ("success".into(), Some("warm"))
+    );
     assert!(vendor.take_request_heads().contains(VALUE));
 }
 
@@ -90,33 +117,85 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
 async fn a_value_goes_only_to_its_place_at_its_hosts() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    let everywhere =
-        r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
+    let everywhere = r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
     register(&stack, &vendor, everywhere, json!({})).await;
     assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3305");
     for (kind, expected) in [
-        (json!({"kind": "header", "name": "X-Key"}), "x-key: real-value-1\n"),
-        (json!({"kind": "query", "name": "key"}), "placeholder&key=real-value-1 "),
-        (json!({"kind": "basic", "username": "svc"}), "authorization: basic c3zjonjlywwtdmfsdwutmq==\n"),
+        (
+            json!({"kind": "header", "name": "X-Key"}),
+            "x-key: real-value-1\n",
+        ),
+        (
+            json!({"kind": "query", "name": "key"}),
+            "placeholder&key=real-value-1 ",
+        ),
+        (
+            json!({"kind": "basic", "username": "svc"}),
+            "authorization: basic c3zjonjlywwtdmfsdwutmq==\n",
+        ),
     ] {
         put(&stack, kind).await;
         let seen = result(&stack.call("t", json!({})).await).to_string();
         let got = vendor.take_request_heads();
-        assert!(got.contains(expected) && !got.replace(expected, "").contains(VALUE), "{got}");
-        assert!(seen.contains("****") && !seen.to_lowercase().contains(expected.trim()), "{seen}");
+        assert!(
+            got.contains(expected) && !got.replace(expected, "").contains(VALUE),
+            "{got}"
+        );
+        assert!(
+            seen.contains("****") && !seen.to_lowercase().contains(expected.trim()),
+            "{seen}"
+        );
     }
     put(&stack, json!({})).await;
-    register(&stack, &vendor, &FETCH.replace("$AT", "127.0.0.1:$PORT"), json!({})).await;
-    assert!(result(&stack.call("t", json!({})).await).to_string().contains("Bearer toolbus.api.placeholder"));
+    register(
+        &stack,
+        &vendor,
+        &FETCH.replace("$AT", "127.0.0.1:$PORT"),
+        json!({}),
+    )
+    .await;
+    assert!(
+        result(&stack.call("t", json!({})).await)
+            .to_string()
+            .contains("Bearer toolbus.api.placeholder")
+    );
     assert!(!vendor.take_request_heads().contains(VALUE));
-    register(&stack, &vendor, &FETCH.replace("$AT/", "$AT/gzip"), json!({})).await;
-    assert!(stack.call("t", json!({})).await.error.unwrap().message.contains("502"));
+    register(
+        &stack,
+        &vendor,
+        &FETCH.replace("$AT/", "$AT/gzip"),
+        json!({}),
+    )
+    .await;
+    assert!(
+        stack
+            .call("t", json!({}))
+            .await
+            .error
+            .unwrap()
+            .message
+            .contains("502")
+    );
 
     let untrusted = TlsEchoServer::start();
     stack.workers[0].kill().await;
-    let _worker = stack.add_node("worker", &[("TOOLBUS_ALLOW_PRIVATE", &format!("127.0.0.1:{}", untrusted.port))]).await;
+    let _worker = stack
+        .add_node(
+            "worker",
+            &[(
+                "TOOLBUS_ALLOW_PRIVATE",
+                &format!("127.0.0.1:{}", untrusted.port),
+            )],
+        )
+        .await;
     register(&stack, &untrusted, FETCH, json!({})).await;
-    assert_eq!((code_or_status(&stack.call("t", json!({})).await), untrusted.take_request_heads()), ("E3108".into(), String::new()));
+    assert_eq!(
+        (
+            code_or_status(&stack.call("t", json!({})).await),
+            untrusted.take_request_heads()
+        ),
+        ("E3108".into(), String::new())
+    );
     put(&stack, json!({"hosts": ["api.example"]})).await;
     assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3205");
 }
@@ -125,14 +204,32 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
 async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says_so() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    put(&stack, json!({"kind": "basic", "username": "svc", "value": "admin"})).await;
+    put(
+        &stack,
+        json!({"kind": "basic", "username": "svc", "value": "admin"}),
+    )
+    .await;
     for (option, is_masked) in [(r#"-u "me:$KEY""#, true), ("", false)] {
-        register(&stack, &vendor, &format!(r#"curl -sSf {option} -H "X-Is: is_admin" "https://$AT/""#), json!({}))
-            .await;
+        register(
+            &stack,
+            &vendor,
+            &format!(r#"curl -sSf {option} -H "X-Is: is_admin" "https://$AT/""#),
+            json!({}),
+        )
+        .await;
         let response = stack.call("t", json!({})).await;
         let seen = result(&response).to_string();
-        assert!(seen.contains("is_admin") && !seen.contains("c3ZjOmFkbWlu"), "{seen}");
-        assert_eq!((seen.contains("Basic ************"), response.execution_metadata.masked), (is_masked, is_masked));
+        assert!(
+            seen.contains("is_admin") && !seen.contains("c3ZjOmFkbWlu"),
+            "{seen}"
+        );
+        assert_eq!(
+            (
+                seen.contains("Basic ************"),
+                response.execution_metadata.masked
+            ),
+            (is_masked, is_masked)
+        );
     }
 }
 
@@ -140,20 +237,49 @@ async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says
 async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    register(&stack, &vendor, FETCH, json!({"side_effects": "read", "cache": {"scope": "tenant"}})).await;
+    register(
+        &stack,
+        &vendor,
+        FETCH,
+        json!({"side_effects": "read", "cache": {"scope": "tenant"}}),
+    )
+    .await;
     put(&stack, json!({})).await;
     std::fs::write(stack.dir.path().join("value"), "of-the-user\r\n").unwrap();
-    stack.command_json(&["credential", "set", "api", "--host", "localhost", "--user", "u7", "--file", "value"]).await;
+    stack
+        .command_json(&[
+            "credential",
+            "set",
+            "api",
+            "--host",
+            "localhost",
+            "--user",
+            "u7",
+            "--file",
+            "value",
+        ])
+        .await;
     let acting = stack.new_key(json!({"act_for_users": true})).await;
-    for (key, user, sent) in
-        [(&acting, "u7", Some("of-the-user\n")), (&stack.key, "u7", Some(VALUE)), (&acting, "u8", None)]
-    {
-        let (response, got) = (stack.call_as(key, "t", json!({"user_id": user})).await, vendor.take_request_heads());
-        assert!(sent.map_or(response.cached, |sent| got.contains(sent)), "{user}: {got}");
+    for (key, user, sent) in [
+        (&acting, "u7", Some("of-the-user\n")),
+        (&stack.key, "u7", Some(VALUE)),
+        (&acting, "u8", None),
+    ] {
+        let response = stack.call_as(key, "t", json!({"user_id": user})).await;
+        let got = vendor.take_request_heads();
+        assert!(
+            sent.map_or(response.cached, |sent| got.contains(sent)),
+            "{user}: {got}"
+        );
     }
-    let listed = stack.command_json(&["credential", "list"]).await.to_string();
+    let listed = stack
+        .command_json(&["credential", "list"])
+        .await
+        .to_string();
     assert!(listed.contains("u7") && !listed.contains(VALUE) && !listed.contains("of-the-user"));
-    stack.execute_sql("UPDATE credentials SET user_id = 'u8' WHERE user_id = 'u7'").await;
+    stack
+        .execute_sql("UPDATE credentials SET user_id = 'u8' WHERE user_id = 'u7'")
+        .await;
     stack.command_json(&["credential", "remove", "api"]).await;
     assert_eq!(
         code_or_status(&stack.call_as(&acting, "t", json!({"user_id": "u8"})).await),
@@ -168,39 +294,100 @@ async fn the_master_key_rotates_while_calls_go_on() {
     let mut stack = start(&vendor).await;
     put(&stack, json!({})).await;
     register(&stack, &vendor, FETCH, json!({"side_effects": "read"})).await;
-    let token = stack.http.mint_token(&Default::default()).await.unwrap().token;
-    let first = stack.call_as(&token, "t", json!({"invocation_id": "first"})).await;
-    let (old, new) = (stack.env["TOOLBUS_MASTER_KEY"].clone(), new_master_key());
+    let token = stack
+        .http
+        .mint_token(&Default::default())
+        .await
+        .unwrap()
+        .token;
+    let first = stack
+        .call_as(&token, "t", json!({"invocation_id": "first"}))
+        .await;
+    let old = stack.env["TOOLBUS_MASTER_KEY"].clone();
+    let new = new_master_key();
     std::fs::write(stack.dir.path().join("new"), format!("{new}\n")).unwrap();
     stack.command_json(&["master-key", "add", "new"]).await;
-    assert!(!stack.command(&["master-key", "rotate"]).await.status.success(), "it would end the new key");
+    assert!(
+        !stack
+            .command(&["master-key", "rotate"])
+            .await
+            .status
+            .success(),
+        "it would end the new key"
+    );
     stack.env.insert("TOOLBUS_MASTER_KEY".into(), new);
 
-    let (mut calls, mut replacements) = (0, Vec::new());
+    let mut calls = 0;
+    let mut replacements = Vec::new();
     let keep_calling = async {
         loop {
-            assert_eq!(code_or_status(&stack.call_as(&token, "t", json!({})).await), "success");
+            assert_eq!(
+                code_or_status(&stack.call_as(&token, "t", json!({})).await),
+                "success"
+            );
             calls += 1;
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         }
     };
     let rotate = async {
-        replacements.extend([stack.add_node("coordinator", &[]).await, stack.add_node("worker", &[]).await]);
-        assert!(!stack.command(&["master-key", "rotate"]).await.status.success(), "the old key is still in use");
+        replacements.extend([
+            stack.add_node("coordinator", &[]).await,
+            stack.add_node("worker", &[]).await,
+        ]);
+        assert!(
+            !stack
+                .command(&["master-key", "rotate"])
+                .await
+                .status
+                .success(),
+            "the old key is still in use"
+        );
         for node in [&stack.coordinator, &stack.workers[0]] {
             node.signal(rustix::process::Signal::TERM);
             node.wait_for_exit().await;
         }
-        eventually("it rotates", async || stack.command(&["master-key", "rotate"]).await.status.success()).await;
+        eventually("it rotates", async || {
+            stack
+                .command(&["master-key", "rotate"])
+                .await
+                .status
+                .success()
+        })
+        .await;
     };
     tokio::select! {
         () = rotate => {}
         () = keep_calling => {}
     }
     assert!(calls > 0 && vendor.take_request_heads().matches(VALUE).count() > calls);
-    assert_eq!(stack.call_as(&token, "t", json!({"invocation_id": "first"})).await.result, first.result);
-    assert!(toolbus_client::Http::new(&replacements[0].url, &stack.key).unwrap().verify_audit(None).await.unwrap().ok);
-    assert!(!stack.spawn_node("worker", &[("TOOLBUS_MASTER_KEY", &old)]).wait_for_exit().await.success());
+    assert_eq!(
+        stack
+            .call_as(&token, "t", json!({"invocation_id": "first"}))
+            .await
+            .result,
+        first.result
+    );
+    assert!(
+        toolbus_client::Http::new(&replacements[0].url, &stack.key)
+            .unwrap()
+            .verify_audit(None)
+            .await
+            .unwrap()
+            .ok
+    );
+    assert!(
+        !stack
+            .spawn_node("worker", &[("TOOLBUS_MASTER_KEY", &old)])
+            .wait_for_exit()
+            .await
+            .success()
+    );
     let generation = "SELECT get_byte(sealed, 2) FROM credentials";
-    assert_eq!(sqlx::query_scalar::<_, i32>(generation).fetch_one(&mut stack.database().await).await.unwrap(), 1);
+    assert_eq!(
+        sqlx::query_scalar::<_, i32>(generation)
+            .fetch_one(&mut stack.database().await)
+            .await
+            .unwrap(),
+        1
+    );
 }

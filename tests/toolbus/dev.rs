@@ -11,7 +11,9 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use toolbus_client::Topology;
 
-use crate::support::{Amqp, BINARY, TEST_TIMEOUT, Stack, client_tools_prefix, eventually, python_prefix};
+use crate::support::{
+    Amqp, BINARY, Stack, TEST_TIMEOUT, client_tools_prefix, eventually, python_prefix,
+};
 
 type Variables = HashMap<String, String>;
 
@@ -19,23 +21,37 @@ const README: &str = include_str!("../../README.md");
 
 /// The language and the text of each.
 fn code_blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
-    page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
+    page.split("```")
+        .skip(1)
+        .step_by(2)
+        .map(|block| block.split_once('\n').unwrap())
 }
 
 fn readmes_example() -> &'static str {
-    code_blocks(README).find(|(language, _)| *language == "python").unwrap().1
+    code_blocks(README)
+        .find(|(language, _)| *language == "python")
+        .unwrap()
+        .1
 }
 
 async fn start(dir: &Path, env: &Variables) -> (Child, Variables) {
     let mut command = Command::new(BINARY);
-    command.args(["dev", "--listen", "127.0.0.1:0", "--dir"]).arg(dir).stdout(Stdio::piped()).kill_on_drop(true);
+    command
+        .args(["dev", "--listen", "127.0.0.1:0", "--dir"])
+        .arg(dir)
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
     command
         .env_remove("AMQP_URL")
         .env_remove("POSTGRES_URL")
         .env_remove("REDIS_URL")
         .env("TOOLBUS_EMBEDDING_MODEL", "none");
     let mut dev = command.envs(env).spawn().unwrap();
-    let first_line = BufReader::new(dev.stdout.take().unwrap()).lines().next_line().await.unwrap();
+    let first_line = BufReader::new(dev.stdout.take().unwrap())
+        .lines()
+        .next_line()
+        .await
+        .unwrap();
     assert!(first_line.is_some_and(|line| line.starts_with("ready")));
     let env = std::fs::read_to_string(dir.join("env")).unwrap();
     (
@@ -49,13 +65,25 @@ async fn start(dir: &Path, env: &Variables) -> (Child, Variables) {
 
 async fn until_all_have_stopped(env: &Variables) {
     for name in ["AMQP_URL", "POSTGRES_URL", "REDIS_URL", "TOOLBUS_URL"] {
-        let address = env[name].split(['@', '/']).find(|part| part.starts_with("127.0.0.1:")).unwrap();
-        eventually(&format!("{name} closes"), async || std::net::TcpStream::connect(address).is_err()).await;
+        let address = env[name]
+            .split(['@', '/'])
+            .find(|part| part.starts_with("127.0.0.1:"))
+            .unwrap();
+        eventually(&format!("{name} closes"), async || {
+            std::net::TcpStream::connect(address).is_err()
+        })
+        .await;
     }
 }
 
 async fn client(dir: &Path, arguments: &[&str]) -> Value {
-    let output = Command::new(BINARY).args(arguments).arg("--json").env("TOOLBUS_DIR", dir).output().await.unwrap();
+    let output = Command::new(BINARY)
+        .args(arguments)
+        .arg("--json")
+        .env("TOOLBUS_DIR", dir)
+        .output()
+        .await
+        .unwrap();
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
@@ -64,29 +92,63 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
     let parent = tempfile::tempdir().unwrap();
     let dir = parent.path().join("dev folder");
     let (mut dev, env) = start(&dir, &Variables::new()).await;
-    assert_eq!(std::fs::metadata(dir.join("env")).unwrap().permissions().mode() & 0o777, 0o600);
+    assert_eq!(
+        std::fs::metadata(dir.join("env"))
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o600
+    );
 
-    let events = Amqp::new(&env["AMQP_URL"], &Topology::default()).record_exchange("toolbus.events", "tool.execution.*").await;
+    let events = Amqp::new(&env["AMQP_URL"], &Topology::default())
+        .record_exchange("toolbus.events", "tool.execution.*")
+        .await;
     let example = readmes_example();
-    std::fs::write(parent.path().join("sheet.csv"), "\u{feff}name;city\r\nZoë;\"Köln\r\nSüd\"\r\n").unwrap();
+    std::fs::write(
+        parent.path().join("sheet.csv"),
+        "\u{feff}name;city\r\nZoë;\"Köln\r\nSüd\"\r\n",
+    )
+    .unwrap();
     let mut script = Command::new(python_prefix().await.join("bin/python3"));
-    let printed =
-        script.args(["-c", example, "sheet.csv"]).current_dir(parent.path()).envs(&env).output().await.unwrap();
-    let response: Value = serde_json::from_slice(&printed.stdout).unwrap_or_else(|_| panic!("{printed:?}"));
-    assert_eq!(response["result"]["rows"], json!([{"name": "Zoë", "city": "Köln\r\nSüd"}]));
+    let printed = script
+        .args(["-c", example, "sheet.csv"])
+        .current_dir(parent.path())
+        .envs(&env)
+        .output()
+        .await
+        .unwrap();
+    let response: Value =
+        serde_json::from_slice(&printed.stdout).unwrap_or_else(|_| panic!("{printed:?}"));
+    assert_eq!(
+        response["result"]["rows"],
+        json!([{"name": "Zoë", "city": "Köln\r\nSüd"}])
+    );
     assert_eq!(response["execution_metadata"]["isolation"], "namespaces");
     let id = response["invocation_id"].as_str().unwrap();
-    events.assert_event_kinds(id, &["started", "completed"]).await;
+    events
+        .assert_event_kinds(id, &["started", "completed"])
+        .await;
 
-    kill_process(Pid::from_raw(dev.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
+    kill_process(
+        Pid::from_raw(dev.id().unwrap().cast_signed()).unwrap(),
+        Signal::INT,
+    )
+    .unwrap();
     assert!(dev.wait().await.unwrap().success());
     until_all_have_stopped(&env).await;
     // The second time, from a shell that has read the folder's own variables.
     for inherited in [Variables::new(), env.clone()] {
         let (mut dev, again) = start(&dir, &inherited).await;
         assert_eq!(again["TOOLBUS_KEY"], env["TOOLBUS_KEY"]);
-        assert_eq!(client(&dir, &["executions", "show", id]).await["result"], response["result"]);
-        assert_eq!(client(&dir, &["invoke", "text_stats", "text=a b"]).await["result"]["words"], 2);
+        assert_eq!(
+            client(&dir, &["executions", "show", id]).await["result"],
+            response["result"]
+        );
+        assert_eq!(
+            client(&dir, &["invoke", "text_stats", "text=a b"]).await["result"]["words"],
+            2
+        );
         dev.kill().await.unwrap();
         until_all_have_stopped(&again).await;
     }
@@ -98,8 +160,16 @@ async fn with_the_three_urls_it_uses_those_services() {
     let dir = stack.dir.path().join("dev");
     let (_dev, env) = start(&dir, &stack.env.clone().into_iter().collect()).await;
     assert!(env["POSTGRES_URL"] == stack.env["POSTGRES_URL"] && !dir.join("services").exists());
-    assert_eq!(client(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"], json!([{"a": "1"}]));
-    assert_eq!(stack.count_executions("tenant_id = 'dev' AND status = 'success'").await, 1);
+    assert_eq!(
+        client(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"],
+        json!([{"a": "1"}])
+    );
+    assert_eq!(
+        stack
+            .count_executions("tenant_id = 'dev' AND status = 'success'")
+            .await,
+        1
+    );
 }
 
 /// In one shell for each page. A `text` block is part of what the commands before it print.
@@ -107,13 +177,27 @@ async fn with_the_three_urls_it_uses_those_services() {
 async fn the_commands_of_the_readme_and_the_tutorial_work() {
     const NEXT: &str = "--- next block";
     let home = tempfile::tempdir().unwrap();
-    let _dev = start(&home.path().join(".local/share/toolbus/dev"), &Variables::new()).await;
+    let _dev = start(
+        &home.path().join(".local/share/toolbus/dev"),
+        &Variables::new(),
+    )
+    .await;
     std::fs::write(home.path().join("call.py"), readmes_example()).unwrap();
     std::fs::write(home.path().join("sheet.csv"), "a\n1\n").unwrap();
-    let folders = [python_prefix().await.join("bin"), client_tools_prefix().await.join("bin"), Path::new(BINARY).with_file_name("")];
-    let path = std::env::join_paths(folders.into_iter().chain(["/usr/bin".into(), "/bin".into()])).unwrap();
+    let folders = [
+        python_prefix().await.join("bin"),
+        client_tools_prefix().await.join("bin"),
+        Path::new(BINARY).with_file_name(""),
+    ];
+    let path = std::env::join_paths(
+        folders
+            .into_iter()
+            .chain(["/usr/bin".into(), "/bin".into()]),
+    )
+    .unwrap();
     for page in [README, include_str!("../../docs/tutorial.md")] {
-        let (mut script, mut expected) = (String::new(), Vec::new());
+        let mut script = String::new();
+        let mut expected = Vec::new();
         for (language, text) in code_blocks(page).filter(|(_, text)| !text.starts_with("cargo ")) {
             match language {
                 "sh" => {
@@ -126,9 +210,19 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
             }
         }
         let mut shell = Command::new("bash");
-        shell.args(["-ec", &format!("exec 2>&1\n{script}")]).current_dir(home.path()).kill_on_drop(true);
-        let ran = shell.env_clear().env("HOME", home.path()).env("PATH", &path).output();
-        let output = tokio::time::timeout(TEST_TIMEOUT * 2, ran).await.unwrap().unwrap();
+        shell
+            .args(["-ec", &format!("exec 2>&1\n{script}")])
+            .current_dir(home.path())
+            .kill_on_drop(true);
+        let ran = shell
+            .env_clear()
+            .env("HOME", home.path())
+            .env("PATH", &path)
+            .output();
+        let output = tokio::time::timeout(TEST_TIMEOUT * 2, ran)
+            .await
+            .unwrap()
+            .unwrap();
         let printed = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && expected.len() > 1, "{printed}");
         for (printed, expected) in printed.split(NEXT).zip(expected) {

@@ -5,49 +5,117 @@ use serde_json::json;
 use toolbus_client::Request;
 
 use crate::recovery::LEASE_SECONDS;
-use crate::support::{WAIT_FOR_GATE, LOG_CALL, Stack, code_or_status, eventually, result};
+use crate::support::{LOG_CALL, Stack, WAIT_FOR_GATE, code_or_status, eventually, result};
 
 #[tokio::test]
 async fn calls_with_one_lock_name_run_one_at_a_time_with_rising_tokens() {
     let stack = Stack::builder().workers(2).start().await;
-    sqlx::query("SELECT setval('fencing_tokens', 299999999)").execute(&mut stack.database().await).await.unwrap();
+    sqlx::query("SELECT setval('fencing_tokens', 299999999)")
+        .execute(&mut stack.database().await)
+        .await
+        .unwrap();
     let script = r#"mkdir "$DIR/inside" && sed 's/.*"fencing_token":\([^,}]*\).*/\1\n/' "$TOOLBUS_CONTEXT" >> "$DIR/log" && sleep 0.02 && rmdir "$DIR/inside""#;
     for tool_id in ["deposit", "withdraw"] {
-        stack.add_shell_tool(tool_id, script, json!({"lock": "account-${parameters.account}"})).await;
+        stack
+            .add_shell_tool(
+                tool_id,
+                script,
+                json!({"lock": "account-${parameters.account}"}),
+            )
+            .await;
     }
     let calls = (0..20).map(|n| stack.call(["deposit", "withdraw"][n % 2], json!({"account": 7})));
-    assert!(join_all(calls).await.iter().all(|response| response.error.is_none() && response.attempts == 1));
-    let tokens: Vec<u64> = stack.effects().iter().map(|token| token.parse().unwrap()).collect();
-    assert!(tokens.len() == 20 && tokens[0] >= 300_000_000 && tokens.is_sorted_by(|a, b| a < b), "{tokens:?}");
-    assert_eq!(stack.call("deposit", json!({})).await.error.unwrap().details["field"], "parameters.account");
+    assert!(
+        join_all(calls)
+            .await
+            .iter()
+            .all(|response| response.error.is_none() && response.attempts == 1)
+    );
+    let tokens: Vec<u64> = stack
+        .effects()
+        .iter()
+        .map(|token| token.parse().unwrap())
+        .collect();
+    assert!(
+        tokens.len() == 20 && tokens[0] >= 300_000_000 && tokens.is_sorted_by(|a, b| a < b),
+        "{tokens:?}"
+    );
+    assert_eq!(
+        stack
+            .call("deposit", json!({}))
+            .await
+            .error
+            .unwrap()
+            .details["field"],
+        "parameters.account"
+    );
 }
 
 #[tokio::test]
 async fn a_call_that_waits_for_a_lock_holds_no_slot_and_gives_up_in_time() {
     let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 2).start().await;
-    stack.add_gated_tool("patient", json!({"lock": "${parameters.name}"})).await;
-    stack.add_logging_tool("hasty", json!({"lock": "${parameters.name}", "lock_wait_seconds": 0.3})).await;
-    let begin = async || stack.submit(Request::new("patient", json!({"name": "a"}))).await;
+    stack
+        .add_gated_tool("patient", json!({"lock": "${parameters.name}"}))
+        .await;
+    stack
+        .add_logging_tool(
+            "hasty",
+            json!({"lock": "${parameters.name}", "lock_wait_seconds": 0.3}),
+        )
+        .await;
+    let begin = async || {
+        stack
+            .submit(Request::new("patient", json!({"name": "a"})))
+            .await
+    };
     begin().await;
     stack.wait_for_effects(1).await;
     let waiting = [begin().await, begin().await, begin().await];
-    assert_eq!(code_or_status(&stack.call("hasty", json!({"name": "b"})).await), "success");
-    let error = stack.call("hasty", json!({"name": "a"})).await.error.unwrap();
-    assert_eq!((error.code.to_string(), error.retryable), ("E3111".into(), true));
+    assert_eq!(
+        code_or_status(&stack.call("hasty", json!({"name": "b"})).await),
+        "success"
+    );
+    let error = stack
+        .call("hasty", json!({"name": "a"}))
+        .await
+        .error
+        .unwrap();
+    assert_eq!(
+        (error.code.to_string(), error.retryable),
+        ("E3111".into(), true)
+    );
 
     // The record alone must now keep a second holder out.
-    redis::cmd("DEL").arg(stack.redis_keys("lock:").await).exec_async(&mut stack.redis().await).await.unwrap();
-    assert_eq!((code_or_status(&stack.call("hasty", json!({"name": "a"})).await), stack.effects().len()), ("E3111".into(), 2));
+    redis::cmd("DEL")
+        .arg(stack.redis_keys("lock:").await)
+        .exec_async(&mut stack.redis().await)
+        .await
+        .unwrap();
+    assert_eq!(
+        (
+            code_or_status(&stack.call("hasty", json!({"name": "a"})).await),
+            stack.effects().len()
+        ),
+        ("E3111".into(), 2)
+    );
     stack.open_gate();
     for id in waiting {
-        assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "success");
+        assert_eq!(
+            code_or_status(&stack.wait_for_outcome(&id).await),
+            "success"
+        );
     }
 }
 
 #[tokio::test]
 async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back() {
-    let stack = Stack::builder().set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS).start().await;
-    stack.add_gated_tool("t", json!({"max_concurrency": 2})).await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .start()
+        .await;
+    stack
+        .add_gated_tool("t", json!({"max_concurrency": 2}))
+        .await;
     let begin = async || stack.submit(Request::new("t", json!({}))).await;
     join_all([begin(), begin()]).await;
     stack.wait_for_effects(2).await;
@@ -66,21 +134,45 @@ async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back
     .await;
     assert_eq!(stack.effects().len(), 4);
     stack.open_gate();
-    eventually("all end", async || stack.count_executions("status IS NULL").await == 0).await;
+    eventually("all end", async || {
+        stack.count_executions("status IS NULL").await == 0
+    })
+    .await;
     assert_eq!(stack.count_executions("status <> 'success'").await, 2);
 }
 
 #[tokio::test]
 async fn calls_over_the_rate_limit_wait_their_turn() {
     let stack = Stack::builder().workers(2).start().await;
-    stack.add_logging_tool("t", json!({"rate_limit": {"calls": 3, "per_seconds": 1}})).await;
-    stack.add_logging_tool("hourly", json!({"rate_limit": {"calls": 2, "per_seconds": 3600}})).await;
+    stack
+        .add_logging_tool("t", json!({"rate_limit": {"calls": 3, "per_seconds": 1}}))
+        .await;
+    stack
+        .add_logging_tool(
+            "hourly",
+            json!({"rate_limit": {"calls": 2, "per_seconds": 3600}}),
+        )
+        .await;
     let began = std::time::Instant::now();
-    assert!(join_all((0..10).map(|_| stack.call("t", json!({})))).await.iter().all(|response| response.attempts == 1));
-    assert!(began.elapsed().as_secs_f64() >= 2.99, "ten calls at three a second need four windows");
+    assert!(
+        join_all((0..10).map(|_| stack.call("t", json!({}))))
+            .await
+            .iter()
+            .all(|response| response.attempts == 1)
+    );
+    assert!(
+        began.elapsed().as_secs_f64() >= 2.99,
+        "ten calls at three a second need four windows"
+    );
 
     join_all((0..5).map(|_| stack.submit(Request::new("hourly", json!({}))))).await;
-    eventually("three wait", async || stack.count_executions("state = 'delayed' AND wait = 'rate_limit'").await == 3).await;
+    eventually("three wait", async || {
+        stack
+            .count_executions("state = 'delayed' AND wait = 'rate_limit'")
+            .await
+            == 3
+    })
+    .await;
     stack.wait_for_effects(12).await;
     assert_eq!(stack.effects().len(), 12);
 }
@@ -88,26 +180,50 @@ async fn calls_over_the_rate_limit_wait_their_turn() {
 #[tokio::test]
 async fn turns_at_the_rate_limit_that_nobody_takes_hold_up_no_later_call() {
     let stack = Stack::start().await;
-    stack.add_logging_tool("t", json!({"rate_limit": {"calls": 1, "per_seconds": 2}})).await;
-    let impatient = || Request { expires_in_seconds: Some(3.0), ..Request::new("t", json!({})) };
+    stack
+        .add_logging_tool("t", json!({"rate_limit": {"calls": 1, "per_seconds": 2}}))
+        .await;
+    let impatient = || Request {
+        expires_in_seconds: Some(3.0),
+        ..Request::new("t", json!({}))
+    };
     join_all((0..200).map(|_| stack.send(impatient()))).await;
     // Behind all of their turns a call would wait for minutes.
-    eventually("a new call runs", async || stack.send(impatient()).await.error.is_none()).await;
+    eventually("a new call runs", async || {
+        stack.send(impatient()).await.error.is_none()
+    })
+    .await;
 }
 
 /// Fails until `healed` exists. A call may ask it to hang or to blame the caller.
 async fn breakable(stack: &Stack, open_seconds: f64) {
-    let script = format!(r#"{LOG_CALL} case $call in *hang*) {WAIT_FOR_GATE};; *bad*) exit 64;; esac; [ -e "$DIR/healed" ]"#);
+    let script = format!(
+        r#"{LOG_CALL} case $call in *hang*) {WAIT_FOR_GATE};; *bad*) exit 64;; esac; [ -e "$DIR/healed" ]"#
+    );
     stack
-        .add_shell_tool("t", &script, json!({"circuit_breaker": {"window": 4, "min_calls": 4, "open_seconds": open_seconds}}))
+        .add_shell_tool(
+            "t",
+            &script,
+            json!({"circuit_breaker": {"window": 4, "min_calls": 4, "open_seconds": open_seconds}}),
+        )
         .await;
 }
 
 async fn trip(stack: &Stack) {
     for n in 0..4 {
-        assert_eq!(code_or_status(&stack.send(Request::new("t", json!({})).with_id(format!("trip-{n}"))).await), "E3108");
+        assert_eq!(
+            code_or_status(
+                &stack
+                    .send(Request::new("t", json!({})).with_id(format!("trip-{n}")))
+                    .await
+            ),
+            "E3108"
+        );
     }
-    stack.events.wait_for_event("tool.breaker.opened", "trip-3").await;
+    stack
+        .events
+        .wait_for_event("tool.breaker.opened", "trip-3")
+        .await;
 }
 
 #[tokio::test]
@@ -119,43 +235,83 @@ async fn an_open_breaker_refuses_on_every_worker_and_leads_to_the_fallback() {
         let refused = stack.call("t", json!({})).await;
         let error = refused.error.unwrap();
         assert!(
-            error.code.to_string() == "E3301" && error.retryable && error.details["retry_after_ms"].as_u64() > Some(0)
+            error.code.to_string() == "E3301"
+                && error.retryable
+                && error.details["retry_after_ms"].as_u64() > Some(0)
         );
         assert_eq!(refused.attempts, 0);
     }
     assert_eq!(stack.effects().len(), 4);
 
     stack
-        .add_shell_tool("pay", "exit 1", json!({"circuit_breaker": {"window": 1, "open_seconds": 3600}, "fallback": "echo"}))
+        .add_shell_tool(
+            "pay",
+            "exit 1",
+            json!({"circuit_breaker": {"window": 1, "open_seconds": 3600}, "fallback": "echo"}),
+        )
         .await;
     assert_eq!(code_or_status(&stack.call("pay", json!({})).await), "E3108");
-    assert_eq!(result(&stack.call("pay", json!({"n": 1})).await), json!({"n": 1}));
+    assert_eq!(
+        result(&stack.call("pay", json!({"n": 1})).await),
+        json!({"n": 1})
+    );
 }
 
 #[tokio::test]
 async fn the_one_probe_is_released_however_it_ends() {
-    let stack = Stack::builder().set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS).start().await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .start()
+        .await;
     breakable(&stack, 0.001).await;
     trip(&stack).await;
     let hanging_probe = async |effects| {
         let id = stack.submit(Request::new("t", json!({"hang": 1}))).await;
         stack.wait_for_effects(effects).await;
-        assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3301", "there is one probe at a time");
+        assert_eq!(
+            code_or_status(&stack.call("t", json!({})).await),
+            "E3301",
+            "there is one probe at a time"
+        );
         id
     };
     let cancelled = hanging_probe(5).await;
     stack.http.cancel(&cancelled).await.unwrap();
-    stack.events.wait_for_event("tool.execution.failed", &cancelled).await;
-    assert_eq!(code_or_status(&stack.call("t", json!({"bad": 1})).await), "E3108");
+    stack
+        .events
+        .wait_for_event("tool.execution.failed", &cancelled)
+        .await;
+    assert_eq!(
+        code_or_status(&stack.call("t", json!({"bad": 1})).await),
+        "E3108"
+    );
 
     let lost = hanging_probe(7).await;
     stack.workers[0].kill().await;
     let _heir = stack.add_node("worker", &[]).await;
-    stack.events.wait_for_event("tool.execution.failed", &lost).await;
+    stack
+        .events
+        .wait_for_event("tool.execution.failed", &lost)
+        .await;
     stack.touch("healed");
-    assert_eq!(code_or_status(&stack.send(Request::new("t", json!({})).with_id("healer")).await), "success");
-    stack.events.wait_for_event("tool.breaker.closed", "healer").await;
-    assert!(join_all((0..4).map(|_| stack.call("t", json!({})))).await.iter().all(|response| response.error.is_none()));
+    assert_eq!(
+        code_or_status(
+            &stack
+                .send(Request::new("t", json!({})).with_id("healer"))
+                .await
+        ),
+        "success"
+    );
+    stack
+        .events
+        .wait_for_event("tool.breaker.closed", "healer")
+        .await;
+    assert!(
+        join_all((0..4).map(|_| stack.call("t", json!({}))))
+            .await
+            .iter()
+            .all(|response| response.error.is_none())
+    );
 }
 
 #[tokio::test]
@@ -163,12 +319,23 @@ async fn a_callers_own_mistakes_do_not_open_the_breaker() {
     let stack = Stack::start().await;
     breakable(&stack, 3600.0).await;
     stack.touch("healed");
-    let hurried = toolbus_schemas::request::ResourceLimits { timeout_seconds: Some(0.05), ..Default::default() };
+    let hurried = toolbus_schemas::request::ResourceLimits {
+        timeout_seconds: Some(0.05),
+        ..Default::default()
+    };
     for _ in 0..10 {
-        assert_eq!(code_or_status(&stack.call("t", json!({"bad": 1})).await), "E3108");
+        assert_eq!(
+            code_or_status(&stack.call("t", json!({"bad": 1})).await),
+            "E3108"
+        );
         assert_eq!(
             code_or_status(
-                &stack.send(Request { resource_limits: Some(hurried), ..Request::new("t", json!({"hang": 1})) }).await
+                &stack
+                    .send(Request {
+                        resource_limits: Some(hurried),
+                        ..Request::new("t", json!({"hang": 1}))
+                    })
+                    .await
             ),
             "E3103"
         );

@@ -1,4 +1,5 @@
-//! The built binary against real RabbitMQ, PostgreSQL and Redis, which these tests install and start themselves.
+//! The built binary against real RabbitMQ, PostgreSQL and Redis, which these tests install and
+//! start themselves.
 
 mod access;
 mod apis;

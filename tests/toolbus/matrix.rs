@@ -8,8 +8,9 @@ use toolbus_client::Request;
 
 use crate::support::{OPERATOR_KEY, Stack, tool_listing};
 
-/// Who may use each route: (o)perator, (a)gent, (t)oken, (v)iewer, a(p)prover, ad(m)in, (-) no key. Then what another tenant's
-/// admin gets for the first tenant's thing, where `own` means that the route acts on the asker's own tenant.
+/// Who may use each route: (o)perator, (a)gent, (t)oken, (v)iewer, a(p)prover, ad(m)in, (-) no key.
+/// Then what another tenant's admin gets for the first tenant's thing, where `own` means that the
+/// route acts on the asker's own tenant.
 const RULES: &str = "
     POST   /v1/keys                           om      own
     GET    /v1/keys                           om      own
@@ -111,21 +112,49 @@ const RULES: &str = "
 const MARK: &str = "of-the-first-tenant";
 
 /// What these answer changes by itself, or is not a tenant's.
-const MOVING: [&str; 6] = ["audit", "callback", "/v1/search", "jobs", "overview", "dead"];
+const MOVING: [&str; 6] = [
+    "audit",
+    "callback",
+    "/v1/search",
+    "jobs",
+    "overview",
+    "dead",
+];
 
 fn rules() -> Vec<[&'static str; 4]> {
-    RULES.trim().lines().map(|line| line.split_whitespace().collect::<Vec<_>>().try_into().unwrap()).collect()
+    RULES
+        .trim()
+        .lines()
+        .map(|line| {
+            line.split_whitespace()
+                .collect::<Vec<_>>()
+                .try_into()
+                .unwrap()
+        })
+        .collect()
 }
 
 #[test]
 fn every_route_has_a_rule_here() {
-    let served: BTreeSet<_> =
-        toolbus_coordinator::routes().into_iter().map(|route| (route.method.to_string(), route.path)).collect();
-    assert_eq!(served, rules().into_iter().map(|[method, path, ..]| (method.to_owned(), path)).collect());
+    let served: BTreeSet<_> = toolbus_coordinator::routes()
+        .into_iter()
+        .map(|route| (route.method.to_string(), route.path))
+        .collect();
+    assert_eq!(
+        served,
+        rules()
+            .into_iter()
+            .map(|[method, path, ..]| (method.to_owned(), path))
+            .collect()
+    );
 }
 
 fn body(method: &str, path: &str, mark: &str) -> Value {
-    match (method, path.split('/').nth(2).unwrap_or_default(), path.rsplit('/').next().unwrap()) {
+    match (
+        method,
+        path.split('/').nth(2).unwrap_or_default(),
+        path.rsplit('/').next().unwrap(),
+    ) {
         ("POST", "keys", _) => json!({"role": "viewer", "agent_did": mark}),
         ("PUT", "issuers", _) => {
             json!({"issuer": mark, "public_key": rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().public_key_pem()})
@@ -133,12 +162,18 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
         ("POST", "tools", "tools") => {
             json!({"tool_id": "more", "description": mark, "run": {"kind": "builtin", "name": "echo"}})
         }
-        ("POST", "executions", "executions") | ("POST", "projects", "tools") => json!({"tool_id": "thing"}),
+        ("POST", "executions", "executions") | ("POST", "projects", "tools") => {
+            json!({"tool_id": "thing"})
+        }
         ("POST", "projects", "members") => json!({"agent_did": "thing"}),
-        ("PUT", "policies", _) => json!({"rego": format!("package toolbus\ndeny contains \"{mark}\" if false")}),
+        ("PUT", "policies", _) => {
+            json!({"rego": format!("package toolbus\ndeny contains \"{mark}\" if false")})
+        }
         ("POST", "mcp-servers", "accept") => json!({"tool_id": "thing__t", "digest": ""}),
         ("POST", "", _) => json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}),
-        ("POST", "tool-calls", _) => json!({"id": "r", "content": [{"type": "tool_use", "id": "u", "name": "thing"}]}),
+        ("POST", "tool-calls", _) => {
+            json!({"id": "r", "content": [{"type": "tool_use", "id": "u", "name": "thing"}]})
+        }
         ("POST", "tools", "search") => json!({"query": "thing of the first tenant"}),
         ("PUT", "projects", "experiment") => json!({"rankings": ["fast", "reliable"]}),
         ("PUT", "tools", "rollout") => json!({"version": "9.0.0", "projects": [mark]}),
@@ -154,7 +189,9 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
 async fn each_route_serves_its_roles_and_no_other_tenant() {
     let stack = Stack::start().await;
     stack.set_listed_tools(&[tool_listing(MARK, json!({}))]);
-    stack.add_server(stack.scripted_server("thing", json!({}))).await;
+    stack
+        .add_server(stack.scripted_server("thing", json!({})))
+        .await;
     stack.set_listed_tools(&[]);
     stack.register(json!({"tool_id": "thing", "description": MARK, "requires_approval": true, "run": {"kind": "builtin", "name": "echo"}})).await;
     for path in [
@@ -167,64 +204,147 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
     ]
     .map(|path| format!("/v1/{path}"))
     {
-        stack.admin_request("PUT", &path, body("PUT", &path, MARK)).await;
+        stack
+            .admin_request("PUT", &path, body("PUT", &path, MARK))
+            .await;
     }
     stack.register(json!({"tool_id": "search", "description": MARK, "run": {"kind": "builtin", "name": "echo"}})).await;
-    stack.admin_request("POST", "/v1/projects/thing/members", json!({"agent_did": "thing"})).await;
+    stack
+        .admin_request(
+            "POST",
+            "/v1/projects/thing/members",
+            json!({"agent_did": "thing"}),
+        )
+        .await;
     for tool_id in ["thing", "usage", MARK] {
-        stack.admin_request("POST", "/v1/projects/thing/tools", json!({"tool_id": tool_id})).await;
+        stack
+            .admin_request(
+                "POST",
+                "/v1/projects/thing/tools",
+                json!({"tool_id": tool_id}),
+            )
+            .await;
     }
-    stack.http.submit(&Request::new("thing", json!({"a": MARK})).with_id("thing"), Duration::ZERO).await.unwrap();
-    let artifact = json!(stack.http.upload(None, "text/plain", MARK.into()).await.unwrap())["$artifact"].clone();
-    let key = stack.admin_request("POST", "/v1/keys", body("POST", "/v1/keys", MARK)).await["id"].clone();
+    stack
+        .http
+        .submit(
+            &Request::new("thing", json!({"a": MARK})).with_id("thing"),
+            Duration::ZERO,
+        )
+        .await
+        .unwrap();
+    let artifact = json!(
+        stack
+            .http
+            .upload(None, "text/plain", MARK.into())
+            .await
+            .unwrap()
+    )["$artifact"]
+        .clone();
+    let key = stack
+        .admin_request("POST", "/v1/keys", body("POST", "/v1/keys", MARK))
+        .await["id"]
+        .clone();
     let token_id = json!(stack.http.mint_token(&Default::default()).await.unwrap().id);
     let fill = |path: &str, name: &str| {
-        let own = [("/v1/keys", &key), ("/v1/tokens", &token_id), ("/v1/artifacts", &artifact)]
-            .into_iter()
-            .find(|(start, _)| path.starts_with(start));
-        let id = own.filter(|_| name == "thing").map_or(name, |(_, id)| id.as_str().unwrap());
-        let query = if path.ends_with("members") { "?agent_did=thing" } else { "" };
-        path.replace("{id}", id).replace("{name}", name).replace("{tool_id}", name) + query
+        let own = [
+            ("/v1/keys", &key),
+            ("/v1/tokens", &token_id),
+            ("/v1/artifacts", &artifact),
+        ]
+        .into_iter()
+        .find(|(start, _)| path.starts_with(start));
+        let id = own
+            .filter(|_| name == "thing")
+            .map_or(name, |(_, id)| id.as_str().unwrap());
+        let query = if path.ends_with("members") {
+            "?agent_did=thing"
+        } else {
+            ""
+        };
+        path.replace("{id}", id)
+            .replace("{name}", name)
+            .replace("{tool_id}", name)
+            + query
     };
 
     let snapshot = async || {
         let mut seen = Vec::new();
-        for [_, path, ..] in rules()
-            .into_iter()
-            .filter(|[method, path, ..]| *method == "GET" && !MOVING.iter().any(|part| path.contains(part)))
-        {
-            let (status, answer) = stack.http_request(&stack.key, "GET", &fill(path, "thing"), "").await;
+        for [_, path, ..] in rules().into_iter().filter(|[method, path, ..]| {
+            *method == "GET" && !MOVING.iter().any(|part| path.contains(part))
+        }) {
+            let (status, answer) = stack
+                .http_request(&stack.key, "GET", &fill(path, "thing"), "")
+                .await;
             assert_eq!(status, 200, "{path}: {answer}");
             seen.push(answer);
         }
         seen
     };
-    let (before, other) = (snapshot().await, stack.new_key(json!({"tenant_id": "other", "role": "admin"})).await);
+    let before = snapshot().await;
+    let other = stack
+        .new_key(json!({"tenant_id": "other", "role": "admin"}))
+        .await;
     let mut ordered = rules();
     ordered.retain(|[.., expected]| *expected != "open");
     ordered.sort_by_key(|[method, .., expected]| *method == "PUT" && *expected == "own");
     for [method, path, _, expected] in ordered {
-        let body =
-            if path == "/v1/mcp-servers" { stack.scripted_server("more", json!({})) } else { body(method, path, "other") };
-        let (status, answer) = stack.http_request(&other, method, &fill(path, "thing"), body).await;
+        let body = if path == "/v1/mcp-servers" {
+            stack.scripted_server("more", json!({}))
+        } else {
+            body(method, path, "other")
+        };
+        let (status, answer) = stack
+            .http_request(&other, method, &fill(path, "thing"), body)
+            .await;
         assert!(
-            if expected == "own" { status < 300 } else { status.to_string() == expected },
+            if expected == "own" {
+                status < 300
+            } else {
+                status.to_string() == expected
+            },
             "{method} {path}: {status} {answer}"
         );
-        assert!(![MARK, "acme"].iter().any(|mark| answer.to_string().contains(mark)), "{method} {path}: {answer}");
+        assert!(
+            ![MARK, "acme"]
+                .iter()
+                .any(|mark| answer.to_string().contains(mark)),
+            "{method} {path}: {answer}"
+        );
     }
     assert_eq!(snapshot().await, before);
 
-    let mut keys = vec![('o', OPERATOR_KEY.to_owned()), ('-', "tbk_unknown".to_owned()), ('-', String::new())];
-    keys.push(('t', stack.http.mint_token(&Default::default()).await.unwrap().token));
-    for (letter, role) in [('a', "agent"), ('v', "viewer"), ('p', "approver"), ('m', "admin")] {
+    let mut keys = vec![
+        ('o', OPERATOR_KEY.to_owned()),
+        ('-', "tbk_unknown".to_owned()),
+        ('-', String::new()),
+    ];
+    keys.push((
+        't',
+        stack
+            .http
+            .mint_token(&Default::default())
+            .await
+            .unwrap()
+            .token,
+    ));
+    for (letter, role) in [
+        ('a', "agent"),
+        ('v', "viewer"),
+        ('p', "approver"),
+        ('m', "admin"),
+    ] {
         keys.push((letter, stack.new_key(json!({"role": role})).await));
     }
     for [method, path, allowed, _] in rules() {
         for (letter, key) in &keys {
-            let (status, answer) = stack.http_request(key, method, &fill(path, "absent"), "{}").await;
-            let refusal = Some(status).filter(|status| [401, 403].contains(status) || *status >= 500);
-            let expected = (!allowed.contains(*letter)).then_some(if *letter == '-' { 401 } else { 403 });
+            let (status, answer) = stack
+                .http_request(key, method, &fill(path, "absent"), "{}")
+                .await;
+            let refusal =
+                Some(status).filter(|status| [401, 403].contains(status) || *status >= 500);
+            let expected =
+                (!allowed.contains(*letter)).then_some(if *letter == '-' { 401 } else { 403 });
             assert_eq!(refusal, expected, "{letter}: {method} {path}: {answer}");
         }
     }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{RecordedRequest, Stack, MockUpstream, json_ok, python_with_wheels};
+use crate::support::{MockUpstream, RecordedRequest, Stack, json_ok, python_with_wheels};
 
 fn chat(id: &str, calls: &[(&str, &str)]) -> Value {
     let call = |(index, (name, arguments))| json!({"id": format!("call_{index}"), "type": "function", "function": {"name": name, "arguments": arguments}});
@@ -14,28 +14,73 @@ fn chat(id: &str, calls: &[(&str, &str)]) -> Value {
 async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_does() {
     let stack = Stack::start().await;
     stack.add_gated_tool("slow", json!({})).await;
-    let calls = [("slow", r#"{"n": 18446744073709551617}"#), ("slow", ""), ("slow", r#"{"n": "#), ("sloww", "{}")];
-    let (status, waiting) = stack.http_request(&stack.key, "POST", "/v1/tool-calls?wait=0", chat("first", &calls)).await;
+    let calls = [
+        ("slow", r#"{"n": 18446744073709551617}"#),
+        ("slow", ""),
+        ("slow", r#"{"n": "#),
+        ("sloww", "{}"),
+    ];
+    let (status, waiting) = stack
+        .http_request(
+            &stack.key,
+            "POST",
+            "/v1/tool-calls?wait=0",
+            chat("first", &calls),
+        )
+        .await;
     assert_eq!((status, &waiting["messages"]), (202, &json!([])));
     stack.wait_for_effects(2).await;
     stack.open_gate();
-    let ran = stack.admin_request("POST", "/v1/tool-calls", chat("first", &calls)).await;
-    for (index, begins) in
-        [r#"{"n":18446744073709551617}"#, "{}", "E3405: the arguments are not JSON", "E3001"].into_iter().enumerate()
+    let ran = stack
+        .admin_request("POST", "/v1/tool-calls", chat("first", &calls))
+        .await;
+    for (index, begins) in [
+        r#"{"n":18446744073709551617}"#,
+        "{}",
+        "E3405: the arguments are not JSON",
+        "E3001",
+    ]
+    .into_iter()
+    .enumerate()
     {
         let message = &ran["messages"][index];
-        assert_eq!((&message["role"], &message["tool_call_id"]), (&json!("tool"), &json!(format!("call_{index}"))));
-        assert!(message["content"].as_str().unwrap().starts_with(begins), "{message}");
+        assert_eq!(
+            (&message["role"], &message["tool_call_id"]),
+            (&json!("tool"), &json!(format!("call_{index}")))
+        );
+        assert!(
+            message["content"].as_str().unwrap().starts_with(begins),
+            "{message}"
+        );
     }
-    assert_eq!((stack.admin_request("POST", "/v1/tool-calls", chat("first", &calls)).await, stack.effects().len()), (ran, 2));
-    stack.admin_request("POST", "/v1/tool-calls", chat("second", &calls)).await;
+    assert_eq!(
+        (
+            stack
+                .admin_request("POST", "/v1/tool-calls", chat("first", &calls))
+                .await,
+            stack.effects().len()
+        ),
+        (ran, 2)
+    );
+    stack
+        .admin_request("POST", "/v1/tool-calls", chat("second", &calls))
+        .await;
     assert_eq!(stack.effects().len(), 4);
 
     let bare = &chat("", &calls)["choices"][0]["message"];
-    for (query, body, status) in
-        [("", bare, 400), ("", &json!({"a": 1}), 400), ("?reply_id=r", bare, 200), ("?reply_id=r", bare, 200)]
-    {
-        assert_eq!(stack.http_request(&stack.key, "POST", &format!("/v1/tool-calls{query}"), body).await.0, status);
+    for (query, body, status) in [
+        ("", bare, 400),
+        ("", &json!({"a": 1}), 400),
+        ("?reply_id=r", bare, 200),
+        ("?reply_id=r", bare, 200),
+    ] {
+        assert_eq!(
+            stack
+                .http_request(&stack.key, "POST", &format!("/v1/tool-calls{query}"), body)
+                .await
+                .0,
+            status
+        );
     }
     assert_eq!(stack.effects().len(), 6);
 }
@@ -43,7 +88,8 @@ async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_does()
 #[tokio::test]
 async fn each_api_has_its_own_shapes() {
     let stack = Stack::start().await;
-    let (schema, description) = (json!({"type": "object", "properties": {}}), "Returns its parameters unchanged.");
+    let schema = json!({"type": "object", "properties": {}});
+    let description = "Returns its parameters unchanged.";
     for (format, tool) in [
         (
             "openai",
@@ -53,10 +99,21 @@ async fn each_api_has_its_own_shapes() {
             "openai_responses",
             json!({"type": "function", "name": "echo", "description": description, "parameters": schema, "strict": false}),
         ),
-        ("anthropic", json!({"name": "echo", "description": description, "input_schema": schema})),
-        ("gemini", json!({"name": "echo", "description": description, "parametersJsonSchema": schema})),
+        (
+            "anthropic",
+            json!({"name": "echo", "description": description, "input_schema": schema}),
+        ),
+        (
+            "gemini",
+            json!({"name": "echo", "description": description, "parametersJsonSchema": schema}),
+        ),
     ] {
-        assert_eq!(stack.admin_request("GET", &format!("/v1/tools?format={format}"), json!({})).await["items"][1], tool);
+        assert_eq!(
+            stack
+                .admin_request("GET", &format!("/v1/tools?format={format}"), json!({}))
+                .await["items"][1],
+            tool
+        );
     }
     let reply = json!({"id": "r", "output": [{"type": "reasoning"}, {"type": "function_call", "call_id": "c", "name": "echo", "arguments": "{}"}]});
     assert_eq!(
@@ -64,23 +121,38 @@ async fn each_api_has_its_own_shapes() {
         json!([{"type": "function_call_output", "call_id": "c", "output": "{}"}])
     );
     let reply = json!({"id": "m", "content": [{"type": "tool_use", "id": "u", "name": "absent", "input": {}}]});
-    let result = stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["content"][0].clone();
-    assert_eq!((&result["tool_use_id"], &result["is_error"]), (&json!("u"), &json!(true)));
+    let result =
+        stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["content"][0]
+            .clone();
+    assert_eq!(
+        (&result["tool_use_id"], &result["is_error"]),
+        (&json!("u"), &json!(true))
+    );
 
-    let message = json!({"role": "assistant", "function_call": {"name": "echo", "arguments": r#"{"a": 1}"#}});
-    let reply = json!({"id": "f", "choices": [{"finish_reason": "function_call", "message": message}]});
+    let message =
+        json!({"role": "assistant", "function_call": {"name": "echo", "arguments": r#"{"a": 1}"#}});
+    let reply =
+        json!({"id": "f", "choices": [{"finish_reason": "function_call", "message": message}]});
     assert_eq!(
         stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"],
         json!([{"role": "function", "name": "echo", "content": r#"{"a":1}"#}])
     );
 
-    let parts =
-        json!([{"functionCall": {"name": "echo", "args": {"a": 1}}}, {"functionCall": {"id": "g", "name": "absent"}}]);
+    let parts = json!([{"functionCall": {"name": "echo", "args": {"a": 1}}}, {"functionCall": {"id": "g", "name": "absent"}}]);
     let reply = json!({"responseId": "g", "candidates": [{"finishReason": "STOP", "content": {"parts": parts}}]});
-    let parts = stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["parts"].take();
-    assert_eq!(parts[0], json!({"functionResponse": {"name": "echo", "response": {"output": r#"{"a":1}"#}}}));
+    let parts =
+        stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["parts"].take();
+    assert_eq!(
+        parts[0],
+        json!({"functionResponse": {"name": "echo", "response": {"output": r#"{"a":1}"#}}})
+    );
     assert_eq!(parts[1]["functionResponse"]["id"], "g");
-    assert!(parts[1]["functionResponse"]["response"]["error"].as_str().unwrap().starts_with("E3001"));
+    assert!(
+        parts[1]["functionResponse"]["response"]["error"]
+            .as_str()
+            .unwrap()
+            .starts_with("E3001")
+    );
 }
 
 #[tokio::test]
@@ -88,16 +160,43 @@ async fn a_half_written_call_does_not_run_and_an_unknown_shape_is_refused() {
     let stack = Stack::start().await;
     stack.add_logging_tool("save", json!({})).await;
     let call = |id, input| json!({"type": "tool_use", "id": id, "name": "save", "input": input});
-    let content = [call("whole", json!({"path": "a", "text": "b"})), call("half", json!({"path": "c"}))];
+    let content = [
+        call("whole", json!({"path": "a", "text": "b"})),
+        call("half", json!({"path": "c"})),
+    ];
     let ran = stack
-        .admin_request("POST", "/v1/tool-calls", json!({"id": "m", "stop_reason": "max_tokens", "content": content}))
+        .admin_request(
+            "POST",
+            "/v1/tool-calls",
+            json!({"id": "m", "stop_reason": "max_tokens", "content": content}),
+        )
         .await;
     let told = &ran["messages"][0]["content"][1];
-    assert!(told["is_error"] == true && told["content"][0]["text"].as_str().unwrap().contains("cut off"), "{told}");
-    assert_eq!(ran["calls"][1], json!({"call_id": "half", "invocation_id": null, "status": "error"}));
+    assert!(
+        told["is_error"] == true
+            && told["content"][0]["text"]
+                .as_str()
+                .unwrap()
+                .contains("cut off"),
+        "{told}"
+    );
+    assert_eq!(
+        ran["calls"][1],
+        json!({"call_id": "half", "invocation_id": null, "status": "error"})
+    );
 
-    let content = [call("known", json!({})), json!({"toolUse": {"name": "save", "input": {}}})];
-    let (status, _) = stack.http_request(&stack.key, "POST", "/v1/tool-calls", json!({"id": "n", "content": content})).await;
+    let content = [
+        call("known", json!({})),
+        json!({"toolUse": {"name": "save", "input": {}}}),
+    ];
+    let (status, _) = stack
+        .http_request(
+            &stack.key,
+            "POST",
+            "/v1/tool-calls",
+            json!({"id": "n", "content": content}),
+        )
+        .await;
     assert_eq!(status, 400);
     assert_eq!(stack.effects(), [r#"{"path":"a","text":"b"}"#]);
 }
@@ -110,14 +209,27 @@ async fn keys_that_an_api_refuses_are_renamed_and_mapped_back() {
         "properties": {"$top": {"type": "integer"}, "rows": {"items": {"$ref": "#/$defs/row"}}, "labels": {"type": "object"}},
         "$defs": {"row": {"properties": {"filter[id]": {"type": "array"}}}},
     });
-    stack.add_logging_tool("a_list", json!({"parameters_schema": schema})).await;
-    let listed = stack.admin_request("GET", "/v1/tools?format=openai", json!({})).await;
+    stack
+        .add_logging_tool("a_list", json!({"parameters_schema": schema}))
+        .await;
+    let listed = stack
+        .admin_request("GET", "/v1/tools?format=openai", json!({}))
+        .await;
     let shown = &listed["items"][0]["function"]["parameters"];
     assert_eq!(shown["required"], json!(["top"]));
-    assert_eq!(shown["$defs"]["row"]["properties"]["filter_id"]["items"], json!({}));
+    assert_eq!(
+        shown["$defs"]["row"]["properties"]["filter_id"]["items"],
+        json!({})
+    );
 
     let arguments = r#"{"top": 18446744073709551617, "rows": [{"filter_id": [1.10]}], "labels": {"top": "top"}}"#;
-    stack.admin_request("POST", "/v1/tool-calls", chat("r", &[("a_list", arguments)])).await;
+    stack
+        .admin_request(
+            "POST",
+            "/v1/tool-calls",
+            chat("r", &[("a_list", arguments)]),
+        )
+        .await;
     assert_eq!(
         stack.effects(),
         [r#"{"$top":18446744073709551617,"rows":[{"filter[id]":[1.10]}],"labels":{"top":"top"}}"#]
@@ -127,38 +239,78 @@ async fn keys_that_an_api_refuses_are_renamed_and_mapped_back() {
 #[tokio::test]
 async fn a_catalogue_too_long_for_an_api_is_offered_as_search_and_call() {
     let stack = Stack::start().await;
-    let key = stack.new_key(json!({"tools": ["shelf_*", "call_tool"]})).await;
+    let key = stack
+        .new_key(json!({"tools": ["shelf_*", "call_tool"]}))
+        .await;
     let names = async |query: &str| -> Vec<String> {
-        let (status, page) = stack.http_request(&key, "GET", &format!("/v1/tools?{query}"), "").await;
-        assert_eq!((status, &page["next_cursor"]), (200, &Value::Null), "{page}");
-        let name = |tool: &Value| tool.get("function").unwrap_or(tool)["name"].as_str().unwrap().to_owned();
+        let (status, page) = stack
+            .http_request(&key, "GET", &format!("/v1/tools?{query}"), "")
+            .await;
+        assert_eq!(
+            (status, &page["next_cursor"]),
+            (200, &Value::Null),
+            "{page}"
+        );
+        let name = |tool: &Value| {
+            tool.get("function").unwrap_or(tool)["name"]
+                .as_str()
+                .unwrap()
+                .to_owned()
+        };
         page["items"].as_array().unwrap().iter().map(name).collect()
     };
     for number in 0..128 {
-        stack.add_logging_tool(&format!("shelf_{number}"), json!({})).await;
+        stack
+            .add_logging_tool(&format!("shelf_{number}"), json!({}))
+            .await;
     }
     assert_eq!(names("format=openai").await.len(), 128);
     stack.add_logging_tool("shelf_of_atlases", json!({})).await;
     assert_eq!(names("format=openai").await, ["call_tool", "search_tools"]);
-    assert_eq!(names("format=anthropic&tools=search").await, ["call_tool", "search_tools"]);
+    assert_eq!(
+        names("format=anthropic&tools=search").await,
+        ["call_tool", "search_tools"]
+    );
     assert_eq!(names("format=openai&tools=all").await.len(), 129);
     assert_eq!(names("format=anthropic").await.len(), 129);
 
     let calls = [
-        ("search_tools", r#"{"query": "shelf_of_atlases", "limit": 1}"#),
-        ("call_tool", r#"{"tool_id": "shelf_of_atlases", "parameters": {"n": 1.10}}"#),
+        (
+            "search_tools",
+            r#"{"query": "shelf_of_atlases", "limit": 1}"#,
+        ),
+        (
+            "call_tool",
+            r#"{"tool_id": "shelf_of_atlases", "parameters": {"n": 1.10}}"#,
+        ),
         ("call_tool", r#"{"tool_id": "echo"}"#),
     ];
-    let (_, ran) = stack.http_request(&key, "POST", "/v1/tool-calls", chat("r", &calls)).await;
+    let (_, ran) = stack
+        .http_request(&key, "POST", "/v1/tool-calls", chat("r", &calls))
+        .await;
     let told = |place: usize| ran["messages"][place]["content"].as_str().unwrap();
     assert!(told(0).contains(r#""tool_id":"shelf_of_atlases""#), "{ran}");
-    assert_eq!((told(1), &ran["calls"][2]["status"]), (r#"{"n":1.10}"#, &json!("permission_denied")));
+    assert_eq!(
+        (told(1), &ran["calls"][2]["status"]),
+        (r#"{"n":1.10}"#, &json!("permission_denied"))
+    );
 
     stack.add_logging_tool("call_tool", json!({})).await;
     assert_eq!(names("format=openai").await, ["call_tool_", "search_tools"]);
-    let calls = [("call_tool", r#"{"own": 1}"#), ("call_tool_", r#"{"tool_id": "shelf_0"}"#)];
-    let (_, ran) = stack.http_request(&key, "POST", "/v1/tool-calls", chat("s", &calls)).await;
-    assert_eq!([&ran["messages"][0]["content"], &ran["messages"][1]["content"]], [r#"{"own":1}"#, "{}"]);
+    let calls = [
+        ("call_tool", r#"{"own": 1}"#),
+        ("call_tool_", r#"{"tool_id": "shelf_0"}"#),
+    ];
+    let (_, ran) = stack
+        .http_request(&key, "POST", "/v1/tool-calls", chat("s", &calls))
+        .await;
+    assert_eq!(
+        [
+            &ran["messages"][0]["content"],
+            &ran["messages"][1]["content"]
+        ],
+        [r#"{"own":1}"#, "{}"]
+    );
 }
 
 #[tokio::test]
@@ -167,17 +319,25 @@ async fn a_model_gets_an_mcp_tools_data_and_not_only_its_summary() {
     stack.add_simple_server(json!({})).await;
     let result = json!({"content": [{"type": "text", "text": "Found 1 order."}], "structuredContent": {"id": 7}});
     let arguments = json!({"steps": [["result", result]]}).to_string();
-    let ran = stack.admin_request("POST", "/v1/tool-calls", chat("r", &[("s__t", &arguments)])).await;
+    let ran = stack
+        .admin_request("POST", "/v1/tool-calls", chat("r", &[("s__t", &arguments)]))
+        .await;
     assert_eq!(ran["messages"][0]["content"], "Found 1 order.\n{\"id\":7}");
 }
 
 /// As [`model`], in Gemini's shape.
 fn gemini(request: &Value) -> axum::response::Response {
-    let declarations = request["tools"][0]["functionDeclarations"].as_array().unwrap();
+    let declarations = request["tools"][0]["functionDeclarations"]
+        .as_array()
+        .unwrap();
     assert!(declarations.iter().any(|tool| tool["name"] == "echo"));
     let part = match request["contents"].as_array().unwrap().get(2) {
-        Some(last) => json!({"text": format!("heard {}", last["parts"][0]["functionResponse"]["response"]["output"])}),
-        None => json!({"functionCall": {"name": "echo", "args": {"city": "Oslo"}}, "thoughtSignature": "c2ln"}),
+        Some(last) => {
+            json!({"text": format!("heard {}", last["parts"][0]["functionResponse"]["response"]["output"])})
+        }
+        None => {
+            json!({"functionCall": {"name": "echo", "args": {"city": "Oslo"}}, "thoughtSignature": "c2ln"})
+        }
     };
     let candidate = json!({"finishReason": "STOP", "content": {"role": "model", "parts": [part]}});
     json_ok(json!({"responseId": uuid::Uuid::new_v4(), "candidates": [candidate]}))
@@ -189,7 +349,8 @@ fn model(seen: &RecordedRequest) -> axum::response::Response {
     if seen.uri.path().ends_with(":generateContent") {
         return gemini(&request);
     }
-    let (messages, name) = (request["messages"].as_array().unwrap(), "echo");
+    let messages = request["messages"].as_array().unwrap();
+    let name = "echo";
     assert!(
         request["tools"]
             .as_array()
@@ -197,23 +358,28 @@ fn model(seen: &RecordedRequest) -> axum::response::Response {
             .iter()
             .any(|tool| tool["name"] == name || tool["function"]["name"] == name)
     );
-    let heard = (messages.len() > 1).then(|| format!("heard {}", messages[messages.len() - 1]["content"]));
-    let mut reply = chat(&uuid::Uuid::new_v4().to_string(), &[(name, r#"{"city": "Oslo"}"#)]);
+    let heard =
+        (messages.len() > 1).then(|| format!("heard {}", messages[messages.len() - 1]["content"]));
+    let mut reply = chat(
+        &uuid::Uuid::new_v4().to_string(),
+        &[(name, r#"{"city": "Oslo"}"#)],
+    );
     if seen.uri.path().ends_with("/messages") {
         let call = json!({"type": "tool_use", "id": "u", "name": name, "input": {"city": "Oslo"}});
-        let (block, stop_reason) =
-            heard.map_or((call, "tool_use"), |text| (json!({"type": "text", "text": text}), "end_turn"));
+        let (block, stop_reason) = heard.map_or((call, "tool_use"), |text| {
+            (json!({"type": "text", "text": text}), "end_turn")
+        });
         reply = json!({"id": reply["id"], "type": "message", "role": "assistant", "model": "m", "content": [block], "stop_reason": stop_reason, "usage": {"input_tokens": 1, "output_tokens": 1}});
     } else if let Some(text) = heard {
-        reply["choices"][0] =
-            json!({"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}});
+        reply["choices"][0] = json!({"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}});
     }
     json_ok(reply)
 }
 
 #[tokio::test]
 async fn the_examples_run_their_loops() {
-    let (stack, vendor) = (Stack::start().await, MockUpstream::start(model).await);
+    let stack = Stack::start().await;
+    let vendor = MockUpstream::start(model).await;
     let wheels = [
         "openai==3.76.1",
         "anthropic==2.25.0",
@@ -223,21 +389,31 @@ async fn the_examples_run_their_loops() {
         "langchain-mcp-adapters==0.3.2",
         "langchain-openai",
     ];
-    for (example, model) in
-        [("openai_loop", "m"), ("anthropic_loop", "m"), ("gemini_loop", "m"), ("langchain_agent", "openai:m")]
-    {
+    for (example, model) in [
+        ("openai_loop", "m"),
+        ("anthropic_loop", "m"),
+        ("gemini_loop", "m"),
+        ("langchain_agent", "openai:m"),
+    ] {
         let mut python = python_with_wheels(&wheels).await;
         python
             .args([&format!("examples/{example}.py"), model, "Where?"])
             .env("TOOLBUS_URL", &stack.coordinator.url)
             .env("TOOLBUS_KEY", &stack.key);
         for name in ["OPENAI", "ANTHROPIC"] {
-            python.env(format!("{name}_BASE_URL"), &vendor.url).env(format!("{name}_API_KEY"), "unused");
+            python
+                .env(format!("{name}_BASE_URL"), &vendor.url)
+                .env(format!("{name}_API_KEY"), "unused");
         }
-        python.env("GOOGLE_GEMINI_BASE_URL", &vendor.url).env("GEMINI_API_KEY", "unused");
+        python
+            .env("GOOGLE_GEMINI_BASE_URL", &vendor.url)
+            .env("GEMINI_API_KEY", "unused");
         let output = python.output().await.unwrap();
         let printed = String::from_utf8_lossy(&output.stdout);
-        assert!(printed.starts_with("heard") && printed.contains("Oslo"), "{example}: {output:?}");
+        assert!(
+            printed.starts_with("heard") && printed.contains("Oslo"),
+            "{example}: {output:?}"
+        );
     }
     assert_eq!(stack.count_executions("status = 'success'").await, 4);
 }

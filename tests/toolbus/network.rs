@@ -17,20 +17,29 @@ struct Mock {
 
 impl Mock {
     fn start() -> Self {
-        let (listener, connections) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
-        let mock = Self { port: listener.local_addr().unwrap().port(), connections: Arc::clone(&connections) };
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let connections = Arc::new(AtomicUsize::new(0));
+        let mock = Self {
+            port: listener.local_addr().unwrap().port(),
+            connections: Arc::clone(&connections),
+        };
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 connections.fetch_add(1, Ordering::Relaxed);
-                let head: Vec<_> =
-                    BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+                let head: Vec<_> = BufReader::new(&stream)
+                    .lines()
+                    .map_while(Result::ok)
+                    .take_while(|line| !line.is_empty())
+                    .collect();
                 let host = head
                     .iter()
                     .filter_map(|line| line.to_lowercase().strip_prefix("host: ").map(String::from))
                     .reduce(|a, b| a + &b);
                 let body = format!(
                     "{} {}",
-                    head.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default(),
+                    head.first()
+                        .and_then(|line| line.split(' ').nth(1))
+                        .unwrap_or_default(),
                     host.unwrap_or_default()
                 );
                 let _ = write!(
@@ -55,7 +64,13 @@ async fn register(stack: &Stack, command: &[&str], network: Value) {
 async fn curl_python_and_node_reach_a_listed_host_unchanged() {
     let mock = Mock::start();
     let setup = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", mock.port));
-    let stack = setup.set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).start().await;
+    let stack = setup
+        .set(
+            "TOOLBUS_RUNTIME_DIRS",
+            client_tools_prefix().await.display(),
+        )
+        .start()
+        .await;
     let url = format!("http://localhost:{}/a?b", mock.port);
     for command in [
         &["curl", "-sSf", "-H", "Host: another.example"][..],
@@ -72,19 +87,42 @@ async fn curl_python_and_node_reach_a_listed_host_unchanged() {
             "fetch(process.argv[1]).then(answer => answer.text()).then(text => process.stdout.write(text))",
         ],
     ] {
-        register(&stack, &[command, &[&url]].concat(), json!([{"host": "localhost", "port": mock.port}])).await;
-        assert_eq!(result(&stack.call("t", json!({})).await), format!("/a?b localhost:{}", mock.port), "{command:?}");
+        register(
+            &stack,
+            &[command, &[&url]].concat(),
+            json!([{"host": "localhost", "port": mock.port}]),
+        )
+        .await;
+        assert_eq!(
+            result(&stack.call("t", json!({})).await),
+            format!("/a?b localhost:{}", mock.port),
+            "{command:?}"
+        );
     }
-    let resolve = ["python3", "-c", "import socket; print(socket.gethostbyname('api.invalid'))"];
+    let resolve = [
+        "python3",
+        "-c",
+        "import socket; print(socket.gethostbyname('api.invalid'))",
+    ];
     register(&stack, &resolve, json!([{"host": "api.invalid"}])).await;
     assert_eq!(result(&stack.call("t", json!({})).await), "127.77.1.1\n");
 }
 
 #[tokio::test]
 async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
-    let (allowed, other) = (Mock::start(), Mock::start());
-    let setup = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", allowed.port));
-    let stack = setup.set("TOOLBUS_RUNTIME_DIRS", client_tools_prefix().await.display()).start().await;
+    let allowed = Mock::start();
+    let other = Mock::start();
+    let setup = Stack::builder().set(
+        "TOOLBUS_ALLOW_PRIVATE",
+        format!("127.0.0.1:{}", allowed.port),
+    );
+    let stack = setup
+        .set(
+            "TOOLBUS_RUNTIME_DIRS",
+            client_tools_prefix().await.display(),
+        )
+        .start()
+        .await;
     for (rule, host, port, reason) in [
         (
             json!({"host": "localhost", "port": other.port}),
@@ -92,19 +130,48 @@ async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
             allowed.port,
             "is not in the tool's `permissions.network`",
         ),
-        (json!({"host": "localhost"}), "127.0.0.1", allowed.port, "which allows only localhost"),
-        (json!({"host": "localhost"}), "localhost", other.port, "TOOLBUS_ALLOW_PRIVATE"),
-        (json!({"host": "*"}), "127.0.0.1", other.port, "has no public address"),
+        (
+            json!({"host": "localhost"}),
+            "127.0.0.1",
+            allowed.port,
+            "which allows only localhost",
+        ),
+        (
+            json!({"host": "localhost"}),
+            "localhost",
+            other.port,
+            "TOOLBUS_ALLOW_PRIVATE",
+        ),
+        (
+            json!({"host": "*"}),
+            "127.0.0.1",
+            other.port,
+            "has no public address",
+        ),
     ] {
         for scheme in ["http", "https"] {
-            register(&stack, &["curl", "-sSf", &format!("{scheme}://{host}:{port}/")], json!([rule])).await;
+            register(
+                &stack,
+                &["curl", "-sSf", &format!("{scheme}://{host}:{port}/")],
+                json!([rule]),
+            )
+            .await;
             let response = stack.call("t", json!({})).await;
             assert_eq!(
-                (code_or_status(&response), &response.execution_metadata.network_denied),
+                (
+                    code_or_status(&response),
+                    &response.execution_metadata.network_denied
+                ),
                 ("E3204".into(), &vec![format!("{host}:{port}")])
             );
-            assert!(response.error.as_ref().unwrap().message.contains(reason), "{response:?}");
+            assert!(
+                response.error.as_ref().unwrap().message.contains(reason),
+                "{response:?}"
+            );
         }
     }
-    assert_eq!([allowed, other].map(|mock| mock.connections.load(Ordering::Relaxed)), [0, 0]);
+    assert_eq!(
+        [allowed, other].map(|mock| mock.connections.load(Ordering::Relaxed)),
+        [0, 0]
+    );
 }

@@ -7,13 +7,25 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use toolbus_client::Response;
 
-use crate::support::{ThirdPartyServer, Stack, MockUpstream, http_response, code_or_status, eventually, merge, json_ok, result};
+use crate::support::{
+    MockUpstream, Stack, ThirdPartyServer, code_or_status, eventually, http_response, json_ok,
+    merge, result,
+};
 
 /// With the tool `t`, which asks the provider's `path` who is calling.
 async fn with_provider(path: &str, more: Value) -> (Stack, ThirdPartyServer) {
     let mut provider = ThirdPartyServer::reserve();
-    let stack = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", &provider.host).workers(2).start().await;
-    provider.start("provider.mjs", &format!("{}/v1/oauth/callback", stack.coordinator.url)).await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_ALLOW_PRIVATE", &provider.host)
+        .workers(2)
+        .start()
+        .await;
+    provider
+        .start(
+            "provider.mjs",
+            &format!("{}/v1/oauth/callback", stack.coordinator.url),
+        )
+        .await;
     let mut client = json!({
         "kind": "oauth2", "token_url": format!("{}/token", provider.url), "token_request": "basic",
         "client_id": "toolbus", "client_secret": "a secret: of the +client",
@@ -21,34 +33,62 @@ async fn with_provider(path: &str, more: Value) -> (Stack, ThirdPartyServer) {
     if more.get("scope").is_some() {
         client["authorize_url"] = format!("{}/auth", provider.url).into();
     }
-    stack.put_api_credential(&provider.host, merge(client, more)).await;
+    stack
+        .put_api_credential(&provider.host, merge(client, more))
+        .await;
     let run = json!({"credential": "api"});
-    stack.add_http_tool("t", &format!("{}{path}", provider.url), run, json!({"side_effects": "read"})).await;
+    stack
+        .add_http_tool(
+            "t",
+            &format!("{}{path}", provider.url),
+            run,
+            json!({"side_effects": "read"}),
+        )
+        .await;
     (stack, provider)
 }
 
 #[track_caller]
 fn consent_url(response: &Response) -> String {
     assert_eq!(code_or_status(response), "E3305", "{response:?}");
-    response.error.as_ref().unwrap().details["consent_url"].as_str().unwrap().to_owned()
+    response.error.as_ref().unwrap().details["consent_url"]
+        .as_str()
+        .unwrap()
+        .to_owned()
 }
 
 /// Signs in and consents as a browser would. Gives the last page.
 async fn consent(link: &str, login: &str) -> String {
-    let browser = reqwest::Client::builder().no_proxy().tls_certs_only([]).redirect(reqwest::redirect::Policy::none());
-    let (browser, mut url) = (browser.build().unwrap(), url::Url::parse(link).unwrap());
-    let (mut cookies, mut form) = (BTreeMap::new(), None);
+    let browser = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .redirect(reqwest::redirect::Policy::none());
+    let browser = browser.build().unwrap();
+    let mut url = url::Url::parse(link).unwrap();
+    let mut cookies = BTreeMap::new();
+    let mut form = None;
     for _ in 0..20 {
         let request = match form.take() {
-            Some(form) => {
-                browser.post(url.clone()).header("content-type", "application/x-www-form-urlencoded").body(form)
-            }
+            Some(form) => browser
+                .post(url.clone())
+                .header("content-type", "application/x-www-form-urlencoded")
+                .body(form),
             None => browser.get(url.clone()),
         };
-        let jar: String = cookies.iter().map(|(name, value)| format!("{name}={value}; ")).collect();
+        let jar: String = cookies
+            .iter()
+            .map(|(name, value)| format!("{name}={value}; "))
+            .collect();
         let response = request.header("cookie", jar).send().await.unwrap();
         for cookie in response.headers().get_all("set-cookie") {
-            let (name, value) = cookie.to_str().unwrap().split(';').next().unwrap().split_once('=').unwrap();
+            let (name, value) = cookie
+                .to_str()
+                .unwrap()
+                .split(';')
+                .next()
+                .unwrap()
+                .split_once('=')
+                .unwrap();
             cookies.insert(name.to_owned(), value.to_owned());
         }
         if let Some(location) = response.headers().get("location") {
@@ -56,7 +96,10 @@ async fn consent(link: &str, login: &str) -> String {
             continue;
         }
         let page = response.text().await.unwrap();
-        match ["login", "consent"].iter().find(|prompt| page.contains(&format!(r#"name="prompt" value="{prompt}""#))) {
+        match ["login", "consent"]
+            .iter()
+            .find(|prompt| page.contains(&format!(r#"name="prompt" value="{prompt}""#)))
+        {
             Some(prompt) => form = Some(format!("prompt={prompt}&login={login}&password=any")),
             None => return page,
         }
@@ -85,23 +128,55 @@ async fn a_tenant_consents_once_and_its_rotating_grant_is_kept_alive() {
         }
         provider.get("/expire").await;
     }
-    assert_eq!(provider.get("/grants").await, json!(["authorization_code", "refresh_token", "refresh_token"]));
-    assert_eq!(stack.http_request("", "GET", "/v1/oauth/callback?code=a&state=forged", "").await.0, 400);
-    stack.command_json(&["credential", "disconnect", "api"]).await;
+    assert_eq!(
+        provider.get("/grants").await,
+        json!(["authorization_code", "refresh_token", "refresh_token"])
+    );
+    assert_eq!(
+        stack
+            .http_request("", "GET", "/v1/oauth/callback?code=a&state=forged", "")
+            .await
+            .0,
+        400
+    );
+    stack
+        .command_json(&["credential", "disconnect", "api"])
+        .await;
     consent_url(&stack.call("t", json!({})).await);
 }
 
 #[tokio::test]
 async fn each_user_consents_for_themselves() {
-    let (stack, provider) = with_provider("/me", json!({"scope": "openid", "per_user": true})).await;
+    let (stack, provider) =
+        with_provider("/me", json!({"scope": "openid", "per_user": true})).await;
     let cached = json!({"side_effects": "read", "cache": {}});
-    stack.add_http_tool("t", &format!("{}/me", provider.url), json!({"credential": "api"}), cached).await;
+    stack
+        .add_http_tool(
+            "t",
+            &format!("{}/me", provider.url),
+            json!({"credential": "api"}),
+            cached,
+        )
+        .await;
     for user in ["u-1", "u-2"] {
         let key = stack.new_key(json!({"user_id": user})).await;
-        consent(&consent_url(&stack.call_as(&key, "t", json!({})).await), user).await;
-        assert_eq!(result(&stack.call_as(&key, "t", json!({})).await), json!({"sub": user}));
+        consent(
+            &consent_url(&stack.call_as(&key, "t", json!({})).await),
+            user,
+        )
+        .await;
+        assert_eq!(
+            result(&stack.call_as(&key, "t", json!({})).await),
+            json!({"sub": user})
+        );
     }
-    let unverified = stack.call_as(&stack.new_key(json!({})).await, "t", json!({"user_id": "u-1"})).await;
+    let unverified = stack
+        .call_as(
+            &stack.new_key(json!({})).await,
+            "t",
+            json!({"user_id": "u-1"}),
+        )
+        .await;
     assert_eq!(code_or_status(&unverified), "E3305");
 }
 
@@ -113,12 +188,18 @@ async fn with_mock(api: &MockUpstream) -> Stack {
         "client_id": "id", "client_secret": "the-secret", "refresh_token": "refresh-0",
     });
     stack.put_api_credential(&api.host, client).await;
-    stack.add_http_tool("t", &api.url, json!({"credential": "api"}), json!({})).await;
+    stack
+        .add_http_tool("t", &api.url, json!({"credential": "api"}), json!({}))
+        .await;
     stack
 }
 
 fn refreshes(api: &MockUpstream) -> Vec<Value> {
-    api.take_requests().iter().filter(|seen| seen.uri == "/token").map(|seen| seen.form()["refresh_token"].clone()).collect()
+    api.take_requests()
+        .iter()
+        .filter(|seen| seen.uri == "/token")
+        .map(|seen| seen.form()["refresh_token"].clone())
+        .collect()
 }
 
 #[tokio::test]
@@ -128,7 +209,8 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
     assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3308");
     assert_eq!(refreshes(&api), ["refresh-0"]);
 
-    let (mut round, mut is_revoked) = (0, false);
+    let mut round = 0;
+    let mut is_revoked = false;
     api.answer_with(move |seen| match seen.uri.path() {
         "/token" if !is_revoked && seen.form()["refresh_token"] == format!("refresh-{round}") => {
             round += 1;
@@ -143,10 +225,16 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
     });
     api.hold_responses(true);
     let release = async {
-        eventually("all run", async || stack.count_executions("state = 'running'").await == 20 && api.request_count() > 0).await;
+        eventually("all run", async || {
+            stack.count_executions("state = 'running'").await == 20 && api.request_count() > 0
+        })
+        .await;
         api.hold_responses(false);
     };
-    let (responses, ()) = tokio::join!(join_all((0..20).map(|_| stack.call("t", json!({})))), release);
+    let (responses, ()) = tokio::join!(
+        join_all((0..20).map(|_| stack.call("t", json!({})))),
+        release
+    );
     assert!(responses.iter().all(|response| result(response) == 1));
     assert_eq!(refreshes(&api), ["refresh-0"]);
 
@@ -154,11 +242,19 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
         worker.kill().await;
     }
     let _heir = stack.add_node("worker", &[]).await;
-    api.answer_with(
-        |seen| if seen.uri == "/token" { json_ok(json!({"access_token": "access-2"})) } else { http_response(401, &[], ()) },
-    );
+    api.answer_with(|seen| {
+        if seen.uri == "/token" {
+            json_ok(json!({"access_token": "access-2"}))
+        } else {
+            http_response(401, &[], ())
+        }
+    });
     assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3307");
-    assert_eq!(refreshes(&api), ["refresh-1"], "the rotated token outlives the worker that got it");
+    assert_eq!(
+        refreshes(&api),
+        ["refresh-1"],
+        "the rotated token outlives the worker that got it"
+    );
 }
 
 #[tokio::test]
@@ -179,8 +275,16 @@ async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     assert_eq!(refreshes(&api), ["refresh-0"; 4]);
-    stack.command_json(&["credential", "disconnect", "api"]).await;
-    assert_eq!((code_or_status(&stack.call("t", json!({})).await), api.request_count()), ("E3305".into(), 0));
+    stack
+        .command_json(&["credential", "disconnect", "api"])
+        .await;
+    assert_eq!(
+        (
+            code_or_status(&stack.call("t", json!({})).await),
+            api.request_count()
+        ),
+        ("E3305".into(), 0)
+    );
 }
 
 /// A client for which a person consents at the mock.
@@ -194,8 +298,17 @@ fn consenting_client(api: &MockUpstream) -> Value {
 /// Comes back from the provider with a code. Gives the page that the person sees.
 async fn come_back(stack: &Stack, link: &str) -> String {
     let state = link.split_once("state=").unwrap().1;
-    let browser = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
-    let page = browser.get(format!("{}/v1/oauth/callback?code=c&state={state}", stack.coordinator.url)).send();
+    let browser = reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()
+        .unwrap();
+    let page = browser
+        .get(format!(
+            "{}/v1/oauth/callback?code=c&state={state}",
+            stack.coordinator.url
+        ))
+        .send();
     page.await.unwrap().text().await.unwrap()
 }
 
@@ -203,7 +316,11 @@ async fn come_back(stack: &Stack, link: &str) -> String {
 fn revoke_and_answer(api: &MockUpstream, status: u16, reply: Value) {
     api.answer_with(move |seen| match seen.uri.path() {
         "/token" => http_response(status, &[], axum::Json(reply.clone())),
-        _ if reply["access_token"] == seen.header("authorization").trim_start_matches("Bearer ") => json_ok(json!("done")),
+        _ if reply["access_token"]
+            == seen.header("authorization").trim_start_matches("Bearer ") =>
+        {
+            json_ok(json!("done"))
+        }
         _ => http_response(401, &[], ()),
     });
 }
@@ -212,9 +329,22 @@ fn revoke_and_answer(api: &MockUpstream, status: u16, reply: Value) {
 async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
-    stack.put_api_credential(&api.host, consenting_client(&api)).await;
-    stack.add_http_tool("t", &api.url, json!({"credential": "api"}), json!({"side_effects": "read"})).await;
-    revoke_and_answer(&api, 200, json!({"access_token": "access-1", "refresh_token": "refresh-1"}));
+    stack
+        .put_api_credential(&api.host, consenting_client(&api))
+        .await;
+    stack
+        .add_http_tool(
+            "t",
+            &api.url,
+            json!({"credential": "api"}),
+            json!({"side_effects": "read"}),
+        )
+        .await;
+    revoke_and_answer(
+        &api,
+        200,
+        json!({"access_token": "access-1", "refresh_token": "refresh-1"}),
+    );
     let page = come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
     assert_eq!(page, "`api` is connected. You can close this page.\n");
 
@@ -232,19 +362,41 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
         assert!(response.error.unwrap().message.contains(error));
     }
 
-    stack.put_api_credential(&api.host, merge(consenting_client(&api), json!({"client_secret": "a-new-secret"}))).await;
+    stack
+        .put_api_credential(
+            &api.host,
+            merge(
+                consenting_client(&api),
+                json!({"client_secret": "a-new-secret"}),
+            ),
+        )
+        .await;
     revoke_and_answer(&api, 200, json!({"access_token": "access-2"}));
     api.take_requests();
     assert_eq!(result(&stack.call("t", json!({})).await), "done");
-    let renewal = api.take_requests().into_iter().find(|seen| seen.uri == "/token").unwrap().form();
-    assert_eq!([&renewal["refresh_token"], &renewal["client_secret"]], ["refresh-1", "a-new-secret"]);
+    let renewal = api
+        .take_requests()
+        .into_iter()
+        .find(|seen| seen.uri == "/token")
+        .unwrap()
+        .form();
+    assert_eq!(
+        [&renewal["refresh_token"], &renewal["client_secret"]],
+        ["refresh-1", "a-new-secret"]
+    );
 
-    for change in
-        [json!({"client_id": "another"}), json!({"scope": "write"}), json!({"hosts": [api.host, "b.example"]})]
-    {
-        stack.put_api_credential(&api.host, merge(consenting_client(&api), change)).await;
+    for change in [
+        json!({"client_id": "another"}),
+        json!({"scope": "write"}),
+        json!({"hosts": [api.host, "b.example"]}),
+    ] {
+        stack
+            .put_api_credential(&api.host, merge(consenting_client(&api), change))
+            .await;
         consent_url(&stack.call("t", json!({})).await);
-        stack.put_api_credential(&api.host, consenting_client(&api)).await;
+        stack
+            .put_api_credential(&api.host, consenting_client(&api))
+            .await;
         come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
         assert_eq!(result(&stack.call("t", json!({})).await), "done");
     }
@@ -254,33 +406,63 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
 async fn a_person_is_told_that_a_grant_without_a_refresh_token_will_lapse() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
-    stack.put_api_credential(&api.host, consenting_client(&api)).await;
-    stack.add_http_tool("t", &api.url, json!({"credential": "api"}), json!({"side_effects": "read"})).await;
-    revoke_and_answer(&api, 200, json!({"access_token": "access-1", "expires_in": 3600}));
+    stack
+        .put_api_credential(&api.host, consenting_client(&api))
+        .await;
+    stack
+        .add_http_tool(
+            "t",
+            &api.url,
+            json!({"credential": "api"}),
+            json!({"side_effects": "read"}),
+        )
+        .await;
+    revoke_and_answer(
+        &api,
+        200,
+        json!({"access_token": "access-1", "expires_in": 3600}),
+    );
     let page = come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
-    assert!(page.contains("will lapse in about 59 min, because the provider gave no refresh token"), "{page}");
+    assert!(
+        page.contains("will lapse in about 59 min, because the provider gave no refresh token"),
+        "{page}"
+    );
     assert_eq!(result(&stack.call("t", json!({})).await), "done");
 
     revoke_and_answer(&api, 400, json!({}));
     let response = stack.call("t", json!({})).await;
     consent_url(&response);
-    assert!(response.error.unwrap().message.contains("the provider gave no refresh token"));
+    assert!(
+        response
+            .error
+            .unwrap()
+            .message
+            .contains("the provider gave no refresh token")
+    );
 }
 
 #[tokio::test]
 async fn a_refusal_under_200_renews_the_token_as_a_401_does() {
-    let api = MockUpstream::start(|seen| match (seen.uri.path(), seen.header("authorization")) {
-        ("/token", _) if seen.form()["refresh_token"] == "refresh-0" => {
-            json_ok(json!({"access_token": "access-1", "refresh_token": "refresh-1"}))
-        }
-        ("/token", _) => json_ok(json!({"access_token": "access-2"})),
-        (_, "Bearer access-2") => json_ok(json!({"ok": true})),
-        _ => json_ok(json!({"ok": false, "error": "token_expired"})),
-    })
+    let api = MockUpstream::start(
+        |seen| match (seen.uri.path(), seen.header("authorization")) {
+            ("/token", _) if seen.form()["refresh_token"] == "refresh-0" => {
+                json_ok(json!({"access_token": "access-1", "refresh_token": "refresh-1"}))
+            }
+            ("/token", _) => json_ok(json!({"access_token": "access-2"})),
+            (_, "Bearer access-2") => json_ok(json!({"ok": true})),
+            _ => json_ok(json!({"ok": false, "error": "token_expired"})),
+        },
+    )
     .await;
     let stack = with_mock(&api).await;
-    let run = json!({"credential": "api", "credential_refused_when": "body.error == 'token_expired'"});
-    stack.add_http_tool("t", &api.url, run, json!({"side_effects": "read"})).await;
-    assert_eq!(result(&stack.call("t", json!({})).await), json!({"ok": true}));
+    let run =
+        json!({"credential": "api", "credential_refused_when": "body.error == 'token_expired'"});
+    stack
+        .add_http_tool("t", &api.url, run, json!({"side_effects": "read"}))
+        .await;
+    assert_eq!(
+        result(&stack.call("t", json!({})).await),
+        json!({"ok": true})
+    );
     assert_eq!(refreshes(&api), ["refresh-0", "refresh-1"]);
 }

@@ -11,7 +11,8 @@ use crate::recovery::LEASE_SECONDS;
 use crate::support::{Stack, blocking, code_or_status, eventually, redis_at};
 
 async fn restart(stack: &Stack, service: Service, check: &str) {
-    let (to_kill, to_revive) = (Arc::clone(&stack.services), Arc::clone(&stack.services));
+    let to_kill = Arc::clone(&stack.services);
+    let to_revive = Arc::clone(&stack.services);
     blocking(move || to_kill.kill(service)).await;
     stack.coordinator.wait_for_failing_check(check).await;
     stack.workers[0].wait_for_failing_check(check).await;
@@ -24,45 +25,84 @@ async fn every_service_can_be_killed_under_a_running_call() {
     let stack = Stack::builder().own_services().start().await;
     let services = Arc::clone(&stack.services);
     blocking(move || services.flush_queue_names().unwrap()).await;
-    stack.add_gated_tool("pay", json!({"lease_seconds": 600, "lock": "one"})).await;
+    stack
+        .add_gated_tool("pay", json!({"lease_seconds": 600, "lock": "one"}))
+        .await;
     let id = stack.submit(Request::new("pay", json!({}))).await;
     stack.wait_for_effects(1).await;
     let broker = (Service::RabbitMq, "RabbitMQ");
-    for (service, check) in [broker, (Service::Postgres, "PostgreSQL"), broker, (Service::Redis, "Redis"), broker] {
+    for (service, check) in [
+        broker,
+        (Service::Postgres, "PostgreSQL"),
+        broker,
+        (Service::Redis, "Redis"),
+        broker,
+    ] {
         restart(&stack, service, check).await;
-        assert_eq!(code_or_status(&stack.call("echo", json!({})).await), "success");
-        for queue in [stack.topology.requests_queue(), stack.topology.work_queue("default", true)] {
-            eventually("exactly one consumer", async || stack.amqp.message_and_consumer_counts(&queue).await.1 == 1).await;
+        assert_eq!(
+            code_or_status(&stack.call("echo", json!({})).await),
+            "success"
+        );
+        for queue in [
+            stack.topology.requests_queue(),
+            stack.topology.work_queue("default", true),
+        ] {
+            eventually("exactly one consumer", async || {
+                stack.amqp.message_and_consumer_counts(&queue).await.1 == 1
+            })
+            .await;
         }
     }
     stack.open_gate();
-    assert_eq!((code_or_status(&stack.wait_for_outcome(&id).await), stack.effects().len()), ("success".into(), 1));
+    assert_eq!(
+        (
+            code_or_status(&stack.wait_for_outcome(&id).await),
+            stack.effects().len()
+        ),
+        ("success".into(), 1)
+    );
 }
 
 #[tokio::test]
 async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_nothing() {
     let stack = Stack::builder().own_services().workers(0).start().await;
-    let timeouts =
-        "application:set_env(rabbit, consumer_timeout, 2000), application:set_env(rabbit, channel_tick_interval, 200).";
+    let timeouts = "application:set_env(rabbit, consumer_timeout, 2000), application:set_env(rabbit, channel_tick_interval, 200).";
     let services = Arc::clone(&stack.services);
     blocking(move || services.rabbitmqctl(&["eval", timeouts]).unwrap()).await;
-    let worker = stack.add_node("worker", &[("TOOLBUS_CONCURRENCY", "1")]).await;
+    let worker = stack
+        .add_node("worker", &[("TOOLBUS_CONCURRENCY", "1")])
+        .await;
     stack.add_gated_tool("pay", json!({})).await;
     for id in ["first", "second"] {
-        stack.submit(Request::new("pay", json!({})).with_id(id)).await;
-        stack.events.wait_for_event("tool.execution.started", "first").await;
+        stack
+            .submit(Request::new("pay", json!({})).with_id(id))
+            .await;
+        stack
+            .events
+            .wait_for_event("tool.execution.started", "first")
+            .await;
     }
     // The tool outlasts the acknowledgement timeout, with the second call waiting behind it.
     tokio::time::sleep(Duration::from_secs(4)).await;
     assert!(!worker.log().contains("timed out"), "{}", worker.log());
 
-    stack.rabbitmqctl(&["set_vm_memory_high_watermark", "0.0000001"]).await;
+    stack
+        .rabbitmqctl(&["set_vm_memory_high_watermark", "0.0000001"])
+        .await;
     stack.open_gate();
     worker.wait_for_failing_check("blocked").await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome("first").await), "success");
-    stack.rabbitmqctl(&["set_vm_memory_high_watermark", "0.6"]).await;
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("first").await),
+        "success"
+    );
+    stack
+        .rabbitmqctl(&["set_vm_memory_high_watermark", "0.6"])
+        .await;
     for id in ["first", "second"] {
-        stack.events.assert_event_kinds(id, &["started", "completed"]).await;
+        stack
+            .events
+            .assert_event_kinds(id, &["started", "completed"])
+            .await;
     }
     assert_eq!(stack.effects().len(), 2);
     worker.wait_until_ready().await;
@@ -71,24 +111,49 @@ async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_
 #[tokio::test]
 async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
     let stack = Stack::start().await;
-    let (inbox, queue) = (stack.amqp.reply_queue().await, stack.topology.requests_queue());
+    let inbox = stack.amqp.reply_queue().await;
+    let queue = stack.topology.requests_queue();
     stack.wire(Service::Postgres).cut();
     let body = json!({"invocation_id": "x", "tool_id": "echo", "capability_token": stack.key});
-    stack.amqp.publish("tool.execute.request", &body, inbox.reply_properties()).await;
+    stack
+        .amqp
+        .publish("tool.execute.request", &body, inbox.reply_properties())
+        .await;
     stack.coordinator.wait_until_unready("paused").await;
-    let (status, refusal) = stack.http_request(&stack.key, "POST", "/v1/executions", json!({"tool_id": "echo"})).await;
+    let (status, refusal) = stack
+        .http_request(
+            &stack.key,
+            "POST",
+            "/v1/executions",
+            json!({"tool_id": "echo"}),
+        )
+        .await;
     assert_eq!(
-        (status, &refusal["error"]["code"], &refusal["error"]["retryable"]),
+        (
+            status,
+            &refusal["error"]["code"],
+            &refusal["error"]["retryable"]
+        ),
         (503, &json!("E3901"), &json!(true))
     );
-    eventually("the request is back in its queue", async || stack.amqp.message_and_consumer_counts(&queue).await == (1, 0)).await;
+    eventually("the request is back in its queue", async || {
+        stack.amqp.message_and_consumer_counts(&queue).await == (1, 0)
+    })
+    .await;
 
     // Time for a consumer that requeued at each try to use up any limit.
     tokio::time::sleep(Duration::from_secs(3)).await;
     let channel = stack.amqp.channel().await;
-    let message = channel.basic_get(queue.as_str().into(), Default::default()).await.unwrap().unwrap();
+    let message = channel
+        .basic_get(queue.as_str().into(), Default::default())
+        .await
+        .unwrap()
+        .unwrap();
     assert!(toolbus_infra::amqp::delivery_count(&message) <= 1);
-    message.reject(lapin::options::BasicRejectOptions { requeue: true }).await.unwrap();
+    message
+        .reject(lapin::options::BasicRejectOptions { requeue: true })
+        .await
+        .unwrap();
     stack.wire(Service::Postgres).restore();
     assert_eq!(code_or_status(&inbox.responses(1).await[0]), "success");
 }
@@ -98,34 +163,55 @@ async fn processes_start_in_any_order_and_before_their_services() {
     let stack = Stack::builder().workers(0).start().await;
     stack.coordinator.kill().await;
     let wipe = "DROP SCHEMA public CASCADE; CREATE SCHEMA public";
-    sqlx::raw_sql(wipe).execute(&mut stack.database().await).await.unwrap();
-    Service::ALL.iter().for_each(|service| stack.wire(*service).cut());
+    sqlx::raw_sql(wipe)
+        .execute(&mut stack.database().await)
+        .await
+        .unwrap();
+    Service::ALL
+        .iter()
+        .for_each(|service| stack.wire(*service).cut());
     let worker = stack.spawn_node("worker", &[]);
     worker.wait_until_unready("PostgreSQL").await;
     assert!(worker.get("/healthz").await.contains("ok"));
-    Service::ALL.iter().for_each(|service| stack.wire(*service).restore());
+    Service::ALL
+        .iter()
+        .for_each(|service| stack.wire(*service).restore());
     worker.wait_until_unready("waiting for a coordinator").await;
-    let coordinators = [(); 2].map(|()| stack.spawn_node("coordinator", &[("TOOLBUS_BUS_AUTH", "broker")]));
+    let coordinators =
+        [(); 2].map(|()| stack.spawn_node("coordinator", &[("TOOLBUS_BUS_AUTH", "broker")]));
     for node in coordinators.iter().chain([&worker]) {
         node.wait_until_ready().await;
     }
-    assert_eq!(code_or_status(&stack.amqp.request("tool.execute.request", json!({"tool_id": "echo"})).await), "success");
+    assert_eq!(
+        code_or_status(
+            &stack
+                .amqp
+                .request("tool.execute.request", json!({"tool_id": "echo"}))
+                .await
+        ),
+        "success"
+    );
 }
 
 #[tokio::test]
 async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
     let stack = Stack::start().await;
     stack.add_logging_tool("pay", json!({"lock": "one"})).await;
-    for (service, check) in
-        [(Service::Redis, "Redis"), (Service::Postgres, "PostgreSQL"), (Service::RabbitMq, "RabbitMQ")]
-    {
+    for (service, check) in [
+        (Service::Redis, "Redis"),
+        (Service::Postgres, "PostgreSQL"),
+        (Service::RabbitMq, "RabbitMQ"),
+    ] {
         stack.wire(service).stall();
         let heal = async {
             stack.coordinator.wait_for_failing_check(check).await;
             stack.workers[0].wait_for_failing_check(check).await;
             stack.wire(service).restore();
         };
-        assert_eq!(code_or_status(&tokio::join!(stack.call("pay", json!({})), heal).0), "success");
+        assert_eq!(
+            code_or_status(&tokio::join!(stack.call("pay", json!({})), heal).0),
+            "success"
+        );
         stack.wait_until_ready().await;
     }
     assert_eq!(stack.effects().len(), 3);
@@ -133,21 +219,35 @@ async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
 
 #[tokio::test]
 async fn a_result_is_kept_through_a_database_outage_longer_than_the_lease() {
-    let stack = Stack::builder().set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS).start().await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .start()
+        .await;
     stack.add_gated_tool("pay", json!({})).await;
     let id = stack.submit(Request::new("pay", json!({}))).await;
     stack.wait_for_effects(1).await;
     stack.wire(Service::Postgres).cut();
     stack.open_gate();
-    eventually("the lease lapses", async || stack.count_executions("state = 'running' AND due_at < now()").await == 1).await;
+    eventually("the lease lapses", async || {
+        stack
+            .count_executions("state = 'running' AND due_at < now()")
+            .await
+            == 1
+    })
+    .await;
     stack.wire(Service::Postgres).restore();
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "success");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome(&id).await),
+        "success"
+    );
 }
 
 #[tokio::test]
 async fn a_caller_that_hangs_up_mid_statement_leaves_no_transaction_open() {
     let stack = Stack::builder().workers(0).start().await;
-    stack.wire(Service::Postgres).set_delay(Duration::from_millis(200));
+    stack
+        .wire(Service::Postgres)
+        .set_delay(Duration::from_millis(200));
     let new = serde_json::from_value(json!({"tenant_id": "late", "role": "agent"})).unwrap();
     for patience in (1..=12).map(|steps| Duration::from_millis(50 * steps)) {
         let _ = tokio::time::timeout(patience, stack.operator.create_key(&new)).await;
@@ -155,65 +255,128 @@ async fn a_caller_that_hangs_up_mid_statement_leaves_no_transaction_open() {
     let id = stack.operator.create_key(&new).await.unwrap().id;
     let seen = "SELECT (SELECT count(*) FROM keys WHERE id::text = $1),
         (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%')";
-    let seen: (i64, i64) = sqlx::query_as(seen).bind(id).fetch_one(&mut stack.database().await).await.unwrap();
+    let seen: (i64, i64) = sqlx::query_as(seen)
+        .bind(id)
+        .fetch_one(&mut stack.database().await)
+        .await
+        .unwrap();
     assert_eq!(seen, (1, 0));
 }
 
 #[tokio::test]
 async fn without_redis_only_calls_that_need_a_lock_or_limit_wait() {
     let stack = Stack::start().await;
-    stack.add_logging_tool("cached", json!({"side_effects": "pure", "cache": {}})).await;
-    stack.add_logging_tool("limited", json!({"max_concurrency": 5})).await;
-    stack.add_shell_tool("failing", "exit 1", json!({"circuit_breaker": {"min_calls": 2, "open_seconds": 600}})).await;
+    stack
+        .add_logging_tool("cached", json!({"side_effects": "pure", "cache": {}}))
+        .await;
+    stack
+        .add_logging_tool("limited", json!({"max_concurrency": 5}))
+        .await;
+    stack
+        .add_shell_tool(
+            "failing",
+            "exit 1",
+            json!({"circuit_breaker": {"min_calls": 2, "open_seconds": 600}}),
+        )
+        .await;
     stack.wire(Service::Redis).cut();
     let limited = stack.submit(Request::new("limited", json!({}))).await;
     stack.wait_until_waiting_for(&limited, "redis").await;
-    for (tool_id, expected) in
-        [("cached", "success"), ("cached", "success"), ("failing", "E3108"), ("failing", "E3108"), ("failing", "E3301")]
-    {
-        assert_eq!(code_or_status(&stack.call(tool_id, json!({})).await), expected);
+    for (tool_id, expected) in [
+        ("cached", "success"),
+        ("cached", "success"),
+        ("failing", "E3108"),
+        ("failing", "E3108"),
+        ("failing", "E3301"),
+    ] {
+        assert_eq!(
+            code_or_status(&stack.call(tool_id, json!({})).await),
+            expected
+        );
     }
     assert_eq!(stack.effects().len(), 2);
     stack.wire(Service::Redis).restore();
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&limited).await), "success");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome(&limited).await),
+        "success"
+    );
 }
 
 #[tokio::test]
 async fn after_a_redis_failover_the_new_primary_is_used() {
     let stack = Stack::builder().workers(0).start().await;
     let services = Arc::clone(&stack.services);
-    let [old, new] = blocking(move || [(); 2].map(|()| ExtraRedis::start(&services).unwrap())).await;
+    let [old, new] =
+        blocking(move || [(); 2].map(|()| ExtraRedis::start(&services).unwrap())).await;
     stack.wire(Service::Redis).set_targets(&[old.port()]);
     let _worker = stack.add_node("worker", &[]).await;
-    stack.add_logging_tool("quick", json!({"lock": "one"})).await;
+    stack
+        .add_logging_tool("quick", json!({"lock": "one"}))
+        .await;
     stack.add_gated_tool("gated", json!({"lock": "one"})).await;
-    assert_eq!(code_or_status(&stack.call("quick", json!({})).await), "success");
+    assert_eq!(
+        code_or_status(&stack.call("quick", json!({})).await),
+        "success"
+    );
 
-    let (mut demoted, mut promoted) = (redis_at(&old.url()).await, redis_at(&new.url()).await);
-    redis::cmd("REPLICAOF").arg("127.0.0.1").arg(new.port()).exec_async(&mut demoted).await.unwrap();
+    let mut demoted = redis_at(&old.url()).await;
+    let mut promoted = redis_at(&new.url()).await;
+    redis::cmd("REPLICAOF")
+        .arg("127.0.0.1")
+        .arg(new.port())
+        .exec_async(&mut demoted)
+        .await
+        .unwrap();
     let id = stack.submit(Request::new("gated", json!({}))).await;
     stack.wait_until_waiting_for(&id, "redis").await;
-    assert_eq!(stack.effects().len(), 1, "a lock that could not be written is not held");
+    assert_eq!(
+        stack.effects().len(),
+        1,
+        "a lock that could not be written is not held"
+    );
     stack.wire(Service::Redis).set_targets(&[new.port()]);
     stack.wait_for_effects(2).await;
-    let locks: Vec<String> = redis::cmd("KEYS").arg("*:lock:*").query_async(&mut promoted).await.unwrap();
+    let locks: Vec<String> = redis::cmd("KEYS")
+        .arg("*:lock:*")
+        .query_async(&mut promoted)
+        .await
+        .unwrap();
     assert_eq!(locks.len(), 1);
 }
 
 #[tokio::test]
 async fn a_slow_redis_still_grants_a_lock_and_a_write_that_timed_out_blocks_nobody_for_long() {
-    let stack = Stack::builder().set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS).start().await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .start()
+        .await;
     stack.add_logging_tool("pay", json!({"lock": "one"})).await;
     stack.call("pay", json!({})).await;
     // Each way, which together is more than the Redis client's default deadline.
-    stack.wire(Service::Redis).set_delay(Duration::from_millis(300));
-    assert_eq!(code_or_status(&stack.call("pay", json!({})).await), "success");
-    assert_eq!(stack.workers[0].metric(r#"toolbus_guard_waits_total{guard="redis"}"#).await, 0.0);
+    stack
+        .wire(Service::Redis)
+        .set_delay(Duration::from_millis(300));
+    assert_eq!(
+        code_or_status(&stack.call("pay", json!({})).await),
+        "success"
+    );
+    assert_eq!(
+        stack.workers[0]
+            .metric(r#"toolbus_guard_waits_total{guard="redis"}"#)
+            .await,
+        0.0
+    );
 
     // The write is held back past its deadline, and then arrives.
     stack.wire(Service::Redis).stall();
     let id = stack.submit(Request::new("pay", json!({}))).await;
     stack.wait_until_waiting_for(&id, "redis").await;
     stack.wire(Service::Redis).restore();
-    assert_eq!((code_or_status(&stack.wait_for_outcome(&id).await), stack.effects().len()), ("success".into(), 3));
+    assert_eq!(
+        (
+            code_or_status(&stack.wait_for_outcome(&id).await),
+            stack.effects().len()
+        ),
+        ("success".into(), 3)
+    );
 }

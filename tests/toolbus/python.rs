@@ -9,16 +9,25 @@ use toolbus_client::{Request, Response};
 use crate::support::{Stack, code_or_status, eventually, merge, python_prefix, result};
 
 async fn start() -> Stack {
-    Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display()).start().await
+    Stack::builder()
+        .set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display())
+        .start()
+        .await
 }
 
 async fn register(stack: &Stack, source: &str, run: Value, more: Value) {
     let usual = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}, "env": {"DIR": stack.effects.path()}});
-    stack.add_shell_tool("t", "", merge(json!({"run": merge(usual, run)}), more)).await;
+    stack
+        .add_shell_tool("t", "", merge(json!({"run": merge(usual, run)}), more))
+        .await;
 }
 
 fn started(response: &Response) -> &str {
-    response.execution_metadata.start.as_deref().unwrap_or_default()
+    response
+        .execution_metadata
+        .start
+        .as_deref()
+        .unwrap_or_default()
 }
 
 #[tokio::test]
@@ -41,9 +50,24 @@ def run(parameters):
     let mut numbers = HashSet::new();
     for response in join_all((0..8).map(|n| stack.call("t", json!({"n": n})))).await {
         let found = result(&response);
-        assert_eq!((started(&response), &found["own"]), ("warm", &json!([1, [], ["1", "2"], 0, 2, 3])));
-        numbers.extend(found["random"].as_array().unwrap().iter().map(ToString::to_string));
-        let log = stack.http.execution(response.invocation_id.as_ref().unwrap()).await.unwrap().history.log;
+        assert_eq!(
+            (started(&response), &found["own"]),
+            ("warm", &json!([1, [], ["1", "2"], 0, 2, 3]))
+        );
+        numbers.extend(
+            found["random"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(ToString::to_string),
+        );
+        let log = stack
+            .http
+            .execution(response.invocation_id.as_ref().unwrap())
+            .await
+            .unwrap()
+            .history
+            .log;
         assert_eq!(log.as_deref(), Some("to the log\n"));
     }
     assert_eq!((numbers.len(), stack.effects().len()), (16, 1));
@@ -55,7 +79,13 @@ async fn a_tool_may_have_its_own_random_module() {
     let source = "class Random: face = 4
 die = Random()
 def run(): return die.face";
-    register(&stack, "", json!({"handler": "random.py:run", "files": {"random.py": source}}), json!({})).await;
+    register(
+        &stack,
+        "",
+        json!({"handler": "random.py:run", "files": {"random.py": source}}),
+        json!({}),
+    )
+    .await;
     let response = stack.call("t", json!({})).await;
     assert_eq!((result(&response), started(&response)), (json!(4), "warm"));
 }
@@ -69,7 +99,13 @@ def run():
     signal.signal(signal.SIGTERM, lambda *_: note('asked'))
     note('running')
     time.sleep(600)";
-    register(&stack, source, json!({}), json!({"limits": {"timeout_seconds": 300}})).await;
+    register(
+        &stack,
+        source,
+        json!({}),
+        json!({"limits": {"timeout_seconds": 300}}),
+    )
+    .await;
     // A busy machine may let the grace pass before the handler has run.
     eventually("a handler has run", async || {
         let before = stack.effects().len();
@@ -93,9 +129,21 @@ def run(code): exec(code)";
         ("raise KeyError('lost')", "E3108", "KeyError: 'lost'"),
         ("sys.exit('no good')", "E3108", "no good"),
         ("os.kill(0, 9)", "E3107", "signal 9"),
-        ("held = b'x' * (400 << 20); time.sleep(60)", "E3102", "memory_mb"),
-        ("[os.fork() or time.sleep(60) for _ in range(20)]; time.sleep(60)", "E3102", "processes"),
-        ("open('/tmp/a', 'wb').write(bytes(9 << 20))", "E3102", "scratch_mb"),
+        (
+            "held = b'x' * (400 << 20); time.sleep(60)",
+            "E3102",
+            "memory_mb",
+        ),
+        (
+            "[os.fork() or time.sleep(60) for _ in range(20)]; time.sleep(60)",
+            "E3102",
+            "processes",
+        ),
+        (
+            "open('/tmp/a', 'wb').write(bytes(9 << 20))",
+            "E3102",
+            "scratch_mb",
+        ),
         (
             "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(467); sys.exit(os.strerror(ctypes.get_errno()))",
             "E3108",
@@ -104,17 +152,38 @@ def run(code): exec(code)";
         ("open('/tool/main.py', 'w')", "E3108", "Read-only"),
     ] {
         let response = stack.call("t", json!({"code": line})).await;
-        assert_eq!((code_or_status(&response).as_str(), started(&response)), (expected, "warm"), "{response:?}");
-        assert!(response.error.as_ref().unwrap().message.contains(said), "{response:?}");
+        assert_eq!(
+            (code_or_status(&response).as_str(), started(&response)),
+            (expected, "warm"),
+            "{response:?}"
+        );
+        assert!(
+            response.error.as_ref().unwrap().message.contains(said),
+            "{response:?}"
+        );
     }
     let waits = "print(file=open(os.environ['DIR'] + '/log', 'a')); time.sleep(600)";
-    let id = stack.submit(Request::new("t", json!({"code": waits}))).await;
+    let id = stack
+        .submit(Request::new("t", json!({"code": waits})))
+        .await;
     stack.wait_for_effects(1).await;
     stack.http.cancel(&id).await.unwrap();
     assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
-    let unclosed = "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
-    assert_eq!(stack.call("t", json!({"code": unclosed})).await.artifacts[0].bytes, 5);
-    assert_eq!(stack.call("t", json!({"other": 1})).await.error.unwrap().details["exit_code"], 64);
+    let unclosed =
+        "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
+    assert_eq!(
+        stack.call("t", json!({"code": unclosed})).await.artifacts[0].bytes,
+        5
+    );
+    assert_eq!(
+        stack
+            .call("t", json!({"other": 1}))
+            .await
+            .error
+            .unwrap()
+            .details["exit_code"],
+        64
+    );
 }
 
 #[tokio::test]
@@ -129,30 +198,49 @@ def run(code, context):
     let limits = json!({"memory_mb": 400, "timeout_seconds": 300});
     stack.register(json!({"tool_id": "t", "description": "For a test.", "run": run, "limits": limits, "parameters_schema": {"properties": {"code": {}}}})).await;
     let call = async |code: &str, more: Value| {
-        stack.call_as(&stack.key, "t", merge(json!({"parameters": {"code": code}}), more)).await
+        stack
+            .call_as(
+                &stack.key,
+                "t",
+                merge(json!({"parameters": {"code": code}}), more),
+            )
+            .await
     };
-    eventually("a call finds a child that is older than itself", async || {
-        let sent = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
-        let response = call("", json!({})).await;
-        assert_eq!(
-            (result(&response)["id"].as_str(), &result(&response)["writes"]),
-            (response.invocation_id.as_deref(), &json!(false))
-        );
-        result(&response)["born"].as_f64().unwrap() < sent
-    })
+    eventually(
+        "a call finds a child that is older than itself",
+        async || {
+            let sent = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+            let response = call("", json!({})).await;
+            assert_eq!(
+                (
+                    result(&response)["id"].as_str(),
+                    &result(&response)["writes"]
+                ),
+                (response.invocation_id.as_deref(), &json!(false))
+            );
+            result(&response)["born"].as_f64().unwrap() < sent
+        },
+    )
     .await;
-    let leaves =
-        "open('/tmp/a', 'w'); open(os.environ['TOOLBUS_OUT'] + '/a', 'w').write('whole'); os.fork() or time.sleep(600)";
+    let leaves = "open('/tmp/a', 'w'); open(os.environ['TOOLBUS_OUT'] + '/a', 'w').write('whole'); os.fork() or time.sleep(600)";
     assert_eq!(call(leaves, json!({})).await.artifacts[0].bytes, 5);
     assert_eq!(result(&call("", json!({})).await)["left"], json!([]));
     for (line, limits, expected) in [
-        ("held = b'x' * (200 << 20); time.sleep(60)", json!({"memory_mb": 100}), "E3102"),
+        (
+            "held = b'x' * (200 << 20); time.sleep(60)",
+            json!({"memory_mb": 100}),
+            "E3102",
+        ),
         ("time.sleep(60)", json!({"timeout_seconds": 0.5}), "E3103"),
         ("held = b'x' * (200 << 20)", json!({}), "success"),
         ("os._exit(3)", json!({}), "E3108"),
         ("raise SystemExit(3)", json!({}), "E3108"),
     ] {
-        assert_eq!(code_or_status(&call(line, json!({"resource_limits": limits})).await), expected, "{line}");
+        assert_eq!(
+            code_or_status(&call(line, json!({"resource_limits": limits})).await),
+            expected,
+            "{line}"
+        );
     }
 }
 
@@ -171,7 +259,10 @@ def run(code):
     stack.register(json!({"tool_id": "t", "description": "For a test.", "run": run, "limits": limits, "parameters_schema": {"properties": {"code": {}}}})).await;
     let network = async |code: &str| {
         let response = stack.call("t", json!({"code": code})).await;
-        assert_eq!((started(&response), &result(&response)["counts"]), ("warm", &json!(0)));
+        assert_eq!(
+            (started(&response), &result(&response)["counts"]),
+            ("warm", &json!(0))
+        );
         result(&response)["network"].to_string()
     };
     eventually("two children have had one network", async || {
@@ -190,19 +281,38 @@ def run(code):
     for _ in 0..8 {
         assert!(!used.contains(&network("").await));
     }
-    assert_eq!(code_or_status(&stack.call("t", json!({"code": "held = b'x' * (400 << 20); time.sleep(60)"})).await), "E3102");
+    assert_eq!(
+        code_or_status(
+            &stack
+                .call(
+                    "t",
+                    json!({"code": "held = b'x' * (400 << 20); time.sleep(60)"})
+                )
+                .await
+        ),
+        "E3102"
+    );
 }
 
 #[tokio::test]
 async fn an_import_that_leaves_something_behind_means_cold_starts() {
     let stack = start().await;
     for (import, why) in [
-        ("import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()", "threads"),
+        (
+            "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()",
+            "threads",
+        ),
         ("file = open(__file__)", "open files"),
         ("import mmap; shared = mmap.mmap(-1, 10)", "shared memory"),
         ("open('/tmp/made', 'w').close()", "scratch files"),
     ] {
-        register(&stack, &format!("{import}\nasync def run(): return 1"), json!({}), json!({})).await;
+        register(
+            &stack,
+            &format!("{import}\nasync def run(): return 1"),
+            json!({}),
+            json!({}),
+        )
+        .await;
         let response = stack.call("t", json!({})).await;
         assert_eq!(
             (result(&response), started(&response)),
@@ -210,7 +320,15 @@ async fn an_import_that_leaves_something_behind_means_cold_starts() {
         );
     }
     register(&stack, "import absent", json!({}), json!({})).await;
-    assert!(stack.call("t", json!({})).await.error.unwrap().message.contains("No module named 'absent'"));
+    assert!(
+        stack
+            .call("t", json!({}))
+            .await
+            .error
+            .unwrap()
+            .message
+            .contains("No module named 'absent'")
+    );
 }
 
 #[tokio::test]
@@ -240,20 +358,47 @@ def run():
     table = pandas.DataFrame({'a': [1.5, None], 'at': pandas.to_datetime(['2020-01-02', None])})
     return {'values': [numpy.arange(2), numpy.float32(0.5), numpy.bool_(1), table, table['a'], table.groupby('a').size(),
         {numpy.int64(1): numpy.nan}, os.access(numpy.__path__[0], os.W_OK)], 'random': [generator.random(), numpy.random.rand()]}";
-    register(&stack, source, json!({"packages": ["python=3.12", "pandas", "pip:six"]}), json!({})).await;
-    let call =
-        async || stack.bus.invoke(Request::new("t", json!({})), std::time::Duration::from_secs(900)).await.unwrap();
-    let (first, second) = (call().await, call().await);
+    register(
+        &stack,
+        source,
+        json!({"packages": ["python=3.12", "pandas", "pip:six"]}),
+        json!({}),
+    )
+    .await;
+    let call = async || {
+        stack
+            .bus
+            .invoke(
+                Request::new("t", json!({})),
+                std::time::Duration::from_secs(900),
+            )
+            .await
+            .unwrap()
+    };
+    let first = call().await;
+    let second = call().await;
     let table = json!([{"a": 1.5, "at": "2020-01-02T00:00:00"}, {"a": null, "at": null}]);
     assert_eq!(
         result(&first)["values"],
         json!([[0, 1], 0.5, true, table, [1.5, null], {"1.5": 1}, {"1": null}, false])
     );
     assert_eq!((started(&first), first.attempts), ("warm", 1));
-    assert!((0..2).all(|index| result(&first)["random"][index] != result(&second)["random"][index]));
+    assert!(
+        (0..2).all(|index| result(&first)["random"][index] != result(&second)["random"][index])
+    );
 
-    let unknown = json!({"kind": "process", "command": ["true"], "packages": ["no-such-package-anywhere"]});
-    let (status, body) =
-        stack.http_request(&stack.key, "POST", "/v1/tools", stack.shell_manifest("u", "", json!({"run": unknown}))).await;
-    assert_eq!((status, &body["error"]["details"]["field"]), (422, &json!("run.packages")));
+    let unknown =
+        json!({"kind": "process", "command": ["true"], "packages": ["no-such-package-anywhere"]});
+    let (status, body) = stack
+        .http_request(
+            &stack.key,
+            "POST",
+            "/v1/tools",
+            stack.shell_manifest("u", "", json!({"run": unknown})),
+        )
+        .await;
+    assert_eq!(
+        (status, &body["error"]["details"]["field"]),
+        (422, &json!("run.packages"))
+    );
 }

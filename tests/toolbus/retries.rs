@@ -3,39 +3,88 @@
 use serde_json::json;
 use toolbus_client::Request;
 
-use crate::support::{LOG_CALL, TEST_TIMEOUT, Stack, code_or_status, result};
+use crate::support::{LOG_CALL, Stack, TEST_TIMEOUT, code_or_status, result};
 
 const THIRD_TIME_LUCKY: &str = r#"[ "$(wc -l < "$DIR/log")" -ge 3 ] && echo 1"#;
 
 #[tokio::test]
 async fn a_repeatable_failure_is_retried_with_events_and_a_timeline() {
     let stack = Stack::start().await;
-    let retried = |times| json!({"idempotent": true, "retry": {"max_retries": times, "backoff_base": 0.05}});
-    stack.add_shell_tool("flaky", &format!("{LOG_CALL} {THIRD_TIME_LUCKY}"), retried(5)).await;
-    let response = stack.send(Request::new("flaky", json!({})).with_id("x")).await;
+    let retried =
+        |times| json!({"idempotent": true, "retry": {"max_retries": times, "backoff_base": 0.05}});
+    stack
+        .add_shell_tool(
+            "flaky",
+            &format!("{LOG_CALL} {THIRD_TIME_LUCKY}"),
+            retried(5),
+        )
+        .await;
+    let response = stack
+        .send(Request::new("flaky", json!({})).with_id("x"))
+        .await;
     assert_eq!((result(&response), response.attempts), (json!(1), 3));
-    stack.events.assert_event_kinds("x", &["started", "retrying", "started", "retrying", "started", "completed"]).await;
-    assert_eq!(stack.events.wait_for_event("tool.execution.retrying", "x").await["data"]["error"]["code"], "E3108");
-    let timeline: Vec<_> =
-        stack.http.execution("x").await.unwrap().history.timeline.into_iter().map(|moment| moment.event).collect();
-    assert_eq!(timeline, ["admitted", "started", "retrying", "started", "retrying", "started", "finished"]);
+    stack
+        .events
+        .assert_event_kinds(
+            "x",
+            &[
+                "started",
+                "retrying",
+                "started",
+                "retrying",
+                "started",
+                "completed",
+            ],
+        )
+        .await;
+    assert_eq!(
+        stack
+            .events
+            .wait_for_event("tool.execution.retrying", "x")
+            .await["data"]["error"]["code"],
+        "E3108"
+    );
+    let timeline: Vec<_> = stack
+        .http
+        .execution("x")
+        .await
+        .unwrap()
+        .history
+        .timeline
+        .into_iter()
+        .map(|moment| moment.event)
+        .collect();
+    assert_eq!(
+        timeline,
+        [
+            "admitted", "started", "retrying", "started", "retrying", "started", "finished"
+        ]
+    );
 
     for (script, attempts) in [("exit 1", 3), ("exit 64", 1)] {
         stack.add_shell_tool("hopeless", script, retried(2)).await;
         let response = stack.call("hopeless", json!({})).await;
-        assert_eq!((code_or_status(&response), response.attempts), ("E3108".into(), attempts));
+        assert_eq!(
+            (code_or_status(&response), response.attempts),
+            ("E3108".into(), attempts)
+        );
     }
 }
 
 #[tokio::test]
 async fn a_tool_that_may_have_acted_gets_neither_retry_nor_fallback() {
     let stack = Stack::start().await;
-    let more = json!({"retry": {"backoff_base": 0}, "fallback": "echo", "limits": {"timeout_seconds": 2}});
+    let more =
+        json!({"retry": {"backoff_base": 0}, "fallback": "echo", "limits": {"timeout_seconds": 2}});
     for (script, expected) in [("exit 1", "E3108"), ("sleep 300", "E3103")] {
         stack.add_shell_tool("pay", script, more.clone()).await;
         let response = stack.call("pay", json!({})).await;
         assert_eq!(
-            (code_or_status(&response).as_str(), response.attempts, response.error.unwrap().retryable),
+            (
+                code_or_status(&response).as_str(),
+                response.attempts,
+                response.error.unwrap().retryable
+            ),
             (expected, 1, false)
         );
     }
@@ -50,47 +99,110 @@ async fn a_short_retry_does_not_wait_behind_a_long_one_and_neither_holds_a_slot(
     let long = stack.submit(Request::new("long", json!({}))).await;
     stack.wait_until_waiting_for(&long, "retry").await;
     let short = stack.call("short", json!({})).await;
-    assert!(short.attempts == 2 && short.execution_metadata.queued_ms >= 750, "{short:?}");
+    assert!(
+        short.attempts == 2 && short.execution_metadata.queued_ms >= 750,
+        "{short:?}"
+    );
     stack.http.cancel(&long).await.unwrap();
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&long).await), "E3110");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome(&long).await),
+        "E3110"
+    );
 }
 
 #[tokio::test]
 async fn a_fallback_answers_only_with_the_callers_own_rights() {
     let stack = Stack::start().await;
-    stack.add_shell_tool("first", "exit 1", json!({"side_effects": "read", "fallback": "second"})).await;
-    stack.add_logging_tool("second", json!({"parameters_schema": {"properties": {"n": {"type": "integer"}}}})).await;
-    let response = stack.send(Request::new("first", json!({"n": "7"})).with_id("x")).await;
+    stack
+        .add_shell_tool(
+            "first",
+            "exit 1",
+            json!({"side_effects": "read", "fallback": "second"}),
+        )
+        .await;
+    stack
+        .add_logging_tool(
+            "second",
+            json!({"parameters_schema": {"properties": {"n": {"type": "integer"}}}}),
+        )
+        .await;
+    let response = stack
+        .send(Request::new("first", json!({"n": "7"})).with_id("x"))
+        .await;
     assert_eq!(
-        (result(&response), response.tool_id.as_deref(), response.attempts),
+        (
+            result(&response),
+            response.tool_id.as_deref(),
+            response.attempts
+        ),
         (json!({"n": 7}), Some("second"), 2)
     );
-    assert_eq!(response.execution_metadata.fallback_from.as_deref(), Some("first"));
-    stack.events.assert_event_kinds("x", &["started", "retrying", "started", "completed"]).await;
+    assert_eq!(
+        response.execution_metadata.fallback_from.as_deref(),
+        Some("first")
+    );
+    stack
+        .events
+        .assert_event_kinds("x", &["started", "retrying", "started", "completed"])
+        .await;
 
     let narrow = stack.http_as(&stack.new_key(json!({"tools": ["first"]})).await);
-    let error = narrow.invoke(Request::new("first", json!({})), TEST_TIMEOUT).await.unwrap().error.unwrap();
+    let error = narrow
+        .invoke(Request::new("first", json!({})), TEST_TIMEOUT)
+        .await
+        .unwrap()
+        .error
+        .unwrap();
     assert!(
-        error.code.to_string() == "E3108" && error.details["fallback_refused"].as_str().unwrap().starts_with("E3209")
+        error.code.to_string() == "E3108"
+            && error.details["fallback_refused"]
+                .as_str()
+                .unwrap()
+                .starts_with("E3209")
     );
     assert_eq!(stack.effects().len(), 1);
 
-    stack.add_shell_tool("second", "exit 1", json!({"side_effects": "read", "fallback": "first"})).await;
-    assert_eq!(stack.call("first", json!({})).await.attempts, 4, "a ring of fallbacks ends");
+    stack
+        .add_shell_tool(
+            "second",
+            "exit 1",
+            json!({"side_effects": "read", "fallback": "first"}),
+        )
+        .await;
+    assert_eq!(
+        stack.call("first", json!({})).await.attempts,
+        4,
+        "a ring of fallbacks ends"
+    );
 }
 
 #[tokio::test]
 async fn a_call_that_has_not_started_in_time_expires_and_one_that_has_does_not() {
     let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 1).start().await;
     stack.add_gated_tool("t", json!({})).await;
-    let within = |seconds| Request { expires_in_seconds: Some(seconds), ..Request::new("t", json!({})) };
+    let within = |seconds| Request {
+        expires_in_seconds: Some(seconds),
+        ..Request::new("t", json!({}))
+    };
     let running = stack.submit(within(4.0)).await;
     stack.wait_for_effects(1).await;
-    let waiting = [stack.submit(within(4.0)).await, stack.submit(within(0.2)).await];
+    let waiting = [
+        stack.submit(within(4.0)).await,
+        stack.submit(within(0.2)).await,
+    ];
     for id in waiting {
         let error = stack.wait_for_outcome(&id).await.error.unwrap();
-        assert_eq!((error.code.to_string(), error.retryable), ("E3112".into(), true));
+        assert_eq!(
+            (error.code.to_string(), error.retryable),
+            ("E3112".into(), true)
+        );
     }
     stack.open_gate();
-    assert_eq!((code_or_status(&stack.wait_for_outcome(&running).await), stack.effects().len()), ("success".into(), 1));
+    assert_eq!(
+        (
+            code_or_status(&stack.wait_for_outcome(&running).await),
+            stack.effects().len()
+        ),
+        ("success".into(), 1)
+    );
 }

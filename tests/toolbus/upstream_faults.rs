@@ -11,50 +11,120 @@ use serde_json::json;
 use toolbus_client::Request;
 use toolbus_devstack::Port;
 
-use crate::support::{Stack, MockUpstream, http_response, code_or_status, eventually, json_ok, result};
+use crate::support::{
+    MockUpstream, Stack, code_or_status, eventually, http_response, json_ok, result,
+};
 
 #[tokio::test]
 async fn a_write_whose_reply_is_lost_is_not_sent_again() {
-    let (listener, counter) = (std::net::TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
-    let (host, counted) = (listener.local_addr().unwrap(), Arc::clone(&counter));
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let counter = Arc::new(AtomicUsize::new(0));
+    let host = listener.local_addr().unwrap();
+    let counted = Arc::clone(&counter);
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
-            counted.fetch_add(stream.read(&mut [0; 4096]).unwrap().min(1), Ordering::SeqCst);
+            counted.fetch_add(
+                stream.read(&mut [0; 4096]).unwrap().min(1),
+                Ordering::SeqCst,
+            );
         }
     });
     let closed = Port::reserve().unwrap();
     let closed_host = format!("127.0.0.1:{}", closed.number());
-    let stack = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("{host},{closed_host}")).start().await;
-    let (url, retry) = (format!("http://{host}/"), json!({"max_retries": 2, "backoff_base": 0.01}));
-    stack.add_http_tool("pay", &url, json!({"method": "POST"}), json!({"retry": retry})).await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_ALLOW_PRIVATE", format!("{host},{closed_host}"))
+        .start()
+        .await;
+    let url = format!("http://{host}/");
+    let retry = json!({"max_retries": 2, "backoff_base": 0.01});
+    stack
+        .add_http_tool(
+            "pay",
+            &url,
+            json!({"method": "POST"}),
+            json!({"retry": retry}),
+        )
+        .await;
     let response = stack.call("pay", json!({})).await;
-    assert_eq!((code_or_status(&response), counter.swap(0, Ordering::SeqCst)), ("E3109".into(), 1));
-    assert!(response.error.unwrap().message.contains("outcome is unknown"));
-
-    stack.add_http_tool("read", &url, json!({}), json!({"retry": retry, "side_effects": "read"})).await;
-    assert_eq!((code_or_status(&stack.call("read", json!({})).await), counter.load(Ordering::SeqCst)), ("E3304".into(), 3));
+    assert_eq!(
+        (code_or_status(&response), counter.swap(0, Ordering::SeqCst)),
+        ("E3109".into(), 1)
+    );
+    assert!(
+        response
+            .error
+            .unwrap()
+            .message
+            .contains("outcome is unknown")
+    );
 
     stack
-        .add_http_tool("unsent", &format!("http://{closed_host}/"), json!({"method": "POST"}), json!({"retry": retry}))
+        .add_http_tool(
+            "read",
+            &url,
+            json!({}),
+            json!({"retry": retry, "side_effects": "read"}),
+        )
+        .await;
+    assert_eq!(
+        (
+            code_or_status(&stack.call("read", json!({})).await),
+            counter.load(Ordering::SeqCst)
+        ),
+        ("E3304".into(), 3)
+    );
+
+    stack
+        .add_http_tool(
+            "unsent",
+            &format!("http://{closed_host}/"),
+            json!({"method": "POST"}),
+            json!({"retry": retry}),
+        )
         .await;
     let response = stack.call("unsent", json!({})).await;
-    assert_eq!((code_or_status(&response), response.attempts), ("E3304".into(), 3));
+    assert_eq!(
+        (code_or_status(&response), response.attempts),
+        ("E3304".into(), 3)
+    );
 }
 
 #[tokio::test]
 async fn a_failed_write_is_retried_only_where_it_is_idempotent_and_under_one_key() {
     let api = MockUpstream::start(|_| http_response(503, &[], "later")).await;
     let stack = api.stack_builder().start().await;
-    let (run, retry) =
-        (json!({"method": "POST", "idempotency_header": "Idempotency-Key"}), json!({"backoff_base": 0.01}));
-    stack.add_http_tool("once", &api.url, run.clone(), json!({"retry": retry})).await;
-    assert_eq!(code_or_status(&stack.call("once", json!({})).await), "E3308");
+    let run = json!({"method": "POST", "idempotency_header": "Idempotency-Key"});
+    let retry = json!({"backoff_base": 0.01});
+    stack
+        .add_http_tool("once", &api.url, run.clone(), json!({"retry": retry}))
+        .await;
+    assert_eq!(
+        code_or_status(&stack.call("once", json!({})).await),
+        "E3308"
+    );
     let first = api.take_only_request();
 
-    stack.add_http_tool("keyed", &api.url, run, json!({"retry": retry, "idempotent": true})).await;
-    assert_eq!(code_or_status(&stack.call("keyed", json!({})).await), "E3308");
-    let keys: Vec<_> = api.take_requests().iter().map(|seen| seen.header("idempotency-key").to_owned()).collect();
-    assert!(keys == [&*keys[0]; 3] && !["", first.header("idempotency-key")].contains(&&*keys[0]), "{keys:?}");
+    stack
+        .add_http_tool(
+            "keyed",
+            &api.url,
+            run,
+            json!({"retry": retry, "idempotent": true}),
+        )
+        .await;
+    assert_eq!(
+        code_or_status(&stack.call("keyed", json!({})).await),
+        "E3308"
+    );
+    let keys: Vec<_> = api
+        .take_requests()
+        .iter()
+        .map(|seen| seen.header("idempotency-key").to_owned())
+        .collect();
+    assert!(
+        keys == [&*keys[0]; 3] && !["", first.header("idempotency-key")].contains(&&*keys[0]),
+        "{keys:?}"
+    );
 }
 
 #[tokio::test]
@@ -62,22 +132,54 @@ async fn a_silent_api_ends_in_a_timeout_or_a_cancel() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
     api.hold_responses(true);
-    stack.add_http_tool("patient", &api.url, json!({}), json!({})).await;
+    stack
+        .add_http_tool("patient", &api.url, json!({}), json!({}))
+        .await;
     let id = stack.submit(Request::new("patient", json!({}))).await;
     eventually("it is sent", async || api.request_count() == 1).await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(stack.wait_for_outcome(&id).await.status.as_str(), "cancelled");
-    stack.add_http_tool("hasty", &api.url, json!({}), json!({"limits": {"timeout_seconds": 0.3}})).await;
-    assert_eq!(code_or_status(&stack.call("hasty", json!({})).await), "E3303");
+    assert_eq!(
+        stack.wait_for_outcome(&id).await.status.as_str(),
+        "cancelled"
+    );
+    stack
+        .add_http_tool(
+            "hasty",
+            &api.url,
+            json!({}),
+            json!({"limits": {"timeout_seconds": 0.3}}),
+        )
+        .await;
+    assert_eq!(
+        code_or_status(&stack.call("hasty", json!({})).await),
+        "E3303"
+    );
 }
 
 #[tokio::test]
 async fn retry_after_is_obeyed_in_both_forms_and_junk_gives_the_usual_wait() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
-    stack.add_http_tool("t", &api.url, json!({"method": "POST"}), json!({"retry": {"backoff_base": 0.01}})).await;
-    let date = |ahead| (Utc::now() + chrono::Duration::seconds(ahead)).format("%a, %d %b %Y %H:%M:%S GMT").to_string();
-    for (header, least) in [("ahead", 2.0), ("2", 2.0), ("past", 0.0), ("-1", 1.0), ("2.5", 1.0)] {
+    stack
+        .add_http_tool(
+            "t",
+            &api.url,
+            json!({"method": "POST"}),
+            json!({"retry": {"backoff_base": 0.01}}),
+        )
+        .await;
+    let date = |ahead| {
+        (Utc::now() + chrono::Duration::seconds(ahead))
+            .format("%a, %d %b %Y %H:%M:%S GMT")
+            .to_string()
+    };
+    for (header, least) in [
+        ("ahead", 2.0),
+        ("2", 2.0),
+        ("past", 0.0),
+        ("-1", 1.0),
+        ("2.5", 1.0),
+    ] {
         let mut is_first = true;
         api.answer_with(move |_| match (std::mem::take(&mut is_first), header) {
             (true, "ahead") => http_response(429, &[("retry-after", &date(3))], ()),
@@ -91,7 +193,10 @@ async fn retry_after_is_obeyed_in_both_forms_and_junk_gives_the_usual_wait() {
     }
     api.answer_with(|_| http_response(429, &[("retry-after", "999999999")], ()));
     let error = stack.call("t", json!({})).await.error.unwrap();
-    assert_eq!((error.code.to_string(), error.retry_after()), ("E3302".into(), Some(Duration::from_secs(999_999_999))));
+    assert_eq!(
+        (error.code.to_string(), error.retry_after()),
+        ("E3302".into(), Some(Duration::from_secs(999_999_999)))
+    );
     assert_eq!(api.request_count(), 1);
 }
 
@@ -99,22 +204,47 @@ async fn retry_after_is_obeyed_in_both_forms_and_junk_gives_the_usual_wait() {
 async fn a_limit_pauses_every_tool_of_its_credential_on_every_worker() {
     let api = MockUpstream::start(|_| http_response(429, &[("retry-after", "3")], ())).await;
     let stack = api.stack_builder().workers(2).start().await;
-    stack.put_api_credential(&api.host, json!({"value": "the-token"})).await;
-    stack.admin_request("PUT", "/v1/credentials/own", json!({"kind": "bearer", "value": "another", "hosts": [api.host]})).await;
+    stack
+        .put_api_credential(&api.host, json!({"value": "the-token"}))
+        .await;
+    stack
+        .admin_request(
+            "PUT",
+            "/v1/credentials/own",
+            json!({"kind": "bearer", "value": "another", "hosts": [api.host]}),
+        )
+        .await;
     for (tool_id, credential) in [("first", "api"), ("second", "api"), ("apart", "own")] {
-        stack.add_http_tool(tool_id, &api.url, json!({"credential": credential}), json!({})).await;
+        stack
+            .add_http_tool(
+                tool_id,
+                &api.url,
+                json!({"credential": credential}),
+                json!({}),
+            )
+            .await;
     }
-    assert_eq!(code_or_status(&stack.call("first", json!({})).await), "E3302");
+    assert_eq!(
+        code_or_status(&stack.call("first", json!({})).await),
+        "E3302"
+    );
     let refused = api.take_only_request();
     api.answer_with(|_| json_ok(json!("done")));
     for response in join_all((0..6).map(|_| stack.call("second", json!({})))).await {
         assert_eq!((result(&response), response.attempts), (json!("done"), 1));
     }
-    assert!(api.take_requests().iter().all(|seen| seen.at - refused.at >= Duration::from_secs(3)));
+    assert!(
+        api.take_requests()
+            .iter()
+            .all(|seen| seen.at - refused.at >= Duration::from_secs(3))
+    );
 
     api.answer_with(|_| http_response(429, &[("retry-after", "3000")], ()));
     for tool_id in ["first", "second"] {
-        assert_eq!(code_or_status(&stack.call(tool_id, json!({})).await), "E3302");
+        assert_eq!(
+            code_or_status(&stack.call(tool_id, json!({})).await),
+            "E3302"
+        );
     }
     api.take_only_request();
     api.answer_with(|_| json_ok(json!("done")));
@@ -126,12 +256,21 @@ async fn three_workers_open_one_breaker_and_send_one_probe() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().workers(3).start().await;
     let burst = async |tool_id| join_all((0..12).map(|_| stack.call(tool_id, json!({})))).await;
-    stack.add_http_tool("usual", &api.url, json!({}), json!({})).await;
-    assert!(burst("usual").await.iter().all(|response| response.error.is_none()));
+    stack
+        .add_http_tool("usual", &api.url, json!({}), json!({}))
+        .await;
+    assert!(
+        burst("usual")
+            .await
+            .iter()
+            .all(|response| response.error.is_none())
+    );
     api.answer_with(|_| http_response(500, &[], ()));
     for tool_id in ["a", "b"] {
         let brief = json!({"circuit_breaker": {"open_seconds": 2}});
-        stack.add_http_tool(tool_id, &format!("{}/{tool_id}", api.url), json!({}), brief).await;
+        stack
+            .add_http_tool(tool_id, &format!("{}/{tool_id}", api.url), json!({}), brief)
+            .await;
     }
     // Every call is in flight before any fails, so the count does not depend on time.
     api.hold_responses(true);
@@ -140,46 +279,102 @@ async fn three_workers_open_one_breaker_and_send_one_probe() {
         api.hold_responses(false);
     };
     tokio::join!(burst("a"), release);
-    let opened = || stack.events.distinct_events().iter().filter(|event| event.to_string().contains("tool.breaker.opened")).count();
+    let opened = || {
+        stack
+            .events
+            .distinct_events()
+            .iter()
+            .filter(|event| event.to_string().contains("tool.breaker.opened"))
+            .count()
+    };
     eventually("it opens", async || opened() > 0).await;
-    let (since, _) = (Instant::now(), api.take_requests());
-    eventually("it may be probed", async || since.elapsed() > Duration::from_secs(2)).await;
+    let since = Instant::now();
+    let _ = api.take_requests();
+    eventually("it may be probed", async || {
+        since.elapsed() > Duration::from_secs(2)
+    })
+    .await;
 
     api.answer_with(|_| json_ok(json!({})));
     api.hold_responses(true);
     let probe = stack.submit(Request::new("b", json!({}))).await;
     eventually("the probe is sent", async || api.request_count() == 1).await;
     for tool_id in ["a", "b", "usual"] {
-        assert!(burst(tool_id).await.iter().all(|response| code_or_status(response) == "E3301"), "{tool_id}");
+        assert!(
+            burst(tool_id)
+                .await
+                .iter()
+                .all(|response| code_or_status(response) == "E3301"),
+            "{tool_id}"
+        );
     }
     assert_eq!((api.request_count(), opened()), (1, 1));
     api.hold_responses(false);
-    stack.events.wait_for_event("tool.breaker.closed", &probe).await;
-    assert!(burst("a").await.iter().all(|response| response.error.is_none()));
+    stack
+        .events
+        .wait_for_event("tool.breaker.closed", &probe)
+        .await;
+    assert!(
+        burst("a")
+            .await
+            .iter()
+            .all(|response| response.error.is_none())
+    );
     let workers = sqlx::query_scalar::<_, i64>("SELECT count(DISTINCT worker_id) FROM executions");
-    assert_eq!(workers.fetch_one(&mut stack.database().await).await.unwrap(), 3);
+    assert_eq!(
+        workers
+            .fetch_one(&mut stack.database().await)
+            .await
+            .unwrap(),
+        3
+    );
 }
 
 #[tokio::test]
 async fn a_key_in_the_query_is_in_no_error_event_log_or_row() {
     const CANARY: &str = "canary-123";
-    let (api, stopped) =
-        (MockUpstream::start(|seen| http_response(400, &[], seen.uri.to_string())).await, Port::reserve().unwrap());
+    let api = MockUpstream::start(|seen| http_response(400, &[], seen.uri.to_string())).await;
+    let stopped = Port::reserve().unwrap();
     let stopped_host = format!("127.0.0.1:{}", stopped.number());
-    let setup = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("{},{stopped_host}", api.host));
+    let setup = Stack::builder().set(
+        "TOOLBUS_ALLOW_PRIVATE",
+        format!("{},{stopped_host}", api.host),
+    );
     let stack = setup.set("TOOLBUS_LOG", "trace").start().await;
-    stack.put_api_credential("127.0.0.1", json!({"kind": "query", "name": "key", "value": CANARY})).await;
+    stack
+        .put_api_credential(
+            "127.0.0.1",
+            json!({"kind": "query", "name": "key", "value": CANARY}),
+        )
+        .await;
     let mut shown = String::new();
     for (host, expected) in [(&api.host, "E3308"), (&stopped_host, "E3304")] {
-        stack.add_http_tool("t", &format!("http://{host}/"), json!({"credential": "api"}), json!({})).await;
+        stack
+            .add_http_tool(
+                "t",
+                &format!("http://{host}/"),
+                json!({"credential": "api"}),
+                json!({}),
+            )
+            .await;
         let response = stack.call("t", json!({})).await;
         assert_eq!(code_or_status(&response), expected);
         let id = response.invocation_id.as_ref().unwrap();
-        stack.events.wait_for_event("tool.execution.failed", id).await;
+        stack
+            .events
+            .wait_for_event("tool.execution.failed", id)
+            .await;
         shown += &json!([response, stack.http.execution(id).await.unwrap()]).to_string();
     }
     assert_eq!(api.take_only_request().query()["key"], CANARY);
-    shown += &(json!(stack.events.distinct_events()).to_string() + &stack.coordinator.log() + &stack.workers[0].log());
+    shown += &(json!(stack.events.distinct_events()).to_string()
+        + &stack.coordinator.log()
+        + &stack.workers[0].log());
     assert!(!shown.contains(CANARY));
-    assert_eq!(stack.count_executions(&format!("executions::text LIKE '%{CANARY}%'")).await, 0);
+    assert_eq!(
+        stack
+            .count_executions(&format!("executions::text LIKE '%{CANARY}%'"))
+            .await,
+        0
+    );
 }

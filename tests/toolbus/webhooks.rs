@@ -3,22 +3,40 @@
 use serde_json::{Value, json};
 use toolbus_client::Request;
 
-use crate::support::{ThirdPartyServer, Stack, MockUpstream, http_response, code_or_status, eventually, result, http_client};
+use crate::support::{
+    MockUpstream, Stack, ThirdPartyServer, code_or_status, eventually, http_client, http_response,
+    result,
+};
 
 const SECRET: &str = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
 
 async fn start() -> (Stack, ThirdPartyServer) {
     let mut receiver = ThirdPartyServer::reserve();
     receiver.start("receiver.mjs", SECRET).await;
-    let stack = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", &receiver.host).start().await;
-    stack.put_api_credential(&receiver.host, json!({"kind": "webhook", "value": SECRET})).await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_ALLOW_PRIVATE", &receiver.host)
+        .start()
+        .await;
+    stack
+        .put_api_credential(&receiver.host, json!({"kind": "webhook", "value": SECRET}))
+        .await;
     (stack, receiver)
 }
 
 /// The status that a callback gets when `signed` was signed `age` seconds ago and `body` is sent.
-async fn call_back(receiver: &ThirdPartyServer, url: &Value, (signed, age): (&str, u32), body: &'static str) -> u16 {
+async fn call_back(
+    receiver: &ThirdPartyServer,
+    url: &Value,
+    (signed, age): (&str, u32),
+    body: &'static str,
+) -> u16 {
     let mut request = http_client().post(url.as_str().unwrap()).body(body);
-    for (name, value) in receiver.get(&format!("/sign/{signed}/{age}")).await.as_object().unwrap() {
+    for (name, value) in receiver
+        .get(&format!("/sign/{signed}/{age}"))
+        .await
+        .as_object()
+        .unwrap()
+    {
         request = request.header(name, value.as_str().unwrap());
     }
     request.send().await.unwrap().status().as_u16()
@@ -27,38 +45,86 @@ async fn call_back(receiver: &ThirdPartyServer, url: &Value, (signed, age): (&st
 #[tokio::test]
 async fn a_webhook_verifies_under_its_own_secret_alone() {
     let (stack, receiver) = start().await;
-    stack.add_http_tool("hook", &receiver.url, json!({"kind": "webhook", "credential": "api"}), json!({})).await;
-    assert_eq!(result(&stack.call("hook", json!({"text": "é"})).await), json!({"received": true}));
+    stack
+        .add_http_tool(
+            "hook",
+            &receiver.url,
+            json!({"kind": "webhook", "credential": "api"}),
+            json!({}),
+        )
+        .await;
+    assert_eq!(
+        result(&stack.call("hook", json!({"text": "é"})).await),
+        json!({"received": true})
+    );
     let payload = &receiver.get("/verified").await[0];
-    assert_eq!((&payload["type"], &payload["data"]), (&json!("hook"), &json!({"text": "é"})));
-    stack.put_api_credential(&receiver.host, json!({"kind": "webhook", "value": SECRET.replace("AAEC", "BBBB")})).await;
-    assert_eq!(code_or_status(&stack.call("hook", json!({})).await), "E3307");
+    assert_eq!(
+        (&payload["type"], &payload["data"]),
+        (&json!("hook"), &json!({"text": "é"}))
+    );
+    stack
+        .put_api_credential(
+            &receiver.host,
+            json!({"kind": "webhook", "value": SECRET.replace("AAEC", "BBBB")}),
+        )
+        .await;
+    assert_eq!(
+        code_or_status(&stack.call("hook", json!({})).await),
+        "E3307"
+    );
 }
 
 #[tokio::test]
 async fn a_call_waits_without_a_worker_for_one_signed_callback_or_its_deadline() {
     let (stack, receiver) = start().await;
     let run = json!({"kind": "webhook", "credential": "api", "await_callback": true});
-    stack.add_http_tool("hook", &receiver.url, run.clone(), json!({})).await;
-    stack.add_http_tool("hasty", &receiver.url, run, json!({"limits": {"timeout_seconds": 2}})).await;
+    stack
+        .add_http_tool("hook", &receiver.url, run.clone(), json!({}))
+        .await;
+    stack
+        .add_http_tool(
+            "hasty",
+            &receiver.url,
+            run,
+            json!({"limits": {"timeout_seconds": 2}}),
+        )
+        .await;
     let mut ids = Vec::new();
     for _ in 0..2 {
         ids.push(stack.submit(Request::new("hook", json!({}))).await);
-        stack.wait_until_waiting_for(ids.last().unwrap(), "callback").await;
+        stack
+            .wait_until_waiting_for(ids.last().unwrap(), "callback")
+            .await;
     }
-    assert_eq!(code_or_status(&stack.call("hasty", json!({})).await), "E3303");
+    assert_eq!(
+        code_or_status(&stack.call("hasty", json!({})).await),
+        "E3303"
+    );
     stack.workers[0].kill().await;
 
     let sent = receiver.get("/verified").await;
-    let (url, of_cancelled) = (&sent[0]["callback_url"], &sent[1]["callback_url"]);
+    let url = &sent[0]["callback_url"];
+    let of_cancelled = &sent[1]["callback_url"];
     assert_eq!(call_back(&receiver, url, ("1", 0), "2").await, 401);
     assert_eq!(call_back(&receiver, url, ("1", 3600), "1").await, 401);
     assert_eq!(call_back(&receiver, url, ("x", 0), "x").await, 400);
-    assert_eq!(call_back(&receiver, &json!(format!("{}0", url.as_str().unwrap())), ("1", 0), "1").await, 404);
+    assert_eq!(
+        call_back(
+            &receiver,
+            &json!(format!("{}0", url.as_str().unwrap())),
+            ("1", 0),
+            "1"
+        )
+        .await,
+        404
+    );
     assert_eq!(call_back(&receiver, url, ("42", 0), "42").await, 200);
     assert_eq!(call_back(&receiver, url, ("43", 0), "43").await, 409);
     assert_eq!(result(&stack.wait_for_outcome(&ids[0]).await), 42);
-    stack.events.wait_for_event("tool.execution.completed", &ids[0]).await;
+    stack
+        .events
+        .wait_for_event("tool.execution.completed", &ids[0])
+        .await;
 
     stack.http.cancel(&ids[1]).await.unwrap();
     assert_eq!(call_back(&receiver, of_cancelled, ("1", 0), "1").await, 409);
@@ -66,16 +132,41 @@ async fn a_call_waits_without_a_worker_for_one_signed_callback_or_its_deadline()
 
 #[tokio::test]
 async fn a_callback_holds_although_its_delivery_then_fails() {
-    let (api, mut signer) = (MockUpstream::start(|_| http_response(502, &[], ())).await, ThirdPartyServer::reserve());
+    let api = MockUpstream::start(|_| http_response(502, &[], ())).await;
+    let mut signer = ThirdPartyServer::reserve();
     signer.start("receiver.mjs", SECRET).await;
     let stack = api.stack_builder().start().await;
-    stack.put_api_credential(&api.host, json!({"kind": "webhook", "value": SECRET})).await;
+    stack
+        .put_api_credential(&api.host, json!({"kind": "webhook", "value": SECRET}))
+        .await;
     let run = json!({"kind": "webhook", "credential": "api", "await_callback": true});
-    stack.add_http_tool("hook", &api.url, run, json!({"idempotent": true, "retry": {}})).await;
+    stack
+        .add_http_tool(
+            "hook",
+            &api.url,
+            run,
+            json!({"idempotent": true, "retry": {}}),
+        )
+        .await;
     api.hold_responses(true);
     let id = stack.submit(Request::new("hook", json!({}))).await;
     eventually("it is delivered", async || api.request_count() == 1).await;
-    assert_eq!(call_back(&signer, &api.take_only_request().json()["callback_url"], ("42", 0), "42").await, 200);
+    assert_eq!(
+        call_back(
+            &signer,
+            &api.take_only_request().json()["callback_url"],
+            ("42", 0),
+            "42"
+        )
+        .await,
+        200
+    );
     api.hold_responses(false);
-    assert_eq!((result(&stack.wait_for_outcome(&id).await), api.request_count()), (json!(42), 0));
+    assert_eq!(
+        (
+            result(&stack.wait_for_outcome(&id).await),
+            api.request_count()
+        ),
+        (json!(42), 0)
+    );
 }

@@ -6,7 +6,11 @@ use toolbus_client::{Request, Response, Status};
 use crate::support::{Stack, code_or_status, eventually, result};
 
 fn steps(response: &Response) -> Value {
-    response.steps.iter().map(|(name, step)| (name.clone(), Value::from(step.status.as_str()))).collect()
+    response
+        .steps
+        .iter()
+        .map(|(name, step)| (name.clone(), Value::from(step.status.as_str())))
+        .collect()
 }
 
 fn registered(tool_id: &str, steps: Value) -> Value {
@@ -21,7 +25,10 @@ fn step_id(response: &Response, name: &str) -> String {
 async fn branches_conditions_loops_and_nesting_give_one_result() {
     let stack = Stack::start().await;
     stack
-        .register(registered("inner", json!({"e": {"tool_id": "echo", "parameters": {"n": "${parameters.n}"}}})))
+        .register(registered(
+            "inner",
+            json!({"e": {"tool_id": "echo", "parameters": {"n": "${parameters.n}"}}}),
+        ))
         .await;
     let workflow = json!({
         "steps": {
@@ -34,22 +41,54 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
         "result": {"joined": "${steps.join.result}", "text": "${steps.list.result.text}"},
         "parameters": {"text": "${steps}"},
     });
-    let response = stack.send(Request::new("workflow", workflow).with_id("w")).await;
-    assert_eq!(result(&response), json!({"joined": {"all": [3, 1, 2], "other": "skipped"}, "text": "${steps}"}));
+    let response = stack
+        .send(Request::new("workflow", workflow).with_id("w"))
+        .await;
+    assert_eq!(
+        result(&response),
+        json!({"joined": {"all": [3, 1, 2], "other": "skipped"}, "text": "${steps}"})
+    );
     assert_eq!(
         steps(&response),
         json!({"join": "success", "list": "success", "each": "success", "none": "success", "never": "skipped"})
     );
-    stack.events.assert_event_kinds("w", &["started", "completed"]).await;
+    stack
+        .events
+        .assert_event_kinds("w", &["started", "completed"])
+        .await;
     let id = step_id(&response, "list");
-    stack.events.assert_event_kinds(&id, &["started", "completed"]).await;
-    assert_eq!(result(&stack.wait_for_outcome(&format!("{}.1", step_id(&response, "each"))).await), json!({"e": {"n": 1}}));
-    let claimed = stack.send(Request::new("echo", json!({})).with_id(id + ".x")).await;
-    assert_eq!((code_or_status(&claimed), claimed.recorded), ("E3405".into(), false));
+    stack
+        .events
+        .assert_event_kinds(&id, &["started", "completed"])
+        .await;
+    assert_eq!(
+        result(
+            &stack
+                .wait_for_outcome(&format!("{}.1", step_id(&response, "each")))
+                .await
+        ),
+        json!({"e": {"n": 1}})
+    );
+    let claimed = stack
+        .send(Request::new("echo", json!({})).with_id(id + ".x"))
+        .await;
+    assert_eq!(
+        (code_or_status(&claimed), claimed.recorded),
+        ("E3405".into(), false)
+    );
 
-    let digits = r#"{"steps": {"a": {"tool_id": "echo", "parameters": {"n": 18446744073709551617.10}}}}"#;
-    let response = stack.send(Request::new("workflow", digits.parse::<toolbus_client::Json>().unwrap())).await;
-    assert_eq!(response.result.unwrap().as_str(), r#"{"a":{"n":18446744073709551617.10}}"#);
+    let digits =
+        r#"{"steps": {"a": {"tool_id": "echo", "parameters": {"n": 18446744073709551617.10}}}}"#;
+    let response = stack
+        .send(Request::new(
+            "workflow",
+            digits.parse::<toolbus_client::Json>().unwrap(),
+        ))
+        .await;
+    assert_eq!(
+        response.result.unwrap().as_str(),
+        r#"{"a":{"n":18446744073709551617.10}}"#
+    );
 }
 
 #[tokio::test]
@@ -62,14 +101,24 @@ async fn an_invalid_workflow_is_refused_before_anything_runs_and_nesting_ends() 
         json!({"tool_id": "echo", "when": "=="}),
     ] {
         let steps = json!({"a": {"tool_id": "act"}, "b": bad});
-        assert_eq!(code_or_status(&stack.call("workflow", json!({"steps": steps})).await), "E3701");
-        let (status, body) = stack.http_request(&stack.key, "POST", "/v1/tools", registered("w", steps)).await;
+        assert_eq!(
+            code_or_status(&stack.call("workflow", json!({"steps": steps})).await),
+            "E3701"
+        );
+        let (status, body) = stack
+            .http_request(&stack.key, "POST", "/v1/tools", registered("w", steps))
+            .await;
         assert_eq!((status, &body["error"]["code"]), (422, &json!("E3701")));
     }
     assert!(stack.effects().is_empty());
-    stack.register(registered("again", json!({"a": {"tool_id": "again"}}))).await;
+    stack
+        .register(registered("again", json!({"a": {"tool_id": "again"}})))
+        .await;
     let response = stack.call("again", json!({})).await;
-    assert!(code_or_status(&response) == "E3702" && response.error.unwrap().message.contains("nested 5 deep"));
+    assert!(
+        code_or_status(&response) == "E3702"
+            && response.error.unwrap().message.contains("nested 5 deep")
+    );
     assert_eq!(stack.count_executions("tool_id = 'again'").await, 6);
 }
 
@@ -77,7 +126,13 @@ async fn an_invalid_workflow_is_refused_before_anything_runs_and_nesting_ends() 
 async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
     let stack = Stack::start().await;
     stack.add_logging_tool("act", json!({})).await;
-    stack.add_shell_tool("picky", r#"read -r call; case $call in *2*) exit 3;; esac; echo "$call""#, json!({})).await;
+    stack
+        .add_shell_tool(
+            "picky",
+            r#"read -r call; case $call in *2*) exit 3;; esac; echo "$call""#,
+            json!({}),
+        )
+        .await;
     let run = async |on_error: Value| {
         let each = json!({"items": [1, 2, 3], "concurrency": 1});
         let steps = json!({
@@ -87,39 +142,92 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
         stack.call("workflow", json!({"steps": steps})).await
     };
     let failed = run(json!("fail")).await;
-    assert_eq!((code_or_status(&failed), steps(&failed)), ("E3702".into(), json!({"each": "failed", "after": "not_run"})));
-    assert_eq!(json!(failed.error.unwrap().details), json!({"step": "each", "cause": "E3108", "may_have_acted": true}));
-    assert_eq!((stack.count_executions("tool_id = 'picky'").await, stack.effects().len()), (2, 0));
+    assert_eq!(
+        (code_or_status(&failed), steps(&failed)),
+        (
+            "E3702".into(),
+            json!({"each": "failed", "after": "not_run"})
+        )
+    );
+    assert_eq!(
+        json!(failed.error.unwrap().details),
+        json!({"step": "each", "cause": "E3108", "may_have_acted": true})
+    );
+    assert_eq!(
+        (
+            stack.count_executions("tool_id = 'picky'").await,
+            stack.effects().len()
+        ),
+        (2, 0)
+    );
 
-    let undone = run(json!({"tool_id": "act", "parameters": {"undo": "${item}", "why": "${error.code}"}})).await;
-    assert_eq!((code_or_status(&undone), undone.steps["each"].compensated), ("E3702".into(), Some(true)));
+    let undone =
+        run(json!({"tool_id": "act", "parameters": {"undo": "${item}", "why": "${error.code}"}}))
+            .await;
+    assert_eq!(
+        (code_or_status(&undone), undone.steps["each"].compensated),
+        ("E3702".into(), Some(true))
+    );
     assert_eq!(stack.effects(), [r#"{"undo":2,"why":"E3108"}"#]);
 
     let partial = run(json!("continue")).await;
-    assert_eq!(result(&partial)["after"], json!({"got": [{"n": 1}, null, {"n": 3}], "why": "E3108"}));
+    assert_eq!(
+        result(&partial)["after"],
+        json!({"got": [{"n": 1}, null, {"n": 3}], "why": "E3108"})
+    );
     assert_eq!(partial.steps["each"].failed_items, [1]);
 }
 
 #[tokio::test]
 async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
     let stack = Stack::start().await;
-    stack.add_logging_tool("pay", json!({"requires_approval": true})).await;
-    let calls = json!([{"tool_id": "pay", "parameters": {"card": "no. ${parameters.pin}", "n": true}}]);
-    let mut manifest = registered("order", json!({"all": {"tool_id": "batch", "parameters": {"calls": calls}}}));
+    stack
+        .add_logging_tool("pay", json!({"requires_approval": true}))
+        .await;
+    let calls =
+        json!([{"tool_id": "pay", "parameters": {"card": "no. ${parameters.pin}", "n": true}}]);
+    let mut manifest = registered(
+        "order",
+        json!({"all": {"tool_id": "batch", "parameters": {"calls": calls}}}),
+    );
     manifest["parameters_schema"] = json!({"properties": {"pin": {"x-sensitive": true}}});
     manifest["requires_approval"] = true.into();
     stack.register(manifest).await;
-    let narrow = stack.new_key(json!({"role": "agent", "tools": ["workflow"]})).await;
-    let denied = stack.call_as(&narrow, "workflow", json!({"parameters": {"steps": {"a": {"tool_id": "echo"}}}})).await;
+    let narrow = stack
+        .new_key(json!({"role": "agent", "tools": ["workflow"]}))
+        .await;
+    let denied = stack
+        .call_as(
+            &narrow,
+            "workflow",
+            json!({"parameters": {"steps": {"a": {"tool_id": "echo"}}}}),
+        )
+        .await;
     assert_eq!(denied.error.unwrap().details["cause"], "E3209");
 
     let approver = stack.new_key(json!({"role": "approver"})).await;
-    let id = stack.submit(Request::new("order", json!({"pin": "884122"}))).await;
-    for expected in [json!({"pin": "[secret]"}), json!({"card": "[secret]", "n": "[secret]"})] {
-        let waiting = async || stack.admin_request("GET", "/v1/approvals", json!({})).await["items"][0].clone();
-        eventually("a call waits", async || waiting().await["parameters"] == expected).await;
-        let path = format!("/v1/executions/{}/approve", waiting().await["invocation_id"].as_str().unwrap());
-        assert_eq!(stack.http_request(&approver, "POST", &path, "").await.0, 200);
+    let id = stack
+        .submit(Request::new("order", json!({"pin": "884122"})))
+        .await;
+    for expected in [
+        json!({"pin": "[secret]"}),
+        json!({"card": "[secret]", "n": "[secret]"}),
+    ] {
+        let waiting = async || {
+            stack.admin_request("GET", "/v1/approvals", json!({})).await["items"][0].clone()
+        };
+        eventually("a call waits", async || {
+            waiting().await["parameters"] == expected
+        })
+        .await;
+        let path = format!(
+            "/v1/executions/{}/approve",
+            waiting().await["invocation_id"].as_str().unwrap()
+        );
+        assert_eq!(
+            stack.http_request(&approver, "POST", &path, "").await.0,
+            200
+        );
     }
     assert_eq!(
         result(&stack.wait_for_outcome(&id).await)["all"]["items"][0]["result"],
@@ -137,17 +245,27 @@ async fn another_coordinator_goes_on_and_no_finished_step_runs_again() {
         "second": {"tool_id": "slow", "parameters": {"n": "${steps.first.result[*].n}"}},
         "third": {"tool_id": "act", "parameters": {"last": "${steps.second.result.n}"}},
     });
-    let id = stack.submit(Request::new("workflow", json!({"steps": steps, "result": "${steps.third.result}"}))).await;
+    let id = stack
+        .submit(Request::new(
+            "workflow",
+            json!({"steps": steps, "result": "${steps.third.result}"}),
+        ))
+        .await;
     stack.wait_for_effects(4).await;
     assert_eq!(
-        stack.admin_request("GET", &format!("/v1/executions/{id}"), json!({})).await["status"],
+        stack
+            .admin_request("GET", &format!("/v1/executions/{id}"), json!({}))
+            .await["status"],
         Status::Running.as_str()
     );
     stack.coordinator.kill().await;
     stack.open_gate();
     stack.coordinator = stack.add_node("coordinator", &[]).await;
     stack.http = stack.http_as(&stack.key);
-    assert_eq!(result(&stack.wait_for_outcome(&id).await), json!({"last": [1, 2, 3]}));
+    assert_eq!(
+        result(&stack.wait_for_outcome(&id).await),
+        json!({"last": [1, 2, 3]})
+    );
     assert_eq!(stack.effects().len(), 5);
 }
 
@@ -155,15 +273,29 @@ async fn another_coordinator_goes_on_and_no_finished_step_runs_again() {
 async fn a_cancel_and_the_deadline_reach_nested_steps() {
     let stack = Stack::start().await;
     stack.add_gated_tool("slow", json!({})).await;
-    stack.register(registered("inner", json!({"a": {"tool_id": "slow"}}))).await;
-    let workflow = json!({"steps": {"a": {"tool_id": "inner"}, "b": {"tool_id": "slow", "depends_on": "a"}}});
-    let id = stack.submit(Request::new("workflow", workflow.clone())).await;
+    stack
+        .register(registered("inner", json!({"a": {"tool_id": "slow"}})))
+        .await;
+    let workflow =
+        json!({"steps": {"a": {"tool_id": "inner"}, "b": {"tool_id": "slow", "depends_on": "a"}}});
+    let id = stack
+        .submit(Request::new("workflow", workflow.clone()))
+        .await;
     stack.wait_for_effects(1).await;
-    stack.admin_request("POST", &format!("/v1/executions/{id}/cancel"), json!({})).await;
+    stack
+        .admin_request("POST", &format!("/v1/executions/{id}/cancel"), json!({}))
+        .await;
     let cancelled = stack.wait_for_outcome(&id).await;
-    assert_eq!((code_or_status(&cancelled), steps(&cancelled)), ("E3110".into(), json!({"a": "cancelled", "b": "not_run"})));
+    assert_eq!(
+        (code_or_status(&cancelled), steps(&cancelled)),
+        ("E3110".into(), json!({"a": "cancelled", "b": "not_run"}))
+    );
     let late = stack
-        .call_as(&stack.key, "workflow", json!({"parameters": workflow, "resource_limits": {"timeout_seconds": 2}}))
+        .call_as(
+            &stack.key,
+            "workflow",
+            json!({"parameters": workflow, "resource_limits": {"timeout_seconds": 2}}),
+        )
         .await;
     assert_eq!(code_or_status(&late), "E3103");
     assert_eq!(stack.count_executions("status IS NULL").await, 0);
@@ -173,13 +305,23 @@ async fn a_cancel_and_the_deadline_reach_nested_steps() {
 #[tokio::test]
 async fn a_batch_answers_each_call_in_order() {
     let stack = Stack::start().await;
-    let mut calls: Vec<_> =
-        (0..300).map(|n| json!({"tool_id": "echo", "parameters": {"n": n, "text": "${n}"}})).collect();
+    let mut calls: Vec<_> = (0..300)
+        .map(|n| json!({"tool_id": "echo", "parameters": {"n": n, "text": "${n}"}}))
+        .collect();
     calls[7] = json!({"tool_id": "missing"});
     let answer = result(&stack.call("batch", json!({"calls": calls})).await);
     assert_eq!(answer["items"].as_array().unwrap().len(), 300);
-    for (n, item) in answer["items"].as_array().unwrap().iter().enumerate().filter(|(n, _)| *n != 7) {
-        assert_eq!((&item["status"], &item["result"]), (&json!("success"), &json!({"n": n, "text": "${n}"})));
+    for (n, item) in answer["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .enumerate()
+        .filter(|(n, _)| *n != 7)
+    {
+        assert_eq!(
+            (&item["status"], &item["result"]),
+            (&json!("success"), &json!({"n": n, "text": "${n}"}))
+        );
     }
     assert_eq!(answer["items"][7]["error"]["code"], "E3001");
 }

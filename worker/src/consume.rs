@@ -1,4 +1,5 @@
-//! Takes one pool's work from the broker. Each pool has its own slots and connection, so a full one holds up no other.
+//! Takes one pool's work from the broker. Each pool has its own slots and connection, so a full one
+//! holds up no other.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,23 +7,34 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use toolbus_infra::amqp::{BusError, BrokerConnection};
+use toolbus_infra::amqp::{BrokerConnection, BusError};
 use toolbus_infra::health::HealthCheck;
 
 use crate::{Worker, claim};
 
-/// A worker that has been full this long hands its prefetched messages back, for a worker that is not.
+/// A worker that has been full this long hands its prefetched messages back, for a worker that is
+/// not.
 const PREFETCH_HOLD_TIMEOUT: Duration = Duration::from_millis(250);
 /// While both queues have work, one message in this many comes from the normal queue.
 const NORMAL_QUEUE_PERIOD: u32 = 4;
 
-pub(crate) async fn serve(worker: &Arc<Worker>, pool: &str, check: &HealthCheck, stop: &CancellationToken) {
+pub(crate) async fn serve(
+    worker: &Arc<Worker>,
+    pool: &str,
+    check: &HealthCheck,
+    stop: &CancellationToken,
+) {
     let backplane = &worker.infra;
     let slots = Arc::new(Semaphore::new(worker.config.concurrency.into()));
-    metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned()).set(worker.config.concurrency);
+    metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned())
+        .set(worker.config.concurrency);
     let consume = |link| {
         let consuming = consume(worker, pool, link, &slots, check);
-        async { stop.run_until_cancelled(consuming).await.map_or(Ok(()), |Err(error)| Err(error)) }
+        async {
+            stop.run_until_cancelled(consuming)
+                .await
+                .map_or(Ok(()), |Err(error)| Err(error))
+        }
     };
     backplane.run_consumer_loop(check, stop, consume).await;
 }
@@ -38,16 +50,24 @@ async fn consume(
     let prefetch = (worker.config.concurrency / 2).clamp(2, 32);
     let busy = metrics::gauge!("toolbus_worker_slots_busy", "pool" => pool.to_owned());
     link.declare_pool(pool).await?;
-    let own_queue = link.declare_exclusive_work_queue(&topology.worker_key(&worker.id.to_string(), pool)).await?;
+    let own_queue = link
+        .declare_exclusive_work_queue(&topology.worker_key(&worker.id.to_string(), pool))
+        .await?;
     let mut taken = 0u32;
     loop {
         check.pass();
         drop(slots.acquire().await);
-        let mut express = link.consume(&topology.work_queue(pool, true), prefetch).await?;
-        let mut normal = link.consume(&topology.work_queue(pool, false), prefetch).await?;
+        let mut express = link
+            .consume(&topology.work_queue(pool, true), prefetch)
+            .await?;
+        let mut normal = link
+            .consume(&topology.work_queue(pool, false), prefetch)
+            .await?;
         let mut own = link.consume(&own_queue, prefetch).await?;
         // A slot comes before a message, so that waiting work stays where any worker can get it.
-        while let Ok(Ok(slot)) = timeout(PREFETCH_HOLD_TIMEOUT, Arc::clone(slots).acquire_owned()).await {
+        while let Ok(Ok(slot)) =
+            timeout(PREFETCH_HOLD_TIMEOUT, Arc::clone(slots).acquire_owned()).await
+        {
             taken = taken.wrapping_add(1);
             let (first, second) = if taken.is_multiple_of(NORMAL_QUEUE_PERIOD) {
                 (&mut normal, &mut express)
@@ -60,7 +80,11 @@ async fn consume(
                 delivery = first.next() => delivery?,
                 delivery = second.next() => delivery?,
             };
-            worker.tasks.spawn(claim::handle(Arc::clone(worker), delivery, Slot::new(slot, busy.clone())));
+            worker.tasks.spawn(claim::handle(
+                Arc::clone(worker),
+                delivery,
+                Slot::new(slot, busy.clone()),
+            ));
         }
         express.close().await?;
         normal.close().await?;
@@ -77,7 +101,10 @@ pub(crate) struct Slot {
 impl Slot {
     fn new(permit: tokio::sync::OwnedSemaphorePermit, busy: metrics::Gauge) -> Self {
         busy.increment(1);
-        Self { _permit: permit, busy }
+        Self {
+            _permit: permit,
+            busy,
+        }
     }
 }
 

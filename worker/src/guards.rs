@@ -1,4 +1,5 @@
-//! Acquires a call's guards, such as its lock and concurrency limit, before the call is claimed. A call that finds one taken waits in the database and holds no slot.
+//! Acquires a call's guards, such as its lock and concurrency limit, before the call is claimed. A
+//! call that finds one taken waits in the database and holds no slot.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +9,7 @@ use toolbus_core::delay;
 use toolbus_core::lifecycle::{AttemptEnd, NextStep};
 use toolbus_infra::amqp::work::Ticket;
 use toolbus_infra::postgres::claims::Claim;
-use toolbus_infra::redis::guards::{AcquireResult, BreakerChange, Guards, BreakerVerdict};
+use toolbus_infra::redis::guards::{AcquireResult, BreakerChange, BreakerVerdict, Guards};
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
@@ -31,60 +32,123 @@ pub(crate) struct GuardPermit<'a> {
     acquired_at: Instant,
     /// The generation of the tool's cache. It is set only if Redis granted the guards.
     pub cache_generation: Option<String>,
-    /// Set if the call ends without running: it is answered from the cache, or refused by the breaker.
+    /// Set if the call ends without running: it is answered from the cache, or refused by the
+    /// breaker.
     pub early_ending: Option<Box<AttemptEnd>>,
 }
 
 impl<'a> GuardDecision<'a> {
-    pub(crate) async fn acquire(worker: &Worker, guards: Guards<'a>, claim: &Claim, ticket: &Ticket) -> Self {
-        let (token, lease, entered) = (claim.token, claim.lease, Instant::now());
-        let pass = |generation, settled| Self::Proceed(GuardPermit::new(guards, claim, entered, generation, settled));
+    pub(crate) async fn acquire(
+        worker: &Worker,
+        guards: Guards<'a>,
+        claim: &Claim,
+        ticket: &Ticket,
+    ) -> Self {
+        let token = claim.token;
+        let lease = claim.lease;
+        let entered = Instant::now();
+        let pass = |generation, settled| {
+            Self::Proceed(GuardPermit::new(
+                guards, claim, entered, generation, settled,
+            ))
+        };
         if !guards.has_any() {
             return pass(None, None);
         }
         let backplane = &worker.infra;
-        match guards.acquire(&backplane.redis, token, lease, ticket.had_turn).await {
+        match guards
+            .acquire(&backplane.redis, token, lease, ticket.had_turn)
+            .await
+        {
             Ok(AcquireResult::Granted { generation }) => pass(Some(generation), None),
-            Ok(AcquireResult::Blocked { by, retry_after: turn_in }) => Self::Wait(wait_step(guards, ticket, by, turn_in).into()),
-            Ok(AcquireResult::BreakerOpen { retry_after }) => pass(None, Some(breaker_open(retry_after))),
-            Ok(AcquireResult::Cached(sealed)) => match guards.result_cache_key().and_then(|slot| slot.open(&backplane.vault, sealed)) {
+            Ok(AcquireResult::Blocked {
+                by,
+                retry_after: turn_in,
+            }) => Self::Wait(wait_step(guards, ticket, by, turn_in).into()),
+            Ok(AcquireResult::BreakerOpen { retry_after }) => {
+                pass(None, Some(breaker_open(retry_after)))
+            }
+            Ok(AcquireResult::Cached(sealed)) => match guards
+                .result_cache_key()
+                .and_then(|slot| slot.open(&backplane.vault, sealed))
+            {
                 Some(outcome) => pass(None, Some(AttemptEnd::Succeeded(outcome))),
-                // The cache entry cannot be decrypted, so the guards are acquired again without the cache.
-                None => Box::pin(Self::acquire(worker, Guards { cache_key: None, ..guards }, claim, ticket)).await,
+                // The cache entry cannot be decrypted, so the guards are acquired again without the
+                // cache.
+                None => {
+                    Box::pin(Self::acquire(
+                        worker,
+                        Guards {
+                            cache_key: None,
+                            ..guards
+                        },
+                        claim,
+                        ticket,
+                    ))
+                    .await
+                }
             },
-            // Redis may have granted the guards before it failed. They are never treated as held, and expire with their lease.
-            Err(_) if guards.are_mandatory() => Self::Wait(wait_step(guards, ticket, Wait::Redis, Some(REDIS_RETRY_DELAY)).into()),
-            Err(_) => pass(None, worker.breakers.enter(guards, token).err().map(breaker_open)),
+            // Redis may have granted the guards before it failed. They are never treated as held,
+            // and expire with their lease.
+            Err(_) if guards.are_mandatory() => {
+                Self::Wait(wait_step(guards, ticket, Wait::Redis, Some(REDIS_RETRY_DELAY)).into())
+            }
+            Err(_) => pass(
+                None,
+                worker.breakers.enter(guards, token).err().map(breaker_open),
+            ),
         }
     }
 }
 
-/// Returns whether the only guard is a circuit breaker. That never makes a call wait, so Redis can be asked while the claim is being written.
+/// Returns whether the only guard is a circuit breaker. That never makes a call wait, so Redis can
+/// be asked while the claim is being written.
 pub(crate) fn is_only_a_breaker(guards: Guards) -> bool {
     guards.has_any() && !guards.are_mandatory() && guards.cache_key.is_none()
 }
 
-pub(crate) fn wait_step(guards: Guards, ticket: &Ticket, reason: Wait, after: Option<Duration>) -> NextStep {
+pub(crate) fn wait_step(
+    guards: Guards,
+    ticket: &Ticket,
+    reason: Wait,
+    after: Option<Duration>,
+) -> NextStep {
     metrics::counter!("toolbus_guard_waits_total", "guard" => reason.as_str()).increment(1);
-    let patience = Duration::from_secs_f64(guards.tool.manifest.lock_wait_seconds.unwrap_or(DEFAULT_LOCK_WAIT_SECONDS));
+    let patience = Duration::from_secs_f64(
+        guards
+            .tool
+            .manifest
+            .lock_wait_seconds
+            .unwrap_or(DEFAULT_LOCK_WAIT_SECONDS),
+    );
     NextStep::Wait {
         reason,
-        after: after.unwrap_or_else(|| delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64())),
+        after: after
+            .unwrap_or_else(|| delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64())),
         wake_key: guards.wake_key(reason),
-        limit: (guards.lock_key.is_some() && matches!(reason, Wait::Lock | Wait::Redis)).then_some(patience),
+        limit: (guards.lock_key.is_some() && matches!(reason, Wait::Lock | Wait::Redis))
+            .then_some(patience),
     }
 }
 
 fn breaker_open(retry_after: Duration) -> AttemptEnd {
-    let message =
-        format!("the tool has been failing, so calls are refused for up to {:.1} s more", retry_after.as_secs_f64());
-    let error = CallError::new(Code::BREAKER_OPEN, message).with_detail("retry_after_ms", retry_after.as_millis() as u64);
+    let message = format!(
+        "the tool has been failing, so calls are refused for up to {:.1} s more",
+        retry_after.as_secs_f64()
+    );
+    let error = CallError::new(Code::BREAKER_OPEN, message)
+        .with_detail("retry_after_ms", retry_after.as_millis() as u64);
     AttemptEnd::NotStarted(error.into())
 }
 
 impl<'a> GuardPermit<'a> {
     /// Acquires guards for which [`is_only_a_breaker`] is true.
-    pub(crate) async fn check_breaker(worker: &Worker, guards: Guards<'a>, claim: &Claim, ticket: &Ticket) -> Self {
+    pub(crate) async fn check_breaker(
+        worker: &Worker,
+        guards: Guards<'a>,
+        claim: &Claim,
+        ticket: &Ticket,
+    ) -> Self {
         match GuardDecision::acquire(worker, guards, claim, ticket).await {
             GuardDecision::Proceed(pass) => pass,
             GuardDecision::Wait(_) => Self::new(guards, claim, Instant::now(), None, None),
@@ -98,21 +162,41 @@ impl<'a> GuardPermit<'a> {
         generation: Option<String>,
         settled: Option<AttemptEnd>,
     ) -> Self {
-        Self { guards, token: claim.token, lease: claim.lease, acquired_at: entered, cache_generation: generation, early_ending: settled.map(Box::new) }
+        Self {
+            guards,
+            token: claim.token,
+            lease: claim.lease,
+            acquired_at: entered,
+            cache_generation: generation,
+            early_ending: settled.map(Box::new),
+        }
     }
 
-    /// Renews the guards until `done` is cancelled. This future is never dropped midway, so no renewal can arrive after the release.
+    /// Renews the guards until `done` is cancelled. This future is never dropped midway, so no
+    /// renewal can arrive after the release.
     pub(crate) async fn renew_until_done(&self, worker: &Worker, done: &CancellationToken) {
         let mut next = self.acquired_at + self.lease / 3;
-        while self.cache_generation.is_some() && done.run_until_cancelled(sleep_until(next.into())).await.is_some() {
+        while self.cache_generation.is_some()
+            && done
+                .run_until_cancelled(sleep_until(next.into()))
+                .await
+                .is_some()
+        {
             next = Instant::now() + self.lease / 3;
             // If this fails, the database still refuses a second holder of the lock.
-            let _ = self.guards.renew(&worker.infra.redis, self.token, self.lease).await;
+            let _ = self
+                .guards
+                .renew(&worker.infra.redis, self.token, self.lease)
+                .await;
         }
     }
 
     /// Releases the guards and wakes the calls that wait for them.
-    pub(crate) async fn release(&self, worker: &Worker, verdict: BreakerVerdict) -> Option<BreakerChange> {
+    pub(crate) async fn release(
+        &self,
+        worker: &Worker,
+        verdict: BreakerVerdict,
+    ) -> Option<BreakerChange> {
         let change = self.release_without_waking(worker, verdict).await;
         if self.cache_generation.is_some() {
             self.guards.wake_waiters(&worker.infra.store).await;
@@ -120,19 +204,31 @@ impl<'a> GuardPermit<'a> {
         change
     }
 
-    /// Releases the guards while the outcome is still being recorded, which is safe if the only guard is a breaker. Otherwise this does nothing and returns `None`.
-    pub(crate) async fn release_early(&self, worker: &Worker, verdict: BreakerVerdict) -> Option<Option<BreakerChange>> {
+    /// Releases the guards while the outcome is still being recorded, which is safe if the only
+    /// guard is a breaker. Otherwise this does nothing and returns `None`.
+    pub(crate) async fn release_early(
+        &self,
+        worker: &Worker,
+        verdict: BreakerVerdict,
+    ) -> Option<Option<BreakerChange>> {
         if self.cache_generation.is_none() || !is_only_a_breaker(self.guards) {
             return None;
         }
         Some(Box::pin(self.release_without_waking(worker, verdict)).await)
     }
 
-    pub(crate) async fn release_without_waking(&self, worker: &Worker, verdict: BreakerVerdict) -> Option<BreakerChange> {
+    pub(crate) async fn release_without_waking(
+        &self,
+        worker: &Worker,
+        verdict: BreakerVerdict,
+    ) -> Option<BreakerChange> {
         let local = worker.breakers.record(self.guards, self.token, verdict);
         if self.cache_generation.is_none() {
             return local;
         }
-        self.guards.release(&worker.infra.redis, self.token, verdict).await.unwrap_or(local)
+        self.guards
+            .release(&worker.infra.redis, self.token, verdict)
+            .await
+            .unwrap_or(local)
     }
 }

@@ -1,4 +1,5 @@
-//! Renews the leases of running calls and polls for their cancellation, on a database connection that no other work can hold up.
+//! Renews the leases of running calls and polls for their cancellation, on a database connection
+//! that no other work can hold up.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -46,7 +47,12 @@ fn deadline(claim: &Claim, leased_at: BootInstant) -> BootInstant {
 }
 
 impl Leases {
-    pub(crate) fn hold(&self, claim: &Claim, leased_at: BootInstant, execution: &Execution) -> Lease<'_> {
+    pub(crate) fn hold(
+        &self,
+        claim: &Claim,
+        leased_at: BootInstant,
+        execution: &Execution,
+    ) -> Lease<'_> {
         let (sender, standing) = watch::channel(LeaseState::HeldUntil(deadline(claim, leased_at)));
         let entry = LeaseEntry {
             claim: claim.clone(),
@@ -56,27 +62,37 @@ impl Leases {
             state: sender,
         };
         self.0.lock().insert(claim.token, entry);
-        Lease { leases: self, token: claim.token, state: standing }
+        Lease {
+            leases: self,
+            token: claim.token,
+            state: standing,
+        }
     }
 
     pub(crate) async fn run_renewal_loop(&self, store: &Store, lease: Duration) -> Infallible {
-        // The timeout is short enough that a renewal lost on a dead connection leaves time for another on a new one.
+        // The timeout is short enough that a renewal lost on a dead connection leaves time for
+        // another on a new one.
         let store = store.with_dedicated_connection((lease / 4).max(Duration::from_secs(1)));
         loop {
             tokio::time::sleep(POLL_INTERVAL.min(lease / 10)).await;
             if let Some(reprieved_at) = store.last_stall_seen_at() {
                 self.extend_during_stall(lease.saturating_sub(reprieved_at.elapsed()));
             }
-            // The next tick tries again, and the sandbox stops any tool whose lease runs out meanwhile.
+            // The next tick tries again, and the sandbox stops any tool whose lease runs out
+            // meanwhile.
             if self.renew(&store).await.is_ok() {
                 let _ = self.find_cancels(&store).await;
             }
         }
     }
 
-    /// Lets tools run for `span` without a renewal, because no lease can be expired during that time while the database is stalled. Calls with a lock are left out: a standby that has taken over would give the lock to another call.
+    /// Lets tools run for `span` without a renewal, because no lease can be expired during that
+    /// time while the database is stalled. Calls with a lock are left out: a standby that has taken
+    /// over would give the lock to another call.
     fn extend_during_stall(&self, span: Duration) {
-        let Some(span) = span.checked_sub(KILL_MARGIN) else { return };
+        let Some(span) = span.checked_sub(KILL_MARGIN) else {
+            return;
+        };
         let until = BootInstant::now() + span;
         for entry in self.0.lock().values().filter(|entry| !entry.has_lock) {
             let standing = *entry.state.borrow();
@@ -88,15 +104,22 @@ impl Leases {
 
     async fn renew(&self, store: &Store) -> Result<(), StoreError> {
         let sent = BootInstant::now();
-        let due: Vec<_> =
-            self.0.lock().values().filter(|entry| entry.renew_at <= sent).map(|entry| entry.claim.clone()).collect();
+        let due: Vec<_> = self
+            .0
+            .lock()
+            .values()
+            .filter(|entry| entry.renew_at <= sent)
+            .map(|entry| entry.claim.clone())
+            .collect();
         if due.is_empty() {
             return Ok(());
         }
         let held = claims::renew(store, &due).await?;
         let mut entries = self.0.lock();
         for claim in due {
-            let Some(entry) = entries.get_mut(&claim.token) else { continue };
+            let Some(entry) = entries.get_mut(&claim.token) else {
+                continue;
+            };
             entry.renew_at = sent + claim.lease / 4;
             entry.update_state(if held.contains(&claim.token) {
                 LeaseState::HeldUntil(deadline(&claim, sent))
@@ -109,7 +132,13 @@ impl Leases {
 
     async fn find_cancels(&self, store: &Store) -> Result<(), StoreError> {
         let is_slow = |entry: &&LeaseEntry| entry.held_since.elapsed() >= POLL_INTERVAL;
-        let ids: Vec<_> = self.0.lock().values().filter(is_slow).map(|entry| entry.claim.id).collect();
+        let ids: Vec<_> = self
+            .0
+            .lock()
+            .values()
+            .filter(is_slow)
+            .map(|entry| entry.claim.id)
+            .collect();
         if !ids.is_empty() {
             let cancelled = claims::cancel_requested(store, &ids).await?;
             let entries = self.0.lock();
@@ -123,7 +152,8 @@ impl Leases {
 }
 
 impl LeaseEntry {
-    /// Changes the state only while the lease is held, so that an order to stop is never taken back.
+    /// Changes the state only while the lease is held, so that an order to stop is never taken
+    /// back.
     fn update_state(&self, news: LeaseState) {
         self.state.send_if_modified(|standing| {
             let may_change = matches!(standing, LeaseState::HeldUntil(_));

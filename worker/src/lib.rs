@@ -1,4 +1,5 @@
-//! Claims calls, runs their tools and reports the outcomes. It decides nothing about who may call what.
+//! Claims calls, runs their tools and reports the outcomes. It decides nothing about who may call
+//! what.
 
 mod attempt;
 mod breaker;
@@ -38,14 +39,17 @@ use crate::breaker::LocalBreakers;
 use crate::leases::Leases;
 use crate::sandbox::{Sandbox, SandboxConfig};
 
-/// How many database connections a worker opens beside its pool: one watches the database, and one renews leases.
+/// How many database connections a worker opens beside its pool: one watches the database, and one
+/// renews leases.
 pub const OTHER_CONNECTIONS: u32 = 2;
-/// How long stopped tools have to end, and their outcomes to be recorded, after the drain's deadline.
+/// How long stopped tools have to end, and their outcomes to be recorded, after the drain's
+/// deadline.
 const FINAL_WRITES_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most connections for health probes and metric scrapes.
 const MAX_HEALTH_CONNECTIONS: usize = 64;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a claim, and below it an outcome, may wait to be batched with others while sandboxes are waiting for a core.
+/// How long a claim, and below it an outcome, may wait to be batched with others while sandboxes
+/// are waiting for a core.
 const CLAIM_BATCH_DELAY: Duration = Duration::from_millis(5);
 const OUTCOME_BATCH_DELAY: Duration = Duration::from_millis(80);
 
@@ -89,20 +93,42 @@ struct Worker {
 }
 
 /// Runs a worker until `stop` is cancelled, then drains it.
-pub async fn run(config: Config, backplane: Arc<Infra>, listener: Option<TcpListener>, stop: CancellationToken) {
+pub async fn run(
+    config: Config,
+    backplane: Arc<Infra>,
+    listener: Option<TcpListener>,
+    stop: CancellationToken,
+) {
     let worker = Arc::new(Worker::new(config, backplane));
     tracing::info!(worker = %worker.id, isolation = worker.isolation(), "starting");
-    // Every check exists before health is served, or the worker would be ready for a moment without its queues.
-    let add_check = |name| (name, worker.infra.health.required_check(format!("pool {name}")));
+    // Every check exists before health is served, or the worker would be ready for a moment without
+    // its queues.
+    let add_check = |name| {
+        (
+            name,
+            worker.infra.health.required_check(format!("pool {name}")),
+        )
+    };
     let pools: Vec<(&Name, _)> = worker.config.pools.iter().map(add_check).collect();
     let work = async {
-        join_all(pools.iter().map(|(name, check)| consume::serve(&worker, name, check, &stop))).await;
+        join_all(
+            pools
+                .iter()
+                .map(|(name, check)| consume::serve(&worker, name, check, &stop)),
+        )
+        .await;
         worker.drain().await;
     };
     let report_health = async {
         if let Some(listener) = listener {
             let routes = telemetry::routes(Arc::clone(&worker.infra));
-            http_server::serve(listener, routes, MAX_HEALTH_CONNECTIONS, CancellationToken::new()).await;
+            http_server::serve(
+                listener,
+                routes,
+                MAX_HEALTH_CONNECTIONS,
+                CancellationToken::new(),
+            )
+            .await;
         }
         std::future::pending().await
     };
@@ -125,7 +151,8 @@ pub async fn run(config: Config, backplane: Arc<Infra>, listener: Option<TcpList
 
 impl Worker {
     fn new(config: Config, backplane: Arc<Infra>) -> Self {
-        let (id, store) = (Uuid::new_v4(), backplane.store.clone());
+        let id = Uuid::new_v4();
+        let store = backplane.store.clone();
         let sandbox = Sandbox::start(&config.executable, config.sandbox.clone());
         let claims = Batcher::with_linger(
             1,
@@ -135,16 +162,26 @@ impl Worker {
         );
         let store = backplane.store.clone();
         let result_bytes = |change: &ExecutionChange| {
-            change.outcome().and_then(|end| end.result.as_ref()).map_or(0, |json| json.as_str().len())
+            change
+                .outcome()
+                .and_then(|end| end.result.as_ref())
+                .map_or(0, |json| json.as_str().len())
         };
-        let changes =
-            Batcher::with_linger(1, result_bytes, sandbox.start_limiter.batch_delay(OUTCOME_BATCH_DELAY), move |changes: Vec<ExecutionChange>| {
+        let changes = Batcher::with_linger(
+            1,
+            result_bytes,
+            sandbox.start_limiter.batch_delay(OUTCOME_BATCH_DELAY),
+            move |changes: Vec<ExecutionChange>| {
                 let store = store.clone();
                 async move { steps::apply(&store, &changes).await }
-            });
+            },
+        );
         Self {
             id,
-            mcp_connections: mcp::ConnectionPool::new(config.max_mcp_processes, config.mcp_idle_timeout),
+            mcp_connections: mcp::ConnectionPool::new(
+                config.max_mcp_processes,
+                config.mcp_idle_timeout,
+            ),
             sandbox,
             sandbox_health: SandboxHealth::new(&backplane.health),
             config,
@@ -161,19 +198,29 @@ impl Worker {
     }
 
     fn isolation(&self) -> Option<&'static str> {
-        self.sandbox.tiers.choose(None).ok().map(|offer| offer.isolation.as_str())
+        self.sandbox
+            .tiers
+            .choose(None)
+            .ok()
+            .map(|offer| offer.isolation.as_str())
     }
 
     async fn drain(&self) {
         self.tasks.close();
         self.draining.cancel();
-        if timeout(self.config.drain_timeout, self.tasks.wait()).await.is_err() {
+        if timeout(self.config.drain_timeout, self.tasks.wait())
+            .await
+            .is_err()
+        {
             tracing::warn!(
                 calls = self.tasks.len(),
                 "the drain's deadline has passed; stopping the tools that still run"
             );
             self.interrupt.cancel();
-            if timeout(FINAL_WRITES_TIMEOUT, self.tasks.wait()).await.is_err() {
+            if timeout(FINAL_WRITES_TIMEOUT, self.tasks.wait())
+                .await
+                .is_err()
+            {
                 tracing::warn!("leaving the last calls to lapse with their leases");
             }
         }
@@ -195,7 +242,9 @@ impl Worker {
         let store = &self.infra.store;
         loop {
             let presence = self.presence();
-            let _ = store.retry_until_available(|| workers::heartbeat(store, &presence, self.config.lease)).await;
+            let _ = store
+                .retry_until_available(|| workers::heartbeat(store, &presence, self.config.lease))
+                .await;
             let until_changed = async {
                 while self.presence() == presence {
                     sleep(HEALTH_CHECK_INTERVAL).await;

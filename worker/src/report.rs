@@ -1,4 +1,6 @@
-//! Records how attempts ended, releases their guards, and publishes their events. A result is kept until the database accepts or refuses it, and nothing is announced that the database has not accepted.
+//! Records how attempts ended, releases their guards, and publishes their events. A result is kept
+//! until the database accepts or refuses it, and nothing is announced that the database has not
+//! accepted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,20 +36,46 @@ pub(crate) struct EndedAttempt<'a> {
     pub lease: Option<Lease<'a>>,
 }
 
-pub(crate) async fn record_attempts(worker: &Arc<Worker>, tool: &Definition, ended: Vec<EndedAttempt<'_>>, slot: Option<Slot>) {
+pub(crate) async fn record_attempts(
+    worker: &Arc<Worker>,
+    tool: &Definition,
+    ended: Vec<EndedAttempt<'_>>,
+    slot: Option<Slot>,
+) {
     let rules = FailurePolicy::from(&tool.manifest);
     let decide = |ended: &EndedAttempt| {
-        let step = lifecycle::after_attempt(rules, ended.execution.progress(), ended.ending.clone(), fastrand::f64());
-        ExecutionChange { never_started: !ended.was_attempt, ..ExecutionChange::for_execution(&ended.execution, step) }
+        let step = lifecycle::after_attempt(
+            rules,
+            ended.execution.progress(),
+            ended.ending.clone(),
+            fastrand::f64(),
+        );
+        ExecutionChange {
+            never_started: !ended.was_attempt,
+            ..ExecutionChange::for_execution(&ended.execution, step)
+        }
     };
     let changes: Vec<_> = ended.iter().map(decide).collect();
-    let told = join_all(ended.iter().map(|ended| ended.permit.release_early(worker, ended.verdict)));
+    let told = join_all(
+        ended
+            .iter()
+            .map(|ended| ended.permit.release_early(worker, ended.verdict)),
+    );
     let (applied, told) = tokio::join!(worker.changes.submit(changes.clone()), told);
 
     let announcer = &worker.infra.announcer;
-    let (mut events, mut finished) = (Vec::new(), Vec::new());
-    for (((ended, change), applied), told) in ended.into_iter().zip(changes).zip(applied).zip(told) {
-        let EndedAttempt { execution, permit: pass, verdict, started_event: started, lease, .. } = ended;
+    let mut events = Vec::new();
+    let mut finished = Vec::new();
+    for (((ended, change), applied), told) in ended.into_iter().zip(changes).zip(applied).zip(told)
+    {
+        let EndedAttempt {
+            execution,
+            permit: pass,
+            verdict,
+            started_event: started,
+            lease,
+            ..
+        } = ended;
         drop(lease);
         events.extend(started);
         if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
@@ -60,7 +88,12 @@ pub(crate) async fn record_attempts(worker: &Arc<Worker>, tool: &Definition, end
         events.extend(breaker_change.map(|change| breaker_event(worker, &execution, change)));
         let Some(applied) = applied else {
             // A callback often overtakes the answer to its webhook.
-            if !tool.manifest.run.api().is_some_and(|api| api.await_callback) {
+            if !tool
+                .manifest
+                .run
+                .api()
+                .is_some_and(|api| api.await_callback)
+            {
                 metrics::counter!("toolbus_leases_lost_total").increment(1);
                 tracing::warn!(
                     invocation_id = execution.invocation_id,
@@ -80,29 +113,58 @@ pub(crate) async fn record_attempts(worker: &Arc<Worker>, tool: &Definition, end
         }
     }
     drop(slot);
-    if announcer.announce_finished(&events, &finished).await.is_err() {
+    if announcer
+        .announce_finished(&events, &finished)
+        .await
+        .is_err()
+    {
         // The reconciler announces the outcomes later, so only the other events are retried here.
         publish_in_background(worker, events);
     }
 }
 
 pub(crate) fn publish_in_background(worker: &Worker, events: Vec<Message>) {
-    let (publisher, interrupt) = (worker.infra.publisher.clone(), worker.interrupt.clone());
+    let publisher = worker.infra.publisher.clone();
+    let interrupt = worker.interrupt.clone();
     worker.tasks.spawn(async move {
-        let sending = tokio::time::timeout(EVENT_PUBLISH_TIMEOUT, publisher.publish_with_retries(&events));
+        let sending = tokio::time::timeout(
+            EVENT_PUBLISH_TIMEOUT,
+            publisher.publish_with_retries(&events),
+        );
         if !matches!(interrupt.run_until_cancelled(sending).await, Some(Ok(_))) {
-            tracing::warn!(events = events.len(), "gave up on events that the broker did not take");
+            tracing::warn!(
+                events = events.len(),
+                "gave up on events that the broker did not take"
+            );
         }
     });
 }
 
 async fn cache_result(worker: &Worker, pass: &GuardPermit<'_>, outcome: &Outcome) {
-    let (Some(slot), Some(policy)) = (pass.guards.result_cache_key(), pass.guards.tool.manifest.cache) else { return };
-    let Some(generation) = &pass.cache_generation else { return };
+    let (Some(slot), Some(policy)) = (
+        pass.guards.result_cache_key(),
+        pass.guards.tool.manifest.cache,
+    ) else {
+        return;
+    };
+    let Some(generation) = &pass.cache_generation else {
+        return;
+    };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
-    let terms = CacheWriteOptions { lifetime, max_tenant_bytes: worker.config.cache_bytes_per_tenant, generation };
+    let terms = CacheWriteOptions {
+        lifetime,
+        max_tenant_bytes: worker.config.cache_bytes_per_tenant,
+        generation,
+    };
     // If this fails, the next call simply runs the tool again.
-    let _ = results::put(&worker.infra.redis, &worker.infra.vault, slot, outcome, terms).await;
+    let _ = results::put(
+        &worker.infra.redis,
+        &worker.infra.vault,
+        slot,
+        outcome,
+        terms,
+    )
+    .await;
 }
 
 fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) -> Message {
@@ -110,7 +172,14 @@ fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) 
         BreakerChange::Opened => (event::BREAKER_OPENED, Status::Error),
         BreakerChange::Closed => (event::BREAKER_CLOSED, Status::Success),
     };
-    tracing::warn!(tenant = execution.tenant_id, tool = execution.tool_id, "{kind}");
+    tracing::warn!(
+        tenant = execution.tenant_id,
+        tool = execution.tool_id,
+        "{kind}"
+    );
     metrics::counter!("toolbus_breaker_changes_total", "change" => kind).increment(1);
-    worker.infra.announcer.attempt_event(kind, execution, execution.event_data(status))
+    worker
+        .infra
+        .announcer
+        .attempt_event(kind, execution, execution.event_data(status))
 }

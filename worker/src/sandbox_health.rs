@@ -1,4 +1,5 @@
-//! Tracks whether this worker can run sandboxed tools. A worker that cannot reports that, and leaves their calls to the other workers of its pool.
+//! Tracks whether this worker can run sandboxed tools. A worker that cannot reports that, and
+//! leaves their calls to the other workers of its pool.
 
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use toolbus_core::delay;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::amqp::work::{Ticket, WorkMessage};
 use toolbus_infra::catalog::Definition;
-use toolbus_infra::health::{HealthCheck, Health};
+use toolbus_infra::health::{Health, HealthCheck};
 use toolbus_infra::postgres::steps::ExecutionChange;
 use toolbus_infra::postgres::workers;
 use toolbus_schemas::manifest::Isolation;
@@ -16,7 +17,8 @@ use toolbus_schemas::state::Wait;
 use crate::Worker;
 use crate::sandbox::Sandbox;
 
-/// If no capable worker is alive, a call is deferred this many times before it fails. That takes about as long as a worker's restart.
+/// If no capable worker is alive, a call is deferred this many times before it fails. That takes
+/// about as long as a worker's restart.
 const WAITS_BEFORE_FAILING: i32 = 6;
 const MAX_WAIT: Duration = Duration::from_secs(2);
 
@@ -36,7 +38,8 @@ impl SandboxHealth {
         }
     }
 
-    /// Updates the health checks. Returns the weakest tier that the worker refuses, and the reason if it refuses every tier.
+    /// Updates the health checks. Returns the weakest tier that the worker refuses, and the reason
+    /// if it refuses every tier.
     pub(crate) fn check(&self, sandbox: &Sandbox) -> (Option<Isolation>, Option<String>) {
         let without_tier = sandbox.tiers.choose(None).err().map(|error| error.message);
         let without_disk = sandbox.scratch_problem();
@@ -49,8 +52,13 @@ impl SandboxHealth {
     }
 }
 
-/// Defers calls that this worker cannot sandbox, so that another worker may take them. Returns whether it did.
-pub(crate) async fn defer_if_unable_to_run(worker: &Worker, work: &WorkMessage, tool: &Definition) -> bool {
+/// Defers calls that this worker cannot sandbox, so that another worker may take them. Returns
+/// whether it did.
+pub(crate) async fn defer_if_unable_to_run(
+    worker: &Worker,
+    work: &WorkMessage,
+    tool: &Definition,
+) -> bool {
     let manifest = &tool.manifest;
     if !manifest.run.is_sandboxed() {
         return false;
@@ -62,17 +70,36 @@ pub(crate) async fn defer_if_unable_to_run(worker: &Worker, work: &WorkMessage, 
     } else if worker.sandbox.scratch_problem().is_none() {
         return false;
     }
-    let has_waited = work.tickets.iter().all(|ticket| ticket.waits >= WAITS_BEFORE_FAILING);
-    if has_waited && !workers::has_other_capable_worker(&worker.infra.store, worker.id, &manifest.pool, tier).await.unwrap_or(true)
+    let has_waited = work
+        .tickets
+        .iter()
+        .all(|ticket| ticket.waits >= WAITS_BEFORE_FAILING);
+    if has_waited
+        && !workers::has_other_capable_worker(&worker.infra.store, worker.id, &manifest.pool, tier)
+            .await
+            .unwrap_or(true)
     {
         return false;
     }
     let wait = |ticket: &Ticket| {
-        let after = delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(MAX_WAIT);
-        // Nothing wakes a call by this key. It is set because only waits that have a key are counted.
+        let after =
+            delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(MAX_WAIT);
+        // Nothing wakes a call by this key. It is set because only waits that have a key are
+        // counted.
         let on = Some(Wait::Sandbox.as_str().into());
-        ExecutionChange::for_ticket(ticket, NextStep::Wait { reason: Wait::Sandbox, after, wake_key: on, limit: None })
+        ExecutionChange::for_ticket(
+            ticket,
+            NextStep::Wait {
+                reason: Wait::Sandbox,
+                after,
+                wake_key: on,
+                limit: None,
+            },
+        )
     };
-    worker.changes.submit(work.tickets.iter().map(wait).collect()).await;
+    worker
+        .changes
+        .submit(work.tickets.iter().map(wait).collect())
+        .await;
     true
 }

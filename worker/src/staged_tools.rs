@@ -1,4 +1,5 @@
-//! Copies each tool from the database to this worker's disk once, and removes the tools that are no longer used.
+//! Copies each tool from the database to this worker's disk once, and removes the tools that are no
+//! longer used.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -20,10 +21,12 @@ use crate::sandbox::StagedTool;
 
 const MAX_DISK_BYTES: u64 = 1 << 30;
 const IDLE_TIMEOUT: Duration = Duration::from_hours(1);
-/// How long calls hold their slots while their tool is being installed. After that they wait in the database.
+/// How long calls hold their slots while their tool is being installed. After that they wait in the
+/// database.
 const SLOT_HOLD_TIMEOUT: Duration = Duration::from_millis(500);
 const INSTALL_TIMEOUT: Duration = Duration::from_mins(30);
-/// How long a failed install is remembered, so that every call that waited for it learns of the failure.
+/// How long a failed install is remembered, so that every call that waited for it learns of the
+/// failure.
 const FAILURE_RETENTION: Duration = Duration::from_secs(10);
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 const CLEANUPS_PER_EVICTION: u64 = 60;
@@ -35,13 +38,16 @@ type PendingStaging = (Instant, watch::Receiver<Option<StagingResult>>);
 pub(crate) struct StagedTools {
     ready: Cache<Uuid, Arc<StagedTool>>,
     pending: Mutex<HashMap<Uuid, PendingStaging>>,
-    /// Limits concurrent staging, which holds a tool's files in memory. The first is for tools that need no install, and the second for those that do.
+    /// Limits concurrent staging, which holds a tool's files in memory. The first is for tools that
+    /// need no install, and the second for those that do.
     staging_slots: [Semaphore; 2],
 }
 
 impl Default for StagedTools {
     fn default() -> Self {
-        let ready = Cache::builder().max_capacity(MAX_DISK_BYTES).weigher(|_, stage: &Arc<StagedTool>| stage.bytes);
+        let ready = Cache::builder()
+            .max_capacity(MAX_DISK_BYTES)
+            .weigher(|_, stage: &Arc<StagedTool>| stage.bytes);
         Self {
             ready: ready.time_to_idle(IDLE_TIMEOUT).build(),
             pending: Mutex::default(),
@@ -51,7 +57,11 @@ impl Default for StagedTools {
 }
 
 /// Returns the staged tool, or `None` while its packages or image are being installed.
-pub(crate) async fn get(worker: &Arc<Worker>, tool: &Arc<Definition>, program: &Program) -> Option<StagingResult> {
+pub(crate) async fn get(
+    worker: &Arc<Worker>,
+    tool: &Arc<Definition>,
+    program: &Program,
+) -> Option<StagingResult> {
     let stages = &worker.staged_tools;
     if let Some(stage) = stages.ready.get(&tool.id).filter(|stage| stage.is_intact()) {
         return Some(Ok(stage));
@@ -59,10 +69,22 @@ pub(crate) async fn get(worker: &Arc<Worker>, tool: &Arc<Definition>, program: &
     if let Err(refusal) = worker.sandbox.tiers.choose(tool.manifest.isolation) {
         return Some(Err(refusal));
     }
-    let (began, mut told) =
-        stages.pending.lock().entry(tool.id).or_insert_with(|| spawn_staging(worker, tool, program)).clone();
-    let patience = if needs_install(program) { SLOT_HOLD_TIMEOUT } else { INSTALL_TIMEOUT };
-    timeout_at(began + patience, told.wait_for(Option::is_some)).await.ok()?.ok()?.clone()
+    let (began, mut told) = stages
+        .pending
+        .lock()
+        .entry(tool.id)
+        .or_insert_with(|| spawn_staging(worker, tool, program))
+        .clone();
+    let patience = if needs_install(program) {
+        SLOT_HOLD_TIMEOUT
+    } else {
+        INSTALL_TIMEOUT
+    };
+    timeout_at(began + patience, told.wait_for(Option::is_some))
+        .await
+        .ok()?
+        .ok()?
+        .clone()
 }
 
 fn needs_install(program: &Program) -> bool {
@@ -70,10 +92,20 @@ fn needs_install(program: &Program) -> bool {
 }
 
 fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> PendingStaging {
-    let (worker, id, program, (tell, told)) = (Arc::clone(worker), tool.id, program.clone(), watch::channel(None));
+    let worker = Arc::clone(worker);
+    let id = tool.id;
+    let program = program.clone();
+    let (tell, told) = watch::channel(None);
     tokio::spawn(async move {
-        let late = |_| Err(CallError::new(Code::NO_SANDBOX, "the tool's packages or image took too long to install"));
-        let staged = timeout(INSTALL_TIMEOUT, fetch_and_stage(&worker, id, &program)).await.unwrap_or_else(late);
+        let late = |_| {
+            Err(CallError::new(
+                Code::NO_SANDBOX,
+                "the tool's packages or image took too long to install",
+            ))
+        };
+        let staged = timeout(INSTALL_TIMEOUT, fetch_and_stage(&worker, id, &program))
+            .await
+            .unwrap_or_else(late);
         tell.send_replace(Some(staged.clone()));
         match staged {
             Ok(stage) => worker.staged_tools.ready.insert(id, stage),
@@ -89,18 +121,37 @@ fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> 
 }
 
 async fn fetch_and_stage(worker: &Worker, id: Uuid, program: &Program) -> StagingResult {
-    let (store, _turn) =
-        (&worker.infra.store, worker.staged_tools.staging_slots[usize::from(needs_install(program))].acquire().await);
-    let files = store.retry_until_available(|| tools::files(store, id)).await.ok().flatten();
-    let files = files.ok_or_else(|| CallError::new(Code::TOOL_REMOVED, "the tool has been removed"))?;
+    let store = &worker.infra.store;
+    let _turn = worker.staged_tools.staging_slots[usize::from(needs_install(program))]
+        .acquire()
+        .await;
+    let files = store
+        .retry_until_available(|| tools::files(store, id))
+        .await
+        .ok()
+        .flatten();
+    let files =
+        files.ok_or_else(|| CallError::new(Code::TOOL_REMOVED, "the tool has been removed"))?;
     let mut pinned = None;
     if needs_install(program) {
-        let stored = store.retry_until_available(|| tools::pinned(store, id)).await.ok().flatten();
-        let unreadable =
-            || CallError::new(Code::NO_SANDBOX, "this worker cannot read what the tool was pinned to: upgrade it");
+        let stored = store
+            .retry_until_available(|| tools::pinned(store, id))
+            .await
+            .ok()
+            .flatten();
+        let unreadable = || {
+            CallError::new(
+                Code::NO_SANDBOX,
+                "this worker cannot read what the tool was pinned to: upgrade it",
+            )
+        };
         pinned = Some(stored.ok_or_else(unreadable)?);
     }
-    worker.sandbox.stage(program, files, pinned.as_ref()).await.map(Arc::new)
+    worker
+        .sandbox
+        .stage(program, files, pinned.as_ref())
+        .await
+        .map(Arc::new)
 }
 
 pub(crate) async fn run_cleanup_loop(worker: &Worker) -> Infallible {
@@ -110,10 +161,18 @@ pub(crate) async fn run_cleanup_loop(worker: &Worker) -> Infallible {
         worker.sandbox.evict_idle_parents();
         worker.staged_tools.ready.run_pending_tasks();
         if round % CLEANUPS_PER_EVICTION == 0 {
-            match worker.sandbox.environments.cache.evict(worker.config.evict_after).await {
+            match worker
+                .sandbox
+                .environments
+                .cache
+                .evict(worker.config.evict_after)
+                .await
+            {
                 Ok(0) => {}
                 Ok(evicted) => tracing::info!(evicted, "removed unused packages and images"),
-                Err(error) => tracing::warn!(%error, "unused packages and images cannot be removed"),
+                Err(error) => {
+                    tracing::warn!(%error, "unused packages and images cannot be removed")
+                }
             }
         }
         round += 1;

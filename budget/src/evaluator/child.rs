@@ -1,4 +1,5 @@
-//! The evaluator's child process. The kernel limits its memory, and it exits when a job runs out of CPU time.
+//! The evaluator's child process. The kernel limits its memory, and it exits when a job runs out of
+//! CPU time.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -15,19 +16,29 @@ use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
 use super::policy::{self, CompiledPolicy};
-use super::protocol::{EVALUATOR_ARGUMENT, Job, OUT_OF_TIME_EXIT_CODE, Reply, Request, length_prefix};
+use super::protocol::{
+    EVALUATOR_ARGUMENT, Job, OUT_OF_TIME_EXIT_CODE, Reply, Request, length_prefix,
+};
 
 const WATCHDOG_INTERVAL: Duration = Duration::from_millis(10);
 const WATCHDOG_STACK_BYTES: usize = 128 << 10;
 
-/// The CPU time of the process, in microseconds, at which its job is over its limit. It is 0 between jobs.
+/// The CPU time of the process, in microseconds, at which its job is over its limit. It is 0
+/// between jobs.
 static DEADLINE: AtomicU64 = AtomicU64::new(0);
 
-/// Serves jobs and never returns if this process was started as an evaluator. Call it first in `main`.
+/// Serves jobs and never returns if this process was started as an evaluator. Call it first in
+/// `main`.
 pub fn run_if_evaluator_process() {
     let arguments: Vec<_> = std::env::args_os().skip(1).collect();
-    let [role, memory_bytes] = &arguments[..] else { return };
-    if let Some(memory_bytes) = memory_bytes.to_str().and_then(|text| text.parse().ok()).filter(|_| role == EVALUATOR_ARGUMENT) {
+    let [role, memory_bytes] = &arguments[..] else {
+        return;
+    };
+    if let Some(memory_bytes) = memory_bytes
+        .to_str()
+        .and_then(|text| text.parse().ok())
+        .filter(|_| role == EVALUATOR_ARGUMENT)
+    {
         // Serving ends when the parent closes the pipe.
         let Err(_) = serve(memory_bytes);
         std::process::exit(1);
@@ -35,18 +46,27 @@ pub fn run_if_evaluator_process() {
 }
 
 fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
-    let limit = |most| Rlimit { current: Some(most), maximum: Some(most) };
+    let limit = |most| Rlimit {
+        current: Some(most),
+        maximum: Some(most),
+    };
     // A core file would hold a call's parameters.
     setrlimit(Resource::Core, limit(0))?;
     // Only Linux counts mapped memory against the data limit.
     if cfg!(target_os = "linux") {
-        let inherited = rustix::process::getrlimit(Resource::Data).maximum.unwrap_or(u64::MAX);
+        let inherited = rustix::process::getrlimit(Resource::Data)
+            .maximum
+            .unwrap_or(u64::MAX);
         setrlimit(Resource::Data, limit(memory_bytes.min(inherited)))?;
     }
-    let watchdog = std::thread::Builder::new().stack_size(WATCHDOG_STACK_BYTES).spawn(run_watchdog)?;
+    let watchdog = std::thread::Builder::new()
+        .stack_size(WATCHDOG_STACK_BYTES)
+        .spawn(run_watchdog)?;
     let mut input = io::stdin().lock();
     // Bypass `Stdout`, which is line-buffered.
-    let mut output = io::BufWriter::new(std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?));
+    let mut output = io::BufWriter::new(std::fs::File::from(
+        io::stdout().as_fd().try_clone_to_owned()?,
+    ));
     let mut known = CompiledCache::default();
     loop {
         let Request { job, cpu_limit } = serde_json::from_slice(&read_frame(&mut input)?)?;
@@ -57,7 +77,13 @@ fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
         let mut job_output = Vec::new();
         let answer = known.run_job(job, job_input, &mut job_output);
         DEADLINE.store(0, Ordering::SeqCst);
-        for frame in [to_bytes(&Reply { answer, cpu: cpu_time() - began }), job_output] {
+        for frame in [
+            to_bytes(&Reply {
+                answer,
+                cpu: cpu_time() - began,
+            }),
+            job_output,
+        ] {
             output.write_all(&length_prefix(&frame))?;
             output.write_all(&frame)?;
         }
@@ -85,10 +111,13 @@ fn run_watchdog() {
 }
 
 fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::ProcessCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
-/// The schemas and policies compiled so far. The parent tracks them, and replaces this process before there are too many.
+/// The schemas and policies compiled so far. The parent tracks them, and replaces this process
+/// before there are too many.
 #[derive(Default)]
 struct CompiledCache {
     schemas: HashMap<Uuid, Schema>,
@@ -96,15 +125,24 @@ struct CompiledCache {
 }
 
 impl CompiledCache {
-    fn run_job(&mut self, job: Job, input: Vec<u8>, output: &mut Vec<u8>) -> Result<Json, CallError> {
+    fn run_job(
+        &mut self,
+        job: Job,
+        input: Vec<u8>,
+        output: &mut Vec<u8>,
+    ) -> Result<Json, CallError> {
         let mut answer = serde_json::Value::Null;
         match job {
-            Job::LearnSchema { id } => drop(self.schemas.insert(id, Schema::read(&parse_text(input)?)?)),
-            Job::LearnPolicy { id, name } => {
-                drop(self.policies.insert(id, CompiledPolicy::from_stored(&name, &parse_text(input)?)))
+            Job::LearnSchema { id } => {
+                drop(self.schemas.insert(id, Schema::read(&parse_text(input)?)?))
             }
+            Job::LearnPolicy { id, name } => drop(
+                self.policies
+                    .insert(id, CompiledPolicy::from_stored(&name, &parse_text(input)?)),
+            ),
             Job::Accept { schema, treatment } => {
-                let (schema, mut value) = (&self.schemas[&schema], parse_tree(input)?);
+                let schema = &self.schemas[&schema];
+                let mut value = parse_tree(input)?;
                 let repaired = treatment.repair(schema, &mut value);
                 if !repaired.is_empty() {
                     *output = to_bytes(&value.to_json());
@@ -114,15 +152,22 @@ impl CompiledCache {
             }
             Job::Judge { policies, about } => {
                 let policies: Vec<_> = policies.iter().map(|id| &self.policies[id]).collect();
-                answer = serde_json::json!(policy::evaluate_policies(&policies, about, &parse_tree(input)?));
+                answer = serde_json::json!(policy::evaluate_policies(
+                    &policies,
+                    about,
+                    &parse_tree(input)?
+                ));
             }
             Job::CheckPolicy { name } => drop(CompiledPolicy::compile(&name, &parse_text(input)?)?),
             Job::ReadManifest => *output = to_bytes(&toolbus_core::manifest::read(&input)?),
             Job::ReadServer => {
-                *output = to_bytes(&toolbus_core::mcp::server_manifest(&toolbus_core::mcp::read_server(&input)?)?)
+                *output = to_bytes(&toolbus_core::mcp::server_manifest(
+                    &toolbus_core::mcp::read_server(&input)?,
+                )?)
             }
             Job::ReadListedTool { server_ref, server } => {
-                let listed = ListedTool::read(&parse_json(input)?).map_err(|why| CallError::new(Code::INVALID_MANIFEST, why))?;
+                let listed = ListedTool::read(&parse_json(input)?)
+                    .map_err(|why| CallError::new(Code::INVALID_MANIFEST, why))?;
                 *output = to_bytes(&tool_manifest((server_ref, &server), &listed)?);
             }
         }
@@ -143,5 +188,8 @@ fn parse_tree(input: Vec<u8>) -> Result<Tree, CallError> {
 }
 
 fn unreadable(cause: impl std::fmt::Display) -> CallError {
-    CallError::new(Code::MALFORMED, format!("the value cannot be read: {cause}"))
+    CallError::new(
+        Code::MALFORMED,
+        format!("the value cannot be read: {cause}"),
+    )
 }

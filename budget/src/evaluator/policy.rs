@@ -1,4 +1,5 @@
-//! Compiles and evaluates a tenant's Rego policies. Whatever goes wrong in an evaluation denies the call.
+//! Compiles and evaluates a tenant's Rego policies. Whatever goes wrong in an evaluation denies the
+//! call.
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
@@ -15,7 +16,8 @@ use toolbus_schemas::{CallError, Code};
 use super::policy_names;
 
 const MAX_POLICY_BYTES: usize = 64 * 1024;
-/// The CPU time for all of one call's policies together. The engine checks it between built-in functions. A built-in that never returns is stopped by the limit on the whole job.
+/// The CPU time for all of one call's policies together. The engine checks it between built-in
+/// functions. A built-in that never returns is stopped by the limit on the whole job.
 const TIME_LIMIT: Duration = Duration::from_millis(100);
 const MAX_TRIES: usize = 3;
 const MAX_REASONS: usize = 16;
@@ -26,7 +28,8 @@ pub(super) const RULES: [&str; 2] = ["deny", "require_approval"];
 /// A compiled policy. Each has its own engine, so that no policy can break or redefine another.
 pub(super) struct CompiledPolicy {
     name: String,
-    /// The engine and which of [`RULES`] the policy defines, or the reason that it does not compile.
+    /// The engine and which of [`RULES`] the policy defines, or the reason that it does not
+    /// compile.
     engine: Result<(Engine, [bool; 2]), String>,
 }
 
@@ -47,32 +50,61 @@ impl CompiledPolicy {
     fn build(name: &str, rego: &str) -> Result<Self, CallError> {
         let engine = build_engine(name, rego).map_err(|error| {
             let (line, problem) = line_and_cause(&error);
-            let at = line.map(|line| format!(" in line {line}")).unwrap_or_default();
-            CallError::for_field(Code::MALFORMED, "rego", format!("is wrong{at}: {problem}")).with_detail("line", line)
+            let at = line
+                .map(|line| format!(" in line {line}"))
+                .unwrap_or_default();
+            CallError::for_field(Code::MALFORMED, "rego", format!("is wrong{at}: {problem}"))
+                .with_detail("line", line)
         })?;
-        Ok(Self { name: name.to_owned(), engine: Ok(engine) })
+        Ok(Self {
+            name: name.to_owned(),
+            engine: Ok(engine),
+        })
     }
 
     /// Compiles a stored policy. One that no longer compiles denies every call.
     pub(super) fn from_stored(name: &str, rego: &str) -> Self {
-        Self::build(name, rego).unwrap_or_else(|error| Self { name: name.to_owned(), engine: Err(error.message) })
+        Self::build(name, rego).unwrap_or_else(|error| Self {
+            name: name.to_owned(),
+            engine: Err(error.message),
+        })
     }
 
-    fn evaluate(&self, input: &Value, began: Duration, verdict: &mut Verdict) -> anyhow::Result<()> {
-        let (engine, has) = self.engine.as_ref().map_err(|problem| anyhow::anyhow!("{problem}"))?;
+    fn evaluate(
+        &self,
+        input: &Value,
+        began: Duration,
+        verdict: &mut Verdict,
+    ) -> anyhow::Result<()> {
+        let (engine, has) = self
+            .engine
+            .as_ref()
+            .map_err(|problem| anyhow::anyhow!("{problem}"))?;
         let mut engine = engine.clone();
         engine.set_input(input.clone());
         let lists = [&mut verdict.denials, &mut verdict.approval_reasons];
-        for ((rule, list), _) in RULES.into_iter().zip(lists).zip(has).filter(|(_, has)| **has) {
+        for ((rule, list), _) in RULES
+            .into_iter()
+            .zip(lists)
+            .zip(has)
+            .filter(|(_, has)| **has)
+        {
             let found = eval_rule_with_time_limit(&mut engine, rule, began)?;
-            list.extend(self.reasons(&found).with_context(|| format!("`{rule}` must be a set of reasons"))?);
+            list.extend(
+                self.reasons(&found)
+                    .with_context(|| format!("`{rule}` must be a set of reasons"))?,
+            );
             list.truncate(MAX_REASONS);
         }
         Ok(())
     }
 
     fn reasons(&self, found: &Value) -> Option<Vec<String>> {
-        let say = |reason: &Value| reason.as_string().map_or_else(|_| reason.to_string(), |text| text.to_string());
+        let say = |reason: &Value| {
+            reason
+                .as_string()
+                .map_or_else(|_| reason.to_string(), |text| text.to_string())
+        };
         Some(match found {
             Value::Undefined | Value::Bool(false) => Vec::new(),
             Value::Bool(true) => vec![format!("the policy `{}` says so", self.name)],
@@ -86,11 +118,17 @@ impl CompiledPolicy {
 }
 
 /// Evaluates the policies. `context` is their whole `input` except for the parameters.
-pub(super) fn evaluate_policies(policies: &[&CompiledPolicy], context: serde_json::Value, parameters: &Tree) -> Verdict {
+pub(super) fn evaluate_policies(
+    policies: &[&CompiledPolicy],
+    context: serde_json::Value,
+    parameters: &Tree,
+) -> Verdict {
     let mut verdict = Verdict::default();
     let input = || -> anyhow::Result<_> {
         let mut input: Value = serde_json::from_value(context)?;
-        input.as_object_mut()?.insert("parameters".into(), to_rego_value(parameters)?);
+        input
+            .as_object_mut()?
+            .insert("parameters".into(), to_rego_value(parameters)?);
         Ok(input)
     };
     match input() {
@@ -99,13 +137,20 @@ pub(super) fn evaluate_policies(policies: &[&CompiledPolicy], context: serde_jso
             for policy in policies {
                 if let Err(error) = policy.evaluate(&input, began, &mut verdict) {
                     let (line, problem) = line_and_cause(&error);
-                    let at = line.map(|line| format!(" in line {line}")).unwrap_or_default();
-                    verdict.denials.push(format!("the policy `{}` failed{at}: {problem}", policy.name));
+                    let at = line
+                        .map(|line| format!(" in line {line}"))
+                        .unwrap_or_default();
+                    verdict.denials.push(format!(
+                        "the policy `{}` failed{at}: {problem}",
+                        policy.name
+                    ));
                     break;
                 }
             }
         }
-        Err(_) => verdict.denials.push("the parameters hold a number that a policy cannot read".to_owned()),
+        Err(_) => verdict
+            .denials
+            .push("the parameters hold a number that a policy cannot read".to_owned()),
     }
     verdict
 }
@@ -116,16 +161,29 @@ fn to_rego_value(tree: &Tree) -> anyhow::Result<Value> {
         Tree::Null => Value::Null,
         Tree::Bool(truth) => (*truth).into(),
         Tree::String(text) => text.as_str().into(),
-        Tree::Number(digits) if digits.len() <= MAX_EXACT_DIGITS && !digits.contains(['.', 'e', 'E']) => {
+        Tree::Number(digits)
+            if digits.len() <= MAX_EXACT_DIGITS && !digits.contains(['.', 'e', 'E']) =>
+        {
             Value::from_numeric_string(digits)?
         }
-        Tree::Number(text) => {
-            text.parse().ok().filter(|number: &f64| number.is_finite()).context("it is too large")?.into()
-        }
-        Tree::Array(items) => items.iter().map(to_rego_value).collect::<Result<Vec<_>, _>>()?.into(),
+        Tree::Number(text) => text
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.is_finite())
+            .context("it is too large")?
+            .into(),
+        Tree::Array(items) => items
+            .iter()
+            .map(to_rego_value)
+            .collect::<Result<Vec<_>, _>>()?
+            .into(),
         Tree::Object(fields) => {
-            let fields = fields.iter().map(|(name, field)| Ok((name.as_str().into(), to_rego_value(field)?)));
-            fields.collect::<anyhow::Result<BTreeMap<Value, Value>>>()?.into()
+            let fields = fields
+                .iter()
+                .map(|(name, field)| Ok((name.as_str().into(), to_rego_value(field)?)));
+            fields
+                .collect::<anyhow::Result<BTreeMap<Value, Value>>>()?
+                .into()
         }
     })
 }
@@ -135,7 +193,8 @@ fn build_engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
         rego.len() <= MAX_POLICY_BYTES && !rego.contains('\0'),
         "it must be text of at most {MAX_POLICY_BYTES} bytes, with no NUL"
     );
-    let (mut engine, path) = (Engine::new(), format!("{name}.rego"));
+    let mut engine = Engine::new();
+    let path = format!("{name}.rego");
     engine.set_strict_builtin_errors(true);
     // Otherwise `print` would write parameters to the log.
     engine.set_gather_prints(true);
@@ -143,22 +202,39 @@ fn build_engine(name: &str, rego: &str) -> anyhow::Result<(Engine, [bool; 2])> {
     for (function, arguments) in [("numbers.range", 2), ("numbers.range_step", 3)] {
         engine.add_extension(function.to_owned(), arguments, Box::new(bounded_range))?;
     }
-    let package = engine.add_policy(path.clone(), rego.trim_start_matches('\u{feff}').to_owned())?;
-    ensure!(package == "data.toolbus", "it must begin with `package toolbus`");
+    let package =
+        engine.add_policy(path.clone(), rego.trim_start_matches('\u{feff}').to_owned())?;
+    ensure!(
+        package == "data.toolbus",
+        "it must begin with `package toolbus`"
+    );
     let [denies, requires] = RULES.map(|rule| engine.has_declared_rule_rooted_at(&path, rule));
     let has = [denies?, requires?];
-    ensure!(has.contains(&true), "it has neither `deny` nor `require_approval`");
+    ensure!(
+        has.contains(&true),
+        "it has neither `deny` nor `require_approval`"
+    );
     for (rule, _) in RULES.into_iter().zip(has).filter(|(_, has)| *has) {
         engine.compile_with_entrypoint(&format!("data.toolbus.{rule}").into())?;
     }
     Ok((engine, has))
 }
 
-/// Evaluates a rule within the CPU time limit. The engine's timer uses the wall clock, so a try that timed out only because the machine was busy is repeated.
-fn eval_rule_with_time_limit(engine: &mut Engine, rule: &str, began: Duration) -> anyhow::Result<Value> {
+/// Evaluates a rule within the CPU time limit. The engine's timer uses the wall clock, so a try
+/// that timed out only because the machine was busy is repeated.
+fn eval_rule_with_time_limit(
+    engine: &mut Engine,
+    rule: &str,
+    began: Duration,
+) -> anyhow::Result<Value> {
     for _ in 0..MAX_TRIES {
-        let Some(limit) = TIME_LIMIT.checked_sub(cpu_time() - began) else { break };
-        engine.set_execution_timer_config(ExecutionTimerConfig { limit, check_interval: NonZeroU32::MIN });
+        let Some(limit) = TIME_LIMIT.checked_sub(cpu_time() - began) else {
+            break;
+        };
+        engine.set_execution_timer_config(ExecutionTimerConfig {
+            limit,
+            check_interval: NonZeroU32::MIN,
+        });
         let started = std::time::Instant::now();
         match engine.eval_rule(format!("data.toolbus.{rule}")) {
             Err(_) if started.elapsed() >= limit => {}
@@ -169,29 +245,53 @@ fn eval_rule_with_time_limit(engine: &mut Engine, rule: &str, began: Duration) -
 }
 
 fn bounded_range(arguments: Vec<Value>) -> anyhow::Result<Value> {
-    let numbers: Vec<_> = arguments.iter().map(Value::as_i64).collect::<Result<_, _>>()?;
-    let (first, last, step) = (numbers[0], numbers[1], usize::try_from(*numbers.get(2).unwrap_or(&1))?);
+    let numbers: Vec<_> = arguments
+        .iter()
+        .map(Value::as_i64)
+        .collect::<Result<_, _>>()?;
+    let first = numbers[0];
+    let last = numbers[1];
+    let step = usize::try_from(*numbers.get(2).unwrap_or(&1))?;
     ensure!(
         step > 0 && first.abs_diff(last) / (step as u64) < MAX_RANGE_LENGTH as u64,
         "a range may have {MAX_RANGE_LENGTH} numbers"
     );
     let values: Vec<_> = match first <= last {
         true => (first..=last).step_by(step).map(Value::from).collect(),
-        false => (last..=first).rev().step_by(step).map(Value::from).collect(),
+        false => (last..=first)
+            .rev()
+            .step_by(step)
+            .map(Value::from)
+            .collect(),
     };
     Ok(values.into())
 }
 
-/// Extracts an error's line and cause, leaving out the engine's source excerpt and the offending value.
+/// Extracts an error's line and cause, leaving out the engine's source excerpt and the offending
+/// value.
 fn line_and_cause(error: &anyhow::Error) -> (Option<u32>, String) {
     let text = format!("{error:#}");
-    let line = text.split_once(".rego:").and_then(|(_, place)| place.split(':').next()?.parse().ok());
-    let cause = text.rsplit_once("\nerror: ").map_or(&*text, |(_, cause)| cause);
-    (line, cause.split(" Got `").next().unwrap_or_default().trim().to_owned())
+    let line = text
+        .split_once(".rego:")
+        .and_then(|(_, place)| place.split(':').next()?.parse().ok());
+    let cause = text
+        .rsplit_once("\nerror: ")
+        .map_or(&*text, |(_, cause)| cause);
+    (
+        line,
+        cause
+            .split(" Got `")
+            .next()
+            .unwrap_or_default()
+            .trim()
+            .to_owned(),
+    )
 }
 
 fn cpu_time() -> Duration {
-    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+    clock_gettime(ClockId::ThreadCPUTime)
+        .try_into()
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -202,7 +302,15 @@ mod tests {
 
     fn verdict_for(rules: &str, parameters: &str) -> Verdict {
         let policy = CompiledPolicy::compile("p", &format!("package toolbus\n{rules}")).unwrap();
-        evaluate_policies(&[&policy], json!({}), &parameters.parse::<toolbus_schemas::Json>().unwrap().tree().unwrap())
+        evaluate_policies(
+            &[&policy],
+            json!({}),
+            &parameters
+                .parse::<toolbus_schemas::Json>()
+                .unwrap()
+                .tree()
+                .unwrap(),
+        )
     }
 
     #[test]
@@ -210,27 +318,59 @@ mod tests {
         let rules = r#"deny contains "too much" if input.parameters.n > 18446744073709551616
             require_approval[reason] if { some n in numbers.range(2, 1); reason := sprintf("%d", [n]) }"#;
         let verdict = verdict_for(rules, r#"{"n": 18446744073709551617}"#);
-        assert_eq!(json!([verdict.denials, verdict.approval_reasons]), json!([["too much"], ["1", "2"]]));
-        assert!(verdict_for(rules, r#"{"n": 18446744073709551616}"#).denials.is_empty());
-        assert_eq!(verdict_for("deny if true", "{}").denials, ["the policy `p` says so"]);
+        assert_eq!(
+            json!([verdict.denials, verdict.approval_reasons]),
+            json!([["too much"], ["1", "2"]])
+        );
+        assert!(
+            verdict_for(rules, r#"{"n": 18446744073709551616}"#)
+                .denials
+                .is_empty()
+        );
+        assert_eq!(
+            verdict_for("deny if true", "{}").denials,
+            ["the policy `p` says so"]
+        );
     }
 
     #[test]
     fn whatever_goes_wrong_denies() {
-        let slow =
-            "deny contains 1 if { r := numbers.range(1, 9000); some a in r; some b in r; some c in r; a + b + c < 0 }";
+        let slow = "deny contains 1 if { r := numbers.range(1, 9000); some a in r; some b in r; some c in r; a + b + c < 0 }";
         for (rules, parameters, expected) in [
-            ("\ndeny contains 1 if 1 / input.parameters.n", r#"{"n": 0}"#, "failed in line 3"),
-            ("deny contains 1 if upper(input.parameters.n)", r#"{"n": 1}"#, "expects string"),
-            ("deny contains 1 if numbers.range(1, 9999999999)", "{}", "a range may have"),
-            (r#"deny contains 1 if http.send({"url": "x"})"#, "{}", "http.send"),
+            (
+                "\ndeny contains 1 if 1 / input.parameters.n",
+                r#"{"n": 0}"#,
+                "failed in line 3",
+            ),
+            (
+                "deny contains 1 if upper(input.parameters.n)",
+                r#"{"n": 1}"#,
+                "expects string",
+            ),
+            (
+                "deny contains 1 if numbers.range(1, 9999999999)",
+                "{}",
+                "a range may have",
+            ),
+            (
+                r#"deny contains 1 if http.send({"url": "x"})"#,
+                "{}",
+                "http.send",
+            ),
             ("deny := 5", "{}", "must be a set"),
             ("f(x) := f(x)\ndeny contains f(1)", "{}", "failed"),
-            ("deny contains 1 if input.parameters.n > 1", r#"{"n": 1e999999999}"#, ""),
+            (
+                "deny contains 1 if input.parameters.n > 1",
+                r#"{"n": 1e999999999}"#,
+                "",
+            ),
             (slow, "{}", "longer than 100 ms"),
         ] {
             let denials = verdict_for(rules, parameters).denials;
-            assert!(denials.len() == 1 && denials[0].contains(expected), "{rules}: {denials:?}");
+            assert!(
+                denials.len() == 1 && denials[0].contains(expected),
+                "{rules}: {denials:?}"
+            );
         }
     }
 
@@ -238,8 +378,14 @@ mod tests {
     fn a_wrong_policy_is_refused_with_its_line() {
         let deep = format!("package toolbus\ndeny := {}", "[\n".repeat(9000));
         for (rego, expected) in [
-            ("\u{feff}package toolbus\r\n\r\ndeny contains x if {\r\n  1 >\r\n}", "in line 5"),
-            ("package toolbus\ndeny contains 1 if { unknown > 1 }", "in line 2"),
+            (
+                "\u{feff}package toolbus\r\n\r\ndeny contains x if {\r\n  1 >\r\n}",
+                "in line 5",
+            ),
+            (
+                "package toolbus\ndeny contains 1 if { unknown > 1 }",
+                "in line 2",
+            ),
             ("package other\ndeny if true", "package toolbus"),
             ("package toolbus\nallow if true", "neither"),
             (&deep, "is wrong"),

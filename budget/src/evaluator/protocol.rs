@@ -1,6 +1,8 @@
-//! The protocol between a process and its evaluator, over the evaluator's standard input and output.
+//! The protocol between a process and its evaluator, over the evaluator's standard input and
+//! output.
 //!
-//! Each message is two frames, and each frame is a four-byte length followed by that many bytes. A request is a [`Request`] and the job's input. A reply is a [`Reply`] and the job's output.
+//! Each message is two frames, and each frame is a four-byte length followed by that many bytes. A
+//! request is a [`Request`] and the job's input. A reply is a [`Reply`] and the job's output.
 
 use std::time::Duration;
 
@@ -25,12 +27,14 @@ pub(super) enum Job {
     LearnSchema {
         id: Uuid,
     },
-    /// Compiles the input as a policy, and caches it under `id`. A policy that does not compile is cached as one that denies every call.
+    /// Compiles the input as a policy, and caches it under `id`. A policy that does not compile is
+    /// cached as one that denies every call.
     LearnPolicy {
         id: Uuid,
         name: String,
     },
-    /// Repairs and validates the input. Answers with a JSON Pointer to each repair, and outputs the value if it was repaired.
+    /// Repairs and validates the input. Answers with a JSON Pointer to each repair, and outputs the
+    /// value if it was repaired.
     Accept {
         schema: Uuid,
         treatment: CheckOptions,

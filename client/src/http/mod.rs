@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use reqwest::{Method, RequestBuilder};
 use serde::de::DeserializeOwned;
 use toolbus_schemas::api::{
-    CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page, Readiness, Registered,
-    StatusChanged, ToolSummary,
+    CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page,
+    Readiness, Registered, StatusChanged, ToolSummary,
 };
 use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::request::Secret;
@@ -19,7 +19,7 @@ use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{Manifest, api};
 use url::Url;
 
-pub use self::operations::{Events, EventStreamItem};
+pub use self::operations::{EventStreamItem, Events};
 use crate::{Code, Error, Json, RETRY_DELAY, Request, Response, ensure_invocation_id};
 
 /// Short enough for the idle timeout of a load balancer.
@@ -45,9 +45,17 @@ impl Http {
     }
 
     /// Like [`Self::new`], but also trusts the root certificates in `pem`.
-    pub fn with_trusted_roots(url: &str, key: impl Into<Secret>, pem: Option<&str>) -> Result<Self, Error> {
-        let base = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let base = base.ok_or(Error::BadAddress("coordinator's URL, which should look like http://127.0.0.1:7070,"))?;
+    pub fn with_trusted_roots(
+        url: &str,
+        key: impl Into<Secret>,
+        pem: Option<&str>,
+    ) -> Result<Self, Error> {
+        let base = Url::parse(url)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
+        let base = base.ok_or(Error::BadAddress(
+            "coordinator's URL, which should look like http://127.0.0.1:7070,",
+        ))?;
         let mut client = reqwest::Client::builder()
             .timeout(REQUEST_TIMEOUT)
             .connect_timeout(Duration::from_secs(10))
@@ -55,24 +63,51 @@ impl Http {
         if matches!(base.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             client = client.no_proxy();
         }
-        let roots =
-            pem.map(|pem| reqwest::Certificate::from_pem_bundle(pem.as_bytes())).transpose().map_err(Error::Http)?;
+        let roots = pem
+            .map(|pem| reqwest::Certificate::from_pem_bundle(pem.as_bytes()))
+            .transpose()
+            .map_err(Error::Http)?;
         // Plain HTTP needs no roots, and must work on a machine that has none.
         let roots = roots.unwrap_or_default();
-        client = if base.scheme() == "http" { client.tls_certs_only(roots) } else { client.tls_certs_merge(roots) };
-        Ok(Self { client: client.build().map_err(Error::Http)?, base, key: key.into().reveal().trim().into() })
+        client = if base.scheme() == "http" {
+            client.tls_certs_only(roots)
+        } else {
+            client.tls_certs_merge(roots)
+        };
+        Ok(Self {
+            client: client.build().map_err(Error::Http)?,
+            base,
+            key: key.into().reveal().trim().into(),
+        })
     }
 
-    /// Waits up to `max_wait` for the final response. It survives a coordinator's restart by sending the same id again, which never runs the tool twice.
-    pub async fn invoke(&self, mut request: Request, max_wait: Duration) -> Result<Response, Error> {
-        let (invocation_id, began, mut was_reached) = (ensure_invocation_id(&mut request), Instant::now(), false);
+    /// Waits up to `max_wait` for the final response. It survives a coordinator's restart by
+    /// sending the same id again, which never runs the tool twice.
+    pub async fn invoke(
+        &self,
+        mut request: Request,
+        max_wait: Duration,
+    ) -> Result<Response, Error> {
+        let invocation_id = ensure_invocation_id(&mut request);
+        let began = Instant::now();
+        let mut was_reached = false;
         loop {
-            let cause = match self.submit(&request, max_wait.saturating_sub(began.elapsed()).min(MAX_WAIT_PER_REQUEST)).await {
+            let cause = match self
+                .submit(
+                    &request,
+                    max_wait
+                        .saturating_sub(began.elapsed())
+                        .min(MAX_WAIT_PER_REQUEST),
+                )
+                .await
+            {
                 Ok(response) => match &response.error {
                     Some(error) if error.code == Code::UNAVAILABLE => error.to_string(),
-                    // A tenant that is over its share is refused before the request is read, so the id is still unused.
+                    // A tenant that is over its share is refused before the request is read, so the
+                    // id is still unused.
                     Some(error) if error.code == Code::TOO_MANY_CALLS && !response.recorded => {
-                        tokio::time::sleep(error.retry_after().unwrap_or_default().min(max_wait)).await;
+                        tokio::time::sleep(error.retry_after().unwrap_or_default().min(max_wait))
+                            .await;
                         error.to_string()
                     }
                     _ if response.status.is_final() => return Ok(response),
@@ -85,12 +120,17 @@ impl Http {
                     tokio::time::sleep(RETRY_DELAY).await;
                     continue;
                 }
-                Err(Error::Http(error)) if error.is_builder() => return Err(Error::BadAddress("key")),
+                Err(Error::Http(error)) if error.is_builder() => {
+                    return Err(Error::BadAddress("key"));
+                }
                 Err(error @ (Error::Http(_) | Error::Unexpected(502..=504))) => error.to_string(),
                 Err(error) => return Err(error),
             };
             if began.elapsed() >= max_wait {
-                return Err(Error::NoOutcome { invocation_id, cause });
+                return Err(Error::NoOutcome {
+                    invocation_id,
+                    cause,
+                });
             }
             was_reached = true;
             tokio::time::sleep(RETRY_DELAY).await;
@@ -99,23 +139,42 @@ impl Http {
 
     /// Sends the request once. The response is not final if the call outlasts `wait`.
     pub async fn submit(&self, request: &Request, wait: Duration) -> Result<Response, Error> {
-        let post = self.request(Method::POST, &["v1", "executions"]).query(&[("wait", wait.as_secs_f64())]);
+        let post = self
+            .request(Method::POST, &["v1", "executions"])
+            .query(&[("wait", wait.as_secs_f64())]);
         let (status, body) = fetch(post.timeout(wait + REQUEST_TIMEOUT).json(request)).await?;
-        serde_json::from_slice(&body).or_else(|_| match serde_json::from_slice::<ErrorBody>(&body) {
-            Ok(ErrorBody { error }) => Ok(Response::unrecorded(request.invocation_id.clone(), error)),
-            Err(_) => Err(Error::Unexpected(status)),
+        serde_json::from_slice(&body).or_else(|_| {
+            match serde_json::from_slice::<ErrorBody>(&body) {
+                Ok(ErrorBody { error }) => {
+                    Ok(Response::unrecorded(request.invocation_id.clone(), error))
+                }
+                Err(_) => Err(Error::Unexpected(status)),
+            }
         })
     }
 
     pub async fn execution(&self, invocation_id: &str) -> Result<api::Execution, Error> {
-        let body: Json = send(self.request(Method::GET, &["v1", "executions", invocation_id])).await?;
-        let parts = body.parse::<Response>().and_then(|response| Ok((response, body.parse::<History>()?)));
-        parts.map(|(response, history)| api::Execution { response, history }).map_err(|_| Error::Unexpected(200))
+        let body: Json =
+            send(self.request(Method::GET, &["v1", "executions", invocation_id])).await?;
+        let parts = body
+            .parse::<Response>()
+            .and_then(|response| Ok((response, body.parse::<History>()?)));
+        parts
+            .map(|(response, history)| api::Execution { response, history })
+            .map_err(|_| Error::Unexpected(200))
     }
 
-    /// `query` takes `tool_id`, `status`, `agent_did`, `error_code`, `session_id`, `project_id`, `id_prefix`, `limit` and `cursor`.
-    pub async fn executions(&self, query: &[(&str, String)]) -> Result<Page<ExecutionSummary>, Error> {
-        send(self.request(Method::GET, &["v1", "executions"]).query(query)).await
+    /// `query` takes `tool_id`, `status`, `agent_did`, `error_code`, `session_id`, `project_id`,
+    /// `id_prefix`, `limit` and `cursor`.
+    pub async fn executions(
+        &self,
+        query: &[(&str, String)],
+    ) -> Result<Page<ExecutionSummary>, Error> {
+        send(
+            self.request(Method::GET, &["v1", "executions"])
+                .query(query),
+        )
+        .await
     }
 
     /// The response is not final if the call has not stopped within two seconds.
@@ -123,23 +182,50 @@ impl Http {
         self.cancel_as(invocation_id, &[]).await
     }
 
-    /// `caller` takes `agent_did` and `user_id`, which say whose call is meant if it has yet to arrive.
-    pub async fn cancel_as(&self, invocation_id: &str, caller: &[(&str, String)]) -> Result<Response, Error> {
-        send(self.request(Method::POST, &["v1", "executions", invocation_id, "cancel"]).query(caller)).await
+    /// `caller` takes `agent_did` and `user_id`, which say whose call is meant if it has yet to
+    /// arrive.
+    pub async fn cancel_as(
+        &self,
+        invocation_id: &str,
+        caller: &[(&str, String)],
+    ) -> Result<Response, Error> {
+        send(
+            self.request(Method::POST, &["v1", "executions", invocation_id, "cancel"])
+                .query(caller),
+        )
+        .await
     }
 
     pub async fn register(&self, manifest: &Manifest) -> Result<Registered, Error> {
-        send(self.request(Method::POST, &["v1", "tools"]).timeout(REGISTRATION_TIMEOUT).json(manifest)).await
+        send(
+            self.request(Method::POST, &["v1", "tools"])
+                .timeout(REGISTRATION_TIMEOUT)
+                .json(manifest),
+        )
+        .await
     }
 
     /// Uploads an artifact. The returned reference can be a parameter of any sandboxed tool.
-    pub async fn upload(&self, name: Option<&str>, media_type: &str, content: Vec<u8>) -> Result<Artifact, Error> {
-        let post = self.request(Method::POST, &["v1", "artifacts"]).query(&[("name", name)]);
-        send(post.header(reqwest::header::CONTENT_TYPE, media_type).body(content)).await
+    pub async fn upload(
+        &self,
+        name: Option<&str>,
+        media_type: &str,
+        content: Vec<u8>,
+    ) -> Result<Artifact, Error> {
+        let post = self
+            .request(Method::POST, &["v1", "artifacts"])
+            .query(&[("name", name)]);
+        send(
+            post.header(reqwest::header::CONTENT_TYPE, media_type)
+                .body(content),
+        )
+        .await
     }
 
     pub async fn artifact(&self, id: &str) -> Result<Vec<u8>, Error> {
-        fetch_successful(self.request(Method::GET, &["v1", "artifacts", id])).await.map(|(_, body)| body)
+        fetch_successful(self.request(Method::GET, &["v1", "artifacts", id]))
+            .await
+            .map(|(_, body)| body)
     }
 
     pub async fn tools(&self) -> Result<Vec<ToolSummary>, Error> {
@@ -148,7 +234,11 @@ impl Http {
 
     /// Returns the manifest's fields, with `status`, `shared` and `versions`.
     pub async fn tool(&self, tool_id: &str, version: Option<&str>) -> Result<Json, Error> {
-        send(self.request(Method::GET, &["v1", "tools", tool_id]).query(&[("version", version)])).await
+        send(
+            self.request(Method::GET, &["v1", "tools", tool_id])
+                .query(&[("version", version)]),
+        )
+        .await
     }
 
     /// Sets the status of one version, or of all versions if `version` is `None`.
@@ -166,8 +256,12 @@ impl Http {
                     "only a change of its server holds a tool",
                 )));
             }
-            ToolStatus::Deprecated => self.request(Method::POST, &["v1", "tools", tool_id, "deprecate"]),
-            ToolStatus::Disabled => self.request(Method::POST, &["v1", "tools", tool_id, "disable"]),
+            ToolStatus::Deprecated => {
+                self.request(Method::POST, &["v1", "tools", tool_id, "deprecate"])
+            }
+            ToolStatus::Disabled => {
+                self.request(Method::POST, &["v1", "tools", tool_id, "disable"])
+            }
             ToolStatus::Removed => self.request(Method::DELETE, &["v1", "tools", tool_id]),
         };
         send(request.query(&[("version", version)])).await
@@ -194,7 +288,11 @@ impl Http {
     }
 
     pub async fn readiness(&self) -> Result<Readiness, Error> {
-        let (status, body) = fetch(self.request(Method::GET, &["readyz"]).timeout(Duration::from_secs(5))).await?;
+        let (status, body) = fetch(
+            self.request(Method::GET, &["readyz"])
+                .timeout(Duration::from_secs(5)),
+        )
+        .await?;
         serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
     }
 
@@ -203,11 +301,15 @@ impl Http {
         segments: &[&str],
         query: &impl serde::Serialize,
     ) -> Result<Vec<T>, Error> {
-        let (mut items, mut cursor) = (Vec::new(), None);
+        let mut items = Vec::new();
+        let mut cursor = None;
         loop {
-            let page: Page<T> =
-                send(self.request(Method::GET, &[&["v1"], segments].concat()).query(query).query(&[("cursor", &cursor)]))
-                    .await?;
+            let page: Page<T> = send(
+                self.request(Method::GET, &[&["v1"], segments].concat())
+                    .query(query)
+                    .query(&[("cursor", &cursor)]),
+            )
+            .await?;
             items.extend(page.items);
             if page.next_cursor.is_none() || page.next_cursor == cursor {
                 return Ok(items);
@@ -216,19 +318,25 @@ impl Http {
         }
     }
 
-    /// Starts an authenticated request. Each segment is escaped, so an id stays one segment whatever it holds.
+    /// Starts an authenticated request. Each segment is escaped, so an id stays one segment
+    /// whatever it holds.
     fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
         }
-        self.client.request(method, url).bearer_auth(self.key.reveal())
+        self.client
+            .request(method, url)
+            .bearer_auth(self.key.reveal())
     }
 }
 
 async fn fetch(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
     let response = request.send().await.map_err(Error::Http)?;
-    Ok((response.status().as_u16(), response.bytes().await.map_err(Error::Http)?.into()))
+    Ok((
+        response.status().as_u16(),
+        response.bytes().await.map_err(Error::Http)?.into(),
+    ))
 }
 
 async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
@@ -245,5 +353,7 @@ async fn fetch_successful(request: RequestBuilder) -> Result<(u16, Vec<u8>), Err
 }
 
 fn error_from_response(status: u16, body: &[u8]) -> Error {
-    serde_json::from_slice(body).map_or(Error::Unexpected(status), |ErrorBody { error }| error.into())
+    serde_json::from_slice(body).map_or(Error::Unexpected(status), |ErrorBody { error }| {
+        error.into()
+    })
 }

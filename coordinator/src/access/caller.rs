@@ -18,7 +18,8 @@ use super::sql::keys::ApiKey;
 /// The roles that may call tools.
 pub(crate) const CALLER_ROLES: &[Role] = &[Role::Agent, Role::Admin];
 
-/// An authenticated credential: a key, an issuer's token, or a minted token together with the key that it was minted from. Where there are both, whatever either forbids is forbidden.
+/// An authenticated credential: a key, an issuer's token, or a minted token together with the key
+/// that it was minted from. Where there are both, whatever either forbids is forbidden.
 #[derive(Debug)]
 pub(crate) struct Bearer {
     pub tenant_id: String,
@@ -26,7 +27,8 @@ pub(crate) struct Bearer {
     pub token: Option<CapabilityClaims>,
 }
 
-/// A filter for the executions that a bearer may read. An execution must match every field that is set.
+/// A filter for the executions that a bearer may read. An execution must match every field that is
+/// set.
 #[derive(Default)]
 pub(crate) struct ExecutionVisibility<'a> {
     pub key_id: Option<Uuid>,
@@ -37,7 +39,10 @@ pub(crate) struct ExecutionVisibility<'a> {
 
 impl Bearer {
     pub(crate) fn role(&self) -> Role {
-        self.key.as_ref().filter(|_| self.token.is_none()).map_or(Role::Agent, |key| key.role)
+        self.key
+            .as_ref()
+            .filter(|_| self.token.is_none())
+            .map_or(Role::Agent, |key| key.role)
     }
 
     /// Whether the bearer may read all of its tenant's executions. Only the `agent` role may not.
@@ -50,7 +55,10 @@ impl Bearer {
     }
 
     pub(crate) fn actor(&self) -> String {
-        crate::audit::actor(self.key_id(), self.token.as_ref().map(|token| token.id.as_str()))
+        crate::audit::actor(
+            self.key_id(),
+            self.token.as_ref().map(|token| token.id.as_str()),
+        )
     }
 
     pub(super) fn credential_kind(&self) -> &'static str {
@@ -58,73 +66,107 @@ impl Bearer {
     }
 
     pub(super) fn expires_at(&self) -> Option<DateTime<Utc>> {
-        self.key.iter().filter_map(|key| key.expires_at).chain(self.token.iter().map(|token| token.expires_at)).min()
+        self.key
+            .iter()
+            .filter_map(|key| key.expires_at)
+            .chain(self.token.iter().map(|token| token.expires_at))
+            .min()
     }
 
     pub(crate) fn agent_did(&self) -> Option<&String> {
-        self.token.as_ref().map(|token| &token.agent_did).or_else(|| self.key.as_ref()?.agent_did.as_ref())
+        self.token
+            .as_ref()
+            .map(|token| &token.agent_did)
+            .or_else(|| self.key.as_ref()?.agent_did.as_ref())
     }
 
     pub(crate) fn user_id(&self) -> Option<&String> {
-        self.token.as_ref().map_or_else(|| self.key.as_ref()?.user_id.as_ref(), |token| token.user_id.as_ref())
+        self.token.as_ref().map_or_else(
+            || self.key.as_ref()?.user_id.as_ref(),
+            |token| token.user_id.as_ref(),
+        )
     }
 
     pub(crate) fn project_id(&self) -> Option<&String> {
-        self.token.as_ref().map_or_else(|| self.key.as_ref()?.project_id.as_ref(), |token| token.project_id.as_ref())
+        self.token.as_ref().map_or_else(
+            || self.key.as_ref()?.project_id.as_ref(),
+            |token| token.project_id.as_ref(),
+        )
     }
 
     pub(crate) fn require_role(&self, roles: &[Role], action: &str) -> Result<(), CallError> {
         if roles.contains(&self.role()) {
             return Ok(());
         }
-        let message = format!("a {} with the role `{}` may not {action}", self.credential_kind(), self.role());
+        let message = format!(
+            "a {} with the role `{}` may not {action}",
+            self.credential_kind(),
+            self.role()
+        );
         Err(CallError::new(Code::NOT_ALLOWED, message))
     }
 
     pub(crate) fn tool_lists(&self) -> impl Iterator<Item = &Vec<ToolRule>> {
-        self.token.iter().map(|token| &token.tools).chain(self.key.iter().filter_map(|key| key.tools.as_ref()))
+        self.token
+            .iter()
+            .map(|token| &token.tools)
+            .chain(self.key.iter().filter_map(|key| key.tools.as_ref()))
     }
 
     pub(crate) fn lists_tool(&self, tool_id: &str) -> bool {
-        self.tool_lists().all(|rules| rules.iter().any(|rule| rule.matches_name(tool_id)))
+        self.tool_lists()
+            .all(|rules| rules.iter().any(|rule| rule.matches_name(tool_id)))
     }
 
-    /// An agent sees the executions of the agent that it is bound to, or else those made with its key.
+    /// An agent sees the executions of the agent that it is bound to, or else those made with its
+    /// key.
     pub(crate) fn visibility(&self) -> ExecutionVisibility<'_> {
         if self.can_read_whole_tenant() {
             return ExecutionVisibility::default();
         }
-        let unbound = self.key.as_ref().filter(|key| key.agent_did.is_none() && key.role == Role::Agent);
+        let unbound = self
+            .key
+            .as_ref()
+            .filter(|key| key.agent_did.is_none() && key.role == Role::Agent);
         ExecutionVisibility {
             key_id: unbound.map(|key| key.id),
             agent_did: self.agent_did().map(String::as_str),
-            user_id: self.user_id().map(String::as_str).or(self.token.as_ref().map(|_| "")),
+            user_id: self
+                .user_id()
+                .map(String::as_str)
+                .or(self.token.as_ref().map(|_| "")),
         }
     }
 
     pub(crate) fn can_see(&self, execution: &Execution) -> bool {
         let sight = self.visibility();
         sight.includes(execution.key_id, execution.agent_did.as_deref())
-            && sight.user_id.is_none_or(|own| own == execution.user_id.as_deref().unwrap_or_default())
+            && sight
+                .user_id
+                .is_none_or(|own| own == execution.user_id.as_deref().unwrap_or_default())
             && self.can_see_calls_of(&execution.tool_id)
     }
 
-    /// Whether the bearer reads a visible call unmasked. Only the call's maker does; other keys of the tenant read it masked.
+    /// Whether the bearer reads a visible call unmasked. Only the call's maker does; other keys of
+    /// the tenant read it masked.
     pub(crate) fn can_read_unmasked(&self, execution: &Execution) -> bool {
         !self.can_read_whole_tenant() || self.key_id() == execution.key_id
     }
 
-    /// A token sees only the calls of tools that it lists, so that a sub-agent cannot read what its agent got from other tools.
+    /// A token sees only the calls of tools that it lists, so that a sub-agent cannot read what its
+    /// agent got from other tools.
     pub(crate) fn can_see_calls_of(&self, tool_id: &str) -> bool {
         self.token.is_none() || self.lists_tool(tool_id)
     }
 
-    /// Combines the bearer with the identity that a request claims. Fails if the two contradict each other.
+    /// Combines the bearer with the identity that a request claims. Fails if the two contradict
+    /// each other.
     pub(crate) fn to_caller(self: &Arc<Self>, context: &AgentContext) -> Result<Caller, CallError> {
         let bind = |field, named: &Option<String>, bound: Option<&String>| match (named, bound) {
-            (Some(named), Some(bound)) if named != bound => {
-                Err(invalid_context(field, format!("contradicts the {}: leave it out", self.credential_kind())))
-            }
+            (Some(named), Some(bound)) if named != bound => Err(invalid_context(
+                field,
+                format!("contradicts the {}: leave it out", self.credential_kind()),
+            )),
             _ => Ok(named.as_ref().or(bound).cloned()),
         };
         bind("tenant_id", &context.tenant_id, Some(&self.tenant_id))?;
@@ -141,7 +183,8 @@ impl Bearer {
 impl ExecutionVisibility<'_> {
     /// Whether the key and the agent match. The user is not checked.
     pub(crate) fn includes(&self, made_with: Option<Uuid>, agent_did: Option<&str>) -> bool {
-        self.key_id.is_none_or(|own| made_with == Some(own)) && self.agent_did.is_none_or(|own| agent_did == Some(own))
+        self.key_id.is_none_or(|own| made_with == Some(own))
+            && self.agent_did.is_none_or(|own| agent_did == Some(own))
     }
 }
 
@@ -152,7 +195,8 @@ pub(crate) struct Caller {
     /// `None` where the deployment trusts the broker to authenticate callers.
     pub bearer: Option<Arc<Bearer>>,
     pub agent_did: Option<String>,
-    /// The user that the request names. It is only a label unless [`Self::verified_user`] returns it.
+    /// The user that the request names. It is only a label unless [`Self::verified_user`] returns
+    /// it.
     pub user_id: Option<String>,
     pub project_id: Option<String>,
 }
@@ -170,15 +214,22 @@ impl Caller {
         self.key().map(|key| key.bounds.clone()).unwrap_or_default()
     }
 
-    /// The user, if the key or token proves it. Only this user's credentials and project memberships apply.
+    /// The user, if the key or token proves it. Only this user's credentials and project
+    /// memberships apply.
     pub(crate) fn verified_user(&self) -> Option<&str> {
-        let acts_for_users = self.token().is_none() && self.key().is_some_and(|key| key.act_for_users);
-        self.user_id
-            .as_deref()
-            .filter(|_| acts_for_users || self.bearer.as_ref().is_some_and(|bearer| bearer.user_id().is_some()))
+        let acts_for_users =
+            self.token().is_none() && self.key().is_some_and(|key| key.act_for_users);
+        self.user_id.as_deref().filter(|_| {
+            acts_for_users
+                || self
+                    .bearer
+                    .as_ref()
+                    .is_some_and(|bearer| bearer.user_id().is_some())
+        })
     }
 
-    /// Whether an admin or an issuer assigned the caller to its project. The project of a minted token does not count, because whoever mints a token may name any.
+    /// Whether an admin or an issuer assigned the caller to its project. The project of a minted
+    /// token does not count, because whoever mints a token may name any.
     pub(crate) fn is_assigned_to_project(&self) -> bool {
         match self.key() {
             Some(key) => key.project_id.is_some(),
@@ -187,10 +238,18 @@ impl Caller {
     }
 
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
-        let Some(bearer) = &self.bearer else { return Ok(()) };
+        let Some(bearer) = &self.bearer else {
+            return Ok(());
+        };
         bearer.require_role(CALLER_ROLES, "call tools")?;
-        match bearer.tool_lists().find(|rules| !rules.iter().any(|rule| rule.matches_name(tool_id))) {
-            Some(rules) => Err(tool_not_listed(&format!("this {}'s", bearer.credential_kind()), rules)),
+        match bearer
+            .tool_lists()
+            .find(|rules| !rules.iter().any(|rule| rule.matches_name(tool_id)))
+        {
+            Some(rules) => Err(tool_not_listed(
+                &format!("this {}'s", bearer.credential_kind()),
+                rules,
+            )),
             None => Ok(()),
         }
     }
@@ -222,6 +281,14 @@ impl Caller {
 
 pub(super) fn tool_not_listed(whose: &str, rules: &[ToolRule]) -> CallError {
     let allowed: Vec<_> = rules.iter().take(100).map(ToString::to_string).collect();
-    let allowed = if allowed.is_empty() { "none".to_owned() } else { allowed.join(", ") };
-    CallError::for_field(Code::NOT_ALLOWED, "tool_id", format!("is not among {whose} tools, which are: {allowed}"))
+    let allowed = if allowed.is_empty() {
+        "none".to_owned()
+    } else {
+        allowed.join(", ")
+    };
+    CallError::for_field(
+        Code::NOT_ALLOWED,
+        "tool_id",
+        format!("is not among {whose} tools, which are: {allowed}"),
+    )
 }

@@ -1,4 +1,5 @@
-//! The public keys of each tenant's token issuers. Keys that are fetched from a JWKS URL are stored in PostgreSQL, so that tokens still verify while the issuer is down.
+//! The public keys of each tenant's token issuers. Keys that are fetched from a JWKS URL are stored
+//! in PostgreSQL, so that tokens still verify while the issuer is down.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,20 +26,23 @@ const CACHE_TTL: Duration = Duration::from_millis(1500);
 const FETCH_INTERVAL_SECONDS: f64 = 300.0;
 const MAX_JWKS_AGE_SECONDS: f64 = 86_400.0;
 const FETCH_RETRY_INTERVAL: Duration = Duration::from_secs(10);
-/// How long a request waits for the fetch of an unknown key. It is short because other requests may be queued behind this one.
+/// How long a request waits for the fetch of an unknown key. It is short because other requests may
+/// be queued behind this one.
 const FETCH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Issuers {
     store: Store,
     egress: EgressClient,
     cache: EpochCache<String, Vec<Arc<TrustedIssuer>>>,
-    /// The tenants that have already waited for a fetch. Each may wait once per [`FETCH_RETRY_INTERVAL`].
+    /// The tenants that have already waited for a fetch. Each may wait once per
+    /// [`FETCH_RETRY_INTERVAL`].
     waited_for: Cache<String, ()>,
 }
 
 pub(super) struct TrustedIssuer {
     row: Issuer,
-    /// A hash of the registration. Registering the issuer differently changes it, which invalidates the tokens accepted under the old one.
+    /// A hash of the registration. Registering the issuer differently changes it, which invalidates
+    /// the tokens accepted under the old one.
     pub registration: String,
     pub audience: String,
     keys: Vec<(Option<String>, DecodingKey)>,
@@ -61,7 +65,8 @@ impl Issuers {
         definition: NewIssuer,
     ) -> Result<IssuerInfo, CallError> {
         let bad = |field, problem: &str| CallError::for_field(Code::MALFORMED, field, problem);
-        check_id("issuer", Some(&definition.issuer)).and(check_id("audience", definition.audience.as_deref()))?;
+        check_id("issuer", Some(&definition.issuer))
+            .and(check_id("audience", definition.audience.as_deref()))?;
         check_id("jwks_url", definition.jwks_url.as_deref())?;
         let jwks = match (&definition.public_key, &definition.jwks_url) {
             (Some(pem), None) if from_pem(pem).is_some() => None,
@@ -71,7 +76,11 @@ impl Issuers {
                     "must be a public key as PEM: RSA of 2048 bits or more, P-256 or Ed25519",
                 ));
             }
-            (None, Some(url)) => Some(fetch(&self.egress, url).await.map_err(|problem| bad("jwks_url", &problem))?),
+            (None, Some(url)) => Some(
+                fetch(&self.egress, url)
+                    .await
+                    .map_err(|problem| bad("jwks_url", &problem))?,
+            ),
             _ => return Err(bad("public_key", "or `jwks_url` is required, and not both")),
         };
         let row = Issuer {
@@ -82,17 +91,32 @@ impl Issuers {
             seconds_since_fetch: 0.0,
             seconds_since_try: 0.0,
         };
-        if !issuers::put(&self.store, &row, MAX_ISSUERS).await.map_err(unavailable)? {
-            return Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MAX_ISSUERS} issuers")));
+        if !issuers::put(&self.store, &row, MAX_ISSUERS)
+            .await
+            .map_err(unavailable)?
+        {
+            return Err(CallError::new(
+                Code::TOO_LARGE,
+                format!("a tenant may have {MAX_ISSUERS} issuers"),
+            ));
         }
         Ok(info(row))
     }
 
-    pub(super) async fn is_registered(&self, tenant_id: &str, registration: &str) -> Result<bool, StoreError> {
-        Ok(self.for_tenant(tenant_id).await?.iter().any(|issuer| issuer.registration == registration))
+    pub(super) async fn is_registered(
+        &self,
+        tenant_id: &str,
+        registration: &str,
+    ) -> Result<bool, StoreError> {
+        Ok(self
+            .for_tenant(tenant_id)
+            .await?
+            .iter()
+            .any(|issuer| issuer.registration == registration))
     }
 
-    /// Returns the registrations of `iss`, after starting a refresh of any keys that are stale or lack `kid`.
+    /// Returns the registrations of `iss`, after starting a refresh of any keys that are stale or
+    /// lack `kid`.
     pub(super) async fn find(
         &self,
         tenant_id: &str,
@@ -101,15 +125,30 @@ impl Issuers {
     ) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
         let is_named = |issuer: &TrustedIssuer| issuer.row.definition.issuer == iss;
         for issuer in self.for_tenant(tenant_id).await? {
-            let (row, lacks_key) = (&issuer.row, !issuer.keys.iter().any(|(own, _)| key_id_matches(own.as_deref(), kid)));
-            let is_due =
-                is_named(&issuer) && row.jwks.is_some() && (lacks_key || row.seconds_since_fetch > FETCH_INTERVAL_SECONDS);
+            let row = &issuer.row;
+            let lacks_key = !issuer
+                .keys
+                .iter()
+                .any(|(own, _)| key_id_matches(own.as_deref(), kid));
+            let is_due = is_named(&issuer)
+                && row.jwks.is_some()
+                && (lacks_key || row.seconds_since_fetch > FETCH_INTERVAL_SECONDS);
             if is_due
                 && row.seconds_since_try > FETCH_RETRY_INTERVAL.as_secs_f64()
                 && issuers::claim_jwks_fetch(&self.store, row, FETCH_RETRY_INTERVAL).await?
             {
-                let refreshing = tokio::spawn(refresh(self.store.clone(), self.egress.clone(), row.clone()));
-                if lacks_key && self.waited_for.entry_by_ref(tenant_id).or_default().is_fresh() {
+                let refreshing = tokio::spawn(refresh(
+                    self.store.clone(),
+                    self.egress.clone(),
+                    row.clone(),
+                ));
+                if lacks_key
+                    && self
+                        .waited_for
+                        .entry_by_ref(tenant_id)
+                        .or_default()
+                        .is_fresh()
+                {
                     let _ = tokio::time::timeout(FETCH_TIMEOUT, refreshing).await;
                     self.cache.expire_all();
                 }
@@ -122,7 +161,11 @@ impl Issuers {
 
     async fn for_tenant(&self, tenant_id: &str) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
         let read = async {
-            Ok(issuers::list(&self.store, tenant_id).await?.into_iter().map(|row| TrustedIssuer::new(row).into()).collect())
+            Ok(issuers::list(&self.store, tenant_id)
+                .await?
+                .into_iter()
+                .map(|row| TrustedIssuer::new(row).into())
+                .collect())
         };
         self.cache.get_or_load(&tenant_id.to_owned(), read).await
     }
@@ -130,23 +173,55 @@ impl Issuers {
 
 impl TrustedIssuer {
     fn new(row: Issuer) -> Self {
-        let mut keys: Vec<_> =
-            row.definition.public_key.iter().filter_map(|pem| Some((None, from_pem(pem)?))).collect();
+        let mut keys: Vec<_> = row
+            .definition
+            .public_key
+            .iter()
+            .filter_map(|pem| Some((None, from_pem(pem)?)))
+            .collect();
         keys.extend(
-            row.jwks.iter().filter(|_| row.seconds_since_fetch < MAX_JWKS_AGE_SECONDS).flat_map(|jwks| from_jwks(jwks)),
+            row.jwks
+                .iter()
+                .filter(|_| row.seconds_since_fetch < MAX_JWKS_AGE_SECONDS)
+                .flat_map(|jwks| from_jwks(jwks)),
         );
         let registration = hex::encode(&sha256(&to_bytes(&(&row.name, &row.definition)))[..16]);
-        Self { registration, audience: info(row.clone()).audience, keys, row }
+        Self {
+            registration,
+            audience: info(row.clone()).audience,
+            keys,
+            row,
+        }
     }
 
-    pub(super) fn keys_for(&self, algorithm: Algorithm, kid: Option<&str>) -> impl Iterator<Item = &DecodingKey> {
-        let fitting = self.keys.iter().filter(move |(own, _)| key_id_matches(own.as_deref(), kid)).map(|(_, key)| key);
+    pub(super) fn keys_for(
+        &self,
+        algorithm: Algorithm,
+        kid: Option<&str>,
+    ) -> impl Iterator<Item = &DecodingKey> {
+        let fitting = self
+            .keys
+            .iter()
+            .filter(move |(own, _)| key_id_matches(own.as_deref(), kid))
+            .map(|(_, key)| key);
         fitting.filter(move |key| key.family().algorithms().contains(&algorithm))
     }
 }
 
-pub(crate) fn info(Issuer { tenant_id, name, definition, .. }: Issuer) -> IssuerInfo {
-    let NewIssuer { issuer, audience, public_key, jwks_url } = definition;
+pub(crate) fn info(
+    Issuer {
+        tenant_id,
+        name,
+        definition,
+        ..
+    }: Issuer,
+) -> IssuerInfo {
+    let NewIssuer {
+        issuer,
+        audience,
+        public_key,
+        jwks_url,
+    } = definition;
     IssuerInfo {
         name,
         issuer,
@@ -161,22 +236,36 @@ fn key_id_matches(own: Option<&str>, asked: Option<&str>) -> bool {
 }
 
 async fn refresh(store: Store, outside: EgressClient, issuer: Issuer) {
-    match fetch(&outside, issuer.definition.jwks_url.as_deref().unwrap_or_default()).await {
+    match fetch(
+        &outside,
+        issuer.definition.jwks_url.as_deref().unwrap_or_default(),
+    )
+    .await
+    {
         Ok(jwks) => drop(issuers::put_jwks(&store, &issuer, &jwks).await),
         Err(problem) => {
-            tracing::warn!(tenant = issuer.tenant_id, issuer = issuer.name, "the issuer's address {problem}")
+            tracing::warn!(
+                tenant = issuer.tenant_id,
+                issuer = issuer.name,
+                "the issuer's address {problem}"
+            )
         }
     }
 }
 
 async fn fetch(outside: &EgressClient, url: &str) -> Result<String, String> {
     let jwks = outside.fetch_document(url).await?;
-    if from_jwks(&jwks).is_empty() { Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into()) } else { Ok(jwks) }
+    if from_jwks(&jwks).is_empty() {
+        Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into())
+    } else {
+        Ok(jwks)
+    }
 }
 
 /// Judges a key by its size, which is enough to reject a short RSA key or an unsupported curve.
 fn is_usable(key: &DecodingKey) -> bool {
-    let (DecodingKeyKind::SecretOrDer(bytes) | DecodingKeyKind::RsaModulusExponent { n: bytes, .. }) = key.kind();
+    let (DecodingKeyKind::SecretOrDer(bytes)
+    | DecodingKeyKind::RsaModulusExponent { n: bytes, .. }) = key.kind();
     match key.family() {
         AlgorithmFamily::Rsa => bytes.len() >= 256,
         AlgorithmFamily::Ec => bytes.len() == 65,
@@ -186,7 +275,11 @@ fn is_usable(key: &DecodingKey) -> bool {
 }
 
 fn from_pem(pem: &str) -> Option<DecodingKey> {
-    let readers = [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem];
+    let readers = [
+        DecodingKey::from_rsa_pem,
+        DecodingKey::from_ec_pem,
+        DecodingKey::from_ed_pem,
+    ];
     readers
         .iter()
         .find_map(|read| read(pem.as_bytes()).ok().filter(is_usable))
@@ -196,9 +289,15 @@ fn from_pem(pem: &str) -> Option<DecodingKey> {
 /// Reads the signing keys of a JWKS, skipping any that cannot be used.
 fn from_jwks(jwks: &str) -> Vec<(Option<String>, DecodingKey)> {
     let set: Value = serde_json::from_str(jwks).unwrap_or_default();
-    let listed =
-        set["keys"].as_array().into_iter().flatten().filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
+    let listed = set["keys"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(|key| serde_json::from_value::<Jwk>(key.clone()).ok());
     let signing = listed.filter(|jwk| jwk.common.public_key_use != Some(PublicKeyUse::Encryption));
-    let read = signing.filter_map(|jwk| Some((jwk.common.key_id.clone(), DecodingKey::from_jwk(&jwk).ok()?)));
-    read.filter(|(_, key)| is_usable(key)).take(MAX_KEYS).collect()
+    let read = signing
+        .filter_map(|jwk| Some((jwk.common.key_id.clone(), DecodingKey::from_jwk(&jwk).ok()?)));
+    read.filter(|(_, key)| is_usable(key))
+        .take(MAX_KEYS)
+        .collect()
 }

@@ -30,7 +30,8 @@ use sql::keys;
 
 pub(crate) use caller::{Bearer, CALLER_ROLES, Caller};
 
-/// How long a revoked key or token can keep working if the database's change notification is missed.
+/// How long a revoked key or token can keep working if the database's change notification is
+/// missed.
 const BEARER_CACHE_TTL: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -79,9 +80,18 @@ pub(crate) struct Authenticator {
 }
 
 impl Authenticator {
-    pub(crate) fn new(config: &Config, backplane: Arc<Infra>, auditor: Arc<Auditor>, epoch: &Epoch) -> Self {
+    pub(crate) fn new(
+        config: &Config,
+        backplane: Arc<Infra>,
+        auditor: Arc<Auditor>,
+        epoch: &Epoch,
+    ) -> Self {
         Self {
-            issuers: Issuers::new(backplane.store.clone(), config.egress.clone(), epoch.clone()),
+            issuers: Issuers::new(
+                backplane.store.clone(),
+                config.egress.clone(),
+                epoch.clone(),
+            ),
             infra: backplane,
             auditor,
             operator_hash: sha256(config.admin_key.reveal().as_bytes()),
@@ -91,29 +101,46 @@ impl Authenticator {
         }
     }
 
-    /// Finds who holds `secret`. Only hashes are compared, so the time that this takes reveals nothing about any key.
+    /// Finds who holds `secret`. Only hashes are compared, so the time that this takes reveals
+    /// nothing about any key.
     pub(crate) async fn authenticate(&self, secret: &str) -> Result<Principal, CallError> {
         let hash = sha256(secret.as_bytes());
         if hash == self.operator_hash {
             return Ok(Principal::Operator);
         }
-        let known = self.look_up_cached(secret, &hash).await.map_err(unavailable)?;
-        known.require_valid().map(Principal::Member).map_err(|error| self.audit_refusal(known.bearer(), error))
+        let known = self
+            .look_up_cached(secret, &hash)
+            .await
+            .map_err(unavailable)?;
+        known
+            .require_valid()
+            .map(Principal::Member)
+            .map_err(|error| self.audit_refusal(known.bearer(), error))
     }
 
     async fn look_up_cached(&self, secret: &str, hash: &Hash) -> Result<BearerLookup, StoreError> {
-        self.bearers.get_or_load(hash, async { Box::pin(self.look_up(secret, hash)).await }).await
+        self.bearers
+            .get_or_load(hash, async { Box::pin(self.look_up(secret, hash)).await })
+            .await
     }
 
     async fn look_up(&self, secret: &str, hash: &Hash) -> Result<BearerLookup, StoreError> {
         if !secret.contains('.') {
             let key = keys::by_hash(&self.infra.store, hash).await?;
             return self
-                .check_revocation(key.map(|key| Bearer { tenant_id: key.tenant_id.clone(), key: Some(key), token: None }))
+                .check_revocation(key.map(|key| Bearer {
+                    tenant_id: key.tenant_id.clone(),
+                    key: Some(key),
+                    token: None,
+                }))
                 .await;
         }
         match tokens::verify(&self.infra.vault, &self.issuers, secret).await? {
-            Ok(VerifiedToken { tenant_id, key_id, token }) => self.load_bearer(tenant_id, key_id, Some(token)).await,
+            Ok(VerifiedToken {
+                tenant_id,
+                key_id,
+                token,
+            }) => self.load_bearer(tenant_id, key_id, Some(token)).await,
             Err(error) => Ok(BearerLookup::Invalid(error)),
         }
     }
@@ -125,27 +152,48 @@ impl Authenticator {
         token: Option<CapabilityClaims>,
     ) -> Result<BearerLookup, StoreError> {
         let key = match key_id {
-            Some(id) => keys::by_id(&self.infra.store, id).await?.filter(|key| key.tenant_id == tenant_id),
+            Some(id) => keys::by_id(&self.infra.store, id)
+                .await?
+                .filter(|key| key.tenant_id == tenant_id),
             None => None,
         };
-        self.check_revocation((key.is_some() == key_id.is_some()).then_some(Bearer { tenant_id, key, token })).await
+        self.check_revocation((key.is_some() == key_id.is_some()).then_some(Bearer {
+            tenant_id,
+            key,
+            token,
+        }))
+        .await
     }
 
     async fn check_revocation(&self, bearer: Option<Bearer>) -> Result<BearerLookup, StoreError> {
         let Some(bearer) = bearer else {
-            return Ok(BearerLookup::Invalid(CallError::new(Code::INVALID_TOKEN, "the key is not known")));
+            return Ok(BearerLookup::Invalid(CallError::new(
+                Code::INVALID_TOKEN,
+                "the key is not known",
+            )));
         };
-        let mut is_over = bearer.key.as_ref().is_some_and(|key| key.revoked_at.is_some());
+        let mut is_over = bearer
+            .key
+            .as_ref()
+            .is_some_and(|key| key.revoked_at.is_some());
         if let Some(token) = &bearer.token {
             is_over |= is_revoked(&self.infra.store, &bearer.tenant_id, &token.id).await?;
             if let Some(registration) = &token.issuer {
-                is_over |= !self.issuers.is_registered(&bearer.tenant_id, registration).await?;
+                is_over |= !self
+                    .issuers
+                    .is_registered(&bearer.tenant_id, registration)
+                    .await?;
             }
         }
-        Ok(if is_over { BearerLookup::Revoked(bearer.into()) } else { BearerLookup::Genuine(bearer.into()) })
+        Ok(if is_over {
+            BearerLookup::Revoked(bearer.into())
+        } else {
+            BearerLookup::Genuine(bearer.into())
+        })
     }
 
-    /// Determines the caller of a request. `bearer` is the already authenticated `Authorization` header, if the request came over HTTP.
+    /// Determines the caller of a request. `bearer` is the already authenticated `Authorization`
+    /// header, if the request came over HTTP.
     pub(crate) async fn identify(
         &self,
         context: &AgentContext,
@@ -156,13 +204,19 @@ impl Authenticator {
             let problem = match self.authenticate(secret.reveal()).await? {
                 Principal::Operator => Some("is the operator's key, which has no tenant"),
                 Principal::Member(carried) => {
-                    let is_other = bearer.get_or_insert_with(|| Arc::clone(&carried)).actor() != carried.actor()
-                        || bearer.as_ref().is_some_and(|bearer| bearer.tenant_id != carried.tenant_id);
+                    let is_other = bearer.get_or_insert_with(|| Arc::clone(&carried)).actor()
+                        != carried.actor()
+                        || bearer
+                            .as_ref()
+                            .is_some_and(|bearer| bearer.tenant_id != carried.tenant_id);
                     is_other.then_some("is not the key in the Authorization header: send one key")
                 }
             };
             if let Some(problem) = problem {
-                return Err(self.audit_refusal(bearer.as_deref(), invalid_context("capability_token", problem)));
+                return Err(self.audit_refusal(
+                    bearer.as_deref(),
+                    invalid_context("capability_token", problem),
+                ));
             }
         }
         match &bearer {
@@ -172,52 +226,117 @@ impl Authenticator {
         .map_err(|error| self.audit_refusal(bearer.as_deref(), error))
     }
 
-    /// The tenant whose share a bus message counts against. It is empty if admission is going to refuse the message.
+    /// The tenant whose share a bus message counts against. It is empty if admission is going to
+    /// refuse the message.
     pub(crate) async fn tenant_of(&self, context: &AgentContext) -> String {
         let Some(secret) = &context.capability_token else {
-            return self.broker_trusted_caller(context).map(|caller| caller.tenant_id).unwrap_or_default();
+            return self
+                .broker_trusted_caller(context)
+                .map(|caller| caller.tenant_id)
+                .unwrap_or_default();
         };
-        let known = self.look_up_cached(secret.reveal(), &sha256(secret.reveal().as_bytes())).await;
-        known.ok().and_then(|known| known.require_valid().ok()).map(|bearer| bearer.tenant_id.clone()).unwrap_or_default()
+        let known = self
+            .look_up_cached(secret.reveal(), &sha256(secret.reveal().as_bytes()))
+            .await;
+        known
+            .ok()
+            .and_then(|known| known.require_valid().ok())
+            .map(|bearer| bearer.tenant_id.clone())
+            .unwrap_or_default()
     }
 
     fn broker_trusted_caller(&self, context: &AgentContext) -> Result<Caller, CallError> {
-        let AgentContext { tenant_id, agent_did, user_id, project_id, .. } = context.clone();
+        let AgentContext {
+            tenant_id,
+            agent_did,
+            user_id,
+            project_id,
+            ..
+        } = context.clone();
         if self.bus_auth == BusAuth::Token {
-            return Err(invalid_context("capability_token", "is required: put the caller's key or token there"));
+            return Err(invalid_context(
+                "capability_token",
+                "is required: put the caller's key or token there",
+            ));
         }
         let tenant_id = tenant_id.unwrap_or_else(|| self.default_tenant.to_string());
         if !Name::is_valid(&tenant_id) {
-            return Err(invalid_context("tenant_id", "must be 1 to 64 letters, digits, `_` or `-`"));
+            return Err(invalid_context(
+                "tenant_id",
+                "must be 1 to 64 letters, digits, `_` or `-`",
+            ));
         }
-        Ok(Caller { tenant_id, bearer: None, agent_did, user_id, project_id })
+        Ok(Caller {
+            tenant_id,
+            bearer: None,
+            agent_did,
+            user_id,
+            project_id,
+        })
     }
 
     /// Rebuilds the caller of a recorded call, with the rights that its key and token have now.
-    pub(crate) async fn caller_of(&self, execution: &Execution, token: Option<CapabilityClaims>) -> Result<Caller, CallError> {
-        let Execution { tenant_id, key_id, agent_did, user_id, project_id, .. } = execution.clone();
+    pub(crate) async fn caller_of(
+        &self,
+        execution: &Execution,
+        token: Option<CapabilityClaims>,
+    ) -> Result<Caller, CallError> {
+        let Execution {
+            tenant_id,
+            key_id,
+            agent_did,
+            user_id,
+            project_id,
+            ..
+        } = execution.clone();
         let mut bearer = None;
         if key_id.is_some() || token.is_some() {
-            bearer = Some(self.load_bearer(tenant_id.clone(), key_id, token).await.map_err(unavailable)?.require_valid()?);
+            bearer = Some(
+                self.load_bearer(tenant_id.clone(), key_id, token)
+                    .await
+                    .map_err(unavailable)?
+                    .require_valid()?,
+            );
         }
-        Ok(Caller { tenant_id, bearer, agent_did, user_id, project_id })
+        Ok(Caller {
+            tenant_id,
+            bearer,
+            agent_did,
+            user_id,
+            project_id,
+        })
     }
 
     fn audit_refusal(&self, bearer: Option<&Bearer>, error: CallError) -> CallError {
-        let entry = AuditEntry { actor: bearer.map(Bearer::actor), ..audit::entry("authenticate") };
-        self.auditor.record_refusal(bearer.map_or(audit::OPERATOR_CHAIN, |bearer| &bearer.tenant_id), entry, &error);
+        let entry = AuditEntry {
+            actor: bearer.map(Bearer::actor),
+            ..audit::entry("authenticate")
+        };
+        self.auditor.record_refusal(
+            bearer.map_or(audit::OPERATOR_CHAIN, |bearer| &bearer.tenant_id),
+            entry,
+            &error,
+        );
         error
     }
 }
 
 impl BearerLookup {
     fn bearer(&self) -> Option<&Bearer> {
-        if let Self::Genuine(bearer) | Self::Revoked(bearer) = self { Some(bearer) } else { None }
+        if let Self::Genuine(bearer) | Self::Revoked(bearer) = self {
+            Some(bearer)
+        } else {
+            None
+        }
     }
 
     fn require_valid(&self) -> Result<Arc<Bearer>, CallError> {
-        let refuse =
-            |code, bearer: &Bearer, what| Err(CallError::new(code, format!("the {} has {what}", bearer.credential_kind())));
+        let refuse = |code, bearer: &Bearer, what| {
+            Err(CallError::new(
+                code,
+                format!("the {} has {what}", bearer.credential_kind()),
+            ))
+        };
         match self {
             Self::Invalid(error) => Err(error.clone()),
             Self::Revoked(bearer) => refuse(Code::INVALID_TOKEN, bearer, "been revoked"),
@@ -229,7 +348,8 @@ impl BearerLookup {
     }
 }
 
-/// Converts a database failure to the retryable error that callers see, and logs it unless it is a plain outage.
+/// Converts a database failure to the retryable error that callers see, and logs it unless it is a
+/// plain outage.
 pub(crate) fn unavailable(error: StoreError) -> CallError {
     if !matches!(error, StoreError::Unavailable) {
         tracing::warn!(%error, "a statement failed");
@@ -238,5 +358,9 @@ pub(crate) fn unavailable(error: StoreError) -> CallError {
 }
 
 fn invalid_context(field: &str, problem: impl std::fmt::Display) -> CallError {
-    CallError::for_field(Code::INVALID_TOKEN, &format!("agent_context.{field}"), problem)
+    CallError::for_field(
+        Code::INVALID_TOKEN,
+        &format!("agent_context.{field}"),
+        problem,
+    )
 }

@@ -19,7 +19,8 @@ pub(crate) fn from_rego(name: String, rego: String) -> Arc<Policy> {
     Arc::new(Policy { id, name, rego })
 }
 
-/// Builds the input that a policy sees. A field without a value is left out, so that `not input.agent.user_id` works.
+/// Builds the input that a policy sees. A field without a value is left out, so that
+/// `not input.agent.user_id` works.
 pub(crate) fn input_for(caller: &Caller, tool: &Definition) -> serde_json::Value {
     let manifest = &tool.manifest;
     let tool = serde_json::json!({
@@ -31,7 +32,9 @@ pub(crate) fn input_for(caller: &Caller, tool: &Definition) -> serde_json::Value
         "project_id": caller.project_id, "role": caller.bearer.as_ref().map(|bearer| bearer.role()),
     });
     let [tool, agent] = [tool, agent].map(|mut part| {
-        part.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        part.as_object_mut()
+            .into_iter()
+            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
         part
     });
     serde_json::json!({"tool": tool, "agent": agent})

@@ -1,4 +1,5 @@
-//! Cached reads of what a tenant's admins have configured: settings, policies, projects and credentials.
+//! Cached reads of what a tenant's admins have configured: settings, policies, projects and
+//! credentials.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use semver::Version;
 use toolbus_core::credential;
 use toolbus_infra::oauth;
 use toolbus_infra::postgres::credentials::{self, CredentialKey, StoredCredential};
-use toolbus_infra::postgres::grants::{self, OauthGrant, GrantId};
+use toolbus_infra::postgres::grants::{self, GrantId, OauthGrant};
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Feature, ProjectSettings, Rollout, TenantSettings};
 use toolbus_schemas::capability::ToolRule;
@@ -60,7 +61,12 @@ impl TenantRules {
     }
 
     pub(crate) async fn tenant(&self, tenant_id: &String) -> Result<Arc<Tenant>, CallError> {
-        self.tenants.get_or_load(tenant_id, async { Box::pin(self.read_tenant(tenant_id)).await }).await.map_err(unavailable)
+        self.tenants
+            .get_or_load(tenant_id, async {
+                Box::pin(self.read_tenant(tenant_id)).await
+            })
+            .await
+            .map_err(unavailable)
     }
 
     async fn read_tenant(&self, tenant_id: &str) -> Result<Arc<Tenant>, StoreError> {
@@ -70,49 +76,101 @@ impl TenantRules {
             registry::sql::list(&self.store, tenant_id),
             projects::sql::tenant_has_any(&self.store, tenant_id)
         )?;
-        let rollouts = rollouts.into_iter().map(|each| (each.tool_id, each.definition)).collect();
+        let rollouts = rollouts
+            .into_iter()
+            .map(|each| (each.tool_id, each.definition))
+            .collect();
         Ok(Tenant {
             settings,
             rollouts,
             has_projects,
-            policies: stored.into_iter().map(|stored| policy::from_rego(stored.name, stored.rego)).collect(),
+            policies: stored
+                .into_iter()
+                .map(|stored| policy::from_rego(stored.name, stored.rego))
+                .collect(),
         }
         .into())
     }
 
-    /// Returns the caller's project, if the caller may act in it. An unknown project id is refused, because a mistyped one would escape the project's rules. Only in a tenant that does not use projects is the id a mere label.
-    pub(crate) async fn project_of(&self, caller: &Caller, tenant: &Tenant) -> Result<Option<Arc<Project>>, CallError> {
-        let refuse = |problem| Err(CallError::for_field(Code::NOT_ALLOWED, "agent_context.project_id", problem));
-        let Some(id) = caller.project_id.clone() else {
-            return if tenant.settings.require_project { refuse("is required by this tenant") } else { Ok(None) };
+    /// Returns the caller's project, if the caller may act in it. An unknown project id is refused,
+    /// because a mistyped one would escape the project's rules. Only in a tenant that does not use
+    /// projects is the id a mere label.
+    pub(crate) async fn project_of(
+        &self,
+        caller: &Caller,
+        tenant: &Tenant,
+    ) -> Result<Option<Arc<Project>>, CallError> {
+        let refuse = |problem| {
+            Err(CallError::for_field(
+                Code::NOT_ALLOWED,
+                "agent_context.project_id",
+                problem,
+            ))
         };
-        let id = ProjectId { tenant_id: caller.tenant_id.clone(), id };
-        let found =
-            self.projects.get_or_load(&id, async { Box::pin(self.read_project(&id)).await }).await.map_err(unavailable)?;
-        let is_bound = caller.bearer.as_ref().is_some_and(|bearer| bearer.project_id().is_some());
+        let Some(id) = caller.project_id.clone() else {
+            return if tenant.settings.require_project {
+                refuse("is required by this tenant")
+            } else {
+                Ok(None)
+            };
+        };
+        let id = ProjectId {
+            tenant_id: caller.tenant_id.clone(),
+            id,
+        };
+        let found = self
+            .projects
+            .get_or_load(&id, async { Box::pin(self.read_project(&id)).await })
+            .await
+            .map_err(unavailable)?;
+        let is_bound = caller
+            .bearer
+            .as_ref()
+            .is_some_and(|bearer| bearer.project_id().is_some());
         match found {
             None if is_bound || tenant.has_projects || tenant.settings.require_project => {
                 refuse("names no project: check its spelling, or have an admin make it")
             }
-            Some(project) if !project.admits(caller) => refuse("names a project that this caller is not a member of"),
+            Some(project) if !project.admits(caller) => {
+                refuse("names a project that this caller is not a member of")
+            }
             found => Ok(found),
         }
     }
 
     async fn read_project(&self, id: &ProjectId) -> Result<Option<Arc<Project>>, StoreError> {
         Ok(projects::sql::get(&self.store, id).await?.map(|found| {
-            let (tools, settings) = (found.tools.iter().flat_map(|rule| rule.parse()).collect(), found.settings);
-            let (agents, users) = (found.agents.into_iter().collect(), found.users.into_iter().collect());
-            Project { id: id.clone(), settings, tools, agents, users }.into()
+            let tools = found.tools.iter().flat_map(|rule| rule.parse()).collect();
+            let settings = found.settings;
+            let agents = found.agents.into_iter().collect();
+            let users = found.users.into_iter().collect();
+            Project {
+                id: id.clone(),
+                settings,
+                tools,
+                agents,
+                users,
+            }
+            .into()
         }))
     }
 
     /// Finds the verified user's own credential of this name, or else the tenant's.
-    pub(crate) async fn credential(&self, caller: &Caller, name: &str) -> Result<(CredentialKey, StoredCredential), CallError> {
+    pub(crate) async fn credential(
+        &self,
+        caller: &Caller,
+        name: &str,
+    ) -> Result<(CredentialKey, StoredCredential), CallError> {
         for user_id in caller.verified_user().into_iter().chain([""]) {
-            let place =
-                CredentialKey { tenant_id: caller.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };
-            let found = self.credentials.get_or_load(&place, credentials::get(&self.store, &place)).await;
+            let place = CredentialKey {
+                tenant_id: caller.tenant_id.clone(),
+                name: name.to_owned(),
+                user_id: user_id.to_owned(),
+            };
+            let found = self
+                .credentials
+                .get_or_load(&place, credentials::get(&self.store, &place))
+                .await;
             if let Some(stored) = found.map_err(unavailable)? {
                 return Ok((place, stored));
             }
@@ -120,24 +178,40 @@ impl TenantRules {
         Err(credential::missing_error(name))
     }
 
-    /// Returns the id of the client's OAuth grant, which differs for each consent and so for each account. Missing consent is always confirmed in PostgreSQL, never from the cache.
-    pub(crate) async fn oauth_grant_id(&self, client: &oauth::GrantClient) -> Result<uuid::Uuid, CallError> {
-        let grant = match self.grants.get(&client.grant).filter(|grant| !client.lacks_consent(grant)) {
+    /// Returns the id of the client's OAuth grant, which differs for each consent and so for each
+    /// account. Missing consent is always confirmed in PostgreSQL, never from the cache.
+    pub(crate) async fn oauth_grant_id(
+        &self,
+        client: &oauth::GrantClient,
+    ) -> Result<uuid::Uuid, CallError> {
+        let grant = match self
+            .grants
+            .get(&client.grant)
+            .filter(|grant| !client.lacks_consent(grant))
+        {
             Some(copy) => copy,
             None => self
                 .grants
-                .load(client.grant.clone(), grants::get(&self.store, &client.grant))
+                .load(
+                    client.grant.clone(),
+                    grants::get(&self.store, &client.grant),
+                )
                 .await
                 .map_err(unavailable)?,
         };
-        if client.lacks_consent(&grant) { Err(client.consent_required_error(&grant)) } else { Ok(grant.id) }
+        if client.lacks_consent(&grant) {
+            Err(client.consent_required_error(&grant))
+        } else {
+            Ok(grant.id)
+        }
     }
 }
 
 impl Tenant {
     pub(crate) fn has_feature(&self, project: Option<&Project>, feature: Feature) -> bool {
         let own = project.and_then(|project| project.settings.features.get(&feature));
-        *own.or(self.settings.features.get(&feature)).unwrap_or(&true)
+        *own.or(self.settings.features.get(&feature))
+            .unwrap_or(&true)
     }
 }
 
@@ -145,8 +219,13 @@ impl Project {
     fn admits(&self, caller: &Caller) -> bool {
         self.settings.members_only != Some(true)
             || caller.is_assigned_to_project()
-            || caller.agent_did.as_ref().is_some_and(|agent| self.agents.contains(agent))
-            || caller.verified_user().is_some_and(|user| self.users.contains(user))
+            || caller
+                .agent_did
+                .as_ref()
+                .is_some_and(|agent| self.agents.contains(agent))
+            || caller
+                .verified_user()
+                .is_some_and(|user| self.users.contains(user))
     }
 
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {

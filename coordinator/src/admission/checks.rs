@@ -1,4 +1,5 @@
-//! All the checks of one call. New calls, fallbacks, approved calls and dry runs go through the same function.
+//! All the checks of one call. New calls, fallbacks, approved calls and dry runs go through the
+//! same function.
 
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
 use toolbus_infra::postgres::steps::AdmissionTerms;
 use toolbus_infra::postgres::tools::ToolVersion;
-use toolbus_infra::postgres::{self, Execution, StoredCall, CallRelations};
+use toolbus_infra::postgres::{self, CallRelations, Execution, StoredCall};
 use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::api::Feature;
 use toolbus_schemas::bridge::ResumeFrom;
@@ -43,7 +44,8 @@ pub(crate) struct ProposedCall<'a> {
     pub intent: Option<&'a str>,
     pub bounds: Bounds,
     pub needs_sandbox: bool,
-    /// Whether the call lists an MCP server's tools for an admin. No project, policy or tool list applies to such a call.
+    /// Whether the call lists an MCP server's tools for an admin. No project, policy or tool list
+    /// applies to such a call.
     pub is_server_listing: bool,
     /// JSON pointers to the parameters that an earlier tool of the same call marked as sensitive.
     pub sensitive: &'a [String],
@@ -67,14 +69,19 @@ impl<'a> ProposedCall<'a> {
             is_server_listing: false,
             sensitive: &[],
             policies: None,
-            ties: CallRelations { priority: request.priority, documents: request.document_context.clone(), ..CallRelations::default() },
+            ties: CallRelations {
+                priority: request.priority,
+                documents: request.document_context.clone(),
+                ..CallRelations::default()
+            },
             resume_from: request.resume_from.as_ref(),
             trace: None,
         }
     }
 }
 
-/// A call that has passed every check. If it has `approval_reasons`, it must still be approved before it runs.
+/// A call that has passed every check. If it has `approval_reasons`, it must still be approved
+/// before it runs.
 pub(crate) struct CheckedCall {
     pub tool: Arc<Definition>,
     pub is_deprecated: bool,
@@ -94,12 +101,20 @@ impl CheckedCall {
             lock_key: self.lock_key.clone(),
             cache_key: self.cache_key.clone(),
             share: self.share.clone(),
-            wait: if self.call.approval_reasons.is_empty() { self.wait_once_approved() } else { Some(Wait::Approval) },
+            wait: if self.call.approval_reasons.is_empty() {
+                self.wait_once_approved()
+            } else {
+                Some(Wait::Approval)
+            },
         }
     }
 
     pub(crate) fn wait_once_approved(&self) -> Option<Wait> {
-        self.tool.manifest.run.is_run_by_coordinator().then_some(Wait::Steps)
+        self.tool
+            .manifest
+            .run
+            .is_run_by_coordinator()
+            .then_some(Wait::Steps)
     }
 }
 
@@ -121,36 +136,68 @@ pub(crate) async fn check(
     mut proposal: ProposedCall<'_>,
 ) -> Result<CheckedCall, Refusal> {
     if proposal.is_server_listing {
-        let version = coordinator.registry.find(&caller.tenant_id, proposal.tool_id, proposal.tool_version).await?;
+        let version = coordinator
+            .registry
+            .find(&caller.tenant_id, proposal.tool_id, proposal.tool_version)
+            .await?;
         let tool = coordinator.registry.definition(&version).await?;
-        return Ok(
-            Box::pin(CallChecker { coordinator, caller, project: None, tool: &tool }.run(&version, &[], proposal)).await?
-        );
+        return Ok(Box::pin(
+            CallChecker {
+                coordinator,
+                caller,
+                project: None,
+                tool: &tool,
+            }
+            .run(&version, &[], proposal),
+        )
+        .await?);
     }
     // This check comes first, so that a caller learns nothing about a tool that it may not call.
     caller.may_call(proposal.tool_id)?;
     let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
     let project = coordinator.rules.project_of(caller, &tenant).await?;
     let project = project.as_deref();
-    project.map(|project| project.may_call(proposal.tool_id)).transpose()?;
-    let version = VersionChooser { caller, tenant: &tenant, project }
-        .resolve(coordinator, proposal.tool_id, proposal.tool_version)
+    project
+        .map(|project| project.may_call(proposal.tool_id))
+        .transpose()?;
+    let version = VersionChooser {
+        caller,
+        tenant: &tenant,
+        project,
+    }
+    .resolve(coordinator, proposal.tool_id, proposal.tool_version)
+    .await?;
+    let (tool, _room) = coordinator
+        .registry
+        .definition_within_share(&caller.tenant_id, &version)
         .await?;
-    let (tool, _room) = coordinator.registry.definition_within_share(&caller.tenant_id, &version).await?;
     if tool.manifest.run.server().is_some() && !proposal.ties.reads_resource {
-        return Err(
-            CallError::for_field(Code::TOOL_NOT_FOUND, "tool_id", "names an MCP server: add a tool's name to it").into()
-        );
+        return Err(CallError::for_field(
+            Code::TOOL_NOT_FOUND,
+            "tool_id",
+            "names an MCP server: add a tool's name to it",
+        )
+        .into());
     }
     let policies = proposal.policies.unwrap_or(&tenant.policies);
-    let checking = CallChecker { coordinator, caller, project, tool: &tool };
+    let checking = CallChecker {
+        coordinator,
+        caller,
+        project,
+        tool: &tool,
+    };
     let checked = async {
         relations::resolve(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
         checking.run(&version, policies, proposal).await
     };
-    let mut cleared = checked.await.map_err(|error| Refusal { error, tool: Some(Arc::clone(&tool)) })?;
+    let mut cleared = checked.await.map_err(|error| Refusal {
+        error,
+        tool: Some(Arc::clone(&tool)),
+    })?;
     cleared.has_learnable_intent &= tenant.has_feature(project, Feature::Learning);
-    cleared.cache_key.take_if(|_| !tenant.has_feature(project, Feature::ResultCache));
+    cleared
+        .cache_key
+        .take_if(|_| !tenant.has_feature(project, Feature::ResultCache));
     Ok(cleared)
 }
 
@@ -161,11 +208,24 @@ pub(crate) async fn check_again(
     tool_id: &str,
     tool_version: Option<&str>,
 ) -> Result<CheckedCall, CallError> {
-    let call = postgres::executions::stored_call(&coordinator.infra.store, execution.id).await.map_err(unavailable)?;
-    let call = call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
+    let call = postgres::executions::stored_call(&coordinator.infra.store, execution.id)
+        .await
+        .map_err(unavailable)?;
+    let call =
+        call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
     let size = JsonSize::of(call.parameters.as_str());
-    let check = Box::pin(check_stored(coordinator, execution, call, tool_id, tool_version));
-    coordinator.infra.budget.parse(&execution.tenant_id, size, check).await
+    let check = Box::pin(check_stored(
+        coordinator,
+        execution,
+        call,
+        tool_id,
+        tool_version,
+    ));
+    coordinator
+        .infra
+        .budget
+        .parse(&execution.tenant_id, size, check)
+        .await
 }
 
 async fn check_stored(
@@ -175,7 +235,10 @@ async fn check_stored(
     tool_id: &str,
     tool_version: Option<&str>,
 ) -> Result<CheckedCall, CallError> {
-    let mut parameters = call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
+    let mut parameters = call
+        .parameters
+        .tree()
+        .map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
     artifact::restore_references(&mut parameters, &call.inputs);
     let proposal = ProposedCall {
         tool_id,
@@ -193,8 +256,11 @@ async fn check_stored(
         trace: call.trace,
     };
     let caller = coordinator.access.caller_of(execution, call.token).await?;
-    let mut cleared = check(coordinator, &caller, proposal).await.map_err(|refusal| refusal.error)?;
-    (cleared.call.repaired, cleared.call.fallback_from) = (call.repaired, call.fallback_from);
+    let mut cleared = check(coordinator, &caller, proposal)
+        .await
+        .map_err(|refusal| refusal.error)?;
+    cleared.call.repaired = call.repaired;
+    cleared.call.fallback_from = call.fallback_from;
     // The reasons that an approver was shown stay on record.
     if tool_id == execution.tool_id && !call.approval_reasons.is_empty() {
         cleared.call.approval_reasons = call.approval_reasons;
@@ -216,34 +282,79 @@ impl CallChecker<'_> {
         policies: &[Arc<Policy>],
         proposal: ProposedCall<'_>,
     ) -> Result<CheckedCall, CallError> {
-        let (Self { coordinator, caller, project, tool }, manifest) = (self, &self.tool.manifest);
-        let (vault, tenant_id) = (&coordinator.infra.vault, &caller.tenant_id);
-        let ProposedCall { tool_id, mut parameters, tool_context, intent, bounds, needs_sandbox, sensitive, .. } = proposal;
+        let Self {
+            coordinator,
+            caller,
+            project,
+            tool,
+        } = self;
+        let manifest = &self.tool.manifest;
+        let vault = &coordinator.infra.vault;
+        let tenant_id = &caller.tenant_id;
+        let ProposedCall {
+            tool_id,
+            mut parameters,
+            tool_context,
+            intent,
+            bounds,
+            needs_sandbox,
+            sensitive,
+            ..
+        } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
         if needs_sandbox && !manifest.run.is_sandboxed() {
-            let problem =
-                format!("names a `{}` tool, which runs in no sandbox: use tool.execute.request", manifest.run.kind());
+            let problem = format!(
+                "names a `{}` tool, which runs in no sandbox: use tool.execute.request",
+                manifest.run.kind()
+            );
             return Err(CallError::for_field(Code::NO_SANDBOX, "tool_id", problem));
         }
         let is_merely_claimed = caller.user_id.is_some() && caller.verified_user().is_none();
         // The request would go out without the user, and so perhaps for everybody.
-        if is_merely_claimed && tool.compiled.api_plan.as_ref().is_some_and(ApiPlan::names_only_a_verified_user) {
+        if is_merely_claimed
+            && tool
+                .compiled
+                .api_plan
+                .as_ref()
+                .is_some_and(ApiPlan::names_only_a_verified_user)
+        {
             let problem = "is not verified, and this tool acts for its user: use a key that is bound to the user, \
                 or that has `act_for_users`";
-            return Err(CallError::for_field(Code::NOT_ALLOWED, "agent_context.user_id", problem));
+            return Err(CallError::for_field(
+                Code::NOT_ALLOWED,
+                "agent_context.user_id",
+                problem,
+            ));
         }
-        let inputs = manifest.run.program().map(|_| artifact::extract_inputs(&mut parameters)).transpose()?;
+        let inputs = manifest
+            .run
+            .program()
+            .map(|_| artifact::extract_inputs(&mut parameters))
+            .transpose()?;
         let budget = &coordinator.infra.budget;
-        let accepted = budget.evaluator.repair_and_validate(tenant_id, &tool.compiled.parameters, &mut parameters).await;
+        let accepted = budget
+            .evaluator
+            .repair_and_validate(tenant_id, &tool.compiled.parameters, &mut parameters)
+            .await;
         let mut sensitive = sensitive.to_vec();
-        let inline = relations::inline_call_pointers(&manifest.run).iter().filter(|at| parameters.at_mut(at).is_some());
+        let inline = relations::inline_call_pointers(&manifest.run)
+            .iter()
+            .filter(|at| parameters.at_mut(at).is_some());
         sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
         if tool.compiled.is_sensitive {
             let find = || sensitive::pointers(&manifest.parameters_schema, &parameters);
             sensitive.extend(budget.compute(tenant_id, find).await);
         }
         if let Some(plan) = &tool.compiled.workflow {
-            sensitive.extend(Box::pin(relations::sensitive_inputs(coordinator, tenant_id, plan, &parameters)).await?);
+            sensitive.extend(
+                Box::pin(relations::sensitive_inputs(
+                    coordinator,
+                    tenant_id,
+                    plan,
+                    &parameters,
+                ))
+                .await?,
+            );
         }
         sensitive.sort_unstable();
         sensitive.dedup();
@@ -256,7 +367,9 @@ impl CallChecker<'_> {
         };
         if manifest.run.is_composite() {
             budget
-                .compute(tenant_id, || relations::check_composite(tool, &parameters, &bounds, &proposal.ties))
+                .compute(tenant_id, || {
+                    relations::check_composite(tool, &parameters, &bounds, &proposal.ties)
+                })
                 .await?;
         }
         let mut call = StoredCall {
@@ -278,14 +391,21 @@ impl CallChecker<'_> {
             pause_key: None,
             retention_days: coordinator.config.retention.as_secs() / 86_400,
             approval_reasons: Vec::new(),
-            masks_results: manifest.mask_results || project.is_some_and(|project| project.settings.mask_results),
+            masks_results: manifest.mask_results
+                || project.is_some_and(|project| project.settings.mask_results),
         };
         // The worker adds the operator's bounds, which may differ from pool to pool.
-        let grant =
-            resolve_limits(&Bounds::default(), [&call.agent_bounds, &call.token_bounds()], manifest, &call.request_bounds)?;
+        let grant = resolve_limits(
+            &Bounds::default(),
+            [&call.agent_bounds, &call.token_bounds()],
+            manifest,
+            &call.request_bounds,
+        )?;
         let mut lock_name = None;
         if manifest.lock.is_some() {
-            lock_name = budget.compute(tenant_id, || tool.compiled.lock_name(&mut parameters)).await?;
+            lock_name = budget
+                .compute(tenant_id, || tool.compiled.lock_name(&mut parameters))
+                .await?;
         }
         call.approval_reasons = self.evaluate_policies(policies, &call).await?;
         let mut credentials = Vec::new();
@@ -293,15 +413,27 @@ impl CallChecker<'_> {
             credentials = Box::pin(self.resolve_credentials(&mut call)).await?;
         }
         // An API tool keeps its references, and reads their content as it writes its request.
-        let sends_files = manifest.run.api().is_some_and(|api| api.encoding.takes_files());
-        let uploads = sends_files.then(|| artifact::extract_inputs(&mut parameters.clone())).transpose()?;
+        let sends_files = manifest
+            .run
+            .api()
+            .is_some_and(|api| api.encoding.takes_files());
+        let uploads = sends_files
+            .then(|| artifact::extract_inputs(&mut parameters.clone()))
+            .transpose()?;
         let files = uploads.as_ref().unwrap_or(&call.inputs);
-        call.ties.inherits_secrets |= coordinator.infra.artifacts.reserve_inputs(caller.as_reader(), files).await?;
+        call.ties.inherits_secrets |= coordinator
+            .infra
+            .artifacts
+            .reserve_inputs(caller.as_reader(), files)
+            .await?;
         Ok(CheckedCall {
             tool: Arc::clone(tool),
             is_deprecated: version.status == ToolStatus::Deprecated,
-            metered_project: project.filter(|project| project.is_metered()).map(|project| project.id.clone()),
-            lock_key: lock_name.map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
+            metered_project: project
+                .filter(|project| project.is_metered())
+                .map(|project| project.id.clone()),
+            lock_key: lock_name
+                .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
             cache_key: self.cache_key(&call, &parameters, &credentials),
             share: self.resource_share(&grant),
             has_learnable_intent: intent.is_some_and(|intent| !intent.trim().is_empty()),
@@ -311,14 +443,24 @@ impl CallChecker<'_> {
 
     /// Finds the call's credentials, and returns their ids and the ids of their OAuth grants.
     async fn resolve_credentials(&self, call: &mut StoredCall) -> Result<Vec<Uuid>, CallError> {
-        let (Self { coordinator, caller, tool, .. }, config, mut ids) = (self, &self.coordinator.config, Vec::new());
+        let Self {
+            coordinator,
+            caller,
+            tool,
+            ..
+        } = self;
+        let config = &self.coordinator.config;
+        let mut ids = Vec::new();
         for asked in tool.manifest.credentials() {
             let (place, stored) = coordinator.rules.credential(caller, asked.name()).await?;
             stored.credential.check_use(&asked, &tool.manifest)?;
             let reach = (&coordinator.infra.store, &config.egress);
-            if let Some(client) =
-                oauth::GrantClient::new(reach, (&place, &stored), caller.verified_user(), &config.public_url)?
-            {
+            if let Some(client) = oauth::GrantClient::new(
+                reach,
+                (&place, &stored),
+                caller.verified_user(),
+                &config.public_url,
+            )? {
                 ids.push(coordinator.rules.oauth_grant_id(&client).await?);
             }
             ids.push(stored.id);
@@ -328,21 +470,39 @@ impl CallChecker<'_> {
         let is_paced = tool.manifest.run.api().is_some() || tool.manifest.run.is_mcp();
         call.pause_key = is_paced.then(|| {
             let host = tool.manifest.hosts().into_iter().next();
-            coordinator.infra.vault.hash("pause", &[caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))])
+            coordinator.infra.vault.hash(
+                "pause",
+                &[caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))],
+            )
         });
         Ok(ids)
     }
 
-    /// Returns the reasons why the call needs approval, or fails if a policy denies it. A reason may quote a parameter, so each is masked.
-    async fn evaluate_policies(&self, policies: &[Arc<Policy>], call: &StoredCall) -> Result<Vec<String>, CallError> {
-        let mut reasons =
-            Vec::from_iter(self.tool.manifest.requires_approval.then(|| "the tool requires approval".to_owned()));
+    /// Returns the reasons why the call needs approval, or fails if a policy denies it. A reason
+    /// may quote a parameter, so each is masked.
+    async fn evaluate_policies(
+        &self,
+        policies: &[Arc<Policy>],
+        call: &StoredCall,
+    ) -> Result<Vec<String>, CallError> {
+        let mut reasons = Vec::from_iter(
+            self.tool
+                .manifest
+                .requires_approval
+                .then(|| "the tool requires approval".to_owned()),
+        );
         if policies.is_empty() {
             return Ok(reasons);
         }
         let about = policy::input_for(self.caller, self.tool);
         let evaluator = &self.coordinator.infra.budget.evaluator;
-        let verdict = Box::pin(evaluator.evaluate_policies(&self.caller.tenant_id, policies, about, &call.parameters)).await?;
+        let verdict = Box::pin(evaluator.evaluate_policies(
+            &self.caller.tenant_id,
+            policies,
+            about,
+            &call.parameters,
+        ))
+        .await?;
         let shown = |reason: &String| excerpt(&call.mask()(reason), MAX_REASON_BYTES).into_owned();
         if !verdict.denials.is_empty() {
             let denials: Vec<_> = verdict.denials.iter().map(shown).collect();
@@ -353,35 +513,76 @@ impl CallChecker<'_> {
         Ok(reasons)
     }
 
-    fn cache_key(&self, call: &StoredCall, parameters: &Tree, credentials: &[Uuid]) -> Option<Hash> {
+    fn cache_key(
+        &self,
+        call: &StoredCall,
+        parameters: &Tree,
+        credentials: &[Uuid],
+    ) -> Option<Hash> {
         if call.ties.documents.is_some() || call.ties.resume.is_some() {
             return None;
         }
         let ([agent, user], project) = match self.tool.manifest.cache?.scope {
-            CacheScope::Caller => (self.caller.identity(), self.caller.project_id.as_deref().unwrap_or_default()),
+            CacheScope::Caller => (
+                self.caller.identity(),
+                self.caller.project_id.as_deref().unwrap_or_default(),
+            ),
             CacheScope::Tenant => Default::default(),
         };
         // The tool sees its context, so another context may give another result.
-        let context = call.tool_context.as_ref().and_then(|json| json.tree().ok()).map(|tree| tree.canonical());
+        let context = call
+            .tool_context
+            .as_ref()
+            .and_then(|json| json.tree().ok())
+            .map(|tree| tree.canonical());
         // Other files, hosts or credentials may also give another result.
-        let scope = (&call.request_bounds.permissions, &call.inputs, credentials, call.masks_results);
+        let scope = (
+            &call.request_bounds.permissions,
+            &call.inputs,
+            credentials,
+            call.masks_results,
+        );
         // A caller that only claims a user must not share the verified user's results.
         let scope = to_bytes(&(scope, call.has_verified_user && !user.is_empty()));
-        let (tenant, project, id) = (self.caller.tenant_id.as_bytes(), project.as_bytes(), self.tool.id.as_bytes());
-        let parts = [tenant, agent, user, project, id, &parameters.canonical(), &context.unwrap_or_default(), &scope];
+        let tenant = self.caller.tenant_id.as_bytes();
+        let project = project.as_bytes();
+        let id = self.tool.id.as_bytes();
+        let parts = [
+            tenant,
+            agent,
+            user,
+            project,
+            id,
+            &parameters.canonical(),
+            &context.unwrap_or_default(),
+            &scope,
+        ];
         Some(self.coordinator.infra.vault.hash("cache", &parts))
     }
 
     fn resource_share(&self, grant: &ResolvedLimits) -> Option<AgentShare> {
-        let token = self.caller.token().filter(|_| self.tool.manifest.run.is_sandboxed())?;
-        let (most_memory_mb, most_cpu_millicores) = (token.bounds.limits.memory_mb, token.bounds.limits.cpu_millicores);
+        let token = self
+            .caller
+            .token()
+            .filter(|_| self.tool.manifest.run.is_sandboxed())?;
+        let most_memory_mb = token.bounds.limits.memory_mb;
+        let most_cpu_millicores = token.bounds.limits.cpu_millicores;
         most_memory_mb.or(most_cpu_millicores)?;
-        let agent = self
-            .coordinator
-            .infra
-            .vault
-            .hash("agent", &[self.caller.tenant_id.as_bytes(), token.agent_did.as_bytes()]);
-        let ResolvedLimits { memory_mb, cpu_millicores, .. } = *grant;
-        Some(AgentShare { agent: hex::encode(agent), memory_mb, cpu_millicores, most_memory_mb, most_cpu_millicores })
+        let agent = self.coordinator.infra.vault.hash(
+            "agent",
+            &[self.caller.tenant_id.as_bytes(), token.agent_did.as_bytes()],
+        );
+        let ResolvedLimits {
+            memory_mb,
+            cpu_millicores,
+            ..
+        } = *grant;
+        Some(AgentShare {
+            agent: hex::encode(agent),
+            memory_mb,
+            cpu_millicores,
+            most_memory_mb,
+            most_cpu_millicores,
+        })
     }
 }

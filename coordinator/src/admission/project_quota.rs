@@ -1,4 +1,5 @@
-//! Counts calls against their projects' rate limits and quotas. The counts are in PostgreSQL, so they hold across all coordinators and survive the loss of Redis.
+//! Counts calls against their projects' rate limits and quotas. The counts are in PostgreSQL, so
+//! they hold across all coordinators and survive the loss of Redis.
 
 use std::collections::HashMap;
 
@@ -7,7 +8,7 @@ use toolbus_schemas::{CallError, Code};
 
 use super::Admitted;
 use crate::projects;
-use crate::projects::sql::{QuotaCharge, ProjectId};
+use crate::projects::sql::{ProjectId, QuotaCharge};
 
 /// Counts the batch, and refuses the calls that exceed their project's rate limit or quota.
 pub(crate) async fn enforce(store: &Store, batch: &mut [Admitted]) {
@@ -19,9 +20,18 @@ pub(crate) async fn enforce(store: &Store, batch: &mut [Admitted]) {
     }
     for (project, calls) in by_project {
         let wanted = calls.len();
-        let counted = store.retry_until_available(|| projects::sql::charge_calls(store, &project, wanted)).await.ok().flatten();
-        let granted = counted.as_ref().map_or(0, |counted| counted.granted as usize);
-        calls.into_iter().skip(granted).for_each(|admitted| admitted.refuse(refusal(counted.as_ref())));
+        let counted = store
+            .retry_until_available(|| projects::sql::charge_calls(store, &project, wanted))
+            .await
+            .ok()
+            .flatten();
+        let granted = counted
+            .as_ref()
+            .map_or(0, |counted| counted.granted as usize);
+        calls
+            .into_iter()
+            .skip(granted)
+            .for_each(|admitted| admitted.refuse(refusal(counted.as_ref())));
     }
 }
 
@@ -42,9 +52,16 @@ fn refusal(counted: Option<&QuotaCharge>) -> CallError {
             "names a project that has just been removed",
         );
     };
-    let (limit, seconds) =
-        (if counted.is_quota_spent { "daily_quota" } else { "rate_limit" }, counted.retry_after_seconds);
-    let message = format!("the project has reached its `{limit}`: call again in {} s", seconds.ceil());
+    let limit = if counted.is_quota_spent {
+        "daily_quota"
+    } else {
+        "rate_limit"
+    };
+    let seconds = counted.retry_after_seconds;
+    let message = format!(
+        "the project has reached its `{limit}`: call again in {} s",
+        seconds.ceil()
+    );
     CallError::new(Code::RATE_LIMITED, message)
         .with_detail("limit", limit)
         .with_detail("retry_after_ms", (seconds * 1000.0).ceil() as u64)

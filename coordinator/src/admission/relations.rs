@@ -1,8 +1,9 @@
-//! Checks what links a call to others: its workflow steps, its documents, and the checkpoint that it resumes from.
+//! Checks what links a call to others: its workflow steps, its documents, and the checkpoint that
+//! it resumes from.
 
 use toolbus_core::workflow::WorkflowPlan;
 use toolbus_infra::catalog::Definition;
-use toolbus_infra::postgres::{self, ResumePoint, CallRelations, checkpoints};
+use toolbus_infra::postgres::{self, CallRelations, ResumePoint, checkpoints};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::ResumeFrom;
 use toolbus_schemas::json::Tree;
@@ -25,16 +26,28 @@ pub(super) async fn resolve(
     proposal: &mut ProposedCall<'_>,
 ) -> Result<(), CallError> {
     let is_program = matches!(tool.manifest.run, Run::Sandboxed(_));
-    for (field, is_given) in
-        [("document_context", proposal.ties.documents.is_some()), ("resume_from", proposal.resume_from.is_some())]
-    {
+    for (field, is_given) in [
+        ("document_context", proposal.ties.documents.is_some()),
+        ("resume_from", proposal.resume_from.is_some()),
+    ] {
         if is_given && !is_program {
-            return Err(CallError::for_field(Code::MALFORMED, field, "is only for `process` and `python` tools"));
+            return Err(CallError::for_field(
+                Code::MALFORMED,
+                field,
+                "is only for `process` and `python` tools",
+            ));
         }
     }
     proposal.ties.is_mirrored = is_program && settings.state.is_some();
     if let Some(from) = proposal.resume_from {
-        Box::pin(resolve_resume(coordinator, caller, from, proposal.tool_id, &mut proposal.ties)).await?;
+        Box::pin(resolve_resume(
+            coordinator,
+            caller,
+            from,
+            proposal.tool_id,
+            &mut proposal.ties,
+        ))
+        .await?;
     }
     Ok(())
 }
@@ -54,20 +67,34 @@ async fn resolve_resume(
             "names no checkpoint that this tool saved in a call of yours",
         )
     };
-    let (name, mut number) = (from.name.as_deref(), None);
-    let mut resume =
-        ResumePoint { invocation_id: from.invocation_id.clone(), execution_id: None, name: name.map(str::to_owned) };
+    let name = from.name.as_deref();
+    let mut number = None;
+    let mut resume = ResumePoint {
+        invocation_id: from.invocation_id.clone(),
+        execution_id: None,
+        name: name.map(str::to_owned),
+    };
     if let Some(found) =
-        postgres::executions::by_invocation(store, &caller.tenant_id, &from.invocation_id).await.map_err(unavailable)?
+        postgres::executions::by_invocation(store, &caller.tenant_id, &from.invocation_id)
+            .await
+            .map_err(unavailable)?
     {
         let earlier = found.execution;
-        let call = postgres::executions::stored_call(store, earlier.id).await.map_err(unavailable)?.ok_or_else(none)?;
+        let call = postgres::executions::stored_call(store, earlier.id)
+            .await
+            .map_err(unavailable)?
+            .ok_or_else(none)?;
         // A caller that only claims a user must not resume the verified user's call.
         let is_own = caller.is_maker_of(&earlier)
-            && caller.bearer.as_ref().is_none_or(|bearer| bearer.can_see(&earlier))
+            && caller
+                .bearer
+                .as_ref()
+                .is_none_or(|bearer| bearer.can_see(&earlier))
             && (caller.verified_user().is_some() || !call.has_verified_user);
         resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(none)?);
-        number = checkpoints::find(store, earlier.id, tool_id, name).await.map_err(unavailable)?;
+        number = checkpoints::find(store, earlier.id, tool_id, name)
+            .await
+            .map_err(unavailable)?;
         ties.inherits_secrets |= call.is_sensitive();
         ties.documents = ties.documents.take().or(call.ties.documents);
     }
@@ -78,7 +105,8 @@ async fn resolve_resume(
     Ok(())
 }
 
-/// JSON pointers to the calls that are embedded in a built-in tool's parameters. Any of those calls' parameters may be sensitive.
+/// JSON pointers to the calls that are embedded in a built-in tool's parameters. Any of those
+/// calls' parameters may be sensitive.
 pub(super) fn inline_call_pointers(run: &Run) -> &'static [&'static str] {
     match run {
         Run::Builtin(Builtin::Workflow) => &["/steps", "/parameters"],
@@ -95,16 +123,24 @@ pub(super) fn check_composite(
 ) -> Result<(), CallError> {
     let run = &tool.manifest.run;
     if ties.depth >= MAX_DEPTH {
-        return Err(CallError::new(Code::INVALID_WORKFLOW, format!("workflows may be nested {MAX_DEPTH} deep")));
+        return Err(CallError::new(
+            Code::INVALID_WORKFLOW,
+            format!("workflows may be nested {MAX_DEPTH} deep"),
+        ));
     }
     if bounds.limits.has_process_limits() || bounds.permissions != Default::default() {
-        let message = "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
+        let message =
+            "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
         return Err(CallError::new(Code::INVALID_WORKFLOW, message));
     }
-    workflow::inline_plan(run, parameters)?.iter().chain(&tool.compiled.workflow).try_for_each(WorkflowPlan::check_paths)
+    workflow::inline_plan(run, parameters)?
+        .iter()
+        .chain(&tool.compiled.workflow)
+        .try_for_each(WorkflowPlan::check_paths)
 }
 
-/// Returns JSON pointers to the workflow's parameters that a step would pass to a sensitive field of its tool.
+/// Returns JSON pointers to the workflow's parameters that a step would pass to a sensitive field
+/// of its tool.
 pub(super) async fn sensitive_inputs(
     coordinator: &Coordinator,
     tenant_id: &str,
@@ -113,7 +149,11 @@ pub(super) async fn sensitive_inputs(
 ) -> Result<Vec<String>, CallError> {
     let mut pointers = Vec::new();
     for (tool_id, tool_version) in plan.tools() {
-        let version = match coordinator.registry.find(tenant_id, tool_id, tool_version).await {
+        let version = match coordinator
+            .registry
+            .find(tenant_id, tool_id, tool_version)
+            .await
+        {
             Ok(version) => version,
             Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
             // The step will fail by itself, if it ever runs.
@@ -121,7 +161,8 @@ pub(super) async fn sensitive_inputs(
         };
         let tool = coordinator.registry.definition(&version).await?;
         if tool.compiled.is_sensitive {
-            let find = || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);
+            let find =
+                || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);
             pointers.extend(coordinator.infra.budget.compute(tenant_id, find).await);
         }
     }

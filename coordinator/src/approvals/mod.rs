@@ -6,7 +6,7 @@ pub(crate) mod sql;
 use std::time::Duration;
 
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::postgres::steps::{self, ExecutionChange, AdmissionTerms};
+use toolbus_infra::postgres::steps::{self, AdmissionTerms, ExecutionChange};
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::state::Wait;
@@ -15,36 +15,74 @@ use toolbus_schemas::{CallError, Code};
 use crate::access::{Bearer, unavailable};
 use crate::{Coordinator, admission, audit, reconciler};
 
-/// A decision is retried because the reconciler may raise the waiting call's revision at the same time.
+/// A decision is retried because the reconciler may raise the waiting call's revision at the same
+/// time.
 const MAX_DECISION_TRIES: usize = 5;
 
-/// Audits and announces that the calls wait for approval, then gives each its deadline. If any of this fails the call stays due, and the reconciler tries again.
+/// Audits and announces that the calls wait for approval, then gives each its deadline. If any of
+/// this fails the call stays due, and the reconciler tries again.
 pub(crate) async fn request_approvals(coordinator: &Coordinator, undecided: &[Execution]) {
     if !undecided.is_empty() && coordinator.infra.publisher.is_ready() {
         let _ = Box::pin(try_request_approvals(coordinator, undecided)).await;
     }
 }
 
-async fn try_request_approvals(coordinator: &Coordinator, undecided: &[Execution]) -> Result<(), CallError> {
-    let (backplane, mut entries, mut changes) = (&coordinator.infra, Vec::new(), Vec::new());
+async fn try_request_approvals(
+    coordinator: &Coordinator,
+    undecided: &[Execution],
+) -> Result<(), CallError> {
+    let backplane = &coordinator.infra;
+    let mut entries = Vec::new();
+    let mut changes = Vec::new();
     for execution in undecided {
-        let call = postgres::executions::stored_call(&backplane.store, execution.id).await.map_err(unavailable)?;
-        let token_id = call.as_ref().and_then(|call| Some(call.token.as_ref()?.id.as_str()));
+        let call = postgres::executions::stored_call(&backplane.store, execution.id)
+            .await
+            .map_err(unavailable)?;
+        let token_id = call
+            .as_ref()
+            .and_then(|call| Some(call.token.as_ref()?.id.as_str()));
         let entry = AuditEntry {
             outcome: "pending_approval".to_owned(),
             reason: call.as_ref().map(|call| call.approval_reasons.join("; ")),
             ..audit::call_entry(execution, token_id)
         };
         entries.push((execution.tenant_id.clone(), entry));
-        let seconds = coordinator.rules.tenant(&execution.tenant_id).await?.settings.approval_seconds;
+        let seconds = coordinator
+            .rules
+            .tenant(&execution.tenant_id)
+            .await?
+            .settings
+            .approval_seconds;
         let after = Duration::from_secs(seconds.into());
-        changes.push(ExecutionChange::for_execution(execution, NextStep::Wait { reason: Wait::Approval, after, wake_key: None, limit: Some(after) }));
+        changes.push(ExecutionChange::for_execution(
+            execution,
+            NextStep::Wait {
+                reason: Wait::Approval,
+                after,
+                wake_key: None,
+                limit: Some(after),
+            },
+        ));
     }
-    coordinator.auditor.record(entries).await.map_err(unavailable)?;
-    let events: Vec<_> = undecided.iter().map(|execution| backplane.announcer.approval_event(execution)).collect();
-    let taken = backplane.publisher.publish(&events).await.unwrap_or_default();
-    let changes: Vec<_> =
-        changes.into_iter().zip(taken).filter_map(|(change, is_taken)| is_taken.then_some(change)).collect();
+    coordinator
+        .auditor
+        .record(entries)
+        .await
+        .map_err(unavailable)?;
+    let events: Vec<_> = undecided
+        .iter()
+        .map(|execution| backplane.announcer.approval_event(execution))
+        .collect();
+    let taken = backplane
+        .publisher
+        .publish(&events)
+        .await
+        .unwrap_or_default();
+    let changes: Vec<_> = changes
+        .into_iter()
+        .zip(taken)
+        .filter_map(|(change, is_taken)| is_taken.then_some(change))
+        .collect();
     steps::apply(&backplane.store, &changes).await;
     Ok(())
 }
@@ -54,7 +92,8 @@ pub(crate) enum ApprovalDecision<'a> {
     Reject(Option<&'a str>),
 }
 
-/// Approves or rejects a waiting call. If its maker has since lost the right to make it, an approved call ends with that refusal.
+/// Approves or rejects a waiting call. If its maker has since lost the right to make it, an
+/// approved call ends with that refusal.
 pub(crate) async fn decide(
     coordinator: &Coordinator,
     approver: &Bearer,
@@ -63,17 +102,26 @@ pub(crate) async fn decide(
 ) -> Result<Execution, CallError> {
     let backplane = &coordinator.infra;
     for _ in 0..MAX_DECISION_TRIES {
-        let found = postgres::executions::by_invocation(&backplane.store, &approver.tenant_id, invocation_id)
-            .await
-            .map_err(unavailable)?;
-        let execution =
-            found.ok_or_else(|| CallError::for_field(Code::NOT_FOUND, "invocation_id", "names no execution"))?.execution;
+        let found = postgres::executions::by_invocation(
+            &backplane.store,
+            &approver.tenant_id,
+            invocation_id,
+        )
+        .await
+        .map_err(unavailable)?;
+        let execution = found
+            .ok_or_else(|| {
+                CallError::for_field(Code::NOT_FOUND, "invocation_id", "names no execution")
+            })?
+            .execution;
         if execution.waiting_for() != Some(Wait::Approval) {
             break;
         }
         let refusal = match ruling {
             ApprovalDecision::Reject(reason) => {
-                let because = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+                let because = reason
+                    .map(|reason| format!(": {reason}"))
+                    .unwrap_or_default();
                 CallError::new(
                     Code::NOT_APPROVED,
                     format!("an approver rejected the call, and it did not run{because}"),
@@ -94,7 +142,11 @@ pub(crate) async fn decide(
             return Ok(execution);
         }
     }
-    Err(CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", "names a call that does not wait for approval"))
+    Err(CallError::for_field(
+        Code::ALREADY_FINISHED,
+        "invocation_id",
+        "names a call that does not wait for approval",
+    ))
 }
 
 /// Returns false if the row has changed meanwhile, and must be read again.
@@ -102,24 +154,34 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
     if Box::pin(reconciler::move_to_successor(coordinator, execution)).await? {
         return Ok(false);
     }
-    let cleared =
-        admission::check_again(coordinator, execution, &execution.tool_id, execution.tool_version.as_deref()).await?;
+    let cleared = admission::check_again(
+        coordinator,
+        execution,
+        &execution.tool_id,
+        execution.tool_version.as_deref(),
+    )
+    .await?;
     if Some(cleared.tool.id) != execution.tool_ref {
         return Err(CallError::new(
             Code::NOT_APPROVED,
             "another tool has taken this name since the call was made: call again",
         ));
     }
-    let terms =
-        AdmissionTerms { wait: cleared.wait_once_approved(), ..cleared.terms(&coordinator.infra.vault, execution.id) };
-    let is_in_line = sql::approve(&coordinator.infra.store, execution, &terms).await.map_err(unavailable)?;
+    let terms = AdmissionTerms {
+        wait: cleared.wait_once_approved(),
+        ..cleared.terms(&coordinator.infra.vault, execution.id)
+    };
+    let is_in_line = sql::approve(&coordinator.infra.store, execution, &terms)
+        .await
+        .map_err(unavailable)?;
     coordinator.dispatcher.poll_interval.wake();
     coordinator.reconciler_poll.wake();
     Ok(is_in_line)
 }
 
 fn is_own_call(approver: &Bearer, execution: &Execution) -> bool {
-    let is_same = |own: Option<&String>, theirs: &Option<String>| own.is_some() && own == theirs.as_ref();
+    let is_same =
+        |own: Option<&String>, theirs: &Option<String>| own.is_some() && own == theirs.as_ref();
     approver.key_id() == execution.key_id
         || is_same(approver.agent_did(), &execution.agent_did)
         || is_same(approver.user_id(), &execution.user_id)

@@ -15,7 +15,7 @@ use crate::access::Bearer;
 use crate::approvals::{self, ApprovalDecision};
 use crate::executions::routes::history;
 use crate::ingress::http::authorize::{AuditDetails, Audited};
-use crate::ingress::http::extract::{JsonBody, PathId, TenantMember, Query};
+use crate::ingress::http::extract::{JsonBody, PathId, Query, TenantMember};
 use crate::ingress::http::{ApiResult, App, page, page_size};
 
 /// A page ends once its size exceeds this.
@@ -34,14 +34,28 @@ pub(crate) async fn list(
     TenantMember(approver): TenantMember,
     Query(query): Query<ListQuery>,
 ) -> ApiResult<Json<Page<Approval>>> {
-    let (store, size) = (&app.coordinator.infra.store, page_size(query.limit));
+    let store = &app.coordinator.infra.store;
+    let size = page_size(query.limit);
     let rows = sql::list(store, &approver.tenant_id, query.cursor, size + 1).await?;
-    let Page { items: rows, mut next_cursor } = page(rows, size, |row| row.execution.id.to_string());
-    let (mut items, mut bytes) = (Vec::new(), 0);
-    for PendingApproval { execution, expires_at } in rows {
-        let Some(call) = postgres::executions::stored_call(store, execution.id).await? else { continue };
-        let (parameters, mask) =
-            app.with_parse_budget(&approver.tenant_id, &call, || (call.masked_parameters(), call.mask())).await;
+    let Page {
+        items: rows,
+        mut next_cursor,
+    } = page(rows, size, |row| row.execution.id.to_string());
+    let mut items = Vec::new();
+    let mut bytes = 0;
+    for PendingApproval {
+        execution,
+        expires_at,
+    } in rows
+    {
+        let Some(call) = postgres::executions::stored_call(store, execution.id).await? else {
+            continue;
+        };
+        let (parameters, mask) = app
+            .with_parse_budget(&approver.tenant_id, &call, || {
+                (call.masked_parameters(), call.mask())
+            })
+            .await;
         let mut tool_context = call.tool_context;
         if let Some(context) = &mut tool_context {
             masking::mask_json(context, &mask);
@@ -86,7 +100,14 @@ pub(crate) async fn reject(
     PathId(id): PathId,
     JsonBody(given): JsonBody<api::Ruling>,
 ) -> ApiResult<Audited<Response>> {
-    decide(&app, &approver, id, ApprovalDecision::Reject(given.reason.as_deref()), &given).await
+    decide(
+        &app,
+        &approver,
+        id,
+        ApprovalDecision::Reject(given.reason.as_deref()),
+        &given,
+    )
+    .await
 }
 
 async fn decide(
@@ -96,11 +117,30 @@ async fn decide(
     ruling: ApprovalDecision<'_>,
     given: &api::Ruling,
 ) -> ApiResult<Audited<Response>> {
-    if given.reason.as_ref().is_some_and(|reason| reason.len() > MAX_REASON_BYTES) {
-        return Err(CallError::for_field(Code::MALFORMED, "reason", format!("may have {MAX_REASON_BYTES} bytes")).into());
+    if given
+        .reason
+        .as_ref()
+        .is_some_and(|reason| reason.len() > MAX_REASON_BYTES)
+    {
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            "reason",
+            format!("may have {MAX_REASON_BYTES} bytes"),
+        )
+        .into());
     }
     let execution = approvals::decide(&app.coordinator, approver, &id, ruling).await?;
-    let response = history::response_for(app, approver, &history::find(app, approver, &id).await?).await?;
-    let (subject, reason) = (Some(execution.tool_id), given.reason.clone());
-    Ok((Extension(AuditDetails { subject, invocation_id: Some(id), reason, ..AuditDetails::default() }), Json(response)))
+    let response =
+        history::response_for(app, approver, &history::find(app, approver, &id).await?).await?;
+    let subject = Some(execution.tool_id);
+    let reason = given.reason.clone();
+    Ok((
+        Extension(AuditDetails {
+            subject,
+            invocation_id: Some(id),
+            reason,
+            ..AuditDetails::default()
+        }),
+        Json(response),
+    ))
 }

@@ -27,11 +27,23 @@ pub(crate) async fn list(
         ", least(e.wait_until, e.expires_at) AS expires_at FROM executions e
         WHERE e.state = 'delayed' AND e.wait = 'approval' AND e.tenant_id = $1 AND e.id > $2 ORDER BY e.id LIMIT $3"
     );
-    store.fetch_all(sqlx::query_as(LIST).bind(tenant_id).bind(after).bind(i64::from(limit))).await
+    store
+        .fetch_all(
+            sqlx::query_as(LIST)
+                .bind(tenant_id)
+                .bind(after)
+                .bind(i64::from(limit)),
+        )
+        .await
 }
 
-/// Lets an approved call proceed. Returns false if the call has changed, been cancelled or expired meanwhile.
-pub(crate) async fn approve(store: &Store, execution: &Execution, terms: &AdmissionTerms) -> Result<bool, StoreError> {
+/// Lets an approved call proceed. Returns false if the call has changed, been cancelled or expired
+/// meanwhile.
+pub(crate) async fn approve(
+    store: &Store,
+    execution: &Execution,
+    terms: &AdmissionTerms,
+) -> Result<bool, StoreError> {
     const APPROVE: &str = "
         UPDATE executions SET state = CASE WHEN $5::text IS NULL THEN 'held' ELSE 'delayed' END, wait = $5,
             revision = revision + 1, wait_until = NULL, call = $3, cache_key = $4,
@@ -40,9 +52,16 @@ pub(crate) async fn approve(store: &Store, execution: &Execution, terms: &Admiss
         WHERE id = $1 AND revision = $2 AND NOT cancel_requested
             AND least('infinity', wait_until, CASE WHEN attempts = 0 THEN expires_at END) > now()
         RETURNING 1";
-    let query = sqlx::query_as(APPROVE).bind(execution.id).bind(execution.revision);
+    let query = sqlx::query_as(APPROVE)
+        .bind(execution.id)
+        .bind(execution.revision);
     Ok(store
-        .fetch_optional::<()>(query.bind(&terms.call).bind(&terms.cache_key).bind(terms.wait.map(Wait::as_str)))
+        .fetch_optional::<()>(
+            query
+                .bind(&terms.call)
+                .bind(&terms.cache_key)
+                .bind(terms.wait.map(Wait::as_str)),
+        )
         .await?
         .is_some())
 }

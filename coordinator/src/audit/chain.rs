@@ -1,6 +1,9 @@
 //! Seals pending audit entries into one hash chain for each tenant, and verifies a chain.
 //!
-//! An entry's hash is keyed, and covers its tenant, its sequence number and the entry before it. Someone who has the database but not the master key can only roll a chain back to an earlier state and have entries sealed again. A head that was saved earlier reveals that, and so do the sealing times.
+//! An entry's hash is keyed, and covers its tenant, its sequence number and the entry before it.
+//! Someone who has the database but not the master key can only roll a chain back to an earlier
+//! state and have entries sealed again. A head that was saved earlier reveals that, and so do the
+//! sealing times.
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
@@ -14,7 +17,9 @@ use toolbus_schemas::audit::{AuditEntry, Verification, format_time};
 use toolbus_schemas::json::to_bytes;
 
 use super::Auditor;
-use super::sql::{self, ChainFloor, ChainHead, PendingAuditEntry, BATCH_SIZE, AuditRow, ProjectUsageDelta};
+use super::sql::{
+    self, AuditRow, BATCH_SIZE, ChainFloor, ChainHead, PendingAuditEntry, ProjectUsageDelta,
+};
 
 const SEAL_INTERVAL: Duration = Duration::from_millis(500);
 const MAX_SEAL_PASSES_BEFORE_READ: usize = 5;
@@ -37,36 +42,79 @@ impl Auditor {
                 break;
             }
         }
-        sql::heads(&self.store, &[tenant_id]).await?.pop().ok_or(StoreError::Unavailable)
+        sql::heads(&self.store, &[tenant_id])
+            .await?
+            .pop()
+            .ok_or(StoreError::Unavailable)
     }
 
     async fn seal(&self) -> Result<usize, StoreError> {
         let _alone = self.sealing.lock().await;
         let pending = sql::pending(&self.store).await?;
-        let lag = pending.first().and_then(|oldest| (chrono::Utc::now() - oldest.at).to_std().ok());
+        let lag = pending
+            .first()
+            .and_then(|oldest| (chrono::Utc::now() - oldest.at).to_std().ok());
         metrics::gauge!("toolbus_audit_lag_seconds").set(lag.unwrap_or_default());
         if pending.is_empty() {
             return Ok(0);
         }
-        let tenants = Vec::from_iter(pending.iter().map(|each| each.tenant_id.as_str()).collect::<BTreeSet<_>>());
+        let tenants = Vec::from_iter(
+            pending
+                .iter()
+                .map(|each| each.tenant_id.as_str())
+                .collect::<BTreeSet<_>>(),
+        );
         let heads = sql::heads(&self.store, &tenants).await?;
-        let mut heads: HashMap<_, _> = heads.into_iter().map(|head| (head.tenant_id.clone(), head)).collect();
-        let (ids, usage, mut rows) = (Vec::from_iter(pending.iter().map(|each| each.id)), tally_usage(&pending), Vec::new());
+        let mut heads: HashMap<_, _> = heads
+            .into_iter()
+            .map(|head| (head.tenant_id.clone(), head))
+            .collect();
+        let ids = Vec::from_iter(pending.iter().map(|each| each.id));
+        let usage = tally_usage(&pending);
+        let mut rows = Vec::new();
         let now = format_time(chrono::Utc::now());
         for mut noted in pending {
-            let head = heads.get_mut(&noted.tenant_id).ok_or(StoreError::Unavailable)?;
-            let entry = noted.entry.take().unwrap_or_else(|| self.masked(self.entry_for_call(noted)));
-            rows.push(append(&self.vault, head, serde_json::json!(AuditEntry { sealed_at: Some(now.clone()), ..entry })));
+            let head = heads
+                .get_mut(&noted.tenant_id)
+                .ok_or(StoreError::Unavailable)?;
+            let entry = noted
+                .entry
+                .take()
+                .unwrap_or_else(|| self.masked(self.entry_for_call(noted)));
+            rows.push(append(
+                &self.vault,
+                head,
+                serde_json::json!(AuditEntry {
+                    sealed_at: Some(now.clone()),
+                    ..entry
+                }),
+            ));
         }
-        sql::seal(&self.store, &ids, &rows, &Vec::from_iter(heads.into_values()), &usage).await?;
+        sql::seal(
+            &self.store,
+            &ids,
+            &rows,
+            &Vec::from_iter(heads.into_values()),
+            &usage,
+        )
+        .await?;
         Ok(ids.len())
     }
 
-    /// Starts a walk at the chain's floor, and also returns the floor's sequence number. A floor without a valid MAC is ignored.
-    async fn start_walk(&self, tenant_id: &str, earlier: Option<(i64, Hash)>) -> Result<(ChainWalk, i64), StoreError> {
-        let (ChainFloor { seq, link, mark }, mut walk) =
-            (sql::floor(&self.store, tenant_id).await?, ChainWalk::new(tenant_id, earlier));
-        let floor = ChainHead { tenant_id: tenant_id.to_owned(), seq, link };
+    /// Starts a walk at the chain's floor, and also returns the floor's sequence number. A floor
+    /// without a valid MAC is ignored.
+    async fn start_walk(
+        &self,
+        tenant_id: &str,
+        earlier: Option<(i64, Hash)>,
+    ) -> Result<(ChainWalk, i64), StoreError> {
+        let ChainFloor { seq, link, mark } = sql::floor(&self.store, tenant_id).await?;
+        let mut walk = ChainWalk::new(tenant_id, earlier);
+        let floor = ChainHead {
+            tenant_id: tenant_id.to_owned(),
+            seq,
+            link,
+        };
         if mark == self.floor_mac(&floor) {
             walk.head = floor;
         }
@@ -80,18 +128,38 @@ impl Auditor {
     }
 
     fn floor_mac(&self, floor: &ChainHead) -> Hash {
-        self.vault.hash("audit floor", &[floor.tenant_id.as_bytes(), &floor.seq.to_be_bytes(), &floor.link])
+        self.vault.hash(
+            "audit floor",
+            &[
+                floor.tenant_id.as_bytes(),
+                &floor.seq.to_be_bytes(),
+                &floor.link,
+            ],
+        )
     }
 
-    /// Removes the entries that were sealed before `cutoff`. It stops at one that does not verify, and so keeps the evidence.
-    pub(crate) async fn delete_expired(&self, cutoff: DateTime<chrono::Utc>) -> Result<(), StoreError> {
+    /// Removes the entries that were sealed before `cutoff`. It stops at one that does not verify,
+    /// and so keeps the evidence.
+    pub(crate) async fn delete_expired(
+        &self,
+        cutoff: DateTime<chrono::Utc>,
+    ) -> Result<(), StoreError> {
         let cutoff = format_time(cutoff);
         for tenant_id in sql::tenants_with_entries_before(&self.store, &cutoff).await? {
             let (mut walk, mut floor) = self.start_walk(&tenant_id, None).await?;
             loop {
-                let rows = sql::range(&self.store, &tenant_id, floor, i64::MAX).await?.into_iter();
-                let is_old = |row: &AuditRow| row.entry["sealed_at"].as_str().is_some_and(|at| *at < *cutoff);
-                if let Err(problem) = rows.take_while(is_old).try_for_each(|row| walk.step(&self.vault, row)) {
+                let rows = sql::range(&self.store, &tenant_id, floor, i64::MAX)
+                    .await?
+                    .into_iter();
+                let is_old = |row: &AuditRow| {
+                    row.entry["sealed_at"]
+                        .as_str()
+                        .is_some_and(|at| *at < *cutoff)
+                };
+                if let Err(problem) = rows
+                    .take_while(is_old)
+                    .try_for_each(|row| walk.step(&self.vault, row))
+                {
                     tracing::warn!(
                         tenant = tenant_id,
                         seq = walk.head.seq + 1,
@@ -102,8 +170,18 @@ impl Auditor {
                 if walk.head.seq == floor {
                     break;
                 }
-                let raised = ChainFloor { seq: walk.head.seq, link: walk.head.link.clone(), mark: self.floor_mac(&walk.head) };
-                sql::raise_floor(&self.store, &tenant_id, std::mem::replace(&mut floor, raised.seq), &raised).await?;
+                let raised = ChainFloor {
+                    seq: walk.head.seq,
+                    link: walk.head.link.clone(),
+                    mark: self.floor_mac(&walk.head),
+                };
+                sql::raise_floor(
+                    &self.store,
+                    &tenant_id,
+                    std::mem::replace(&mut floor, raised.seq),
+                    &raised,
+                )
+                .await?;
             }
         }
         Ok(())
@@ -111,7 +189,10 @@ impl Auditor {
 
     fn entry_for_call(&self, mut call: PendingAuditEntry) -> AuditEntry {
         AuditEntry {
-            reason: call.take_refusal(&self.store).as_ref().and_then(super::reason),
+            reason: call
+                .take_refusal(&self.store)
+                .as_ref()
+                .and_then(super::reason),
             at: format_time(call.at),
             action: "call".to_owned(),
             outcome: call.status.unwrap_or_else(|| "unknown".to_owned()),
@@ -127,7 +208,8 @@ impl Auditor {
         }
     }
 
-    /// Verifies the tenant's whole chain. `earlier` is the sequence number and hash of an entry that the chain must still hold.
+    /// Verifies the tenant's whole chain. `earlier` is the sequence number and hash of an entry
+    /// that the chain must still hold.
     pub(crate) async fn verify(
         &self,
         tenant_id: &str,
@@ -142,17 +224,26 @@ impl Auditor {
                 && let (again, floor) = self.start_walk(tenant_id, earlier.clone()).await?
                 && floor > walk.head.seq
             {
-                (walk, retired) = (again, floor);
+                walk = again;
+                retired = floor;
                 continue;
             }
             if rows.is_empty() {
                 break walk.finish(&end).err();
             }
-            if let Err(problem) = rows.into_iter().try_for_each(|row| walk.step(&self.vault, row)) {
+            if let Err(problem) = rows
+                .into_iter()
+                .try_for_each(|row| walk.step(&self.vault, row))
+            {
                 break Some(problem);
             }
         };
-        let ChainWalk { head: ChainHead { seq, .. }, last_hash, longest_wait_seconds, .. } = walk;
+        let ChainWalk {
+            head: ChainHead { seq, .. },
+            last_hash,
+            longest_wait_seconds,
+            ..
+        } = walk;
         Ok(Verification {
             ok: problem.is_none(),
             entries: seq - retired,
@@ -169,13 +260,26 @@ fn append(vault: &Vault, head: &mut ChainHead, mut entry: Value) -> AuditRow {
     // PostgreSQL reorders the fields of JSON, so they are sorted before hashing.
     entry.sort_all_objects();
     head.seq += 1;
-    let hash =
-        vault.hash("audit", &[head.tenant_id.as_bytes(), &head.seq.to_be_bytes(), &head.link, &to_bytes(&entry)]);
+    let hash = vault.hash(
+        "audit",
+        &[
+            head.tenant_id.as_bytes(),
+            &head.seq.to_be_bytes(),
+            &head.link,
+            &to_bytes(&entry),
+        ],
+    );
     head.link = vault.hash("audit link", &[&hash]);
-    AuditRow { tenant_id: head.tenant_id.clone(), seq: head.seq, hash, entry }
+    AuditRow {
+        tenant_id: head.tenant_id.clone(),
+        seq: head.seq,
+        hash,
+        entry,
+    }
 }
 
-/// A verification in progress. `head` is the last entry that verified, so any problem concerns the entry after it.
+/// A verification in progress. `head` is the last entry that verified, so any problem concerns the
+/// entry after it.
 struct ChainWalk {
     head: ChainHead,
     last_hash: Hash,
@@ -186,7 +290,11 @@ struct ChainWalk {
 impl ChainWalk {
     fn new(tenant_id: &str, earlier: Option<(i64, Hash)>) -> Self {
         Self {
-            head: ChainHead { tenant_id: tenant_id.to_owned(), seq: 0, link: Hash::new() },
+            head: ChainHead {
+                tenant_id: tenant_id.to_owned(),
+                seq: 0,
+                link: Hash::new(),
+            },
             last_hash: Hash::new(),
             longest_wait_seconds: 0,
             earlier,
@@ -202,36 +310,56 @@ impl ChainWalk {
         if row.hash != expected.hash {
             return Err("has been altered, or does not follow the one before it");
         }
-        if self.earlier.as_ref().is_some_and(|(seq, hash)| *seq == row.seq && *hash != row.hash) {
+        if self
+            .earlier
+            .as_ref()
+            .is_some_and(|(seq, hash)| *seq == row.seq && *hash != row.hash)
+        {
             return Err("is not the one that the given head names");
         }
-        let [at, sealed_at] =
-            ["at", "sealed_at"].map(|field| DateTime::parse_from_rfc3339(expected.entry[field].as_str()?).ok());
+        let [at, sealed_at] = ["at", "sealed_at"]
+            .map(|field| DateTime::parse_from_rfc3339(expected.entry[field].as_str()?).ok());
         let (at, sealed_at) = at.zip(sealed_at).ok_or("lacks its times")?;
-        self.longest_wait_seconds = self.longest_wait_seconds.max((sealed_at - at).num_seconds());
-        (self.head, self.last_hash) = (head, row.hash);
+        self.longest_wait_seconds = self
+            .longest_wait_seconds
+            .max((sealed_at - at).num_seconds());
+        self.head = head;
+        self.last_hash = row.hash;
         Ok(())
     }
 
     fn finish(&self, end: &ChainHead) -> Result<(), &'static str> {
-        let is_cut = self.head != *end || self.earlier.as_ref().is_some_and(|(seq, _)| *seq > self.head.seq);
-        if is_cut { Err("is missing: the end of the trail has been cut") } else { Ok(()) }
+        let is_cut = self.head != *end
+            || self
+                .earlier
+                .as_ref()
+                .is_some_and(|(seq, _)| *seq > self.head.seq);
+        if is_cut {
+            Err("is missing: the end of the trail has been cut")
+        } else {
+            Ok(())
+        }
     }
 }
 
 fn tally_usage(pending: &[PendingAuditEntry]) -> Vec<ProjectUsageDelta> {
     let mut tallies = HashMap::new();
     for call in pending.iter().filter(|call| call.was_admitted) {
-        let (Some(project_id), Some(tool_id)) = (&call.project_id, &call.tool_id) else { continue };
-        let (day, agent_did) = (call.at.date_naive(), call.agent_did.as_deref().unwrap_or_default());
-        let tally = tallies.entry((&call.tenant_id, project_id, day, tool_id, agent_did)).or_insert_with(|| ProjectUsageDelta {
-            tenant_id: call.tenant_id.clone(),
-            project_id: project_id.clone(),
-            day,
-            tool_id: tool_id.clone(),
-            agent_did: agent_did.to_owned(),
-            ..ProjectUsageDelta::default()
-        });
+        let (Some(project_id), Some(tool_id)) = (&call.project_id, &call.tool_id) else {
+            continue;
+        };
+        let day = call.at.date_naive();
+        let agent_did = call.agent_did.as_deref().unwrap_or_default();
+        let tally = tallies
+            .entry((&call.tenant_id, project_id, day, tool_id, agent_did))
+            .or_insert_with(|| ProjectUsageDelta {
+                tenant_id: call.tenant_id.clone(),
+                project_id: project_id.clone(),
+                day,
+                tool_id: tool_id.clone(),
+                agent_did: agent_did.to_owned(),
+                ..ProjectUsageDelta::default()
+            });
         tally.calls += 1;
         tally.failed += i64::from(call.error_code.is_some());
         tally.duration_ms += call.duration_ms;
@@ -254,7 +382,8 @@ mod tests {
         #[test]
         fn the_first_entry_that_was_tampered_with_is_named(place in 0..8_usize, how in 0..5) {
             let [vault, other] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
-            let (mut walk, mut end) = (ChainWalk::new("t", None), ChainWalk::new("t", None).head);
+            let mut walk = ChainWalk::new("t", None);
+            let mut end = ChainWalk::new("t", None).head;
             let mut rows = Vec::new();
             for number in 0..8 {
                 let signer = if how == 0 && number >= place { &other } else { &vault };
@@ -272,7 +401,8 @@ mod tests {
                 }
                 _ => {
                     rows.truncate(place);
-                    (end.seq, end.link) = (place as i64, rows.last().map_or(vec![0], |row| row.hash.clone()));
+                    end.seq = place as i64;
+                    end.link = rows.last().map_or(vec![0], |row| row.hash.clone());
                 }
             }
             let walked = rows.into_iter().try_for_each(|row| walk.step(&vault, row)).and_then(|()| walk.finish(&end));

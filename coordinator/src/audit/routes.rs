@@ -1,4 +1,5 @@
-//! Routes that search, export and verify an audit trail. The operator reads the one that belongs to no tenant.
+//! Routes that search, export and verify an audit trail. The operator reads the one that belongs to
+//! no tenant.
 
 use axum::Json;
 use axum::body::Body;
@@ -14,11 +15,11 @@ use toolbus_schemas::audit::{SealedEntry, Verification, format_time};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code};
 
-use super::sql::{self, AuditRow, AuditFilter};
+use super::sql::{self, AuditFilter, AuditRow};
 use crate::access::Principal;
 use crate::ingress::http::authorize::audit_chain;
 use crate::ingress::http::extract::Query;
-use crate::ingress::http::{ApiResult, App, page, page_size, acquire_permit};
+use crate::ingress::http::{ApiResult, App, acquire_permit, page, page_size};
 
 /// One page scans at most this many entries, so it may be short or empty and still have a cursor.
 const MAX_ENTRIES_SCANNED: i64 = 20_000;
@@ -48,7 +49,9 @@ pub(crate) async fn search(
     reader: Principal,
     Query(query): Query<SearchQuery>,
 ) -> ApiResult<Json<Page<SealedEntry>>> {
-    let (auditor, size, _turn) = (&app.coordinator.auditor, page_size(query.limit), acquire_permit(&app.listings).await?);
+    let auditor = &app.coordinator.auditor;
+    let size = page_size(query.limit);
+    let _turn = acquire_permit(&app.listings).await?;
     let fields = [
         ("action", query.action),
         ("outcome", query.outcome),
@@ -60,14 +63,36 @@ pub(crate) async fn search(
         ("subject", query.subject),
         ("invocation_id", query.invocation_id),
     ];
-    let fields = fields.into_iter().filter_map(|(name, value)| Some((name, auditor.pseudonym(value?)))).collect();
-    let search = AuditFilter { fields, text: query.text, since: query.since.map(format_time), until: query.until.map(format_time) };
-    let end = (auditor.head(audit_chain(&reader)).await?.seq + 1).min(query.cursor.unwrap_or(i64::MAX)).max(1);
+    let fields = fields
+        .into_iter()
+        .filter_map(|(name, value)| Some((name, auditor.pseudonym(value?))))
+        .collect();
+    let search = AuditFilter {
+        fields,
+        text: query.text,
+        since: query.since.map(format_time),
+        until: query.until.map(format_time),
+    };
+    let end = (auditor.head(audit_chain(&reader)).await?.seq + 1)
+        .min(query.cursor.unwrap_or(i64::MAX))
+        .max(1);
     let first = auditor.floor(audit_chain(&reader)).await? + 1;
     let start = (end - MAX_ENTRIES_SCANNED).max(first);
-    let rows = sql::search(&app.coordinator.infra.store, audit_chain(&reader), start..end, &search, size + 1).await?;
-    let Page { items, next_cursor } = page(rows.into_iter().map(sealed).collect(), size, |last| last.seq.to_string());
-    Ok(Json(Page { items, next_cursor: next_cursor.or((start > first).then(|| start.to_string())) }))
+    let rows = sql::search(
+        &app.coordinator.infra.store,
+        audit_chain(&reader),
+        start..end,
+        &search,
+        size + 1,
+    )
+    .await?;
+    let Page { items, next_cursor } = page(rows.into_iter().map(sealed).collect(), size, |last| {
+        last.seq.to_string()
+    });
+    Ok(Json(Page {
+        items,
+        next_cursor: next_cursor.or((start > first).then(|| start.to_string())),
+    }))
 }
 
 #[derive(Deserialize)]
@@ -85,13 +110,27 @@ pub(crate) async fn export(
 ) -> ApiResult<Response> {
     let head = app.coordinator.auditor.head(audit_chain(&reader)).await?;
     let parts = futures::stream::try_unfold((app, head, after), |(app, head, after)| async move {
-        let rows = sql::range(&app.coordinator.infra.store, &head.tenant_id, after, head.seq).await?;
-        let Some(last) = rows.last().map(|row| row.seq) else { return Ok::<_, StoreError>(None) };
-        let lines: Vec<u8> =
-            rows.into_iter().flat_map(|row| to_bytes(&sealed(row)).into_iter().chain([b'\n'])).collect();
+        let rows = sql::range(
+            &app.coordinator.infra.store,
+            &head.tenant_id,
+            after,
+            head.seq,
+        )
+        .await?;
+        let Some(last) = rows.last().map(|row| row.seq) else {
+            return Ok::<_, StoreError>(None);
+        };
+        let lines: Vec<u8> = rows
+            .into_iter()
+            .flat_map(|row| to_bytes(&sealed(row)).into_iter().chain([b'\n']))
+            .collect();
         Ok(Some((lines, (app, head, last))))
     });
-    Ok(([(CONTENT_TYPE, "application/jsonl")], Body::from_stream(parts)).into_response())
+    Ok((
+        [(CONTENT_TYPE, "application/jsonl")],
+        Body::from_stream(parts),
+    )
+        .into_response())
 }
 
 #[derive(Deserialize)]
@@ -106,21 +145,42 @@ pub(crate) async fn verify(
     Query(query): Query<VerifyQuery>,
 ) -> ApiResult<Json<Verification>> {
     let read = |head: String| {
-        let parts = head
-            .split_once(':')
-            .and_then(|(seq, hash)| Some((seq.parse().ok().filter(|seq| *seq > 0)?, hex::decode(hash).ok()?)));
+        let parts = head.split_once(':').and_then(|(seq, hash)| {
+            Some((
+                seq.parse().ok().filter(|seq| *seq > 0)?,
+                hex::decode(hash).ok()?,
+            ))
+        });
         parts.ok_or_else(|| {
-            CallError::for_field(Code::MALFORMED, "head", "must be SEQ:HASH, as an earlier verification gave it")
+            CallError::for_field(
+                Code::MALFORMED,
+                "head",
+                "must be SEQ:HASH, as an earlier verification gave it",
+            )
         })
     };
-    let (earlier, _turn) = (query.head.map(read).transpose()?, acquire_permit(&app.verifications).await?);
-    Ok(Json(app.coordinator.auditor.verify(audit_chain(&reader), earlier).await?))
+    let earlier = query.head.map(read).transpose()?;
+    let _turn = acquire_permit(&app.verifications).await?;
+    Ok(Json(
+        app.coordinator
+            .auditor
+            .verify(audit_chain(&reader), earlier)
+            .await?,
+    ))
 }
 
-fn sealed(AuditRow { seq, hash, entry, .. }: AuditRow) -> SealedEntry {
+fn sealed(
+    AuditRow {
+        seq, hash, entry, ..
+    }: AuditRow,
+) -> SealedEntry {
     SealedEntry {
         seq,
         hash: hex::encode(hash),
-        entry: if let Value::Object(fields) = entry { fields } else { Default::default() },
+        entry: if let Value::Object(fields) = entry {
+            fields
+        } else {
+            Default::default()
+        },
     }
 }

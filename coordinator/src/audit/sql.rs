@@ -1,4 +1,5 @@
-//! The audit trail's rows: entries that wait to be sealed, each tenant's hash chain, and the chains' heads.
+//! The audit trail's rows: entries that wait to be sealed, each tenant's hash chain, and the
+//! chains' heads.
 
 use std::time::Duration;
 
@@ -16,14 +17,25 @@ use uuid::Uuid;
 pub(crate) const BATCH_SIZE: usize = 1000;
 
 /// Queues entries for the next sealing, which adds them to their tenants' chains.
-pub(crate) async fn enqueue(store: &Store, entries: &[(String, AuditEntry)]) -> Result<(), StoreError> {
+pub(crate) async fn enqueue(
+    store: &Store,
+    entries: &[(String, AuditEntry)],
+) -> Result<(), StoreError> {
     let entries: Vec<_> = entries.iter().collect();
-    let query =
-        sqlx::query_as("INSERT INTO audit_pending (tenant_id, entry) SELECT * FROM unnest($1::text[], $2::jsonb[])");
-    store.execute(query.bind(column(&entries, |each| each.0.as_str())).bind(column(&entries, |each| Json(&each.1)))).await
+    let query = sqlx::query_as(
+        "INSERT INTO audit_pending (tenant_id, entry) SELECT * FROM unnest($1::text[], $2::jsonb[])",
+    );
+    store
+        .execute(
+            query
+                .bind(column(&entries, |each| each.0.as_str()))
+                .bind(column(&entries, |each| Json(&each.1))),
+        )
+        .await
 }
 
-/// Queues an entry for a change that is about to be made, and returns its id. The entry is sealed as it stands unless [`replace_provisional`] replaces it within `grace`.
+/// Queues an entry for a change that is about to be made, and returns its id. The entry is sealed
+/// as it stands unless [`replace_provisional`] replaces it within `grace`.
 pub(crate) async fn enqueue_provisional(
     store: &Store,
     tenant_id: &str,
@@ -31,15 +43,34 @@ pub(crate) async fn enqueue_provisional(
     patience: Duration,
 ) -> Result<i64, StoreError> {
     const FORETELL: &str = "INSERT INTO audit_pending (tenant_id, entry, ready_at) VALUES ($1, $2, now() + $3 * interval '1 s') RETURNING id";
-    let query = sqlx::query_as(FORETELL).bind(tenant_id).bind(Json(entry)).bind(patience.as_secs_f64());
-    Ok(store.fetch_optional::<(i64,)>(query).await?.ok_or(sqlx::Error::RowNotFound)?.0)
+    let query = sqlx::query_as(FORETELL)
+        .bind(tenant_id)
+        .bind(Json(entry))
+        .bind(patience.as_secs_f64());
+    Ok(store
+        .fetch_optional::<(i64,)>(query)
+        .await?
+        .ok_or(sqlx::Error::RowNotFound)?
+        .0)
 }
 
 /// Replaces a provisional entry with the final one.
-pub(crate) async fn replace_provisional(store: &Store, foretold: i64, tenant_id: &str, entry: &AuditEntry) -> Result<(), StoreError> {
+pub(crate) async fn replace_provisional(
+    store: &Store,
+    foretold: i64,
+    tenant_id: &str,
+    entry: &AuditEntry,
+) -> Result<(), StoreError> {
     const CONCLUDE: &str = "WITH replaced AS (DELETE FROM audit_pending WHERE id = $1)
         INSERT INTO audit_pending (tenant_id, entry) VALUES ($2, $3)";
-    store.execute(sqlx::query_as(CONCLUDE).bind(foretold).bind(tenant_id).bind(Json(entry))).await
+    store
+        .execute(
+            sqlx::query_as(CONCLUDE)
+                .bind(foretold)
+                .bind(tenant_id)
+                .bind(Json(entry)),
+        )
+        .await
 }
 
 /// A row that waits to be sealed: either a complete `entry`, or the facts of a finished call.
@@ -63,13 +94,18 @@ pub(crate) struct PendingAuditEntry {
     pub error_code: Option<String>,
     pub was_admitted: bool,
     pub duration_ms: i64,
-    /// The outcome, only for a call that failed without running. Any other error may quote a tool's output.
+    /// The outcome, only for a call that failed without running. Any other error may quote a tool's
+    /// output.
     outcome: Option<Vec<u8>>,
 }
 
 impl PendingAuditEntry {
     pub fn take_refusal(&mut self, store: &Store) -> Option<CallError> {
-        let Outcome { error, .. } = parse_outcome(&open_outcome(&store.vault, self.execution_id?, self.outcome.take()?));
+        let Outcome { error, .. } = parse_outcome(&open_outcome(
+            &store.vault,
+            self.execution_id?,
+            self.outcome.take()?,
+        ));
         error
     }
 }
@@ -84,7 +120,9 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, Sto
                 THEN e.outcome END AS outcome
         FROM (SELECT * FROM audit_pending WHERE ready_at <= now() ORDER BY id LIMIT $1) p
         LEFT JOIN executions e ON e.id = p.execution_id ORDER BY p.id";
-    store.fetch_all(sqlx::query_as(PENDING).bind(BATCH_SIZE as i64)).await
+    store
+        .fetch_all(sqlx::query_as(PENDING).bind(BATCH_SIZE as i64))
+        .await
 }
 
 /// The end of a tenant's chain. A new chain ends at 0, with an empty link.
@@ -95,7 +133,8 @@ pub(crate) struct ChainHead {
     pub link: Hash,
 }
 
-/// Returns the tenants' heads. If somebody has moved a head back, `seq` still follows the last entry, so that sealing goes on and verification fails.
+/// Returns the tenants' heads. If somebody has moved a head back, `seq` still follows the last
+/// entry, so that sealing goes on and verification fails.
 pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<ChainHead>, StoreError> {
     const HEADS: &str = "
         SELECT t AS tenant_id, coalesce(h.link, '') AS link,
@@ -104,7 +143,8 @@ pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<ChainHe
     store.fetch_all(sqlx::query_as(HEADS).bind(tenants)).await
 }
 
-/// The start of a tenant's chain: it begins after `seq`, with `link`. `mark` proves that a coordinator set it.
+/// The start of a tenant's chain: it begins after `seq`, with `link`. `mark` proves that a
+/// coordinator set it.
 #[derive(Clone, Debug, Default, sqlx::FromRow)]
 pub(crate) struct ChainFloor {
     pub seq: i64,
@@ -113,25 +153,50 @@ pub(crate) struct ChainFloor {
 }
 
 pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<ChainFloor, StoreError> {
-    const FLOOR: &str =
-        "SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark FROM audit_heads WHERE tenant_id = $1";
-    Ok(store.fetch_optional(sqlx::query_as(FLOOR).bind(tenant_id)).await?.unwrap_or_default())
+    const FLOOR: &str = "SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark FROM audit_heads WHERE tenant_id = $1";
+    Ok(store
+        .fetch_optional(sqlx::query_as(FLOOR).bind(tenant_id))
+        .await?
+        .unwrap_or_default())
 }
 
 /// Returns the tenants whose chain's first entry was sealed before `cutoff`.
-pub(crate) async fn tenants_with_entries_before(store: &Store, cutoff: &str) -> Result<Vec<String>, StoreError> {
+pub(crate) async fn tenants_with_entries_before(
+    store: &Store,
+    cutoff: &str,
+) -> Result<Vec<String>, StoreError> {
     const OLDER: &str = r#"SELECT tenant_id FROM audit_heads h WHERE (SELECT entry ->> 'sealed_at' FROM audit a
         WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1) COLLATE "C" < $1"#;
-    Ok(store.fetch_all_reporting(sqlx::query_as(OLDER).bind(cutoff)).await?.into_iter().map(|(id,)| id).collect())
+    Ok(store
+        .fetch_all_reporting(sqlx::query_as(OLDER).bind(cutoff))
+        .await?
+        .into_iter()
+        .map(|(id,)| id)
+        .collect())
 }
 
-/// Moves the floor from `from` to `to` and deletes the entries between, unless another coordinator has moved it.
-pub(crate) async fn raise_floor(store: &Store, tenant_id: &str, from: i64, to: &ChainFloor) -> Result<(), StoreError> {
+/// Moves the floor from `from` to `to` and deletes the entries between, unless another coordinator
+/// has moved it.
+pub(crate) async fn raise_floor(
+    store: &Store,
+    tenant_id: &str,
+    from: i64,
+    to: &ChainFloor,
+) -> Result<(), StoreError> {
     const RAISE: &str = "
         WITH raised AS (UPDATE audit_heads SET floor_seq = $3, floor_link = $4, floor_mark = $5
             WHERE tenant_id = $1 AND floor_seq = $2 RETURNING 1)
         DELETE FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 AND EXISTS (SELECT FROM raised)";
-    store.execute(sqlx::query_as(RAISE).bind(tenant_id).bind(from).bind(to.seq).bind(&to.link).bind(&to.mark)).await
+    store
+        .execute(
+            sqlx::query_as(RAISE)
+                .bind(tenant_id)
+                .bind(from)
+                .bind(to.seq)
+                .bind(&to.link)
+                .bind(&to.mark),
+        )
+        .await
 }
 
 #[derive(Debug, sqlx::FromRow)]
@@ -154,7 +219,8 @@ pub(crate) struct ProjectUsageDelta {
     pub duration_ms: i64,
 }
 
-/// Moves `pending` into the chains, all or nothing. If another coordinator has taken one of those entries or one of the sequence numbers, the statement violates a constraint and fails.
+/// Moves `pending` into the chains, all or nothing. If another coordinator has taken one of those
+/// entries or one of the sequence numbers, the statement violates a constraint and fails.
 pub(crate) async fn seal(
     store: &Store,
     pending: &[i64],
@@ -189,10 +255,24 @@ pub(crate) async fn seal(
 }
 
 /// Returns a batch of the entries after `after`, up to and including `last`, oldest first.
-pub(crate) async fn range(store: &Store, tenant_id: &str, after: i64, last: i64) -> Result<Vec<AuditRow>, StoreError> {
-    let query =
-        sqlx::query_as("SELECT * FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq LIMIT $4");
-    store.fetch_all(query.bind(tenant_id).bind(after).bind(last).bind(BATCH_SIZE as i64)).await
+pub(crate) async fn range(
+    store: &Store,
+    tenant_id: &str,
+    after: i64,
+    last: i64,
+) -> Result<Vec<AuditRow>, StoreError> {
+    let query = sqlx::query_as(
+        "SELECT * FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq LIMIT $4",
+    );
+    store
+        .fetch_all(
+            query
+                .bind(tenant_id)
+                .bind(after)
+                .bind(last)
+                .bind(BATCH_SIZE as i64),
+        )
+        .await
 }
 
 #[derive(Debug)]
@@ -218,6 +298,18 @@ pub(crate) async fn search(
             AND ($6::text IS NULL OR (entry ->> 'at') COLLATE "C" >= $6)
             AND ($7::text IS NULL OR (entry ->> 'at') COLLATE "C" < $7)
         ORDER BY seq DESC LIMIT $8"#;
-    let query = sqlx::query_as(SEARCH).bind(tenant_id).bind(seqs.start).bind(seqs.end).bind(&search.fields);
-    store.fetch_all(query.bind(&search.text).bind(&search.since).bind(&search.until).bind(i64::from(limit))).await
+    let query = sqlx::query_as(SEARCH)
+        .bind(tenant_id)
+        .bind(seqs.start)
+        .bind(seqs.end)
+        .bind(&search.fields);
+    store
+        .fetch_all(
+            query
+                .bind(&search.text)
+                .bind(&search.since)
+                .bind(&search.until)
+                .bind(i64::from(limit)),
+        )
+        .await
 }

@@ -1,4 +1,5 @@
-//! Routes that outsiders call without a key: a browser returning from an OAuth consent, and a webhook's receiver sending its result.
+//! Routes that outsiders call without a key: a browser returning from an OAuth consent, and a
+//! webhook's receiver sending its result.
 
 use axum::Json;
 use axum::extract::State;
@@ -14,7 +15,7 @@ use toolbus_schemas::{CallError, Code, excerpt};
 
 use crate::ingress::http::body::{BodyKind, UnreadBody};
 use crate::ingress::http::extract::{PathId, Query};
-use crate::ingress::http::{ApiResult, App, ApiError};
+use crate::ingress::http::{ApiError, ApiResult, App};
 use crate::{audit, callbacks};
 
 pub(crate) async fn webhook(
@@ -26,10 +27,20 @@ pub(crate) async fn webhook(
     // The id is checked before the body is read, so that a stranger's body never takes memory.
     webhook::verify_callback_id(&app.coordinator.infra.vault, &id)
         .ok_or_else(|| crate::ingress::http::no_such("call that awaits a callback"))?;
-    let signed =
-        webhook::HEADERS.map(|name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default());
+    let signed = webhook::HEADERS.map(|name| {
+        headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default()
+    });
     let body = body.read(BodyKind::Json(MAX_RESULT_BYTES)).await?;
-    toolbus_budget::run_blocking(callbacks::accept(&app.coordinator, &id, signed, &body.bytes)).await?;
+    toolbus_budget::run_blocking(callbacks::accept(
+        &app.coordinator,
+        &id,
+        signed,
+        &body.bytes,
+    ))
+    .await?;
     Ok(Json(json!({"accepted": true})))
 }
 
@@ -54,7 +65,14 @@ pub(crate) async fn consent(State(app): State<App>, Query(query): Query<ConsentQ
             format!("Nothing was connected. {error}\n"),
         ),
     };
-    (status, [(header::X_CONTENT_TYPE_OPTIONS, "nosniff"), (header::REFERRER_POLICY, "no-referrer")], text)
+    (
+        status,
+        [
+            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (header::REFERRER_POLICY, "no-referrer"),
+        ],
+        text,
+    )
         .into_response()
 }
 
@@ -76,22 +94,47 @@ fn connected_message(name: &str, life: &GrantLifetime) -> String {
 }
 
 /// Exchanges the code for a grant, and returns the credential's name and the grant's lifetime.
-async fn redeem(app: App, ConsentQuery { state, code, error }: ConsentQuery) -> ApiResult<(String, GrantLifetime)> {
-    let (coordinator, store) = (&app.coordinator, &app.coordinator.infra.store);
+async fn redeem(
+    app: App,
+    ConsentQuery { state, code, error }: ConsentQuery,
+) -> ApiResult<(String, GrantLifetime)> {
+    let coordinator = &app.coordinator;
+    let store = &app.coordinator.infra.store;
     let state = oauth::ConsentState::open(store, &state)?;
     let refusal = || {
         CallError::new(
             Code::CREDENTIAL_DENIED,
-            format!("the provider said: {}", excerpt(error.as_deref().unwrap_or("nothing"), 80)),
+            format!(
+                "the provider said: {}",
+                excerpt(error.as_deref().unwrap_or("nothing"), 80)
+            ),
         )
     };
-    let (code, tenant_id) = (code.ok_or_else(refusal)?, &state.place.tenant_id);
-    let user_id = [&state.grant.user_id, &state.place.user_id].into_iter().find(|id| !id.is_empty()).cloned();
-    let entry = AuditEntry { subject: Some(state.place.name.clone()), user_id, ..audit::entry("credential.consent") };
-    let foretold = coordinator.auditor.begin_change(tenant_id, entry.clone()).await?;
+    let code = code.ok_or_else(refusal)?;
+    let tenant_id = &state.place.tenant_id;
+    let user_id = [&state.grant.user_id, &state.place.user_id]
+        .into_iter()
+        .find(|id| !id.is_empty())
+        .cloned();
+    let entry = AuditEntry {
+        subject: Some(state.place.name.clone()),
+        user_id,
+        ..audit::entry("credential.consent")
+    };
+    let foretold = coordinator
+        .auditor
+        .begin_change(tenant_id, entry.clone())
+        .await?;
     let redeemed = state.redeem(store, &coordinator.config.egress, &code).await;
-    let entry = if let Err(error) = &redeemed { audit::refused(entry, error) } else { entry };
-    coordinator.auditor.finish_change(foretold, tenant_id, entry).await;
+    let entry = if let Err(error) = &redeemed {
+        audit::refused(entry, error)
+    } else {
+        entry
+    };
+    coordinator
+        .auditor
+        .finish_change(foretold, tenant_id, entry)
+        .await;
     coordinator.epoch.advance();
     Ok(redeemed.map(|life| (state.place.name, life))?)
 }

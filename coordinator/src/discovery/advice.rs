@@ -1,4 +1,5 @@
-//! Derives advice for a tenant's admins from its recent calls: what to cache, which timeouts to raise, and which tools are unused.
+//! Derives advice for a tenant's admins from its recent calls: what to cache, which timeouts to
+//! raise, and which tools are unused.
 
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::Manifest;
@@ -6,7 +7,7 @@ use toolbus_schemas::api::{Advice, AdviceKind};
 use toolbus_schemas::limits::MAX_RUN_SECONDS;
 use toolbus_schemas::manifest::{Run, SideEffects};
 
-use super::sql::advice::{self, VersionSample, UNUSED_DAYS};
+use super::sql::advice::{self, UNUSED_DAYS, VersionSample};
 use crate::Coordinator;
 use crate::access::sql::tenants;
 
@@ -18,7 +19,8 @@ const HIGH_TIMEOUT_RATIO: f64 = 0.05;
 const NEAR_TIMEOUT_RATIO: f64 = 0.8;
 
 pub(super) async fn refresh(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let (store, mut after) = (&coordinator.infra.store, String::new());
+    let store = &coordinator.infra.store;
+    let mut after = String::new();
     while let ids @ [_, ..] = &tenants::ids(store, &after).await?[..] {
         for tenant_id in ids {
             advice::put(store, tenant_id, &for_tenant(coordinator, tenant_id).await?).await?;
@@ -29,39 +31,77 @@ pub(super) async fn refresh(coordinator: &Coordinator) -> Result<(), StoreError>
 }
 
 async fn for_tenant(coordinator: &Coordinator, tenant_id: &str) -> Result<Vec<Advice>, StoreError> {
-    let (backplane, mut all) = (&coordinator.infra, Vec::new());
+    let backplane = &coordinator.infra;
+    let mut all = Vec::new();
     for sample in advice::samples(&backplane.store, tenant_id).await? {
-        let Ok(tool) = backplane.catalog.get(sample.tool_ref).await? else { continue };
+        let Ok(tool) = backplane.catalog.get(sample.tool_ref).await? else {
+            continue;
+        };
         // Only the current version gets advice, since it may already have fixed the problem.
-        if coordinator.registry.find(tenant_id, &tool.manifest.tool_id, None).await.is_ok_and(|now| now.id == tool.id) {
+        if coordinator
+            .registry
+            .find(tenant_id, &tool.manifest.tool_id, None)
+            .await
+            .is_ok_and(|now| now.id == tool.id)
+        {
             all.extend(from_runs(&tool.manifest, &sample));
         }
     }
-    let message = format!("It has had no call for {UNUSED_DAYS} days. Remove it, or describe it so that it is found.");
-    let unused = advice::unused_tools(&backplane.store, tenant_id).await?.into_iter();
-    all.extend(unused.map(|tool_id| Advice { tool_id, kind: AdviceKind::Unused, message: message.clone() }));
+    let message = format!(
+        "It has had no call for {UNUSED_DAYS} days. Remove it, or describe it so that it is found."
+    );
+    let unused = advice::unused_tools(&backplane.store, tenant_id)
+        .await?
+        .into_iter();
+    all.extend(unused.map(|tool_id| Advice {
+        tool_id,
+        kind: AdviceKind::Unused,
+        message: message.clone(),
+    }));
     Ok(all)
 }
 
 fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
-    let (&VersionSample { runs, repeats, timeouts, .. }, mut all) = (sample, Vec::new());
-    let mut advise = |kind, message| all.push(Advice { tool_id: manifest.tool_id.to_string(), kind, message });
+    let &VersionSample {
+        runs,
+        repeats,
+        timeouts,
+        ..
+    } = sample;
+    let mut all = Vec::new();
+    let mut advise = |kind, message| {
+        all.push(Advice {
+            tool_id: manifest.tool_id.to_string(),
+            kind,
+            message,
+        })
+    };
     let is_many = |count: i64, share: f64| count as f64 >= runs as f64 * share;
     let could_cache = manifest.side_effects == SideEffects::Pure && manifest.cache.is_none();
     let is_worth_it = !matches!(manifest.run, Run::Builtin(_) | Run::Workflow(_));
     if could_cache && is_worth_it && runs >= MIN_RUNS && is_many(repeats, HIGH_REPEAT_RATIO) {
         advise(
             AdviceKind::Cache,
-            format!("It is pure, and {repeats} of its last {runs} runs repeated an earlier call. Give it a `cache`."),
+            format!(
+                "It is pure, and {repeats} of its last {runs} runs repeated an earlier call. Give it a `cache`."
+            ),
         );
     }
     let timeout = manifest.limits.timeout_seconds.unwrap_or(MAX_RUN_SECONDS);
-    let slow = sample.p95_seconds.filter(|seconds| runs >= MIN_RUNS && *seconds >= timeout * NEAR_TIMEOUT_RATIO);
+    let slow = sample
+        .p95_seconds
+        .filter(|seconds| runs >= MIN_RUNS && *seconds >= timeout * NEAR_TIMEOUT_RATIO);
     let remedy = format!("Raise `limits.timeout_seconds` from {timeout}.");
     if timeouts >= MIN_TIMEOUTS && is_many(timeouts, HIGH_TIMEOUT_RATIO) {
-        advise(AdviceKind::Timeout, format!("{timeouts} of its last {runs} runs timed out. {remedy}"));
+        advise(
+            AdviceKind::Timeout,
+            format!("{timeouts} of its last {runs} runs timed out. {remedy}"),
+        );
     } else if let Some(seconds) = slow {
-        advise(AdviceKind::Timeout, format!("One run in twenty takes {seconds:.1} s or more. {remedy}"));
+        advise(
+            AdviceKind::Timeout,
+            format!("One run in twenty takes {seconds:.1} s or more. {remedy}"),
+        );
     }
     all
 }
@@ -80,16 +120,40 @@ mod tests {
             ..VersionSample::default()
         };
         for (more, sample, expected) in [
-            ("side_effects: pure", sample(10, 3, 0, 1.0), &[AdviceKind::Cache][..]),
+            (
+                "side_effects: pure",
+                sample(10, 3, 0, 1.0),
+                &[AdviceKind::Cache][..],
+            ),
             ("side_effects: pure", sample(9, 8, 0, 29.0), &[]),
             ("side_effects: pure", sample(100, 29, 4, 1.0), &[]),
-            ("side_effects: pure\ncache: {ttl_seconds: 1}", sample(10, 9, 0, 1.0), &[]),
-            ("side_effects: write", sample(10, 7, 3, 1.0), &[AdviceKind::Timeout]),
-            ("limits: {timeout_seconds: 2}", sample(10, 0, 0, 1.7), &[AdviceKind::Timeout]),
+            (
+                "side_effects: pure\ncache: {ttl_seconds: 1}",
+                sample(10, 9, 0, 1.0),
+                &[],
+            ),
+            (
+                "side_effects: write",
+                sample(10, 7, 3, 1.0),
+                &[AdviceKind::Timeout],
+            ),
+            (
+                "limits: {timeout_seconds: 2}",
+                sample(10, 0, 0, 1.7),
+                &[AdviceKind::Timeout],
+            ),
         ] {
-            let manifest = format!("tool_id: t\ndescription: d\nrun: {{kind: process, command: [x]}}\n{more}");
-            let advice = from_runs(&toolbus_core::manifest::read(manifest.as_bytes()).unwrap(), &sample);
-            assert_eq!(Vec::from_iter(advice.iter().map(|each| each.kind)), expected, "{more} {sample:?}");
+            let manifest =
+                format!("tool_id: t\ndescription: d\nrun: {{kind: process, command: [x]}}\n{more}");
+            let advice = from_runs(
+                &toolbus_core::manifest::read(manifest.as_bytes()).unwrap(),
+                &sample,
+            );
+            assert_eq!(
+                Vec::from_iter(advice.iter().map(|each| each.kind)),
+                expected,
+                "{more} {sample:?}"
+            );
         }
     }
 }

@@ -1,4 +1,6 @@
-//! This coordinator's embedding model: checks that its vectors are comparable with the stored ones, and embeds new texts. The coordinator that holds the embedding job's lease decides which model the index uses.
+//! This coordinator's embedding model: checks that its vectors are comparable with the stored ones,
+//! and embeds new texts. The coordinator that holds the embedding job's lease decides which model
+//! the index uses.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -28,7 +30,8 @@ const MAX_RETRY_DELAY: Duration = Duration::from_mins(5);
 
 const NO_MODEL_SET: &str = "no embedding model is set";
 const MODEL_LOADING: &str = "the embedding model is loading";
-const MODEL_UNAVAILABLE: &str = "the embedding model is unavailable, and the coordinator's log says why";
+const MODEL_UNAVAILABLE: &str =
+    "the embedding model is unavailable, and the coordinator's log says why";
 const OTHER_MODEL: &str = "the index is of another embedding model";
 
 pub(crate) struct EmbeddingIndex {
@@ -49,8 +52,17 @@ pub(super) struct ReadyModel {
 
 impl EmbeddingIndex {
     pub(crate) fn new(has_model: bool) -> Self {
-        let ready = Mutex::new(Err(if has_model { MODEL_LOADING } else { NO_MODEL_SET }));
-        Self { ready, queries: Semaphore::new(QUERY_CONCURRENCY), needs_probe: false.into(), poll_interval: PollInterval::default() }
+        let ready = Mutex::new(Err(if has_model {
+            MODEL_LOADING
+        } else {
+            NO_MODEL_SET
+        }));
+        Self {
+            ready,
+            queries: Semaphore::new(QUERY_CONCURRENCY),
+            needs_probe: false.into(),
+            poll_interval: PollInterval::default(),
+        }
     }
 
     pub(super) fn ready(&self) -> Result<ReadyModel, &'static str> {
@@ -62,14 +74,23 @@ impl EmbeddingIndex {
         *self.ready.lock() = ready;
     }
 
-    pub(super) async fn embed_query(&self, ready: &ReadyModel, query: &str) -> Result<Vec<f32>, &'static str> {
+    pub(super) async fn embed_query(
+        &self,
+        ready: &ReadyModel,
+        query: &str,
+    ) -> Result<Vec<f32>, &'static str> {
         let embed = async {
             let _turn = self.queries.acquire().await;
-            ready.embedder.embed(vec![query.to_owned()], Urgency::Interactive).await.map(|mut vectors| vectors.remove(0))
+            ready
+                .embedder
+                .embed(vec![query.to_owned()], Urgency::Interactive)
+                .await
+                .map(|mut vectors| vectors.remove(0))
         };
         let problem = match timeout(QUERY_TIMEOUT, embed).await {
             Ok(Ok(vector)) if vector.len() == ready.dimensions => {
-                return normalize(&vector).ok_or("the embedding model gave no usable vector for the query");
+                return normalize(&vector)
+                    .ok_or("the embedding model gave no usable vector for the query");
             }
             Ok(Ok(_)) => OTHER_MODEL,
             Ok(Err(_)) => MODEL_UNAVAILABLE,
@@ -82,12 +103,18 @@ impl EmbeddingIndex {
 }
 
 pub(super) async fn run_embedder(coordinator: &Coordinator) -> Infallible {
-    let Some(source) = &coordinator.config.embedding else { return std::future::pending().await };
-    let (meaning, mut pause, mut embedder) = (&coordinator.embeddings, MAX_POLL_INTERVAL, None);
+    let Some(source) = &coordinator.config.embedding else {
+        return std::future::pending().await;
+    };
+    let meaning = &coordinator.embeddings;
+    let mut pause = MAX_POLL_INTERVAL;
+    let mut embedder = None;
     loop {
         let opened = match embedder.clone() {
             Some(opened) => Ok(opened),
-            None => Embedder::open(source, coordinator.config.trusted_roots.as_deref()).await.map(Arc::new),
+            None => Embedder::open(source, coordinator.config.trusted_roots.as_deref())
+                .await
+                .map(Arc::new),
         };
         let probed = match opened {
             Ok(opened) => probe(embedder.insert(opened)).await,
@@ -104,26 +131,43 @@ pub(super) async fn run_embedder(coordinator: &Coordinator) -> Infallible {
                     .inspect(|error| tracing::warn!(%error, "search goes by words alone until the model works"));
                 meaning.set_ready(Err(MODEL_UNAVAILABLE));
                 sleep(pause).await;
-                pause = (pause * 2).min(if embedder.is_some() { PROBE_INTERVAL } else { MAX_RETRY_DELAY });
+                pause = (pause * 2).min(if embedder.is_some() {
+                    PROBE_INTERVAL
+                } else {
+                    MAX_RETRY_DELAY
+                });
             }
         }
     }
 }
 
 async fn probe(embedder: &Embedder) -> Result<Vec<f32>, toolbus_embedding::Error> {
-    let vector = embedder.embed(vec![PROBE_TEXT.to_owned()], Urgency::Background).await?.remove(0);
+    let vector = embedder
+        .embed(vec![PROBE_TEXT.to_owned()], Urgency::Background)
+        .await?
+        .remove(0);
     Ok(normalize(&vector).unwrap_or_else(|| vec![0.0; vector.len()]))
 }
 
-/// Compares two probe vectors. A probe that got no usable vector is all zeros, and only its size is compared.
+/// Compares two probe vectors. A probe that got no usable vector is all zeros, and only its size is
+/// compared.
 fn is_same_model(one: &[f32], other: &[f32]) -> bool {
-    let is_unknown = [one, other].iter().any(|probe| probe.iter().all(|part| *part == 0.0));
-    one.len() == other.len() && (is_unknown || one.iter().zip(other).map(|(a, b)| a * b).sum::<f32>() >= SAME_MODEL_SIMILARITY)
+    let is_unknown = [one, other]
+        .iter()
+        .any(|probe| probe.iter().all(|part| *part == 0.0));
+    one.len() == other.len()
+        && (is_unknown
+            || one.iter().zip(other).map(|(a, b)| a * b).sum::<f32>() >= SAME_MODEL_SIMILARITY)
 }
 
 /// Embeds whatever is due, and returns when the model should be probed again.
-async fn embed_until_next_probe(coordinator: &Coordinator, embedder: &Arc<Embedder>, model: (&str, &[f32])) {
-    let (meaning, began) = (&coordinator.embeddings, Instant::now());
+async fn embed_until_next_probe(
+    coordinator: &Coordinator,
+    embedder: &Arc<Embedder>,
+    model: (&str, &[f32]),
+) {
+    let meaning = &coordinator.embeddings;
+    let began = Instant::now();
     loop {
         if !jobs::was_busy("embedding", embed_due(coordinator, embedder, model).await) {
             meaning.poll_interval.wait(false, MAX_POLL_INTERVAL).await;
@@ -139,37 +183,61 @@ async fn embed_due(
     embedder: &Arc<Embedder>,
     (name, probe): (&str, &[f32]),
 ) -> Result<bool, StoreError> {
-    let (meaning, store) = (&coordinator.embeddings, &coordinator.infra.store);
+    let meaning = &coordinator.embeddings;
+    let store = &coordinator.infra.store;
     let is_holder = jobs::acquire_lease(coordinator, Job::Embed).await;
-    let current = models::current(store).await?.filter(|model| model.name == name && is_same_model(&model.probe, probe));
-    let ready = current.map(|model| ReadyModel { embedder: Arc::clone(embedder), model: model.id, dimensions: probe.len() });
+    let current = models::current(store)
+        .await?
+        .filter(|model| model.name == name && is_same_model(&model.probe, probe));
+    let ready = current.map(|model| ReadyModel {
+        embedder: Arc::clone(embedder),
+        model: model.id,
+        dimensions: probe.len(),
+    });
     meaning.set_ready(ready.clone().ok_or(OTHER_MODEL));
     let model = match ready {
         _ if !is_holder => return Ok(false),
         Some(ready) => ready.model,
         None => {
-            tracing::info!(model = name, dimensions = probe.len(), "indexing with a new model");
+            tracing::info!(
+                model = name,
+                dimensions = probe.len(),
+                "indexing with a new model"
+            );
             return models::switch_to(store, name, probe).await.map(|()| true);
         }
     };
-    let (tools, taught) =
-        (vectors::unembedded(store, model, EMBED_BATCH_SIZE).await?, intents::unembedded(store, model, EMBED_BATCH_SIZE).await?);
-    let texts: Vec<_> =
-        tools.iter().map(|tool| tool.text.clone()).chain(taught.iter().map(|intent| intent.text(store))).collect();
+    let tools = vectors::unembedded(store, model, EMBED_BATCH_SIZE).await?;
+    let taught = intents::unembedded(store, model, EMBED_BATCH_SIZE).await?;
+    let texts: Vec<_> = tools
+        .iter()
+        .map(|tool| tool.text.clone())
+        .chain(taught.iter().map(|intent| intent.text(store)))
+        .collect();
     if texts.is_empty() {
         return Ok(false);
     }
-    let Some(mut embedded) = jobs::while_leased(coordinator, Job::Embed, embed(embedder, texts, probe)).await.flatten()
+    let Some(mut embedded) =
+        jobs::while_leased(coordinator, Job::Embed, embed(embedder, texts, probe))
+            .await
+            .flatten()
     else {
         *meaning.needs_probe.lock() = true;
         return Ok(false);
     };
     intents::put_embeddings(store, model, &taught, embedded.split_off(tools.len())).await?;
-    vectors::put(store, model, &tools, embedded).await.map(|()| true)
+    vectors::put(store, model, &tools, embedded)
+        .await
+        .map(|()| true)
 }
 
-/// Embeds the texts. One that the model refuses gets no vector, and does not hold up the others. Returns `None` if the model itself is failing.
-async fn embed(embedder: &Embedder, texts: Vec<String>, expected: &[f32]) -> Option<Vec<Option<Vec<f32>>>> {
+/// Embeds the texts. One that the model refuses gets no vector, and does not hold up the others.
+/// Returns `None` if the model itself is failing.
+async fn embed(
+    embedder: &Embedder,
+    texts: Vec<String>,
+    expected: &[f32],
+) -> Option<Vec<Option<Vec<f32>>>> {
     let try_all = async |texts: Vec<String>| {
         let vectors = embedder.embed(texts, Urgency::Background).await.ok()?;
         vectors
@@ -184,7 +252,10 @@ async fn embed(embedder: &Embedder, texts: Vec<String>, expected: &[f32]) -> Opt
     for text in texts {
         let mut alone = try_all(vec![text.clone()]).await;
         if alone.is_none() {
-            probe(embedder).await.ok().filter(|now| is_same_model(now, expected))?;
+            probe(embedder)
+                .await
+                .ok()
+                .filter(|now| is_same_model(now, expected))?;
             alone = try_all(vec![text]).await;
         }
         vectors.push(alone.and_then(|mut one| one.pop()).flatten());

@@ -9,18 +9,26 @@ use super::sql::experiments::ExperimentArm;
 const SIGNIFICANT_Z_SCORE: f64 = 1.96;
 const MIN_OFFERS: i64 = 20;
 
-/// Assigns an agent to an arm. The choice is the same on every coordinator for as long as the experiment lasts.
+/// Assigns an agent to an arm. The choice is the same on every coordinator for as long as the
+/// experiment lasts.
 pub(super) fn arm_of<'a>(arms: &'a [ExperimentArm; 2], agent_did: &str) -> &'a ExperimentArm {
-    &arms[usize::from(sha256(&[arms[0].experiment.as_bytes(), agent_did.as_bytes()].concat())[0] & 1)]
+    &arms[usize::from(
+        sha256(&[arms[0].experiment.as_bytes(), agent_did.as_bytes()].concat())[0] & 1,
+    )]
 }
 
 pub(crate) fn report(arms: &[ExperimentArm; 2]) -> Experiment {
     Experiment {
         started_at: arms[0].started_at,
-        leader: leader(arms.each_ref().map(|arm| (arm.followed, arm.offered))).map(|at| arms[at].ranking),
+        leader: leader(arms.each_ref().map(|arm| (arm.followed, arm.offered)))
+            .map(|at| arms[at].ranking),
         arms: arms
             .iter()
-            .map(|arm| api::Arm { ranking: arm.ranking, offered: arm.offered, followed: arm.followed })
+            .map(|arm| api::Arm {
+                ranking: arm.ranking,
+                offered: arm.offered,
+                followed: arm.followed,
+            })
             .collect(),
     }
 }

@@ -1,4 +1,5 @@
-//! Finds tools: search, the usage graph and recommendations. No call and no registration waits for any of it.
+//! Finds tools: search, the usage graph and recommendations. No call and no registration waits for
+//! any of it.
 
 mod advice;
 pub(crate) mod embedding_index;
@@ -40,18 +41,29 @@ pub(crate) async fn run_background_loops(coordinator: &Coordinator) -> Infallibl
         embedding_index::run_embedder(coordinator).boxed(),
         usage_counter::run_usage_counter(coordinator).boxed(),
         neo4j_mirror::run_neo4j_mirror(coordinator).boxed(),
-        jobs::run_periodically(coordinator, Job::Relate, Duration::from_mins(5), || graph_maintenance::link_similar_tools(coordinator))
-            .boxed(),
-        jobs::run_periodically(coordinator, Job::Decay, Duration::from_hours(1), || graph_maintenance::decay(coordinator))
-            .boxed(),
-        jobs::run_periodically(coordinator, Job::Advise, Duration::from_mins(15), || advice::refresh(coordinator)).boxed(),
+        jobs::run_periodically(coordinator, Job::Relate, Duration::from_mins(5), || {
+            graph_maintenance::link_similar_tools(coordinator)
+        })
+        .boxed(),
+        jobs::run_periodically(coordinator, Job::Decay, Duration::from_hours(1), || {
+            graph_maintenance::decay(coordinator)
+        })
+        .boxed(),
+        jobs::run_periodically(coordinator, Job::Advise, Duration::from_mins(15), || {
+            advice::refresh(coordinator)
+        })
+        .boxed(),
     ];
     futures::future::select_all(loops).await.0
 }
 
 fn limit(asked: Option<u32>) -> Result<u32, CallError> {
     match asked.unwrap_or(DEFAULT_LIMIT) {
-        0 => Err(CallError::for_field(Code::MALFORMED, "limit", format!("must be from 1 to {MAX_LIMIT}"))),
+        0 => Err(CallError::for_field(
+            Code::MALFORMED,
+            "limit",
+            format!("must be from 1 to {MAX_LIMIT}"),
+        )),
         asked => Ok(asked.min(MAX_LIMIT)),
     }
 }
@@ -61,7 +73,10 @@ fn search_error(error: StoreError) -> CallError {
         return CallError::unavailable("PostgreSQL");
     }
     tracing::warn!(%error, "a search failed");
-    CallError::new(Code::SEARCH_FAILED, "the search failed: try again, or list the tools")
+    CallError::new(
+        Code::SEARCH_FAILED,
+        "the search failed: try again, or list the tools",
+    )
 }
 
 /// Rounds a score to four decimal places.

@@ -1,4 +1,5 @@
-//! Keeps a copy of the usage graph in Neo4j. Changes that Neo4j misses in an outage stay due in PostgreSQL.
+//! Keeps a copy of the usage graph in Neo4j. Changes that Neo4j misses in an outage stay due in
+//! PostgreSQL.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -6,7 +7,7 @@ use std::time::Duration;
 use tokio::time::sleep;
 use toolbus_schemas::api::Job;
 
-use super::neo4j::{Neo4jConfig, Neo4j};
+use super::neo4j::{Neo4j, Neo4jConfig};
 use super::sql::graph::mirror;
 use crate::{Coordinator, jobs};
 
@@ -14,7 +15,9 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 const EDGE_BATCH_SIZE: usize = 500;
 
 pub(super) async fn run_neo4j_mirror(coordinator: &Coordinator) -> Infallible {
-    let Some(address) = &coordinator.config.neo4j else { return std::future::pending().await };
+    let Some(address) = &coordinator.config.neo4j else {
+        return std::future::pending().await;
+    };
     let mut was_working = true;
     loop {
         let Err(error) = mirror(coordinator, address, &mut was_working).await;
@@ -26,8 +29,13 @@ pub(super) async fn run_neo4j_mirror(coordinator: &Coordinator) -> Infallible {
     }
 }
 
-async fn mirror(coordinator: &Coordinator, address: &Neo4jConfig, is_working: &mut bool) -> anyhow::Result<Infallible> {
-    let (store, neo4j) = (&coordinator.infra.store, Neo4j::new(address)?);
+async fn mirror(
+    coordinator: &Coordinator,
+    address: &Neo4jConfig,
+    is_working: &mut bool,
+) -> anyhow::Result<Infallible> {
+    let store = &coordinator.infra.store;
+    let neo4j = Neo4j::new(address)?;
     loop {
         store.until_up().await;
         let mut sent = 0;

@@ -1,20 +1,24 @@
-//! Recommends tools: collects the evidence for each, and weighs it by how reliably and how fast the tool has run. No reason names a tool that the caller may not call.
+//! Recommends tools: collects the evidence for each, and weighs it by how reliably and how fast the
+//! tool has run. No reason names a tool that the caller may not call.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
-use toolbus_schemas::api::{Edge, Feature, Hit, Occasion, Ranking, Recommendation, Recommendations, Relation};
+use toolbus_schemas::api::{
+    Edge, Feature, Hit, Occasion, Ranking, Recommendation, Recommendations, Relation,
+};
 use toolbus_schemas::capability::ToolNameSet;
 use toolbus_schemas::{CallError, Code, excerpt};
 
 use super::sql::experiments;
-use super::sql::graph::read::{self, WHOLE_TENANT, RecentToolStats};
-use super::{search_error, rounded, search};
+use super::sql::graph::read::{self, RecentToolStats, WHOLE_TENANT};
+use super::{rounded, search, search_error};
 use crate::admission::callable_tools::CallableTools;
 
 /// How many candidates each source gives beyond the number asked for.
 const EXTRA_CANDIDATES: u32 = 20;
-/// The relevance of a relation that a manifest declares or a workflow implies. A tool that always follows another has relevance 1.
+/// The relevance of a relation that a manifest declares or a workflow implies. A tool that always
+/// follows another has relevance 1.
 const RELATED_WEIGHT: f64 = 0.5;
 /// The weight of an agent's own habits when the request gives more specific context.
 const HABIT_WEIGHT: f64 = 0.1;
@@ -37,17 +41,45 @@ struct CandidateCollector<'a> {
     replacements: Vec<Edge>,
 }
 
-pub(crate) async fn recommend(offer: &CallableTools<'_>, occasion: Occasion) -> Result<Recommendations, CallError> {
-    let (store, limit, began) = (&offer.coordinator.infra.store, super::limit(occasion.limit)?, Instant::now());
+pub(crate) async fn recommend(
+    offer: &CallableTools<'_>,
+    occasion: Occasion,
+) -> Result<Recommendations, CallError> {
+    let store = &offer.coordinator.infra.store;
+    let limit = super::limit(occasion.limit)?;
+    let began = Instant::now();
     if !offer.has_feature(Feature::Recommendations) {
-        return Err(CallError::new(Code::NOT_ALLOWED, "`recommendations` is switched off"));
+        return Err(CallError::new(
+            Code::NOT_ALLOWED,
+            "`recommendations` is switched off",
+        ));
     }
-    let (mut trial, _turn) = (None, offer.coordinator.search_limiter.acquire(offer.tenant_id()).await?);
-    if let (Some(project), Some(agent_did), None) = (offer.project_id(), &offer.caller.agent_did, occasion.ranking) {
-        let arms = experiments::get(store, project).await.map_err(search_error)?;
-        trial = arms.map(|arms| (project, super::experiments::arm_of(&arms, agent_did).clone(), agent_did));
+    let mut trial = None;
+    let _turn = offer
+        .coordinator
+        .search_limiter
+        .acquire(offer.tenant_id())
+        .await?;
+    if let (Some(project), Some(agent_did), None) = (
+        offer.project_id(),
+        &offer.caller.agent_did,
+        occasion.ranking,
+    ) {
+        let arms = experiments::get(store, project)
+            .await
+            .map_err(search_error)?;
+        trial = arms.map(|arms| {
+            (
+                project,
+                super::experiments::arm_of(&arms, agent_did).clone(),
+                agent_did,
+            )
+        });
     }
-    let ranking = occasion.ranking.or(trial.as_ref().map(|(_, arm, _)| arm.ranking)).unwrap_or_default();
+    let ranking = occasion
+        .ranking
+        .or(trial.as_ref().map(|(_, arm, _)| arm.ranking))
+        .unwrap_or_default();
 
     let mut gathering = CandidateCollector {
         tools: offer,
@@ -58,38 +90,65 @@ pub(crate) async fn recommend(offer: &CallableTools<'_>, occasion: Occasion) -> 
     };
     gathering.collect(&occasion).await?;
     let ids: Vec<_> = gathering.candidates.keys().map(String::as_str).collect();
-    let records = read::recent_stats(store, offer.tenant_id(), &ids).await.map_err(search_error)?;
+    let records = read::recent_stats(store, offer.tenant_id(), &ids)
+        .await
+        .map_err(search_error)?;
     let weigh = |(tool_id, candidate): (String, Candidate)| {
-        let record = records.iter().find(|record| record.tool_id == tool_id).cloned().unwrap_or_default();
+        let record = records
+            .iter()
+            .find(|record| record.tool_id == tool_id)
+            .cloned()
+            .unwrap_or_default();
         Recommendation {
             score: rounded(candidate.relevance * performance_score(ranking, &record)),
             reason: candidate.reason.1,
             description: String::new(),
-            success_rate: (record.calls > 0.0).then(|| rounded(1.0 - record.failures / record.calls)),
+            success_rate: (record.calls > 0.0)
+                .then(|| rounded(1.0 - record.failures / record.calls)),
             mean_ms: record.mean_ms.map(f64::round),
             tool_id,
         }
     };
     let mut weighed: Vec<_> = gathering.candidates.into_iter().map(weigh).collect();
     for Edge { source, target, .. } in &gathering.replacements {
-        let ceiling =
-            weighed.iter().find(|new| new.tool_id == *source).map_or(f64::MAX, |new| rounded(new.score * 0.9));
-        weighed.iter_mut().filter(|old| old.tool_id == *target).for_each(|old| old.score = old.score.min(ceiling));
+        let ceiling = weighed
+            .iter()
+            .find(|new| new.tool_id == *source)
+            .map_or(f64::MAX, |new| rounded(new.score * 0.9));
+        weighed
+            .iter_mut()
+            .filter(|old| old.tool_id == *target)
+            .for_each(|old| old.score = old.score.min(ceiling));
     }
     weighed.sort_by(|a, b| b.score.total_cmp(&a.score).then(a.tool_id.cmp(&b.tool_id)));
-    let allowed = offer.first_callable(weighed, |each| &each.tool_id, |_| true, limit).await?.into_iter();
-    let items: Vec<_> =
-        allowed.map(|(each, tool)| Recommendation { description: tool.manifest.description.clone(), ..each }).collect();
+    let allowed = offer
+        .first_callable(weighed, |each| &each.tool_id, |_| true, limit)
+        .await?
+        .into_iter();
+    let items: Vec<_> = allowed
+        .map(|(each, tool)| Recommendation {
+            description: tool.manifest.description.clone(),
+            ..each
+        })
+        .collect();
 
     if let Some((project, arm, agent_did)) = trial.filter(|_| !items.is_empty()) {
         let tools: Vec<_> = items.iter().map(|each| each.tool_id.as_str()).collect();
-        experiments::record_offer(store, project, &arm, agent_did, &tools).await.map_err(search_error)?;
+        experiments::record_offer(store, project, &arm, agent_did, &tools)
+            .await
+            .map_err(search_error)?;
     }
-    metrics::histogram!("toolbus_graph_query_seconds", "query" => "recommend").record(began.elapsed());
-    Ok(Recommendations { items, next_cursor: None, ranking })
+    metrics::histogram!("toolbus_graph_query_seconds", "query" => "recommend")
+        .record(began.elapsed());
+    Ok(Recommendations {
+        items,
+        next_cursor: None,
+        ranking,
+    })
 }
 
-/// Scores a tool's success rate and speed from 0 to 1. The success rate is smoothed with two imaginary calls that succeed 90% of the time.
+/// Scores a tool's success rate and speed from 0 to 1. The success rate is smoothed with two
+/// imaginary calls that succeed 90% of the time.
 fn performance_score(ranking: Ranking, record: &RecentToolStats) -> f64 {
     let success = (record.calls - record.failures + 1.8) / (record.calls + 2.0);
     let speed = record.mean_ms.map_or(0.5, |ms| SLOW_MS / (SLOW_MS + ms));
@@ -102,59 +161,116 @@ fn performance_score(ranking: Ranking, record: &RecentToolStats) -> f64 {
 }
 
 impl CandidateCollector<'_> {
-    async fn collect(&mut self, Occasion { after, similar_to, context, .. }: &Occasion) -> Result<(), CallError> {
+    async fn collect(
+        &mut self,
+        Occasion {
+            after,
+            similar_to,
+            context,
+            ..
+        }: &Occasion,
+    ) -> Result<(), CallError> {
         for (field, tool_id) in [("after", after), ("similar_to", similar_to)] {
             if let Some(tool_id) = tool_id
                 && !self.tools.is_listed_and_registered(tool_id).await?
             {
-                let problem = format!("names no tool that this key may call: {:?}", excerpt(tool_id, 80));
+                let problem = format!(
+                    "names no tool that this key may call: {:?}",
+                    excerpt(tool_id, 80)
+                );
                 return Err(CallError::for_field(Code::TOOL_NOT_FOUND, field, problem));
             }
         }
         if let Some(tool_id) = after {
             self.add_followers(tool_id, 1.0).await?;
-            for edge in self.incoming_edges(&[Relation::DependsOn, Relation::Requires], &[tool_id]).await? {
-                let verb = if edge.kind == Relation::Requires { "requires" } else { "in workflows, it depends on" };
-                self.add(edge.source, RELATED_WEIGHT * edge.weight.min(1.0), format!("{verb} {tool_id}"));
+            for edge in self
+                .incoming_edges(&[Relation::DependsOn, Relation::Requires], &[tool_id])
+                .await?
+            {
+                let verb = if edge.kind == Relation::Requires {
+                    "requires"
+                } else {
+                    "in workflows, it depends on"
+                };
+                self.add(
+                    edge.source,
+                    RELATED_WEIGHT * edge.weight.min(1.0),
+                    format!("{verb} {tool_id}"),
+                );
             }
         }
         if let Some(tool_id) = similar_to {
-            self.add_hits(search::similar_to(self.tools, tool_id, self.per_source_limit).await?, &format!("is similar to {tool_id}"));
+            self.add_hits(
+                search::similar_to(self.tools, tool_id, self.per_source_limit).await?,
+                &format!("is similar to {tool_id}"),
+            );
         }
         if let Some(query) = context.clone() {
-            self.add_hits(search::matching_text(self.tools, query, self.per_source_limit).await?, "fits the context");
+            self.add_hits(
+                search::matching_text(self.tools, query, self.per_source_limit).await?,
+                "fits the context",
+            );
         }
-        self.add_habits(after.is_some() || similar_to.is_some() || context.is_some()).await?;
+        self.add_habits(after.is_some() || similar_to.is_some() || context.is_some())
+            .await?;
         self.add_replacements(similar_to.as_deref()).await?;
-        self.candidates.retain(|tool_id, _| ![after, similar_to].iter().any(|own| own.as_ref() == Some(tool_id)));
+        self.candidates.retain(|tool_id, _| {
+            ![after, similar_to]
+                .iter()
+                .any(|own| own.as_ref() == Some(tool_id))
+        });
         Ok(())
     }
 
     async fn add_followers(&mut self, tool_id: &str, worth: f64) -> Result<(), CallError> {
         for (edge, share) in self.outgoing_edges(Relation::FollowedBy, tool_id).await? {
-            self.add(edge.target, worth * share, format!("followed {tool_id} {} in a session", times(edge.calls)));
+            self.add(
+                edge.target,
+                worth * share,
+                format!("followed {tool_id} {} in a session", times(edge.calls)),
+            );
         }
         Ok(())
     }
 
-    /// Adds the tools that the agent usually calls. If the request gives an occasion, habits only reorder the existing candidates.
+    /// Adds the tools that the agent usually calls. If the request gives an occasion, habits only
+    /// reorder the existing candidates.
     async fn add_habits(&mut self, has_occasion: bool) -> Result<(), CallError> {
-        let agent_did = self.tools.caller.agent_did.as_deref().filter(|agent_did| *agent_did != WHOLE_TENANT);
-        let used =
-            if let Some(agent_did) = agent_did { self.outgoing_edges(Relation::Uses, agent_did).await? } else { Vec::new() };
+        let agent_did = self
+            .tools
+            .caller
+            .agent_did
+            .as_deref()
+            .filter(|agent_did| *agent_did != WHOLE_TENANT);
+        let used = if let Some(agent_did) = agent_did {
+            self.outgoing_edges(Relation::Uses, agent_did).await?
+        } else {
+            Vec::new()
+        };
         for (place, (edge, share)) in used.into_iter().enumerate() {
             if has_occasion {
-                self.candidates.entry(edge.target).and_modify(|candidate| candidate.relevance *= 1.0 + HABIT_WEIGHT * share);
+                self.candidates
+                    .entry(edge.target)
+                    .and_modify(|candidate| candidate.relevance *= 1.0 + HABIT_WEIGHT * share);
                 continue;
             }
             if place < MAX_HABITS_FOLLOWED {
-                self.add_followers(&edge.target, RELATED_WEIGHT * share).await?;
+                self.add_followers(&edge.target, RELATED_WEIGHT * share)
+                    .await?;
             }
-            self.add(edge.target, share, format!("this agent has called it {}", times(edge.calls)));
+            self.add(
+                edge.target,
+                share,
+                format!("this agent has called it {}", times(edge.calls)),
+            );
         }
         if !has_occasion && self.candidates.len() < self.per_source_limit as usize {
             for (edge, share) in self.outgoing_edges(Relation::Uses, WHOLE_TENANT).await? {
-                self.add(edge.target, HABIT_WEIGHT * share, format!("the tenant has called it {}", times(edge.calls)));
+                self.add(
+                    edge.target,
+                    HABIT_WEIGHT * share,
+                    format!("the tenant has called it {}", times(edge.calls)),
+                );
             }
         }
         Ok(())
@@ -162,18 +278,35 @@ impl CandidateCollector<'_> {
 
     /// Adds each tool that replaces a candidate, with that candidate's relevance.
     async fn add_replacements(&mut self, similar_to: Option<&str>) -> Result<(), CallError> {
-        let known: Vec<_> = self.candidates.keys().map(String::as_str).chain(similar_to).collect();
+        let known: Vec<_> = self
+            .candidates
+            .keys()
+            .map(String::as_str)
+            .chain(similar_to)
+            .collect();
         for edge in self.incoming_edges(&[Relation::Replaces], &known).await? {
-            let old = self.candidates.get(&edge.target).map_or(0.0, |old| old.relevance);
-            let relevance = if similar_to == Some(&edge.target) { 1.0 } else { old };
-            self.add(edge.source.clone(), relevance, format!("replaces {}", edge.target));
+            let old = self
+                .candidates
+                .get(&edge.target)
+                .map_or(0.0, |old| old.relevance);
+            let relevance = if similar_to == Some(&edge.target) {
+                1.0
+            } else {
+                old
+            };
+            self.add(
+                edge.source.clone(),
+                relevance,
+                format!("replaces {}", edge.target),
+            );
             self.replacements.push(edge);
         }
         Ok(())
     }
 
     fn add_hits(&mut self, hits: Vec<Hit>, reason: &str) {
-        hits.into_iter().for_each(|hit| self.add(hit.tool_id, hit.score.min(1.0), reason.to_owned()));
+        hits.into_iter()
+            .for_each(|hit| self.add(hit.tool_id, hit.score.min(1.0), reason.to_owned()));
     }
 
     fn add(&mut self, tool_id: String, relevance: f64, reason: String) {
@@ -187,19 +320,41 @@ impl CandidateCollector<'_> {
     }
 
     /// Returns the edges from `source`, each with its fraction of their total weight.
-    async fn outgoing_edges(&self, kind: Relation, source: &str) -> Result<Vec<(Edge, f64)>, CallError> {
-        let (store, scope) = (&self.tools.coordinator.infra.store, (self.tools.tenant_id(), &self.among));
-        let edges = read::outgoing_edges(store, scope, kind, source, self.per_source_limit).await.map_err(search_error)?;
+    async fn outgoing_edges(
+        &self,
+        kind: Relation,
+        source: &str,
+    ) -> Result<Vec<(Edge, f64)>, CallError> {
+        let store = &self.tools.coordinator.infra.store;
+        let scope = (self.tools.tenant_id(), &self.among);
+        let edges = read::outgoing_edges(store, scope, kind, source, self.per_source_limit)
+            .await
+            .map_err(search_error)?;
         let total: f64 = edges.iter().map(|edge| edge.weight).sum();
-        Ok(edges.into_iter().map(|edge| (edge.weight / total, edge)).map(|(share, edge)| (edge, share)).collect())
+        Ok(edges
+            .into_iter()
+            .map(|edge| (edge.weight / total, edge))
+            .map(|(share, edge)| (edge, share))
+            .collect())
     }
 
-    async fn incoming_edges(&self, kinds: &[Relation], targets: &[&str]) -> Result<Vec<Edge>, CallError> {
-        let (store, scope) = (&self.tools.coordinator.infra.store, (self.tools.tenant_id(), &self.among));
-        read::incoming_edges(store, scope, kinds, targets, self.per_source_limit).await.map_err(search_error)
+    async fn incoming_edges(
+        &self,
+        kinds: &[Relation],
+        targets: &[&str],
+    ) -> Result<Vec<Edge>, CallError> {
+        let store = &self.tools.coordinator.infra.store;
+        let scope = (self.tools.tenant_id(), &self.among);
+        read::incoming_edges(store, scope, kinds, targets, self.per_source_limit)
+            .await
+            .map_err(search_error)
     }
 }
 
 fn times(calls: i64) -> String {
-    if calls == 1 { "once".to_owned() } else { format!("{calls} times") }
+    if calls == 1 {
+        "once".to_owned()
+    } else {
+        format!("{calls} times")
+    }
 }

@@ -7,8 +7,8 @@ use axum::extract::State;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_schemas::api::{
-    Advice, Experiment, Hits, NewExperiment, Occasion, Page, Recommendations, Relation, Removed, Search, SearchStatus,
-    ToolUsage,
+    Advice, Experiment, Hits, NewExperiment, Occasion, Page, Recommendations, Relation, Removed,
+    Search, SearchStatus, ToolUsage,
 };
 use toolbus_schemas::{CallError, Code};
 
@@ -19,12 +19,20 @@ use crate::admission::callable_tools::CallableTools;
 use crate::discovery::experiments::report;
 use crate::discovery::{recommend, search};
 use crate::ingress::http::authorize::{Audited, with_audit};
-use crate::ingress::http::extract::{CallerContext, JsonBody, PathId, TenantMember, Query};
+use crate::ingress::http::extract::{CallerContext, JsonBody, PathId, Query, TenantMember};
 use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 use crate::projects::sql::ProjectId;
 
-async fn caller(app: &App, TenantMember(bearer): TenantMember, CallerContext(context): CallerContext) -> ApiResult<Caller> {
-    Ok(app.coordinator.access.identify(&context, Some(&bearer)).await?)
+async fn caller(
+    app: &App,
+    TenantMember(bearer): TenantMember,
+    CallerContext(context): CallerContext,
+) -> ApiResult<Caller> {
+    Ok(app
+        .coordinator
+        .access
+        .identify(&context, Some(&bearer))
+        .await?)
 }
 
 pub(crate) async fn search(
@@ -34,12 +42,24 @@ pub(crate) async fn search(
     JsonBody(asked): JsonBody<Search>,
 ) -> ApiResult<Json<Hits>> {
     let caller = caller(&app, member, context).await?;
-    Ok(Json(search::search(&CallableTools::for_caller(&app.coordinator, &caller).await?, asked).await?))
+    Ok(Json(
+        search::search(
+            &CallableTools::for_caller(&app.coordinator, &caller).await?,
+            asked,
+        )
+        .await?,
+    ))
 }
 
-pub(crate) async fn status(State(app): State<App>, member: TenantMember, context: CallerContext) -> ApiResult<Json<SearchStatus>> {
+pub(crate) async fn status(
+    State(app): State<App>,
+    member: TenantMember,
+    context: CallerContext,
+) -> ApiResult<Json<SearchStatus>> {
     let caller = caller(&app, member, context).await?;
-    Ok(Json(search::status(&CallableTools::for_caller(&app.coordinator, &caller).await?).await?))
+    Ok(Json(
+        search::status(&CallableTools::for_caller(&app.coordinator, &caller).await?).await?,
+    ))
 }
 
 #[derive(Deserialize)]
@@ -53,11 +73,22 @@ pub(crate) async fn forget(
     TenantMember(admin): TenantMember,
     Query(query): Query<ToolQuery>,
 ) -> ApiResult<Audited<Value>> {
-    let removed = intents::forget(&app.coordinator.infra.store, &admin.tenant_id, query.tool_id.as_deref()).await?;
+    let removed = intents::forget(
+        &app.coordinator.infra.store,
+        &admin.tenant_id,
+        query.tool_id.as_deref(),
+    )
+    .await?;
     if let Some(tool_id) = query.tool_id.as_deref().filter(|_| removed == 0) {
-        app.coordinator.registry.find(&admin.tenant_id, tool_id, None).await?;
+        app.coordinator
+            .registry
+            .find(&admin.tenant_id, tool_id, None)
+            .await?;
     }
-    Ok(with_audit(query.tool_id.unwrap_or_else(|| admin.tenant_id.clone()), json!({"removed": removed})))
+    Ok(with_audit(
+        query.tool_id.unwrap_or_else(|| admin.tenant_id.clone()),
+        json!({"removed": removed}),
+    ))
 }
 
 pub(crate) async fn recommend(
@@ -67,7 +98,13 @@ pub(crate) async fn recommend(
     Query(occasion): Query<Occasion>,
 ) -> ApiResult<Json<Recommendations>> {
     let caller = caller(&app, member, context).await?;
-    Ok(Json(recommend::recommend(&CallableTools::for_caller(&app.coordinator, &caller).await?, occasion).await?))
+    Ok(Json(
+        recommend::recommend(
+            &CallableTools::for_caller(&app.coordinator, &caller).await?,
+            occasion,
+        )
+        .await?,
+    ))
 }
 
 pub(crate) async fn usage(
@@ -76,27 +113,53 @@ pub(crate) async fn usage(
     context: CallerContext,
     PathId(id): PathId,
 ) -> ApiResult<Json<ToolUsage>> {
-    let (caller, began) = (caller(&app, member, context).await?, Instant::now());
+    let caller = caller(&app, member, context).await?;
+    let began = Instant::now();
     let offer = CallableTools::for_caller(&app.coordinator, &caller).await?;
     if !offer.is_listed_and_registered(&id).await? {
-        return Err(CallError::for_field(Code::TOOL_NOT_FOUND, "id", "names no tool that this key lists").into());
+        return Err(CallError::for_field(
+            Code::TOOL_NOT_FOUND,
+            "id",
+            "names no tool that this key lists",
+        )
+        .into());
     }
     let mut usage = read::usage(&app.coordinator.infra.store, &caller.tenant_id, &id).await?;
-    usage.edges.retain(|edge| offer.is_listed(&edge.target) && (edge.kind == Relation::Uses || offer.is_listed(&edge.source)));
+    usage.edges.retain(|edge| {
+        offer.is_listed(&edge.target)
+            && (edge.kind == Relation::Uses || offer.is_listed(&edge.source))
+    });
     metrics::histogram!("toolbus_graph_query_seconds", "query" => "usage").record(began.elapsed());
     Ok(Json(usage))
 }
 
-pub(crate) async fn advice(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<Page<Advice>>> {
+pub(crate) async fn advice(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+) -> ApiResult<Json<Page<Advice>>> {
     let all = advice::get(&app.coordinator.infra.store, &reader.tenant_id).await?;
-    Ok(single_page(all.into_iter().filter(|advice| reader.lists_tool(&advice.tool_id))))
+    Ok(single_page(
+        all.into_iter()
+            .filter(|advice| reader.lists_tool(&advice.tool_id)),
+    ))
 }
 
-pub(crate) async fn experiment(State(app): State<App>, TenantMember(reader): TenantMember, PathId(id): PathId) -> ApiResult<Json<Experiment>> {
-    let arms =
-        experiments::get(&app.coordinator.infra.store, &ProjectId { tenant_id: reader.tenant_id.clone(), id })
-            .await?;
-    Ok(Json(report(&arms.ok_or_else(|| no_such("project with an experiment"))?)))
+pub(crate) async fn experiment(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<Experiment>> {
+    let arms = experiments::get(
+        &app.coordinator.infra.store,
+        &ProjectId {
+            tenant_id: reader.tenant_id.clone(),
+            id,
+        },
+    )
+    .await?;
+    Ok(Json(report(
+        &arms.ok_or_else(|| no_such("project with an experiment"))?,
+    )))
 }
 
 /// Starts an experiment. If one with the same two rankings is running, it continues.
@@ -106,14 +169,28 @@ pub(crate) async fn start_experiment(
     PathId(id): PathId,
     JsonBody(NewExperiment { rankings }): JsonBody<NewExperiment>,
 ) -> ApiResult<Audited<Experiment>> {
-    let (store, project) = (&app.coordinator.infra.store, ProjectId { tenant_id: admin.tenant_id.clone(), id });
+    let store = &app.coordinator.infra.store;
+    let project = ProjectId {
+        tenant_id: admin.tenant_id.clone(),
+        id,
+    };
     if rankings[0] == rankings[1] {
-        return Err(CallError::for_field(Code::MALFORMED, "rankings", "must be two different ones").into());
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            "rankings",
+            "must be two different ones",
+        )
+        .into());
     }
-    if experiments::get(store, &project).await?.is_none_or(|arms| arms.map(|arm| arm.ranking) != rankings) {
+    if experiments::get(store, &project)
+        .await?
+        .is_none_or(|arms| arms.map(|arm| arm.ranking) != rankings)
+    {
         experiments::start(store, &project, rankings).await?;
     }
-    let arms = experiments::get(store, &project).await?.ok_or_else(|| no_such("project"))?;
+    let arms = experiments::get(store, &project)
+        .await?
+        .ok_or_else(|| no_such("project"))?;
     Ok(with_audit(project.id, report(&arms)))
 }
 
@@ -122,7 +199,10 @@ pub(crate) async fn end_experiment(
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Audited<Removed>> {
-    let project = ProjectId { tenant_id: admin.tenant_id.clone(), id };
+    let project = ProjectId {
+        tenant_id: admin.tenant_id.clone(),
+        id,
+    };
     removed(
         experiments::end(&app.coordinator.infra.store, &project).await?,
         "project with an experiment",

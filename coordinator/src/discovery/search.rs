@@ -12,8 +12,8 @@ use super::index::{self, label, name_key, storable};
 use super::learning::LearnedVectors;
 use super::sql::graph::count;
 use super::sql::search::entries::{self, IndexStatus};
-use super::sql::search::matches::{self, MatchQuery, Match};
-use super::{search_error, rank, rounded};
+use super::sql::search::matches::{self, Match, MatchQuery};
+use super::{rank, rounded, search_error};
 use crate::Coordinator;
 use crate::access::Caller;
 use crate::admission::callable_tools::CallableTools;
@@ -22,7 +22,8 @@ const MAX_QUERY_BYTES: usize = 2048;
 /// With fewer tools than this, comparing every vector is as quick as the index, and misses none.
 const MIN_TOOLS_FOR_VECTOR_INDEX: i64 = 2000;
 const MIN_CANDIDATES: u32 = 60;
-/// If the vector index returns fewer of the caller's tools than this, other tenants' tools have crowded them out.
+/// If the vector index returns fewer of the caller's tools than this, other tenants' tools have
+/// crowded them out.
 const MIN_NEAR_MATCHES: usize = 20;
 const MAX_CANDIDATES: u32 = 20_000;
 /// More tools are passed in than are needed, since the search's filters rule some out.
@@ -35,59 +36,140 @@ pub(crate) async fn run_search_tool(
     caller: &Caller,
     parameters: &Json,
 ) -> Result<Json, CallError> {
-    let asked = parameters
-        .parse()
-        .map_err(|error| CallError::for_field(Code::SCHEMA_VIOLATION, "parameters", excerpt(&error.to_string(), 400)))?;
-    let Hits { items, mode, notice, .. } = search(&CallableTools::for_caller(coordinator, caller).await?, asked).await?;
+    let asked = parameters.parse().map_err(|error| {
+        CallError::for_field(
+            Code::SCHEMA_VIOLATION,
+            "parameters",
+            excerpt(&error.to_string(), 400),
+        )
+    })?;
+    let Hits {
+        items,
+        mode,
+        notice,
+        ..
+    } = search(
+        &CallableTools::for_caller(coordinator, caller).await?,
+        asked,
+    )
+    .await?;
     Ok(serde_json::json!({"items": items, "mode": mode, "notice": notice}).into())
 }
 
 pub(crate) async fn search(offer: &CallableTools<'_>, asked: Search) -> Result<Hits, CallError> {
-    let (began, _turn) = (Instant::now(), offer.coordinator.search_limiter.acquire(offer.tenant_id()).await?);
+    let began = Instant::now();
+    let _turn = offer
+        .coordinator
+        .search_limiter
+        .acquire(offer.tenant_id())
+        .await?;
     let hits = find(offer, asked, None).await?;
-    metrics::histogram!("toolbus_search_seconds", "mode" => hits.mode.as_str()).record(began.elapsed());
+    metrics::histogram!("toolbus_search_seconds", "mode" => hits.mode.as_str())
+        .record(began.elapsed());
     Ok(hits)
 }
 
 /// Returns the tools that match a text. The caller must already hold a search permit.
-pub(super) async fn matching_text(offer: &CallableTools<'_>, query: String, limit: u32) -> Result<Vec<Hit>, CallError> {
-    Ok(find(offer, Search { query, limit: Some(limit), ..Search::default() }, None).await?.items)
+pub(super) async fn matching_text(
+    offer: &CallableTools<'_>,
+    query: String,
+    limit: u32,
+) -> Result<Vec<Hit>, CallError> {
+    Ok(find(
+        offer,
+        Search {
+            query,
+            limit: Some(limit),
+            ..Search::default()
+        },
+        None,
+    )
+    .await?
+    .items)
 }
 
 /// Returns the tools most similar to `tool_id`, including that tool itself.
-pub(super) async fn similar_to(offer: &CallableTools<'_>, tool_id: &str, limit: u32) -> Result<Vec<Hit>, CallError> {
-    let (coordinator, store) = (offer.coordinator, &offer.coordinator.infra.store);
-    let model = coordinator.embeddings.ready().map_or(0, |ready| ready.model);
-    refresh_and_survey(coordinator, offer.tenant_id(), model).await.map_err(search_error)?;
-    let Some((query, vector)) = entries::get(store, offer.tenant_id(), tool_id, model).await.map_err(search_error)? else {
+pub(super) async fn similar_to(
+    offer: &CallableTools<'_>,
+    tool_id: &str,
+    limit: u32,
+) -> Result<Vec<Hit>, CallError> {
+    let coordinator = offer.coordinator;
+    let store = &offer.coordinator.infra.store;
+    let model = coordinator
+        .embeddings
+        .ready()
+        .map_or(0, |ready| ready.model);
+    refresh_and_survey(coordinator, offer.tenant_id(), model)
+        .await
+        .map_err(search_error)?;
+    let Some((query, vector)) = entries::get(store, offer.tenant_id(), tool_id, model)
+        .await
+        .map_err(search_error)?
+    else {
         return Ok(Vec::new());
     };
-    Ok(find(offer, Search { query, limit: Some(limit), ..Search::default() }, vector).await?.items)
+    Ok(find(
+        offer,
+        Search {
+            query,
+            limit: Some(limit),
+            ..Search::default()
+        },
+        vector,
+    )
+    .await?
+    .items)
 }
 
 /// Runs a search. `known` is the query's vector, if it is already stored.
-async fn find(offer: &CallableTools<'_>, mut search: Search, known: Option<Vec<f32>>) -> Result<Hits, CallError> {
-    let (coordinator, tenant_id, limit) = (offer.coordinator, offer.tenant_id(), super::limit(search.limit)?);
-    search.query = storable(&excerpt(&search.query, MAX_QUERY_BYTES)).trim().to_owned();
+async fn find(
+    offer: &CallableTools<'_>,
+    mut search: Search,
+    known: Option<Vec<f32>>,
+) -> Result<Hits, CallError> {
+    let coordinator = offer.coordinator;
+    let tenant_id = offer.tenant_id();
+    let limit = super::limit(search.limit)?;
+    search.query = storable(&excerpt(&search.query, MAX_QUERY_BYTES))
+        .trim()
+        .to_owned();
     if search.query.is_empty() {
-        return Err(CallError::for_field(Code::MALFORMED, "query", "must say what the tool should do, or name it"));
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            "query",
+            "must say what the tool should do, or name it",
+        ));
     }
-    search.category.iter_mut().chain(&mut search.tags).for_each(|word| *word = label(word));
+    search
+        .category
+        .iter_mut()
+        .chain(&mut search.tags)
+        .for_each(|word| *word = label(word));
     let (ready, survey) = readiness(offer).await.map_err(search_error)?;
     let began = Instant::now();
     let meaning = match (ready, known) {
         (Ok(ready), Some(known)) => Ok((ready.model, known)),
-        (Ok(ready), None) => {
-            coordinator.embeddings.embed_query(&ready, &search.query).await.map(|vector| (ready.model, vector))
-        }
+        (Ok(ready), None) => coordinator
+            .embeddings
+            .embed_query(&ready, &search.query)
+            .await
+            .map(|vector| (ready.model, vector)),
         (Err(why), _) => Err(why),
     };
     let embedding_ms = rounded(began.elapsed().as_secs_f64() * 1000.0);
-    let (among, name) = (offer.names(), name_key(&search.query));
-    let (model, vector) = meaning.as_ref().map_or((0, &[][..]), |(model, vector)| (*model, &vector[..]));
+    let among = offer.names();
+    let name = name_key(&search.query);
+    let (model, vector) = meaning
+        .as_ref()
+        .map_or((0, &[][..]), |(model, vector)| (*model, &vector[..]));
     let mut learned = Arc::<LearnedVectors>::default();
     if meaning.is_ok() && offer.has_feature(Feature::Learning) {
-        learned = coordinator.learned.get(&coordinator.infra.store, tenant_id, model).await.map_err(search_error)?;
+        learned = coordinator
+            .learned
+            .get(&coordinator.infra.store, tenant_id, model)
+            .await
+            .map_err(search_error)?;
     }
     let taught = learned.nearest(vector, &among);
     let mut asked = MatchQuery {
@@ -100,15 +182,25 @@ async fn find(offer: &CallableTools<'_>, mut search: Search, known: Option<Vec<f
         is_approximate: false,
         candidates_per_method: MIN_CANDIDATES.max(2 * limit + 2),
     };
-    // The caller's version ranges can rule out tools that the index returned, so this may have to fetch more.
+    // The caller's version ranges can rule out tools that the index returned, so this may have to
+    // fetch more.
     let items = loop {
-        asked.nearest_by_intent = &taught[..taught.len().min(LEARNED_TOOLS_PER_CANDIDATE * asked.candidates_per_method as usize)];
-        let mut found = candidates(coordinator, asked, &survey).await.map_err(search_error)?;
+        asked.nearest_by_intent = &taught[..taught
+            .len()
+            .min(LEARNED_TOOLS_PER_CANDIDATE * asked.candidates_per_method as usize)];
+        let mut found = candidates(coordinator, asked, &survey)
+            .await
+            .map_err(search_error)?;
         for tool in &mut found {
             tool.learning = learned.learning_for(vector, tool);
         }
         let tools = offer
-            .first_callable(rank::rank(&found, &search.query), |(tool_id, _)| tool_id, |tool| passes_filters(&search, tool), limit)
+            .first_callable(
+                rank::rank(&found, &search.query),
+                |(tool_id, _)| tool_id,
+                |tool| passes_filters(&search, tool),
+                limit,
+            )
             .await?;
         if tools.len() == limit as usize
             || found.len() < asked.candidates_per_method as usize / 2
@@ -130,13 +222,26 @@ async fn find(offer: &CallableTools<'_>, mut search: Search, known: Option<Vec<f
         parameters_schema: tool.manifest.parameters_schema.clone(),
     });
     let (mode, notice) = mode_and_notice(meaning.err(), &survey);
-    Ok(Hits { items: items.collect(), next_cursor: None, mode, notice, embedding_ms })
+    Ok(Hits {
+        items: items.collect(),
+        next_cursor: None,
+        mode,
+        notice,
+        embedding_ms,
+    })
 }
 
-/// Applies the filters again: the index filtered by each tool's default version, and this caller may get another.
+/// Applies the filters again: the index filtered by each tool's default version, and this caller
+/// may get another.
 fn passes_filters(search: &Search, tool: &Manifest) -> bool {
-    search.category.as_ref().is_none_or(|asked| tool.category.as_deref().map(label).as_ref() == Some(asked))
-        && search.tags.iter().all(|asked| tool.tags.iter().any(|tag| label(tag) == *asked))
+    search
+        .category
+        .as_ref()
+        .is_none_or(|asked| tool.category.as_deref().map(label).as_ref() == Some(asked))
+        && search
+            .tags
+            .iter()
+            .all(|asked| tool.tags.iter().any(|tag| label(tag) == *asked))
         && (search.side_effects.is_empty() || search.side_effects.contains(&tool.side_effects))
 }
 
@@ -147,19 +252,39 @@ pub(super) async fn candidates(
 ) -> Result<Vec<Match>, StoreError> {
     let store = &coordinator.infra.store;
     if asked.embedding.is_some() && survey.tools >= MIN_TOOLS_FOR_VECTOR_INDEX {
-        let found = matches::find(store, MatchQuery { is_approximate: true, ..asked }).await?;
-        if found.iter().filter(|each| each.is_near).count() >= MIN_NEAR_MATCHES.max(asked.candidates_per_method as usize / 2) {
+        let found = matches::find(
+            store,
+            MatchQuery {
+                is_approximate: true,
+                ..asked
+            },
+        )
+        .await?;
+        if found.iter().filter(|each| each.is_near).count()
+            >= MIN_NEAR_MATCHES.max(asked.candidates_per_method as usize / 2)
+        {
             return Ok(found);
         }
     }
     matches::find(store, asked).await
 }
 
-/// Describes the state of the tenant's index. It first indexes new registrations, so that a tool can be found as soon as it can be called.
-pub(super) async fn refresh_and_survey(coordinator: &Coordinator, tenant_id: &str, model: i32) -> Result<IndexStatus, StoreError> {
+/// Describes the state of the tenant's index. It first indexes new registrations, so that a tool
+/// can be found as soon as it can be called.
+pub(super) async fn refresh_and_survey(
+    coordinator: &Coordinator,
+    tenant_id: &str,
+    model: i32,
+) -> Result<IndexStatus, StoreError> {
     let mut refreshes = 0..MAX_REFRESHES_BEFORE_SEARCH;
     loop {
-        let survey = entries::index_status(&coordinator.infra.store, tenant_id, model, MIN_TOOLS_FOR_VECTOR_INDEX).await?;
+        let survey = entries::index_status(
+            &coordinator.infra.store,
+            tenant_id,
+            model,
+            MIN_TOOLS_FOR_VECTOR_INDEX,
+        )
+        .await?;
         if !survey.has_stale || refreshes.next().is_none() {
             return Ok(survey);
         }
@@ -167,35 +292,70 @@ pub(super) async fn refresh_and_survey(coordinator: &Coordinator, tenant_id: &st
     }
 }
 
-async fn readiness(offer: &CallableTools<'_>) -> Result<(Result<ReadyModel, &'static str>, IndexStatus), StoreError> {
+async fn readiness(
+    offer: &CallableTools<'_>,
+) -> Result<(Result<ReadyModel, &'static str>, IndexStatus), StoreError> {
     let ready = if offer.has_feature(Feature::SemanticSearch) {
         offer.coordinator.embeddings.ready()
     } else {
         Err("`semantic_search` is switched off")
     };
-    let survey = refresh_and_survey(offer.coordinator, offer.tenant_id(), ready.as_ref().map_or(0, |ready| ready.model)).await?;
-    let is_indexed = !survey.is_changing && (survey.without_vector < survey.tools || survey.tools == MIN_TOOLS_FOR_VECTOR_INDEX);
-    Ok((ready.and_then(|ready| is_indexed.then_some(ready).ok_or("the tools are being indexed")), survey))
+    let survey = refresh_and_survey(
+        offer.coordinator,
+        offer.tenant_id(),
+        ready.as_ref().map_or(0, |ready| ready.model),
+    )
+    .await?;
+    let is_indexed = !survey.is_changing
+        && (survey.without_vector < survey.tools || survey.tools == MIN_TOOLS_FOR_VECTOR_INDEX);
+    Ok((
+        ready.and_then(|ready| {
+            is_indexed
+                .then_some(ready)
+                .ok_or("the tools are being indexed")
+        }),
+        survey,
+    ))
 }
 
 fn mode_and_notice(why_not: Option<&str>, survey: &IndexStatus) -> (SearchMode, Option<String>) {
     match why_not {
-        Some(why) => (SearchMode::Text, Some(format!("matched by words alone: {why}"))),
+        Some(why) => (
+            SearchMode::Text,
+            Some(format!("matched by words alone: {why}")),
+        ),
         None => (
             SearchMode::Semantic,
-            (survey.without_vector > 0)
-                .then(|| "some tools have no vector yet, and were matched by words alone".to_owned()),
+            (survey.without_vector > 0).then(|| {
+                "some tools have no vector yet, and were matched by words alone".to_owned()
+            }),
         ),
     }
 }
 
 pub(crate) async fn status(offer: &CallableTools<'_>) -> Result<SearchStatus, StoreError> {
-    let (coordinator, store) = (offer.coordinator, &offer.coordinator.infra.store);
-    // The lag is read first, so that a call which is processed meanwhile shows up in the counts below.
+    let coordinator = offer.coordinator;
+    let store = &offer.coordinator.infra.store;
+    // The lag is read first, so that a call which is processed meanwhile shows up in the counts
+    // below.
     let lag_seconds = count::lag_seconds(store).await?;
-    let ((ready, survey), model) = (readiness(offer).await?, coordinator.embeddings.ready().ok().map(|ready| ready.model));
-    let (tools, intents, pending) = entries::embedding_progress(store, offer.tenant_id(), model.unwrap_or(i32::MAX)).await?;
+    let ((ready, survey), model) = (
+        readiness(offer).await?,
+        coordinator.embeddings.ready().ok().map(|ready| ready.model),
+    );
+    let (tools, intents, pending) =
+        entries::embedding_progress(store, offer.tenant_id(), model.unwrap_or(i32::MAX)).await?;
     let (mode, notice) = mode_and_notice(ready.err(), &survey);
-    let model = model.and(coordinator.config.embedding.as_ref()).map(|source| source.name().to_owned());
-    Ok(SearchStatus { mode, notice, model, tools, intents, pending, lag_seconds })
+    let model = model
+        .and(coordinator.config.embedding.as_ref())
+        .map(|source| source.name().to_owned());
+    Ok(SearchStatus {
+        mode,
+        notice,
+        model,
+        tools,
+        intents,
+        pending,
+        lag_seconds,
+    })
 }

@@ -1,4 +1,5 @@
-//! Limits each tenant's concurrent searches, so that one tenant cannot monopolize the embedding model or the database.
+//! Limits each tenant's concurrent searches, so that one tenant cannot monopolize the embedding
+//! model or the database.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,10 +21,18 @@ impl Default for SearchLimiter {
 
 impl SearchLimiter {
     pub(super) async fn acquire(&self, tenant_id: &str) -> Result<OwnedSemaphorePermit, CallError> {
-        let turns = self.0.get_with_by_ref(tenant_id, || Semaphore::new(CONCURRENCY_PER_TENANT).into());
-        let turn = tokio::time::timeout(WAIT_TIMEOUT, turns.acquire_owned()).await.ok().and_then(Result::ok);
+        let turns = self
+            .0
+            .get_with_by_ref(tenant_id, || Semaphore::new(CONCURRENCY_PER_TENANT).into());
+        let turn = tokio::time::timeout(WAIT_TIMEOUT, turns.acquire_owned())
+            .await
+            .ok()
+            .and_then(Result::ok);
         turn.ok_or_else(|| {
-            CallError::new(Code::TOO_MANY_CALLS, "the tenant has too many searches under way: ask again later")
+            CallError::new(
+                Code::TOO_MANY_CALLS,
+                "the tenant has too many searches under way: ask again later",
+            )
         })
     }
 }

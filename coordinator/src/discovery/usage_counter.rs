@@ -32,12 +32,16 @@ pub(super) async fn run_usage_counter(coordinator: &Coordinator) -> Infallible {
 async fn count_oldest(coordinator: &Coordinator) -> Result<bool, StoreError> {
     let store = &coordinator.infra.store;
     let batch = count::oldest_batch(store).await?;
-    metrics::gauge!("toolbus_graph_lag_seconds").set(batch.as_ref().map_or(0.0, |batch| batch.age_seconds));
+    metrics::gauge!("toolbus_graph_lag_seconds")
+        .set(batch.as_ref().map_or(0.0, |batch| batch.age_seconds));
     let Some(batch) = batch else { return Ok(false) };
-    let (mut taught, mut dependencies) = (Vec::new(), Vec::new());
+    let mut taught = Vec::new();
+    let mut dependencies = Vec::new();
     for ids in batch.telling.chunks(READ_BATCH_SIZE) {
         for mut told in count::read_learnable_calls(store, ids).await? {
-            let Some((call, outcome)) = told.open(store) else { continue };
+            let Some((call, outcome)) = told.open(store) else {
+                continue;
+            };
             if let Some(outcome) = outcome {
                 dependencies.extend(dependencies_of(coordinator, &told, &call, &outcome).await?);
                 dependencies.truncate(MAX_DEPENDENCIES);
@@ -49,14 +53,30 @@ async fn count_oldest(coordinator: &Coordinator) -> Result<bool, StoreError> {
         intents::add(store, &taught).await?;
         coordinator.embeddings.poll_interval.wake();
     }
-    count::count_batch(store, &batch, &dependencies).await.map(|()| true)
+    count::count_batch(store, &batch, &dependencies)
+        .await
+        .map(|()| true)
 }
 
 /// Returns the call's intent, masked because it may be sent to Ollama.
 fn intent_of(told: LearnableCall, call: &StoredCall) -> Option<Intent> {
-    let text = masking::mask_api_keys(&masking::sanitize(&call.mask()(call.intent.as_ref().filter(|_| told.teaches)?)));
-    let LearnableCall { tenant_id, tool_id, caller, created_at, .. } = told;
-    Some(Intent { tenant_id, tool_id, caller, text: excerpt(text.trim(), MAX_INTENT_BYTES).into_owned(), at: created_at })
+    let text = masking::mask_api_keys(&masking::sanitize(&call.mask()(
+        call.intent.as_ref().filter(|_| told.teaches)?,
+    )));
+    let LearnableCall {
+        tenant_id,
+        tool_id,
+        caller,
+        created_at,
+        ..
+    } = told;
+    Some(Intent {
+        tenant_id,
+        tool_id,
+        caller,
+        text: excerpt(text.trim(), MAX_INTENT_BYTES).into_owned(),
+        at: created_at,
+    })
 }
 
 async fn dependencies_of(
@@ -65,11 +85,25 @@ async fn dependencies_of(
     call: &StoredCall,
     outcome: &Outcome,
 ) -> Result<Vec<Dependency>, StoreError> {
-    let Ok(tool) = coordinator.infra.catalog.get(told.tool_ref).await? else { return Ok(Vec::new()) };
-    let inline =
-        workflow::inline_plan(&tool.manifest.run, &call.parameters.tree().unwrap_or(Tree::Null)).ok().flatten();
-    let ran = |step: &str| outcome.steps.get(step).is_some_and(|report| report.status == StepStatus::Success);
-    let pairs = inline.iter().chain(&tool.compiled.workflow).flat_map(|plan| plan.tool_dependencies(ran));
+    let Ok(tool) = coordinator.infra.catalog.get(told.tool_ref).await? else {
+        return Ok(Vec::new());
+    };
+    let inline = workflow::inline_plan(
+        &tool.manifest.run,
+        &call.parameters.tree().unwrap_or(Tree::Null),
+    )
+    .ok()
+    .flatten();
+    let ran = |step: &str| {
+        outcome
+            .steps
+            .get(step)
+            .is_some_and(|report| report.status == StepStatus::Success)
+    };
+    let pairs = inline
+        .iter()
+        .chain(&tool.compiled.workflow)
+        .flat_map(|plan| plan.tool_dependencies(ran));
     let dependency = |(tool_id, needed): (&str, &str)| Dependency {
         tenant_id: told.tenant_id.clone(),
         tool_id: tool_id.into(),

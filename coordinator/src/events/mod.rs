@@ -1,4 +1,5 @@
-//! `/v1/events`: a tenant's lifecycle events as server-sent events. An event's id is its position in the tenant's stream.
+//! `/v1/events`: a tenant's lifecycle events as server-sent events. An event's id is its position
+//! in the tenant's stream.
 
 pub(crate) mod sql;
 
@@ -15,12 +16,12 @@ use moka::sync::Cache;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::sleep;
 use toolbus_infra::amqp::BrokerConnection;
-use toolbus_infra::amqp::stream::{StreamStart, StreamReader};
+use toolbus_infra::amqp::stream::{StreamReader, StreamStart};
 use toolbus_infra::postgres;
 use toolbus_schemas::{CallError, Code, Event};
 
 use crate::access::Bearer;
-use crate::ingress::http::extract::{TenantMember, BearerSecret};
+use crate::ingress::http::extract::{BearerSecret, TenantMember};
 use crate::ingress::http::{ApiResult, App, MAX_TRACKED_TENANTS, acquire_permit};
 
 const MAX_READERS: usize = 1024;
@@ -65,25 +66,43 @@ pub(crate) async fn follow(
     BearerSecret(secret): BearerSecret,
     headers: HeaderMap,
 ) -> ApiResult<impl IntoResponse> {
-    let (backplane, readers, tenant_id) = (&app.coordinator.infra, &app.event_readers, &bearer.tenant_id);
-    let own = readers.tenant_slots.get_with_by_ref(tenant_id, || Semaphore::new(MAX_READERS_PER_TENANT).into());
-    let (Ok(own), Ok(any)) = (own.try_acquire_owned(), Arc::clone(&readers.slots).try_acquire_owned()) else {
+    let backplane = &app.coordinator.infra;
+    let readers = &app.event_readers;
+    let tenant_id = &bearer.tenant_id;
+    let own = readers
+        .tenant_slots
+        .get_with_by_ref(tenant_id, || Semaphore::new(MAX_READERS_PER_TENANT).into());
+    let (Ok(own), Ok(any)) = (
+        own.try_acquire_owned(),
+        Arc::clone(&readers.slots).try_acquire_owned(),
+    ) else {
         return Err(CallError::new(
             Code::TOO_MANY_CALLS,
             format!("a tenant may have {MAX_READERS_PER_TENANT} streams of events open, and a coordinator {MAX_READERS}: close one, or read from the bus"),
         )
         .into());
     };
-    let last = headers.get("last-event-id").filter(|id| !id.is_empty()).map(|id| {
-        let place = id.to_str().ok().and_then(|id| id.split_once('-'));
-        let place = place.and_then(|(epoch, offset)| {
-            Some((epoch.parse::<i64>().ok()?, offset.parse::<i64>().ok()?.checked_add(1)?))
+    let last = headers
+        .get("last-event-id")
+        .filter(|id| !id.is_empty())
+        .map(|id| {
+            let place = id.to_str().ok().and_then(|id| id.split_once('-'));
+            let place = place.and_then(|(epoch, offset)| {
+                Some((
+                    epoch.parse::<i64>().ok()?,
+                    offset.parse::<i64>().ok()?.checked_add(1)?,
+                ))
+            });
+            place.filter(|(_, next)| *next > 0).ok_or_else(|| {
+                CallError::for_field(
+                    Code::MALFORMED,
+                    "Last-Event-ID",
+                    "must be an `id:` of this stream",
+                )
+            })
         });
-        place
-            .filter(|(_, next)| *next > 0)
-            .ok_or_else(|| CallError::for_field(Code::MALFORMED, "Last-Event-ID", "must be an `id:` of this stream"))
-    });
-    let (last, epoch) = (last.transpose()?, sql::touch(&backplane.store, tenant_id).await?);
+    let last = last.transpose()?;
+    let epoch = sql::touch(&backplane.store, tenant_id).await?;
     let (start, expected) = match last {
         None => (StreamStart::Now, None),
         Some((of, next)) if of == epoch => (StreamStart::At(next), Some(next)),
@@ -93,14 +112,23 @@ pub(crate) async fn follow(
         let mut link = readers.link.lock().await;
         match link.clone().filter(BrokerConnection::is_open) {
             Some(open) => open,
-            None => link.insert(BrokerConnection::open(&backplane.broker, "events").await?).clone(),
+            None => link
+                .insert(BrokerConnection::open(&backplane.broker, "events").await?)
+                .clone(),
         }
     };
     let reader = StreamReader::open(&link, backplane.topology(), (tenant_id, epoch), start).await?;
     metrics::gauge!("toolbus_event_readers").increment(1);
-    let reading =
-        Subscription { app: app.clone(), bearer: Arc::clone(&bearer), reader, epoch, expected_offset: expected, _slots: [own, any] };
-    // The stream runs in its own task, so that a client which stops reading still releases its slots.
+    let reading = Subscription {
+        app: app.clone(),
+        bearer: Arc::clone(&bearer),
+        reader,
+        epoch,
+        expected_offset: expected,
+        _slots: [own, any],
+    };
+    // The stream runs in its own task, so that a client which stops reading still releases its
+    // slots.
     let (frames, mut to_send) = mpsc::channel(FRAME_BUFFER);
     tokio::spawn(async move {
         tokio::select! {
@@ -112,11 +140,20 @@ pub(crate) async fn follow(
     });
     let frames = stream::iter([Frame::default().comment("following")])
         .chain(stream::poll_fn(move |context| to_send.poll_recv(context)));
-    Ok(([("x-accel-buffering", "no")], Sse::new(frames.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default())))
+    Ok((
+        [("x-accel-buffering", "no")],
+        Sse::new(frames.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()),
+    ))
 }
 
 async fn until_refused(app: &App, secret: &str) {
-    while !app.coordinator.access.authenticate(secret).await.is_err_and(|error| error.code != Code::UNAVAILABLE) {
+    while !app
+        .coordinator
+        .access
+        .authenticate(secret)
+        .await
+        .is_err_and(|error| error.code != Code::UNAVAILABLE)
+    {
         sleep(KEY_CHECK_INTERVAL).await;
     }
 }
@@ -130,28 +167,41 @@ impl Subscription {
         }
     }
 
-    /// Returns the frames for the next event. `None` ends the stream, and the client then resumes it.
+    /// Returns the frames for the next event. `None` ends the stream, and the client then resumes
+    /// it.
     async fn next(&mut self) -> Option<Vec<Frame>> {
         let (offset, body) = self.reader.next().await.ok()?;
         // Each segment of a stream begins with a record of the broker's own, which takes an offset.
-        let has_gap =
-            self.expected_offset.replace(offset + 1).is_some_and(|expected| ![offset, offset - 1].contains(&expected));
-        let mut frames = Vec::from_iter(
-            has_gap.then(|| Frame::default().event("gap").data(r#"{"message": "some events are no longer kept"}"#)),
-        );
+        let has_gap = self
+            .expected_offset
+            .replace(offset + 1)
+            .is_some_and(|expected| ![offset, offset - 1].contains(&expected));
+        let mut frames = Vec::from_iter(has_gap.then(|| {
+            Frame::default()
+                .event("gap")
+                .data(r#"{"message": "some events are no longer kept"}"#)
+        }));
         if let Ok(event) = serde_json::from_slice::<Event>(&body)
             && self.may_see(&event).await?
         {
-            frames.push(Frame::default().id(format!("{}-{offset}", self.epoch)).json_data(&event).ok()?);
+            frames.push(
+                Frame::default()
+                    .id(format!("{}-{offset}", self.epoch))
+                    .json_data(&event)
+                    .ok()?,
+            );
         }
         Some(frames)
     }
 
     async fn may_see(&self, Event { data, .. }: &Event) -> Option<bool> {
-        let (bearer, is_own_tenant) = (&self.bearer, data.tenant_id == self.bearer.tenant_id);
+        let bearer = &self.bearer;
+        let is_own_tenant = data.tenant_id == self.bearer.tenant_id;
         if bearer.can_read_whole_tenant()
             || !is_own_tenant
-            || bearer.agent_did().is_some_and(|own| data.agent_did.as_ref() != Some(own))
+            || bearer
+                .agent_did()
+                .is_some_and(|own| data.agent_did.as_ref() != Some(own))
         {
             return Some(is_own_tenant && bearer.can_read_whole_tenant());
         }

@@ -7,7 +7,9 @@ pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreEr
     const TOUCH: &str = "
         INSERT INTO event_streams (tenant_id, epoch) VALUES ($1, 1000 * date_part('epoch', now()))
         ON CONFLICT (tenant_id) DO UPDATE SET read_at = now() RETURNING epoch";
-    store.fetch_number_reporting(sqlx::query_as(TOUCH).bind(tenant_id)).await
+    store
+        .fetch_number_reporting(sqlx::query_as(TOUCH).bind(tenant_id))
+        .await
 }
 
 /// Returns the tenant and epoch of a batch of streams that nobody has read for a day.
@@ -22,7 +24,9 @@ pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError
 pub(crate) async fn forget(store: &Store, tenant_id: &str, epoch: i64) -> Result<(), StoreError> {
     store
         .execute_reporting(
-            sqlx::query_as("DELETE FROM event_streams WHERE tenant_id = $1 AND epoch = $2").bind(tenant_id).bind(epoch),
+            sqlx::query_as("DELETE FROM event_streams WHERE tenant_id = $1 AND epoch = $2")
+                .bind(tenant_id)
+                .bind(epoch),
         )
         .await
 }

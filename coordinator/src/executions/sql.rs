@@ -1,4 +1,5 @@
-//! Lists a tenant's executions. Each filter has an index over the announced rows, and the few other rows are scanned.
+//! Lists a tenant's executions. Each filter has an index over the announced rows, and the few other
+//! rows are scanned.
 
 use chrono::{DateTime, Utc};
 use sqlx::AssertSqlSafe;
@@ -72,8 +73,8 @@ pub(crate) async fn list(
     } else if *filter == ExecutionFilter::default() {
         newest(STATUS, "")
     } else {
-        let (announced, others) =
-            (newest("status", "WHERE due_at IS NULL"), newest(STATUS, "WHERE due_at IS NOT NULL OFFSET 0"));
+        let announced = newest("status", "WHERE due_at IS NULL");
+        let others = newest(STATUS, "WHERE due_at IS NOT NULL OFFSET 0");
         format!("{announced} UNION ALL {others} ORDER BY id DESC LIMIT $7")
     };
     let query = sqlx::query_as(AssertSqlSafe(statement))
@@ -101,8 +102,8 @@ pub(crate) async fn list(
             finished_at,
             ..
         } = row;
-        let (error_code, attempts) =
-            (row.error_code.and_then(|code| code.try_into().ok()), row.attempts.unsigned_abs());
+        let error_code = row.error_code.and_then(|code| code.try_into().ok());
+        let attempts = row.attempts.unsigned_abs();
         (
             id,
             ExecutionSummary {
@@ -118,5 +119,10 @@ pub(crate) async fn list(
             },
         )
     };
-    Ok(store.fetch_all(query).await?.into_iter().map(summarise).collect())
+    Ok(store
+        .fetch_all(query)
+        .await?
+        .into_iter()
+        .map(summarise)
+        .collect())
 }

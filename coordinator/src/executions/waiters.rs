@@ -1,4 +1,5 @@
-//! Lets HTTP callers wait for an outcome. Responses come through this coordinator's own queue, and PostgreSQL is polled in case one is lost.
+//! Lets HTTP callers wait for an outcome. Responses come through this coordinator's own queue, and
+//! PostgreSQL is polled in case one is lost.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use toolbus_budget::Reservation;
 use toolbus_infra::Infra;
-use toolbus_infra::amqp::{BusError, BrokerConnection, ReplyTo};
+use toolbus_infra::amqp::{BrokerConnection, BusError, ReplyTo};
 use toolbus_infra::health::HealthCheck;
 use toolbus_infra::postgres::executions;
 use toolbus_schemas::Response;
@@ -20,7 +21,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(crate) struct Waiters {
-    /// The id changes with each connection, since the broker may still hold the previous connection's queue.
+    /// The id changes with each connection, since the broker may still hold the previous
+    /// connection's queue.
     queue_id: Mutex<Uuid>,
     waiting: Mutex<HashMap<Uuid, Entry>>,
 }
@@ -34,14 +36,18 @@ struct Entry {
 }
 
 impl Entry {
-    /// Hands the response to its waiter. If the tenant has no memory for it, it is dropped and later read from PostgreSQL.
+    /// Hands the response to its waiter. If the tenant has no memory for it, it is dropped and
+    /// later read from PostgreSQL.
     fn deliver(self, backplane: &Infra, body: &[u8]) -> Option<()> {
         let read = || serde_json::from_slice(body).ok();
         let delivered = if body.len() <= memory::SMALL_BYTES {
             (read()?, None)
         } else {
             let account = memory::replies_account(&self.tenant_id);
-            let room = backplane.budget.requests.try_reserve(&account, memory::for_reply(body.len()))?;
+            let room = backplane
+                .budget
+                .requests
+                .try_reserve(&account, memory::for_reply(body.len()))?;
             (tokio::task::block_in_place(read)?, Some(room))
         };
         self.response.send(delivered).ok()
@@ -58,27 +64,66 @@ pub(crate) struct Waiter<'a> {
 impl Waiters {
     /// Registers a waiter. Do this before recording the call, so that no response can arrive first.
     pub(crate) fn register(&self, backplane: &Infra, tenant_id: &str) -> Waiter<'_> {
-        let (id, (sender, response)) = (Uuid::new_v4(), oneshot::channel());
-        self.waiting.lock().insert(id, Entry { tenant_id: tenant_id.to_owned(), response: sender });
-        let queue = backplane.topology().coordinator_queue(&self.queue_id.lock().to_string());
-        let reply_to = ReplyTo { queue: Some(queue), correlation_id: Some(id.to_string()), ..ReplyTo::default() };
-        Waiter { waiters: self, id, response, reply_to }
+        let id = Uuid::new_v4();
+        let (sender, response) = oneshot::channel();
+        self.waiting.lock().insert(
+            id,
+            Entry {
+                tenant_id: tenant_id.to_owned(),
+                response: sender,
+            },
+        );
+        let queue = backplane
+            .topology()
+            .coordinator_queue(&self.queue_id.lock().to_string());
+        let reply_to = ReplyTo {
+            queue: Some(queue),
+            correlation_id: Some(id.to_string()),
+            ..ReplyTo::default()
+        };
+        Waiter {
+            waiters: self,
+            id,
+            response,
+            reply_to,
+        }
     }
 
-    pub(crate) async fn listen(&self, backplane: &Infra, check: HealthCheck) -> std::convert::Infallible {
+    pub(crate) async fn listen(
+        &self,
+        backplane: &Infra,
+        check: HealthCheck,
+    ) -> std::convert::Infallible {
         let consume = |link: BrokerConnection| self.consume(backplane, link, &check);
-        backplane.run_consumer_loop(&check, &CancellationToken::new(), consume).await;
+        backplane
+            .run_consumer_loop(&check, &CancellationToken::new(), consume)
+            .await;
         std::future::pending().await
     }
 
-    async fn consume(&self, backplane: &Infra, link: BrokerConnection, check: &HealthCheck) -> Result<(), BusError> {
+    async fn consume(
+        &self,
+        backplane: &Infra,
+        link: BrokerConnection,
+        check: &HealthCheck,
+    ) -> Result<(), BusError> {
         let queue_id = Uuid::new_v4();
-        let mut inbox = link.consume_exclusive(&backplane.topology().coordinator_queue(&queue_id.to_string())).await?;
+        let mut inbox = link
+            .consume_exclusive(
+                &backplane
+                    .topology()
+                    .coordinator_queue(&queue_id.to_string()),
+            )
+            .await?;
         *self.queue_id.lock() = queue_id;
         check.pass();
         loop {
             let delivery = inbox.next().await?;
-            let id = delivery.properties.correlation_id().as_ref().and_then(|id| id.as_str().parse().ok());
+            let id = delivery
+                .properties
+                .correlation_id()
+                .as_ref()
+                .and_then(|id| id.as_str().parse().ok());
             // The caller may have just stopped waiting.
             if let Some(waiter) = id.and_then(|id| self.waiting.lock().remove(&id)) {
                 waiter.deliver(backplane, &delivery.data);
@@ -90,20 +135,39 @@ impl Waiters {
 impl Waiter<'_> {
     /// Waits for the response from the broker alone, which may never come.
     pub(crate) async fn delivered(mut self) -> Option<Response> {
-        (&mut self.response).await.ok().map(|(response, _)| response)
+        (&mut self.response)
+            .await
+            .ok()
+            .map(|(response, _)| response)
     }
 
     /// Returns only with a final response. The caller bounds the wait.
-    pub(crate) async fn outcome(&mut self, backplane: &Infra, tenant_id: &str, execution: Uuid) -> Response {
+    pub(crate) async fn outcome(
+        &mut self,
+        backplane: &Infra,
+        tenant_id: &str,
+        execution: Uuid,
+    ) -> Response {
         let poll = async {
             loop {
                 tokio::time::sleep(POLL_INTERVAL).await;
-                let Ok(Some(bytes)) = executions::outcome_bytes(&backplane.store, execution).await else { continue };
+                let Ok(Some(bytes)) = executions::outcome_bytes(&backplane.store, execution).await
+                else {
+                    continue;
+                };
                 let account = memory::replies_account(tenant_id);
-                let _room = backplane.budget.requests.reserve(&account, memory::for_reply(bytes)).await;
-                let found = executions::by_id(&backplane.store, execution).await.ok().flatten();
-                if let Some(response) =
-                    found.map(|found| found.response()).filter(|response| response.status.is_final())
+                let _room = backplane
+                    .budget
+                    .requests
+                    .reserve(&account, memory::for_reply(bytes))
+                    .await;
+                let found = executions::by_id(&backplane.store, execution)
+                    .await
+                    .ok()
+                    .flatten();
+                if let Some(response) = found
+                    .map(|found| found.response())
+                    .filter(|response| response.status.is_final())
                 {
                     return response;
                 }

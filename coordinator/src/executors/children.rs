@@ -1,4 +1,5 @@
-//! Makes child calls with the rights that the parent's maker has now, and waits for them. A child's id is derived from its key, so launching it again only finds the existing call.
+//! Makes child calls with the rights that the parent's maker has now, and waits for them. A child's
+//! id is derived from its key, so launching it again only finds the existing call.
 
 use std::collections::HashMap;
 use std::pin::Pin;
@@ -10,7 +11,7 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
 use toolbus_core::workflow::StepCall;
 use toolbus_infra::artifacts::{ArtifactError, ArtifactReader};
-use toolbus_infra::postgres::{self, Execution, StoredCall, CallRelations, children};
+use toolbus_infra::postgres::{self, CallRelations, Execution, StoredCall, children};
 use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::artifact::{self, Artifact, TEXT_RESULT_NAME};
 use toolbus_schemas::json::{Tree, escape_pointer};
@@ -23,12 +24,14 @@ use crate::access::{Caller, unavailable};
 use crate::admission::{self, ChildOrigin, Submission};
 use crate::intake::{self, Recorded};
 
-/// PostgreSQL is polled in case a response is lost, and more often for calls whose responses go to another coordinator.
+/// PostgreSQL is polled in case a response is lost, and more often for calls whose responses go to
+/// another coordinator.
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(2);
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(50);
 const MAX_CONTEXT_BYTES_PER_BATCH: usize = 2 << 20;
 
-type PendingResponse<'a> = Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
+type PendingResponse<'a> =
+    Pin<Box<dyn Future<Output = Option<(String, Response)>> + Send + Sync + 'a>>;
 
 /// Which parameters of the child calls are treated as sensitive.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,14 +61,27 @@ pub(crate) struct ChildCalls<'a> {
 
 impl<'a> ChildCalls<'a> {
     /// `scope` is put before each key in the children's invocation ids.
-    pub(crate) fn new(coordinator: &'a Coordinator, parent: &'a Execution, call: &'a StoredCall, scope: &str) -> Self {
+    pub(crate) fn new(
+        coordinator: &'a Coordinator,
+        parent: &'a Execution,
+        call: &'a StoredCall,
+        scope: &str,
+    ) -> Self {
         Self {
             coordinator,
             parent,
             call,
             prefix: child_prefix(parent.id) + scope,
-            secrecy: if call.is_sensitive() { Secrecy::All } else { Secrecy::Marked },
-            ties: CallRelations { depth: call.ties.depth.saturating_add(1), priority: call.ties.priority, ..CallRelations::default() },
+            secrecy: if call.is_sensitive() {
+                Secrecy::All
+            } else {
+                Secrecy::Marked
+            },
+            ties: CallRelations {
+                depth: call.ties.depth.saturating_add(1),
+                priority: call.ties.priority,
+                ..CallRelations::default()
+            },
             may_outlive_parent: false,
             trace: call.trace,
             earlier: HashMap::new(),
@@ -79,8 +95,12 @@ impl<'a> ChildCalls<'a> {
 
     pub(crate) async fn find_earlier(&mut self) -> Result<(), CallError> {
         let store = &self.coordinator.infra.store;
-        let made = children::list(store, &self.parent.tenant_id, &self.prefix).await.map_err(unavailable)?;
-        let keyed = made.into_iter().filter_map(|(name, id)| Some((name.strip_prefix(&self.prefix)?.to_owned(), id)));
+        let made = children::list(store, &self.parent.tenant_id, &self.prefix)
+            .await
+            .map_err(unavailable)?;
+        let keyed = made
+            .into_iter()
+            .filter_map(|(name, id)| Some((name.strip_prefix(&self.prefix)?.to_owned(), id)));
         self.earlier = keyed.collect();
         Ok(())
     }
@@ -90,11 +110,14 @@ impl<'a> ChildCalls<'a> {
     }
 
     fn adopt(&mut self, key: String) {
-        (self.next_poll, self.poll_interval) = (Instant::now(), MIN_POLL_INTERVAL);
-        self.unfinished.extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
+        self.next_poll = Instant::now();
+        self.poll_interval = MIN_POLL_INTERVAL;
+        self.unfinished
+            .extend(self.earlier.remove(&key).map(|id| (key, (id, None))));
     }
 
-    /// Also waits for the earlier children that have not been launched again. Returns false if there is nothing to wait for.
+    /// Also waits for the earlier children that have not been launched again. Returns false if
+    /// there is nothing to wait for.
     pub(crate) fn adopt_remaining(&mut self) -> bool {
         let keys: Vec<_> = self.earlier.keys().cloned().collect();
         keys.into_iter().for_each(|key| self.adopt(key));
@@ -110,43 +133,64 @@ impl<'a> ChildCalls<'a> {
     }
 
     pub(crate) async fn caller(&self) -> Result<Caller, CallError> {
-        self.coordinator.access.caller_of(self.parent, self.call.token.clone()).await
+        self.coordinator
+            .access
+            .caller_of(self.parent, self.call.token.clone())
+            .await
     }
 
-    /// Starts the calls. Fails only if a service is unavailable; a refusal becomes that call's response.
+    /// Starts the calls. Fails only if a service is unavailable; a refusal becomes that call's
+    /// response.
     pub(crate) async fn launch(&mut self, launches: Vec<StepCall>) -> Result<(), CallError> {
-        let (earlier, new): (Vec<_>, Vec<_>) = launches.into_iter().partition(|each| self.was_made_earlier(&each.key));
-        earlier.into_iter().for_each(|launch| self.adopt(launch.key));
+        let (earlier, new): (Vec<_>, Vec<_>) = launches
+            .into_iter()
+            .partition(|each| self.was_made_earlier(&each.key));
+        earlier
+            .into_iter()
+            .for_each(|launch| self.adopt(launch.key));
         if new.is_empty() {
             return Ok(());
         }
         let caller = self.caller().await;
         let mut new = new.into_iter().peekable();
         while new.peek().is_some() {
-            self.submit_batch(new.by_ref().take(self.batch_size()).collect(), &caller).await?;
+            self.submit_batch(new.by_ref().take(self.batch_size()).collect(), &caller)
+                .await?;
         }
         Ok(())
     }
 
     /// The size of the `tool_context`, of which each child gets its own copy.
     pub(crate) fn context_bytes(&self) -> usize {
-        self.call.tool_context.as_ref().map_or(0, |context| context.as_str().len())
+        self.call
+            .tool_context
+            .as_ref()
+            .map_or(0, |context| context.as_str().len())
     }
 
     pub(crate) fn batch_size(&self) -> usize {
         (MAX_CONTEXT_BYTES_PER_BATCH / self.context_bytes().max(1)).max(1)
     }
 
-    async fn submit_batch(&mut self, launches: Vec<StepCall>, caller: &Result<Caller, CallError>) -> Result<(), CallError> {
+    async fn submit_batch(
+        &mut self,
+        launches: Vec<StepCall>,
+        caller: &Result<Caller, CallError>,
+    ) -> Result<(), CallError> {
         let coordinator = self.coordinator;
-        let (mut batch, mut waiters) = (Vec::new(), Vec::new());
+        let mut batch = Vec::new();
+        let mut waiters = Vec::new();
         for launch in launches {
-            let (key, waiter) =
-                (launch.key.clone(), coordinator.waiters.register(&coordinator.infra, &self.parent.tenant_id));
+            let key = launch.key.clone();
+            let waiter = coordinator
+                .waiters
+                .register(&coordinator.infra, &self.parent.tenant_id);
             let admitted = match caller.clone() {
                 Ok(caller) => {
-                    let submission =
-                        Submission { reply_to: waiter.reply_to.clone(), ..self.submission(launch, caller) };
+                    let submission = Submission {
+                        reply_to: waiter.reply_to.clone(),
+                        ..self.submission(launch, caller)
+                    };
                     Box::pin(admission::admit(coordinator, &submission)).await
                 }
                 Err(error) => Err(error),
@@ -160,13 +204,19 @@ impl<'a> ChildCalls<'a> {
                 Err(error) => self.ended.push((key, Response::unrecorded(None, error))),
             }
         }
-        for ((key, waiter), recorded) in waiters.into_iter().zip(Box::pin(intake::record(coordinator, batch)).await) {
+        for ((key, waiter), recorded) in waiters
+            .into_iter()
+            .zip(Box::pin(intake::record(coordinator, batch)).await)
+        {
             match recorded {
-                Recorded::Announced(response) | Recorded::Answer(response) => self.ended.push((key, *response)),
+                Recorded::Announced(response) | Recorded::Answer(response) => {
+                    self.ended.push((key, *response))
+                }
                 Recorded::Pending(id) => {
                     let (delivered, handle) = abortable(waiter.delivered());
                     self.unfinished.insert(key.clone(), (id, Some(handle)));
-                    self.deliveries.push(Box::pin(async move { Some((key, delivered.await.ok()??)) }));
+                    self.deliveries
+                        .push(Box::pin(async move { Some((key, delivered.await.ok()??)) }));
                 }
             }
         }
@@ -177,13 +227,19 @@ impl<'a> ChildCalls<'a> {
         let mut sensitive = launch.sensitive;
         if self.secrecy == Secrecy::All {
             let parameters = launch.parameters.tree().unwrap_or(Tree::Null);
-            sensitive = parameters.fields().map(|(name, _)| format!("/{}", escape_pointer(name))).collect();
+            sensitive = parameters
+                .fields()
+                .map(|(name, _)| format!("/{}", escape_pointer(name)))
+                .collect();
         }
         let bytes = launch.parameters.as_str().len();
         let request = Request {
             invocation_id: Some(format!("{}{}", self.prefix, launch.key)),
             tool_version: launch.tool_version,
-            agent_context: AgentContext { session_id: self.parent.session_id.clone(), ..AgentContext::default() },
+            agent_context: AgentContext {
+                session_id: self.parent.session_id.clone(),
+                ..AgentContext::default()
+            },
             priority: self.ties.priority,
             intent: self.call.intent.clone(),
             tool_context: self.call.tool_context.clone(),
@@ -195,7 +251,10 @@ impl<'a> ChildCalls<'a> {
             child_origin: Some(ChildOrigin {
                 caller,
                 parent_id,
-                ties: CallRelations { inherits_secrets: !sensitive.is_empty(), ..self.ties.clone() },
+                ties: CallRelations {
+                    inherits_secrets: !sensitive.is_empty(),
+                    ..self.ties.clone()
+                },
                 sensitive,
                 is_compensation: launch.is_compensation,
             }),
@@ -203,7 +262,8 @@ impl<'a> ChildCalls<'a> {
         }
     }
 
-    /// Waits for calls to end and returns them. The list may be empty after a poll. This future is cancel safe.
+    /// Waits for calls to end and returns them. The list may be empty after a poll. This future is
+    /// cancel safe.
     pub(crate) async fn next_ended(&mut self) -> Result<Vec<(String, Response)>, CallError> {
         if self.ended.is_empty() {
             match timeout_at(self.next_poll, self.deliveries.next()).await {
@@ -225,9 +285,13 @@ impl<'a> ChildCalls<'a> {
     /// Checks PostgreSQL for calls that have ended.
     pub(crate) async fn poll(&mut self) -> Result<(), CallError> {
         let ids: Vec<_> = self.unfinished.values().map(|(id, _)| *id).collect();
-        let found =
-            postgres::executions::finished(&self.coordinator.infra.store, &ids).await.map_err(unavailable)?;
-        let is_elsewhere = self.unfinished.values().any(|(_, delivery)| delivery.is_none());
+        let found = postgres::executions::finished(&self.coordinator.infra.store, &ids)
+            .await
+            .map_err(unavailable)?;
+        let is_elsewhere = self
+            .unfinished
+            .values()
+            .any(|(_, delivery)| delivery.is_none());
         self.poll_interval = if is_elsewhere && !found.is_empty() {
             Duration::ZERO
         } else {
@@ -235,7 +299,11 @@ impl<'a> ChildCalls<'a> {
         };
         self.next_poll = Instant::now() + self.poll_interval;
         for found in found {
-            let key = found.execution.invocation_id.strip_prefix(&self.prefix).map(str::to_owned);
+            let key = found
+                .execution
+                .invocation_id
+                .strip_prefix(&self.prefix)
+                .map(str::to_owned);
             self.mark_ended(key.map(|key| (key, found.response())));
         }
         Ok(())
@@ -256,7 +324,10 @@ impl<'a> ChildCalls<'a> {
     }
 
     /// Starts the calls, waits for every child, and returns the responses by key.
-    pub(crate) async fn launch_and_wait(&mut self, launches: Vec<StepCall>) -> Result<HashMap<String, Response>, CallError> {
+    pub(crate) async fn launch_and_wait(
+        &mut self,
+        launches: Vec<StepCall>,
+    ) -> Result<HashMap<String, Response>, CallError> {
         self.launch(launches).await?;
         let mut responses = HashMap::new();
         while !self.is_empty() {
@@ -265,27 +336,54 @@ impl<'a> ChildCalls<'a> {
         Ok(responses)
     }
 
-    /// Reads a result that was too large for its response. The outer error means that PostgreSQL is unavailable.
-    pub(crate) async fn read_result(&self, artifact: &Artifact) -> Result<Result<Json, CallError>, CallError> {
+    /// Reads a result that was too large for its response. The outer error means that PostgreSQL is
+    /// unavailable.
+    pub(crate) async fn read_result(
+        &self,
+        artifact: &Artifact,
+    ) -> Result<Result<Json, CallError>, CallError> {
         let reader = ArtifactReader::caller_of(self.parent, self.call);
-        let content = match self.coordinator.infra.artifacts.read_whole(reader, &artifact.id).await {
+        let content = match self
+            .coordinator
+            .infra
+            .artifacts
+            .read_whole(reader, &artifact.id)
+            .await
+        {
             Err(error @ ArtifactError::Store(_)) => return Err(error.into()),
             Err(error) => return Ok(Err(error.into())),
             Ok(found) => found.and_then(|(_, content)| String::from_utf8(content).ok()),
         };
         let is_text = artifact.name.as_deref() == Some(TEXT_RESULT_NAME);
-        let read = |text: String| if is_text { Json::of(&text).ok() } else { text.parse().ok() };
-        Ok(tokio::task::block_in_place(|| content.and_then(read)).ok_or_else(|| artifact::not_found(&artifact.id)))
+        let read = |text: String| {
+            if is_text {
+                Json::of(&text).ok()
+            } else {
+                text.parse().ok()
+            }
+        };
+        Ok(tokio::task::block_in_place(|| content.and_then(read))
+            .ok_or_else(|| artifact::not_found(&artifact.id)))
     }
 
     pub(crate) async fn cancel_all(&self) -> Result<(), CallError> {
-        self.cancel(&Vec::from_iter(self.unfinished.keys().map(String::as_str)), false).await
+        self.cancel(
+            &Vec::from_iter(self.unfinished.keys().map(String::as_str)),
+            false,
+        )
+        .await
     }
 
-    /// Cancels the children with these keys. With `spare_started`, those that have started keep running.
+    /// Cancels the children with these keys. With `spare_started`, those that have started keep
+    /// running.
     pub(crate) async fn cancel(&self, keys: &[&str], spare_started: bool) -> Result<(), CallError> {
-        let ids: Vec<_> = keys.iter().filter_map(|key| Some(self.unfinished.get(*key)?.0)).collect();
-        children::cancel(&self.coordinator.infra.store, &ids, spare_started).await.map_err(unavailable)?;
+        let ids: Vec<_> = keys
+            .iter()
+            .filter_map(|key| Some(self.unfinished.get(*key)?.0))
+            .collect();
+        children::cancel(&self.coordinator.infra.store, &ids, spare_started)
+            .await
+            .map_err(unavailable)?;
         self.coordinator.reconciler_poll.wake();
         Ok(())
     }

@@ -1,4 +1,5 @@
-//! The ways in which a request enters: the bus, HTTP, MCP and the model APIs. Each hands it to admission.
+//! The ways in which a request enters: the bus, HTTP, MCP and the model APIs. Each hands it to
+//! admission.
 
 pub(crate) mod amqp;
 pub(crate) mod http;

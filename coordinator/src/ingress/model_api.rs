@@ -1,4 +1,5 @@
-//! Lists a caller's tools for a model API, runs the tool calls of one reply, and gives the messages to append.
+//! Lists a caller's tools for a model API, runs the tool calls of one reply, and gives the messages
+//! to append.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -19,9 +20,9 @@ use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Name, Request, Response};
 
 use super::http::body::{CALL_BODY, UnreadBody};
-use super::http::extract::{CallerContext, RequestOrigin, TenantMember, Query, parse};
+use super::http::extract::{CallerContext, Query, RequestOrigin, TenantMember, parse};
 use super::http::{ApiResult, App, MAX_PAGE_SIZE, call, page_size};
-use super::search_and_call::{self, ListingMode, CallTarget};
+use super::search_and_call::{self, CallTarget, ListingMode};
 use crate::Coordinator;
 use crate::access::Caller;
 use crate::admission::callable_tools::CallableTools;
@@ -31,7 +32,8 @@ const DEFAULT_WAIT_SECONDS: f64 = 50.0;
 /// The limit for all the results of one reply together. It is more than any model can read.
 const MAX_RESULT_BYTES: usize = 8 << 20;
 
-/// Lists the caller's tools in a model API's format. If there are too many for one request, it lists only `search_tools` and `call_tool`, unless the caller asks for pages.
+/// Lists the caller's tools in a model API's format. If there are too many for one request, it
+/// lists only `search_tools` and `call_tool`, unless the caller asks for pages.
 pub(crate) async fn list(
     offer: &CallableTools<'_>,
     format: Format,
@@ -40,10 +42,15 @@ pub(crate) async fn list(
     limit: Option<u32>,
 ) -> Result<Page<Value>, CallError> {
     let max_tools = model_api::max_tools(format).unwrap_or(MAX_PAGE_SIZE);
-    let wants_pages =
-        listing == Some(ListingMode::All) || !cursor.is_empty() || limit.is_some_and(|limit| limit <= max_tools);
+    let wants_pages = listing == Some(ListingMode::All)
+        || !cursor.is_empty()
+        || limit.is_some_and(|limit| limit <= max_tools);
     if listing != Some(ListingMode::Search) {
-        let size = if wants_pages { page_size(limit.or(Some(MAX_PAGE_SIZE))) } else { max_tools };
+        let size = if wants_pages {
+            page_size(limit.or(Some(MAX_PAGE_SIZE)))
+        } else {
+            max_tools
+        };
         let Page { items, next_cursor } = offer.page(cursor, size).await?;
         // A cursor may lead only to tools that this caller cannot call.
         let fits = match &next_cursor {
@@ -51,21 +58,38 @@ pub(crate) async fn list(
             _ => true,
         };
         if fits {
-            let items = items.iter().filter_map(|tool| model_api::definition(format, &tool.manifest)).collect();
-            return Ok(Page { items, next_cursor: next_cursor.filter(|_| wants_pages) });
+            let items = items
+                .iter()
+                .filter_map(|tool| model_api::definition(format, &tool.manifest))
+                .collect();
+            return Ok(Page {
+                items,
+                next_cursor: next_cursor.filter(|_| wants_pages),
+            });
         }
     }
     let mut items = Vec::new();
     for mut tool in search_and_call::list()? {
         let mut name = tool["name"].as_str().unwrap_or_default().to_owned();
         // The tenant's own tool of this name would take the calls, so another name is chosen.
-        while callable_tool(offer, &name).await?.is_some_and(|own| own.manifest.run.kind() != "builtin") {
+        while callable_tool(offer, &name)
+            .await?
+            .is_some_and(|own| own.manifest.run.kind() != "builtin")
+        {
             name.push('_');
         }
         let schema = tool["inputSchema"].take();
-        items.push(model_api::build_definition(format, &name, tool["description"].as_str().unwrap_or_default(), schema));
+        items.push(model_api::build_definition(
+            format,
+            &name,
+            tool["description"].as_str().unwrap_or_default(),
+            schema,
+        ));
     }
-    Ok(Page { items, next_cursor: None })
+    Ok(Page {
+        items,
+        next_cursor: None,
+    })
 }
 
 #[derive(Deserialize)]
@@ -86,17 +110,24 @@ pub(crate) async fn run(
     let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
     let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
     let body = body.read_and_reserve_for_parsing(CALL_BODY).await?;
-    let ModelReply { format, identity, calls } = ModelReply::read(&parse(&body.bytes)?)?;
+    let ModelReply {
+        format,
+        identity,
+        calls,
+    } = ModelReply::read(&parse(&body.bytes)?)?;
     // Some APIs put the arguments in a string, so measuring the body did not count their values.
     let arguments = calls.iter().filter_map(|call| call.arguments.as_ref().ok());
-    arguments.map(|json| JsonSize::of(json.as_str())).sum::<JsonSize>().check_value_count("the reply")?;
+    arguments
+        .map(|json| JsonSize::of(json.as_str()))
+        .sum::<JsonSize>()
+        .check_value_count("the reply")?;
     let identity = query.reply_id.filter(|id| !id.is_empty()).or(identity);
     if identity.is_none() && !calls.is_empty() {
-        let problem =
-            "is required where the body has no `id`, since call ids alone do not tell a resend from a new reply";
+        let problem = "is required where the body has no `id`, since call ids alone do not tell a resend from a new reply";
         return Err(CallError::for_field(Code::MALFORMED, "reply_id", problem).into());
     }
-    // The token is left out of the call's id, because it may be renewed between a send and its resend.
+    // The token is left out of the call's id, because it may be renewed between a send and its
+    // resend.
     let maker = (
         bearer.key_id().filter(|_| caller.agent_did.is_none()),
         caller.identity(),
@@ -106,26 +137,61 @@ pub(crate) async fn run(
     let result_bytes = AtomicUsize::new(0);
     let respond = async |place: usize| -> Response {
         let call = &calls[place];
-        let CallTarget { tool_id, parameters, intent } = match interpret(coordinator, &caller, format, call).await {
+        let CallTarget {
+            tool_id,
+            parameters,
+            intent,
+        } = match interpret(coordinator, &caller, format, call).await {
             Ok(ModelAction::Call(target)) => target,
-            Ok(ModelAction::Search(query)) => return search_and_call::search(coordinator, &caller, Some(&query)).await,
+            Ok(ModelAction::Search(query)) => {
+                return search_and_call::search(coordinator, &caller, Some(&query)).await;
+            }
             Err(error) => return Response::unrecorded(None, error),
         };
-        // The id hashes the arguments as the model wrote them, since a new version of the tool may read their keys differently.
-        let written = call.arguments.as_ref().ok().and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
+        // The id hashes the arguments as the model wrote them, since a new version of the tool may
+        // read their keys differently.
+        let written = call
+            .arguments
+            .as_ref()
+            .ok()
+            .and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
         let written = written.unwrap_or_default();
         let which = to_bytes(&(&maker, &identity, place, &call.id, &call.name));
-        let hash = coordinator.infra.vault.hash("tool call", &[&which, &written]);
-        let request = Request { tool_id, parameters, intent, agent_context: context.clone(), ..Request::default() };
+        let hash = coordinator
+            .infra
+            .vault
+            .hash("tool call", &[&which, &written]);
+        let request = Request {
+            tool_id,
+            parameters,
+            intent,
+            agent_context: context.clone(),
+            ..Request::default()
+        };
         let request = request.with_id(format!("call-{}", hex::encode(hash)));
-        let response = app.submit_request(&bearer, request, 0, entrance).await.wait(wait).await;
-        let bytes = response.result.as_ref().map_or(0, |result| result.as_str().len());
-        let is_too_much = result_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_RESULT_BYTES;
-        if is_too_much && bytes > SMALL_BYTES { without_result(response) } else { response }
+        let response = app
+            .submit_request(&bearer, request, 0, entrance)
+            .await
+            .wait(wait)
+            .await;
+        let bytes = response
+            .result
+            .as_ref()
+            .map_or(0, |result| result.as_str().len());
+        let is_too_much =
+            result_bytes.fetch_add(bytes, Ordering::Relaxed) + bytes > MAX_RESULT_BYTES;
+        if is_too_much && bytes > SMALL_BYTES {
+            without_result(response)
+        } else {
+            response
+        }
     };
     let running: Vec<_> = (0..calls.len()).map(&respond).collect();
     let responses = join_all(running).await;
-    let mut refusals = responses.iter().filter(|response| !response.recorded).filter_map(|each| each.error.as_ref());
+    let mut refusals = responses
+        .iter()
+        .filter(|response| !response.recorded)
+        .filter_map(|each| each.error.as_ref());
     if let Some(error) = refusals.find(|error| error.code == Code::UNAVAILABLE) {
         return Err(error.clone().into());
     }
@@ -135,14 +201,28 @@ pub(crate) async fn run(
         .map(|(call, response)| toolbus_core::model_api::call_status(call, response))
         .collect();
     if statuses.iter().any(|call| !call.status.is_final()) {
-        return Ok((StatusCode::ACCEPTED, Json(ToolResults { format, messages: Vec::new(), calls: statuses })));
+        return Ok((
+            StatusCode::ACCEPTED,
+            Json(ToolResults {
+                format,
+                messages: Vec::new(),
+                calls: statuses,
+            }),
+        ));
     }
     let mut results = Vec::new();
     for response in &responses {
         results.push(app.present(&bearer.tenant_id, response).await);
     }
     let messages = model_api::messages(format, calls.iter().zip(results));
-    Ok((StatusCode::OK, Json(ToolResults { format, messages, calls: statuses })))
+    Ok((
+        StatusCode::OK,
+        Json(ToolResults {
+            format,
+            messages,
+            calls: statuses,
+        }),
+    ))
 }
 
 fn without_result(response: Response) -> Response {
@@ -150,8 +230,15 @@ fn without_result(response: Response) -> Response {
         "the call succeeded, but the results of this reply's calls are over {} MiB together: read its result by its id",
         MAX_RESULT_BYTES >> 20
     );
-    let error = CallError::new(Code::TOO_LARGE, message).with_detail("limit", "reply_results").mark_may_have_acted();
-    Response { status: error.code.status(), result: None, error: Some(error), ..response }
+    let error = CallError::new(Code::TOO_LARGE, message)
+        .with_detail("limit", "reply_results")
+        .mark_may_have_acted();
+    Response {
+        status: error.code.status(),
+        result: None,
+        error: Some(error),
+        ..response
+    }
 }
 
 /// What a model's call asks for.
@@ -187,19 +274,31 @@ async fn interpret(
         }
         (None, _) => arguments,
     };
-    Ok(ModelAction::Call(CallTarget { tool_id: tool_id.to_owned(), parameters: Some(parameters), intent: None }))
+    Ok(ModelAction::Call(CallTarget {
+        tool_id: tool_id.to_owned(),
+        parameters: Some(parameters),
+        intent: None,
+    }))
 }
 
 fn check_name(tool_id: &str) -> Result<(), CallError> {
     if Name::is_valid(tool_id) {
         Ok(())
     } else {
-        Err(CallError::new(Code::TOOL_NOT_FOUND, "there is no tool of that name"))
+        Err(CallError::new(
+            Code::TOOL_NOT_FOUND,
+            "there is no tool of that name",
+        ))
     }
 }
 
 /// The version of the tool that this caller's list shows and its call gets.
-async fn callable_tool(offer: &CallableTools<'_>, tool_id: &str) -> Result<Option<Arc<Definition>>, CallError> {
-    let found = offer.first_callable(vec![tool_id.to_owned()], |tool_id| tool_id, |_| true, 1).await?;
+async fn callable_tool(
+    offer: &CallableTools<'_>,
+    tool_id: &str,
+) -> Result<Option<Arc<Definition>>, CallError> {
+    let found = offer
+        .first_callable(vec![tool_id.to_owned()], |tool_id| tool_id, |_| true, 1)
+        .await?;
     Ok(found.into_iter().next().map(|(_, tool)| tool))
 }

@@ -1,5 +1,5 @@
-//! The mode in which a catalogue of any size is two tools: one finds a tool, and the other calls it.
-//! `/mcp` and the model APIs both have it.
+//! The mode in which a catalogue of any size is two tools: one finds a tool, and the other calls
+//! it. `/mcp` and the model APIs both have it.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -62,27 +62,43 @@ pub(crate) struct CallTarget {
 impl CallTarget {
     /// Reads the target from the arguments of `call_tool`.
     pub(crate) fn from_call_tool_arguments(arguments: Option<&Json>) -> Result<Self, CallError> {
-        let wrong = |field, problem: &str| CallError::for_field(Code::SCHEMA_VIOLATION, field, problem);
+        let wrong =
+            |field, problem: &str| CallError::for_field(Code::SCHEMA_VIOLATION, field, problem);
         let arguments = read(arguments)?;
-        if let Some((other, _)) =
-            arguments.fields().find(|(name, _)| !["tool_id", "parameters", "intent"].contains(&name.as_str()))
+        if let Some((other, _)) = arguments
+            .fields()
+            .find(|(name, _)| !["tool_id", "parameters", "intent"].contains(&name.as_str()))
         {
-            let problem =
-                format!("take only `tool_id`, `parameters` and `intent`: put {:?} in `parameters`", excerpt(other, 80));
+            let problem = format!(
+                "take only `tool_id`, `parameters` and `intent`: put {:?} in `parameters`",
+                excerpt(other, 80)
+            );
             return Err(wrong("arguments", &problem));
         }
-        let tool_id =
-            arguments.get("tool_id").as_str().ok_or_else(|| wrong("tool_id", "must name a tool from search_tools"))?;
+        let tool_id = arguments
+            .get("tool_id")
+            .as_str()
+            .ok_or_else(|| wrong("tool_id", "must name a tool from search_tools"))?;
         Ok(Self {
             tool_id: tool_id.to_owned(),
-            parameters: Some(arguments.get("parameters")).filter(|tree| **tree != Tree::Null).map(Tree::to_json),
-            intent: arguments.get("intent").as_str().map(|intent| excerpt(intent, MAX_INTENT_BYTES).into_owned()),
+            parameters: Some(arguments.get("parameters"))
+                .filter(|tree| **tree != Tree::Null)
+                .map(Tree::to_json),
+            intent: arguments
+                .get("intent")
+                .as_str()
+                .map(|intent| excerpt(intent, MAX_INTENT_BYTES).into_owned()),
         })
     }
 }
 
-/// Runs a search that stands in for listing the tools. So it is not recorded as a call, and the caller's tool list need not include it.
-pub(crate) async fn search(coordinator: &Coordinator, caller: &Caller, parameters: Option<&Json>) -> Response {
+/// Runs a search that stands in for listing the tools. So it is not recorded as a call, and the
+/// caller's tool list need not include it.
+pub(crate) async fn search(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    parameters: Option<&Json>,
+) -> Response {
     let found = async {
         let mut tree = read(parameters)?;
         toolbus_core::manifest::compile(&toolbus_core::manifest::read(SEARCH_TOOLS.as_bytes())?)?
@@ -90,7 +106,9 @@ pub(crate) async fn search(coordinator: &Coordinator, caller: &Caller, parameter
             .accept(&mut tree)?;
         search::run_search_tool(coordinator, caller, &tree.to_json()).await
     };
-    Response::new(Some(found.await.map_or_else(Outcome::from, Outcome::success)))
+    Response::new(Some(
+        found.await.map_or_else(Outcome::from, Outcome::success),
+    ))
 }
 
 fn read(arguments: Option<&Json>) -> Result<Tree, CallError> {

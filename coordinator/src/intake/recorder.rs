@@ -1,11 +1,12 @@
-//! Merges admitted calls into batches for recording. Large rows are batched separately, so that no small one waits for them.
+//! Merges admitted calls into batches for recording. Large rows are batched separately, so that no
+//! small one waits for them.
 
 use std::sync::Arc;
 
 use toolbus_budget::run_blocking;
 use toolbus_infra::batch::Batcher;
 
-use super::{Recorded, row_bytes, record};
+use super::{Recorded, record, row_bytes};
 use crate::Coordinator;
 use crate::admission::Admitted;
 use crate::memory::SMALL_BYTES;
@@ -32,7 +33,11 @@ impl Recorder {
 
     /// Gives one answer for each call, in order.
     pub(crate) async fn record(&self, calls: Vec<Admitted>) -> Vec<Recorded> {
-        let has_large = calls.iter().any(|admitted| row_bytes(&admitted.row) > SMALL_BYTES);
-        if has_large { &self.large } else { &self.small }.submit(calls).await
+        let has_large = calls
+            .iter()
+            .any(|admitted| row_bytes(&admitted.row) > SMALL_BYTES);
+        if has_large { &self.large } else { &self.small }
+            .submit(calls)
+            .await
     }
 }

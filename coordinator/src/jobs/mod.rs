@@ -1,4 +1,5 @@
-//! Runs the jobs that only one coordinator may run at a time. A lease holder that freezes can overlap with the next, so every job's writes are safe to repeat.
+//! Runs the jobs that only one coordinator may run at a time. A lease holder that freezes can
+//! overlap with the next, so every job's writes are safe to repeat.
 
 pub(crate) mod routes;
 pub(crate) mod sql;
@@ -18,11 +19,18 @@ const RETRY_DELAY: Duration = Duration::from_secs(30);
 
 /// Takes or renews the job's lease, and returns whether this coordinator holds it.
 pub(crate) async fn acquire_lease(coordinator: &Coordinator, job: Job) -> bool {
-    sql::acquire_lease(&coordinator.infra.store, job, coordinator.id, LEASE).await.unwrap_or(false)
+    sql::acquire_lease(&coordinator.infra.store, job, coordinator.id, LEASE)
+        .await
+        .unwrap_or(false)
 }
 
-/// Runs `work` while renewing a lease that has just been taken. Returns `None` if the lease is lost first.
-pub(crate) async fn while_leased<T>(coordinator: &Coordinator, job: Job, work: impl Future<Output = T>) -> Option<T> {
+/// Runs `work` while renewing a lease that has just been taken. Returns `None` if the lease is lost
+/// first.
+pub(crate) async fn while_leased<T>(
+    coordinator: &Coordinator,
+    job: Job,
+    work: impl Future<Output = T>,
+) -> Option<T> {
     let renew = async {
         sleep(POLL_INTERVAL).await;
         while acquire_lease(coordinator, job).await {
@@ -44,9 +52,12 @@ pub(crate) async fn run_periodically<F: Future<Output = Result<(), StoreError>>>
 ) -> Infallible {
     loop {
         if acquire_lease(coordinator, job).await {
-            let Some(done) = while_leased(coordinator, job, work()).await else { continue };
+            let Some(done) = while_leased(coordinator, job, work()).await else {
+                continue;
+            };
             let result = if done.is_ok() { "done" } else { "failed" };
-            metrics::counter!("toolbus_job_runs_total", "name" => job.as_str(), "result" => result).increment(1);
+            metrics::counter!("toolbus_job_runs_total", "name" => job.as_str(), "result" => result)
+                .increment(1);
             let rest = done
                 .inspect_err(|error| tracing::warn!(%job, %error, "a job failed"))
                 .map_or(RETRY_DELAY, |()| rest);

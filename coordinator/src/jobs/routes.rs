@@ -13,9 +13,15 @@ pub(crate) async fn list(State(app): State<App>) -> ApiResult<Json<Page<JobInfo>
     Ok(single_page(sql::list(&app.coordinator.infra.store).await?))
 }
 
-pub(crate) async fn run(State(app): State<App>, PathId(name): PathId) -> ApiResult<Audited<JobInfo>> {
+pub(crate) async fn run(
+    State(app): State<App>,
+    PathId(name): PathId,
+) -> ApiResult<Audited<JobInfo>> {
     let store = &app.coordinator.infra.store;
     sql::make_due(store, name.parse().map_err(|_| no_such("job"))?).await?;
-    let job = sql::list(store).await?.into_iter().find(|job| job.name == name);
+    let job = sql::list(store)
+        .await?
+        .into_iter()
+        .find(|job| job.name == name);
     Ok(with_audit(name, job.ok_or_else(|| no_such("job"))?))
 }

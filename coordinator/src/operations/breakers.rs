@@ -10,7 +10,10 @@ use crate::ingress::http::authorize::Audited;
 use crate::ingress::http::extract::{PathId, TenantMember};
 use crate::ingress::http::{ApiResult, App, removed, single_page};
 
-pub(crate) async fn list(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<Page<BreakerInfo>>> {
+pub(crate) async fn list(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+) -> ApiResult<Json<Page<BreakerInfo>>> {
     Ok(single_page(
         breakers::list(&app.coordinator.infra.redis, &reader.tenant_id)
             .await
@@ -18,7 +21,15 @@ pub(crate) async fn list(State(app): State<App>, TenantMember(reader): TenantMem
     ))
 }
 
-pub(crate) async fn close(State(app): State<App>, TenantMember(admin): TenantMember, PathId(name): PathId) -> ApiResult<Audited<Removed>> {
+pub(crate) async fn close(
+    State(app): State<App>,
+    TenantMember(admin): TenantMember,
+    PathId(name): PathId,
+) -> ApiResult<Audited<Removed>> {
     let closed = breakers::close(&app.coordinator.infra.redis, &admin.tenant_id, &name).await;
-    removed(closed.map_err(|_| CallError::unavailable("Redis"))?, "breaker", name)
+    removed(
+        closed.map_err(|_| CallError::unavailable("Redis"))?,
+        "breaker",
+        name,
+    )
 }

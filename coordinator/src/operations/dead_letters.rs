@@ -4,15 +4,16 @@ use axum::Json;
 use axum::extract::State;
 use toolbus_core::redaction::masking;
 use toolbus_infra::amqp::dead_letters::{DeadLetter, DeadLetterReader};
-use toolbus_infra::amqp::{BusError, BrokerConnection};
+use toolbus_infra::amqp::{BrokerConnection, BusError};
 use toolbus_schemas::api::{DeadMessage, Page, Removed};
 use toolbus_schemas::{CallError, excerpt};
 
 use crate::ingress::http::authorize::Audited;
 use crate::ingress::http::extract::PathId;
-use crate::ingress::http::{ApiResult, App, ApiError, removed, acquire_permit, single_page};
+use crate::ingress::http::{ApiError, ApiResult, App, acquire_permit, removed, single_page};
 
-/// A queue can only be read from its oldest message on. `toolbus dead` reaches the messages beyond this limit.
+/// A queue can only be read from its oldest message on. `toolbus dead` reaches the messages beyond
+/// this limit.
 const MAX_MESSAGES_READ: usize = 100;
 const MAX_BYTES_READ: usize = 64 << 20;
 const PREVIEW_BYTES: usize = 2048;
@@ -27,10 +28,27 @@ impl From<BusError> for ApiError {
 pub(crate) async fn list(State(app): State<App>) -> ApiResult<Json<Page<DeadMessage>>> {
     let mut all = Vec::new();
     scan(&app, |letter| {
-        let DeadLetter { id, died_at, error, routing_key, bytes, body, .. } = letter.clone();
-        let text = masking::mask_api_keys(&String::from_utf8_lossy(&body[..body.len().min(8 * PREVIEW_BYTES)]));
+        let DeadLetter {
+            id,
+            died_at,
+            error,
+            routing_key,
+            bytes,
+            body,
+            ..
+        } = letter.clone();
+        let text = masking::mask_api_keys(&String::from_utf8_lossy(
+            &body[..body.len().min(8 * PREVIEW_BYTES)],
+        ));
         let preview = excerpt(&masking::sanitize(&text), PREVIEW_BYTES).into_owned();
-        all.push(DeadMessage { id: id.to_string(), died_at, error, routing_key, bytes, preview });
+        all.push(DeadMessage {
+            id: id.to_string(),
+            died_at,
+            error,
+            routing_key,
+            bytes,
+            preview,
+        });
         None
     })
     .await?;
@@ -43,23 +61,45 @@ pub(crate) enum Disposition {
     Drop,
 }
 
-pub(crate) async fn remove(State(app): State<App>, PathId(id): PathId, fate: Disposition) -> ApiResult<Audited<Removed>> {
-    removed(scan(&app, |letter| (letter.id.to_string() == id).then_some(fate)).await?, "dead message", id)
+pub(crate) async fn remove(
+    State(app): State<App>,
+    PathId(id): PathId,
+    fate: Disposition,
+) -> ApiResult<Audited<Removed>> {
+    removed(
+        scan(&app, |letter| (letter.id.to_string() == id).then_some(fate)).await?,
+        "dead message",
+        id,
+    )
 }
 
-/// Reads messages until `judge` decides to replay or drop one, and returns whether it did. Only one scan runs at a time, since each hides the messages that it has read from the others.
-async fn scan(app: &App, mut judge: impl FnMut(&DeadLetter) -> Option<Disposition>) -> ApiResult<bool> {
-    let (backplane, _turn) = (&app.coordinator.infra, acquire_permit(&app.dead_queue).await?);
+/// Reads messages until `judge` decides to replay or drop one, and returns whether it did. Only one
+/// scan runs at a time, since each hides the messages that it has read from the others.
+async fn scan(
+    app: &App,
+    mut judge: impl FnMut(&DeadLetter) -> Option<Disposition>,
+) -> ApiResult<bool> {
+    let backplane = &app.coordinator.infra;
+    let _turn = acquire_permit(&app.dead_queue).await?;
     let link = BrokerConnection::open(&backplane.broker, "dead queue").await?;
     let read = async {
-        let (mut reader, mut bytes) = (DeadLetterReader::new(&link, backplane.topology(), backplane.vault.clone()).await?, 0);
+        let mut reader =
+            DeadLetterReader::new(&link, backplane.topology(), backplane.vault.clone()).await?;
+        let mut bytes = 0;
         for _ in 0..MAX_MESSAGES_READ {
-            let Some(mut entry) = reader.next().await?.filter(|_| bytes < MAX_BYTES_READ) else { break };
-            let Some(letter) = entry.letter.take() else { continue };
+            let Some(mut entry) = reader.next().await?.filter(|_| bytes < MAX_BYTES_READ) else {
+                break;
+            };
+            let Some(letter) = entry.letter.take() else {
+                continue;
+            };
             bytes += letter.body.len();
             let Some(fate) = judge(&letter) else { continue };
             if fate == Disposition::Replay
-                && !backplane.publisher.publish_mandatory(&[], &[letter.to_replay_message(backplane.topology())]).await?
+                && !backplane
+                    .publisher
+                    .publish_mandatory(&[], &[letter.to_replay_message(backplane.topology())])
+                    .await?
             {
                 return Err(BusError::Closed);
             }

@@ -1,4 +1,5 @@
-//! The last day's calls and backlog in steps of ten seconds, for the overview. The calls are written when the usage graph counts them.
+//! The last day's calls and backlog in steps of ten seconds, for the overview. The calls are
+//! written when the usage graph counts them.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::lanes::LaneBacklog;
@@ -25,7 +26,14 @@ pub(crate) async fn latency_buckets(
         SELECT date_bin($3 * interval '1 s', at, $2) AS at, 2 ^ (band / 2.0)::float8 AS most_ms, sum(calls)::bigint AS calls,
             sum(failures)::bigint AS failures, sum(cached)::bigint AS cached
         FROM pulse WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= $2 GROUP BY 1, band";
-    store.fetch_all_reporting(sqlx::query_as(BANDS).bind(tenant_id).bind(since).bind(f64::from(step_seconds))).await
+    store
+        .fetch_all_reporting(
+            sqlx::query_as(BANDS)
+                .bind(tenant_id)
+                .bind(since)
+                .bind(f64::from(step_seconds)),
+        )
+        .await
 }
 
 pub(crate) async fn backlogs(
@@ -34,10 +42,15 @@ pub(crate) async fn backlogs(
     since: DateTime<Utc>,
 ) -> Result<Vec<(DateTime<Utc>, i64)>, StoreError> {
     const BACKLOGS: &str = "SELECT at, sum(waiting)::bigint FROM backlogs WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= $2 GROUP BY at";
-    store.fetch_all_reporting(sqlx::query_as(BACKLOGS).bind(tenant_id).bind(since)).await
+    store
+        .fetch_all_reporting(sqlx::query_as(BACKLOGS).bind(tenant_id).bind(since))
+        .await
 }
 
-pub(crate) async fn record_backlog(store: &Store, census: &[LaneBacklog]) -> Result<(), StoreError> {
+pub(crate) async fn record_backlog(
+    store: &Store,
+    census: &[LaneBacklog],
+) -> Result<(), StoreError> {
     const NOTE: &str = "
         INSERT INTO backlogs AS b SELECT date_bin('10 s', now(), 'epoch'), tenant_id, sum(waiting)
         FROM unnest($1::text[], $2::bigint[]) AS n(tenant_id, waiting)
@@ -56,7 +69,8 @@ pub(crate) async fn record_backlog(store: &Store, census: &[LaneBacklog]) -> Res
         .await
 }
 
-/// Deletes one batch of steps that are over a day old, and of projects' daily counts that are over 400 days old. Returns how many rows it deleted.
+/// Deletes one batch of steps that are over a day old, and of projects' daily counts that are over
+/// 400 days old. Returns how many rows it deleted.
 pub(crate) async fn delete_expired(store: &Store) -> Result<i64, StoreError> {
     const RETIRE: &str = "
         WITH calls AS (DELETE FROM pulse WHERE ctid = ANY(ARRAY(SELECT ctid FROM pulse

@@ -12,9 +12,9 @@ use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::{CallError, Code, check_id};
 
 use crate::ingress::http::authorize::{Audited, with_audit};
-use crate::ingress::http::extract::{JsonBody, PathId, PathIds, TenantMember, Query};
+use crate::ingress::http::extract::{JsonBody, PathId, PathIds, Query, TenantMember};
 use crate::ingress::http::{ApiResult, App, no_such, page, page_size, removed, single_page};
-use sql::{ProjectList, Project, ProjectId};
+use sql::{Project, ProjectId, ProjectList};
 
 /// The limit for a project's tools and members together, since admission holds them in memory.
 const MAX_ENTRIES: usize = 10_000;
@@ -34,13 +34,20 @@ pub(crate) async fn list(
     reader: TenantMember,
     Query(query): Query<ListQuery>,
 ) -> ApiResult<Json<Page<ProjectInfo>>> {
-    let (after, size) = (project_id(&reader, query.cursor.unwrap_or_default()), page_size(query.limit));
-    Ok(Json(page(sql::list(&app.coordinator.infra.store, &after, size + 1).await?, size, |last| {
-        last.project_id.clone()
-    })))
+    let after = project_id(&reader, query.cursor.unwrap_or_default());
+    let size = page_size(query.limit);
+    Ok(Json(page(
+        sql::list(&app.coordinator.infra.store, &after, size + 1).await?,
+        size,
+        |last| last.project_id.clone(),
+    )))
 }
 
-pub(crate) async fn show(State(app): State<App>, reader: TenantMember, PathId(id): PathId) -> ApiResult<Json<ProjectInfo>> {
+pub(crate) async fn show(
+    State(app): State<App>,
+    reader: TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<ProjectInfo>> {
     let project = find(&app, &project_id(&reader, id.clone())).await?;
     Ok(Json(sql::info(id, project.settings)))
 }
@@ -59,16 +66,45 @@ pub(crate) async fn put(
         let problem = "needs `calls` of 1 or more, and `per_seconds` from 0.001 to 86400";
         return Err(CallError::for_field(Code::MALFORMED, "rate_limit", problem).into());
     }
-    Ok(with_audit(id.clone(), sql::put(&app.coordinator.infra.store, &project_id(&admin, id), &change).await?))
+    Ok(with_audit(
+        id.clone(),
+        sql::put(
+            &app.coordinator.infra.store,
+            &project_id(&admin, id),
+            &change,
+        )
+        .await?,
+    ))
 }
 
-pub(crate) async fn remove(State(app): State<App>, admin: TenantMember, PathId(id): PathId) -> ApiResult<Audited<Removed>> {
-    removed(sql::remove(&app.coordinator.infra.store, &project_id(&admin, id.clone())).await?, "project", id)
+pub(crate) async fn remove(
+    State(app): State<App>,
+    admin: TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Audited<Removed>> {
+    removed(
+        sql::remove(
+            &app.coordinator.infra.store,
+            &project_id(&admin, id.clone()),
+        )
+        .await?,
+        "project",
+        id,
+    )
 }
 
-pub(crate) async fn tools(State(app): State<App>, reader: TenantMember, PathId(id): PathId) -> ApiResult<Json<Page<ProjectTool>>> {
+pub(crate) async fn tools(
+    State(app): State<App>,
+    reader: TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<Page<ProjectTool>>> {
     let rules = find(&app, &project_id(&reader, id)).await?.tools;
-    Ok(single_page(rules.iter().flat_map(|rule| rule.parse()).map(|tool_id| ProjectTool { tool_id })))
+    Ok(single_page(
+        rules
+            .iter()
+            .flat_map(|rule| rule.parse())
+            .map(|tool_id| ProjectTool { tool_id }),
+    ))
 }
 
 pub(crate) async fn add_tool(
@@ -77,19 +113,41 @@ pub(crate) async fn add_tool(
     PathId(id): PathId,
     JsonBody(tool): JsonBody<ProjectTool>,
 ) -> ApiResult<(StatusCode, Audited<ProjectTool>)> {
-    add_entry(&app, project_id(&admin, id.clone()), ProjectList::Tools, &tool.tool_id.to_string()).await?;
+    add_entry(
+        &app,
+        project_id(&admin, id.clone()),
+        ProjectList::Tools,
+        &tool.tool_id.to_string(),
+    )
+    .await?;
     Ok((StatusCode::CREATED, with_audit(id, tool)))
 }
 
-pub(crate) async fn remove_tool(State(app): State<App>, admin: TenantMember, PathIds(id, rule): PathIds) -> ApiResult<Audited<Removed>> {
+pub(crate) async fn remove_tool(
+    State(app): State<App>,
+    admin: TenantMember,
+    PathIds(id, rule): PathIds,
+) -> ApiResult<Audited<Removed>> {
     let rule = rule.parse::<ToolRule>().map_or(rule, Into::into);
     remove_entry(&app, project_id(&admin, id), ProjectList::Tools, rule).await
 }
 
-pub(crate) async fn members(State(app): State<App>, reader: TenantMember, PathId(id): PathId) -> ApiResult<Json<Page<api::Member>>> {
+pub(crate) async fn members(
+    State(app): State<App>,
+    reader: TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<Page<api::Member>>> {
     let Project { agents, users, .. } = find(&app, &project_id(&reader, id)).await?;
-    let agents = agents.into_iter().map(|id| api::Member { agent_did: Some(id), user_id: None });
-    Ok(single_page(agents.chain(users.into_iter().map(|id| api::Member { agent_did: None, user_id: Some(id) }))))
+    let agents = agents.into_iter().map(|id| api::Member {
+        agent_did: Some(id),
+        user_id: None,
+    });
+    Ok(single_page(agents.chain(users.into_iter().map(|id| {
+        api::Member {
+            agent_did: None,
+            user_id: Some(id),
+        }
+    }))))
 }
 
 pub(crate) async fn add_member(
@@ -119,56 +177,99 @@ pub(crate) async fn usage(
     PathId(id): PathId,
     Query(query): Query<ListQuery>,
 ) -> ApiResult<Json<Page<Usage>>> {
-    let (project, size) = (project_id(&reader, id), page_size(query.limit));
+    let project = project_id(&reader, id);
+    let size = page_size(query.limit);
     find(&app, &project).await?;
     let after = match &query.cursor {
         Some(cursor) => cursor.split_once(':').and_then(|(day, rest)| {
             let (tool_id, agent_did) = rest.split_once(':')?;
             Some((day.parse().ok()?, tool_id, agent_did))
         }),
-        None => Some((query.since.unwrap_or(Utc::now().date_naive() - DEFAULT_USAGE_DAYS), "", "")),
+        None => Some((
+            query
+                .since
+                .unwrap_or(Utc::now().date_naive() - DEFAULT_USAGE_DAYS),
+            "",
+            "",
+        )),
     };
     let after = after.filter(|(day, ..)| *day >= NaiveDate::default());
-    let after = after.ok_or_else(|| CallError::for_field(Code::MALFORMED, "cursor", "or `since` is not a day of this era"))?;
+    let after = after.ok_or_else(|| {
+        CallError::for_field(
+            Code::MALFORMED,
+            "cursor",
+            "or `since` is not a day of this era",
+        )
+    })?;
     // A call is counted when its audit entry is sealed.
     app.coordinator.auditor.head(&project.tenant_id).await?;
     let rows = sql::usage(&app.coordinator.infra.store, &project, after, size + 1).await?;
     Ok(Json(page(rows, size, |last| {
-        format!("{}:{}:{}", last.day, last.tool_id, last.agent_did.as_deref().unwrap_or_default())
+        format!(
+            "{}:{}:{}",
+            last.day,
+            last.tool_id,
+            last.agent_did.as_deref().unwrap_or_default()
+        )
     })))
 }
 
 fn project_id(TenantMember(bearer): &TenantMember, id: String) -> ProjectId {
-    ProjectId { tenant_id: bearer.tenant_id.clone(), id }
+    ProjectId {
+        tenant_id: bearer.tenant_id.clone(),
+        id,
+    }
 }
 
 async fn find(app: &App, id: &ProjectId) -> ApiResult<Project> {
-    sql::get(&app.coordinator.infra.store, id).await?.ok_or_else(|| no_such("project"))
+    sql::get(&app.coordinator.infra.store, id)
+        .await?
+        .ok_or_else(|| no_such("project"))
 }
 
 fn member_entry(member: api::Member) -> Result<(ProjectList, String), CallError> {
     match (member.agent_did, member.user_id) {
         (Some(id), None) => check_id("agent_did", Some(&id)).map(|()| (ProjectList::Agents, id)),
         (None, Some(id)) => check_id("user_id", Some(&id)).map(|()| (ProjectList::Users, id)),
-        _ => Err(CallError::for_field(Code::MALFORMED, "agent_did", "or `user_id` is required, and not both")),
+        _ => Err(CallError::for_field(
+            Code::MALFORMED,
+            "agent_did",
+            "or `user_id` is required, and not both",
+        )),
     }
 }
 
 async fn add_entry(app: &App, id: ProjectId, list: ProjectList, entry: &str) -> ApiResult<()> {
-    let Project { tools, agents, users, .. } = find(app, &id).await?;
+    let Project {
+        tools,
+        agents,
+        users,
+        ..
+    } = find(app, &id).await?;
     if tools.len() + agents.len() + users.len() >= MAX_ENTRIES {
-        return Err(
-            CallError::new(Code::TOO_LARGE, format!("a project may have {MAX_ENTRIES} tools and members")).into()
-        );
+        return Err(CallError::new(
+            Code::TOO_LARGE,
+            format!("a project may have {MAX_ENTRIES} tools and members"),
+        )
+        .into());
     }
     Ok(sql::add_entry(&app.coordinator.infra.store, &id, list, entry).await?)
 }
 
-async fn remove_entry(app: &App, id: ProjectId, list: ProjectList, entry: String) -> ApiResult<Audited<Removed>> {
+async fn remove_entry(
+    app: &App,
+    id: ProjectId,
+    list: ProjectList,
+    entry: String,
+) -> ApiResult<Audited<Removed>> {
     let was_there = sql::remove_entry(&app.coordinator.infra.store, &id, list, &entry).await?;
     if was_there {
         Ok(with_audit(id.id, Removed { removed: entry }))
     } else {
-        Err(CallError::new(Code::NOT_FOUND, format!("the project does not list {entry:?}")).into())
+        Err(CallError::new(
+            Code::NOT_FOUND,
+            format!("the project does not list {entry:?}"),
+        )
+        .into())
     }
 }

@@ -39,7 +39,13 @@ pub(crate) struct Project {
 }
 
 pub(crate) fn info(project_id: String, settings: ProjectSettings) -> ProjectInfo {
-    let ProjectSettings { rate_limit, daily_quota, mask_results, members_only, features } = settings;
+    let ProjectSettings {
+        rate_limit,
+        daily_quota,
+        mask_results,
+        members_only,
+        features,
+    } = settings;
     ProjectInfo {
         project_id,
         rate_limit,
@@ -57,14 +63,35 @@ pub(crate) async fn get(store: &Store, project: &ProjectId) -> Result<Option<Pro
             ARRAY(SELECT entry FROM entries WHERE list = 'agent' ORDER BY entry) AS agents,
             ARRAY(SELECT entry FROM entries WHERE list = 'user' ORDER BY entry) AS users
         FROM projects WHERE tenant_id = $1 AND id = $2";
-    store.fetch_optional(sqlx::query_as(GET).bind(&project.tenant_id).bind(&project.id)).await
+    store
+        .fetch_optional(
+            sqlx::query_as(GET)
+                .bind(&project.tenant_id)
+                .bind(&project.id),
+        )
+        .await
 }
 
-pub(crate) async fn list(store: &Store, after: &ProjectId, limit: u32) -> Result<Vec<ProjectInfo>, StoreError> {
-    let query =
-        sqlx::query_as("SELECT id, settings FROM projects WHERE tenant_id = $1 AND id > $2 ORDER BY id LIMIT $3");
-    let rows = store.fetch_all(query.bind(&after.tenant_id).bind(&after.id).bind(i64::from(limit))).await?;
-    Ok(rows.into_iter().map(|(id, Json(settings))| info(id, settings)).collect())
+pub(crate) async fn list(
+    store: &Store,
+    after: &ProjectId,
+    limit: u32,
+) -> Result<Vec<ProjectInfo>, StoreError> {
+    let query = sqlx::query_as(
+        "SELECT id, settings FROM projects WHERE tenant_id = $1 AND id > $2 ORDER BY id LIMIT $3",
+    );
+    let rows = store
+        .fetch_all(
+            query
+                .bind(&after.tenant_id)
+                .bind(&after.id)
+                .bind(i64::from(limit)),
+        )
+        .await?;
+    Ok(rows
+        .into_iter()
+        .map(|(id, Json(settings))| info(id, settings))
+        .collect())
 }
 
 pub(crate) async fn tenant_has_any(store: &Store, tenant_id: &str) -> Result<bool, StoreError> {
@@ -73,31 +100,58 @@ pub(crate) async fn tenant_has_any(store: &Store, tenant_id: &str) -> Result<boo
 }
 
 /// Changes a project, and creates it if it is new. A changed rate limit starts a new window.
-pub(crate) async fn put(store: &Store, project: &ProjectId, change: &ProjectChange) -> Result<ProjectInfo, StoreError> {
+pub(crate) async fn put(
+    store: &Store,
+    project: &ProjectId,
+    change: &ProjectChange,
+) -> Result<ProjectInfo, StoreError> {
     const PUT: &str = "
         INSERT INTO projects AS p (tenant_id, id, settings) VALUES ($1, $2, merge_settings('{}', $3))
         ON CONFLICT (tenant_id, id) DO UPDATE
         SET settings = merge_settings(p.settings, $3),
             window_end = CASE WHEN p.settings -> 'rate_limit' = (p.settings || $3) -> 'rate_limit' THEN p.window_end END
         RETURNING settings";
-    let query = sqlx::query_as(PUT).bind(&project.tenant_id).bind(&project.id).bind(Json(change));
-    let (Json(settings),) = store.fetch_optional(query).await?.ok_or(sqlx::Error::RowNotFound)?;
+    let query = sqlx::query_as(PUT)
+        .bind(&project.tenant_id)
+        .bind(&project.id)
+        .bind(Json(change));
+    let (Json(settings),) = store
+        .fetch_optional(query)
+        .await?
+        .ok_or(sqlx::Error::RowNotFound)?;
     Ok(info(project.id.clone(), settings))
 }
 
 pub(crate) async fn remove(store: &Store, project: &ProjectId) -> Result<bool, StoreError> {
     let query = sqlx::query_as("DELETE FROM projects WHERE tenant_id = $1 AND id = $2 RETURNING 1");
-    Ok(store.fetch_optional::<()>(query.bind(&project.tenant_id).bind(&project.id)).await?.is_some())
+    Ok(store
+        .fetch_optional::<()>(query.bind(&project.tenant_id).bind(&project.id))
+        .await?
+        .is_some())
 }
 
-/// Adds a tool, an agent or a user to a project. Adding an agent or a user makes the project members-only.
-pub(crate) async fn add_entry(store: &Store, project: &ProjectId, list: ProjectList, entry: &str) -> Result<(), StoreError> {
+/// Adds a tool, an agent or a user to a project. Adding an agent or a user makes the project
+/// members-only.
+pub(crate) async fn add_entry(
+    store: &Store,
+    project: &ProjectId,
+    list: ProjectList,
+    entry: &str,
+) -> Result<(), StoreError> {
     const ADD: &str = r#"
         WITH closed AS (UPDATE projects SET settings = settings || '{"members_only": true}'
             WHERE tenant_id = $1 AND id = $2 AND $3 <> 'tool')
         INSERT INTO project_entries SELECT tenant_id, id, $3, $4 FROM projects WHERE tenant_id = $1 AND id = $2
         ON CONFLICT DO NOTHING"#;
-    store.execute(sqlx::query_as(ADD).bind(&project.tenant_id).bind(&project.id).bind(list.as_str()).bind(entry)).await
+    store
+        .execute(
+            sqlx::query_as(ADD)
+                .bind(&project.tenant_id)
+                .bind(&project.id)
+                .bind(list.as_str())
+                .bind(entry),
+        )
+        .await
 }
 
 pub(crate) async fn remove_entry(
@@ -106,9 +160,12 @@ pub(crate) async fn remove_entry(
     list: ProjectList,
     entry: &str,
 ) -> Result<bool, StoreError> {
-    const REMOVE: &str =
-        "DELETE FROM project_entries WHERE tenant_id = $1 AND project_id = $2 AND list = $3 AND entry = $4 RETURNING 1";
-    let query = sqlx::query_as(REMOVE).bind(&project.tenant_id).bind(&project.id).bind(list.as_str()).bind(entry);
+    const REMOVE: &str = "DELETE FROM project_entries WHERE tenant_id = $1 AND project_id = $2 AND list = $3 AND entry = $4 RETURNING 1";
+    let query = sqlx::query_as(REMOVE)
+        .bind(&project.tenant_id)
+        .bind(&project.id)
+        .bind(list.as_str())
+        .bind(entry);
     Ok(store.fetch_optional::<()>(query).await?.is_some())
 }
 
@@ -120,8 +177,13 @@ pub(crate) struct QuotaCharge {
     pub retry_after_seconds: f64,
 }
 
-/// Counts as many of `calls` as the rate limit and the daily quota have room for. The commit does not wait for the disk, since recording those calls does.
-pub(crate) async fn charge_calls(store: &Store, project: &ProjectId, calls: usize) -> Result<Option<QuotaCharge>, StoreError> {
+/// Counts as many of `calls` as the rate limit and the daily quota have room for. The commit does
+/// not wait for the disk, since recording those calls does.
+pub(crate) async fn charge_calls(
+    store: &Store,
+    project: &ProjectId,
+    calls: usize,
+) -> Result<Option<QuotaCharge>, StoreError> {
     const COUNT: &str = "
         WITH old AS (SELECT (now() AT TIME ZONE 'UTC')::date AS today,
                 (settings #>> '{rate_limit,calls}')::bigint AS rate, (settings ->> 'daily_quota')::bigint AS quota,
@@ -138,14 +200,32 @@ pub(crate) async fn charge_calls(store: &Store, project: &ProjectId, calls: usiz
         RETURNING granted, coalesce(p.day_calls >= quota, false) AS is_quota_spent,
             coalesce(extract(epoch FROM CASE WHEN p.day_calls >= quota THEN (today + 1)::timestamp AT TIME ZONE 'UTC'
                 ELSE n.window_end END - now()), 0)::float8 AS retry_after_seconds";
-    store.fetch_optional(sqlx::query_as(COUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
+    store
+        .fetch_optional(
+            sqlx::query_as(COUNT)
+                .bind(&project.tenant_id)
+                .bind(&project.id)
+                .bind(calls as i64),
+        )
+        .await
 }
 
 /// Takes back the charge for requests that turned out not to be new calls.
-pub(crate) async fn refund_calls(store: &Store, project: &ProjectId, calls: usize) -> Result<(), StoreError> {
+pub(crate) async fn refund_calls(
+    store: &Store,
+    project: &ProjectId,
+    calls: usize,
+) -> Result<(), StoreError> {
     const UNCOUNT: &str = "UPDATE projects SET window_calls = greatest(0, window_calls - $3),
         day_calls = greatest(0, day_calls - $3) WHERE tenant_id = $1 AND id = $2";
-    store.execute(sqlx::query_as(UNCOUNT).bind(&project.tenant_id).bind(&project.id).bind(calls as i64)).await
+    store
+        .execute(
+            sqlx::query_as(UNCOUNT)
+                .bind(&project.tenant_id)
+                .bind(&project.id)
+                .bind(calls as i64),
+        )
+        .await
 }
 
 /// Lists a project's usage by day, tool and agent, starting after `after`.
@@ -155,11 +235,22 @@ pub(crate) async fn usage(
     after: (NaiveDate, &str, &str),
     limit: u32,
 ) -> Result<Vec<Usage>, StoreError> {
-    const USAGE: &str = "SELECT day, tool_id, nullif(agent_did, ''), calls, failed, duration_ms FROM project_usage
+    const USAGE: &str =
+        "SELECT day, tool_id, nullif(agent_did, ''), calls, failed, duration_ms FROM project_usage
         WHERE tenant_id = $1 AND project_id = $2 AND (day, tool_id, agent_did) > ($3, $4, $5)
         ORDER BY day, tool_id, agent_did LIMIT $6";
-    let query = sqlx::query_as(USAGE).bind(&project.tenant_id).bind(&project.id);
-    let rows = store.fetch_all(query.bind(after.0).bind(after.1).bind(after.2).bind(i64::from(limit))).await?;
+    let query = sqlx::query_as(USAGE)
+        .bind(&project.tenant_id)
+        .bind(&project.id);
+    let rows = store
+        .fetch_all(
+            query
+                .bind(after.0)
+                .bind(after.1)
+                .bind(after.2)
+                .bind(i64::from(limit)),
+        )
+        .await?;
     let usage = |(day, tool_id, agent_did, calls, failed, duration_ms)| Usage {
         day,
         tool_id,

@@ -1,4 +1,5 @@
-//! Hands a failed call to its tool's fallback, which is admitted like any call, with the caller's rights as they are now.
+//! Hands a failed call to its tool's fallback, which is admitted like any call, with the caller's
+//! rights as they are now.
 
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::postgres::executions::ExecutionRecord;
@@ -8,15 +9,22 @@ use toolbus_schemas::{CallError, Code, Outcome};
 use crate::access::unavailable;
 use crate::{Coordinator, admission};
 
-/// Hands the call over. If the fallback is refused, returns the step that ends the call with the first tool's error.
-pub(super) async fn hand_over(coordinator: &Coordinator, found: &ExecutionRecord) -> Result<Option<NextStep>, StoreError> {
+/// Hands the call over. If the fallback is refused, returns the step that ends the call with the
+/// first tool's error.
+pub(super) async fn hand_over(
+    coordinator: &Coordinator,
+    found: &ExecutionRecord,
+) -> Result<Option<NextStep>, StoreError> {
     match admit(coordinator, &found.execution).await {
         Ok(()) => Ok(None),
         Err(refusal) if refusal.code == Code::UNAVAILABLE => Err(StoreError::Unavailable),
         Err(refusal) => {
             let outcome = found.provisional_outcome();
             let error = outcome.error.map(|error| {
-                let message = format!("{} (and its fallback was refused with {})", error.message, refusal.code);
+                let message = format!(
+                    "{} (and its fallback was refused with {})",
+                    error.message, refusal.code
+                );
                 CallError { message, ..error }.with_detail("fallback_refused", refusal.to_string())
             });
             Ok(Some(NextStep::Finish(Outcome { error, ..outcome })))
@@ -26,10 +34,19 @@ pub(super) async fn hand_over(coordinator: &Coordinator, found: &ExecutionRecord
 
 async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), CallError> {
     let backplane = &coordinator.infra;
-    let failed = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await.map_err(unavailable)??;
+    let failed = backplane
+        .catalog
+        .get(execution.tool_ref.unwrap_or_default())
+        .await
+        .map_err(unavailable)??;
     let fallback = failed.manifest.fallback.as_deref().unwrap_or_default();
     let mut cleared = admission::check_again(coordinator, execution, fallback, None).await?;
-    cleared.call.fallback_from.get_or_insert_with(|| execution.tool_id.clone());
+    cleared
+        .call
+        .fallback_from
+        .get_or_insert_with(|| execution.tool_id.clone());
     let terms = cleared.terms(&backplane.vault, execution.id);
-    steps::move_to_fallback(&backplane.store, execution, &cleared.tool, &terms).await.map_err(unavailable)
+    steps::move_to_fallback(&backplane.store, execution, &cleared.tool, &terms)
+        .await
+        .map_err(unavailable)
 }

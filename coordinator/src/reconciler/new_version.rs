@@ -1,5 +1,5 @@
-//! Moves a waiting call to the version that has replaced its MCP tool's, once the server has been registered again.
-//! It is admitted there like any call, with the caller's rights as they are now.
+//! Moves a waiting call to the version that has replaced its MCP tool's, once the server has been
+//! registered again. It is admitted there like any call, with the caller's rights as they are now.
 
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::postgres::steps::{self, AdmissionTerms};
@@ -10,8 +10,12 @@ use toolbus_schemas::{CallError, Code};
 use crate::access::unavailable;
 use crate::{Coordinator, admission};
 
-/// Decides the next step for a call that a worker has sent back. Returns `None` if it has been moved to the successor.
-pub(super) async fn decide(coordinator: &Coordinator, execution: &Execution) -> Result<Option<NextStep>, StoreError> {
+/// Decides the next step for a call that a worker has sent back. Returns `None` if it has been
+/// moved to the successor.
+pub(super) async fn decide(
+    coordinator: &Coordinator,
+    execution: &Execution,
+) -> Result<Option<NextStep>, StoreError> {
     match move_to_successor(coordinator, execution).await {
         Ok(true) => Ok(None),
         // The successor has been disabled meanwhile, so a worker refuses the call.
@@ -21,23 +25,49 @@ pub(super) async fn decide(coordinator: &Coordinator, execution: &Execution) -> 
     }
 }
 
-/// Returns false if the call's version has no successor. A call that waits for approval goes on waiting.
-pub(crate) async fn move_to_successor(coordinator: &Coordinator, execution: &Execution) -> Result<bool, CallError> {
+/// Returns false if the call's version has no successor. A call that waits for approval goes on
+/// waiting.
+pub(crate) async fn move_to_successor(
+    coordinator: &Coordinator,
+    execution: &Execution,
+) -> Result<bool, CallError> {
     let backplane = &coordinator.infra;
-    let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await.map_err(unavailable)??;
+    let tool = backplane
+        .catalog
+        .get(execution.tool_ref.unwrap_or_default())
+        .await
+        .map_err(unavailable)??;
     let has_run = execution.attempts > 0;
-    let Some(successor) = backplane.catalog.successor(&tool, has_run).await.map_err(unavailable)? else {
+    let Some(successor) = backplane
+        .catalog
+        .successor(&tool, has_run)
+        .await
+        .map_err(unavailable)?
+    else {
         return Ok(false);
     };
     let version = successor.version.to_string();
-    let cleared = admission::check_again(coordinator, execution, &execution.tool_id, Some(&version)).await?;
+    let cleared =
+        admission::check_again(coordinator, execution, &execution.tool_id, Some(&version)).await?;
 
-    // An approval holds, since neither the parameters nor what the tool says of itself have changed.
-    let call = postgres::executions::stored_call(&backplane.store, execution.id).await.map_err(unavailable)?;
+    // An approval holds, since neither the parameters nor what the tool says of itself have
+    // changed.
+    let call = postgres::executions::stored_call(&backplane.store, execution.id)
+        .await
+        .map_err(unavailable)?;
     let needed_approval = call.is_some_and(|call| !call.approval_reasons.is_empty());
     let is_approved = needed_approval && execution.waiting_for() != Some(Wait::Approval);
     let terms = cleared.terms(&backplane.vault, execution.id);
-    let terms = if is_approved { AdmissionTerms { wait: cleared.wait_once_approved(), ..terms } } else { terms };
-    steps::move_to_version(&backplane.store, execution, &cleared.tool, &terms).await.map_err(unavailable)?;
+    let terms = if is_approved {
+        AdmissionTerms {
+            wait: cleared.wait_once_approved(),
+            ..terms
+        }
+    } else {
+        terms
+    };
+    steps::move_to_version(&backplane.store, execution, &cleared.tool, &terms)
+        .await
+        .map_err(unavailable)?;
     Ok(true)
 }

@@ -14,40 +14,73 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const SWEEP_STEP_DELAY: Duration = Duration::from_millis(250);
 const RETENTION_JOB_INTERVAL: Duration = Duration::from_mins(10);
 
-/// Deletes old executions, checkpoints and artifacts. All coordinators may do this at the same time.
+/// Deletes old executions, checkpoints and artifacts. All coordinators may do this at the same
+/// time.
 pub(crate) async fn run_sweeper(coordinator: &Coordinator) -> Infallible {
     let store = &coordinator.infra.store;
     loop {
         store.until_up().await;
         let has_more = sweep(coordinator).await;
-        tokio::time::sleep(if has_more { SWEEP_STEP_DELAY } else { SWEEP_INTERVAL }).await;
+        tokio::time::sleep(if has_more {
+            SWEEP_STEP_DELAY
+        } else {
+            SWEEP_INTERVAL
+        })
+        .await;
     }
 }
 
 async fn sweep(coordinator: &Coordinator) -> bool {
     let store = &coordinator.infra.store;
-    let calls_went = sql::delete_past_retention(store, coordinator.config.retention).await.is_ok_and(|gone| gone > 0);
-    let states_went = checkpoints::delete_expired(store).await.is_ok_and(|gone| gone > 0);
-    coordinator.infra.artifacts.delete_expired().await.is_ok_and(|gone| gone > 0) || calls_went || states_went
+    let calls_went = sql::delete_past_retention(store, coordinator.config.retention)
+        .await
+        .is_ok_and(|gone| gone > 0);
+    let states_went = checkpoints::delete_expired(store)
+        .await
+        .is_ok_and(|gone| gone > 0);
+    coordinator
+        .infra
+        .artifacts
+        .delete_expired()
+        .await
+        .is_ok_and(|gone| gone > 0)
+        || calls_went
+        || states_went
 }
 
-/// Deletes old audit entries and overview counts, idle event streams, and undecodable messages. One coordinator does this at a time.
+/// Deletes old audit entries and overview counts, idle event streams, and undecodable messages. One
+/// coordinator does this at a time.
 pub(crate) async fn run_retention_job(coordinator: &Coordinator) -> Infallible {
-    jobs::run_periodically(coordinator, Job::Retire, RETENTION_JOB_INTERVAL, || apply_retention(coordinator)).await
+    jobs::run_periodically(coordinator, Job::Retire, RETENTION_JOB_INTERVAL, || {
+        apply_retention(coordinator)
+    })
+    .await
 }
 
 async fn apply_retention(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let (backplane, store) = (&coordinator.infra, &coordinator.infra.store);
-    coordinator.auditor.delete_expired(chrono::Utc::now() - coordinator.config.audit_retention).await?;
+    let backplane = &coordinator.infra;
+    let store = &coordinator.infra.store;
+    coordinator
+        .auditor
+        .delete_expired(chrono::Utc::now() - coordinator.config.audit_retention)
+        .await?;
     while overview::sql::delete_expired(store).await? > 0 {}
     let idle = events::sql::idle(store).await?;
     // What the broker does not delete now is tried in the next run.
     if let Ok(link) = BrokerConnection::open(&backplane.broker, "retention").await {
-        if let Ok(messages @ 1..) = dead_letters::purge_undecodable(&link, backplane.topology()).await {
-            tracing::warn!(messages, "deleted requests whose AMQP properties are not UTF-8, and which never ran");
+        if let Ok(messages @ 1..) =
+            dead_letters::purge_undecodable(&link, backplane.topology()).await
+        {
+            tracing::warn!(
+                messages,
+                "deleted requests whose AMQP properties are not UTF-8, and which never ran"
+            );
         }
         for (tenant_id, epoch) in idle {
-            if stream::delete(&link, backplane.topology(), (&tenant_id, epoch)).await.is_ok() {
+            if stream::delete(&link, backplane.topology(), (&tenant_id, epoch))
+                .await
+                .is_ok()
+            {
                 events::sql::forget(store, &tenant_id, epoch).await?;
             }
         }

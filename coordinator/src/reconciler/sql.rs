@@ -25,9 +25,13 @@ pub(crate) struct DueExecution {
 
 /// Takes due executions for this coordinator alone.
 ///
-/// Taking raises the revision, so a worker whose lease has expired can write nothing more. It also sets a new due time in case this coordinator dies. That time grows for an announcement that the broker keeps refusing.
+/// Taking raises the revision, so a worker whose lease has expired can write nothing more. It also
+/// sets a new due time in case this coordinator dies. That time grows for an announcement that the
+/// broker keeps refusing.
 ///
-/// Expired leases are taken only if `may_reap`, and only once the database has been committing for `lease`: before that, their workers could not have renewed them. Finished executions are taken only if `may_announce`.
+/// Expired leases are taken only if `may_reap`, and only once the database has been committing for
+/// `lease`: before that, their workers could not have renewed them. Finished executions are taken
+/// only if `may_announce`.
 pub(crate) async fn take(
     store: &Store,
     may_reap: bool,
@@ -50,13 +54,27 @@ pub(crate) async fn take(
             coalesce(e.expires_at <= now(), false) AS is_expired,
             coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
     );
-    let query = sqlx::query_as(TAKE).bind(may_reap).bind(lease.as_secs_f64()).bind(BATCH_SIZE as i64);
+    let query = sqlx::query_as(TAKE)
+        .bind(may_reap)
+        .bind(lease.as_secs_f64())
+        .bind(BATCH_SIZE as i64);
     let taken: Vec<DueExecution> = store.fetch_all(query.bind(may_announce)).await?;
-    Ok(taken.into_iter().map(|row| DueExecution { found: row.found.decrypted(store), ..row }).collect())
+    Ok(taken
+        .into_iter()
+        .map(|row| DueExecution {
+            found: row.found.decrypted(store),
+            ..row
+        })
+        .collect())
 }
 
-/// Deletes one batch of executions that finished more than `retention` ago, along with old cancels, old MCP sessions and the rows of dead workers. No execution is deleted while audit sealing is behind. Returns how many executions it deleted.
-pub(crate) async fn delete_past_retention(store: &Store, retention: Duration) -> Result<i64, StoreError> {
+/// Deletes one batch of executions that finished more than `retention` ago, along with old cancels,
+/// old MCP sessions and the rows of dead workers. No execution is deleted while audit sealing is
+/// behind. Returns how many executions it deleted.
+pub(crate) async fn delete_past_retention(
+    store: &Store,
+    retention: Duration,
+) -> Result<i64, StoreError> {
     const SWEEP: &str = "
         WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
         cancels AS (DELETE FROM cancellations WHERE created_at < now() - interval '24 h'),
@@ -72,8 +90,17 @@ pub(crate) async fn delete_past_retention(store: &Store, retention: Duration) ->
         checkpoints AS (DELETE FROM checkpoints WHERE execution_id = ANY(ARRAY(SELECT id FROM gone)))
         SELECT count(*) FROM gone";
     // An id begins with its creation time, so the primary key also finds the old rows.
-    let cutoff_ms = chrono::Utc::now().timestamp_millis().unsigned_abs().saturating_sub(retention.as_millis() as u64);
+    let cutoff_ms = chrono::Utc::now()
+        .timestamp_millis()
+        .unsigned_abs()
+        .saturating_sub(retention.as_millis() as u64);
     let youngest: Uuid = Builder::from_unix_timestamp_millis(cutoff_ms, &[0; 10]).into_uuid();
-    let gone = store.fetch_optional(sqlx::query_as(SWEEP).bind(youngest).bind(retention.as_secs_f64())).await?;
+    let gone = store
+        .fetch_optional(
+            sqlx::query_as(SWEEP)
+                .bind(youngest)
+                .bind(retention.as_secs_f64()),
+        )
+        .await?;
     Ok(gone.map_or(0, |(count,)| count))
 }

@@ -10,7 +10,8 @@ use toolbus_schemas::api::{StorageKind, StorageUse};
 use crate::Coordinator;
 
 const MEASURE_INTERVAL: Duration = Duration::from_secs(15);
-/// How many tenants get metrics of their own in one process. The fullest are chosen first, and keep their place.
+/// How many tenants get metrics of their own in one process. The fullest are chosen first, and keep
+/// their place.
 const MAX_LABELLED_TENANTS: usize = 100;
 
 pub(crate) async fn run_storage_meter(coordinator: &Coordinator) -> Infallible {
@@ -40,9 +41,13 @@ fn report(uses: &[StorageUse], named: &mut HashSet<String>) {
             named.insert(each.tenant_id.clone());
         }
         if named.contains(&each.tenant_id) {
-            let labels = [("tenant", each.tenant_id.clone()), ("kind", each.kind.to_string())];
+            let labels = [
+                ("tenant", each.tenant_id.clone()),
+                ("kind", each.kind.to_string()),
+            ];
             metrics::gauge!("toolbus_tenant_storage_bytes", &labels).set(each.used_bytes as f64);
-            metrics::gauge!("toolbus_tenant_storage_quota_bytes", &labels).set(each.quota_bytes as f64);
+            metrics::gauge!("toolbus_tenant_storage_quota_bytes", &labels)
+                .set(each.quota_bytes as f64);
         }
     }
 }

@@ -19,7 +19,7 @@ use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::MAX_DEFINITION_BYTES;
 use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{CallError, Code, Manifest, Name, excerpt, closest_match};
+use toolbus_schemas::{CallError, Code, Manifest, Name, closest_match, excerpt};
 use uuid::Uuid;
 
 use crate::access::unavailable;
@@ -41,7 +41,8 @@ const BUILTINS: [&str; 4] = [
 ];
 const LISTING_CACHE_TTL: Duration = Duration::from_secs(5);
 const MAX_DEFINITION_WEIGHT: usize = 48 << 20;
-/// A call that holds a heavier definition counts it against its tenant, since the catalog may have let go of it.
+/// A call that holds a heavier definition counts it against its tenant, since the catalog may have
+/// let go of it.
 const MAX_UNCHARGED_WEIGHT: usize = 1 << 20;
 const MAX_NAMES_COMPARED: u32 = 1000;
 /// Each failed try means that another registration of the same tool has succeeded.
@@ -68,7 +69,13 @@ impl Registry {
     pub(crate) async fn prepare(&self) -> Result<(), CallError> {
         self.infra.catalog.warm().await.map_err(unavailable)?;
         for builtin in BUILTINS {
-            match self.register(SHARED_OWNER, toolbus_core::manifest::read(builtin.as_bytes())?).await {
+            match self
+                .register(
+                    SHARED_OWNER,
+                    toolbus_core::manifest::read(builtin.as_bytes())?,
+                )
+                .await
+            {
                 // Any other refusal means that the operator has removed or replaced it.
                 Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
                 _ => {}
@@ -77,14 +84,18 @@ impl Registry {
         Ok(())
     }
 
-    /// Finds the version that `wanted` means for this tenant, whatever its status. A miss is always confirmed in PostgreSQL, so a tool can be called as soon as its registration has returned.
+    /// Finds the version that `wanted` means for this tenant, whatever its status. A miss is always
+    /// confirmed in PostgreSQL, so a tool can be called as soon as its registration has returned.
     pub(crate) async fn find(
         &self,
         tenant_id: &str,
         tool_id: &str,
         wanted: Option<&str>,
     ) -> Result<ToolVersion, CallError> {
-        self.find_with(tenant_id, tool_id, |versions| choose(tool_id, wanted, versions)).await
+        self.find_with(tenant_id, tool_id, |versions| {
+            choose(tool_id, wanted, versions)
+        })
+        .await
     }
 
     /// Like [`Self::find`], but `pick` chooses among the versions.
@@ -95,7 +106,10 @@ impl Registry {
         pick: impl Fn(&[ToolVersion]) -> Result<ToolVersion, CallError>,
     ) -> Result<ToolVersion, CallError> {
         let key = (tenant_id.to_owned(), tool_id.to_owned());
-        let copy = self.listings.get(&key).and_then(|versions| pick(&versions).ok());
+        let copy = self
+            .listings
+            .get(&key)
+            .and_then(|versions| pick(&versions).ok());
         let source = if copy.is_some() { "memory" } else { "postgres" };
         metrics::counter!("toolbus_version_lookups_total", "source" => source).increment(1);
         match copy {
@@ -107,11 +121,19 @@ impl Registry {
         }
     }
 
-    pub(crate) async fn definition(&self, version: &ToolVersion) -> Result<Arc<Definition>, CallError> {
-        self.infra.catalog.get(version.id).await.map_err(unavailable)?
+    pub(crate) async fn definition(
+        &self,
+        version: &ToolVersion,
+    ) -> Result<Arc<Definition>, CallError> {
+        self.infra
+            .catalog
+            .get(version.id)
+            .await
+            .map_err(unavailable)?
     }
 
-    /// Loads a definition for a call that is being admitted. A heavy one comes with a reservation of the tenant's memory.
+    /// Loads a definition for a call that is being admitted. A heavy one comes with a reservation
+    /// of the tenant's memory.
     pub(crate) async fn definition_within_share(
         &self,
         tenant_id: &str,
@@ -122,22 +144,39 @@ impl Registry {
             tool => tool.memory_bytes,
         };
         let account = memory::definitions_account(tenant_id);
-        let room = memory::reserve(&self.infra.budget.requests, &account, weight, usize::MAX).await?;
+        let room =
+            memory::reserve(&self.infra.budget.requests, &account, weight, usize::MAX).await?;
         Ok((self.definition(version).await?, Some(room)))
     }
 
     /// Every version that the tenant sees under this name.
-    pub(crate) async fn versions(&self, tenant_id: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
+    pub(crate) async fn versions(
+        &self,
+        tenant_id: &str,
+        tool_id: &str,
+    ) -> Result<Vec<ToolVersion>, CallError> {
         if !Name::is_valid(tool_id) {
             return Ok(Vec::new());
         }
-        Ok(visible(tools::versions(&self.infra.store, tenant_id, tool_id).await.map_err(unavailable)?))
+        Ok(visible(
+            tools::versions(&self.infra.store, tenant_id, tool_id)
+                .await
+                .map_err(unavailable)?,
+        ))
     }
 
     /// For each of the next `limit` tools, the version that a call without `tool_version` gets.
-    pub(crate) async fn page(&self, tenant_id: &str, after: &str, limit: u32) -> Result<Vec<ToolVersion>, CallError> {
+    pub(crate) async fn page(
+        &self,
+        tenant_id: &str,
+        after: &str,
+        limit: u32,
+    ) -> Result<Vec<ToolVersion>, CallError> {
         let tools = self.page_of_versions(tenant_id, after, limit).await?;
-        tools.iter().map(|versions| choose(&versions[0].tool_id, None, versions)).collect()
+        tools
+            .iter()
+            .map(|versions| choose(&versions[0].tool_id, None, versions))
+            .collect()
     }
 
     /// Returns the next `limit` tools, each as all the versions that the tenant sees.
@@ -147,7 +186,11 @@ impl Registry {
         after: &str,
         limit: u32,
     ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
-        Ok(by_tool(&tools::page(&self.infra.store, tenant_id, after, limit).await.map_err(unavailable)?))
+        Ok(by_tool(
+            &tools::page(&self.infra.store, tenant_id, after, limit)
+                .await
+                .map_err(unavailable)?,
+        ))
     }
 
     /// Returns the versions that the tenant sees of each of `tool_ids` that exists.
@@ -156,7 +199,11 @@ impl Registry {
         tenant_id: &str,
         tool_ids: &[&str],
     ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
-        Ok(by_tool(&tools::versions_of_many(&self.infra.store, tenant_id, tool_ids).await.map_err(unavailable)?))
+        Ok(by_tool(
+            &tools::versions_of_many(&self.infra.store, tenant_id, tool_ids)
+                .await
+                .map_err(unavailable)?,
+        ))
     }
 
     /// The tool that a mistyped name most likely meant, among those that `is_allowed`.
@@ -170,34 +217,65 @@ impl Registry {
             Some(names) => names,
             None => {
                 let page = self.page(tenant_id, "", MAX_NAMES_COMPARED);
-                let read =
-                    async { page.await.map(|page| Arc::new(page.into_iter().map(|tool| tool.tool_id).collect())) };
+                let read = async {
+                    page.await
+                        .map(|page| Arc::new(page.into_iter().map(|tool| tool.tool_id).collect()))
+                };
                 self.names.load(tenant_id.to_owned(), read).await.ok()?
             }
         };
-        closest_match(typed, names.iter().map(String::as_str).filter(|name| is_allowed(name))).map(str::to_owned)
+        closest_match(
+            typed,
+            names
+                .iter()
+                .map(String::as_str)
+                .filter(|name| is_allowed(name)),
+        )
+        .map(str::to_owned)
     }
 
-    pub(crate) async fn register(&self, owner: &str, mut manifest: Manifest) -> Result<Registered, CallError> {
-        let mut files = to_bytes(&manifest.run.files_mut().map(std::mem::take).unwrap_or_default());
-        // An image's tag moves, so what it names now is part of the content. Packages are resolved only for a new version.
-        let image = manifest.run.program().filter(|program| program.image.is_some());
+    pub(crate) async fn register(
+        &self,
+        owner: &str,
+        mut manifest: Manifest,
+    ) -> Result<Registered, CallError> {
+        let mut files = to_bytes(
+            &manifest
+                .run
+                .files_mut()
+                .map(std::mem::take)
+                .unwrap_or_default(),
+        );
+        // An image's tag moves, so what it names now is part of the content. Packages are resolved
+        // only for a new version.
+        let image = manifest
+            .run
+            .program()
+            .filter(|program| program.image.is_some());
         let mut pinned = self.environments.pin(image).await?;
-        let image_id = pinned.as_ref().map(|pinned| pinned.id()).unwrap_or_default();
-        // The image's id is appended in place and then removed, since a copy of the files may be large.
+        let image_id = pinned
+            .as_ref()
+            .map(|pinned| pinned.id())
+            .unwrap_or_default();
+        // The image's id is appended in place and then removed, since a copy of the files may be
+        // large.
         files.extend(image_id.bytes());
         let files_hash = sha256(&files);
         files.truncate(files.len() - image_id.len());
-        let (asked, tool_id) = (manifest.version.clone(), manifest.tool_id.to_string());
+        let asked = manifest.version.clone();
+        let tool_id = manifest.tool_id.to_string();
         for _ in 0..MAX_REGISTRATION_TRIES {
             let own = self.own_versions(owner, &tool_id).await?;
             let rival = match &asked {
-                Some(asked) => own.iter().find(|each| each.version.cmp_precedence(asked).is_eq()),
+                Some(asked) => own
+                    .iter()
+                    .find(|each| each.version.cmp_precedence(asked).is_eq()),
                 None => own.iter().max_by_key(|each| &each.version),
             };
             if let Some(rival) = rival {
                 let is_same = rival.files_hash == files_hash
-                    && self.definition(rival).await?.manifest.canonical_content() == manifest.canonical_content();
+                    && self.definition(rival).await?.manifest.canonical_content()
+                        == manifest.canonical_content();
                 if is_same && rival.status != ToolStatus::Removed {
                     return Ok(Registered {
                         tool_id,
@@ -211,21 +289,29 @@ impl Registry {
                         "{} of {tool_id} is taken, and a version never changes: raise it or leave it out",
                         rival.version
                     );
-                    return Err(CallError::for_field(Code::VERSION_EXISTS, "version", problem));
+                    return Err(CallError::for_field(
+                        Code::VERSION_EXISTS,
+                        "version",
+                        problem,
+                    ));
                 }
             }
-            let version = asked
-                .clone()
-                .unwrap_or_else(|| rival.map_or(Version::new(1, 0, 0), |rival| next_patch(&rival.version)));
+            let version = asked.clone().unwrap_or_else(|| {
+                rival.map_or(Version::new(1, 0, 0), |rival| next_patch(&rival.version))
+            });
             manifest.version = Some(version.clone());
-            let (id, definition) = (Uuid::now_v7(), serde_json::json!(manifest).to_string());
+            let id = Uuid::now_v7();
+            let definition = serde_json::json!(manifest).to_string();
             if definition.len() > MAX_DEFINITION_BYTES {
-                return Err(CallError::new(Code::TOO_LARGE, "apart from its files, a manifest may hold 1 MiB"));
+                return Err(CallError::new(
+                    Code::TOO_LARGE,
+                    "apart from its files, a manifest may hold 1 MiB",
+                ));
             }
             if catalog::estimate_memory_bytes(&definition) > MAX_DEFINITION_WEIGHT {
-                let message =
-                    "the manifest has too many parts: it may have about 150,000 values, or 15,000 expressions";
-                return Err(CallError::new(Code::TOO_LARGE, message).with_detail("limit", "definition_memory"));
+                let message = "the manifest has too many parts: it may have about 150,000 values, or 15,000 expressions";
+                return Err(CallError::new(Code::TOO_LARGE, message)
+                    .with_detail("limit", "definition_memory"));
             }
             if owner != SHARED_OWNER {
                 self.infra
@@ -237,8 +323,11 @@ impl Registry {
             if pinned.is_none() {
                 pinned = self.environments.pin(manifest.run.program()).await?;
             }
-            let (files, files_hash, pinned) =
-                (&files, &files_hash, pinned.as_ref().map(|pinned| serde_json::json!(pinned).to_string()));
+            let files = &files;
+            let files_hash = &files_hash;
+            let pinned = pinned
+                .as_ref()
+                .map(|pinned| serde_json::json!(pinned).to_string());
             let new = NewVersion {
                 id,
                 owner,
@@ -250,11 +339,19 @@ impl Registry {
                 pinned: pinned.as_deref(),
                 server: manifest.server_name(),
             };
-            if tools::insert(&self.infra.store, &new).await.map_err(unavailable)? {
+            if tools::insert(&self.infra.store, &new)
+                .await
+                .map_err(unavailable)?
+            {
                 self.listings.expire_all();
                 self.infra.catalog.put_in_caches(id, &definition).await?;
                 tracing::info!(owner, tool = tool_id, %version, "registered");
-                return Ok(Registered { tool_id, version, status: ToolStatus::Active, created: true });
+                return Ok(Registered {
+                    tool_id,
+                    version,
+                    status: ToolStatus::Active,
+                    created: true,
+                });
             }
         }
         Err(CallError::unavailable("the registry"))
@@ -279,35 +376,61 @@ impl Registry {
         if newest.status == ToolStatus::Removed && status != ToolStatus::Removed {
             newest.status.check_callable(tool_id, &newest.version)?;
         }
-        own.retain(|each| each.status != ToolStatus::Removed && only.is_none_or(|only| each.version == *only));
+        own.retain(|each| {
+            each.status != ToolStatus::Removed && only.is_none_or(|only| each.version == *only)
+        });
         own.sort_by(|a, b| b.version.cmp(&a.version));
         let ids: Vec<_> = own.iter().map(|each| each.id).collect();
-        tools::set_status(&self.infra.store, &ids, status).await.map_err(unavailable)?;
+        tools::set_status(&self.infra.store, &ids, status)
+            .await
+            .map_err(unavailable)?;
         self.listings.expire_all();
         for id in ids {
             self.infra.catalog.evict(id).await;
         }
         tracing::info!(owner, tool = tool_id, %status, versions = own.len(), "status changed");
-        Ok(own.into_iter().map(|each| VersionInfo { version: each.version, status }).collect())
+        Ok(own
+            .into_iter()
+            .map(|each| VersionInfo {
+                version: each.version,
+                status,
+            })
+            .collect())
     }
 
-    async fn own_versions(&self, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, CallError> {
-        let mut versions = tools::versions(&self.infra.store, owner, tool_id).await.map_err(unavailable)?;
+    async fn own_versions(
+        &self,
+        owner: &str,
+        tool_id: &str,
+    ) -> Result<Vec<ToolVersion>, CallError> {
+        let mut versions = tools::versions(&self.infra.store, owner, tool_id)
+            .await
+            .map_err(unavailable)?;
         versions.retain(|each| each.is_shared == (owner == SHARED_OWNER));
         Ok(versions)
     }
 }
 
 fn by_tool(rows: &[ToolVersion]) -> Vec<Vec<ToolVersion>> {
-    rows.chunk_by(|a, b| a.tool_id == b.tool_id).map(|versions| visible(versions.to_vec())).collect()
+    rows.chunk_by(|a, b| a.tool_id == b.tool_id)
+        .map(|versions| visible(versions.to_vec()))
+        .collect()
 }
 
 fn visible(versions: Vec<ToolVersion>) -> Vec<ToolVersion> {
     let (shared, own): (Vec<_>, Vec<_>) = versions.into_iter().partition(|each| each.is_shared);
-    if shared.is_empty() || own.iter().any(|each| each.status != ToolStatus::Removed) { own } else { shared }
+    if shared.is_empty() || own.iter().any(|each| each.status != ToolStatus::Removed) {
+        own
+    } else {
+        shared
+    }
 }
 
-pub(crate) fn choose(tool_id: &str, wanted: Option<&str>, versions: &[ToolVersion]) -> Result<ToolVersion, CallError> {
+pub(crate) fn choose(
+    tool_id: &str,
+    wanted: Option<&str>,
+    versions: &[ToolVersion],
+) -> Result<ToolVersion, CallError> {
     if versions.is_empty() {
         return Err(CallError::for_field(
             Code::TOOL_NOT_FOUND,
@@ -315,9 +438,16 @@ pub(crate) fn choose(tool_id: &str, wanted: Option<&str>, versions: &[ToolVersio
             format!("names no tool: {:?}", excerpt(tool_id, 80)),
         ));
     }
-    version::select(tool_id, wanted, versions, |each| (&each.version, each.status)).cloned()
+    version::select(tool_id, wanted, versions, |each| {
+        (&each.version, each.status)
+    })
+    .cloned()
 }
 
 fn next_patch(last: &Version) -> Version {
-    Version::new(last.major, last.minor, last.patch.saturating_add(last.pre.is_empty().into()))
+    Version::new(
+        last.major,
+        last.minor,
+        last.patch.saturating_add(last.pre.is_empty().into()),
+    )
 }

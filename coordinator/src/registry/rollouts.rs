@@ -11,16 +11,32 @@ use super::sql::{self, StoredRollout};
 use crate::access::{Caller, unavailable};
 use crate::{Coordinator, registry};
 
-/// Whether the rollout includes this caller, who is identified by agent, or else user, or else key. An included caller stays included as the percentage rises.
+/// Whether the rollout includes this caller, who is identified by agent, or else user, or else key.
+/// An included caller stays included as the percentage rises.
 pub(crate) fn includes_caller(rollout: &Rollout, tool_id: &str, caller: &Caller) -> bool {
-    let who = caller.agent_did.clone().or(caller.user_id.clone()).or(caller.key().map(|key| key.id.to_string()));
+    let who = caller
+        .agent_did
+        .clone()
+        .or(caller.user_id.clone())
+        .or(caller.key().map(|key| key.id.to_string()));
     let hash = sha256(&to_bytes(&(tool_id, &rollout.version, who)));
     u16::from_be_bytes([hash[0], hash[1]]) % 100 < rollout.percent.into()
-        || caller.project_id.as_ref().is_some_and(|project| rollout.projects.contains(project))
+        || caller
+            .project_id
+            .as_ref()
+            .is_some_and(|project| rollout.projects.contains(project))
 }
 
-pub(crate) async fn status(store: &Store, tenant_id: &str, stored: StoredRollout) -> Result<RolloutStatus, StoreError> {
-    let StoredRollout { tool_id, definition: rollout, started_at } = stored;
+pub(crate) async fn status(
+    store: &Store,
+    tenant_id: &str,
+    stored: StoredRollout,
+) -> Result<RolloutStatus, StoreError> {
+    let StoredRollout {
+        tool_id,
+        definition: rollout,
+        started_at,
+    } = stored;
     let record = |(version, calls, failures): (String, i64, i64)| {
         Some(VersionRecord {
             version: version.parse().ok()?,
@@ -29,14 +45,22 @@ pub(crate) async fn status(store: &Store, tenant_id: &str, stored: StoredRollout
             error_rate: failures as f64 / calls.max(1) as f64,
         })
     };
-    let mut versions: Vec<_> =
-        sql::version_stats(store, tenant_id, &tool_id, started_at).await?.into_iter().filter_map(record).collect();
+    let mut versions: Vec<_> = sql::version_stats(store, tenant_id, &tool_id, started_at)
+        .await?
+        .into_iter()
+        .filter_map(record)
+        .collect();
     versions.sort_by(|a, b| b.version.cmp(&a.version));
-    Ok(RolloutStatus { tool_id, rollout, started_at, versions })
+    Ok(RolloutStatus {
+        tool_id,
+        rollout,
+        started_at,
+        versions,
+    })
 }
 
-/// Deprecates the versions being rolled out, or else the one that calls get, so that an earlier one is chosen.
-/// Calls that already wait for them, or that name them, still run.
+/// Deprecates the versions being rolled out, or else the one that calls get, so that an earlier one
+/// is chosen. Calls that already wait for them, or that name them, still run.
 pub(crate) async fn roll_back(
     coordinator: &Coordinator,
     tenant_id: &str,
@@ -46,10 +70,16 @@ pub(crate) async fn roll_back(
     let versions = coordinator.registry.versions(tenant_id, tool_id).await?;
     let current = registry::choose(tool_id, None, &versions)?;
     if current.is_shared {
-        return Err(CallError::new(Code::NOT_ALLOWED, "this tool is shared, so only the operator's key may change it"));
+        return Err(CallError::new(
+            Code::NOT_ALLOWED,
+            "this tool is shared, so only the operator's key may change it",
+        ));
     }
-    let rollout =
-        sql::list(store, tenant_id).await.map_err(unavailable)?.into_iter().find(|each| each.tool_id == tool_id);
+    let rollout = sql::list(store, tenant_id)
+        .await
+        .map_err(unavailable)?
+        .into_iter()
+        .find(|each| each.tool_id == tool_id);
     let first_bad = rollout.map_or(current.version, |stored| stored.definition.version);
     let (earlier, bad): (Vec<_>, Vec<_>) = versions
         .into_iter()
@@ -57,12 +87,22 @@ pub(crate) async fn roll_back(
         .partition(|each| each.version < first_bad);
     let Ok(good) = registry::choose(tool_id, None, &earlier) else {
         let problem = format!("has no active version before {first_bad}: enable one first");
-        return Err(CallError::for_field(Code::VERSION_NOT_FOUND, "tool_id", problem));
+        return Err(CallError::for_field(
+            Code::VERSION_NOT_FOUND,
+            "tool_id",
+            problem,
+        ));
     };
-    tools::set_status(store, &Vec::from_iter(bad.iter().map(|each| each.id)), ToolStatus::Deprecated)
+    tools::set_status(
+        store,
+        &Vec::from_iter(bad.iter().map(|each| each.id)),
+        ToolStatus::Deprecated,
+    )
+    .await
+    .map_err(unavailable)?;
+    sql::remove(store, tenant_id, tool_id)
         .await
         .map_err(unavailable)?;
-    sql::remove(store, tenant_id, tool_id).await.map_err(unavailable)?;
     Ok(RolledBack {
         tool_id: tool_id.to_owned(),
         deprecated: bad.into_iter().map(|each| each.version).collect(),

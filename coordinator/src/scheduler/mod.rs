@@ -14,7 +14,7 @@ use toolbus_infra::Infra;
 use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::StoreError;
-use toolbus_infra::postgres::lanes::{self, LaneId, ReleasedCall, LaneLoad};
+use toolbus_infra::postgres::lanes::{self, LaneId, LaneLoad, ReleasedCall};
 use toolbus_infra::postgres::steps::{self, ExecutionChange};
 use toolbus_schemas::manifest::Run;
 use uuid::Uuid;
@@ -24,12 +24,14 @@ use self::windows::Windows;
 use crate::poll_interval::PollInterval;
 
 const MAX_CALLS_PER_MESSAGE: usize = 128;
-/// Bounds the total size of the calls that one message refers to, because its worker reads them all at once.
+/// Bounds the total size of the calls that one message refers to, because its worker reads them all
+/// at once.
 const MAX_BYTES_PER_MESSAGE: i64 = 4 << 20;
 const MIN_CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_POLL_INTERVAL_WITH_BACKLOG: Duration = Duration::from_millis(40);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// A survey's cost grows with the number of lanes, so the loop sleeps longer. With many lanes, plenty of work is queued anyway.
+/// A survey's cost grows with the number of lanes, so the loop sleeps longer. With many lanes,
+/// plenty of work is queued anyway.
 const LANES_PER_MILLISECOND_OF_SLEEP: usize = 20;
 
 pub(crate) struct Dispatcher {
@@ -42,7 +44,12 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     pub(crate) fn new(backplane: Arc<Infra>, lease: Duration) -> Self {
-        Self { infra: backplane, windows: Mutex::default(), poll_interval: PollInterval::default(), claim_timeout: lease.max(MIN_CLAIM_TIMEOUT) }
+        Self {
+            infra: backplane,
+            windows: Mutex::default(),
+            poll_interval: PollInterval::default(),
+            claim_timeout: lease.max(MIN_CLAIM_TIMEOUT),
+        }
     }
 
     /// Whether a new call is recorded as queued, to be sent at once, and not as held.
@@ -54,25 +61,43 @@ impl Dispatcher {
         self.windows.lock().set_slots(pool, slots);
     }
 
-    /// Publishes work for queued calls, and returns once the broker has confirmed it or they are held again.
+    /// Publishes work for queued calls, and returns once the broker has confirmed it or they are
+    /// held again.
     pub(crate) async fn send(&self, calls: Vec<ReleasedCall>) -> bool {
         if calls.is_empty() {
             return true;
         }
         let works = self.pack(&calls).await;
         let to_message = |(lane, work): &(&LaneId, WorkMessage)| {
-            work.to_message(self.infra.topology(), &lane.pool, self.windows.lock().is_express(lane), self.claim_timeout)
+            work.to_message(
+                self.infra.topology(),
+                &lane.pool,
+                self.windows.lock().is_express(lane),
+                self.claim_timeout,
+            )
         };
         let messages: Vec<_> = works.iter().map(to_message).collect();
         let pools: Vec<_> = works.iter().map(|(lane, _)| lane.pool.as_str()).collect();
-        let problem = match self.infra.publisher.publish_mandatory(&pools, &messages).await {
+        let problem = match self
+            .infra
+            .publisher
+            .publish_mandatory(&pools, &messages)
+            .await
+        {
             Ok(true) => return true,
             Ok(false) => "the broker returned or refused a work message".to_owned(),
             Err(error) => error.to_string(),
         };
-        tracing::warn!(problem, calls = calls.len(), "holding calls that could not be dispatched");
+        tracing::warn!(
+            problem,
+            calls = calls.len(),
+            "holding calls that could not be dispatched"
+        );
         metrics::counter!("toolbus_dispatch_failures_total").increment(1);
-        let changes: Vec<_> = calls.iter().map(|call| ExecutionChange::for_ticket(&call.ticket, NextStep::Requeue)).collect();
+        let changes: Vec<_> = calls
+            .iter()
+            .map(|call| ExecutionChange::for_ticket(&call.ticket, NextStep::Requeue))
+            .collect();
         steps::apply(&self.infra.store, &changes).await;
         false
     }
@@ -82,7 +107,9 @@ impl Dispatcher {
         let mut works: Vec<(&LaneId, WorkMessage)> = Vec::new();
         let mut open: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
         for call in calls {
-            let (key, ticket, bytes) = ((&call.lane, call.tool_ref), call.ticket.clone(), i64::from(call.bytes));
+            let key = (&call.lane, call.tool_ref);
+            let ticket = call.ticket.clone();
+            let bytes = i64::from(call.bytes);
             if let Some((index, total)) = open.get_mut(&key)
                 && works[*index].1.tickets.len() < MAX_CALLS_PER_MESSAGE
                 && *total + bytes <= MAX_BYTES_PER_MESSAGE
@@ -91,12 +118,17 @@ impl Dispatcher {
                 works[*index].1.tickets.push(ticket);
                 continue;
             }
-            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if is_instant(&tool)) {
+            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if is_instant(&tool))
+            {
                 open.insert(key, (works.len(), bytes));
             }
             works.push((
                 &call.lane,
-                WorkMessage { tenant_id: call.lane.tenant_id.clone(), tool_ref: call.tool_ref, tickets: vec![ticket] },
+                WorkMessage {
+                    tenant_id: call.lane.tenant_id.clone(),
+                    tool_ref: call.tool_ref,
+                    tickets: vec![ticket],
+                },
             ));
         }
         works
@@ -109,8 +141,19 @@ impl Dispatcher {
             match self.release_held().await {
                 Ok(Some(survey)) => {
                     let has_backlog = survey.iter().any(|lane| lane.has_held && lane.slots > 0);
-                    self.poll_interval.wait(survey != last, if has_backlog { MAX_POLL_INTERVAL_WITH_BACKLOG } else { MAX_POLL_INTERVAL }).await;
-                    let more = Duration::from_millis((survey.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64);
+                    self.poll_interval
+                        .wait(
+                            survey != last,
+                            if has_backlog {
+                                MAX_POLL_INTERVAL_WITH_BACKLOG
+                            } else {
+                                MAX_POLL_INTERVAL
+                            },
+                        )
+                        .await;
+                    let more = Duration::from_millis(
+                        (survey.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64,
+                    );
                     tokio::time::sleep(more.min(MAX_POLL_INTERVAL)).await;
                     outstanding.sleep_while_idle().await;
                     last = survey;
@@ -120,7 +163,8 @@ impl Dispatcher {
         }
     }
 
-    /// Releases held calls into the lanes that have room, and returns the survey. Returns `None` if the broker takes no work.
+    /// Releases held calls into the lanes that have room, and returns the survey. Returns `None` if
+    /// the broker takes no work.
     async fn release_held(&self) -> Result<Option<Vec<LaneLoad>>, StoreError> {
         let store = &self.infra.store;
         if !self.infra.publisher.is_ready() {
@@ -133,7 +177,9 @@ impl Dispatcher {
         }
         let released = lanes::release(store, &open, self.claim_timeout).await?;
         let now = Instant::now();
-        released.iter().for_each(|call| self.windows.lock().count_released(&call.lane, now));
+        released
+            .iter()
+            .for_each(|call| self.windows.lock().count_released(&call.lane, now));
         self.poll_interval.wake();
         Ok(self.send(released).await.then_some(survey))
     }

@@ -1,11 +1,14 @@
-//! Decides how many of each tenant's calls may be queued or running in a pool. A lane is one tenant's calls in one pool, and its window is that limit. The rest are held in PostgreSQL, where they can be ordered, cancelled and counted, and where they block no other tenant.
+//! Decides how many of each tenant's calls may be queued or running in a pool. A lane is one
+//! tenant's calls in one pool, and its window is that limit. The rest are held in PostgreSQL, where
+//! they can be ordered, cancelled and counted, and where they block no other tenant.
 
 use std::collections::HashMap;
 use std::time::Instant;
 
 use toolbus_infra::postgres::lanes::{LaneId, LaneLoad};
 
-/// A lane may queue this much of its own recent throughput, so that short calls never wait for the next release.
+/// A lane may queue this much of its own recent throughput, so that short calls never wait for the
+/// next release.
 const BUFFER_SECONDS: f64 = 0.2;
 const MAX_BUFFER: f64 = 4096.0;
 
@@ -41,13 +44,22 @@ impl PoolState {
     fn window(self, lane: &LaneState, now: Instant) -> u32 {
         let share = self.share();
         let buffer = (lane.rate(now) * BUFFER_SECONDS).min(MAX_BUFFER) as u32;
-        if share == 0 { 0 } else { share + buffer.max(share.div_ceil(4)) }
+        if share == 0 {
+            0
+        } else {
+            share + buffer.max(share.div_ceil(4))
+        }
     }
 }
 
 impl LaneState {
     fn new(now: Instant) -> Self {
-        Self { active: 0, has_held: false, rate: 0.0, rate_at: now }
+        Self {
+            active: 0,
+            has_held: false,
+            rate: 0.0,
+            rate_at: now,
+        }
     }
 
     fn rate(&self, now: Instant) -> f64 {
@@ -55,7 +67,9 @@ impl LaneState {
     }
 
     fn count_queued(&mut self, now: Instant) {
-        (self.active, self.rate, self.rate_at) = (self.active + 1, self.rate(now) + 1.0, now);
+        self.active = self.active + 1;
+        self.rate = self.rate(now) + 1.0;
+        self.rate_at = now;
     }
 }
 
@@ -75,12 +89,16 @@ impl Windows {
         self.lane(id, now).count_queued(now);
     }
 
-    /// Whether the lane is within its share, so that its calls go ahead of those of lanes that are over theirs.
+    /// Whether the lane is within its share, so that its calls go ahead of those of lanes that are
+    /// over theirs.
     pub(super) fn is_express(&self, id: &LaneId) -> bool {
-        self.lanes.get(id).is_none_or(|lane| lane.active <= self.pool(id).share())
+        self.lanes
+            .get(id)
+            .is_none_or(|lane| lane.active <= self.pool(id).share())
     }
 
-    /// Sets the slots of a pool that has no calls. A pool with calls is updated only by a survey, which also says which lanes have held calls.
+    /// Sets the slots of a pool that has no calls. A pool with calls is updated only by a survey,
+    /// which also says which lanes have held calls.
     pub(super) fn set_slots(&mut self, pool: &str, slots: i64) {
         let pool = self.pools.entry(pool.to_owned()).or_default();
         if !pool.is_surveyed {
@@ -88,24 +106,42 @@ impl Windows {
         }
     }
 
-    /// Applies a survey, which must be sorted by pool. Returns the window of each lane that has held calls and room for some.
+    /// Applies a survey, which must be sorted by pool. Returns the window of each lane that has
+    /// held calls and room for some.
     pub(super) fn update(&mut self, survey: &[LaneLoad], now: Instant) -> Vec<(LaneId, u32)> {
         self.lanes.retain(|_, lane| {
-            (lane.active, lane.has_held) = (0, false);
+            lane.active = 0;
+            lane.has_held = false;
             lane.rate(now) > 1.0
         });
-        self.pools.values_mut().for_each(|pool| (pool.share, pool.is_surveyed) = (None, false));
+        self.pools
+            .values_mut()
+            .for_each(|pool| (pool.share, pool.is_surveyed) = (None, false));
         let mut open = Vec::new();
         for lanes in survey.chunk_by(|a, b| a.lane.pool == b.lane.pool) {
             let slots = lanes[0].slots as u32;
-            let demands = lanes.iter().map(|each| if each.has_held { u32::MAX } else { each.active as u32 });
-            let pool = PoolState { slots, share: fair_share(slots, demands.collect()), is_surveyed: true };
+            let demands = lanes.iter().map(|each| {
+                if each.has_held {
+                    u32::MAX
+                } else {
+                    each.active as u32
+                }
+            });
+            let pool = PoolState {
+                slots,
+                share: fair_share(slots, demands.collect()),
+                is_surveyed: true,
+            };
             self.pools.insert(lanes[0].lane.pool.clone(), pool);
             for surveyed in lanes {
                 let lane = self.lane(&surveyed.lane, now);
-                (lane.active, lane.has_held) = (surveyed.active as u32, surveyed.has_held);
+                lane.active = surveyed.active as u32;
+                lane.has_held = surveyed.has_held;
                 let window = pool.window(lane, now);
-                open.extend((lane.has_held && lane.active < window).then(|| (surveyed.lane.clone(), window)));
+                open.extend(
+                    (lane.has_held && lane.active < window)
+                        .then(|| (surveyed.lane.clone(), window)),
+                );
             }
         }
         open
@@ -116,11 +152,14 @@ impl Windows {
     }
 
     fn lane(&mut self, id: &LaneId, now: Instant) -> &mut LaneState {
-        self.lanes.entry(id.clone()).or_insert_with(|| LaneState::new(now))
+        self.lanes
+            .entry(id.clone())
+            .or_insert_with(|| LaneState::new(now))
     }
 }
 
-/// Max-min fairness: small demands are met in full, and the others split what is left evenly. `None` if all are met.
+/// Max-min fairness: small demands are met in full, and the others split what is left evenly.
+/// `None` if all are met.
 fn fair_share(slots: u32, mut demands: Vec<u32>) -> Option<u32> {
     demands.sort_unstable();
     let mut left = slots;
@@ -139,11 +178,19 @@ mod tests {
     use super::*;
 
     fn lane(tenant: &str) -> LaneId {
-        LaneId { pool: "default".to_owned(), tenant_id: tenant.to_owned() }
+        LaneId {
+            pool: "default".to_owned(),
+            tenant_id: tenant.to_owned(),
+        }
     }
 
     fn surveyed(tenant: &str, active: i64, has_held: bool) -> LaneLoad {
-        LaneLoad { lane: lane(tenant), active, has_held, slots: 16 }
+        LaneLoad {
+            lane: lane(tenant),
+            active,
+            has_held,
+            slots: 16,
+        }
     }
 
     #[test]
@@ -157,22 +204,44 @@ mod tests {
 
     #[test]
     fn a_first_worker_lets_no_call_pass_those_that_waited_for_it() {
-        let (mut windows, now) = (Windows::default(), Instant::now());
-        windows.update(&[LaneLoad { slots: 0, ..surveyed("first", 0, true) }], now);
+        let mut windows = Windows::default();
+        let now = Instant::now();
+        windows.update(
+            &[LaneLoad {
+                slots: 0,
+                ..surveyed("first", 0, true)
+            }],
+            now,
+        );
         windows.set_slots("default", 16);
         assert!(!windows.admit(&lane("not_surveyed"), now));
     }
 
     #[test]
     fn a_flood_is_held_and_a_newcomer_goes_ahead_of_it() {
-        let (mut windows, now) = (Windows::default(), Instant::now());
-        assert!(!windows.admit(&lane("early"), now), "a pool without workers holds everything");
+        let mut windows = Windows::default();
+        let now = Instant::now();
+        assert!(
+            !windows.admit(&lane("early"), now),
+            "a pool without workers holds everything"
+        );
         windows.set_slots("default", 16);
-        assert_eq!((0..100).filter(|_| windows.admit(&lane("flood"), now)).count(), 20);
+        assert_eq!(
+            (0..100)
+                .filter(|_| windows.admit(&lane("flood"), now))
+                .count(),
+            20
+        );
         assert!(!windows.is_express(&lane("flood")));
 
-        assert_eq!(windows.update(&[surveyed("flood", 12, true)], now), [(lane("flood"), 20)]);
-        assert!(!windows.admit(&lane("flood"), now), "a new call does not pass the held ones");
+        assert_eq!(
+            windows.update(&[surveyed("flood", 12, true)], now),
+            [(lane("flood"), 20)]
+        );
+        assert!(
+            !windows.admit(&lane("flood"), now),
+            "a new call does not pass the held ones"
+        );
         assert!(windows.admit(&lane("newcomer"), now) && windows.is_express(&lane("newcomer")));
     }
 }

@@ -3,7 +3,8 @@
 use toolbus_schemas::json::Tree;
 
 use super::{
-    CLOSING_COMMENT, OPENING_COMMENT_END, COMMENT_START, TEXT_BLOCK_KINDS, SELF_CLOSING_COMMENT_END, content_of, inline, kind_of, parse, without_content, normalize, bare_node,
+    CLOSING_COMMENT, COMMENT_START, OPENING_COMMENT_END, SELF_CLOSING_COMMENT_END,
+    TEXT_BLOCK_KINDS, bare_node, content_of, inline, kind_of, normalize, parse, without_content,
 };
 
 struct RenderedBlock {
@@ -19,7 +20,11 @@ pub(super) fn write(nodes: &[Tree]) -> String {
     if parse::blocks(&markdown).is_ok_and(|read| read == nodes) {
         return markdown;
     }
-    nodes.iter().map(|node| json_comment(node, SELF_CLOSING_COMMENT_END)).collect::<Vec<_>>().join("\n\n")
+    nodes
+        .iter()
+        .map(|node| json_comment(node, SELF_CLOSING_COMMENT_END))
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn render_block(node: &Tree) -> RenderedBlock {
@@ -28,7 +33,11 @@ fn render_block(node: &Tree) -> RenderedBlock {
     let content = content_of(node);
     // Whatever Markdown's own syntax leaves out goes in comments around it.
     let complete = |markdown: String| {
-        let markdown = if plain == *node { markdown } else { wrap_in_comments(node, &markdown) };
+        let markdown = if plain == *node {
+            markdown
+        } else {
+            wrap_in_comments(node, &markdown)
+        };
         round_trips(&markdown, node).then_some(markdown)
     };
     let without_child_blocks = match kind {
@@ -39,11 +48,18 @@ fn render_block(node: &Tree) -> RenderedBlock {
         _ => None,
     };
     if let Some(whole) = without_child_blocks.and_then(complete) {
-        return RenderedBlock { markdown: whole, children_markdown: String::new() };
+        return RenderedBlock {
+            markdown: whole,
+            children_markdown: String::new(),
+        };
     }
 
     let holds_text = TEXT_BLOCK_KINDS.contains(&kind);
-    let children: Vec<_> = content.iter().filter(|_| !holds_text).map(render_block).collect();
+    let children: Vec<_> = content
+        .iter()
+        .filter(|_| !holds_text)
+        .map(render_block)
+        .collect();
     let inner = match holds_text {
         true => text_block(&paragraph(content)).unwrap_or_default(),
         false => join_blocks(kind, content, &children),
@@ -53,9 +69,18 @@ fn render_block(node: &Tree) -> RenderedBlock {
         "bulletList" | "orderedList" => Some(list(node, &children)),
         _ => None,
     };
-    let in_comments = || Some(wrap_in_comments(node, &inner)).filter(|markdown| !inner.is_empty() && round_trips(markdown, node));
-    let whole = around_child_blocks.and_then(complete).or_else(in_comments).unwrap_or_else(|| json_comment(node, SELF_CLOSING_COMMENT_END));
-    RenderedBlock { markdown: whole, children_markdown: inner }
+    let in_comments = || {
+        Some(wrap_in_comments(node, &inner))
+            .filter(|markdown| !inner.is_empty() && round_trips(markdown, node))
+    };
+    let whole = around_child_blocks
+        .and_then(complete)
+        .or_else(in_comments)
+        .unwrap_or_else(|| json_comment(node, SELF_CLOSING_COMMENT_END));
+    RenderedBlock {
+        markdown: whole,
+        children_markdown: inner,
+    }
 }
 
 fn round_trips(markdown: &str, node: &Tree) -> bool {
@@ -66,12 +91,28 @@ fn round_trips(markdown: &str, node: &Tree) -> bool {
 fn expressible_part(node: &Tree) -> Tree {
     let kind = kind_of(node);
     let is_plain = |name: &str| {
-        [("heading", "level"), ("codeBlock", "language"), ("orderedList", "order")].contains(&(kind, name))
+        [
+            ("heading", "level"),
+            ("codeBlock", "language"),
+            ("orderedList", "order"),
+        ]
+        .contains(&(kind, name))
     };
-    let attrs: Vec<_> = node.get("attrs").fields().filter(|(name, _)| is_plain(name)).collect();
+    let attrs: Vec<_> = node
+        .get("attrs")
+        .fields()
+        .filter(|(name, _)| is_plain(name))
+        .collect();
     let mut plain = bare_node(kind);
     if !attrs.is_empty() {
-        plain.set("attrs", Tree::object(attrs.into_iter().map(|(name, value)| (name.as_str(), value.clone()))));
+        plain.set(
+            "attrs",
+            Tree::object(
+                attrs
+                    .into_iter()
+                    .map(|(name, value)| (name.as_str(), value.clone())),
+            ),
+        );
     }
     if *node.get("content") != Tree::Null {
         plain.set("content", node.get("content").clone());
@@ -82,9 +123,16 @@ fn expressible_part(node: &Tree) -> Tree {
 fn join_blocks(parent: &str, nodes: &[Tree], written: &[RenderedBlock]) -> String {
     let mut markdown = String::new();
     let mut previous = None;
-    for (node, RenderedBlock { markdown: whole, .. }) in nodes.iter().zip(written) {
+    for (
+        node,
+        RenderedBlock {
+            markdown: whole, ..
+        },
+    ) in nodes.iter().zip(written)
+    {
         let kind = kind_of(node);
-        let is_list = ["bulletList", "orderedList"].contains(&kind) && !whole.starts_with(COMMENT_START);
+        let is_list =
+            ["bulletList", "orderedList"].contains(&kind) && !whole.starts_with(COMMENT_START);
         let may_interrupt = is_list && (whole.starts_with("- ") || whole.starts_with("1. "));
         markdown.push_str(match previous {
             None => "",
@@ -102,7 +150,10 @@ fn join_blocks(parent: &str, nodes: &[Tree], written: &[RenderedBlock]) -> Strin
 }
 
 fn paragraph(content: &[Tree]) -> Tree {
-    normalize(&Tree::object([("type", "paragraph".into()), ("content", Tree::Array(content.to_vec()))]))
+    normalize(&Tree::object([
+        ("type", "paragraph".into()),
+        ("content", Tree::Array(content.to_vec())),
+    ]))
 }
 
 /// Renders a paragraph or a heading.
@@ -112,31 +163,55 @@ fn text_block(node: &Tree) -> Option<String> {
         _ => String::new(),
     };
     let spellings = inline::candidate_renderings(content_of(node), !prefix.is_empty());
-    spellings.map(|text| format!("{prefix}{text}")).find(|markdown| round_trips(markdown, node))
+    spellings
+        .map(|text| format!("{prefix}{text}"))
+        .find(|markdown| round_trips(markdown, node))
 }
 
 fn code_block(node: &Tree) -> String {
-    let code: String = content_of(node).iter().filter_map(|text| text.get("text").as_str()).collect();
+    let code: String = content_of(node)
+        .iter()
+        .filter_map(|text| text.get("text").as_str())
+        .collect();
     let fence = "`".repeat(inline::longest_run_of_backticks(&code).max(2) + 1);
-    let language = node.get("attrs").get("language").as_str().unwrap_or_default();
+    let language = node
+        .get("attrs")
+        .get("language")
+        .as_str()
+        .unwrap_or_default();
     format!("{fence}{language}\n{code}\n{fence}")
 }
 
 fn list(node: &Tree, items: &[RenderedBlock]) -> String {
     let first: u32 = node.get("attrs").get("order").text().parse().unwrap_or(1);
     let item = |(number, item): (u64, &RenderedBlock)| {
-        let marker = if kind_of(node) == "orderedList" { format!("{number}. ") } else { "- ".to_owned() };
+        let marker = if kind_of(node) == "orderedList" {
+            format!("{number}. ")
+        } else {
+            "- ".to_owned()
+        };
         indented(&item.children_markdown, &marker, &" ".repeat(marker.len()))
     };
-    (u64::from(first)..).zip(items).map(item).collect::<Vec<_>>().join("\n")
+    (u64::from(first)..)
+        .zip(items)
+        .map(item)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 /// Renders a Markdown table. Returns `None` if a cell holds more than one paragraph.
 fn table(node: &Tree) -> Option<String> {
     let mut lines = Vec::new();
     for (index, row) in content_of(node).iter().enumerate() {
-        let usual_kind = if index == 0 { "tableHeader" } else { "tableCell" };
-        let cells = content_of(row).iter().map(|each| cell(each, usual_kind)).collect::<Option<Vec<_>>>()?;
+        let usual_kind = if index == 0 {
+            "tableHeader"
+        } else {
+            "tableCell"
+        };
+        let cells = content_of(row)
+            .iter()
+            .map(|each| cell(each, usual_kind))
+            .collect::<Option<Vec<_>>>()?;
         lines.push(format!("| {} |", cells.join(" | ")));
         if index == 0 {
             lines.push(format!("|{}", " --- |".repeat(cells.len())));
@@ -146,32 +221,63 @@ fn table(node: &Tree) -> Option<String> {
 }
 
 fn cell(node: &Tree, usual_kind: &str) -> Option<String> {
-    let [only] = content_of(node) else { return None };
+    let [only] = content_of(node) else {
+        return None;
+    };
     let shell = without_content(node);
-    let description = if shell == bare_node(usual_kind) { String::new() } else { json_comment(&shell, SELF_CLOSING_COMMENT_END) };
+    let description = if shell == bare_node(usual_kind) {
+        String::new()
+    } else {
+        json_comment(&shell, SELF_CLOSING_COMMENT_END)
+    };
     let reads_back = |text: &String| {
         let read = parse::blocks(&format!("| {text} |\n| --- |")).unwrap_or_default();
-        let cell = read.first().and_then(|table| content_of(table).first()).and_then(|row| content_of(row).first());
+        let cell = read
+            .first()
+            .and_then(|table| content_of(table).first())
+            .and_then(|row| content_of(row).first());
         cell.is_some_and(|cell| content_of(cell) == std::slice::from_ref(only))
     };
     let spellings = inline::candidate_renderings(content_of(only), true);
-    spellings.map(|text| format!("{description}{}", text.replace('|', "\\|"))).find(reads_back)
+    spellings
+        .map(|text| format!("{description}{}", text.replace('|', "\\|")))
+        .find(reads_back)
 }
 
 fn indented(markdown: &str, first: &str, rest: &str) -> String {
     let line = |(index, line): (usize, &str)| {
         let prefix = if index == 0 { first } else { rest };
-        format!("{}{line}", if line.is_empty() { prefix.trim_end() } else { prefix })
+        format!(
+            "{}{line}",
+            if line.is_empty() {
+                prefix.trim_end()
+            } else {
+                prefix
+            }
+        )
     };
-    markdown.split('\n').enumerate().map(line).collect::<Vec<_>>().join("\n")
+    markdown
+        .split('\n')
+        .enumerate()
+        .map(line)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 fn wrap_in_comments(node: &Tree, markdown: &str) -> String {
-    format!("{}\n\n{markdown}\n\n{CLOSING_COMMENT}", json_comment(&without_content(node), OPENING_COMMENT_END))
+    format!(
+        "{}\n\n{markdown}\n\n{CLOSING_COMMENT}",
+        json_comment(&without_content(node), OPENING_COMMENT_END)
+    )
 }
 
 fn json_comment(node: &Tree, end: &str) -> String {
-    // A `>` could end the comment, and a `|` could end a table cell. JSON has them only within strings, where they can be escaped.
-    let json = node.to_json().as_str().replace('>', "\\u003e").replace('|', "\\u007c");
+    // A `>` could end the comment, and a `|` could end a table cell. JSON has them only within
+    // strings, where they can be escaped.
+    let json = node
+        .to_json()
+        .as_str()
+        .replace('>', "\\u003e")
+        .replace('|', "\\u007c");
     format!("{COMMENT_START}{json}{end}")
 }

@@ -1,6 +1,10 @@
-//! Converts between the Atlassian Document Format (ADF), in which Jira keeps rich text, and Markdown.
+//! Converts between the Atlassian Document Format (ADF), in which Jira keeps rich text, and
+//! Markdown.
 //!
-//! Converting a document to Markdown and back gives the same document. A node that Markdown has no syntax for is kept as JSON, in an HTML comment or in the title of a link. The writer parses each piece back before it accepts it, and falls back on that JSON, so the guarantee also holds for unknown kinds of node.
+//! Converting a document to Markdown and back gives the same document. A node that Markdown has no
+//! syntax for is kept as JSON, in an HTML comment or in the title of a link. The writer parses each
+//! piece back before it accepts it, and falls back on that JSON, so the guarantee also holds for
+//! unknown kinds of node.
 
 mod blocks;
 mod inline;
@@ -29,7 +33,13 @@ const MARKS_LINK: &str = "adf:marks";
 const MENTION_LINK: &str = "mention:";
 
 /// The blocks whose content is text, and not other blocks.
-const TEXT_BLOCK_KINDS: [&str; 5] = ["paragraph", "heading", "taskItem", "decisionItem", "caption"];
+const TEXT_BLOCK_KINDS: [&str; 5] = [
+    "paragraph",
+    "heading",
+    "taskItem",
+    "decisionItem",
+    "caption",
+];
 /// The nodes whose `localId` is optional. Jira's editor makes those ids for its own use.
 const KINDS_WITH_OPTIONAL_ID: [&str; 14] = [
     "paragraph",
@@ -59,11 +69,19 @@ pub fn to_markdown(document: &Tree) -> Result<String, String> {
 pub fn from_markdown(markdown: &str) -> Result<Tree, String> {
     check_size(markdown)?;
     let content = Tree::Array(parse::blocks(markdown)?);
-    Ok(Tree::object([("type", "doc".into()), ("version", Tree::Number("1".to_owned())), ("content", content)]))
+    Ok(Tree::object([
+        ("type", "doc".into()),
+        ("version", Tree::Number("1".to_owned())),
+        ("content", content),
+    ]))
 }
 
 fn check_size(text: &str) -> Result<(), String> {
-    if text.len() > MAX_BYTES { Err(format!("the document is over {} MiB", MAX_BYTES / MIB)) } else { Ok(()) }
+    if text.len() > MAX_BYTES {
+        Err(format!("the document is over {} MiB", MAX_BYTES / MIB))
+    } else {
+        Ok(())
+    }
 }
 
 fn kind_of(node: &Tree) -> &str {
@@ -86,19 +104,27 @@ fn with_attrs<'a>(kind: &str, attrs: impl IntoIterator<Item = (&'a str, Tree)>) 
 /// The node without its `content`.
 fn without_content(node: &Tree) -> Tree {
     let fields = node.fields().filter(|(name, _)| *name != "content");
-    Tree::Object(fields.map(|(name, field)| (name.clone(), field.clone())).collect())
+    Tree::Object(
+        fields
+            .map(|(name, field)| (name.clone(), field.clone()))
+            .collect(),
+    )
 }
 
 /// Returns the text that represents an inline node in the surrounding text.
 fn label_of(node: &Tree) -> &str {
-    let mut texts =
-        ["text", "shortName", "url", "alt"].into_iter().filter_map(|name| node.get("attrs").get(name).as_str());
+    let mut texts = ["text", "shortName", "url", "alt"]
+        .into_iter()
+        .filter_map(|name| node.get("attrs").get(name).as_str());
     texts.find(|text| !text.is_empty()).unwrap_or(kind_of(node))
 }
 
-/// Gives equivalent nodes one canonical form: default attributes are removed, marks are sorted, and adjacent text is merged.
+/// Gives equivalent nodes one canonical form: default attributes are removed, marks are sorted, and
+/// adjacent text is merged.
 fn normalize(node: &Tree) -> Tree {
-    let Tree::Object(fields) = node else { return node.clone() };
+    let Tree::Object(fields) = node else {
+        return node.clone();
+    };
     let kind = kind_of(node);
     let mut tidied = Tree::object([]);
     for (name, field) in fields {
@@ -116,7 +142,8 @@ fn normalize(node: &Tree) -> Tree {
             }
             ("content", Tree::Array(children)) => {
                 let children = normalize_all(children);
-                let is_needless = children.is_empty() && (TEXT_BLOCK_KINDS.contains(&kind) || kind == "codeBlock");
+                let is_needless = children.is_empty()
+                    && (TEXT_BLOCK_KINDS.contains(&kind) || kind == "codeBlock");
                 (Tree::Array(children), is_needless)
             }
             _ => (field.clone(), false),
@@ -131,8 +158,13 @@ fn normalize(node: &Tree) -> Tree {
 fn normalize_all(nodes: &[Tree]) -> Vec<Tree> {
     let mut tidied: Vec<Tree> = Vec::new();
     for node in nodes.iter().map(normalize) {
-        let text = node.get("text").as_str().filter(|_| kind_of(&node) == "text");
-        let before = tidied.last_mut().filter(|last| kind_of(last) == "text" && last.get("marks") == node.get("marks"));
+        let text = node
+            .get("text")
+            .as_str()
+            .filter(|_| kind_of(&node) == "text");
+        let before = tidied
+            .last_mut()
+            .filter(|last| kind_of(last) == "text" && last.get("marks") == node.get("marks"));
         match (text, before.and_then(|last| last.at_mut("/text"))) {
             (Some(""), _) => {}
             (Some(text), Some(Tree::String(before))) => before.push_str(text),
@@ -147,7 +179,9 @@ fn is_redundant_attribute(kind: &str, attribute: &str, value: &Tree) -> bool {
         (_, _, Tree::Null) => KINDS_WITH_OPTIONAL_ID.contains(&kind) || kind == "link",
         (_, "localId", _) => KINDS_WITH_OPTIONAL_ID.contains(&kind),
         ("orderedList", "order", Tree::Number(number))
-        | ("tableCell" | "tableHeader", "colspan" | "rowspan", Tree::Number(number)) => number == "1",
+        | ("tableCell" | "tableHeader", "colspan" | "rowspan", Tree::Number(number)) => {
+            number == "1"
+        }
         ("table", "isNumberColumnEnabled", Tree::Bool(is_enabled)) => !is_enabled,
         ("table", "layout", Tree::String(layout)) => layout == "default",
         ("codeBlock", "language", Tree::String(text))

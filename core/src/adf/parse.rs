@@ -1,16 +1,20 @@
-//! Builds ADF from the events of the Markdown parser. Text that Markdown would drop is kept as text, or refused.
+//! Builds ADF from the events of the Markdown parser. Text that Markdown would drop is kept as
+//! text, or refused.
 
 use std::collections::HashSet;
 use std::ops::Range;
 
-use pulldown_cmark::{CodeBlockKind, CowStr, Event, LinkType, OffsetIter, Options, Parser, Tag, TagEnd};
+use pulldown_cmark::{
+    CodeBlockKind, CowStr, Event, LinkType, OffsetIter, Options, Parser, Tag, TagEnd,
+};
 use toolbus_schemas::Json;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
 
 use super::{
-    CLOSING_COMMENT, OPENING_COMMENT_END, MARKS_LINK, MENTION_LINK, NODE_LINK, COMMENT_START, TEXT_BLOCK_KINDS, SELF_CLOSING_COMMENT_END, kind_of, label_of,
-    normalize_all, bare_node, with_attrs,
+    CLOSING_COMMENT, COMMENT_START, MARKS_LINK, MENTION_LINK, NODE_LINK, OPENING_COMMENT_END,
+    SELF_CLOSING_COMMENT_END, TEXT_BLOCK_KINDS, bare_node, kind_of, label_of, normalize_all,
+    with_attrs,
 };
 
 /// Each level of blocks takes two levels of JSON, which may be nested 100 deep.
@@ -53,7 +57,11 @@ struct Builder<'a> {
 pub(super) fn blocks(source: &str) -> Result<Vec<Tree>, String> {
     let mut builder = Builder {
         source,
-        events: Parser::new_ext(source, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH).into_offset_iter(),
+        events: Parser::new_ext(
+            source,
+            Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH,
+        )
+        .into_offset_iter(),
         blocks: Vec::new(),
         open: Vec::new(),
         spans: Vec::new(),
@@ -65,13 +73,17 @@ pub(super) fn blocks(source: &str) -> Result<Vec<Tree>, String> {
     };
     while let Some((event, range)) = builder.events.next() {
         let start = range.start;
-        builder.handle_event(event, range).map_err(|problem| error_at_line(source, start, &problem))?;
+        builder
+            .handle_event(event, range)
+            .map_err(|problem| error_at_line(source, start, &problem))?;
     }
     if !builder.open.is_empty() {
         return Err(unclosed_comment_error());
     }
     let mut definitions = builder.events.reference_definitions().iter();
-    if let Some((_, unused)) = definitions.find(|(_, definition)| !builder.used_addresses.contains(&definition.dest)) {
+    if let Some((_, unused)) =
+        definitions.find(|(_, definition)| !builder.used_addresses.contains(&definition.dest))
+    {
         let problem = "`[name]: address` defines a link that nothing uses, and would vanish: begin it with `\\[`";
         return Err(error_at_line(source, unused.span.start, problem));
     }
@@ -96,7 +108,8 @@ impl<'a> Builder<'a> {
             Event::End(end) => self.end(end, range),
             Event::Text(text) => self.add_text(&text, false),
             Event::Code(code) => self.add_text(&code, true),
-            // A line break in the source is a line break in Jira too, as in the comments of most issue trackers.
+            // A line break in the source is a line break in Jira too, as in the comments of most
+            // issue trackers.
             Event::SoftBreak | Event::HardBreak => self.add_inline(bare_node("hardBreak")),
             Event::InlineHtml(html) => self.inline_html(&html),
             Event::Rule => {
@@ -113,7 +126,12 @@ impl<'a> Builder<'a> {
             Tag::Emphasis => return self.open_span(vec![bare_node("em")]),
             Tag::Strong => return self.open_span(vec![bare_node("strong")]),
             Tag::Strikethrough => return self.open_span(vec![bare_node("strike")]),
-            Tag::Link { link_type, dest_url, title, .. } => return self.link(link_type, dest_url, &title, range),
+            Tag::Link {
+                link_type,
+                dest_url,
+                title,
+                ..
+            } => return self.link(link_type, dest_url, &title, range),
             // Jira shows only pictures that were uploaded to it.
             Tag::Image { .. } => {
                 self.read_to_end();
@@ -124,10 +142,17 @@ impl<'a> Builder<'a> {
                 return self.html_block(html.trim());
             }
             Tag::CodeBlock(kind) => {
-                let language = if let CodeBlockKind::Fenced(info) = &kind { &**info } else { "" };
+                let language = if let CodeBlockKind::Fenced(info) = &kind {
+                    &**info
+                } else {
+                    ""
+                };
                 let mut node = with_attrs("codeBlock", [("language", language.into())]);
                 let code = self.read_to_end();
-                node.set("content", Tree::Array(vec![text_node(code.strip_suffix('\n').unwrap_or(&code))]));
+                node.set(
+                    "content",
+                    Tree::Array(vec![text_node(code.strip_suffix('\n').unwrap_or(&code))]),
+                );
                 self.add_block(node);
                 return Ok(());
             }
@@ -141,7 +166,11 @@ impl<'a> Builder<'a> {
                 self.is_in_table_head = tag == Tag::TableHead;
                 bare_node("tableRow")
             }
-            Tag::TableCell => bare_node(if self.is_in_table_head { "tableHeader" } else { "tableCell" }),
+            Tag::TableCell => bare_node(if self.is_in_table_head {
+                "tableHeader"
+            } else {
+                "tableCell"
+            }),
             _ => bare_node("paragraph"),
         };
         self.open_block(node, Origin::Markdown)
@@ -149,15 +178,32 @@ impl<'a> Builder<'a> {
 
     fn end(&mut self, end: TagEnd, range: Range<usize>) -> Result<(), String> {
         self.close_implied();
-        let mut block = self.open.pop().filter(|block| block.origin == Origin::Markdown).ok_or_else(unclosed_comment_error)?;
+        let mut block = self
+            .open
+            .pop()
+            .filter(|block| block.origin == Origin::Markdown)
+            .ok_or_else(unclosed_comment_error)?;
         if end == TagEnd::TableCell {
             self.last_cell_end = range.end;
         }
-        let rest_of_row = self.source.get(self.last_cell_end..range.end).filter(|_| end == TagEnd::TableRow);
-        if rest_of_row.is_some_and(|rest| rest.contains(|it: char| it != '|' && !it.is_whitespace())) {
-            return Err("a row of a table has more cells than its head: write a `|` within a cell as `\\|`".to_owned());
+        let rest_of_row = self
+            .source
+            .get(self.last_cell_end..range.end)
+            .filter(|_| end == TagEnd::TableRow);
+        if rest_of_row
+            .is_some_and(|rest| rest.contains(|it: char| it != '|' && !it.is_whitespace()))
+        {
+            return Err(
+                "a row of a table has more cells than its head: write a `|` within a cell as `\\|`"
+                    .to_owned(),
+            );
         }
-        if block.children.is_empty() && matches!(end, TagEnd::Item | TagEnd::TableCell | TagEnd::BlockQuote(_)) {
+        if block.children.is_empty()
+            && matches!(
+                end,
+                TagEnd::Item | TagEnd::TableCell | TagEnd::BlockQuote(_)
+            )
+        {
             block.children.push(bare_node("paragraph"));
         }
         block.node.set("content", Tree::Array(block.children));
@@ -165,7 +211,13 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn link(&mut self, kind: LinkType, address: CowStr<'a>, title: &str, range: Range<usize>) -> Result<(), String> {
+    fn link(
+        &mut self,
+        kind: LinkType,
+        address: CowStr<'a>,
+        title: &str,
+        range: Range<usize>,
+    ) -> Result<(), String> {
         self.used_addresses.insert(address.clone());
         if matches!(kind, LinkType::Autolink | LinkType::Email) {
             self.read_to_end();
@@ -177,20 +229,30 @@ impl<'a> Builder<'a> {
         }
         if let Some(id) = address.strip_prefix(MENTION_LINK) {
             let name = self.read_to_end();
-            return self.add_inline(with_attrs("mention", [("id", id.into()), ("text", Tree::String(name))]));
+            return self.add_inline(with_attrs(
+                "mention",
+                [("id", id.into()), ("text", Tree::String(name))],
+            ));
         }
         match &*address {
             NODE_LINK => {
-                let (node, label) = (read_json(title)?, self.read_to_end());
+                let node = read_json(title)?;
+                let label = self.read_to_end();
                 if label != label_of(&node) {
-                    return Err("the text of an `adf:node` link differs from its JSON: change both".to_owned());
+                    return Err(
+                        "the text of an `adf:node` link differs from its JSON: change both"
+                            .to_owned(),
+                    );
                 }
                 self.charge_mark_bytes(title.len())?;
                 self.add_inline(node)
             }
             MARKS_LINK => self.open_span(read_json(title)?.items().to_vec()),
             href => {
-                self.open_span(vec![with_attrs("link", [("href", href.into()), ("title", title.into())])])?;
+                self.open_span(vec![with_attrs(
+                    "link",
+                    [("href", href.into()), ("title", title.into())],
+                )])?;
                 self.unlabelled_link = Some(address);
                 Ok(())
             }
@@ -209,9 +271,10 @@ impl<'a> Builder<'a> {
         };
         match comment.strip_suffix(SELF_CLOSING_COMMENT_END) {
             Some(json) => read_json(json).map(|node| self.add_block(node)),
-            None => {
-                self.open_block(read_json(comment.strip_suffix(OPENING_COMMENT_END).unwrap_or(comment))?, Origin::Comment)
-            }
+            None => self.open_block(
+                read_json(comment.strip_suffix(OPENING_COMMENT_END).unwrap_or(comment))?,
+                Origin::Comment,
+            ),
         }
     }
 
@@ -219,23 +282,42 @@ impl<'a> Builder<'a> {
         if ["<br>", "<br/>", "<br />"].contains(&html) {
             return self.add_inline(bare_node("hardBreak"));
         }
-        let Some(comment) = html.strip_prefix(COMMENT_START) else { return self.add_lines(html) };
+        let Some(comment) = html.strip_prefix(COMMENT_START) else {
+            return self.add_lines(html);
+        };
         // Before a cell's text, a comment describes the cell.
-        let cell = self.open.last_mut().filter(|block| ["tableCell", "tableHeader"].contains(&kind_of(&block.node)));
+        let cell = self
+            .open
+            .last_mut()
+            .filter(|block| ["tableCell", "tableHeader"].contains(&kind_of(&block.node)));
         let cell = cell.ok_or("a comment that begins `<!-- adf` must have a line of its own")?;
-        cell.node = read_json(comment.strip_suffix(SELF_CLOSING_COMMENT_END).unwrap_or(comment))?;
+        cell.node = read_json(
+            comment
+                .strip_suffix(SELF_CLOSING_COMMENT_END)
+                .unwrap_or(comment),
+        )?;
         Ok(())
     }
 
     fn close_comment(&mut self) -> Result<(), String> {
-        let block = self.open.pop().filter(|block| block.origin == Origin::Comment);
-        let OpenBlock { mut node, children, .. } = block.ok_or_else(|| format!("a `{CLOSING_COMMENT}` closes nothing"))?;
+        let block = self
+            .open
+            .pop()
+            .filter(|block| block.origin == Origin::Comment);
+        let OpenBlock {
+            mut node, children, ..
+        } = block.ok_or_else(|| format!("a `{CLOSING_COMMENT}` closes nothing"))?;
         let kind = kind_of(&node);
         let content = match &children[..] {
             // The comment only adds to the block that it encloses.
-            [only] if kind_of(only) == kind || kind_of(only) == "paragraph" && TEXT_BLOCK_KINDS.contains(&kind) => {
+            [only]
+                if kind_of(only) == kind
+                    || kind_of(only) == "paragraph" && TEXT_BLOCK_KINDS.contains(&kind) =>
+            {
                 let attrs = node.get("attrs").fields().chain(only.get("attrs").fields());
-                let attrs = attrs.map(|(name, value)| (name.clone(), value.clone())).collect();
+                let attrs = attrs
+                    .map(|(name, value)| (name.clone(), value.clone()))
+                    .collect();
                 node.set("attrs", Tree::Object(attrs));
                 only.get("content").items().to_vec()
             }
@@ -246,7 +328,8 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    /// Consumes the events up to the end of the element that has just begun, and returns their text.
+    /// Consumes the events up to the end of the element that has just begun, and returns their
+    /// text.
     fn read_to_end(&mut self) -> String {
         let mut text = String::new();
         let mut depth = 1;
@@ -256,9 +339,10 @@ impl<'a> Builder<'a> {
             match event {
                 Event::Start(_) => depth += 1,
                 Event::End(_) => depth -= 1,
-                Event::Text(part) | Event::Code(part) | Event::Html(part) | Event::InlineHtml(part) => {
-                    text.push_str(&part)
-                }
+                Event::Text(part)
+                | Event::Code(part)
+                | Event::Html(part)
+                | Event::InlineHtml(part) => text.push_str(&part),
                 _ => text.push(' '),
             }
         }
@@ -267,42 +351,65 @@ impl<'a> Builder<'a> {
 
     fn open_span(&mut self, marks: Vec<Tree>) -> Result<(), String> {
         self.spans.push(marks);
-        if self.spans.len() > MAX_DEPTH { Err(too_deep_error()) } else { Ok(()) }
+        if self.spans.len() > MAX_DEPTH {
+            Err(too_deep_error())
+        } else {
+            Ok(())
+        }
     }
 
     fn open_block(&mut self, node: Tree, origin: Origin) -> Result<(), String> {
         self.close_implied();
-        self.open.push(OpenBlock { node, children: Vec::new(), origin });
-        if self.open.len() > MAX_DEPTH { Err(too_deep_error()) } else { Ok(()) }
+        self.open.push(OpenBlock {
+            node,
+            children: Vec::new(),
+            origin,
+        });
+        if self.open.len() > MAX_DEPTH {
+            Err(too_deep_error())
+        } else {
+            Ok(())
+        }
     }
 
     fn close_implied(&mut self) {
         if let Some(mut paragraph) = self.open.pop_if(|block| block.origin == Origin::Implied) {
-            paragraph.node.set("content", Tree::Array(paragraph.children));
+            paragraph
+                .node
+                .set("content", Tree::Array(paragraph.children));
             self.add_block(paragraph.node);
         }
     }
 
     fn add_block(&mut self, node: Tree) {
         self.close_implied();
-        self.open.last_mut().map_or(&mut self.blocks, |parent| &mut parent.children).push(node);
+        self.open
+            .last_mut()
+            .map_or(&mut self.blocks, |parent| &mut parent.children)
+            .push(node);
     }
 
     fn add_inline(&mut self, node: Tree) -> Result<(), String> {
         self.unlabelled_link = None;
-        let holds_text =
-            |block: &OpenBlock| block.origin != Origin::Comment && TEXT_BLOCK_KINDS.contains(&kind_of(&block.node));
+        let holds_text = |block: &OpenBlock| {
+            block.origin != Origin::Comment && TEXT_BLOCK_KINDS.contains(&kind_of(&block.node))
+        };
         if !self.open.last().is_some_and(holds_text) {
             self.open_block(bare_node("paragraph"), Origin::Implied)?;
         }
-        self.open.last_mut().expect("a block that holds text is open").children.push(node);
+        self.open
+            .last_mut()
+            .expect("a block that holds text is open")
+            .children
+            .push(node);
         Ok(())
     }
 
     fn add_text(&mut self, text: &str, is_code: bool) -> Result<(), String> {
         let mut marks = Vec::from_iter(is_code.then(|| bare_node("code")));
         for mark in self.spans.iter().flatten() {
-            // ADF refuses code that is bold, italic or struck through, and a mark that is there twice.
+            // ADF refuses code that is bold, italic or struck through, and a mark that is there
+            // twice.
             let is_emphasis = ["strong", "em", "strike"].contains(&kind_of(mark));
             if !(is_emphasis && (is_code || marks.contains(mark))) {
                 marks.push(mark.clone());
@@ -331,7 +438,11 @@ impl<'a> Builder<'a> {
 
     fn charge_mark_bytes(&mut self, bytes: usize) -> Result<(), String> {
         self.mark_bytes += bytes;
-        if self.mark_bytes > MAX_MARK_BYTES { Err("there are too many links and marks".to_owned()) } else { Ok(()) }
+        if self.mark_bytes > MAX_MARK_BYTES {
+            Err("there are too many links and marks".to_owned())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -346,11 +457,17 @@ fn read_json(text: &str) -> Result<Tree, String> {
 
 /// The message gives the line number and never quotes the text, which could hold a secret.
 fn error_at_line(source: &str, offset: usize, problem: &str) -> String {
-    format!("in line {} of the Markdown, {problem}", source[..offset].matches('\n').count() + 1)
+    format!(
+        "in line {} of the Markdown, {problem}",
+        source[..offset].matches('\n').count() + 1
+    )
 }
 
 fn unclosed_comment_error() -> String {
-    format!("a comment that begins `{}` has no `{CLOSING_COMMENT}` after its content", COMMENT_START.trim())
+    format!(
+        "a comment that begins `{}` has no `{CLOSING_COMMENT}` after its content",
+        COMMENT_START.trim()
+    )
 }
 
 fn too_deep_error() -> String {

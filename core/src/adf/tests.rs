@@ -32,26 +32,66 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
     let strong = || json!({"type": "strong"});
     let link = json!({"type": "link", "attrs": {"href": "https://a.example/?a=1&b=2"}});
     let card = json!({"type": "inlineCard", "attrs": {"url": "https://a.example/OPS-1"}});
-    let mention = json!({"type": "mention", "attrs": {"id": "70121:ab", "text": "@Ana", "accessLevel": ""}});
+    let mention =
+        json!({"type": "mention", "attrs": {"id": "70121:ab", "text": "@Ana", "accessLevel": ""}});
     let status = json!({"type": "status", "attrs": {"text": "DONE", "color": "green"}});
-    let nested = node("listItem", &[paragraph("20"), node("orderedList", &[node_with_paragraph("listItem", "a")])]);
+    let nested = node(
+        "listItem",
+        &[
+            paragraph("20"),
+            node("orderedList", &[node_with_paragraph("listItem", "a")]),
+        ],
+    );
     let table = json!({"type": "table", "attrs": {"layout": "default", "localId": "1"}, "content": [
         node("tableRow", &[node_with_paragraph("tableHeader", "a"), node_with_paragraph("tableHeader", "b")]),
         node("tableRow", &[node_with_paragraph("tableCell", "1|2"), node("tableCell", &[node("paragraph", &[])])]),
     ]});
     for (block, markdown) in [
-        (node("bulletList", &[node_with_paragraph("listItem", "10"), nested]), "- 10\n- 20\n  1. a"),
-        (json!({"type": "orderedList", "attrs": {"order": 3}, "content": [node_with_paragraph("listItem", "c")]}), "3. c"),
-        (node("paragraph", &[text("one"), json!({"type": "hardBreak"}), card]), "one\n<https://a.example/OPS-1>"),
+        (
+            node(
+                "bulletList",
+                &[node_with_paragraph("listItem", "10"), nested],
+            ),
+            "- 10\n- 20\n  1. a",
+        ),
+        (
+            json!({"type": "orderedList", "attrs": {"order": 3}, "content": [node_with_paragraph("listItem", "c")]}),
+            "3. c",
+        ),
+        (
+            node(
+                "paragraph",
+                &[text("one"), json!({"type": "hardBreak"}), card],
+            ),
+            "one\n<https://a.example/OPS-1>",
+        ),
         (
             node("paragraph", &[mention, text(" "), marked("see", &[link])]),
             "[@Ana](mention:70121:ab) [see](https://a.example/?a=1&b=2)",
         ),
-        (node("paragraph", &[marked("a ", &[strong()]), marked("b", &[json!({"type": "em"}), strong()])]), "**a *b***"),
-        (node("paragraph", &[marked("a`b", &[json!({"type": "code"})])]), "``a`b``"),
-        (paragraph("snake_case, 2 * 3 and List<String>"), "snake_case, 2 * 3 and List<String>"),
+        (
+            node(
+                "paragraph",
+                &[
+                    marked("a ", &[strong()]),
+                    marked("b", &[json!({"type": "em"}), strong()]),
+                ],
+            ),
+            "**a *b***",
+        ),
+        (
+            node("paragraph", &[marked("a`b", &[json!({"type": "code"})])]),
+            "``a`b``",
+        ),
+        (
+            paragraph("snake_case, 2 * 3 and List<String>"),
+            "snake_case, 2 * 3 and List<String>",
+        ),
         (paragraph("1. *not* a list"), r"1\. \*not\* a list"),
-        (json!({"type": "heading", "attrs": {"level": 2}, "content": [text("Steps")]}), "## Steps"),
+        (
+            json!({"type": "heading", "attrs": {"level": 2}, "content": [text("Steps")]}),
+            "## Steps",
+        ),
         (
             json!({"type": "codeBlock", "attrs": {"language": "sh"}, "content": [text("a\n\n  b")]}),
             "```sh\na\n\n  b\n```",
@@ -66,7 +106,10 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
             node("paragraph", &[marked("a", &[json!({"type": "underline"})])]),
             r#"[a](adf:marks '[{"type":"underline"}]')"#,
         ),
-        (node_with_paragraph("panel", "Mind"), "<!-- adf {\"type\":\"panel\"} -->\n\nMind\n\n<!-- /adf -->"),
+        (
+            node_with_paragraph("panel", "Mind"),
+            "<!-- adf {\"type\":\"panel\"} -->\n\nMind\n\n<!-- /adf -->",
+        ),
         (
             json!({"type": "blockCard", "attrs": {"url": "u"}}),
             r#"<!-- adf {"type":"blockCard","attrs":{"url":"u"}} /-->"#,
@@ -74,14 +117,26 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
     ] {
         let document = document(&[block]);
         assert_eq!(to_markdown(&document).unwrap(), markdown);
-        assert_eq!(from_markdown(markdown).unwrap(), normalize(&document), "{markdown}");
+        assert_eq!(
+            from_markdown(markdown).unwrap(),
+            normalize(&document),
+            "{markdown}"
+        );
     }
 }
 
 #[test]
 fn text_that_has_no_node_stays_text() {
-    for written in ["<div>a</div>", "<std::vector> of <b>", "![shot](https://a.example/a.png)", "<a@b.example>"] {
-        assert_eq!(from_markdown(written).unwrap(), document(&[paragraph(written)]));
+    for written in [
+        "<div>a</div>",
+        "<std::vector> of <b>",
+        "![shot](https://a.example/a.png)",
+        "<a@b.example>",
+    ] {
+        assert_eq!(
+            from_markdown(written).unwrap(),
+            document(&[paragraph(written)])
+        );
     }
 }
 
@@ -90,12 +145,21 @@ fn markdown_that_would_lose_something_is_refused() {
     for (markdown, said) in [
         ("| a |\n| - |\n| b | lost |", "more cells"),
         ("[note]: lost", "nothing uses"),
-        ("<!-- adf {\"type\":\"panel\"} -->\n\ntext", "has no `<!-- /adf -->`"),
+        (
+            "<!-- adf {\"type\":\"panel\"} -->\n\ntext",
+            "has no `<!-- /adf -->`",
+        ),
         ("<!-- /adf -->", "closes nothing"),
         ("<!-- adf {\"type\" /-->", "not valid"),
-        (r#"[OPEN](adf:node '{"type":"status","attrs":{"text":"DONE"}}')"#, "change both"),
+        (
+            r#"[OPEN](adf:node '{"type":"status","attrs":{"text":"DONE"}}')"#,
+            "change both",
+        ),
         (&">".repeat(10_000), "nested"),
-        (&format!("[{}]({})", "a\n".repeat(1000), "u".repeat(20_000)), "too many links"),
+        (
+            &format!("[{}]({})", "a\n".repeat(1000), "u".repeat(20_000)),
+            "too many links",
+        ),
     ] {
         let error = from_markdown(markdown).unwrap_err();
         assert!(error.contains(said), "{error}");
@@ -103,7 +167,8 @@ fn markdown_that_would_lose_something_is_refused() {
 }
 
 fn any_words() -> impl Strategy<Value = String> {
-    let awkward = r"([a1é ]|[*_`~\[\]()<>|\\&#!+=.:;'\x22\t\n-]|&amp;|<br>|-->|1\. |https://a\.b){1,6}";
+    let awkward =
+        r"([a1é ]|[*_`~\[\]()<>|\\&#!+=.:;'\x22\t\n-]|&amp;|<br>|-->|1\. |https://a\.b){1,6}";
     prop_oneof!["[a-c]{1,3}( [a-c]{1,3})?", awkward]
 }
 
@@ -149,16 +214,26 @@ fn any_block() -> impl Strategy<Value = Value> {
     leaf.prop_recursive(3, 12, 3, |inner| {
         let holder = |shells: Vec<Value>| {
             let content = prop::collection::vec(inner.clone(), 1..3);
-            (prop::sample::select(shells), content).prop_map(|(shell, content)| with_content(&shell, content))
+            (prop::sample::select(shells), content)
+                .prop_map(|(shell, content)| with_content(&shell, content))
         };
         let items = prop::collection::vec(holder(vec![json!({"type": "listItem"})]), 1..3);
-        let lists = vec![json!({"type": "bulletList"}), json!({"type": "orderedList", "attrs": {"order": 9}})];
-        let cell =
-            holder(vec![json!({"type": "tableHeader"}), json!({"type": "tableCell", "attrs": {"colwidth": [80]}})]);
+        let lists = vec![
+            json!({"type": "bulletList"}),
+            json!({"type": "orderedList", "attrs": {"order": 9}}),
+        ];
+        let cell = holder(vec![
+            json!({"type": "tableHeader"}),
+            json!({"type": "tableCell", "attrs": {"colwidth": [80]}}),
+        ]);
         let row = prop::collection::vec(cell, 1..3).prop_map(|cells| node("tableRow", &cells));
         prop_oneof![
-            holder(vec![json!({"type": "blockquote"}), json!({"type": "expand", "attrs": {"title": "a --> b"}})]),
-            (prop::sample::select(lists), items).prop_map(|(shell, items)| with_content(&shell, items)),
+            holder(vec![
+                json!({"type": "blockquote"}),
+                json!({"type": "expand", "attrs": {"title": "a --> b"}})
+            ]),
+            (prop::sample::select(lists), items)
+                .prop_map(|(shell, items)| with_content(&shell, items)),
             prop::collection::vec(row, 1..3).prop_map(|rows| node("table", &rows)),
         ]
     })
@@ -174,7 +249,8 @@ proptest! {
         prop_assert_eq!(from_markdown(&markdown).unwrap(), normalize(&document), "{}", markdown);
     }
 
-    /// Writing every paragraph as JSON, which is the writer's last resort, would pass the round-trip test above.
+    /// Writing every paragraph as JSON, which is the writer's last resort, would pass the
+    /// round-trip test above.
     #[test]
     fn any_paragraph_with_text_is_written_as_text(content in prop::collection::vec(any_inline(), 1..5)) {
         let markdown = to_markdown(&document(&[node("paragraph", &content)])).unwrap();

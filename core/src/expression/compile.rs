@@ -18,7 +18,9 @@ const MAX_DEPTH: usize = 64;
 pub(super) type Literals = HashMap<usize, Tree>;
 
 pub(super) fn check_length(source: &str) -> Result<(), String> {
-    if source.len() <= MAX_EXPRESSION_BYTES && source.matches(NESTING_CHARACTERS).count() <= MAX_NESTING_CHARACTERS {
+    if source.len() <= MAX_EXPRESSION_BYTES
+        && source.matches(NESTING_CHARACTERS).count() <= MAX_NESTING_CHARACTERS
+    {
         return Ok(());
     }
     Err(format!(
@@ -33,7 +35,10 @@ pub(super) fn parse(source: &str) -> Result<Ast, String> {
 
 /// Checks the parsed `source` against the `names` that its scope will have, and reads its literals.
 pub(super) fn check(source: &str, root: &Ast, names: &[&str]) -> Result<Literals, String> {
-    let mut checker = Checker { source, literals: Literals::new() };
+    let mut checker = Checker {
+        source,
+        literals: Literals::new(),
+    };
     checker.visit(root, Some(names), 0)?;
     Ok(checker.literals)
 }
@@ -57,12 +62,16 @@ impl Checker<'_> {
             Ast::Literal { offset, value } => {
                 let literal = match self.source[*offset..].strip_prefix('`') {
                     Some(rest) => read_literal(rest)?,
-                    None => value.as_string().map_or(Tree::Null, |text| text.as_str().into()),
+                    None => value
+                        .as_string()
+                        .map_or(Tree::Null, |text| text.as_str().into()),
                 };
                 self.literals.insert(*offset, literal);
                 Ok(())
             }
-            Ast::Expref { .. } => Err("has an `&` outside `map`, `sort_by`, `min_by` and `max_by`".to_owned()),
+            Ast::Expref { .. } => {
+                Err("has an `&` outside `map`, `sort_by`, `min_by` and `max_by`".to_owned())
+            }
             Ast::Subexpr { lhs, rhs, .. } | Ast::Projection { lhs, rhs, .. } => {
                 self.visit(lhs, names, depth)?;
                 self.visit(rhs, None, depth)
@@ -70,17 +79,23 @@ impl Checker<'_> {
             Ast::Or { lhs, rhs, .. }
             | Ast::And { lhs, rhs, .. }
             | Ast::Comparison { lhs, rhs, .. }
-            | Ast::Condition { predicate: lhs, then: rhs, .. } => {
+            | Ast::Condition {
+                predicate: lhs,
+                then: rhs,
+                ..
+            } => {
                 self.visit(lhs, names, depth)?;
                 self.visit(rhs, names, depth)
             }
             Ast::Flatten { node, .. } | Ast::Not { node, .. } | Ast::ObjectValues { node, .. } => {
                 self.visit(node, names, depth)
             }
-            Ast::MultiList { elements, .. } => elements.iter().try_for_each(|each| self.visit(each, names, depth)),
-            Ast::MultiHash { elements, .. } => {
-                elements.iter().try_for_each(|pair| self.visit(&pair.value, names, depth))
-            }
+            Ast::MultiList { elements, .. } => elements
+                .iter()
+                .try_for_each(|each| self.visit(each, names, depth)),
+            Ast::MultiHash { elements, .. } => elements
+                .iter()
+                .try_for_each(|pair| self.visit(&pair.value, names, depth)),
             Ast::Function { name, args, .. } => match functions::keyed_call(name, args) {
                 Some((items, key)) => {
                     self.visit(items, names, depth)?;
@@ -88,7 +103,8 @@ impl Checker<'_> {
                 }
                 None => {
                     functions::check(name, args.len())?;
-                    args.iter().try_for_each(|argument| self.visit(argument, names, depth))
+                    args.iter()
+                        .try_for_each(|argument| self.visit(argument, names, depth))
                 }
             },
         }
@@ -99,16 +115,22 @@ fn check_name(name: &str, names: &[&str]) -> Result<(), String> {
     if names.contains(&name) {
         return Ok(());
     }
-    let problem = format!("looks up `{name}`, and only `{}` is there", names.join("`, `"));
+    let problem = format!(
+        "looks up `{name}`, and only `{}` is there",
+        names.join("`, `")
+    );
     Err(match name {
         "true" | "false" | "null" => format!("{problem}: a literal stands between backticks"),
         "item" | "index" => problem,
-        _ if names.first() == Some(&"parameters") => format!("{problem}: write `parameters.{name}`"),
+        _ if names.first() == Some(&"parameters") => {
+            format!("{problem}: write `parameters.{name}`")
+        }
         _ => problem,
     })
 }
 
-/// Reads a literal again from the source, up to its closing backtick, since the parser has rounded its numbers.
+/// Reads a literal again from the source, up to its closing backtick, since the parser has rounded
+/// its numbers.
 fn read_literal(rest: &str) -> Result<Tree, String> {
     let mut is_escaped = false;
     let end = rest.find(|letter| {
@@ -117,6 +139,9 @@ fn read_literal(rest: &str) -> Result<Tree, String> {
         is_end
     });
     let text = rest[..end.unwrap_or(rest.len())].replace("\\`", "`");
-    let json: Json = text.parse().map_err(|error| format!("has a literal that is not JSON: {error}"))?;
-    json.tree().map_err(|error| format!("has a literal that {error}"))
+    let json: Json = text
+        .parse()
+        .map_err(|error| format!("has a literal that is not JSON: {error}"))?;
+    json.tree()
+        .map_err(|error| format!("has a literal that {error}"))
 }

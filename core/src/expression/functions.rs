@@ -1,4 +1,5 @@
-//! The functions of JMESPath, and a few more that requests and replies need. Each keeps every digit of a number.
+//! The functions of JMESPath, and a few more that requests and replies need. Each keeps every digit
+//! of a number.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -8,7 +9,7 @@ use toolbus_schemas::json::Tree;
 
 use super::EvaluationError;
 use super::budget::Budget;
-use super::compare::{equal, sort_keys, parse_number};
+use super::compare::{equal, parse_number, sort_keys};
 use crate::{adf, number};
 
 const UNARY_FUNCTIONS: &[&str] = &[
@@ -34,7 +35,14 @@ const UNARY_FUNCTIONS: &[&str] = &[
     "type",
     "values",
 ];
-const BINARY_FUNCTIONS: &[&str] = &["contains", "descendants", "ends_with", "join", "split", "starts_with"];
+const BINARY_FUNCTIONS: &[&str] = &[
+    "contains",
+    "descendants",
+    "ends_with",
+    "join",
+    "split",
+    "starts_with",
+];
 const VARIADIC_FUNCTIONS: &[&str] = &["merge", "not_null"];
 /// An inexact average has this many more digits than its sum.
 const AVERAGE_DIGITS: u64 = 16;
@@ -53,12 +61,17 @@ pub(super) fn check(name: &str, arguments: usize) -> Result<(), String> {
     match name {
         _ if is_known => Ok(()),
         "map" => Err("must call `map` like `map(&name, list)`".to_owned()),
-        "sort_by" | "min_by" | "max_by" => Err(format!("must call `{name}` like `{name}(list, &name)`")),
-        _ => Err(format!("calls `{name}`, and no such function takes {arguments} arguments")),
+        "sort_by" | "min_by" | "max_by" => {
+            Err(format!("must call `{name}` like `{name}(list, &name)`"))
+        }
+        _ => Err(format!(
+            "calls `{name}`, and no such function takes {arguments} arguments"
+        )),
     }
 }
 
-/// If the function applies an expression to each item of a list, returns that list and that expression.
+/// If the function applies an expression to each item of a list, returns that list and that
+/// expression.
 pub(super) fn keyed_call<'a>(name: &str, arguments: &'a [Ast]) -> Option<(&'a Ast, &'a Ast)> {
     match (name, arguments) {
         ("map", [Ast::Expref { ast, .. }, items]) => Some((items, ast)),
@@ -67,21 +80,32 @@ pub(super) fn keyed_call<'a>(name: &str, arguments: &'a [Ast]) -> Option<(&'a As
     }
 }
 
-/// Sorts `items`, or picks the first with the least or the greatest key. `keys` has one for each item.
-pub(super) fn sort_or_pick_by_keys(name: &str, items: &[Tree], keys: &[Tree]) -> Result<Tree, EvaluationError> {
+/// Sorts `items`, or picks the first with the least or the greatest key. `keys` has one for each
+/// item.
+pub(super) fn sort_or_pick_by_keys(
+    name: &str,
+    items: &[Tree],
+    keys: &[Tree],
+) -> Result<Tree, EvaluationError> {
     let mut keyed: Vec<_> = sort_keys(keys)?.into_iter().zip(items).collect();
     let picked = match name {
         "min" | "min_by" => keyed.iter().min_by(|a, b| a.0.cmp(&b.0)),
         "max" | "max_by" => keyed.iter().min_by(|a, b| b.0.cmp(&a.0)),
         _ => {
             keyed.sort_by(|a, b| a.0.cmp(&b.0));
-            return Ok(Tree::Array(keyed.into_iter().map(|(_, item)| item.clone()).collect()));
+            return Ok(Tree::Array(
+                keyed.into_iter().map(|(_, item)| item.clone()).collect(),
+            ));
         }
     };
     Ok(picked.map_or(Tree::Null, |(_, item)| (*item).clone()))
 }
 
-pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Result<Tree, EvaluationError> {
+pub(super) fn call(
+    budget: &mut Budget,
+    name: &str,
+    arguments: &[&Tree],
+) -> Result<Tree, EvaluationError> {
     budget.spend(arguments.iter().map(|argument| argument.weight()).sum())?;
     Ok(match (name, arguments) {
         ("type", [value]) => type_name(value).into(),
@@ -91,12 +115,18 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
         ("to_number", [value @ (Tree::Number(_) | Tree::Null)]) => (*value).clone(),
         ("to_number", [value]) => {
             let spelled = value.as_str().and_then(parse_number);
-            spelled.ok_or(EvaluationError::Conversion("`to_number` was given a value that spells no number"))?
+            spelled.ok_or(EvaluationError::Conversion(
+                "`to_number` was given a value that spells no number",
+            ))?
         }
 
         ("abs", [Tree::Number(digits)]) => Tree::Number(digits.trim_start_matches('-').to_owned()),
-        ("ceil", [Tree::Number(digits)]) => number_to_tree(&number::exact(digits)?.with_scale_round(0, RoundingMode::Ceiling)),
-        ("floor", [Tree::Number(digits)]) => number_to_tree(&number::exact(digits)?.with_scale_round(0, RoundingMode::Floor)),
+        ("ceil", [Tree::Number(digits)]) => {
+            number_to_tree(&number::exact(digits)?.with_scale_round(0, RoundingMode::Ceiling))
+        }
+        ("floor", [Tree::Number(digits)]) => {
+            number_to_tree(&number::exact(digits)?.with_scale_round(0, RoundingMode::Floor))
+        }
         ("sum", [Tree::Array(items)]) => number_to_tree(&sum(name, items)?),
         ("avg", [Tree::Array(items)]) if items.is_empty() => Tree::Null,
         ("avg", [Tree::Array(items)]) => number_to_tree(&average(sum(name, items)?, items.len())),
@@ -110,7 +140,9 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
         ("contains", [Tree::Array(items), sought]) => Tree::Bool(contains(items, sought)?),
 
         ("contains", [Tree::String(text), Tree::String(part)]) => Tree::Bool(text.contains(part)),
-        ("starts_with", [Tree::String(text), Tree::String(part)]) => Tree::Bool(text.starts_with(part)),
+        ("starts_with", [Tree::String(text), Tree::String(part)]) => {
+            Tree::Bool(text.starts_with(part))
+        }
         ("ends_with", [Tree::String(text), Tree::String(part)]) => Tree::Bool(text.ends_with(part)),
         ("lines", [Tree::String(text)]) => string_array(budget, text.lines())?,
         ("split", [Tree::String(text), Tree::String(separator)]) if !separator.is_empty() => {
@@ -118,14 +150,20 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
         }
         ("join", [Tree::String(separator), Tree::Array(items)]) => {
             budget.spend(separator.len().saturating_mul(items.len()))?;
-            let parts = items.iter().map(|item| item.as_str().ok_or_else(|| wrong_item(name, item)));
+            let parts = items
+                .iter()
+                .map(|item| item.as_str().ok_or_else(|| wrong_item(name, item)));
             Tree::String(parts.collect::<Result<Vec<_>, _>>()?.join(separator))
         }
         ("base64", [Tree::String(text)]) => Tree::String(BASE64_STANDARD.encode(text)),
         ("from_base64", [Tree::String(text)]) => {
-            let bytes = BASE64_STANDARD.decode(text.split_ascii_whitespace().collect::<String>()).ok();
+            let bytes = BASE64_STANDARD
+                .decode(text.split_ascii_whitespace().collect::<String>())
+                .ok();
             let decoded = bytes.and_then(|bytes| String::from_utf8(bytes).ok());
-            Tree::String(decoded.ok_or(EvaluationError::Conversion("`from_base64` was not given UTF-8 text in base64"))?)
+            Tree::String(decoded.ok_or(EvaluationError::Conversion(
+                "`from_base64` was not given UTF-8 text in base64",
+            ))?)
         }
 
         ("adf_to_markdown", [document]) => {
@@ -133,16 +171,29 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
             Tree::String(adf::to_markdown(document).map_err(EvaluationError::Invalid)?)
         }
         ("markdown_to_adf", [Tree::String(text)]) => {
-            let marks = text.bytes().filter(|byte| b"\n\r*_~`[<|>#&\\".contains(byte)).count();
+            let marks = text
+                .bytes()
+                .filter(|byte| b"\n\r*_~`[<|>#&\\".contains(byte))
+                .count();
             budget.spend(marks * ADF_NODE_BYTES)?;
             adf::from_markdown(text).map_err(EvaluationError::Invalid)?
         }
 
-        ("keys", [Tree::Object(fields)]) => string_array(budget, fields.keys().map(String::as_str))?,
+        ("keys", [Tree::Object(fields)]) => {
+            string_array(budget, fields.keys().map(String::as_str))?
+        }
         ("values", [Tree::Object(fields)]) => Tree::Array(fields.values().cloned().collect()),
-        ("merge", _) if arguments.iter().all(|value| matches!(value, Tree::Object(_))) => {
+        ("merge", _)
+            if arguments
+                .iter()
+                .all(|value| matches!(value, Tree::Object(_))) =>
+        {
             let fields = arguments.iter().flat_map(|value| value.fields());
-            Tree::Object(fields.map(|(key, field)| (key.clone(), field.clone())).collect())
+            Tree::Object(
+                fields
+                    .map(|(key, field)| (key.clone(), field.clone()))
+                    .collect(),
+            )
         }
         ("descendants", [value, Tree::String(key)]) => {
             let mut found = Vec::new();
@@ -154,14 +205,26 @@ pub(super) fn call(budget: &mut Budget, name: &str, arguments: &[&Tree]) -> Resu
 }
 
 pub(super) fn wrong_arguments(name: &str, arguments: &[&Tree]) -> EvaluationError {
-    let types: Vec<_> = arguments.iter().map(|argument| type_name(argument)).collect();
-    EvaluationError::Invalid(format!("`{name}` was given a value of the wrong type ({})", types.join(", ")))
+    let types: Vec<_> = arguments
+        .iter()
+        .map(|argument| type_name(argument))
+        .collect();
+    EvaluationError::Invalid(format!(
+        "`{name}` was given a value of the wrong type ({})",
+        types.join(", ")
+    ))
 }
 
 fn wrong_item(name: &str, item: &Tree) -> EvaluationError {
-    let conversion = if name == "join" { "to_string" } else { "to_number" };
+    let conversion = if name == "join" {
+        "to_string"
+    } else {
+        "to_number"
+    };
     let kind = type_name(item);
-    EvaluationError::Invalid(format!("`{name}` was given an item of the type {kind}: convert the items with `{conversion}`"))
+    EvaluationError::Invalid(format!(
+        "`{name}` was given an item of the type {kind}: convert the items with `{conversion}`"
+    ))
 }
 
 fn type_name(value: &Tree) -> &'static str {
@@ -177,21 +240,30 @@ fn type_name(value: &Tree) -> &'static str {
 
 fn number_to_tree(number: &BigDecimal) -> Tree {
     // Zero with an exponent would otherwise be written as several zeros, which is not JSON.
-    Tree::Number(number.with_scale(number.fractional_digit_count().max(0)).to_plain_string())
+    Tree::Number(
+        number
+            .with_scale(number.fractional_digit_count().max(0))
+            .to_plain_string(),
+    )
 }
 
 fn sum(name: &str, items: &[Tree]) -> Result<BigDecimal, EvaluationError> {
-    items.iter().try_fold(BigDecimal::default(), |total, item| match item {
-        Tree::Number(digits) => Ok(total + number::exact(digits)?),
-        other => Err(wrong_item(name, other)),
-    })
+    items
+        .iter()
+        .try_fold(BigDecimal::default(), |total, item| match item {
+            Tree::Number(digits) => Ok(total + number::exact(digits)?),
+            other => Err(wrong_item(name, other)),
+        })
 }
 
 fn average(total: BigDecimal, count: usize) -> BigDecimal {
     let precision = total.digits() + AVERAGE_DIGITS;
-    // The dividend is lengthened first, since the library's division stops once it has a hundred digits.
+    // The dividend is lengthened first, since the library's division stops once it has a hundred
+    // digits.
     let lengthened = total.with_scale(total.fractional_digit_count() + 2 * AVERAGE_DIGITS as i64);
-    (lengthened / BigDecimal::from(count as u64)).with_prec(precision).normalized()
+    (lengthened / BigDecimal::from(count as u64))
+        .with_prec(precision)
+        .normalized()
 }
 
 fn contains(items: &[Tree], sought: &Tree) -> Result<bool, EvaluationError> {
@@ -206,19 +278,36 @@ fn contains(items: &[Tree], sought: &Tree) -> Result<bool, EvaluationError> {
     answer
 }
 
-fn string_array<'a>(budget: &mut Budget, parts: impl Iterator<Item = &'a str>) -> Result<Tree, EvaluationError> {
-    parts.map(|part| budget.copy(&part.into())).collect::<Result<_, _>>().map(Tree::Array)
+fn string_array<'a>(
+    budget: &mut Budget,
+    parts: impl Iterator<Item = &'a str>,
+) -> Result<Tree, EvaluationError> {
+    parts
+        .map(|part| budget.copy(&part.into()))
+        .collect::<Result<_, _>>()
+        .map(Tree::Array)
 }
 
 fn count_line_breaks(value: &Tree) -> usize {
-    let parts = value.items().iter().chain(value.fields().map(|(_, field)| field));
-    value.as_str().map_or(0, |text| text.matches('\n').count()) + parts.map(count_line_breaks).sum::<usize>()
+    let parts = value
+        .items()
+        .iter()
+        .chain(value.fields().map(|(_, field)| field));
+    value.as_str().map_or(0, |text| text.matches('\n').count())
+        + parts.map(count_line_breaks).sum::<usize>()
 }
 
 /// Collects each value under `key`, at any depth and in document order.
 fn collect_descendants(value: &Tree, key: &str, found: &mut Vec<Tree>) {
-    value.items().iter().for_each(|item| collect_descendants(item, key, found));
+    value
+        .items()
+        .iter()
+        .for_each(|item| collect_descendants(item, key, found));
     for (name, field) in value.fields() {
-        if name == key { found.push(field.clone()) } else { collect_descendants(field, key, found) }
+        if name == key {
+            found.push(field.clone())
+        } else {
+            collect_descendants(field, key, found)
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! Text and JSON with `${...}` JMESPath expressions in them. What an expression yields is never expanded again.
+//! Text and JSON with `${...}` JMESPath expressions in them. What an expression yields is never
+//! expanded again.
 
 mod budget;
 mod compare;
@@ -66,21 +67,31 @@ pub struct Expression {
 }
 
 impl Expression {
-    /// Compiles an expression, written bare or as one `${...}`. `names` are the variables that its scope will have.
+    /// Compiles an expression, written bare or as one `${...}`. `names` are the variables that its
+    /// scope will have.
     pub fn compile(source: &str, names: &[&str]) -> Result<Self, String> {
         let source = source.trim();
-        let source = source.strip_prefix("${").and_then(|rest| rest.strip_suffix('}')).unwrap_or(source);
+        let source = source
+            .strip_prefix("${")
+            .and_then(|rest| rest.strip_suffix('}'))
+            .unwrap_or(source);
         Self::from_ast(source, compile::parse(source)?, names)
     }
 
     fn from_ast(source: &str, root: Ast, names: &[&str]) -> Result<Self, String> {
         let literals = compile::check(source, &root, names)?;
-        Ok(Self { source: excerpt(source.trim(), 200).into_owned(), root, literals })
+        Ok(Self {
+            source: excerpt(source.trim(), 200).into_owned(),
+            root,
+            literals,
+        })
     }
 
     /// Evaluates the expression. Returns null if it finds nothing.
     pub fn value(&self, scope: &Tree) -> Result<Tree, TemplateError> {
-        Ok(self.evaluate(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
+        Ok(self
+            .evaluate(&mut Budget::new(scope), None)?
+            .unwrap_or(Tree::Null))
     }
 
     pub fn holds(&self, scope: &Tree) -> Result<bool, TemplateError> {
@@ -89,7 +100,11 @@ impl Expression {
             .map_err(|problem| self.error(problem))
     }
 
-    pub fn holds_expecting(&self, scope: &Tree, expect: ExpectationFn) -> Result<bool, TemplateError> {
+    pub fn holds_expecting(
+        &self,
+        scope: &Tree,
+        expect: ExpectationFn,
+    ) -> Result<bool, TemplateError> {
         Evaluation::new(&mut Budget::new(scope), &self.literals, Some(expect))
             .holds(&self.root)
             .map_err(|problem| self.error(problem))
@@ -104,8 +119,14 @@ impl Expression {
         Path::all_in(&self.root)
     }
 
-    fn evaluate(&self, budget: &mut Budget, expect: Option<ExpectationFn>) -> Result<Option<Tree>, TemplateError> {
-        Evaluation::new(budget, &self.literals, expect).value(&self.root).map_err(|problem| self.error(problem))
+    fn evaluate(
+        &self,
+        budget: &mut Budget,
+        expect: Option<ExpectationFn>,
+    ) -> Result<Option<Tree>, TemplateError> {
+        Evaluation::new(budget, &self.literals, expect)
+            .value(&self.root)
+            .map_err(|problem| self.error(problem))
     }
 
     fn error(&self, problem: impl ToString) -> TemplateError {
@@ -130,8 +151,12 @@ impl Template {
         let mut parts = Vec::new();
         let mut rest = source;
         while let Some((text, after)) = rest.split_once("${") {
-            // An expression may hold braces of its own, so it ends at the first one that completes it.
-            let mut ends = after.match_indices('}').map(|(end, _)| end).take(compile::MAX_NESTING_CHARACTERS);
+            // An expression may hold braces of its own, so it ends at the first one that completes
+            // it.
+            let mut ends = after
+                .match_indices('}')
+                .map(|(end, _)| end)
+                .take(compile::MAX_NESTING_CHARACTERS);
             let found = ends.find_map(|end| Some((compile::parse(&after[..end]).ok()?, end)));
             let (root, end) = found.ok_or_else(|| {
                 let too_long = after.split_once('}').and_then(|(source, _)| compile::check_length(source).err());
@@ -140,7 +165,11 @@ impl Template {
                 too_long.unwrap_or_else(|| unended.to_owned())
             })?;
             parts.push(Part::Text(text.to_owned()));
-            parts.push(Part::Expression(Expression::from_ast(&after[..end], root, names)?));
+            parts.push(Part::Expression(Expression::from_ast(
+                &after[..end],
+                root,
+                names,
+            )?));
             rest = &after[end + 1..];
         }
         parts.push(Part::Text(rest.to_owned()));
@@ -152,7 +181,8 @@ impl Template {
         self.text_with(scope, |value, _| Ok(value.text()))
     }
 
-    /// Renders the template. `write` formats each value, given the text so far. An expression that gives null or nothing is an error.
+    /// Renders the template. `write` formats each value, given the text so far. An expression that
+    /// gives null or nothing is an error.
     pub fn text_with(
         &self,
         scope: &Tree,
@@ -180,9 +210,13 @@ impl Template {
                 Part::Text(literal) => text.push_str(literal),
                 Part::Expression(expression) => {
                     let held = budget.live_bytes();
-                    let value = expression.evaluate(budget, expect)?.filter(|value| *value != Tree::Null);
-                    let value = value.ok_or_else(|| TemplateError::Missing(expression.source.clone()))?;
-                    let piece = write(&value, &text).map_err(|problem| expression.error(problem))?;
+                    let value = expression
+                        .evaluate(budget, expect)?
+                        .filter(|value| *value != Tree::Null);
+                    let value =
+                        value.ok_or_else(|| TemplateError::Missing(expression.source.clone()))?;
+                    let piece =
+                        write(&value, &text).map_err(|problem| expression.error(problem))?;
                     budget
                         .release_except(held, None)
                         .and_then(|()| budget.spend(piece.len()))
@@ -195,20 +229,30 @@ impl Template {
     }
 
     /// A template that is one expression keeps the value's type.
-    fn fill(&self, budget: &mut Budget, expect: Option<ExpectationFn>) -> Result<Option<Tree>, TemplateError> {
+    fn fill(
+        &self,
+        budget: &mut Budget,
+        expect: Option<ExpectationFn>,
+    ) -> Result<Option<Tree>, TemplateError> {
         match &self.parts[..] {
             [Part::Expression(expression)] => expression.evaluate(budget, expect),
-            _ => self.fill_text(budget, expect, |value, _| Ok(value.text())).map(|text| Some(Tree::String(text))),
+            _ => self
+                .fill_text(budget, expect, |value, _| Ok(value.text()))
+                .map(|text| Some(Tree::String(text))),
         }
     }
 
-    /// Returns the path if the template is just one plain path, and so copies that part of the scope unchanged.
+    /// Returns the path if the template is just one plain path, and so copies that part of the
+    /// scope unchanged.
     pub(crate) fn as_plain_path(&self) -> Option<Path<'_>> {
-        let [Part::Expression(expression)] = &self.parts[..] else { return None };
+        let [Part::Expression(expression)] = &self.parts[..] else {
+            return None;
+        };
         Path::of(&expression.root).filter(|path| path.is_entire_expression)
     }
 
-    /// Returns a JSON Pointer to the part of this template's value that derives from `source`, which points into the scope.
+    /// Returns a JSON Pointer to the part of this template's value that derives from `source`,
+    /// which points into the scope.
     fn pointer_derived_from(&self, source: &str) -> Option<String> {
         let beneath = |outer: &str, inner: &str| {
             let rest = inner.strip_prefix(outer)?;
@@ -219,8 +263,16 @@ impl Template {
         {
             return Some(rest);
         }
-        let mut read = self.expressions().flat_map(Expression::paths).map(|path| path.pointer());
-        read.any(|pointer| beneath(&pointer, source).or(beneath(source, &pointer)).is_some()).then(String::new)
+        let mut read = self
+            .expressions()
+            .flat_map(Expression::paths)
+            .map(|path| path.pointer());
+        read.any(|pointer| {
+            beneath(&pointer, source)
+                .or(beneath(source, &pointer))
+                .is_some()
+        })
+        .then(String::new)
     }
 }
 
@@ -229,10 +281,15 @@ pub fn compiled_weight(text: &str) -> usize {
     const EXPRESSION_BYTES: usize = 512;
     const BYTES_PER_CHARACTER: usize = 40;
     let pieces = text.split("${").skip(1);
-    pieces.map(|piece| EXPRESSION_BYTES + piece.len().min(compile::MAX_EXPRESSION_BYTES) * BYTES_PER_CHARACTER).sum()
+    pieces
+        .map(|piece| {
+            EXPRESSION_BYTES + piece.len().min(compile::MAX_EXPRESSION_BYTES) * BYTES_PER_CHARACTER
+        })
+        .sum()
 }
 
-/// JSON whose strings are templates. A field whose expression finds nothing is left out, and a null in the data is kept.
+/// JSON whose strings are templates. A field whose expression finds nothing is left out, and a null
+/// in the data is kept.
 #[derive(Debug)]
 pub enum JsonTemplate {
     Fixed(Tree),
@@ -249,11 +306,16 @@ impl JsonTemplate {
     pub fn from_tree(source: &Tree, names: &[&str]) -> Result<Self, String> {
         Ok(match source {
             Tree::String(text) => Self::Template(Template::compile(text, names)?),
-            Tree::Array(items) => {
-                Self::Array(items.iter().map(|item| Self::from_tree(item, names)).collect::<Result<_, _>>()?)
-            }
+            Tree::Array(items) => Self::Array(
+                items
+                    .iter()
+                    .map(|item| Self::from_tree(item, names))
+                    .collect::<Result<_, _>>()?,
+            ),
             Tree::Object(fields) => {
-                let fields = fields.iter().map(|(key, field)| Ok((key.clone(), Self::from_tree(field, names)?)));
+                let fields = fields
+                    .iter()
+                    .map(|(key, field)| Ok((key.clone(), Self::from_tree(field, names)?)));
                 Self::Object(fields.collect::<Result<_, String>>()?)
             }
             fixed => Self::Fixed(fixed.clone()),
@@ -265,47 +327,82 @@ impl JsonTemplate {
             Self::Fixed(_) => Vec::new(),
             Self::Template(template) => template.expressions().collect(),
             Self::Array(items) => items.iter().flat_map(Self::expressions).collect(),
-            Self::Object(fields) => fields.iter().flat_map(|(_, field)| field.expressions()).collect(),
+            Self::Object(fields) => fields
+                .iter()
+                .flat_map(|(_, field)| field.expressions())
+                .collect(),
         }
     }
 
     /// Evaluates the template. Returns null if the template as a whole finds nothing.
     pub fn value(&self, scope: &Tree) -> Result<Tree, TemplateError> {
-        Ok(self.fill(&mut Budget::new(scope), None)?.unwrap_or(Tree::Null))
+        Ok(self
+            .fill(&mut Budget::new(scope), None)?
+            .unwrap_or(Tree::Null))
     }
 
-    pub fn value_expecting(&self, scope: &Tree, expect: ExpectationFn) -> Result<Tree, TemplateError> {
-        Ok(self.fill(&mut Budget::new(scope), Some(expect))?.unwrap_or(Tree::Null))
+    pub fn value_expecting(
+        &self,
+        scope: &Tree,
+        expect: ExpectationFn,
+    ) -> Result<Tree, TemplateError> {
+        Ok(self
+            .fill(&mut Budget::new(scope), Some(expect))?
+            .unwrap_or(Tree::Null))
     }
 
-    /// A JSON Pointer to each part of its value that is made from one of `sources`, which point into the scope.
+    /// A JSON Pointer to each part of its value that is made from one of `sources`, which point
+    /// into the scope.
     pub fn pointers_derived_from(&self, sources: &[String]) -> Vec<String> {
         let within = |step: String, shape: &Self| {
-            shape.pointers_derived_from(sources).into_iter().map(move |pointer| format!("/{step}{pointer}"))
+            shape
+                .pointers_derived_from(sources)
+                .into_iter()
+                .map(move |pointer| format!("/{step}{pointer}"))
         };
         let mut parts: Vec<_> = match self {
             Self::Fixed(_) => Vec::new(),
-            Self::Template(template) => sources.iter().filter_map(|source| template.pointer_derived_from(source)).collect(),
-            Self::Array(items) => items.iter().zip(0..).flat_map(|(item, at)| within(format!("{at}"), item)).collect(),
-            Self::Object(fields) => fields.iter().flat_map(|(key, field)| within(escape_pointer(key), field)).collect(),
+            Self::Template(template) => sources
+                .iter()
+                .filter_map(|source| template.pointer_derived_from(source))
+                .collect(),
+            Self::Array(items) => items
+                .iter()
+                .zip(0..)
+                .flat_map(|(item, at)| within(format!("{at}"), item))
+                .collect(),
+            Self::Object(fields) => fields
+                .iter()
+                .flat_map(|(key, field)| within(escape_pointer(key), field))
+                .collect(),
         };
         parts.sort_unstable();
         parts.dedup();
         parts
     }
 
-    fn fill(&self, budget: &mut Budget, expect: Option<ExpectationFn>) -> Result<Option<Tree>, TemplateError> {
+    fn fill(
+        &self,
+        budget: &mut Budget,
+        expect: Option<ExpectationFn>,
+    ) -> Result<Option<Tree>, TemplateError> {
         Ok(match self {
             Self::Fixed(value) => Some(value.clone()),
             Self::Template(template) => template.fill(budget, expect)?,
             Self::Array(items) => {
-                let items = items.iter().map(|item| Ok(item.fill(budget, expect)?.unwrap_or(Tree::Null)));
+                let items = items
+                    .iter()
+                    .map(|item| Ok(item.fill(budget, expect)?.unwrap_or(Tree::Null)));
                 Some(Tree::Array(items.collect::<Result<_, TemplateError>>()?))
             }
             Self::Object(fields) => {
                 let mut object = indexmap::IndexMap::new();
                 for (key, field) in fields {
-                    object.extend(field.fill(budget, expect)?.map(|value| (key.clone(), value)));
+                    object.extend(
+                        field
+                            .fill(budget, expect)?
+                            .map(|value| (key.clone(), value)),
+                    );
                 }
                 Some(Tree::Object(object))
             }

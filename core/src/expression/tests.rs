@@ -6,11 +6,18 @@ use super::*;
 
 /// What an expression over `p` gives as JSON, or its error. `p.optional` alone may be absent.
 fn evaluate_strictly(expression: &str, p: &str) -> Result<String, String> {
-    let expect =
-        |path: &Path| if path.names.get(1) == Some(&"optional") { PathExpectation::Optional } else { PathExpectation::Present };
+    let expect = |path: &Path| {
+        if path.names.get(1) == Some(&"optional") {
+            PathExpectation::Optional
+        } else {
+            PathExpectation::Present
+        }
+    };
     let shape = JsonTemplate::compile(&json!(format!("${{{expression}}}")), &["p"])?;
     let value = shape.value_expecting(&tree(&format!(r#"{{"p": {p}}}"#)), &expect);
-    value.map(|value| value.to_json().as_str().to_owned()).map_err(|why| why.to_string())
+    value
+        .map(|value| value.to_json().as_str().to_owned())
+        .map_err(|why| why.to_string())
 }
 
 #[track_caller]
@@ -27,24 +34,60 @@ fn assert_table(p: &str, rows: &[(&str, Result<&str, &str>)]) {
 #[test]
 fn values_are_filled_in_once_with_their_digits_and_types() {
     let template = Template::compile("a-${p.id}-${p.tag || '}'}", &["p"]).unwrap();
-    assert_eq!(template.text(&tree(r#"{"p": {"id": 7, "tag": "${x}"}}"#)).unwrap(), "a-7-${x}");
-    assert_eq!(template.text(&tree(r#"{"p": {"id": "7"}}"#)).unwrap(), "a-7-}");
-    assert_eq!(template.text(&tree("{}")), Err(TemplateError::Missing("p.id".into())));
-    assert_eq!(Template::compile("echo ${'${'}HOME}", &["p"]).unwrap().text(&Tree::Null).unwrap(), "echo ${HOME}");
-    let shape =
-        JsonTemplate::compile(&json!({"n": "${p.n}", "absent": "${p.x}", "none": null, "l": ["${lines(p.t)}"]}), &["p"]);
-    let value = shape.unwrap().value(&tree(r#"{"p": {"n": 18446744073709551617.10, "t": "a\r\nb"}}"#)).unwrap();
-    assert_eq!(value.to_json().as_str(), r#"{"n":18446744073709551617.10,"none":null,"l":[["a","b"]]}"#);
-    for refused in ["a-${p.", "${account}", "${length(other)}", "${nothing(p)}", "${length(p, p)}", "${&p}"] {
+    assert_eq!(
+        template
+            .text(&tree(r#"{"p": {"id": 7, "tag": "${x}"}}"#))
+            .unwrap(),
+        "a-7-${x}"
+    );
+    assert_eq!(
+        template.text(&tree(r#"{"p": {"id": "7"}}"#)).unwrap(),
+        "a-7-}"
+    );
+    assert_eq!(
+        template.text(&tree("{}")),
+        Err(TemplateError::Missing("p.id".into()))
+    );
+    assert_eq!(
+        Template::compile("echo ${'${'}HOME}", &["p"])
+            .unwrap()
+            .text(&Tree::Null)
+            .unwrap(),
+        "echo ${HOME}"
+    );
+    let shape = JsonTemplate::compile(
+        &json!({"n": "${p.n}", "absent": "${p.x}", "none": null, "l": ["${lines(p.t)}"]}),
+        &["p"],
+    );
+    let value = shape
+        .unwrap()
+        .value(&tree(
+            r#"{"p": {"n": 18446744073709551617.10, "t": "a\r\nb"}}"#,
+        ))
+        .unwrap();
+    assert_eq!(
+        value.to_json().as_str(),
+        r#"{"n":18446744073709551617.10,"none":null,"l":[["a","b"]]}"#
+    );
+    for refused in [
+        "a-${p.",
+        "${account}",
+        "${length(other)}",
+        "${nothing(p)}",
+        "${length(p, p)}",
+        "${&p}",
+    ] {
         assert!(Template::compile(refused, &["p"]).is_err(), "{refused}");
     }
 }
 
 #[test]
 fn a_null_in_the_data_is_kept_and_nothing_is_left_out() {
-    let fields =
-        json!({"cleared": "${p.a}", "absent": "${p.b}", "unset": "${p.a || `null`}", "text": "${to_string(p.b)}"});
-    let value = JsonTemplate::compile(&fields, &["p"]).unwrap().value(&tree(r#"{"p": {"a": null}}"#)).unwrap();
+    let fields = json!({"cleared": "${p.a}", "absent": "${p.b}", "unset": "${p.a || `null`}", "text": "${to_string(p.b)}"});
+    let value = JsonTemplate::compile(&fields, &["p"])
+        .unwrap()
+        .value(&tree(r#"{"p": {"a": null}}"#))
+        .unwrap();
     assert_eq!(value.to_json().as_str(), r#"{"cleared":null}"#);
 }
 
@@ -89,10 +132,26 @@ fn an_expected_path_that_finds_nothing_is_an_error_unless_it_has_a_default() {
 #[test]
 fn only_a_bare_path_may_find_nothing_in_a_condition() {
     let scope = tree(r#"{"p": {"n": 1}}"#);
-    let holds =
-        |source| Expression::compile(source, &["p"]).unwrap().holds_expecting(&scope, &|_| PathExpectation::Present).ok();
-    assert_eq!(["p.x", "p.x && p.x > `0`", "p.x == 'a' || p.n"].map(holds), [Some(false), Some(false), Some(true)]);
-    assert_eq!(["p.x == 'a'", "p.x > `0`", "p.x != 'a'", "p.x == 'a' || p.n == `2`"].map(holds), [None; 4]);
+    let holds = |source| {
+        Expression::compile(source, &["p"])
+            .unwrap()
+            .holds_expecting(&scope, &|_| PathExpectation::Present)
+            .ok()
+    };
+    assert_eq!(
+        ["p.x", "p.x && p.x > `0`", "p.x == 'a' || p.n"].map(holds),
+        [Some(false), Some(false), Some(true)]
+    );
+    assert_eq!(
+        [
+            "p.x == 'a'",
+            "p.x > `0`",
+            "p.x != 'a'",
+            "p.x == 'a' || p.n == `2`"
+        ]
+        .map(holds),
+        [None; 4]
+    );
 }
 
 #[test]
@@ -128,16 +187,40 @@ fn every_function_keeps_digits() {
             ("contains(p.prices, `0.1`)", Ok("true")),
             ("p.prices == `[1e-1, 0.2]`", Ok("true")),
             ("p.big < `-98765432109876543210.4`", Ok("true")),
-            ("`[123456789012345678901234567890.10, \"a\\`b\"]`", Ok(r#"[123456789012345678901234567890.10,"a`b"]"#)),
-            ("sort(p.ids)", Ok("[1234567890123456789,1234567890123456790]")),
-            ("[min(p.ids), max(p.ids)]", Ok("[1234567890123456789,1234567890123456790]")),
-            ("[sum(p.prices), avg(p.prices), avg(p.ids)]", Ok("[0.30,0.15,1234567890123456789.5]")),
-            ("[avg(`[1, 2, 2]`), sum(`[]`), sum(`[1e2, -1e2]`)]", Ok("[1.6666666666666667,0,0]")),
-            ("[abs(p.big), ceil(p.big)]", Ok("[98765432109876543210.5,-98765432109876543210]")),
+            (
+                "`[123456789012345678901234567890.10, \"a\\`b\"]`",
+                Ok(r#"[123456789012345678901234567890.10,"a`b"]"#),
+            ),
+            (
+                "sort(p.ids)",
+                Ok("[1234567890123456789,1234567890123456790]"),
+            ),
+            (
+                "[min(p.ids), max(p.ids)]",
+                Ok("[1234567890123456789,1234567890123456790]"),
+            ),
+            (
+                "[sum(p.prices), avg(p.prices), avg(p.ids)]",
+                Ok("[0.30,0.15,1234567890123456789.5]"),
+            ),
+            (
+                "[avg(`[1, 2, 2]`), sum(`[]`), sum(`[1e2, -1e2]`)]",
+                Ok("[1.6666666666666667,0,0]"),
+            ),
+            (
+                "[abs(p.big), ceil(p.big)]",
+                Ok("[98765432109876543210.5,-98765432109876543210]"),
+            ),
             ("floor(p.big)", Ok("-98765432109876543211")),
             ("sort_by(p.rows, &id)[*].n", Ok(r#"["a","b"]"#)),
-            ("[min_by(p.rows, &n).id, max_by(p.rows, &id).n]", Ok(r#"[1234567890123456789,"b"]"#)),
-            ("sum([to_number('1e999999999'), `1`])", Err("over 1000 digits")),
+            (
+                "[min_by(p.rows, &n).id, max_by(p.rows, &id).n]",
+                Ok(r#"[1234567890123456789,"b"]"#),
+            ),
+            (
+                "sum([to_number('1e999999999'), `1`])",
+                Err("over 1000 digits"),
+            ),
         ],
     );
 }
@@ -148,7 +231,9 @@ fn what_is_made_from_a_source_is_found_through_any_expression() {
         "copy": "${p.card}", "all": "${p}", "text": ["-", "no. ${base64(p.card.pin)}"], "other": "${p.cards}",
         "picked": "${p.card.{n: pin}}", "brand": "${p.card.brand}",
     });
-    let parts = JsonTemplate::compile(&fields, &["p"]).unwrap().pointers_derived_from(&["/p/card/pin".to_owned()]);
+    let parts = JsonTemplate::compile(&fields, &["p"])
+        .unwrap()
+        .pointers_derived_from(&["/p/card/pin".to_owned()]);
     assert_eq!(parts, ["/all/card/pin", "/copy/pin", "/picked", "/text/1"]);
 }
 
@@ -156,14 +241,24 @@ fn what_is_made_from_a_source_is_found_through_any_expression() {
 fn an_expression_cannot_build_without_bound() {
     let doubling = Expression::compile(&format!("p{}", "|[@,@]".repeat(40)), &["p"]).unwrap();
     let scope = json!({"p": "x".repeat(1 << 20)});
-    assert!(doubling.value(&(&scope).into()).unwrap_err().to_string().contains("it builds too much"));
+    assert!(
+        doubling
+            .value(&(&scope).into())
+            .unwrap_err()
+            .to_string()
+            .contains("it builds too much")
+    );
     assert!(Expression::compile(&format!("p{}", ".a".repeat(2000)), &["p"]).is_err());
 }
 
 /// A whole number of millionths, written as a decimal.
 fn decimal(millionths: i128) -> String {
     let sign = if millionths < 0 { "-" } else { "" };
-    format!("{sign}{}.{:06}", millionths.abs() / 1_000_000, millionths.abs() % 1_000_000)
+    format!(
+        "{sign}{}.{:06}",
+        millionths.abs() / 1_000_000,
+        millionths.abs() % 1_000_000
+    )
 }
 
 proptest! {

@@ -1,6 +1,7 @@
 //! Finds, without running them, what a tool's expressions expect of a reply's body.
 //!
-//! JMESPath gives null for a path that is not there, so the value alone cannot tell an answer from a login page.
+//! JMESPath gives null for a path that is not there, so the value alone cannot tell an answer from
+//! a login page.
 
 use jmespath::ast::Ast;
 use toolbus_schemas::json::Tree;
@@ -68,14 +69,20 @@ impl BodyUsage {
         self.paths.iter().all(|path| path.has_default)
     }
 
-    /// The list of `body` that the expression starts from, before any filter. `None` where there is no single one.
+    /// The list of `body` that the expression starts from, before any filter. `None` where there is
+    /// no single one.
     pub(super) fn source_list<'a>(&self, body: &'a Tree) -> Option<&'a [Tree]> {
-        let mut lists = self.paths.iter().filter_map(|path| match path.follow(body)? {
-            Tree::Array(rows) => Some(&rows[..]),
-            _ => None,
-        });
+        let mut lists = self
+            .paths
+            .iter()
+            .filter_map(|path| match path.follow(body)? {
+                Tree::Array(rows) => Some(&rows[..]),
+                _ => None,
+            });
         let first = lists.next().filter(|_| !self.joins_lists)?;
-        lists.all(|other| std::ptr::eq(other, first)).then_some(first)
+        lists
+            .all(|other| std::ptr::eq(other, first))
+            .then_some(first)
     }
 
     /// `expression` is applied to the part of the scope that `base` leads to.
@@ -84,7 +91,11 @@ impl BodyUsage {
             if let Some((Step::Field(first), rest)) = steps.split_first()
                 && first == "body"
             {
-                self.paths.push(BodyPath { steps: rest.to_vec(), expects, has_default });
+                self.paths.push(BodyPath {
+                    steps: rest.to_vec(),
+                    expects,
+                    has_default,
+                });
             }
             return;
         }
@@ -98,8 +109,15 @@ impl BodyUsage {
                 self.visit(base, node, ExpectedType::List, has_default);
             }
             Ast::Projection { lhs, .. } => self.visit(base, lhs, ExpectedType::List, has_default),
-            Ast::Slice { .. } => self.visit(base, &Ast::Identity { offset: 0 }, ExpectedType::List, has_default),
-            Ast::ObjectValues { node, .. } => self.visit(base, node, ExpectedType::Object, has_default),
+            Ast::Slice { .. } => self.visit(
+                base,
+                &Ast::Identity { offset: 0 },
+                ExpectedType::List,
+                has_default,
+            ),
+            Ast::ObjectValues { node, .. } => {
+                self.visit(base, node, ExpectedType::Object, has_default)
+            }
             Ast::Or { lhs, rhs, .. } => {
                 self.visit(base, lhs, expects, true);
                 self.visit(base, rhs, expects, has_default);
@@ -111,7 +129,8 @@ impl BodyUsage {
             Ast::Not { node, .. } => self.visit(base, node, ExpectedType::Anything, has_default),
             Ast::Function { name, args, .. } => {
                 let expects = match name.as_str() {
-                    "avg" | "map" | "max" | "max_by" | "min" | "min_by" | "sort" | "sort_by" | "sum" => ExpectedType::List,
+                    "avg" | "map" | "max" | "max_by" | "min" | "min_by" | "sort" | "sort_by"
+                    | "sum" => ExpectedType::List,
                     "keys" | "merge" | "values" => ExpectedType::Object,
                     "descendants" => ExpectedType::ListOrObject,
                     _ => ExpectedType::Anything,
@@ -135,7 +154,8 @@ impl BodyUsage {
     }
 }
 
-/// Returns `base` followed by the steps of `expression`, or `None` if that is not a plain path of fields and indexes.
+/// Returns `base` followed by the steps of `expression`, or `None` if that is not a plain path of
+/// fields and indexes.
 fn extend_path(base: &[Step], expression: &Ast) -> Option<Vec<Step>> {
     let step = match expression {
         Ast::Field { name, .. } => Some(Step::Field(name.clone())),
@@ -152,7 +172,8 @@ impl BodyPath {
         self.expects != ExpectedType::Anything || !self.steps.is_empty()
     }
 
-    /// Follows the path. A null on the way, or an index past the end of a list, is valid and gives null. Returns `None` if the body has a different shape.
+    /// Follows the path. A null on the way, or an index past the end of a list, is valid and gives
+    /// null. Returns `None` if the body has a different shape.
     fn follow<'a>(&self, body: &'a Tree) -> Option<&'a Tree> {
         let mut part = body;
         for step in &self.steps {
@@ -160,8 +181,14 @@ impl BodyPath {
                 (Step::Field(name), Tree::Object(fields)) => fields.get(name)?,
                 (Step::Index(index), Tree::Array(items)) => {
                     let distance = index.unsigned_abs() as usize;
-                    let index = if *index < 0 { items.len().checked_sub(distance) } else { Some(distance) };
-                    index.and_then(|index| items.get(index)).unwrap_or(&Tree::Null)
+                    let index = if *index < 0 {
+                        items.len().checked_sub(distance)
+                    } else {
+                        Some(distance)
+                    };
+                    index
+                        .and_then(|index| items.get(index))
+                        .unwrap_or(&Tree::Null)
                 }
                 (_, Tree::Null) => part,
                 _ => return None,
@@ -171,7 +198,9 @@ impl BodyPath {
             ExpectedType::Anything => true,
             ExpectedType::List => matches!(part, Tree::Array(_) | Tree::Null),
             ExpectedType::Object => matches!(part, Tree::Object(_) | Tree::Null),
-            ExpectedType::ListOrObject => matches!(part, Tree::Array(_) | Tree::Object(_) | Tree::Null),
+            ExpectedType::ListOrObject => {
+                matches!(part, Tree::Array(_) | Tree::Object(_) | Tree::Null)
+            }
         };
         fits.then_some(part)
     }

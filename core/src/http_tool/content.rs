@@ -1,4 +1,5 @@
-//! Decodes the bytes of a reply into `body`. The `Content-Type` and the manifest decide the format: nothing is guessed from the bytes, and no character is replaced.
+//! Decodes the bytes of a reply into `body`. The `Content-Type` and the manifest decide the format:
+//! nothing is guessed from the bytes, and no character is replaced.
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE};
 use toolbus_schemas::Json;
@@ -9,9 +10,17 @@ use super::ApiPlan;
 use super::body_use::BodyUsage;
 use super::paging::PagingPlan;
 
-/// The size charged for each JSON value in addition to its text, since it takes far more memory once parsed.
+/// The size charged for each JSON value in addition to its text, since it takes far more memory
+/// once parsed.
 const PARSED_VALUE_OVERHEAD_BYTES: usize = 16;
-const JSON_LINES_SUBTYPES: [&str; 6] = ["ndjson", "x-ndjson", "jsonl", "x-jsonl", "jsonlines", "x-jsonlines"];
+const JSON_LINES_SUBTYPES: [&str; 6] = [
+    "ndjson",
+    "x-ndjson",
+    "jsonl",
+    "x-jsonl",
+    "jsonlines",
+    "x-jsonlines",
+];
 
 /// What a body turned out to be.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,7 +61,8 @@ struct MediaType<'a> {
 }
 
 impl ApiPlan {
-    /// Decodes a reply's body. `content_type` must be in lower case. `room` is the limit for [`DecodedBody::extra_bytes`].
+    /// Decodes a reply's body. `content_type` must be in lower case. `room` is the limit for
+    /// [`DecodedBody::extra_bytes`].
     pub fn decode_body(
         &self,
         content_type: &str,
@@ -60,14 +70,24 @@ impl ApiPlan {
         is_success: bool,
         room: usize,
     ) -> Result<DecodedBody, UnreadableJson> {
-        let plain = |body, format| Ok(DecodedBody { body, format, extra_bytes: 0, was_repaired: false });
+        let plain = |body, format| {
+            Ok(DecodedBody {
+                body,
+                format,
+                extra_bytes: 0,
+                was_repaired: false,
+            })
+        };
         if bytes.is_empty() {
             return plain(Tree::Null, BodyFormat::Empty);
         }
         let media_type = MediaType::parse(content_type);
-        let Some(text) = media_type.decode(bytes) else { return plain(Tree::Null, BodyFormat::File) };
+        let Some(text) = media_type.decode(bytes) else {
+            return plain(Tree::Null, BodyFormat::File);
+        };
         let is_lines = JSON_LINES_SUBTYPES.contains(&media_type.subtype);
-        // Servers often label JSON as plain text, or not at all. A failure's body is only read for its message.
+        // Servers often label JSON as plain text, or not at all. A failure's body is only read for
+        // its message.
         let is_expected = !is_success || self.expects_json();
         let is_unlabelled = content_type.is_empty() && text.trim_start().starts_with(['{', '[']);
         let json = match is_lines {
@@ -82,20 +102,31 @@ impl ApiPlan {
         }
     }
 
-    /// Whether the manifest reads inside the body, which implies that it is JSON whatever its `Content-Type`.
+    /// Whether the manifest reads inside the body, which implies that it is JSON whatever its
+    /// `Content-Type`.
     fn expects_json(&self) -> bool {
-        let conditions = [&self.next, &self.error_when, &self.credential_refused_when, &self.rate_limited_when];
+        let conditions = [
+            &self.next,
+            &self.error_when,
+            &self.credential_refused_when,
+            &self.rate_limited_when,
+        ];
         self.kind == Kind::Graphql
             || self.pager.as_ref().is_some_and(PagingPlan::expects_json)
             || self.result_body_usage.looks_inside()
-            || !self.result_body_usage.takes_whole() && BodyUsage::of(conditions.into_iter().flatten()).looks_inside()
+            || !self.result_body_usage.takes_whole()
+                && BodyUsage::of(conditions.into_iter().flatten()).looks_inside()
     }
 }
 
 /// Converts JSON Lines to an array. Returns `None` if any line is not one JSON value.
 fn list_of_lines(text: &str) -> Option<Json> {
     let mut list = String::from("[");
-    for (index, line) in text.lines().filter(|line| !line.trim().is_empty()).enumerate() {
+    for (index, line) in text
+        .lines()
+        .filter(|line| !line.trim().is_empty())
+        .enumerate()
+    {
         serde_json::from_str::<serde::de::IgnoredAny>(line).ok()?;
         list.extend([if index > 0 { "," } else { "" }, line]);
     }
@@ -104,7 +135,12 @@ fn list_of_lines(text: &str) -> Option<Json> {
 }
 
 fn read_json(json: &Json, room: usize) -> Result<DecodedBody, UnreadableJson> {
-    let extra_bytes = json.as_str().bytes().filter(|byte| b",[{".contains(byte)).count() * PARSED_VALUE_OVERHEAD_BYTES;
+    let extra_bytes = json
+        .as_str()
+        .bytes()
+        .filter(|byte| b",[{".contains(byte))
+        .count()
+        * PARSED_VALUE_OVERHEAD_BYTES;
     if extra_bytes > room {
         return Err(UnreadableJson::TooManyParts);
     }
@@ -112,16 +148,30 @@ fn read_json(json: &Json, room: usize) -> Result<DecodedBody, UnreadableJson> {
         Ok(body) => (body, false),
         Err(_) => (json.lenient_tree()?, true),
     };
-    Ok(DecodedBody { body, format: BodyFormat::Json, extra_bytes, was_repaired })
+    Ok(DecodedBody {
+        body,
+        format: BodyFormat::Json,
+        extra_bytes,
+        was_repaired,
+    })
 }
 
 impl<'a> MediaType<'a> {
     fn parse(content_type: &'a str) -> Self {
         // A header that was sent twice is joined with a comma.
         let mut parts = content_type.split([';', ',']).map(str::trim);
-        let (kind, subtype) = parts.next().and_then(|essence| essence.split_once('/')).unwrap_or_default();
+        let (kind, subtype) = parts
+            .next()
+            .and_then(|essence| essence.split_once('/'))
+            .unwrap_or_default();
         let charset = parts.find_map(|parameter| parameter.strip_prefix("charset="));
-        Self { kind, subtype, charset: charset.map(|label| label.trim_matches('"')).filter(|label| !label.is_empty()) }
+        Self {
+            kind,
+            subtype,
+            charset: charset
+                .map(|label| label.trim_matches('"'))
+                .filter(|label| !label.is_empty()),
+        }
     }
 
     fn is_json(&self) -> bool {
@@ -132,7 +182,9 @@ impl<'a> MediaType<'a> {
 
     /// Decodes the bytes as text. Returns `None` if they must be treated as a file.
     fn decode(&self, bytes: &[u8]) -> Option<String> {
-        if ["image", "audio", "video"].contains(&self.kind) || ["pdf", "octet-stream"].contains(&self.subtype) {
+        if ["image", "audio", "video"].contains(&self.kind)
+            || ["pdf", "octet-stream"].contains(&self.subtype)
+        {
             return None;
         }
         let encoding = match self.charset {
@@ -143,7 +195,9 @@ impl<'a> MediaType<'a> {
         };
         let (text, had_errors) = encoding.decode_with_bom_removal(bytes);
         let is_declared_text = self.kind == "text"
-            || ["json", "xml", "yaml", "javascript", "urlencoded"].iter().any(|end| self.subtype.ends_with(end));
+            || ["json", "xml", "yaml", "javascript", "urlencoded"]
+                .iter()
+                .any(|end| self.subtype.ends_with(end));
         (!had_errors && (is_declared_text || !text.contains('\0'))).then(|| text.into_owned())
     }
 }
@@ -158,14 +212,24 @@ mod tests {
     use crate::testing::any_tree;
 
     fn read(result: &str, content_type: &str, bytes: &[u8]) -> DecodedBody {
-        plan(json!({"result": result})).decode_body(content_type, bytes, true, usize::MAX).unwrap()
+        plan(json!({"result": result}))
+            .decode_body(content_type, bytes, true, usize::MAX)
+            .unwrap()
     }
 
     #[test]
     fn text_is_read_by_its_label_and_other_bytes_are_a_file() {
         let cases: [(&str, &[u8], Option<&str>); 12] = [
-            ("text/plain; charset=shift_jis", b"\x93\xfa\x96\x7b", Some("日本")),
-            ("text/csv; header=present; charset=\"windows-1252\"", b"\x80 5 \x93a\x94", Some("€ 5 “a”")),
+            (
+                "text/plain; charset=shift_jis",
+                b"\x93\xfa\x96\x7b",
+                Some("日本"),
+            ),
+            (
+                "text/csv; header=present; charset=\"windows-1252\"",
+                b"\x80 5 \x93a\x94",
+                Some("€ 5 “a”"),
+            ),
             ("text/plain; charset=iso-8859-1", b"\xc3\xa9", Some("Ã©")),
             ("text/plain; charset=utf-16", b"\xff\xfea\0", Some("a")),
             ("text/plain; charset=utf-16", b"\xfe\xff\0a", Some("a")),
@@ -180,41 +244,125 @@ mod tests {
         for (content_type, bytes, expected) in cases {
             let content = read("body", content_type, bytes);
             assert_eq!(content.body.as_str(), expected, "{content_type}");
-            assert_eq!(content.format == BodyFormat::File, expected.is_none(), "{content_type}");
+            assert_eq!(
+                content.format == BodyFormat::File,
+                expected.is_none(),
+                "{content_type}"
+            );
         }
     }
 
     #[test]
     fn the_declared_type_and_the_manifest_decide_what_is_json() {
-        let (one, two) = ("{\"a\":1}\n", "{\"a\":1}\n{\"a\":2}\n");
+        let one = "{\"a\":1}\n";
+        let two = "{\"a\":1}\n{\"a\":2}\n";
         for (result, content_type, text, expected, format) in [
-            ("body", "application/x-ndjson", one, json!(one), BodyFormat::Text),
-            ("body", "application/x-ndjson", two, json!(two), BodyFormat::Text),
-            ("lines(body)", "application/jsonl", one, json!(one), BodyFormat::Text),
-            ("body[].a", "application/x-ndjson", one, json!([{"a": 1}]), BodyFormat::Json),
-            ("body[].a", "application/x-ndjson", two, json!([{"a": 1}, {"a": 2}]), BodyFormat::Json),
-            ("body[].a", "application/x-ndjson", "1,2\n", json!("1,2\n"), BodyFormat::Text),
+            (
+                "body",
+                "application/x-ndjson",
+                one,
+                json!(one),
+                BodyFormat::Text,
+            ),
+            (
+                "body",
+                "application/x-ndjson",
+                two,
+                json!(two),
+                BodyFormat::Text,
+            ),
+            (
+                "lines(body)",
+                "application/jsonl",
+                one,
+                json!(one),
+                BodyFormat::Text,
+            ),
+            (
+                "body[].a",
+                "application/x-ndjson",
+                one,
+                json!([{"a": 1}]),
+                BodyFormat::Json,
+            ),
+            (
+                "body[].a",
+                "application/x-ndjson",
+                two,
+                json!([{"a": 1}, {"a": 2}]),
+                BodyFormat::Json,
+            ),
+            (
+                "body[].a",
+                "application/x-ndjson",
+                "1,2\n",
+                json!("1,2\n"),
+                BodyFormat::Text,
+            ),
             ("body", "text/plain", one, json!(one), BodyFormat::Text),
-            ("body.a", "text/plain", one, json!({"a": 1}), BodyFormat::Json),
+            (
+                "body.a",
+                "text/plain",
+                one,
+                json!({"a": 1}),
+                BodyFormat::Json,
+            ),
             ("body", "", one, json!({"a": 1}), BodyFormat::Json),
-            ("body", "application/problem+json", one, json!({"a": 1}), BodyFormat::Json),
-            ("body", "application/json", two, json!(two), BodyFormat::BrokenJson),
+            (
+                "body",
+                "application/problem+json",
+                one,
+                json!({"a": 1}),
+                BodyFormat::Json,
+            ),
+            (
+                "body",
+                "application/json",
+                two,
+                json!(two),
+                BodyFormat::BrokenJson,
+            ),
         ] {
             let content = read(result, content_type, text.as_bytes());
-            assert_eq!((content.body, content.format), ((&expected).into(), format), "{result} of {content_type}");
+            assert_eq!(
+                (content.body, content.format),
+                ((&expected).into(), format),
+                "{result} of {content_type}"
+            );
         }
     }
 
     #[test]
     fn json_that_is_not_read_as_it_was_written_is_flagged() {
-        for (text, expected) in [(r#"{"a": 1, "a": 2}"#, true), (r#""\ud83d""#, true), (r#""\ufffd""#, false)] {
-            assert_eq!(read("body", "application/json", text.as_bytes()).was_repaired, expected, "{text}");
+        for (text, expected) in [
+            (r#"{"a": 1, "a": 2}"#, true),
+            (r#""\ud83d""#, true),
+            (r#""\ufffd""#, false),
+        ] {
+            assert_eq!(
+                read("body", "application/json", text.as_bytes()).was_repaired,
+                expected,
+                "{text}"
+            );
         }
     }
 
     fn any_encoding() -> impl Strategy<Value = &'static Encoding> {
-        let labels = ["utf-8", "shift_jis", "euc-kr", "gb18030", "big5", "windows-1252", "iso-8859-2", "koi8-r"];
-        prop::sample::select(labels.map(|label| Encoding::for_label(label.as_bytes()).unwrap()).to_vec())
+        let labels = [
+            "utf-8",
+            "shift_jis",
+            "euc-kr",
+            "gb18030",
+            "big5",
+            "windows-1252",
+            "iso-8859-2",
+            "koi8-r",
+        ];
+        prop::sample::select(
+            labels
+                .map(|label| Encoding::for_label(label.as_bytes()).unwrap())
+                .to_vec(),
+        )
     }
 
     fn labelled(encoding: &'static Encoding) -> String {

@@ -40,45 +40,82 @@ impl Reply {
         scope.set("body", self.body);
     }
 
-    /// Takes the last reply out of the scope, so that it can be added again later. Returns `None` before the first reply.
+    /// Takes the last reply out of the scope, so that it can be added again later. Returns `None`
+    /// before the first reply.
     pub fn take_from_scope(scope: &mut Tree) -> Option<Self> {
         let status = status_of(scope)?;
-        let mut take = |pointer| scope.at_mut(pointer).map(|field| std::mem::replace(field, Tree::Null));
-        Some(Self { status, headers: take("/headers")?, body: take("/body")? })
+        let mut take = |pointer| {
+            scope
+                .at_mut(pointer)
+                .map(|field| std::mem::replace(field, Tree::Null))
+        };
+        Some(Self {
+            status,
+            headers: take("/headers")?,
+            body: take("/body")?,
+        })
     }
 }
 
 impl ApiPlan {
-    /// Classifies the reply in `scope`. An error's message is not truncated here, so that secrets in it can be masked first.
+    /// Classifies the reply in `scope`. An error's message is not truncated here, so that secrets
+    /// in it can be masked first.
     pub fn classify(&self, scope: &Tree, now: DateTime<Utc>) -> ResponseClass {
         let status = status_of(scope).unwrap_or_default();
-        // `rate_limited_when` and `credential_refused_when` each describe one kind of failure, so they may fail to evaluate on other replies.
-        let holds = |condition: &Option<Expression>| condition.as_ref().is_some_and(|it| it.holds(scope) == Ok(true));
+        // `rate_limited_when` and `credential_refused_when` each describe one kind of failure, so
+        // they may fail to evaluate on other replies.
+        let holds = |condition: &Option<Expression>| {
+            condition
+                .as_ref()
+                .is_some_and(|it| it.holds(scope) == Ok(true))
+        };
         if status == 429 || holds(&self.rate_limited_when) {
             return ResponseClass::RateLimited(retry_after(scope.get("headers"), now));
         }
-        let failure = |code, what: &str| self.failure(scope, code, what, body_summary(scope.get("body")));
+        let failure =
+            |code, what: &str| self.failure(scope, code, what, body_summary(scope.get("body")));
         if status == 401 || holds(&self.credential_refused_when) {
             let what = format!("refused the credential, with {status}");
             return ResponseClass::Rejected(failure(Code::CREDENTIAL_REFUSED, &what));
         }
         match status {
             200..=299 => {}
-            408 | 500.. => return ResponseClass::UpstreamFault(failure(Code::UPSTREAM_ERROR, &format!("answered {status}"))),
-            _ => return ResponseClass::Rejected(failure(Code::UPSTREAM_ERROR, &format!("answered {status}"))),
+            408 | 500.. => {
+                return ResponseClass::UpstreamFault(failure(
+                    Code::UPSTREAM_ERROR,
+                    &format!("answered {status}"),
+                ));
+            }
+            _ => {
+                return ResponseClass::Rejected(failure(
+                    Code::UPSTREAM_ERROR,
+                    &format!("answered {status}"),
+                ));
+            }
         }
         if self.kind == Kind::Graphql {
             if let Some(error) = self.graphql_errors(scope) {
                 return ResponseClass::Rejected(error);
             }
             if *scope.get("body").get("data") == Tree::Null {
-                return ResponseClass::UpstreamFault(failure(Code::UPSTREAM_ERROR, "gave no GraphQL `data`"));
+                return ResponseClass::UpstreamFault(failure(
+                    Code::UPSTREAM_ERROR,
+                    "gave no GraphQL `data`",
+                ));
             }
         }
-        match self.error_when.as_ref().map_or(Ok(false), |when| when.holds(scope)) {
+        match self
+            .error_when
+            .as_ref()
+            .map_or(Ok(false), |when| when.holds(scope))
+        {
             Ok(false) => ResponseClass::Success,
-            Ok(true) => ResponseClass::Rejected(failure(Code::UPSTREAM_ERROR, "reported a failure")),
-            Err(why) => ResponseClass::Rejected(unexpected_reply_error(&why).with_detail("http_status", status)),
+            Ok(true) => {
+                ResponseClass::Rejected(failure(Code::UPSTREAM_ERROR, "reported a failure"))
+            }
+            Err(why) => ResponseClass::Rejected(
+                unexpected_reply_error(&why).with_detail("http_status", status),
+            ),
         }
     }
 
@@ -93,24 +130,50 @@ impl ApiPlan {
         if errors.is_empty() {
             return None;
         }
-        let message_of = |error: &Tree| error.get("message").as_str().map_or_else(|| error.text(), str::to_owned);
+        let message_of = |error: &Tree| {
+            error
+                .get("message")
+                .as_str()
+                .map_or_else(|| error.text(), str::to_owned)
+        };
         let messages: Vec<_> = errors.iter().take(20).map(message_of).collect();
         let data = Some(body.get("data")).filter(|data| **data != Tree::Null);
-        let data_json = data.map(|data| data.to_json().as_str().to_owned()).filter(|json| json.len() <= MAX_PARTIAL_DATA_BYTES);
-        let error = self.failure(scope, Code::UPSTREAM_ERROR, "reported errors", messages.join("; "));
-        Some(error.with_detail("partial", data.is_some()).with_detail("data_json", data_json))
+        let data_json = data
+            .map(|data| data.to_json().as_str().to_owned())
+            .filter(|json| json.len() <= MAX_PARTIAL_DATA_BYTES);
+        let error = self.failure(
+            scope,
+            Code::UPSTREAM_ERROR,
+            "reported errors",
+            messages.join("; "),
+        );
+        Some(
+            error
+                .with_detail("partial", data.is_some())
+                .with_detail("data_json", data_json),
+        )
     }
 
-    /// Builds an error that says `what` the API did, followed by the value of `error_message`, or else by `said`.
+    /// Builds an error that says `what` the API did, followed by the value of `error_message`, or
+    /// else by `said`.
     pub(super) fn failure(&self, scope: &Tree, code: Code, what: &str, said: String) -> CallError {
-        let found = self.error_message.as_ref().and_then(|message| message.value(scope).ok());
-        let said = found.filter(|found| *found != Tree::Null).map_or(said, |found| found.text());
+        let found = self
+            .error_message
+            .as_ref()
+            .and_then(|message| message.value(scope).ok());
+        let said = found
+            .filter(|found| *found != Tree::Null)
+            .map_or(said, |found| found.text());
         let host = self.origin.host.as_str();
         let message = match said.trim() {
             "" => format!("{host} {what}"),
             said => format!("{host} {what}: {said}"),
         };
-        CallError { message, ..CallError::new(code, "") }.with_detail("http_status", status_of(scope))
+        CallError {
+            message,
+            ..CallError::new(code, "")
+        }
+        .with_detail("http_status", status_of(scope))
     }
 }
 
@@ -129,24 +192,41 @@ pub(super) fn is_truthy(value: &Tree) -> bool {
     }
 }
 
-/// The address that a reply's `Link` header calls `next`. An address may itself hold commas and semicolons.
+/// The address that a reply's `Link` header calls `next`. An address may itself hold commas and
+/// semicolons.
 pub(super) fn next_link(headers: &Tree) -> Option<&str> {
     let is_next = |parameter: &str| {
-        let Some((name, relations)) = parameter.split_once('=') else { return false };
+        let Some((name, relations)) = parameter.split_once('=') else {
+            return false;
+        };
         let mut relations = relations.trim().trim_matches('"').split(' ');
-        name.trim().eq_ignore_ascii_case("rel") && relations.any(|relation| relation.eq_ignore_ascii_case("next"))
+        name.trim().eq_ignore_ascii_case("rel")
+            && relations.any(|relation| relation.eq_ignore_ascii_case("next"))
     };
-    let mut links = headers.get("link").as_str()?.split('<').filter_map(|link| link.split_once('>'));
-    links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(address, _)| address)
+    let mut links = headers
+        .get("link")
+        .as_str()?
+        .split('<')
+        .filter_map(|link| link.split_once('>'));
+    links
+        .find(|(_, parameters)| parameters.split([';', ',']).any(is_next))
+        .map(|(address, _)| address)
 }
 
 pub(super) fn unexpected_reply_error(why: &TemplateError) -> CallError {
-    CallError::new(Code::UPSTREAM_ERROR, format!("the reply is not as the tool expects it: {why}"))
+    CallError::new(
+        Code::UPSTREAM_ERROR,
+        format!("the reply is not as the tool expects it: {why}"),
+    )
 }
 
 /// Returns a body as text for an error message. An HTML page is reduced to its title.
 pub(super) fn body_summary(body: &Tree) -> String {
-    let text = if *body == Tree::Null { String::new() } else { body.text() };
+    let text = if *body == Tree::Null {
+        String::new()
+    } else {
+        body.text()
+    };
     if !text.trim_start().starts_with('<') || text.trim_start().starts_with("<?xml") {
         return text;
     }
@@ -156,25 +236,43 @@ pub(super) fn body_summary(body: &Tree) -> String {
         .to_owned()
 }
 
-/// Returns how long to wait, from `Retry-After`, or else from the time at which an exhausted rate limit resets.
+/// Returns how long to wait, from `Retry-After`, or else from the time at which an exhausted rate
+/// limit resets.
 pub fn retry_after(headers: &Tree, now: DateTime<Utc>) -> Option<Duration> {
-    let header = |name| if let Tree::String(text) = headers.get(name) { Some(text.trim()) } else { None };
+    let header = |name| {
+        if let Tree::String(text) = headers.get(name) {
+            Some(text.trim())
+        } else {
+            None
+        }
+    };
     let until = |at: DateTime<Utc>| (at - now).to_std().unwrap_or_default();
-    let seconds = |text: &str| text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse::<u64>().ok())?;
+    let seconds = |text: &str| {
+        text.bytes()
+            .all(|byte| byte.is_ascii_digit())
+            .then(|| text.parse::<u64>().ok())?
+    };
     let date = |text: &str| {
-        let forms =
-            ["%a, %d %b %Y %H:%M:%S GMT", "%A, %d-%b-%y %H:%M:%S GMT", "%a %b %e %H:%M:%S %Y", "%Y-%m-%dT%H:%MZ"];
+        let forms = [
+            "%a, %d %b %Y %H:%M:%S GMT",
+            "%A, %d-%b-%y %H:%M:%S GMT",
+            "%a %b %e %H:%M:%S %Y",
+            "%Y-%m-%dT%H:%MZ",
+        ];
         forms
             .iter()
             .find_map(|form| NaiveDateTime::parse_from_str(text, form).ok())
             .map(|at| at.and_utc())
             .or_else(|| text.parse().ok())
     };
-    let asked =
-        header("retry-after").and_then(|text| seconds(text).map(Duration::from_secs).or_else(|| date(text).map(until)));
+    let asked = header("retry-after").and_then(|text| {
+        seconds(text)
+            .map(Duration::from_secs)
+            .or_else(|| date(text).map(until))
+    });
     let renewed = || {
-        let text =
-            header("x-ratelimit-reset").filter(|_| header("x-ratelimit-remaining").is_none_or(|left| left == "0"))?;
+        let text = header("x-ratelimit-reset")
+            .filter(|_| header("x-ratelimit-remaining").is_none_or(|left| left == "0"))?;
         match seconds(text) {
             Some(seconds) if seconds < MIN_UNIX_TIMESTAMP => Some(Duration::from_secs(seconds)),
             Some(millis) if millis >= MIN_UNIX_TIMESTAMP * 1000 => {
@@ -184,7 +282,9 @@ pub fn retry_after(headers: &Tree, now: DateTime<Utc>) -> Option<Duration> {
             None => date(text).map(until),
         }
     };
-    asked.or_else(renewed).map(|wait| wait.min(Duration::from_secs(u32::MAX.into())))
+    asked
+        .or_else(renewed)
+        .map(|wait| wait.min(Duration::from_secs(u32::MAX.into())))
 }
 
 #[cfg(test)]
@@ -202,7 +302,11 @@ mod tests {
             (r#"</2>; rel="last next""#, Some("/2")),
             (r#"</2>; rel="next-archive", </3>; title="next""#, None),
         ] {
-            assert_eq!(next_link(&Tree::object([("link", header.into())])), expected, "{header}");
+            assert_eq!(
+                next_link(&Tree::object([("link", header.into())])),
+                expected,
+                "{header}"
+            );
         }
     }
 
@@ -219,8 +323,12 @@ mod tests {
             let scope = scope_with(200, &json!({"data": {"a": null}, "errors": errors}));
             let said = match plan.classify(&scope, Utc::now()) {
                 ResponseClass::Success => None,
-                ResponseClass::Rejected(error) => Some(error.message.replace("a.example reported errors: ", "")),
-                ResponseClass::RateLimited(_) | ResponseClass::UpstreamFault(_) => panic!("{errors} is neither"),
+                ResponseClass::Rejected(error) => {
+                    Some(error.message.replace("a.example reported errors: ", ""))
+                }
+                ResponseClass::RateLimited(_) | ResponseClass::UpstreamFault(_) => {
+                    panic!("{errors} is neither")
+                }
             };
             assert_eq!(said.as_deref(), expected);
         }
@@ -230,21 +338,49 @@ mod tests {
     fn a_wait_is_read_in_each_standard_form_and_junk_is_none() {
         let now = "1994-11-06T08:49:37Z".parse().unwrap();
         for (headers, expected) in [
-            (json!({"retry-after": "7", "x-ratelimit-reset": "9"}), Some(7)),
-            (json!({"retry-after": "Sun, 06 Nov 1994 08:49:40 GMT"}), Some(3)),
-            (json!({"retry-after": "Sunday, 06-Nov-94 08:49:40 GMT"}), Some(3)),
+            (
+                json!({"retry-after": "7", "x-ratelimit-reset": "9"}),
+                Some(7),
+            ),
+            (
+                json!({"retry-after": "Sun, 06 Nov 1994 08:49:40 GMT"}),
+                Some(3),
+            ),
+            (
+                json!({"retry-after": "Sunday, 06-Nov-94 08:49:40 GMT"}),
+                Some(3),
+            ),
             (json!({"retry-after": "Sun Nov  6 08:49:40 1994"}), Some(3)),
-            (json!({"retry-after": "Sat, 05 Nov 1994 08:49:40 GMT"}), Some(0)),
+            (
+                json!({"retry-after": "Sat, 05 Nov 1994 08:49:40 GMT"}),
+                Some(0),
+            ),
             (json!({"retry-after": "999999999"}), Some(999_999_999)),
             (json!({"retry-after": "-1"}), None),
-            (json!({"x-ratelimit-reset": "1000000000000"}), Some(215_888_223)),
+            (
+                json!({"x-ratelimit-reset": "1000000000000"}),
+                Some(215_888_223),
+            ),
             (json!({"retry-after": "2.5"}), None),
-            (json!({"x-ratelimit-reset": "1000000000", "x-ratelimit-remaining": "0"}), Some(215_888_223)),
-            (json!({"x-ratelimit-reset": "1000000000", "x-ratelimit-remaining": "40"}), None),
-            (json!({"x-ratelimit-reset": "1994-11-06T08:50:00Z"}), Some(23)),
+            (
+                json!({"x-ratelimit-reset": "1000000000", "x-ratelimit-remaining": "0"}),
+                Some(215_888_223),
+            ),
+            (
+                json!({"x-ratelimit-reset": "1000000000", "x-ratelimit-remaining": "40"}),
+                None,
+            ),
+            (
+                json!({"x-ratelimit-reset": "1994-11-06T08:50:00Z"}),
+                Some(23),
+            ),
             (json!({"x-ratelimit-reset": "1994-11-06T08:50Z"}), Some(23)),
         ] {
-            assert_eq!(retry_after(&(&headers).into(), now).map(|wait| wait.as_secs()), expected, "{headers}");
+            assert_eq!(
+                retry_after(&(&headers).into(), now).map(|wait| wait.as_secs()),
+                expected,
+                "{headers}"
+            );
         }
     }
 }

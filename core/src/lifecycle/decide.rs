@@ -1,4 +1,5 @@
-//! Decides what happens to an execution next. It never restarts an unrepeatable tool that may have acted.
+//! Decides what happens to an execution next. It never restarts an unrepeatable tool that may have
+//! acted.
 
 use std::time::Duration;
 
@@ -48,7 +49,8 @@ pub enum AttemptEnd {
     Rejected(Outcome),
     /// The tool provably never started, for the reason in the outcome.
     NotStarted(Outcome),
-    /// An API call was attempted and provably had no effect: the API was never reached, or it asked for a pause.
+    /// An API call was attempted and provably had no effect: the API was never reached, or it asked
+    /// for a pause.
     NoEffect(Outcome),
     /// The tool never started, because its API has asked for this pause.
     Deferred(Duration),
@@ -83,48 +85,92 @@ impl AttemptEnd {
 }
 
 /// Decides what follows an attempt. `jitter` is a uniform random number from 0 to 1.
-pub fn after_attempt(rules: FailurePolicy, progress: ExecutionProgress, ending: AttemptEnd, jitter: f64) -> NextStep {
-    let may_fall_back = rules.has_fallback && progress.fallbacks < MAX_FALLBACKS && !progress.is_cancelled;
-    let give_up = |outcome| if may_fall_back { NextStep::FallBack(outcome) } else { NextStep::Finish(outcome) };
+pub fn after_attempt(
+    rules: FailurePolicy,
+    progress: ExecutionProgress,
+    ending: AttemptEnd,
+    jitter: f64,
+) -> NextStep {
+    let may_fall_back =
+        rules.has_fallback && progress.fallbacks < MAX_FALLBACKS && !progress.is_cancelled;
+    let give_up = |outcome| {
+        if may_fall_back {
+            NextStep::FallBack(outcome)
+        } else {
+            NextStep::Finish(outcome)
+        }
+    };
     match ending {
         AttemptEnd::Succeeded(outcome) => NextStep::Finish(outcome),
         AttemptEnd::NotStarted(outcome) => give_up(outcome),
-        AttemptEnd::HandedBack if progress.is_cancelled => NextStep::Finish(cancelled_error().into()),
-        AttemptEnd::HandedBack => NextStep::Requeue,
-        AttemptEnd::Deferred(after) => NextStep::Wait { reason: Wait::Upstream, after, wake_key: None, limit: None },
-        AttemptEnd::AwaitingCallback(limit) => {
-            NextStep::Wait { reason: Wait::Callback, after: Duration::ZERO, wake_key: None, limit: Some(limit) }
+        AttemptEnd::HandedBack if progress.is_cancelled => {
+            NextStep::Finish(cancelled_error().into())
         }
+        AttemptEnd::HandedBack => NextStep::Requeue,
+        AttemptEnd::Deferred(after) => NextStep::Wait {
+            reason: Wait::Upstream,
+            after,
+            wake_key: None,
+            limit: None,
+        },
+        AttemptEnd::AwaitingCallback(limit) => NextStep::Wait {
+            reason: Wait::Callback,
+            after: Duration::ZERO,
+            wake_key: None,
+            limit: Some(limit),
+        },
 
         AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) if !rules.is_repeatable => {
-            NextStep::Finish(Outcome { error: outcome.error.map(CallError::mark_may_have_acted), ..outcome })
+            NextStep::Finish(Outcome {
+                error: outcome.error.map(CallError::mark_may_have_acted),
+                ..outcome
+            })
         }
-        AttemptEnd::Cancelled if !rules.is_repeatable => NextStep::Finish(cancelled_error().mark_may_have_acted().into()),
+        AttemptEnd::Cancelled if !rules.is_repeatable => {
+            NextStep::Finish(cancelled_error().mark_may_have_acted().into())
+        }
         AttemptEnd::Interrupted | AttemptEnd::Lost if !rules.is_repeatable => {
             let message = "the worker was lost while the tool ran: check whether it acted before calling again";
-            NextStep::Finish(CallError::new(Code::OUTCOME_UNKNOWN, message).mark_may_have_acted().into())
+            NextStep::Finish(
+                CallError::new(Code::OUTCOME_UNKNOWN, message)
+                    .mark_may_have_acted()
+                    .into(),
+            )
         }
 
         AttemptEnd::Rejected(outcome) => NextStep::Finish(outcome),
-        AttemptEnd::Faulted(outcome) | AttemptEnd::NoEffect(outcome) => match (rules.retry, &outcome.error) {
-            (Some(policy), Some(error)) if progress.retries < policy.max_retries && !progress.is_cancelled => {
-                let backoff = delay::before_retry(&policy, progress.retries, jitter);
-                NextStep::Retry { after: backoff.max(error.retry_after().unwrap_or_default()), code: error.code }
+        AttemptEnd::Faulted(outcome) | AttemptEnd::NoEffect(outcome) => {
+            match (rules.retry, &outcome.error) {
+                (Some(policy), Some(error))
+                    if progress.retries < policy.max_retries && !progress.is_cancelled =>
+                {
+                    let backoff = delay::before_retry(&policy, progress.retries, jitter);
+                    NextStep::Retry {
+                        after: backoff.max(error.retry_after().unwrap_or_default()),
+                        code: error.code,
+                    }
+                }
+                _ => give_up(outcome),
             }
-            _ => give_up(outcome),
-        },
+        }
         AttemptEnd::Cancelled => NextStep::Finish(cancelled_error().into()),
-        AttemptEnd::Interrupted | AttemptEnd::Lost if progress.is_cancelled => NextStep::Finish(cancelled_error().into()),
+        AttemptEnd::Interrupted | AttemptEnd::Lost if progress.is_cancelled => {
+            NextStep::Finish(cancelled_error().into())
+        }
         AttemptEnd::Interrupted => NextStep::Requeue,
         AttemptEnd::Lost if progress.lost_workers < MAX_LOST_WORKERS => NextStep::Recover,
         AttemptEnd::Lost => {
-            let message = format!("the call lost its worker {} times, and may be what kills it", progress.lost_workers + 1);
+            let message = format!(
+                "the call lost its worker {} times, and may be what kills it",
+                progress.lost_workers + 1
+            );
             give_up(CallError::new(Code::LOST_TOO_OFTEN, message).into())
         }
     }
 }
 
-/// The error for an unrepeatable call that was unfinished in the backup from which the database was restored.
+/// The error for an unrepeatable call that was unfinished in the backup from which the database was
+/// restored.
 pub fn restored_from_backup_error() -> CallError {
     let message = "the database was restored from a backup, and the call may have run since: check whether it acted before calling again";
     CallError::new(Code::OUTCOME_UNKNOWN, message).mark_may_have_acted()
@@ -141,7 +187,8 @@ pub struct DueState {
     pub has_wait_timed_out: bool,
 }
 
-/// Decides what the reconciler does with a due execution. It never requeues a call that is waiting for approval: only an approver's decision does that.
+/// Decides what the reconciler does with a due execution. It never requeues a call that is waiting
+/// for approval: only an approver's decision does that.
 pub fn when_due(due: DueState, rules: FailurePolicy, progress: ExecutionProgress) -> NextStep {
     let end = |code, message| NextStep::Finish(CallError::new(code, message).into());
     if due.state == State::Running {
@@ -157,19 +204,38 @@ pub fn when_due(due: DueState, rules: FailurePolicy, progress: ExecutionProgress
             // The wait limit that the call already has will end this wait sooner.
             (false, false) => {
                 let longest = Duration::from_secs_f64(toolbus_schemas::limits::MAX_RUN_SECONDS);
-                NextStep::Wait { reason: Wait::Callback, after: longest, wake_key: None, limit: Some(longest) }
+                NextStep::Wait {
+                    reason: Wait::Callback,
+                    after: longest,
+                    wake_key: None,
+                    limit: Some(longest),
+                }
             }
         }
     } else if progress.is_cancelled {
         NextStep::Finish(cancelled_error().into())
     } else if due.is_expired && progress.attempts == 0 {
-        end(Code::EXPIRED, "the call was not started within `expires_in_seconds`")
+        end(
+            Code::EXPIRED,
+            "the call was not started within `expires_in_seconds`",
+        )
     } else if due.has_wait_timed_out && matches!(due.wait, Some(Wait::Lock | Wait::Redis)) {
-        end(Code::LOCK_NOT_OBTAINED, "the call's lock did not come free within the tool's `lock_wait_seconds`")
+        end(
+            Code::LOCK_NOT_OBTAINED,
+            "the call's lock did not come free within the tool's `lock_wait_seconds`",
+        )
     } else if due.wait == Some(Wait::Approval) && due.has_wait_timed_out {
-        end(Code::NOT_APPROVED, "nobody approved the call in time, and it did not run")
+        end(
+            Code::NOT_APPROVED,
+            "nobody approved the call in time, and it did not run",
+        )
     } else if due.wait == Some(Wait::Approval) {
-        NextStep::Wait { reason: Wait::Approval, after: Duration::ZERO, wake_key: None, limit: None }
+        NextStep::Wait {
+            reason: Wait::Approval,
+            after: Duration::ZERO,
+            wake_key: None,
+            limit: None,
+        }
     } else {
         NextStep::Requeue
     }

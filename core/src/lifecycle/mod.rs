@@ -1,7 +1,8 @@
-//! The life of an execution: its states, every legal move between them, and the decisions that pick a move.
+//! The life of an execution: its states, every legal move between them, and the decisions that pick
+//! a move.
 //!
-//! A stored execution also has a revision, which every move raises and every write must match. Whoever acts on an
-//! old view of an execution therefore writes nothing.
+//! A stored execution also has a revision, which every move raises and every write must match.
+//! Whoever acts on an old view of an execution therefore writes nothing.
 
 mod decide;
 #[cfg(test)]
@@ -12,7 +13,10 @@ use std::time::Duration;
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{Code, Outcome};
 
-pub use decide::{DueState, AttemptEnd, ExecutionProgress, FailurePolicy, after_attempt, cancelled_error, restored_from_backup_error, when_due};
+pub use decide::{
+    AttemptEnd, DueState, ExecutionProgress, FailurePolicy, after_attempt, cancelled_error,
+    restored_from_backup_error, when_due,
+};
 
 /// What a worker or the reconciler has decided should happen to an execution next.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,7 +32,8 @@ pub enum NextStep {
     },
     /// Hand over to the fallback tool. If that call is refused, this outcome is final.
     FallBack(Outcome),
-    /// Check again after `after`, or sooner if the resource named by `wake_key` is released. `limit` bounds the whole wait.
+    /// Check again after `after`, or sooner if the resource named by `wake_key` is released.
+    /// `limit` bounds the whole wait.
     Wait {
         reason: Wait,
         after: Duration,
@@ -54,11 +59,14 @@ pub fn transition(state: State, next: StateChange) -> Result<State, IllegalTrans
     match (state, next) {
         (Held, StateChange::Dispatch) => Ok(Queued),
         (Queued, StateChange::Claim) => Ok(Running),
-        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Finish(_))) => Ok(Finished),
-        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Requeue)) | (Running, StateChange::Apply(NextStep::Recover)) => {
-            Ok(Held)
+        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Finish(_))) => {
+            Ok(Finished)
         }
-        (Running, StateChange::Apply(NextStep::Retry { .. } | NextStep::FallBack(_))) => Ok(Delayed),
+        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Requeue))
+        | (Running, StateChange::Apply(NextStep::Recover)) => Ok(Held),
+        (Running, StateChange::Apply(NextStep::Retry { .. } | NextStep::FallBack(_))) => {
+            Ok(Delayed)
+        }
         (Queued | Delayed | Running, StateChange::Apply(NextStep::Wait { .. })) => Ok(Delayed),
         (Held | Queued | Delayed | Running | Finished, _) => Err(IllegalTransition(state)),
     }

@@ -1,4 +1,5 @@
-//! A model test of the state machine. It drives one execution through reordered, repeated and interrupted actions, as coordinators and workers would, and checks the invariants.
+//! A model test of the state machine. It drives one execution through reordered, repeated and
+//! interrupted actions, as coordinators and workers would, and checks the invariants.
 
 use proptest::prelude::*;
 use proptest::strategy::ValueTree;
@@ -58,11 +59,16 @@ impl Simulation {
     }
 
     fn act(&mut self, action: Action) {
-        let pick = |list: &[u32], index: prop::sample::Index| (!list.is_empty()).then(|| *index.get(list));
+        let pick =
+            |list: &[u32], index: prop::sample::Index| (!list.is_empty()).then(|| *index.get(list));
         match action {
-            Action::Dispatch if self.guarded_write(self.revision, StateChange::Dispatch) => self.messages.push(self.revision),
+            Action::Dispatch if self.guarded_write(self.revision, StateChange::Dispatch) => {
+                self.messages.push(self.revision)
+            }
             Action::Deliver(index) => {
-                let Some(revision) = pick(&self.messages, index) else { return };
+                let Some(revision) = pick(&self.messages, index) else {
+                    return;
+                };
                 if self.guarded_write(revision, StateChange::Claim) || !self.is_guarded {
                     self.claims.push(self.revision);
                     self.progress.attempts += 1;
@@ -70,12 +76,23 @@ impl Simulation {
                 }
             }
             Action::Defer(index) => {
-                let step = NextStep::Wait { reason: Wait::Lock, after: Duration::ZERO, wake_key: None, limit: None };
-                pick(&self.messages, index).map(|revision| self.guarded_write(revision, StateChange::Apply(&step)));
+                let step = NextStep::Wait {
+                    reason: Wait::Lock,
+                    after: Duration::ZERO,
+                    wake_key: None,
+                    limit: None,
+                };
+                pick(&self.messages, index)
+                    .map(|revision| self.guarded_write(revision, StateChange::Apply(&step)));
             }
             Action::Report(index, ending) => {
-                let Some(revision) = pick(&self.claims, index) else { return };
-                let never_started = matches!(*ending, AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::Deferred(_));
+                let Some(revision) = pick(&self.claims, index) else {
+                    return;
+                };
+                let never_started = matches!(
+                    *ending,
+                    AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::Deferred(_)
+                );
                 let step = after_attempt(self.rules, self.progress, *ending, 0.5);
                 if self.guarded_write(revision, StateChange::Apply(&step)) && never_started {
                     self.progress.attempts -= 1;
@@ -84,8 +101,14 @@ impl Simulation {
             }
             Action::TakeDue { is_expired } if self.state != State::Finished => {
                 self.revision += 1;
-                let due = DueState { state: self.state, wait: self.wait, is_expired, has_wait_timed_out: is_expired };
-                self.decisions.push((self.revision, when_due(due, self.rules, self.progress)));
+                let due = DueState {
+                    state: self.state,
+                    wait: self.wait,
+                    is_expired,
+                    has_wait_timed_out: is_expired,
+                };
+                self.decisions
+                    .push((self.revision, when_due(due, self.rules, self.progress)));
             }
             Action::Decide(index) if !self.decisions.is_empty() => {
                 let (revision, step) = index.get(&self.decisions).clone();
@@ -102,48 +125,86 @@ impl Simulation {
             return false;
         }
         let Ok(state) = transition(self.state, next) else {
-            assert_eq!(next, StateChange::Dispatch, "a decision made on the current revision is always legal");
+            assert_eq!(
+                next,
+                StateChange::Dispatch,
+                "a decision made on the current revision is always legal"
+            );
             return false;
         };
-        (self.state, self.revision) = (state, revision + 1);
-        self.wait = if let StateChange::Apply(NextStep::Wait { reason, .. }) = next { Some(*reason) } else { None };
+        self.state = state;
+        self.revision = revision + 1;
+        self.wait = if let StateChange::Apply(NextStep::Wait { reason, .. }) = next {
+            Some(*reason)
+        } else {
+            None
+        };
         match next {
             StateChange::Apply(NextStep::Finish(outcome)) => self.outcomes.push(outcome.clone()),
             StateChange::Apply(NextStep::Recover) => self.progress.lost_workers += 1,
             StateChange::Apply(NextStep::Retry { .. }) => self.progress.retries += 1,
             StateChange::Apply(NextStep::FallBack(_)) => self.progress.fallbacks += 1,
-            StateChange::Dispatch | StateChange::Claim | StateChange::Apply(NextStep::Requeue | NextStep::Wait { .. }) => {}
+            StateChange::Dispatch
+            | StateChange::Claim
+            | StateChange::Apply(NextStep::Requeue | NextStep::Wait { .. }) => {}
         }
         true
     }
 
-    /// Finishes the call as if every earlier process had died. The reconciler and one healthy worker must still reach an outcome.
+    /// Finishes the call as if every earlier process had died. The reconciler and one healthy
+    /// worker must still reach an outcome.
     fn run_to_completion(&mut self) {
         if self.state == State::Finished {
             return;
         }
-        self.act(Action::TakeDue { is_expired: self.wait == Some(Wait::Callback) });
+        self.act(Action::TakeDue {
+            is_expired: self.wait == Some(Wait::Callback),
+        });
         let (revision, step) = self.decisions.pop().unwrap();
         self.guarded_write(revision, StateChange::Apply(&step));
         if self.state == State::Delayed {
             self.guarded_write(self.revision, StateChange::Apply(&NextStep::Requeue));
         }
-        if self.guarded_write(self.revision, StateChange::Dispatch) && self.guarded_write(self.revision, StateChange::Claim) {
+        if self.guarded_write(self.revision, StateChange::Dispatch)
+            && self.guarded_write(self.revision, StateChange::Claim)
+        {
             self.possible_effects += 1;
-            self.guarded_write(self.revision, StateChange::Apply(&NextStep::Finish(Outcome::success(Json::empty_object()))));
+            self.guarded_write(
+                self.revision,
+                StateChange::Apply(&NextStep::Finish(Outcome::success(Json::empty_object()))),
+            );
         }
     }
 
     fn violated_invariant(&self) -> Option<&'static str> {
-        let is_retryable = self.outcomes.iter().flat_map(|outcome| &outcome.error).any(|error| error.retryable);
+        let is_retryable = self
+            .outcomes
+            .iter()
+            .flat_map(|outcome| &outcome.error)
+            .any(|error| error.retryable);
         let is_once_only = !self.rules.is_repeatable;
         [
             (self.outcomes.len() != 1, "not exactly one outcome"),
-            (is_once_only && self.possible_effects > 1, "a side effect was repeated"),
-            (is_once_only && self.possible_effects > 0 && is_retryable, "retryable after a side effect"),
-            (self.progress.lost_workers > limits::MAX_LOST_WORKERS, "too many recoveries"),
-            (self.progress.retries > self.rules.retry.map_or(0, |retry| retry.max_retries), "too many retries"),
-            (self.progress.fallbacks > limits::MAX_FALLBACKS, "too many fallbacks"),
+            (
+                is_once_only && self.possible_effects > 1,
+                "a side effect was repeated",
+            ),
+            (
+                is_once_only && self.possible_effects > 0 && is_retryable,
+                "retryable after a side effect",
+            ),
+            (
+                self.progress.lost_workers > limits::MAX_LOST_WORKERS,
+                "too many recoveries",
+            ),
+            (
+                self.progress.retries > self.rules.retry.map_or(0, |retry| retry.max_retries),
+                "too many retries",
+            ),
+            (
+                self.progress.fallbacks > limits::MAX_FALLBACKS,
+                "too many fallbacks",
+            ),
         ]
         .into_iter()
         .find_map(|(is_broken, promise)| is_broken.then_some(promise))
@@ -200,32 +261,76 @@ proptest! {
 #[test]
 fn the_model_notices_an_unguarded_claim() {
     let mut runner = proptest::test_runner::TestRunner::deterministic();
-    let deliver = Action::Deliver(any::<prop::sample::Index>().new_tree(&mut runner).unwrap().current());
+    let deliver = Action::Deliver(
+        any::<prop::sample::Index>()
+            .new_tree(&mut runner)
+            .unwrap()
+            .current(),
+    );
     let actions = vec![Action::Dispatch, deliver.clone(), deliver];
-    assert_eq!(run(FailurePolicy::default(), false, actions), Some("a side effect was repeated"));
+    assert_eq!(
+        run(FailurePolicy::default(), false, actions),
+        Some("a side effect was repeated")
+    );
 }
 
 #[test]
 fn a_repeatable_call_is_recovered_five_times() {
-    let rules = FailurePolicy { is_repeatable: true, ..FailurePolicy::default() };
-    let after = |losses| after_attempt(rules, ExecutionProgress { lost_workers: losses, ..ExecutionProgress::default() }, AttemptEnd::Lost, 0.0);
+    let rules = FailurePolicy {
+        is_repeatable: true,
+        ..FailurePolicy::default()
+    };
+    let after = |losses| {
+        after_attempt(
+            rules,
+            ExecutionProgress {
+                lost_workers: losses,
+                ..ExecutionProgress::default()
+            },
+            AttemptEnd::Lost,
+            0.0,
+        )
+    };
     assert_eq!(after(4), NextStep::Recover);
     assert!(matches!(
         after(5),
-        NextStep::Finish(Outcome { error: Some(CallError { code: Code::LOST_TOO_OFTEN, .. }), .. })
+        NextStep::Finish(Outcome {
+            error: Some(CallError {
+                code: Code::LOST_TOO_OFTEN,
+                ..
+            }),
+            ..
+        })
     ));
 }
 
 #[test]
 fn no_due_time_puts_an_unapproved_call_into_line() {
     for flags in 0..16 {
-        let [is_expired, is_out_of_patience, is_cancelled, has_run] = [1, 2, 4, 8].map(|bit| flags & bit != 0);
-        let due = DueState { state: State::Delayed, wait: Some(Wait::Approval), is_expired, has_wait_timed_out: is_out_of_patience };
-        let step =
-            when_due(due, FailurePolicy::default(), ExecutionProgress { is_cancelled, attempts: has_run.into(), ..ExecutionProgress::default() });
+        let [is_expired, is_out_of_patience, is_cancelled, has_run] =
+            [1, 2, 4, 8].map(|bit| flags & bit != 0);
+        let due = DueState {
+            state: State::Delayed,
+            wait: Some(Wait::Approval),
+            is_expired,
+            has_wait_timed_out: is_out_of_patience,
+        };
+        let step = when_due(
+            due,
+            FailurePolicy::default(),
+            ExecutionProgress {
+                is_cancelled,
+                attempts: has_run.into(),
+                ..ExecutionProgress::default()
+            },
+        );
         assert!(matches!(
             step,
-            NextStep::Finish(Outcome { error: Some(_), .. }) | NextStep::Wait { reason: Wait::Approval, .. }
+            NextStep::Finish(Outcome { error: Some(_), .. })
+                | NextStep::Wait {
+                    reason: Wait::Approval,
+                    ..
+                }
         ));
     }
 }

@@ -1,17 +1,18 @@
-//! The rules of a manifest that its types cannot state, and the compiled form that admits and checks calls.
+//! The rules of a manifest that its types cannot state, and the compiled form that admits and
+//! checks calls.
 
 use std::ops::RangeInclusive;
 
 use toolbus_schemas::credential::CredentialUse;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::{MAX_TOOL_FILES_BYTES, MIB, MAX_RUN_SECONDS};
+use toolbus_schemas::limits::{MAX_RUN_SECONDS, MAX_TOOL_FILES_BYTES, MIB};
 use toolbus_schemas::manifest::{EntryPoint, Manifest, Program, Run, Validate};
 use toolbus_schemas::{CallError, Code, resources};
 
 use crate::expression::{Template, TemplateError};
 use crate::http_tool::ApiPlan;
 use crate::redaction::sensitive;
-use crate::validation::{SchemaCheck, Schema, Side, CheckOptions};
+use crate::validation::{CheckOptions, Schema, SchemaCheck, Side};
 use crate::{credential, workflow};
 
 /// This is generous because an imported MCP server has one credential for each of its variables.
@@ -37,18 +38,26 @@ pub struct CompiledManifest {
 }
 
 impl CompiledManifest {
-    /// Evaluates the name of the call's lock. `parameters` is left unchanged: it is moved into the template's scope and back only to avoid a copy.
+    /// Evaluates the name of the call's lock. `parameters` is left unchanged: it is moved into the
+    /// template's scope and back only to avoid a copy.
     pub fn lock_name(&self, parameters: &mut Tree) -> Result<Option<String>, CallError> {
-        let Some(lock) = &self.lock else { return Ok(None) };
+        let Some(lock) = &self.lock else {
+            return Ok(None);
+        };
         let mut scope = Tree::object([("parameters", std::mem::replace(parameters, Tree::Null))]);
         let name = lock.text(&scope);
-        scope.at_mut("/parameters").into_iter().for_each(|lent| std::mem::swap(lent, parameters));
+        scope
+            .at_mut("/parameters")
+            .into_iter()
+            .for_each(|lent| std::mem::swap(lent, parameters));
         Ok(Some(name.map_err(|why| {
             match why {
-                TemplateError::Missing(field) => {
-                    CallError::for_field(Code::SCHEMA_VIOLATION, &field, "is required: it names this call's lock")
-                        .with_detail("side", Side::Parameters.as_str())
-                }
+                TemplateError::Missing(field) => CallError::for_field(
+                    Code::SCHEMA_VIOLATION,
+                    &field,
+                    "is required: it names this call's lock",
+                )
+                .with_detail("side", Side::Parameters.as_str()),
                 other => other.into(),
             }
         })?))
@@ -56,7 +65,9 @@ impl CompiledManifest {
 }
 
 pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
-    let check = |field, source, treatment| SchemaCheck::new(source, treatment).map_err(|problem| invalid(field, problem));
+    let check = |field, source, treatment| {
+        SchemaCheck::new(source, treatment).map_err(|problem| invalid(field, problem))
+    };
     let of_parameters = CheckOptions {
         side: Side::Parameters,
         repairs: manifest.coerce,
@@ -69,10 +80,19 @@ pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
         validates: matches!(manifest.validate, Validate::Out | Validate::Both),
         is_structured_content: manifest.run.mcp().is_some(),
     };
-    let result_schema = manifest.result_schema.as_ref().filter(|_| of_result.validates);
+    let result_schema = manifest
+        .result_schema
+        .as_ref()
+        .filter(|_| of_result.validates);
     Ok(CompiledManifest {
-        parameters: check("parameters_schema", &manifest.parameters_schema, of_parameters)?,
-        result: result_schema.map(|source| check("result_schema", source, of_result)).transpose()?,
+        parameters: check(
+            "parameters_schema",
+            &manifest.parameters_schema,
+            of_parameters,
+        )?,
+        result: result_schema
+            .map(|source| check("result_schema", source, of_result))
+            .transpose()?,
         lock: manifest
             .lock
             .as_deref()
@@ -80,49 +100,103 @@ pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
             .transpose()
             .map_err(|problem| invalid("lock", problem))?,
         api_plan: manifest.run.api().map(ApiPlan::compile).transpose()?,
-        workflow: if let Run::Workflow(source) = &manifest.run { Some(workflow::WorkflowPlan::compile(source)?) } else { None },
+        workflow: if let Run::Workflow(source) = &manifest.run {
+            Some(workflow::WorkflowPlan::compile(source)?)
+        } else {
+            None
+        },
         is_sensitive: sensitive::is_marked_anywhere(&manifest.parameters_schema),
     })
 }
 
-/// Checks everything that must hold before a manifest is registered. The cost of this is unbounded, so a coordinator runs it in the evaluator.
+/// Checks everything that must hold before a manifest is registered. The cost of this is unbounded,
+/// so a coordinator runs it in the evaluator.
 pub fn check(manifest: &Manifest) -> Result<(), CallError> {
-    require("description", !manifest.description.trim().is_empty(), "must say what the tool does")?;
+    require(
+        "description",
+        !manifest.description.trim().is_empty(),
+        "must say what the tool does",
+    )?;
     let may_cache = manifest.cache.is_none() || manifest.side_effects.only_reads();
-    require("cache", may_cache, "needs `side_effects: pure` or `read`, since a cached call does not run")?;
-    require("fallback", manifest.fallback.as_ref() != Some(&manifest.tool_id), "must name another tool")?;
-    for (field, tools) in [("replaces", &manifest.replaces), ("requires", &manifest.requires)] {
-        require(field, tools.len() <= 32 && !tools.contains(&manifest.tool_id), "may name up to 32 other tools")?;
+    require(
+        "cache",
+        may_cache,
+        "needs `side_effects: pure` or `read`, since a cached call does not run",
+    )?;
+    require(
+        "fallback",
+        manifest.fallback.as_ref() != Some(&manifest.tool_id),
+        "must name another tool",
+    )?;
+    for (field, tools) in [
+        ("replaces", &manifest.replaces),
+        ("requires", &manifest.requires),
+    ] {
+        require(
+            field,
+            tools.len() <= 32 && !tools.contains(&manifest.tool_id),
+            "may name up to 32 other tools",
+        )?;
     }
     check_credentials(manifest)?;
-    resources::check_permission_lists(&manifest.permissions.filesystem, &manifest.permissions.network, Code::INVALID_MANIFEST)?;
+    resources::check_permission_lists(
+        &manifest.permissions.filesystem,
+        &manifest.permissions.network,
+        Code::INVALID_MANIFEST,
+    )?;
     manifest.limits.check(Code::INVALID_MANIFEST)?;
     check_numbers(manifest)?;
     require(
         "lock",
-        manifest.lock.as_ref().is_none_or(|lock| (1..=512).contains(&lock.len())),
+        manifest
+            .lock
+            .as_ref()
+            .is_none_or(|lock| (1..=512).contains(&lock.len())),
         "must be 1 to 512 bytes",
     )?;
     if manifest.run.endpoint().is_some() {
-        require("permissions.filesystem", manifest.permissions.filesystem.is_empty(), "is only for sandboxed tools")?;
+        require(
+            "permissions.filesystem",
+            manifest.permissions.filesystem.is_empty(),
+            "is only for sandboxed tools",
+        )?;
     }
     if let Some(api) = manifest.run.api() {
-        require("run.paginate", api.paginate.is_none() || manifest.is_repeatable(), "needs `side_effects: read`")?;
+        require(
+            "run.paginate",
+            api.paginate.is_none() || manifest.is_repeatable(),
+            "needs `side_effects: read`",
+        )?;
         let holds_nothing = manifest.lock.is_none() && manifest.cache.is_none();
-        require("run.await_callback", !api.await_callback || holds_nothing, "cannot have a `lock` or a `cache`")?;
+        require(
+            "run.await_callback",
+            !api.await_callback || holds_nothing,
+            "cannot have a `lock` or a `cache`",
+        )?;
     }
-    require("isolation", manifest.isolation.is_none() || manifest.run.is_sandboxed(), "is only for sandboxed tools")?;
+    require(
+        "isolation",
+        manifest.isolation.is_none() || manifest.run.is_sandboxed(),
+        "is only for sandboxed tools",
+    )?;
     manifest.run.program().map(check_program).transpose()?;
     check_composite(manifest)?;
-    for (field, source) in
-        [("parameters_schema", Some(&manifest.parameters_schema)), ("result_schema", manifest.result_schema.as_ref())]
-    {
-        source.map(Schema::compile).transpose().map_err(|problem| invalid(field, problem))?;
+    for (field, source) in [
+        ("parameters_schema", Some(&manifest.parameters_schema)),
+        ("result_schema", manifest.result_schema.as_ref()),
+    ] {
+        source
+            .map(Schema::compile)
+            .transpose()
+            .map_err(|problem| invalid(field, problem))?;
     }
-    compile(manifest)?.workflow.map_or(Ok(()), |plan| plan.check_paths())
+    compile(manifest)?
+        .workflow
+        .map_or(Ok(()), |plan| plan.check_paths())
 }
 
-/// Refuses run policies, such as retries and locks, on a tool that the coordinator runs. They belong on the tools that a workflow calls.
+/// Refuses run policies, such as retries and locks, on a tool that the coordinator runs. They
+/// belong on the tools that a workflow calls.
 fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
     let fields = [
         ("cache", manifest.cache.is_some()),
@@ -135,16 +209,24 @@ fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
         ("permissions", manifest.permissions != Default::default()),
         ("limits", manifest.limits.has_process_limits()),
     ];
-    let given = fields.into_iter().find(|(_, is_given)| *is_given && manifest.run.is_run_by_coordinator());
+    let given = fields
+        .into_iter()
+        .find(|(_, is_given)| *is_given && manifest.run.is_run_by_coordinator());
     given.map_or(Ok(()), |(field, _)| {
-        Err(invalid(field, "belongs on the tools that a workflow calls: it takes only `limits.timeout_seconds`"))
+        Err(invalid(
+            field,
+            "belongs on the tools that a workflow calls: it takes only `limits.timeout_seconds`",
+        ))
     })
 }
 
 fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
-    let (field, uses) = ("permissions.credentials", &manifest.permissions.credentials);
+    let field = "permissions.credentials";
+    let uses = &manifest.permissions.credentials;
     if manifest.run.is_mcp() && !manifest.run.is_sandboxed() {
-        let are_names = uses.iter().all(|each| matches!(each, CredentialUse::Named(_)));
+        let are_names = uses
+            .iter()
+            .all(|each| matches!(each, CredentialUse::Named(_)));
         let problem = format!("of a remote server is a list of up to {MAX_CREDENTIALS} names");
         return require(field, are_names && uses.len() <= MAX_CREDENTIALS, &problem);
     }
@@ -153,48 +235,141 @@ fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
         uses.is_empty() || manifest.run.is_sandboxed(),
         "is only for sandboxed tools: an API takes `run.credential`",
     )?;
-    require(field, uses.len() <= MAX_CREDENTIALS, &format!("may list {MAX_CREDENTIALS}"))?;
+    require(
+        field,
+        uses.len() <= MAX_CREDENTIALS,
+        &format!("may list {MAX_CREDENTIALS}"),
+    )?;
     let variables: std::collections::HashSet<_> = uses.iter().map(|each| each.variable()).collect();
-    require(field, variables.len() == uses.len(), "gives two credentials the same variable")?;
-    let are_variables = variables.iter().all(|name| credential::is_variable_name(name));
-    require(field, are_variables, "needs an `env` of up to 128 letters, digits, `_`, `.` or `-`")?;
-    let has_way_out = !manifest.permissions.network.is_empty() || uses.iter().all(|each| each.is_exposed());
-    require(field, has_way_out, "needs the credential's hosts in `permissions.network`")
+    require(
+        field,
+        variables.len() == uses.len(),
+        "gives two credentials the same variable",
+    )?;
+    let are_variables = variables
+        .iter()
+        .all(|name| credential::is_variable_name(name));
+    require(
+        field,
+        are_variables,
+        "needs an `env` of up to 128 letters, digits, `_`, `.` or `-`",
+    )?;
+    let has_way_out =
+        !manifest.permissions.network.is_empty() || uses.iter().all(|each| each.is_exposed());
+    require(
+        field,
+        has_way_out,
+        "needs the credential's hosts in `permissions.network`",
+    )
 }
 
 fn check_numbers(manifest: &Manifest) -> Result<(), CallError> {
-    let (retry, breaker, rate) = (manifest.retry, manifest.circuit_breaker, manifest.rate_limit);
+    let retry = manifest.retry;
+    let breaker = manifest.circuit_breaker;
+    let rate = manifest.rate_limit;
     let numbers: [(&str, Option<f64>, RangeInclusive<f64>); _] = [
-        ("cache.ttl_seconds", manifest.cache.map(|cache| cache.ttl_seconds), 0.001..=YEAR_SECONDS),
-        ("retry.max_retries", retry.map(|retry| retry.max_retries.into()), 0.0..=100.0),
-        ("retry.backoff_base", retry.map(|retry| retry.backoff_base), 0.0..=MAX_RUN_SECONDS),
-        ("retry.backoff_mult", retry.map(|retry| retry.backoff_mult), 1.0..=100.0),
-        ("retry.max_backoff", retry.map(|retry| retry.max_backoff), 0.0..=MAX_RUN_SECONDS),
-        ("circuit_breaker.failure_rate", breaker.map(|breaker| breaker.failure_rate), 1.0..=100.0),
-        ("circuit_breaker.window", breaker.map(|breaker| breaker.window.into()), 1.0..=1000.0),
-        ("circuit_breaker.min_calls", breaker.map(|breaker| breaker.min_calls.into()), 1.0..=1000.0),
-        ("circuit_breaker.open_seconds", breaker.map(|breaker| breaker.open_seconds), 0.001..=MAX_RUN_SECONDS),
-        ("rate_limit.calls", rate.map(|rate| rate.calls.into()), 1.0..=1_000_000.0),
-        ("rate_limit.per_seconds", rate.map(|rate| rate.per_seconds), 0.001..=YEAR_SECONDS),
-        ("max_concurrency", manifest.max_concurrency.map(f64::from), 1.0..=1_000_000.0),
-        ("lock_wait_seconds", manifest.lock_wait_seconds, 0.0..=YEAR_SECONDS),
-        ("lease_seconds", manifest.lease_seconds, 1.0..=MAX_RUN_SECONDS),
+        (
+            "cache.ttl_seconds",
+            manifest.cache.map(|cache| cache.ttl_seconds),
+            0.001..=YEAR_SECONDS,
+        ),
+        (
+            "retry.max_retries",
+            retry.map(|retry| retry.max_retries.into()),
+            0.0..=100.0,
+        ),
+        (
+            "retry.backoff_base",
+            retry.map(|retry| retry.backoff_base),
+            0.0..=MAX_RUN_SECONDS,
+        ),
+        (
+            "retry.backoff_mult",
+            retry.map(|retry| retry.backoff_mult),
+            1.0..=100.0,
+        ),
+        (
+            "retry.max_backoff",
+            retry.map(|retry| retry.max_backoff),
+            0.0..=MAX_RUN_SECONDS,
+        ),
+        (
+            "circuit_breaker.failure_rate",
+            breaker.map(|breaker| breaker.failure_rate),
+            1.0..=100.0,
+        ),
+        (
+            "circuit_breaker.window",
+            breaker.map(|breaker| breaker.window.into()),
+            1.0..=1000.0,
+        ),
+        (
+            "circuit_breaker.min_calls",
+            breaker.map(|breaker| breaker.min_calls.into()),
+            1.0..=1000.0,
+        ),
+        (
+            "circuit_breaker.open_seconds",
+            breaker.map(|breaker| breaker.open_seconds),
+            0.001..=MAX_RUN_SECONDS,
+        ),
+        (
+            "rate_limit.calls",
+            rate.map(|rate| rate.calls.into()),
+            1.0..=1_000_000.0,
+        ),
+        (
+            "rate_limit.per_seconds",
+            rate.map(|rate| rate.per_seconds),
+            0.001..=YEAR_SECONDS,
+        ),
+        (
+            "max_concurrency",
+            manifest.max_concurrency.map(f64::from),
+            1.0..=1_000_000.0,
+        ),
+        (
+            "lock_wait_seconds",
+            manifest.lock_wait_seconds,
+            0.0..=YEAR_SECONDS,
+        ),
+        (
+            "lease_seconds",
+            manifest.lease_seconds,
+            1.0..=MAX_RUN_SECONDS,
+        ),
     ];
     numbers.into_iter().try_for_each(|(field, value, range)| {
         let problem = format!("must be from {} to {}", range.start(), range.end());
-        require(field, value.is_none_or(|value| range.contains(&value)), &problem)
+        require(
+            field,
+            value.is_none_or(|value| range.contains(&value)),
+            &problem,
+        )
     })
 }
 
 fn check_program(program: &Program) -> Result<(), CallError> {
-    let fits = |bytes: usize, text: &str| bytes + text.len() <= MAX_ARGUMENT_BYTES && !text.contains('\0');
-    let problem = "must hold no NUL and nothing over 128 KiB; put long text in a file or the parameters";
+    let fits =
+        |bytes: usize, text: &str| bytes + text.len() <= MAX_ARGUMENT_BYTES && !text.contains('\0');
+    let problem =
+        "must hold no NUL and nothing over 128 KiB; put long text in a file or the parameters";
     match &program.entry {
-        EntryPoint::Command { command, .. } => require("run.command", command.iter().all(|word| fits(0, word)), problem)?,
+        EntryPoint::Command { command, .. } => require(
+            "run.command",
+            command.iter().all(|word| fits(0, word)),
+            problem,
+        )?,
         EntryPoint::Handler(handler) => {
-            let is_path =
-                |text: &str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-./".contains(c));
-            let is_handler = handler.split_once(':').is_some_and(|(file, function)| is_path(file) && is_path(function));
+            let is_path = |text: &str| {
+                !text.is_empty()
+                    && text
+                        .chars()
+                        .all(|c| c.is_alphanumeric() || "_-./".contains(c))
+            };
+            let is_handler = handler
+                .split_once(':')
+                .is_some_and(|(file, function)| is_path(file) && is_path(function));
             require(
                 "run.handler",
                 is_handler && handler.len() <= 1024,
@@ -202,33 +377,84 @@ fn check_program(program: &Program) -> Result<(), CallError> {
             )?;
         }
     }
-    let is_entry = |text: &String| (1..=512).contains(&text.trim().len()) && !text.contains(char::is_control);
-    let are_entries = program.packages.len() <= MAX_PACKAGES && program.packages.iter().all(is_entry);
-    require("run.packages", are_entries, &format!("may hold {MAX_PACKAGES} entries, such as numpy or `pip:six`"))?;
-    require("run.image", program.image.iter().all(is_entry), "must name an image in a registry, or an archive's path")?;
-    require("run.image", program.image.is_none() || program.packages.is_empty(), "cannot be given with `packages`")?;
-    require("run.env", program.env.iter().all(|(name, value)| fits(name.len() + 1, value)), problem)?;
+    let is_entry =
+        |text: &String| (1..=512).contains(&text.trim().len()) && !text.contains(char::is_control);
+    let are_entries =
+        program.packages.len() <= MAX_PACKAGES && program.packages.iter().all(is_entry);
+    require(
+        "run.packages",
+        are_entries,
+        &format!("may hold {MAX_PACKAGES} entries, such as numpy or `pip:six`"),
+    )?;
+    require(
+        "run.image",
+        program.image.iter().all(is_entry),
+        "must name an image in a registry, or an archive's path",
+    )?;
+    require(
+        "run.image",
+        program.image.is_none() || program.packages.is_empty(),
+        "cannot be given with `packages`",
+    )?;
+    require(
+        "run.env",
+        program
+            .env
+            .iter()
+            .all(|(name, value)| fits(name.len() + 1, value)),
+        problem,
+    )?;
     let is_variable = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
-    require("run.env", program.env.keys().all(is_variable), "has a name that is empty or holds `=`")?;
-    require("run.files", program.files.len() <= MAX_FILES, &format!("may hold at most {MAX_FILES} files"))?;
+    require(
+        "run.env",
+        program.env.keys().all(is_variable),
+        "has a name that is empty or holds `=`",
+    )?;
+    require(
+        "run.files",
+        program.files.len() <= MAX_FILES,
+        &format!("may hold at most {MAX_FILES} files"),
+    )?;
     let mut total = 0;
     for (path, content) in &program.files {
         let field = format!("run.files.{path}");
-        let is_part = |part: &str| !["", ".", ".."].contains(&part) && part.len() <= 255 && !part.contains('\0');
-        require(&field, path.len() <= 1024 && path.split('/').all(is_part), "must be a relative path without `..`")?;
-        let under_a_file = path.match_indices('/').any(|(end, _)| program.files.contains_key(&path[..end]));
-        require(&field, !under_a_file, "lies beneath a name that is itself a file")?;
-        total += content.bytes().map_err(|error| invalid(&field, format!("is not base64: {error}")))?.len();
+        let is_part = |part: &str| {
+            !["", ".", ".."].contains(&part) && part.len() <= 255 && !part.contains('\0')
+        };
+        require(
+            &field,
+            path.len() <= 1024 && path.split('/').all(is_part),
+            "must be a relative path without `..`",
+        )?;
+        let under_a_file = path
+            .match_indices('/')
+            .any(|(end, _)| program.files.contains_key(&path[..end]));
+        require(
+            &field,
+            !under_a_file,
+            "lies beneath a name that is itself a file",
+        )?;
+        total += content
+            .bytes()
+            .map_err(|error| invalid(&field, format!("is not base64: {error}")))?
+            .len();
     }
     if total > MAX_TOOL_FILES_BYTES {
-        let problem = format!("hold {total} bytes, and the limit is {} MiB", MAX_TOOL_FILES_BYTES / MIB);
+        let problem = format!(
+            "hold {total} bytes, and the limit is {} MiB",
+            MAX_TOOL_FILES_BYTES / MIB
+        );
         return Err(CallError::for_field(Code::TOO_LARGE, "run.files", problem));
     }
     Ok(())
 }
 
 fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
-    if holds { Ok(()) } else { Err(invalid(field, problem)) }
+    if holds {
+        Ok(())
+    } else {
+        Err(invalid(field, problem))
+    }
 }
 
 fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {

@@ -1,4 +1,5 @@
-//! The client side of MCP's streamable HTTP: decodes server-sent events, and builds request headers. Both keep bytes and digits exactly as they were sent.
+//! The client side of MCP's streamable HTTP: decodes server-sent events, and builds request
+//! headers. Both keep bytes and digits exactly as they were sent.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -18,7 +19,8 @@ impl SseDecoder {
     pub fn feed(&mut self, chunk: &[u8]) -> Vec<Vec<u8>> {
         let mut events = Vec::new();
         for piece in chunk.split_inclusive(|byte| b"\r\n".contains(byte)) {
-            let follows_return = std::mem::replace(&mut self.follows_carriage_return, piece.ends_with(b"\r"));
+            let follows_return =
+                std::mem::replace(&mut self.follows_carriage_return, piece.ends_with(b"\r"));
             match piece {
                 b"\n" if follows_return => {}
                 [rest @ .., b'\r' | b'\n'] => {
@@ -33,7 +35,11 @@ impl SseDecoder {
 
     fn end_line(&mut self) -> Option<Vec<u8>> {
         let line = std::mem::take(&mut self.line);
-        if let Some(value) = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).strip_prefix(b"data:") {
+        if let Some(value) = line
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&line)
+            .strip_prefix(b"data:")
+        {
             self.data.extend(value.strip_prefix(b" ").unwrap_or(value));
             self.data.push(b'\n');
         }
@@ -48,16 +54,28 @@ impl SseDecoder {
     }
 }
 
-/// Returns the headers that repeat parts of a request, as MCP requires since revision 2026-07-28. `schema` is the input schema of the tool being called.
-pub fn mirrored_headers(method: &str, params: &Tree, schema: Option<&Value>) -> Vec<(String, String)> {
+/// Returns the headers that repeat parts of a request, as MCP requires since revision 2026-07-28.
+/// `schema` is the input schema of the tool being called.
+pub fn mirrored_headers(
+    method: &str,
+    params: &Tree,
+    schema: Option<&Value>,
+) -> Vec<(String, String)> {
     let key = match method {
         "tools/call" => "name",
         "resources/read" => "uri",
         _ => "taskId",
     };
     let mut headers = vec![("mcp-method".to_owned(), encode_header_value(method))];
-    headers.extend(params.get(key).as_str().map(|name| ("mcp-name".to_owned(), encode_header_value(name))));
-    schema.into_iter().for_each(|schema| mirror_arguments(schema, params.get("arguments"), &mut headers));
+    headers.extend(
+        params
+            .get(key)
+            .as_str()
+            .map(|name| ("mcp-name".to_owned(), encode_header_value(name))),
+    );
+    schema
+        .into_iter()
+        .for_each(|schema| mirror_arguments(schema, params.get("arguments"), &mut headers));
     headers
 }
 
@@ -65,7 +83,10 @@ fn mirror_arguments(schema: &Value, arguments: &Tree, headers: &mut Vec<(String,
     for (name, property) in schema["properties"].as_object().into_iter().flatten() {
         match (property["x-mcp-header"].as_str(), arguments.get(name)) {
             (Some(header), value @ (Tree::String(_) | Tree::Number(_) | Tree::Bool(_))) => {
-                headers.push((format!("mcp-param-{header}"), encode_header_value(&value.text())));
+                headers.push((
+                    format!("mcp-param-{header}"),
+                    encode_header_value(&value.text()),
+                ));
             }
             (_, within) => mirror_arguments(property, within, headers),
         }
@@ -109,11 +130,22 @@ mod tests {
 
     #[test]
     fn an_argument_stays_text_in_its_header() {
-        let schema =
-            json!({"properties": {"a": {"x-mcp-header": "A"}, "b": {"properties": {"c": {"x-mcp-header": "C"}}}}});
-        let params = tree(r#"{"name": "t", "arguments": {"a": "x\r\ny", "b": {"c": 18446744073709551617}}}"#);
-        let values: Vec<_> =
-            mirrored_headers("tools/call", &params, Some(&schema)).into_iter().map(|(_, value)| value).collect();
-        assert_eq!(values, ["tools/call", "t", "=?base64?eA0KeQ==?=", "18446744073709551617"]);
+        let schema = json!({"properties": {"a": {"x-mcp-header": "A"}, "b": {"properties": {"c": {"x-mcp-header": "C"}}}}});
+        let params = tree(
+            r#"{"name": "t", "arguments": {"a": "x\r\ny", "b": {"c": 18446744073709551617}}}"#,
+        );
+        let values: Vec<_> = mirrored_headers("tools/call", &params, Some(&schema))
+            .into_iter()
+            .map(|(_, value)| value)
+            .collect();
+        assert_eq!(
+            values,
+            [
+                "tools/call",
+                "t",
+                "=?base64?eA0KeQ==?=",
+                "18446744073709551617"
+            ]
+        );
     }
 }

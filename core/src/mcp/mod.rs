@@ -1,4 +1,5 @@
-//! The rules of MCP, without I/O: server registration, pinned tool definitions, HTTP framing, and results as a model reads them.
+//! The rules of MCP, without I/O: server registration, pinned tool definitions, HTTP framing, and
+//! results as a model reads them.
 
 pub mod framing;
 mod pin;

@@ -1,4 +1,5 @@
-//! The tool definitions that an MCP server lists, and how they differ from the definitions pinned at registration.
+//! The tool definitions that an MCP server lists, and how they differ from the definitions pinned
+//! at registration.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +9,8 @@ use toolbus_schemas::manifest::SideEffects;
 use toolbus_schemas::mcp::Difference;
 use toolbus_schemas::{Json, Manifest, excerpt};
 
-/// The result of asking a server for its tools. Entries stay unparsed, so that one bad entry does not affect the others.
+/// The result of asking a server for its tools. Entries stay unparsed, so that one bad entry does
+/// not affect the others.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct ToolListing {
     pub tools: Vec<Json>,
@@ -31,7 +33,8 @@ pub struct ListedTool {
 impl ListedTool {
     pub fn read(entry: &Json) -> Result<Self, String> {
         let reader = &mut serde_json::Deserializer::from_str(entry.as_str());
-        serde_path_to_error::deserialize(reader).map_err(|error| excerpt(&error.to_string(), 300).into_owned())
+        serde_path_to_error::deserialize(reader)
+            .map_err(|error| excerpt(&error.to_string(), 300).into_owned())
     }
 
     /// Returns an entry's name, even if the rest of the entry is invalid.
@@ -41,10 +44,14 @@ impl ListedTool {
 
     /// Falls back on the name, since a manifest must have a description.
     pub(super) fn description(&self) -> &str {
-        self.description.as_deref().filter(|text| !text.trim().is_empty()).unwrap_or(&self.name)
+        self.description
+            .as_deref()
+            .filter(|text| !text.trim().is_empty())
+            .unwrap_or(&self.name)
     }
 
-    /// Returns the parts of the definition that must not change without review. Trusted annotations are included, since they decide whether a call may be repeated.
+    /// Returns the parts of the definition that must not change without review. Trusted annotations
+    /// are included, since they decide whether a call may be repeated.
     pub fn pin(&self, trusts_annotations: bool) -> Value {
         json!({
             "description": self.description(),
@@ -68,7 +75,8 @@ pub fn pin_of(manifest: &Manifest, trusts_annotations: bool) -> Value {
     listed.pin(trusts_annotations)
 }
 
-/// Returns the side effects that a server's annotations claim, and whether they say that the tool is idempotent.
+/// Returns the side effects that a server's annotations claim, and whether they say that the tool
+/// is idempotent.
 pub fn suggested_side_effects(annotations: Option<&Value>) -> (SideEffects, bool) {
     let hint = |name: &str| annotations?.get(name)?.as_bool();
     match (hint("readOnlyHint"), hint("openWorldHint")) {
@@ -89,12 +97,20 @@ fn at_pointer(at: String, pinned: Option<&Value>, now: Option<&Value>) -> Vec<Di
         (Some(Value::Object(pinned)), Some(Value::Object(now))) => {
             let keys: BTreeSet<_> = pinned.keys().chain(now.keys()).collect();
             let within = |key: &String| {
-                at_pointer(format!("{at}/{}", toolbus_schemas::json::escape_pointer(key)), pinned.get(key), now.get(key))
+                at_pointer(
+                    format!("{at}/{}", toolbus_schemas::json::escape_pointer(key)),
+                    pinned.get(key),
+                    now.get(key),
+                )
             };
             keys.into_iter().flat_map(within).collect()
         }
         _ => {
-            vec![Difference { at, pinned: pinned.cloned().unwrap_or_default(), now: now.cloned().unwrap_or_default() }]
+            vec![Difference {
+                at,
+                pinned: pinned.cloned().unwrap_or_default(),
+                now: now.cloned().unwrap_or_default(),
+            }]
         }
     }
 }
@@ -111,7 +127,8 @@ mod tests {
 
         #[test]
         fn every_change_shows_and_points_at_its_place(pinned in any_tree(), now in any_tree()) {
-            let (pinned, now) = (pinned.into_approximate(), now.into_approximate());
+            let pinned = pinned.into_approximate();
+            let now = now.into_approximate();
             let differences = differences(&pinned, &now);
             prop_assert_eq!(differences.is_empty(), pinned == now);
             for each in differences {

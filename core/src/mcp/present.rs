@@ -18,12 +18,17 @@ pub struct ModelContent {
 }
 
 impl ModelContent {
-    /// Converts a final response. If it was masked, truncated or merged, the last block says so in words.
+    /// Converts a final response. If it was masked, truncated or merged, the last block says so in
+    /// words.
     pub fn of(response: &Response, is_mcp: bool) -> Self {
         let mut presented = match &response.error {
             Some(error) => {
                 let message = text_block(&format!("{error}{}", retry_advice(error)));
-                Self { content: vec![message], structured: None, is_error: true }
+                Self {
+                    content: vec![message],
+                    structured: None,
+                    is_error: true,
+                }
             }
             None => Self::success(response, is_mcp),
         };
@@ -36,21 +41,31 @@ impl ModelContent {
 
     /// The result of an MCP tool already consists of content blocks, which are passed on.
     fn success(response: &Response, is_mcp: bool) -> Self {
-        let json = response.result.clone().unwrap_or_else(|| Tree::Null.to_json());
+        let json = response
+            .result
+            .clone()
+            .unwrap_or_else(|| Tree::Null.to_json());
         let (mut content, structured) = match json.tree() {
-            Ok(result) if is_mcp && matches!(result.get("content"), Tree::Array(_)) => {
-                (Self::blocks_of(&result), result.get("structuredContent").clone())
-            }
+            Ok(result) if is_mcp && matches!(result.get("content"), Tree::Array(_)) => (
+                Self::blocks_of(&result),
+                result.get("structuredContent").clone(),
+            ),
             Ok(result) => (vec![text_block(&result.text())], result),
             // Parsing this JSON would change it, so it is shown as the tool wrote it.
             Err(_) => (vec![text_block(json.as_str())], Tree::Null),
         };
         content.extend(response.artifacts.iter().map(resource_link));
         let structured = matches!(structured, Tree::Object(_)).then(|| structured.to_json());
-        Self { content, structured, is_error: false }
+        Self {
+            content,
+            structured,
+            is_error: false,
+        }
     }
 
-    /// Returns the content blocks of an MCP tool's result. Many clients show a model nothing else, and a server may put only a summary there, so `structuredContent` is appended unless a block already holds it.
+    /// Returns the content blocks of an MCP tool's result. Many clients show a model nothing else,
+    /// and a server may put only a summary there, so `structuredContent` is appended unless a block
+    /// already holds it.
     pub fn blocks_of(result: &Tree) -> Vec<Tree> {
         let mut blocks = result.get("content").items().to_vec();
         let structured = result.get("structuredContent");
@@ -62,30 +77,60 @@ impl ModelContent {
 
     /// Joins the blocks into one text, for an API that accepts only text.
     pub fn text(&self) -> String {
-        self.content.iter().map(Self::text_of).collect::<Vec<_>>().join("\n")
+        self.content
+            .iter()
+            .map(Self::text_of)
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
-    /// Converts one block to text. Base64 data would only fill a model's context, so it is described and left out.
+    /// Converts one block to text. Base64 data would only fill a model's context, so it is
+    /// described and left out.
     pub fn text_of(block: &Tree) -> String {
-        match (block.get("text").as_str().or(block.get("resource").get("text").as_str()), block.get("type").as_str()) {
+        match (
+            block
+                .get("text")
+                .as_str()
+                .or(block.get("resource").get("text").as_str()),
+            block.get("type").as_str(),
+        ) {
             (Some(text), _) => text.to_owned(),
             (None, Some(kind @ ("image" | "audio"))) => {
-                format!("[{kind} of type {}, not shown]", block.get("mimeType").text())
+                format!(
+                    "[{kind} of type {}, not shown]",
+                    block.get("mimeType").text()
+                )
             }
             (None, Some("resource")) => {
-                format!("[the binary resource {}, not shown]", block.get("resource").get("uri").text())
+                format!(
+                    "[the binary resource {}, not shown]",
+                    block.get("resource").get("uri").text()
+                )
             }
             (None, _) => block.text(),
         }
     }
 }
 
-/// Whether the content blocks already show `structured`. The MCP SDKs wrap a value that is not an object in an object with one field, and put the bare value in the content.
+/// Whether the content blocks already show `structured`. The MCP SDKs wrap a value that is not an
+/// object in an object with one field, and put the bare value in the content.
 fn is_in_text_content(structured: &Tree, content: &Tree) -> bool {
-    let only_field = structured.fields().next().filter(|_| structured.fields().count() == 1).map(|(_, field)| field);
-    let texts = || content.items().iter().filter_map(|block| block.get("text").as_str());
+    let only_field = structured
+        .fields()
+        .next()
+        .filter(|_| structured.fields().count() == 1)
+        .map(|(_, field)| field);
+    let texts = || {
+        content
+            .items()
+            .iter()
+            .filter_map(|block| block.get("text").as_str())
+    };
     let spells = |text: &str, value: &Tree| {
-        value.as_str() == Some(text) || text.parse::<Json>().is_ok_and(|json| json.tree().as_ref() == Ok(value))
+        value.as_str() == Some(text)
+            || text
+                .parse::<Json>()
+                .is_ok_and(|json| json.tree().as_ref() == Ok(value))
     };
     let is_in_content = |value: &Tree| value == content || texts().any(|text| spells(text, value));
     is_in_content(structured) || only_field.is_some_and(is_in_content)
@@ -105,21 +150,32 @@ fn text_block(text: &str) -> Tree {
 }
 
 fn resource_link(artifact: &Artifact) -> Tree {
-    let Artifact { id, name, media_type, bytes, .. } = artifact;
+    let Artifact {
+        id,
+        name,
+        media_type,
+        bytes,
+        ..
+    } = artifact;
     Tree::from(&json!({
         "type": "resource_link", "uri": format!("{ARTIFACT_URI}{id}"), "name": name.as_ref().unwrap_or(id),
         "mimeType": media_type, "size": bytes,
     }))
 }
 
-/// Returns the tool's parameter schema with the root type `object`, which MCP and the model APIs require. Returns `None` if the tool does not accept an object.
+/// Returns the tool's parameter schema with the root type `object`, which MCP and the model APIs
+/// require. Returns `None` if the tool does not accept an object.
 pub fn input_schema(manifest: &Manifest) -> Option<Value> {
     let mut schema = match &manifest.parameters_schema {
         Value::Bool(true) => json!({}),
         schema => Value::Object(schema.as_object()?.clone()),
     };
-    let types = schema["type"].as_array().map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
-    types.iter().find(|kind| kind.is_null() || *kind == "object")?;
+    let types = schema["type"]
+        .as_array()
+        .map_or(std::slice::from_ref(&schema["type"]), Vec::as_slice);
+    types
+        .iter()
+        .find(|kind| kind.is_null() || *kind == "object")?;
     schema["type"] = "object".into();
     Some(schema)
 }
@@ -136,27 +192,51 @@ mod tests {
     #[test]
     fn a_model_gets_the_structured_content_once() {
         for (summary, structured, expected) in [
-            ("Found 1 order.", r#"{"id":18446744073709551617}"#, "Found 1 order.\n{\"id\":18446744073709551617}"),
+            (
+                "Found 1 order.",
+                r#"{"id":18446744073709551617}"#,
+                "Found 1 order.\n{\"id\":18446744073709551617}",
+            ),
             ("Found 2.", "[1,2]", "Found 2.\n[1,2]"),
-            (r#"{"b": 2, "a": 1}"#, r#"{"a":1,"b":2}"#, r#"{"b": 2, "a": 1}"#),
-            ("A long file.", r#"{"result":"A long file."}"#, "A long file."),
+            (
+                r#"{"b": 2, "a": 1}"#,
+                r#"{"a":1,"b":2}"#,
+                r#"{"b": 2, "a": 1}"#,
+            ),
+            (
+                "A long file.",
+                r#"{"result":"A long file."}"#,
+                "A long file.",
+            ),
         ] {
             let content = json!([{"type": "text", "text": summary}]);
             let result = format!(r#"{{"content":{content},"structuredContent":{structured}}}"#);
-            assert_eq!(shown(Outcome::success(result.parse().unwrap()), true), expected);
+            assert_eq!(
+                shown(Outcome::success(result.parse().unwrap()), true),
+                expected
+            );
         }
     }
 
     #[test]
     fn a_result_that_cannot_be_taken_apart_is_shown_as_it_was_written() {
-        for result in [r#"{"a":1,"a":2}"#.to_owned(), "[".repeat(110) + &"]".repeat(110)] {
-            assert_eq!(shown(Outcome::success(result.parse().unwrap()), false), result);
+        for result in [
+            r#"{"a":1,"a":2}"#.to_owned(),
+            "[".repeat(110) + &"]".repeat(110),
+        ] {
+            assert_eq!(
+                shown(Outcome::success(result.parse().unwrap()), false),
+                result
+            );
         }
     }
 
     #[test]
     fn the_flags_are_said_in_words_after_a_result_or_a_failure() {
-        for mut outcome in [Outcome::success(Json::empty_object()), CallError::new(Code::TOOL_FAILED, "no").into()] {
+        for mut outcome in [
+            Outcome::success(Json::empty_object()),
+            CallError::new(Code::TOOL_FAILED, "no").into(),
+        ] {
             let plain = shown(outcome.clone(), false);
             outcome.execution_metadata.masked = true;
             let notice = outcome.execution_metadata.notices().concat();

@@ -1,6 +1,8 @@
-//! Gives an alias to each property key that a model API rejects, such as `$top`, and restores the original keys in a model's arguments.
+//! Gives an alias to each property key that a model API rejects, such as `$top`, and restores the
+//! original keys in a model's arguments.
 //!
-//! The aliases are derived from the schema alone, so nothing is stored between listing a tool and calling it.
+//! The aliases are derived from the schema alone, so nothing is stored between listing a tool and
+//! calling it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
@@ -10,13 +12,21 @@ use toolbus_schemas::limits::MAX_JSON_DEPTH;
 use toolbus_schemas::model_api::Format;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 
-use super::schema::{add_to_description, keyword_items, includes_type, resolve, targets_outside_definitions, subschemas, visit_mut};
+use super::schema::{
+    add_to_description, includes_type, keyword_items, resolve, subschemas,
+    targets_outside_definitions, visit_mut,
+};
 
 const MAX_KEY_BYTES: usize = 64;
 /// Leaves room for a number that tells two aliases apart.
 const MAX_STEM_BYTES: usize = 56;
 /// Keywords whose value is an object with a property's key as each key.
-const KEYED_BY_PROPERTY: [&str; 4] = ["properties", "dependentRequired", "dependentSchemas", "dependencies"];
+const KEYED_BY_PROPERTY: [&str; 4] = [
+    "properties",
+    "dependentRequired",
+    "dependentSchemas",
+    "dependencies",
+];
 
 /// The aliases of one schema. Each differs from every other key that the schema declares anywhere.
 #[derive(Default)]
@@ -27,7 +37,8 @@ pub(super) struct Aliases {
 
 impl Aliases {
     pub(super) fn of(schema: &Value, format: Format) -> Self {
-        let parts = std::iter::once(schema).chain(targets_outside_definitions(schema).into_values());
+        let parts =
+            std::iter::once(schema).chain(targets_outside_definitions(schema).into_values());
         let keys: BTreeSet<_> = parts.flat_map(subschemas).flat_map(declared_keys).collect();
         let mut aliases = Self::default();
         let mut uses_of_stem = HashMap::<String, usize>::new();
@@ -36,7 +47,11 @@ impl Aliases {
             let uses = uses_of_stem.entry(stem.clone()).or_default();
             let alias = loop {
                 *uses += 1;
-                let alias = if *uses == 1 { stem.clone() } else { format!("{stem}_{uses}") };
+                let alias = if *uses == 1 {
+                    stem.clone()
+                } else {
+                    format!("{stem}_{uses}")
+                };
                 if !keys.contains(alias.as_str()) && !aliases.by_alias.contains_key(&alias) {
                     break alias;
                 }
@@ -47,7 +62,8 @@ impl Aliases {
         aliases
     }
 
-    /// Puts the aliases into the schema. Errors name the original keys, so each description mentions the original too.
+    /// Puts the aliases into the schema. Errors name the original keys, so each description
+    /// mentions the original too.
     pub(super) fn apply(&self, schema: &mut Value) {
         if self.by_key.is_empty() {
             return;
@@ -85,28 +101,51 @@ impl Aliases {
         }
     }
 
-    /// Replaces aliases with the original keys, but only where the schema declares the key, so a free-form object is left alone.
+    /// Replaces aliases with the original keys, but only where the schema declares the key, so a
+    /// free-form object is left alone.
     pub(super) fn restore(&self, schema: &Value, arguments: &Json) -> Result<Json, CallError> {
         if self.by_alias.is_empty() {
             return Ok(arguments.clone());
         }
         // Admission rejects arguments that cannot be parsed, and says why.
-        let Ok(mut tree) = arguments.tree() else { return Ok(arguments.clone()) };
-        let has_name = |part: &&Value| ["$id", "$anchor", "$dynamicAnchor"].iter().any(|word| part.get(word).is_some());
+        let Ok(mut tree) = arguments.tree() else {
+            return Ok(arguments.clone());
+        };
+        let has_name = |part: &&Value| {
+            ["$id", "$anchor", "$dynamicAnchor"]
+                .iter()
+                .any(|word| part.get(word).is_some())
+        };
         let named = subschemas(schema).into_iter().filter(has_name).collect();
-        Restorer { aliases: self, root: schema, named }.restore(vec![schema], &mut tree, 0)?;
+        Restorer {
+            aliases: self,
+            root: schema,
+            named,
+        }
+        .restore(vec![schema], &mut tree, 0)?;
         Ok(tree.to_json())
     }
 }
 
 fn declared_keys(schema: &Value) -> impl Iterator<Item = &str> {
-    let properties = schema["properties"].as_object().into_iter().flat_map(Map::keys).map(String::as_str);
-    properties.chain(keyword_items(schema, "required").iter().filter_map(Value::as_str))
+    let properties = schema["properties"]
+        .as_object()
+        .into_iter()
+        .flat_map(Map::keys)
+        .map(String::as_str);
+    properties.chain(
+        keyword_items(schema, "required")
+            .iter()
+            .filter_map(Value::as_str),
+    )
 }
 
-/// OpenAI has no rule for keys, but OpenAI-compatible gateways also serve Anthropic's models, so Anthropic's rule is applied.
+/// OpenAI has no rule for keys, but OpenAI-compatible gateways also serve Anthropic's models, so
+/// Anthropic's rule is applied.
 fn is_accepted_letter(letter: char, format: Format) -> bool {
-    letter.is_ascii_alphanumeric() || letter == '_' || (format != Format::Gemini && ".-".contains(letter))
+    letter.is_ascii_alphanumeric()
+        || letter == '_'
+        || (format != Format::Gemini && ".-".contains(letter))
 }
 
 fn has_valid_start(key: &str, format: Format) -> bool {
@@ -119,10 +158,17 @@ fn is_accepted(key: &str, format: Format) -> bool {
         && has_valid_start(key, format)
 }
 
-/// The key's words, joined by `_`. A comparison is spelled out, since it alone tells `Sent<` from `Sent>`.
+/// The key's words, joined by `_`. A comparison is spelled out, since it alone tells `Sent<` from
+/// `Sent>`.
 fn alias_stem(key: &str, format: Format) -> String {
-    let spelled = key.replace('<', " lt ").replace('>', " gt ").replace('!', " not ").replace('=', " eq ");
-    let words = spelled.split(|letter| !is_accepted_letter(letter, format)).filter(|word| !word.is_empty());
+    let spelled = key
+        .replace('<', " lt ")
+        .replace('>', " gt ")
+        .replace('!', " not ")
+        .replace('=', " eq ");
+    let words = spelled
+        .split(|letter| !is_accepted_letter(letter, format))
+        .filter(|word| !word.is_empty());
     let mut stem = words.collect::<Vec<_>>().join("_");
     if stem.is_empty() || !has_valid_start(&stem, format) {
         stem.insert_str(0, "field");
@@ -139,7 +185,12 @@ struct Restorer<'a> {
 }
 
 impl<'a> Restorer<'a> {
-    fn restore(&self, schemas: Vec<&'a Value>, value: &mut Tree, depth: usize) -> Result<(), CallError> {
+    fn restore(
+        &self,
+        schemas: Vec<&'a Value>,
+        value: &mut Tree,
+        depth: usize,
+    ) -> Result<(), CallError> {
         if schemas.is_empty() || depth > MAX_JSON_DEPTH {
             return Ok(());
         }
@@ -147,14 +198,31 @@ impl<'a> Restorer<'a> {
             Tree::Object(fields) => {
                 let schemas = self.with_branches(schemas);
                 for (given, mut field) in std::mem::take(fields) {
-                    let is_declared =
-                        |key: &&String| schemas.iter().any(|schema| declared_keys(schema).any(|each| each == *key));
-                    let key = self.aliases.by_alias.get(&given).filter(is_declared).cloned().unwrap_or(given);
-                    let inner = schemas.iter().flat_map(|schema| field_schemas(schema, &key)).collect();
+                    let is_declared = |key: &&String| {
+                        schemas
+                            .iter()
+                            .any(|schema| declared_keys(schema).any(|each| each == *key))
+                    };
+                    let key = self
+                        .aliases
+                        .by_alias
+                        .get(&given)
+                        .filter(is_declared)
+                        .cloned()
+                        .unwrap_or(given);
+                    let inner = schemas
+                        .iter()
+                        .flat_map(|schema| field_schemas(schema, &key))
+                        .collect();
                     self.restore(inner, &mut field, depth + 1)?;
                     if fields.contains_key(&key) {
-                        let problem = format!("give {:?} under two names: give it once", excerpt(&key, 80));
-                        return Err(CallError::for_field(Code::SCHEMA_VIOLATION, "parameters", problem));
+                        let problem =
+                            format!("give {:?} under two names: give it once", excerpt(&key, 80));
+                        return Err(CallError::for_field(
+                            Code::SCHEMA_VIOLATION,
+                            "parameters",
+                            problem,
+                        ));
                     }
                     fields.insert(key, field);
                 }
@@ -162,17 +230,26 @@ impl<'a> Restorer<'a> {
             Tree::Array(items) => {
                 let schemas = self.with_branches(schemas);
                 for (index, item) in items.iter_mut().enumerate() {
-                    let inner = schemas.iter().flat_map(|schema| item_schemas(schema, index)).collect();
+                    let inner = schemas
+                        .iter()
+                        .flat_map(|schema| item_schemas(schema, index))
+                        .collect();
                     self.restore(inner, item, depth + 1)?;
                 }
             }
-            // A model may write an object as text, which admission repairs. So its keys must be the tool's own too.
+            // A model may write an object as text, which admission repairs. So its keys must be the
+            // tool's own too.
             Tree::String(text) if text.trim_start().starts_with(['{', '[']) => {
                 let schemas = self.with_branches(schemas);
-                let allows = |name| schemas.iter().any(|schema| includes_type(&schema["type"], name));
+                let allows = |name| {
+                    schemas
+                        .iter()
+                        .any(|schema| includes_type(&schema["type"], name))
+                };
                 if !allows("string")
                     && (allows("object") || allows("array"))
-                    && let Some(written) = text.parse::<Json>().ok().and_then(|json| json.tree().ok())
+                    && let Some(written) =
+                        text.parse::<Json>().ok().and_then(|json| json.tree().ok())
                 {
                     let mut restored = written.clone();
                     self.restore(schemas, &mut restored, depth + 1)?;
@@ -195,16 +272,28 @@ impl<'a> Restorer<'a> {
                 continue;
             }
             found.push(schema);
-            for reference in ["$ref", "$dynamicRef"].iter().filter_map(|keyword| schema[keyword].as_str()) {
+            for reference in ["$ref", "$dynamicRef"]
+                .iter()
+                .filter_map(|keyword| schema[keyword].as_str())
+            {
                 match resolve(self.root, reference) {
                     Some(target) => pending.push(target),
                     None => pending.extend(&self.named),
                 }
             }
-            pending.extend(["allOf", "anyOf", "oneOf"].iter().flat_map(|keyword| keyword_items(schema, keyword)));
-            pending.extend(["if", "then", "else"].iter().filter_map(|keyword| schema.get(keyword)));
-            let dependent =
-                ["dependentSchemas", "dependencies"].iter().filter_map(|keyword| schema[keyword].as_object());
+            pending.extend(
+                ["allOf", "anyOf", "oneOf"]
+                    .iter()
+                    .flat_map(|keyword| keyword_items(schema, keyword)),
+            );
+            pending.extend(
+                ["if", "then", "else"]
+                    .iter()
+                    .filter_map(|keyword| schema.get(keyword)),
+            );
+            let dependent = ["dependentSchemas", "dependencies"]
+                .iter()
+                .filter_map(|keyword| schema[keyword].as_object());
             pending.extend(dependent.flat_map(Map::values));
         }
         found
@@ -215,16 +304,28 @@ fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
     if let Some(declared) = schema["properties"].get(key) {
         return vec![declared];
     }
-    let by_pattern = schema["patternProperties"].as_object().into_iter().flat_map(Map::values);
-    by_pattern.chain(schema.get("additionalProperties")).chain(schema.get("unevaluatedProperties")).collect()
+    let by_pattern = schema["patternProperties"]
+        .as_object()
+        .into_iter()
+        .flat_map(Map::values);
+    by_pattern
+        .chain(schema.get("additionalProperties"))
+        .chain(schema.get("unevaluatedProperties"))
+        .collect()
 }
 
 fn item_schemas(schema: &Value, index: usize) -> Vec<&Value> {
-    if let Some(by_position) = keyword_items(schema, "prefixItems").get(index).or(keyword_items(schema, "items").get(index)) {
+    if let Some(by_position) = keyword_items(schema, "prefixItems")
+        .get(index)
+        .or(keyword_items(schema, "items").get(index))
+    {
         return vec![by_position];
     }
     let keywords = ["items", "additionalItems", "unevaluatedItems", "contains"];
-    keywords.iter().filter_map(|keyword| schema.get(keyword)).collect()
+    keywords
+        .iter()
+        .filter_map(|keyword| schema.get(keyword))
+        .collect()
 }
 
 #[cfg(test)]
@@ -236,20 +337,44 @@ mod tests {
     use crate::testing::any_tree;
 
     fn restored(schema: &Value, arguments: &str) -> Result<String, Code> {
-        let restored = Aliases::of(schema, Format::Anthropic).restore(schema, &arguments.parse().unwrap());
-        restored.map(|json| json.as_str().to_owned()).map_err(|error| error.code)
+        let restored =
+            Aliases::of(schema, Format::Anthropic).restore(schema, &arguments.parse().unwrap());
+        restored
+            .map(|json| json.as_str().to_owned())
+            .map_err(|error| error.code)
     }
 
     #[test]
     fn an_alias_reads_like_its_key() {
-        let keys = ["Sent", "Sent<", "Sent>", "$top", "top", "filter[id]", "a.b-c", "名前", "2fa"];
+        let keys = [
+            "Sent",
+            "Sent<",
+            "Sent>",
+            "$top",
+            "top",
+            "filter[id]",
+            "a.b-c",
+            "名前",
+            "2fa",
+        ];
         let schema = json!({"type": "object", "required": keys});
         for (format, pointer, expected) in [
-            (Format::Anthropic, "/input_schema", "Sent Sent_lt Sent_gt top_2 top filter_id a.b-c field 2fa"),
-            (Format::Gemini, "/parametersJsonSchema", "Sent Sent_lt Sent_gt top_2 top filter_id a_b_c field field2fa"),
+            (
+                Format::Anthropic,
+                "/input_schema",
+                "Sent Sent_lt Sent_gt top_2 top filter_id a.b-c field 2fa",
+            ),
+            (
+                Format::Gemini,
+                "/parametersJsonSchema",
+                "Sent Sent_lt Sent_gt top_2 top filter_id a_b_c field field2fa",
+            ),
         ] {
             let tool = crate::model_api::build_definition(format, "t", "Lists.", schema.clone());
-            assert_eq!(tool.pointer(pointer).unwrap()["required"], json!(expected.split(' ').collect::<Vec<_>>()));
+            assert_eq!(
+                tool.pointer(pointer).unwrap()["required"],
+                json!(expected.split(' ').collect::<Vec<_>>())
+            );
         }
     }
 
@@ -268,17 +393,29 @@ mod tests {
             "$defs": {"node": {"$anchor": "node", "properties": {"@id": {}}}},
         });
         for (given, expected) in [
-            (r#"{"top":1.10,"labels":{"top":"top"}}"#, r#"{"$top":1.10,"labels":{"top":"top"}}"#),
-            (r#"{"by_name":{"top":[{"top":1e400}]}}"#, r#"{"by_name":{"top":[{"$top":1e400}]}}"#),
+            (
+                r#"{"top":1.10,"labels":{"top":"top"}}"#,
+                r#"{"$top":1.10,"labels":{"top":"top"}}"#,
+            ),
+            (
+                r#"{"by_name":{"top":[{"top":1e400}]}}"#,
+                r#"{"by_name":{"top":[{"$top":1e400}]}}"#,
+            ),
             (
                 r#"{"$top":1,"page":{"skip":2},"anchored":{"id":3}}"#,
                 r#"{"$top":1,"page":{"$skip":2},"anchored":{"@id":3}}"#,
             ),
-            (r#"{"page":"{\"skip\":2}","note":"{\"top\":2}"}"#, r#"{"page":"{\"$skip\":2}","note":"{\"top\":2}"}"#),
+            (
+                r#"{"page":"{\"skip\":2}","note":"{\"top\":2}"}"#,
+                r#"{"page":"{\"$skip\":2}","note":"{\"top\":2}"}"#,
+            ),
         ] {
             assert_eq!(restored(&schema, given).as_deref(), Ok(expected));
         }
-        assert_eq!(restored(&schema, r#"{"top":1,"$top":2}"#), Err(Code::SCHEMA_VIOLATION));
+        assert_eq!(
+            restored(&schema, r#"{"top":1,"$top":2}"#),
+            Err(Code::SCHEMA_VIOLATION)
+        );
     }
 
     proptest! {

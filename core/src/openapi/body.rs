@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use toolbus_schemas::manifest::{Encoding, Style};
 
 use super::operation::{ManifestDraft, parameter_expression};
-use super::outline::{ANY, LIST, OBJECT, Applicability, TEXT, is_file};
+use super::outline::{ANY, Applicability, LIST, OBJECT, TEXT, is_file};
 use super::parameter::style_of;
 use super::references::entries;
 use super::schema::{ValuePosition, artifact_schema};
@@ -43,32 +43,61 @@ impl ManifestDraft<'_> {
         for (media_type, media) in entries(documents.resolve(&body["content"])?) {
             let media = documents.resolve(media)?;
             let family = self.media_family(media_type, &media["schema"]);
-            offers.push(MediaOption { family, media_type, schema: &media["schema"], encoding: &media["encoding"] });
+            offers.push(MediaOption {
+                family,
+                media_type,
+                schema: &media["schema"],
+                encoding: &media["encoding"],
+            });
         }
         offers.sort_by_key(|offer| offer.family);
         let best = offers.first().ok_or("its request body has no `content`")?;
         let is_required = body["required"] == true;
-        if !is_required && ["get", "head", "delete"].contains(&method) && is_empty_object(best.schema) {
+        if !is_required
+            && ["get", "head", "delete"].contains(&method)
+            && is_empty_object(best.schema)
+        {
             return Ok(());
         }
 
         let offered = |family| offers.iter().find(|offer| offer.family == family);
         let types = documents.allowed_types(&[best.schema]);
-        let with_files = offered(MediaFamily::Multipart).filter(|offer| !self.file_fields(offer.schema).is_empty());
-        let takes_patch_list = method == "patch" && (types & LIST == 0 || best.family == MediaFamily::MergePatch);
+        let with_files = offered(MediaFamily::Multipart)
+            .filter(|offer| !self.file_fields(offer.schema).is_empty());
+        let takes_patch_list =
+            method == "patch" && (types & LIST == 0 || best.family == MediaFamily::MergePatch);
         let json_patch = offered(MediaFamily::JsonPatch).filter(|_| takes_patch_list);
         let mut content_type = ContentType::FromEncoding;
         let (schema, encoding) = match (best.family, with_files, json_patch) {
             (MediaFamily::Unsupported, ..) => {
-                return Err(format!("its body is {}, which is not supported", best.media_type));
+                return Err(format!(
+                    "its body is {}, which is not supported",
+                    best.media_type
+                ));
             }
-            (MediaFamily::Json, Some(multipart), _) if types & TEXT == 0 || types == ANY => {
-                (json!({"anyOf": [self.data_schema(best)?, self.multipart_schema_with_file(multipart)?]}), Encoding::Auto)
+            (MediaFamily::Json, Some(multipart), _) if types & TEXT == 0 || types == ANY => (
+                json!({"anyOf": [self.data_schema(best)?, self.multipart_schema_with_file(multipart)?]}),
+                Encoding::Auto,
+            ),
+            (MediaFamily::Form, None, _) => {
+                (self.form_schema(best, ValuePosition::Data)?, Encoding::Form)
             }
-            (MediaFamily::Form, None, _) => (self.form_schema(best, ValuePosition::Data)?, Encoding::Form),
-            (MediaFamily::Form, Some(multipart), _) => (self.form_schema(multipart, ValuePosition::Multipart)?, Encoding::Multipart),
-            (MediaFamily::Multipart, ..) => (self.form_schema(best, ValuePosition::Multipart)?, Encoding::Multipart),
-            (MediaFamily::Wildcard, ..) => (self.data_schema(best)?, if types == ANY { Encoding::Auto } else { Encoding::Json }),
+            (MediaFamily::Form, Some(multipart), _) => (
+                self.form_schema(multipart, ValuePosition::Multipart)?,
+                Encoding::Multipart,
+            ),
+            (MediaFamily::Multipart, ..) => (
+                self.form_schema(best, ValuePosition::Multipart)?,
+                Encoding::Multipart,
+            ),
+            (MediaFamily::Wildcard, ..) => (
+                self.data_schema(best)?,
+                if types == ANY {
+                    Encoding::Auto
+                } else {
+                    Encoding::Json
+                },
+            ),
             (MediaFamily::JsonPatch, ..) => {
                 content_type = ContentType::Fixed(best.media_type);
                 (self.json_patch_schema(best)?, Encoding::Json)
@@ -80,9 +109,13 @@ impl ManifestDraft<'_> {
                 (json!({"anyOf": [text, artifact_schema()]}), Encoding::Raw)
             }
             (_, _, Some(patch)) => {
-                content_type = ContentType::ByBodyType("array", patch.media_type, Some(best.media_type));
+                content_type =
+                    ContentType::ByBodyType("array", patch.media_type, Some(best.media_type));
                 let object = json!({"type": "object", "allOf": [self.data_schema(best)?]});
-                (json!({"anyOf": [object, self.json_patch_schema(patch)?]}), Encoding::Json)
+                (
+                    json!({"anyOf": [object, self.json_patch_schema(patch)?]}),
+                    Encoding::Json,
+                )
             }
             _ => {
                 if best.media_type != JSON && !best.media_type.contains('*') {
@@ -92,13 +125,21 @@ impl ManifestDraft<'_> {
             }
         };
         let found = parameter_expression(&self.add_property("body", schema, body, is_required));
-        self.headers.extend(content_type.template(&found)?.map(|header| ("Content-Type".to_owned(), header.into())));
+        self.headers.extend(
+            content_type
+                .template(&found)?
+                .map(|header| ("Content-Type".to_owned(), header.into())),
+        );
         self.body = Some((format!("${{{found}}}"), encoding));
         Ok(())
     }
 
     fn media_family(&self, media_type: &str, schema: &Value) -> MediaFamily {
-        let is_bytes = self.documents.applicable_schemas(&[schema], Applicability::Certain).into_iter().any(is_file);
+        let is_bytes = self
+            .documents
+            .applicable_schemas(&[schema], Applicability::Certain)
+            .into_iter()
+            .any(is_file);
         let types = self.documents.allowed_types(&[schema]);
         match without_parameters(media_type).as_str() {
             "application/x-www-form-urlencoded" if types & OBJECT != 0 => MediaFamily::Form,
@@ -108,7 +149,9 @@ impl ManifestDraft<'_> {
             JSON => MediaFamily::Json,
             "application/merge-patch+json" => MediaFamily::MergePatch,
             "application/json-patch+json" => MediaFamily::JsonPatch,
-            "*/*" | "application/*" | "application/*+json" if types != TEXT => MediaFamily::Wildcard,
+            "*/*" | "application/*" | "application/*+json" if types != TEXT => {
+                MediaFamily::Wildcard
+            }
             other if is_json(other) => MediaFamily::OtherJson,
             other if other.ends_with("yaml") && types & TEXT == 0 => MediaFamily::Yaml,
             _ => MediaFamily::Raw,
@@ -125,27 +168,39 @@ impl ManifestDraft<'_> {
             return self.data_schema(offer);
         }
         let operations = ["add", "remove", "replace", "move", "copy", "test"];
-        let properties =
-            json!({"op": {"enum": operations}, "path": {"type": "string"}, "from": {"type": "string"}, "value": {}});
+        let properties = json!({"op": {"enum": operations}, "path": {"type": "string"}, "from": {"type": "string"}, "value": {}});
         let step = json!({"type": "object", "required": ["op", "path"], "properties": properties});
         Ok(json!({"type": "array", "description": "A JSON Patch (RFC 6902).", "items": step}))
     }
 
     fn file_fields(&self, schema: &Value) -> Vec<String> {
-        let fields = self.documents.properties(&[schema], Applicability::Possible).into_iter();
-        fields.filter(|(_, schemas)| self.documents.may_hold_file(schemas)).map(|(name, _)| name.to_owned()).collect()
+        let fields = self
+            .documents
+            .properties(&[schema], Applicability::Possible)
+            .into_iter();
+        fields
+            .filter(|(_, schemas)| self.documents.may_hold_file(schemas))
+            .map(|(name, _)| name.to_owned())
+            .collect()
     }
 
-    /// Returns the schema of a multipart body that holds at least one file. A body without any is sent as JSON.
+    /// Returns the schema of a multipart body that holds at least one file. A body without any is
+    /// sent as JSON.
     fn multipart_schema_with_file(&mut self, offer: &MediaOption) -> Result<Value, String> {
         let files = json!({"anyOf": [artifact_schema(), {"type": "array", "items": {}, "contains": artifact_schema()}]});
         let holding = |name: &String| json!({"required": [name], "properties": {name: files}});
         let choices: Vec<_> = self.file_fields(offer.schema).iter().map(holding).collect();
-        Ok(json!({"allOf": [self.form_schema(offer, ValuePosition::Multipart)?, {"anyOf": choices}]}))
+        Ok(
+            json!({"allOf": [self.form_schema(offer, ValuePosition::Multipart)?, {"anyOf": choices}]}),
+        )
     }
 
     /// Returns the schema of a form or a multipart body, and records the style of each field.
-    fn form_schema(&mut self, offer: &MediaOption, position: ValuePosition) -> Result<Value, String> {
+    fn form_schema(
+        &mut self,
+        offer: &MediaOption,
+        position: ValuePosition,
+    ) -> Result<Value, String> {
         let documents = self.documents;
         let is_multipart = position == ValuePosition::Multipart;
         if !is_multipart {
@@ -154,24 +209,37 @@ impl ManifestDraft<'_> {
         }
         let fields = documents.properties(&[offer.schema], Applicability::Possible);
         for (name, encoding) in entries(documents.resolve(offer.encoding)?) {
-            let schemas = fields.get(name.as_str()).map_or(&[&Value::Null][..], Vec::as_slice);
+            let schemas = fields
+                .get(name.as_str())
+                .map_or(&[&Value::Null][..], Vec::as_slice);
             let holds_files = is_multipart && documents.may_hold_file(schemas);
             let types = documents.allowed_types(schemas);
             if entries(&encoding["headers"]).any(|(_, header)| header["required"] == true) {
-                return Err(format!("the part `{name}` needs headers of its own, which is not supported"));
+                return Err(format!(
+                    "the part `{name}` needs headers of its own, which is not supported"
+                ));
             }
-            if ["style", "explode", "allowReserved"].iter().any(|word| encoding.get(word).is_some()) {
-                let style = style_of(encoding, "query").map_err(|why| format!("the field `{name}` {why}"))?;
+            if ["style", "explode", "allowReserved"]
+                .iter()
+                .any(|word| encoding.get(word).is_some())
+            {
+                let style = style_of(encoding, "query")
+                    .map_err(|why| format!("the field `{name}` {why}"))?;
                 self.styles.body.insert(name.clone(), style);
             } else if let Some(media_type) = encoding["contentType"].as_str() {
-                // A string field that is declared to be JSON already holds JSON, and is not encoded again.
+                // A string field that is declared to be JSON already holds JSON, and is not encoded
+                // again.
                 if is_json(media_type) && types != TEXT && !holds_files {
                     self.styles.body.insert(name.clone(), Style::Json);
                 } else if types == OBJECT && !holds_files {
-                    return Err(format!("the field `{name}` is written as {media_type}, which is not supported"));
+                    return Err(format!(
+                        "the field `{name}` is written as {media_type}, which is not supported"
+                    ));
                 }
                 if is_multipart && !media_type.contains([',', '*']) {
-                    self.styles.part_types.insert(name.clone(), media_type.to_owned());
+                    self.styles
+                        .part_types
+                        .insert(name.clone(), media_type.to_owned());
                 }
             }
         }
@@ -183,12 +251,14 @@ enum ContentType<'a> {
     /// The default media type of the body's encoding.
     FromEncoding,
     Fixed(&'a str),
-    /// A JSON type, the media type for a body of that type, and the media type for any other body. If the last is `None`, the encoding's default applies.
+    /// A JSON type, the media type for a body of that type, and the media type for any other body.
+    /// If the last is `None`, the encoding's default applies.
     ByBodyType(&'static str, &'a str, Option<&'a str>),
 }
 
 impl ContentType<'_> {
-    /// Returns the template for the `Content-Type` header. `body` is the expression that gives the body.
+    /// Returns the template for the `Content-Type` header. `body` is the expression that gives the
+    /// body.
     fn template(&self, body: &str) -> Result<Option<String>, String> {
         let checked = |media_type: &str| match media_type.contains(['\'', '\\', '{']) {
             true => Err(format!("{media_type} is no media type")),
@@ -198,17 +268,27 @@ impl ContentType<'_> {
             Self::FromEncoding => None,
             Self::Fixed(media_type) => Some(checked(media_type)?),
             Self::ByBodyType(kind, first, second) => {
-                let second =
-                    second.map(checked).transpose()?.map_or("`null`".to_owned(), |second| format!("'{second}'"));
-                Some(format!("${{type(not_null({body}, `false`)) == '{kind}' && '{}' || {second}}}", checked(first)?))
+                let second = second
+                    .map(checked)
+                    .transpose()?
+                    .map_or("`null`".to_owned(), |second| format!("'{second}'"));
+                Some(format!(
+                    "${{type(not_null({body}, `false`)) == '{kind}' && '{}' || {second}}}",
+                    checked(first)?
+                ))
             }
         })
     }
 }
 
-/// If several media types are accepted, a file is sent with its own media type rather than the first one listed.
+/// If several media types are accepted, a file is sent with its own media type rather than the
+/// first one listed.
 fn raw_content_type<'a>(offers: &[MediaOption<'a>]) -> ContentType<'a> {
-    let raw: Vec<_> = offers.iter().filter(|offer| offer.family == MediaFamily::Raw).map(|offer| offer.media_type).collect();
+    let raw: Vec<_> = offers
+        .iter()
+        .filter(|offer| offer.family == MediaFamily::Raw)
+        .map(|offer| offer.media_type)
+        .collect();
     match raw.iter().find(|media_type| !media_type.contains('*')) {
         None => ContentType::FromEncoding,
         Some(only) if raw.len() == 1 => ContentType::Fixed(only),
@@ -222,11 +302,18 @@ fn is_empty_object(schema: &Value) -> bool {
 }
 
 fn without_parameters(media_type: &str) -> String {
-    media_type.split(';').next().unwrap_or_default().trim().to_lowercase()
+    media_type
+        .split(';')
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .to_lowercase()
 }
 
 /// Whether the media type holds a single JSON value, which `application/x-ndjson` does not.
 pub(super) fn is_json(media_type: &str) -> bool {
     let essence = without_parameters(media_type);
-    essence.ends_with("/json") || essence.ends_with("+json") || essence.starts_with("application/x-amz-json")
+    essence.ends_with("/json")
+        || essence.ends_with("+json")
+        || essence.starts_with("application/x-amz-json")
 }

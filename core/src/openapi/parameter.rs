@@ -15,8 +15,12 @@ const IGNORED_HEADERS: [&str; 3] = ["accept", "content-type", "authorization"];
 
 impl ManifestDraft<'_> {
     pub(super) fn add_parameter(&mut self, parameter: &Value, path: &str) -> Result<(), String> {
-        let name = parameter["name"].as_str().ok_or("a parameter has no `name`")?;
-        let place = parameter["in"].as_str().ok_or_else(|| format!("the parameter `{name}` has no `in`"))?;
+        let name = parameter["name"]
+            .as_str()
+            .ok_or("a parameter has no `name`")?;
+        let place = parameter["in"]
+            .as_str()
+            .ok_or_else(|| format!("the parameter `{name}` has no `in`"))?;
         let is_required = parameter["required"] == true || place == "path";
         let is_among = |names: &[&str]| names.iter().any(|known| known.eq_ignore_ascii_case(name));
         let is_left_out = match place {
@@ -25,10 +29,15 @@ impl ManifestDraft<'_> {
             "header" => is_among(&IGNORED_HEADERS) || is_among(&RESERVED_HEADERS),
             "path" => !path.contains(&format!("{{{name}}}")),
             "query" => false,
-            _ => return Err(format!("the parameter `{name}` is in `{place}`, which is not supported")),
+            _ => {
+                return Err(format!(
+                    "the parameter `{name}` is in `{place}`, which is not supported"
+                ));
+            }
         };
         if is_left_out {
-            self.notes.insert(format!("the {place} parameter `{name}` is left out"));
+            self.notes
+                .insert(format!("the {place} parameter `{name}` is left out"));
             return Ok(());
         }
 
@@ -38,13 +47,18 @@ impl ManifestDraft<'_> {
         let style = match content {
             Some((media_type, _)) if is_json(media_type) => Some(Style::Json),
             Some((media_type, _)) if may_be_structured && !source.is_null() => {
-                return Err(format!("the parameter `{name}` is written as {media_type}, which is not supported"));
+                return Err(format!(
+                    "the parameter `{name}` is written as {media_type}, which is not supported"
+                ));
             }
             Some(_) => None,
             None => {
-                let style = style_of(parameter, place).map_err(|why| format!("the parameter `{name}` {why}"))?;
-                let marks_scalars =
-                    matches!(style, Style::Label | Style::LabelExploded | Style::Matrix | Style::MatrixExploded);
+                let style = style_of(parameter, place)
+                    .map_err(|why| format!("the parameter `{name}` {why}"))?;
+                let marks_scalars = matches!(
+                    style,
+                    Style::Label | Style::LabelExploded | Style::Matrix | Style::MatrixExploded
+                );
                 (may_be_structured || marks_scalars).then_some(style)
             }
         };
@@ -54,28 +68,41 @@ impl ManifestDraft<'_> {
         let template = format!("${{{found}}}");
         match place {
             "path" if parameter["x-multi-segment"] == true => {
-                self.segments.insert(name.to_owned(), format!("${{split(to_string({found}), '/')}}"));
+                self.segments.insert(
+                    name.to_owned(),
+                    format!("${{split(to_string({found}), '/')}}"),
+                );
             }
             "path" => {
                 self.segments.insert(name.to_owned(), template);
-                self.styles.path.extend(style.map(|style| (own_name, style)));
+                self.styles
+                    .path
+                    .extend(style.map(|style| (own_name, style)));
             }
             "header" => {
                 self.headers.insert(name.to_owned(), template.into());
-                self.styles.headers.extend(style.map(|style| (name.to_owned(), style)));
+                self.styles
+                    .headers
+                    .extend(style.map(|style| (name.to_owned(), style)));
             }
             _ => {
                 self.query.insert(name.to_owned(), template.into());
-                self.styles.query.extend(style.map(|style| (name.to_owned(), style)));
+                self.styles
+                    .query
+                    .extend(style.map(|style| (name.to_owned(), style)));
             }
         }
         Ok(())
     }
 }
 
-/// Converts OpenAPI's `style` and `explode` to a manifest's style. For a form field, `place` is `query`.
+/// Converts OpenAPI's `style` and `explode` to a manifest's style. For a form field, `place` is
+/// `query`.
 pub(super) fn style_of(source: &Value, place: &str) -> Result<Style, String> {
-    let style = source["style"].as_str().unwrap_or(if place == "query" { "form" } else { "simple" });
+    let style =
+        source["style"]
+            .as_str()
+            .unwrap_or(if place == "query" { "form" } else { "simple" });
     let explodes = source["explode"].as_bool().unwrap_or(style == "form");
     Ok(match (place, style, explodes) {
         ("query", "deepObject", _) => Style::DeepObject,
@@ -89,6 +116,10 @@ pub(super) fn style_of(source: &Value, place: &str) -> Result<Style, String> {
         ("path", "label", true) => Style::LabelExploded,
         ("path", "matrix", false) => Style::Matrix,
         ("path", "matrix", true) => Style::MatrixExploded,
-        _ => return Err(format!("has the style `{style}`, which a {place} does not take")),
+        _ => {
+            return Err(format!(
+                "has the style `{style}`, which a {place} does not take"
+            ));
+        }
     })
 }

@@ -27,10 +27,12 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Value, String> {
         },
     };
     let read = serde_saphyr::from_str_with_options(&text, options);
-    read.map(|Yaml(value)| value).map_err(|error| format!("is not YAML: {error}"))
+    read.map(|Yaml(value)| value)
+        .map_err(|error| format!("is not YAML: {error}"))
 }
 
-/// A `Value` refuses an integer of over 64 bits from YAML. This takes the nearest float, as the JSON reader does.
+/// A `Value` refuses an integer of over 64 bits from YAML. This takes the nearest float, as the
+/// JSON reader does.
 struct Yaml(Value);
 
 impl<'de> Deserialize<'de> for Yaml {

@@ -1,7 +1,8 @@
 //! Loads the files that a description refers to, and follows its references.
 //!
-//! Each `$ref` is rewritten on loading as `FILE#FRAGMENT`, where the file is named from the description's folder and
-//! the description itself has the empty name. A reference then means the same wherever it is copied.
+//! Each `$ref` is rewritten on loading as `FILE#FRAGMENT`, where the file is named from the
+//! description's folder and the description itself has the empty name. A reference then means the
+//! same wherever it is copied.
 
 use std::collections::HashMap;
 
@@ -45,7 +46,10 @@ impl Documents {
             }
             others.insert(file, document);
         }
-        Self { root, referenced_files: others }
+        Self {
+            root,
+            referenced_files: others,
+        }
     }
 
     /// What one reference points at, which may be another reference.
@@ -62,21 +66,32 @@ impl Documents {
         };
         let fragment = percent_decode_str(fragment).decode_utf8_lossy();
         let is_pointer = fragment.is_empty() || fragment.starts_with('/');
-        let found = if is_pointer { document.pointer(&fragment) } else { find_anchor(document, &fragment) };
+        let found = if is_pointer {
+            document.pointer(&fragment)
+        } else {
+            find_anchor(document, &fragment)
+        };
         found.ok_or_else(|| fail("is not there"))
     }
 
     /// Follows a chain of references to its end.
     pub(super) fn resolve<'a>(&'a self, mut value: &'a Value) -> Result<&'a Value, String> {
         for _ in 0..MAX_REFERENCE_CHAIN {
-            let Some(reference) = value["$ref"].as_str() else { return Ok(value) };
+            let Some(reference) = value["$ref"].as_str() else {
+                return Ok(value);
+            };
             value = self.target(reference)?;
         }
         Err("its references go round in a circle".to_owned())
     }
 
-    /// Resolves an object and merges it with its target. Fields beside a `$ref` override those of the target.
-    pub(super) fn resolve_merged<'a>(&'a self, mut value: &'a Value, what: &str) -> Result<Value, String> {
+    /// Resolves an object and merges it with its target. Fields beside a `$ref` override those of
+    /// the target.
+    pub(super) fn resolve_merged<'a>(
+        &'a self,
+        mut value: &'a Value,
+        what: &str,
+    ) -> Result<Value, String> {
         if !self.resolve(value)?.is_object() {
             return Err(format!("{what} is not an object"));
         }
@@ -85,13 +100,19 @@ impl Documents {
             for (key, field) in entries(value).filter(|(key, _)| *key != "$ref") {
                 merged.entry(key).or_insert_with(|| field.clone());
             }
-            let Some(reference) = value["$ref"].as_str() else { return Ok(merged.into()) };
+            let Some(reference) = value["$ref"].as_str() else {
+                return Ok(merged.into());
+            };
             value = self.target(reference)?;
         }
     }
 
     /// The items of a list, which may itself be given by a reference.
-    pub(super) fn resolve_list<'a>(&'a self, value: &'a Value, what: &str) -> Result<&'a [Value], String> {
+    pub(super) fn resolve_list<'a>(
+        &'a self,
+        value: &'a Value,
+        what: &str,
+    ) -> Result<&'a [Value], String> {
         match self.resolve(value)? {
             Value::Null => Ok(&[]),
             Value::Array(items) => Ok(items),
@@ -99,7 +120,8 @@ impl Documents {
         }
     }
 
-    /// Resolves descriptive text, which may be in another file. Errors are ignored, since a tool works without it.
+    /// Resolves descriptive text, which may be in another file. Errors are ignored, since a tool
+    /// works without it.
     pub(super) fn resolve_text<'a>(&'a self, value: &'a Value) -> Option<&'a str> {
         Some(self.resolve(value).ok()?.as_str()?.trim()).filter(|text| !text.is_empty())
     }
@@ -119,14 +141,18 @@ fn find_anchor<'a>(value: &'a Value, name: &str) -> Option<&'a Value> {
     if value["$anchor"] == name || value["$dynamicAnchor"] == name {
         return Some(value);
     }
-    entries(value).map(|(_, field)| field).chain(items(value)).find_map(|inner| find_anchor(inner, name))
+    entries(value)
+        .map(|(_, field)| field)
+        .chain(items(value))
+        .find_map(|inner| find_anchor(inner, name))
 }
 
 fn is_outside_folder(file: &str) -> bool {
     file.starts_with('/') || file.contains([':', '\\']) || file.split('/').any(|part| part == "..")
 }
 
-/// Resolves `relative` against the file `from`. A name that leads outside the description's folder keeps its `..`.
+/// Resolves `relative` against the file `from`. A name that leads outside the description's folder
+/// keeps its `..`.
 fn resolve_file_name(from: &str, relative: &str) -> String {
     if relative.is_empty() {
         return from.to_owned();
@@ -144,12 +170,22 @@ fn resolve_file_name(from: &str, relative: &str) -> String {
             parts.push(part);
         }
     }
-    if parts.is_empty() { ".".to_owned() } else { parts.join("/") }
+    if parts.is_empty() {
+        ".".to_owned()
+    } else {
+        parts.join("/")
+    }
 }
 
-/// Rewrites the references in one file as `FILE#FRAGMENT`, and adds the files that they name to `wanted`.
+/// Rewrites the references in one file as `FILE#FRAGMENT`, and adds the files that they name to
+/// `wanted`.
 fn make_references_absolute(document: &mut Value, file: &str, wanted: &mut Vec<String>) {
-    Rewriter { file, files_to_load: wanted, pointer: String::new() }.visit(document, "");
+    Rewriter {
+        file,
+        files_to_load: wanted,
+        pointer: String::new(),
+    }
+    .visit(document, "");
 }
 
 struct Rewriter<'a> {
@@ -164,8 +200,13 @@ impl Rewriter<'_> {
     fn visit(&mut self, value: &mut Value, resource: &str) {
         let is_named_schema = ["/components/schemas/", "/definitions/"]
             .iter()
-            .any(|start| self.pointer.strip_prefix(start).is_some_and(|name| !name.contains('/')));
-        let own = (is_named_schema || value["$recursiveAnchor"] == true).then(|| self.pointer.clone());
+            .any(|start| {
+                self.pointer
+                    .strip_prefix(start)
+                    .is_some_and(|name| !name.contains('/'))
+            });
+        let own =
+            (is_named_schema || value["$recursiveAnchor"] == true).then(|| self.pointer.clone());
         let resource = own.as_deref().unwrap_or(resource);
         let is_schema = value["type"].is_string();
         match value {
@@ -177,15 +218,24 @@ impl Rewriter<'_> {
             Value::Object(fields) => {
                 let text = |word: &str| fields.get(word).and_then(Value::as_str);
                 let recursive = text("$recursiveRef").map(|_| format!("#{resource}"));
-                if let Some(reference) = text("$ref").or(text("$dynamicRef")).map(str::to_owned).or(recursive) {
-                    let (relative, fragment) = reference.split_once('#').unwrap_or((&reference, ""));
+                if let Some(reference) = text("$ref")
+                    .or(text("$dynamicRef"))
+                    .map(str::to_owned)
+                    .or(recursive)
+                {
+                    let (relative, fragment) =
+                        reference.split_once('#').unwrap_or((&reference, ""));
                     let file = resolve_file_name(self.file, relative);
-                    fields.insert("$ref".to_owned(), format!("{file}#{}", fragment.replace('#', "%23")).into());
+                    fields.insert(
+                        "$ref".to_owned(),
+                        format!("{file}#{}", fragment.replace('#', "%23")).into(),
+                    );
                     self.files_to_load.push(file);
                 }
                 for (key, field) in fields {
                     // These hold a user's data, in which `$ref` is a key like any other.
-                    let is_data = ["const", "default"].contains(&key.as_str()) || (key == "enum" && field.is_array());
+                    let is_data = ["const", "default"].contains(&key.as_str())
+                        || (key == "enum" && field.is_array());
                     if !(is_schema && is_data) {
                         self.enter(key, field, resource);
                     }
@@ -198,7 +248,12 @@ impl Rewriter<'_> {
     fn enter(&mut self, key: &str, value: &mut Value, resource: &str) {
         if value.is_object() || value.is_array() {
             let outer = self.pointer.len();
-            self.pointer.extend(["/", &key.replace('~', "~0").replace('/', "~1").replace('%', "%25")]);
+            self.pointer.extend([
+                "/",
+                &key.replace('~', "~0")
+                    .replace('/', "~1")
+                    .replace('%', "%25"),
+            ]);
             self.visit(value, resource);
             self.pointer.truncate(outer);
         }

@@ -1,5 +1,5 @@
-//! Makes a description's schemas into one JSON Schema of what a request may hold. What they refer to goes under
-//! `$defs`, so nothing is inlined and recursion survives.
+//! Makes a description's schemas into one JSON Schema of what a request may hold. What they refer
+//! to goes under `$defs`, so nothing is inlined and recursion survives.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -29,10 +29,24 @@ const SINGLE_SCHEMA_KEYWORDS: [&str; 12] = [
     "contentSchema",
 ];
 const SCHEMA_LIST_KEYWORDS: [&str; 4] = ["allOf", "anyOf", "oneOf", "prefixItems"];
-const SCHEMA_MAP_KEYWORDS: [&str; 4] = ["properties", "patternProperties", "dependentSchemas", "dependencies"];
-/// These keywords do not constrain a request's value. Every `$` keyword except `$ref` is dropped too, since references are already resolved.
-const DROPPED_KEYWORDS: [&str; 8] =
-    ["nullable", "discriminator", "xml", "externalDocs", "example", "examples", "definitions", "id"];
+const SCHEMA_MAP_KEYWORDS: [&str; 4] = [
+    "properties",
+    "patternProperties",
+    "dependentSchemas",
+    "dependencies",
+];
+/// These keywords do not constrain a request's value. Every `$` keyword except `$ref` is dropped
+/// too, since references are already resolved.
+const DROPPED_KEYWORDS: [&str; 8] = [
+    "nullable",
+    "discriminator",
+    "xml",
+    "externalDocs",
+    "example",
+    "examples",
+    "definitions",
+    "id",
+];
 
 /// Where a value stands in a request, which decides whether it can be a file.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -56,8 +70,14 @@ impl Context {
     fn under(&self, keyword: &str) -> Self {
         match (keyword, self.position) {
             ("allOf" | "anyOf" | "oneOf" | "then" | "else", _) => self.clone(),
-            ("properties" | "patternProperties" | "additionalProperties", ValuePosition::Multipart)
-            | ("items", ValuePosition::Part) => Self { position: ValuePosition::Part, ..Self::default() },
+            (
+                "properties" | "patternProperties" | "additionalProperties",
+                ValuePosition::Multipart,
+            )
+            | ("items", ValuePosition::Part) => Self {
+                position: ValuePosition::Part,
+                ..Self::default()
+            },
             _ => Self::default(),
         }
     }
@@ -77,11 +97,26 @@ pub(super) fn artifact_schema() -> Value {
 
 impl<'d> SchemaConverter<'d> {
     pub(super) fn new(description: &'d ApiDescription<'d>) -> Self {
-        Self { description, definition_names: IndexMap::new(), taken_names: HashSet::new(), notes: BTreeSet::new() }
+        Self {
+            description,
+            definition_names: IndexMap::new(),
+            taken_names: HashSet::new(),
+            notes: BTreeSet::new(),
+        }
     }
 
-    pub(super) fn convert(&mut self, source: &Value, position: ValuePosition) -> Result<Value, String> {
-        self.convert_subschema(source, &Context { position, ..Context::default() })
+    pub(super) fn convert(
+        &mut self,
+        source: &Value,
+        position: ValuePosition,
+    ) -> Result<Value, String> {
+        self.convert_subschema(
+            source,
+            &Context {
+                position,
+                ..Context::default()
+            },
+        )
     }
 
     /// The `$defs` for everything converted so far.
@@ -106,14 +141,24 @@ impl<'d> SchemaConverter<'d> {
             Value::Object(_) => {}
             Value::Null => return Ok(json!({})),
             Value::Bool(_) => return Ok(source.clone()),
-            _ => return Err(format!("it has {} where a schema belongs", excerpt(&source.to_string(), 60))),
+            _ => {
+                return Err(format!(
+                    "it has {} where a schema belongs",
+                    excerpt(&source.to_string(), 60)
+                ));
+            }
         }
         if outer.position == ValuePosition::Part && is_file(source) {
             return Ok(self.file_schema(source));
         }
         let mut context = outer.clone();
-        if ["properties", "required", "allOf", "anyOf", "oneOf"].iter().any(|word| source.get(word).is_some()) {
-            context.read_only.extend(self.read_only_properties(source, Applicability::Certain));
+        if ["properties", "required", "allOf", "anyOf", "oneOf"]
+            .iter()
+            .any(|word| source.get(word).is_some())
+        {
+            context
+                .read_only
+                .extend(self.read_only_properties(source, Applicability::Certain));
         }
         let mut schema = json!({});
         for (word, value) in entries(source) {
@@ -132,7 +177,8 @@ impl<'d> SchemaConverter<'d> {
         Ok(if is_nullable { or_null(schema) } else { schema })
     }
 
-    /// Converts the value of one keyword of `source` to JSON Schema. Returns `None` if the keyword is dropped.
+    /// Converts the value of one keyword of `source` to JSON Schema. Returns `None` if the keyword
+    /// is dropped.
     fn convert_keyword(
         &mut self,
         word: &str,
@@ -142,16 +188,29 @@ impl<'d> SchemaConverter<'d> {
     ) -> Result<Option<Value>, String> {
         let documents = &self.description.documents;
         Ok(match (word, value) {
-            ("$ref", Value::String(reference)) => Some(format!("#/$defs/{}", self.definition_name(reference, context)?).into()),
+            ("$ref", Value::String(reference)) => {
+                Some(format!("#/$defs/{}", self.definition_name(reference, context)?).into())
+            }
             ("const" | "default" | "x-sensitive", _) => Some(value.clone()),
-            _ if value.is_null() || DROPPED_KEYWORDS.contains(&word) || word.starts_with('$') || word.starts_with("x-") => None,
+            _ if value.is_null()
+                || DROPPED_KEYWORDS.contains(&word)
+                || word.starts_with('$')
+                || word.starts_with("x-") =>
+            {
+                None
+            }
             ("description" | "title", _) => documents.resolve_text(value).map(Value::from),
             _ if SCHEMA_LIST_KEYWORDS.contains(&word) || (word == "items" && value.is_array()) => {
                 let inner = context.under(word);
-                let converted = documents.resolve_list(value, word)?.iter().map(|item| self.convert_subschema(item, &inner));
+                let converted = documents
+                    .resolve_list(value, word)?
+                    .iter()
+                    .map(|item| self.convert_subschema(item, &inner));
                 Some(converted.collect::<Result<_, _>>()?)
             }
-            _ if SINGLE_SCHEMA_KEYWORDS.contains(&word) => Some(self.convert_subschema(value, &context.under(word))?),
+            _ if SINGLE_SCHEMA_KEYWORDS.contains(&word) => {
+                Some(self.convert_subschema(value, &context.under(word))?)
+            }
             _ if SCHEMA_MAP_KEYWORDS.contains(&word) => {
                 let inner = context.under(word);
                 let mut named = Map::new();
@@ -168,17 +227,28 @@ impl<'d> SchemaConverter<'d> {
             ("required", _) => {
                 let in_a_branch = self.read_only_properties(source, Applicability::Possible);
                 let mut seen = HashSet::new();
-                let names = documents.resolve_list(value, word)?.iter().filter_map(Value::as_str);
-                let sent = names.filter(|name| !context.read_only.contains(*name) && !in_a_branch.contains(*name));
+                let names = documents
+                    .resolve_list(value, word)?
+                    .iter()
+                    .filter_map(Value::as_str);
+                let sent = names.filter(|name| {
+                    !context.read_only.contains(*name) && !in_a_branch.contains(*name)
+                });
                 Some(sent.filter(|name| seen.insert(*name)).collect())
             }
             ("enum", _) => Some(documents.resolve_list(value, word)?.into()),
-            ("exclusiveMinimum", Value::Bool(is_set)) => source.get("minimum").filter(|_| *is_set).cloned(),
-            ("exclusiveMaximum", Value::Bool(is_set)) => source.get("maximum").filter(|_| *is_set).cloned(),
+            ("exclusiveMinimum", Value::Bool(is_set)) => {
+                source.get("minimum").filter(|_| *is_set).cloned()
+            }
+            ("exclusiveMaximum", Value::Bool(is_set)) => {
+                source.get("maximum").filter(|_| *is_set).cloned()
+            }
             ("minimum" | "maximum", Value::String(bound)) if bound.ends_with(".inf") => None,
             ("pattern", Value::String(pattern)) if !self.compiles(pattern) => {
                 let shown = excerpt(pattern, 100);
-                self.notes.insert(format!("the pattern `{shown}` does not compile, so only the API checks it"));
+                self.notes.insert(format!(
+                    "the pattern `{shown}` does not compile, so only the API checks it"
+                ));
                 None
             }
             _ => Some(value.clone()),
@@ -186,11 +256,21 @@ impl<'d> SchemaConverter<'d> {
     }
 
     fn file_schema(&self, source: &Value) -> Value {
-        let is_text =
-            source["contentMediaType"].as_str().is_some_and(|kind| kind.starts_with("text/") || kind.ends_with("json"));
-        let mut schema = if is_text { json!({"anyOf": [{"type": "string"}, artifact_schema()]}) } else { artifact_schema() };
-        if let Some(about) = self.description.documents.resolve_text(&source["description"]) {
-            schema["description"] = format!("{about}\n\nGive a file as an artifact's reference.").into();
+        let is_text = source["contentMediaType"]
+            .as_str()
+            .is_some_and(|kind| kind.starts_with("text/") || kind.ends_with("json"));
+        let mut schema = if is_text {
+            json!({"anyOf": [{"type": "string"}, artifact_schema()]})
+        } else {
+            artifact_schema()
+        };
+        if let Some(about) = self
+            .description
+            .documents
+            .resolve_text(&source["description"])
+        {
+            schema["description"] =
+                format!("{about}\n\nGive a file as an artifact's reference.").into();
         }
         schema
     }
@@ -198,15 +278,21 @@ impl<'d> SchemaConverter<'d> {
     fn read_only_properties(&self, source: &Value, reach: Applicability) -> BTreeSet<String> {
         let documents = &self.description.documents;
         let properties = documents.properties(&[source], reach).into_iter();
-        properties.filter(|(_, schemas)| documents.is_read_only(schemas)).map(|(name, _)| name.to_owned()).collect()
+        properties
+            .filter(|(_, schemas)| documents.is_read_only(schemas))
+            .map(|(name, _)| name.to_owned())
+            .collect()
     }
 
     fn compiles(&self, pattern: &str) -> bool {
         let mut known = self.description.patterns.borrow_mut();
-        *known.entry(pattern.to_owned()).or_insert_with(|| Schema::compile(&json!({"pattern": pattern})).is_ok())
+        *known
+            .entry(pattern.to_owned())
+            .or_insert_with(|| Schema::compile(&json!({"pattern": pattern})).is_ok())
     }
 
-    /// Returns a reference's name under `$defs`. A schema gets a second definition only if its context changes it.
+    /// Returns a reference's name under `$defs`. A schema gets a second definition only if its
+    /// context changes it.
     fn definition_name(&mut self, reference: &str, context: &Context) -> Result<String, String> {
         let mut context = context.clone();
         if !context.read_only.is_empty() {
@@ -215,17 +301,30 @@ impl<'d> SchemaConverter<'d> {
             let own = self.read_only_properties(target, Applicability::Certain);
             let parts = documents.applicable_schemas(&[target], Applicability::Possible);
             let mentions = |part: &Value, name: &str| {
-                part["properties"].get(name).is_some() || items(&part["required"]).iter().any(|each| each == name)
+                part["properties"].get(name).is_some()
+                    || items(&part["required"]).iter().any(|each| each == name)
             };
-            context.read_only.retain(|name| !own.contains(name) && parts.iter().any(|part| mentions(part, name)));
+            context.read_only.retain(|name| {
+                !own.contains(name) && parts.iter().any(|part| mentions(part, name))
+            });
         }
         let key = (reference.to_owned(), context);
         if let Some(name) = self.definition_names.get(&key) {
             return Ok(name.clone());
         }
-        let last = reference.trim_end_matches('#').rsplit(['/', '#']).next().unwrap_or_default();
-        let last = [".yaml", ".yml", ".json"].iter().find_map(|end| last.strip_suffix(end)).unwrap_or(last);
-        let mut name = last.replace(|letter: char| !letter.is_ascii_alphanumeric() && letter != '-', "_");
+        let last = reference
+            .trim_end_matches('#')
+            .rsplit(['/', '#'])
+            .next()
+            .unwrap_or_default();
+        let last = [".yaml", ".yml", ".json"]
+            .iter()
+            .find_map(|end| last.strip_suffix(end))
+            .unwrap_or(last);
+        let mut name = last.replace(
+            |letter: char| !letter.is_ascii_alphanumeric() && letter != '-',
+            "_",
+        );
         while name.is_empty() || !self.taken_names.insert(name.clone()) {
             name.push('_');
         }
@@ -240,14 +339,22 @@ fn modern_keyword<'w>(word: &'w str, source: &Value) -> &'w str {
         "items" if source["items"].is_array() => "prefixItems",
         "additionalItems" if source["items"].is_array() => "items",
         // A discriminator picks the branch, so the branches may overlap, and in practice they do.
-        "oneOf" if source.get("discriminator").is_some() && source.get("anyOf").is_none() => "anyOf",
+        "oneOf" if source.get("discriminator").is_some() && source.get("anyOf").is_none() => {
+            "anyOf"
+        }
         _ => word,
     }
 }
 
 fn or_null(mut schema: Value) -> Value {
-    let is_simple = !["$ref", "allOf", "anyOf", "oneOf", "const"].iter().any(|word| schema.get(word).is_some());
-    let Some(kind) = schema.get("type").filter(|kind| kind.is_string() && is_simple).cloned() else {
+    let is_simple = !["$ref", "allOf", "anyOf", "oneOf", "const"]
+        .iter()
+        .any(|word| schema.get(word).is_some());
+    let Some(kind) = schema
+        .get("type")
+        .filter(|kind| kind.is_string() && is_simple)
+        .cloned()
+    else {
         return json!({"anyOf": [schema, {"type": "null"}]});
     };
     if kind != "null" {

@@ -5,7 +5,14 @@ use serde_json::{Map, Value, json};
 use super::references::{entries, items};
 
 /// The fields of a parameter that are not part of its schema.
-const NON_SCHEMA_FIELDS: [&str; 6] = ["name", "in", "required", "allowEmptyValue", "collectionFormat", "x-multi-segment"];
+const NON_SCHEMA_FIELDS: [&str; 6] = [
+    "name",
+    "in",
+    "required",
+    "allowEmptyValue",
+    "collectionFormat",
+    "x-multi-segment",
+];
 
 pub(super) fn server(root: &Value, operation: &Value) -> Value {
     let schemes = items(operation.get("schemes").unwrap_or(&root["schemes"]));
@@ -18,17 +25,30 @@ pub(super) fn server(root: &Value, operation: &Value) -> Value {
     }
 }
 
-/// Returns the ordinary parameters, and the request body that is built from the `body` and `formData` parameters.
-pub(super) fn upgrade(parameters: Vec<Value>, consumes: &[Value]) -> Result<(Vec<Value>, Option<Value>), String> {
-    let (of_body, others): (Vec<_>, Vec<_>) =
-        parameters.into_iter().partition(|parameter| parameter["in"] == "body" || parameter["in"] == "formData");
+/// Returns the ordinary parameters, and the request body that is built from the `body` and
+/// `formData` parameters.
+pub(super) fn upgrade(
+    parameters: Vec<Value>,
+    consumes: &[Value],
+) -> Result<(Vec<Value>, Option<Value>), String> {
+    let (of_body, others): (Vec<_>, Vec<_>) = parameters
+        .into_iter()
+        .partition(|parameter| parameter["in"] == "body" || parameter["in"] == "formData");
     let body = match &of_body[..] {
         [] => None,
         [body] if body["in"] == "body" => Some(whole_body(body, consumes)),
-        fields if fields.iter().all(|field| field["in"] == "formData") => Some(form_body(fields, consumes)?),
+        fields if fields.iter().all(|field| field["in"] == "formData") => {
+            Some(form_body(fields, consumes)?)
+        }
         _ => return Err("it has more than one body".to_owned()),
     };
-    Ok((others.iter().map(upgrade_parameter).collect::<Result<_, _>>()?, body))
+    Ok((
+        others
+            .iter()
+            .map(upgrade_parameter)
+            .collect::<Result<_, _>>()?,
+        body,
+    ))
 }
 
 fn upgrade_parameter(source: &Value) -> Result<Value, String> {
@@ -41,12 +61,16 @@ fn upgrade_parameter(source: &Value) -> Result<Value, String> {
 }
 
 fn schema_of(parameter: &Value) -> Value {
-    // The specification allows `schema` only for a body, but generators write it for other parameters too.
+    // The specification allows `schema` only for a body, but generators write it for other
+    // parameters too.
     if let Some(schema) = parameter.get("schema") {
         return schema.clone();
     }
-    let of_schema = entries(parameter).filter(|(word, _)| !NON_SCHEMA_FIELDS.contains(&word.as_str()));
-    of_schema.map(|(word, value)| (word.clone(), value.clone())).collect()
+    let of_schema =
+        entries(parameter).filter(|(word, _)| !NON_SCHEMA_FIELDS.contains(&word.as_str()));
+    of_schema
+        .map(|(word, value)| (word.clone(), value.clone()))
+        .collect()
 }
 
 /// `style` and `explode` for a `collectionFormat`.
@@ -59,7 +83,12 @@ fn style_of(parameter: &Value) -> Result<Value, String> {
         "ssv" => "spaceDelimited",
         "pipes" => "pipeDelimited",
         "tsv" => "tabDelimited",
-        other => return Err(format!("{} has the `collectionFormat` {other}", parameter["name"])),
+        other => {
+            return Err(format!(
+                "{} has the `collectionFormat` {other}",
+                parameter["name"]
+            ));
+        }
     };
     Ok(json!({"style": style, "explode": false}))
 }
@@ -69,7 +98,10 @@ fn whole_body(body: &Value, consumes: &[Value]) -> Value {
     if media_types.is_empty() {
         media_types.push("application/json");
     }
-    let content: Value = media_types.into_iter().map(|kind| (kind, json!({"schema": body["schema"]}))).collect();
+    let content: Value = media_types
+        .into_iter()
+        .map(|kind| (kind, json!({"schema": body["schema"]})))
+        .collect();
     json!({"description": body["description"], "required": body["required"], "content": content})
 }
 
@@ -88,10 +120,23 @@ fn form_body(fields: &[Value], consumes: &[Value]) -> Result<Value, String> {
         }
         properties.insert(name.to_owned(), schema);
     }
-    let takes = |kind: &str| consumes.iter().filter_map(Value::as_str).any(|each| each.starts_with(kind));
-    let has_file = properties.values().any(|schema| schema["type"] == "file" || schema["items"]["type"] == "file");
+    let takes = |kind: &str| {
+        consumes
+            .iter()
+            .filter_map(Value::as_str)
+            .any(|each| each.starts_with(kind))
+    };
+    let has_file = properties
+        .values()
+        .any(|schema| schema["type"] == "file" || schema["items"]["type"] == "file");
     let (form, multipart) = ("application/x-www-form-urlencoded", "multipart/form-data");
-    let media_type = if has_file || (takes(multipart) && !takes(form)) { multipart } else { form };
+    let media_type = if has_file || (takes(multipart) && !takes(form)) {
+        multipart
+    } else {
+        form
+    };
     let schema = json!({"type": "object", "properties": properties, "required": required});
-    Ok(json!({"required": !required.is_empty(), "content": {media_type: {"schema": schema, "encoding": encoding}}}))
+    Ok(
+        json!({"required": !required.is_empty(), "content": {media_type: {"schema": schema, "encoding": encoding}}}),
+    )
 }

@@ -1,4 +1,5 @@
-//! Finds the parameters that a schema marks `"x-sensitive": true`. When in doubt, it treats a value as sensitive.
+//! Finds the parameters that a schema marks `"x-sensitive": true`. When in doubt, it treats a value
+//! as sensitive.
 
 use serde_json::Value;
 use toolbus_schemas::json::{Tree, escape_pointer};
@@ -24,18 +25,29 @@ pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
 
 fn is_marked(schema: &Value) -> bool {
     // `"true"` or `1` is a mistake, but was surely meant as a mark.
-    schema.get("x-sensitive").is_some_and(|mark| *mark != false && !mark.is_null())
+    schema
+        .get("x-sensitive")
+        .is_some_and(|mark| *mark != false && !mark.is_null())
 }
 
 /// A JSON Pointer to each sensitive part of `value`.
 pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
     let mut search = Search::new(schema);
     let is_whole = search.visit(vec![schema], value, "").is_some();
-    if is_whole { search.found } else { vec![String::new()] }
+    if is_whole {
+        search.found
+    } else {
+        vec![String::new()]
+    }
 }
 
-/// Returns a JSON Pointer to each part of the scope that one of `shapes` would put in a sensitive field. Only the `parameters` part of that scope is known at this point.
-pub(crate) fn source_pointers<'s>(schema: &Value, shapes: impl Iterator<Item = &'s JsonTemplate>, parameters: &Tree) -> Vec<String> {
+/// Returns a JSON Pointer to each part of the scope that one of `shapes` would put in a sensitive
+/// field. Only the `parameters` part of that scope is known at this point.
+pub(crate) fn source_pointers<'s>(
+    schema: &Value,
+    shapes: impl Iterator<Item = &'s JsonTemplate>,
+    parameters: &Tree,
+) -> Vec<String> {
     let mut search = Search::new(schema);
     shapes.for_each(|shape| search.visit_template(vec![schema], shape, parameters));
     search.found
@@ -49,7 +61,11 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     fn new(root: &'a Value) -> Self {
-        Self { root, steps: 0, found: Vec::new() }
+        Self {
+            root,
+            steps: 0,
+            found: Vec::new(),
+        }
     }
 
     /// Returns `None` if a limit is exceeded.
@@ -68,47 +84,89 @@ impl<'a> Search<'a> {
         };
         match value {
             Tree::Object(fields) => fields.iter().try_for_each(|(key, field)| {
-                descend(key, schemas.iter().flat_map(|schema| field_schemas(schema, key)).collect(), field)
+                descend(
+                    key,
+                    schemas
+                        .iter()
+                        .flat_map(|schema| field_schemas(schema, key))
+                        .collect(),
+                    field,
+                )
             }),
             Tree::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
-                descend(&index.to_string(), schemas.iter().flat_map(|schema| item_schemas(schema, index)).collect(), item)
+                descend(
+                    &index.to_string(),
+                    schemas
+                        .iter()
+                        .flat_map(|schema| item_schemas(schema, index))
+                        .collect(),
+                    item,
+                )
             }),
             _ => Some(()),
         }
     }
 
     fn visit_template(&mut self, schemas: Vec<&'a Value>, shape: &JsonTemplate, parameters: &Tree) {
-        let all_it_reads = || shape.expressions().into_iter().flat_map(Expression::paths).map(|path| path.pointer());
-        let Some(schemas) = self.expand_unless_marked(schemas) else { return self.found.extend(all_it_reads()) };
+        let all_it_reads = || {
+            shape
+                .expressions()
+                .into_iter()
+                .flat_map(Expression::paths)
+                .map(|path| path.pointer())
+        };
+        let Some(schemas) = self.expand_unless_marked(schemas) else {
+            return self.found.extend(all_it_reads());
+        };
         match shape {
             JsonTemplate::Fixed(_) => {}
             JsonTemplate::Object(fields) => {
                 for (key, field) in fields {
-                    self.visit_template(schemas.iter().flat_map(|schema| field_schemas(schema, key)).collect(), field, parameters);
+                    self.visit_template(
+                        schemas
+                            .iter()
+                            .flat_map(|schema| field_schemas(schema, key))
+                            .collect(),
+                        field,
+                        parameters,
+                    );
                 }
             }
             JsonTemplate::Array(items) => {
                 for (index, item) in items.iter().enumerate() {
-                    self.visit_template(schemas.iter().flat_map(|schema| item_schemas(schema, index)).collect(), item, parameters);
+                    self.visit_template(
+                        schemas
+                            .iter()
+                            .flat_map(|schema| item_schemas(schema, index))
+                            .collect(),
+                        item,
+                        parameters,
+                    );
                 }
             }
             JsonTemplate::Template(template) => match template.as_plain_path() {
                 Some(path) if path.names.first() == Some(&"parameters") => {
-                    let value = path.names[1..].iter().fold(parameters, |value, name| value.get(name));
+                    let value = path.names[1..]
+                        .iter()
+                        .fold(parameters, |value, name| value.get(name));
                     let found_before = self.found.len();
                     if self.visit(schemas, value, &path.pointer()).is_none() {
                         self.found.truncate(found_before);
                         self.found.push(path.pointer());
                     }
                 }
-                // The template's value is not known yet, and may turn out to hold a sensitive field.
-                _ if schemas.iter().copied().any(is_marked_anywhere) => self.found.extend(all_it_reads()),
+                // The template's value is not known yet, and may turn out to hold a sensitive
+                // field.
+                _ if schemas.iter().copied().any(is_marked_anywhere) => {
+                    self.found.extend(all_it_reads())
+                }
                 _ => {}
             },
         }
     }
 
-    /// Returns these schemas with every branch that could apply. Returns `None` if one is marked sensitive, or if they cannot all be found.
+    /// Returns these schemas with every branch that could apply. Returns `None` if one is marked
+    /// sensitive, or if they cannot all be found.
     fn expand_unless_marked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
         let mut all: Vec<&Value> = Vec::new();
         self.spend(left.len())?;
@@ -118,12 +176,26 @@ impl<'a> Search<'a> {
                 continue;
             }
             all.push(schema);
-            for reference in ["$ref", "$dynamicRef"].iter().filter_map(|word| schema[word].as_str()) {
+            for reference in ["$ref", "$dynamicRef"]
+                .iter()
+                .filter_map(|word| schema[word].as_str())
+            {
                 left.push(self.root.pointer(reference.strip_prefix('#')?)?);
             }
-            left.extend(["allOf", "anyOf", "oneOf"].iter().filter_map(|word| schema[word].as_array()).flatten());
-            left.extend(["if", "then", "else"].iter().filter_map(|word| schema.get(word)));
-            let dependent = ["dependentSchemas", "dependencies"].iter().filter_map(|word| schema[word].as_object());
+            left.extend(
+                ["allOf", "anyOf", "oneOf"]
+                    .iter()
+                    .filter_map(|word| schema[word].as_array())
+                    .flatten(),
+            );
+            left.extend(
+                ["if", "then", "else"]
+                    .iter()
+                    .filter_map(|word| schema.get(word)),
+            );
+            let dependent = ["dependentSchemas", "dependencies"]
+                .iter()
+                .filter_map(|word| schema[word].as_object());
             left.extend(dependent.flat_map(|schemas| schemas.values()));
             (all.len() <= MAX_PARTS && !is_marked(schema)).then_some(())?;
         }
@@ -141,7 +213,10 @@ fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
     if let Some(named) = schema["properties"].get(key) {
         return vec![named];
     }
-    let patterned = schema["patternProperties"].as_object().into_iter().flat_map(|schemas| schemas.values());
+    let patterned = schema["patternProperties"]
+        .as_object()
+        .into_iter()
+        .flat_map(|schemas| schemas.values());
     ["additionalProperties", "unevaluatedProperties"]
         .iter()
         .filter_map(|word| schema.get(word))
@@ -150,16 +225,29 @@ fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
 }
 
 fn item_schemas(schema: &Value, index: usize) -> Vec<&Value> {
-    if let Some(placed) = schema["prefixItems"].get(index).or(schema["items"].get(index)) {
+    if let Some(placed) = schema["prefixItems"]
+        .get(index)
+        .or(schema["items"].get(index))
+    {
         return vec![placed];
     }
-    ["items", "additionalItems", "unevaluatedItems", "contains"].iter().filter_map(|word| schema.get(word)).collect()
+    ["items", "additionalItems", "unevaluatedItems", "contains"]
+        .iter()
+        .filter_map(|word| schema.get(word))
+        .collect()
 }
 
-/// Replaces the value at each pointer with a placeholder. Returns the removed values, or `None` if there are too many to search for in a text.
+/// Replaces the value at each pointer with a placeholder. Returns the removed values, or `None` if
+/// there are too many to search for in a text.
 pub fn redact(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
-    let mask = |pointer: &String| Some(std::mem::replace(value.at_mut(pointer)?, Tree::String(SECRET_PLACEHOLDER.to_owned())));
-    let (mut left, mut values): (Vec<_>, _) = (pointers.iter().filter_map(mask).collect(), Vec::new());
+    let mask = |pointer: &String| {
+        Some(std::mem::replace(
+            value.at_mut(pointer)?,
+            Tree::String(SECRET_PLACEHOLDER.to_owned()),
+        ))
+    };
+    let (mut left, mut values): (Vec<_>, _) =
+        (pointers.iter().filter_map(mask).collect(), Vec::new());
     while let Some(part) = left.pop() {
         match part {
             Tree::String(text) | Tree::Number(text) => values.extend(masking::encoded_forms(&text)),
@@ -175,7 +263,11 @@ pub fn redact(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
 /// A mask for the sensitive values of `parameters`.
 pub fn mask(mut parameters: Tree, pointers: &[String]) -> impl masking::Mask + use<> {
     let secrets = redact(&mut parameters, pointers);
-    move |text| secrets.as_ref().map_or(SECRET_PLACEHOLDER.into(), |secrets| secrets.hide(text))
+    move |text| {
+        secrets
+            .as_ref()
+            .map_or(SECRET_PLACEHOLDER.into(), |secrets| secrets.hide(text))
+    }
 }
 
 #[cfg(test)]
@@ -201,8 +293,16 @@ mod tests {
         );
         let found = pointers(&schema, &value);
         assert_eq!(found, ["/a~1b", "/list/0/pin", "/map/k", "/anchored"]);
-        assert_eq!(redact(&mut value, &found).unwrap().hide("first 12345 second p"), "[secret] [secret] [secret] p");
-        assert_eq!(value.to_json().as_str().matches(SECRET_PLACEHOLDER).count(), 4);
+        assert_eq!(
+            redact(&mut value, &found)
+                .unwrap()
+                .hide("first 12345 second p"),
+            "[secret] [secret] [secret] p"
+        );
+        assert_eq!(
+            value.to_json().as_str().matches(SECRET_PLACEHOLDER).count(),
+            4
+        );
     }
 
     #[test]
@@ -212,13 +312,25 @@ mod tests {
         let parameters = tree(r#"{"pin": 1, "to": 2, "paying": {"number": 3, "name": 4}}"#);
         for (shape, expected) in [
             (json!("${parameters}"), &["/parameters/pin"][..]),
-            (json!({"pin": "${base64(parameters.code)}", "to": "${parameters.to}"}), &["/parameters/code"]),
-            (json!({"card": "${parameters.paying}"}), &["/parameters/paying/number"]),
-            (json!({"card": "${merge(parameters.paying)}", "pin": 7}), &["/parameters/paying"]),
+            (
+                json!({"pin": "${base64(parameters.code)}", "to": "${parameters.to}"}),
+                &["/parameters/code"],
+            ),
+            (
+                json!({"card": "${parameters.paying}"}),
+                &["/parameters/paying/number"],
+            ),
+            (
+                json!({"card": "${merge(parameters.paying)}", "pin": 7}),
+                &["/parameters/paying"],
+            ),
             (json!({"to": "${parameters.pin}"}), &[]),
         ] {
             let shape = JsonTemplate::compile(&shape, &["parameters"]).unwrap();
-            assert_eq!(source_pointers(&schema, std::iter::once(&shape), &parameters), expected);
+            assert_eq!(
+                source_pointers(&schema, std::iter::once(&shape), &parameters),
+                expected
+            );
         }
     }
 

@@ -1,7 +1,8 @@
 //! Counts the errors that the validator builds, and stops it at a bound.
 //!
-//! The library has no such setting. It does read values through a trait, and asks a value for `to_value` only to put it
-//! in an error. So this is `serde_json::Value` under another name, whose `to_value` counts.
+//! The library has no such setting. It does read values through a trait, and asks a value for
+//! `to_value` only to put it in an error. So this is `serde_json::Value` under another name, whose
+//! `to_value` counts.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -27,7 +28,11 @@ pub(super) fn with_error_limit<T>(validate: impl FnOnce() -> T) -> Result<T, Too
     FAILED_VALUES.set(Some(Vec::new()));
     let validated = catch_unwind(AssertUnwindSafe(validate));
     FAILED_VALUES.set(None);
-    validated.map_err(|cause| *cause.downcast().unwrap_or_else(|panic| resume_unwind(panic)))
+    validated.map_err(|cause| {
+        *cause
+            .downcast()
+            .unwrap_or_else(|panic| resume_unwind(panic))
+    })
 }
 
 fn record_failure(value: &Value) {
@@ -46,17 +51,25 @@ fn address(value: &Value) -> usize {
 }
 
 impl TooManyErrors {
-    /// Points at the deepest part of `root` that had an error, which is most likely the cause of those above it.
+    /// Points at the deepest part of `root` that had an error, which is most likely the cause of
+    /// those above it.
     pub(super) fn deepest_pointer(&self, root: &Value) -> String {
-        self.deepest(root).map(|(_, pointer)| pointer).unwrap_or_default()
+        self.deepest(root)
+            .map(|(_, pointer)| pointer)
+            .unwrap_or_default()
     }
 
     fn deepest(&self, value: &Value) -> Option<(usize, String)> {
         let items = value.as_array().into_iter().flatten().enumerate();
-        let in_items = items.filter_map(|(index, item)| Some((self.deepest(item)?, index.to_string())));
+        let in_items =
+            items.filter_map(|(index, item)| Some((self.deepest(item)?, index.to_string())));
         let fields = value.as_object().into_iter().flatten();
-        let in_fields = fields.filter_map(|(key, field)| Some((self.deepest(field)?, escape_pointer(key))));
-        match in_items.chain(in_fields).min_by_key(|((depth, _), _)| std::cmp::Reverse(*depth)) {
+        let in_fields =
+            fields.filter_map(|(key, field)| Some((self.deepest(field)?, escape_pointer(key))));
+        match in_items
+            .chain(in_fields)
+            .min_by_key(|((depth, _), _)| std::cmp::Reverse(*depth))
+        {
             Some(((depth, rest), step)) => Some((depth + 1, format!("/{step}{rest}"))),
             None => self.0.contains(&address(value)).then(|| (0, String::new())),
         }

@@ -1,12 +1,15 @@
-//! Checks parameters and results against a tool's JSON Schemas. No message quotes a value, which could be a secret.
+//! Checks parameters and results against a tool's JSON Schemas. No message quotes a value, which
+//! could be a secret.
 //!
-//! Only the error report is bounded here, and not the validation itself. A process that serves several tenants must run a [`Schema`] in its evaluator process, unless [`SchemaCheck::accept_quickly`] accepts the value.
+//! Only the error report is bounded here, and not the validation itself. A process that serves
+//! several tenants must run a [`Schema`] in its evaluator process, unless
+//! [`SchemaCheck::accept_quickly`] accepts the value.
 
 mod check;
 mod metered;
 mod repair;
 
-pub use check::{SchemaCheck, CheckOptions};
+pub use check::{CheckOptions, SchemaCheck};
 use jsonschema::error::ValidationErrorKind;
 use jsonschema::{PatternOptions, ValidationError, Validator};
 use serde_json::{Value, json};
@@ -48,7 +51,10 @@ impl Schema {
                     _ => format!("is not a valid JSON Schema at `#{}`: {cause}", error.instance_path()),
                 }
             })?;
-        Ok(Self { source: source.clone(), validator })
+        Ok(Self {
+            source: source.clone(),
+            validator,
+        })
     }
 
     pub fn check(&self, side: Side, value: Tree) -> Result<(), CallError> {
@@ -57,29 +63,57 @@ impl Schema {
             return Ok(());
         }
         let problems = self.problems(&value);
-        let listed: Vec<_> = problems.iter().map(|(pointer, text)| format!("{side}{pointer}: {text}")).collect();
-        let errors: Vec<_> =
-            problems.iter().map(|(pointer, text)| json!({"pointer": pointer, "message": text})).collect();
+        let listed: Vec<_> = problems
+            .iter()
+            .map(|(pointer, text)| format!("{side}{pointer}: {text}"))
+            .collect();
+        let errors: Vec<_> = problems
+            .iter()
+            .map(|(pointer, text)| json!({"pointer": pointer, "message": text}))
+            .collect();
         let lead = match side {
             Side::Parameters => "correct the parameters and call again",
             Side::Result => "the tool's result does not match its own schema",
         };
         let message = format!("{lead}: {}", listed.join("; "));
-        Err(CallError::new(Code::SCHEMA_VIOLATION, message).with_detail("side", side.as_str()).with_detail("errors", errors))
+        Err(CallError::new(Code::SCHEMA_VIOLATION, message)
+            .with_detail("side", side.as_str())
+            .with_detail("errors", errors))
     }
 
-    /// The validator builds every error before it yields the first. A large value can have millions, and so can a small
-    /// one under a recursive `anyOf`, since each branch is explained at each level.
+    /// The validator builds every error before it yields the first. A large value can have
+    /// millions, and so can a small one under a recursive `anyOf`, since each branch is explained
+    /// at each level.
     fn problems(&self, value: &Value) -> Vec<(String, String)> {
-        let all = || self.validator.iter_errors(value).take(MAX_PROBLEMS_SHOWN).map(describe).collect();
-        let first = || self.validator.validate(value).err().into_iter().map(describe).collect();
-        metered::with_error_limit(all).or_else(|_| metered::with_error_limit(first)).unwrap_or_else(|overrun| {
-            let pointer = excerpt(&overrun.deepest_pointer(value), 256).into_owned();
-            vec![(pointer, "the value is not valid under any of the schemas that could apply to it".to_owned())]
-        })
+        let all = || {
+            self.validator
+                .iter_errors(value)
+                .take(MAX_PROBLEMS_SHOWN)
+                .map(describe)
+                .collect()
+        };
+        let first = || {
+            self.validator
+                .validate(value)
+                .err()
+                .into_iter()
+                .map(describe)
+                .collect()
+        };
+        metered::with_error_limit(all)
+            .or_else(|_| metered::with_error_limit(first))
+            .unwrap_or_else(|overrun| {
+                let pointer = excerpt(&overrun.deepest_pointer(value), 256).into_owned();
+                vec![(
+                    pointer,
+                    "the value is not valid under any of the schemas that could apply to it"
+                        .to_owned(),
+                )]
+            })
     }
 
-    /// Repairs what a model typed, where the schema leaves no doubt. Returns a pointer to each repair.
+    /// Repairs what a model typed, where the schema leaves no doubt. Returns a pointer to each
+    /// repair.
     pub fn repair(&self, value: &mut Tree) -> Vec<String> {
         repair::repair(&self.source, value)
     }
@@ -88,11 +122,19 @@ impl Schema {
 fn describe(error: ValidationError) -> (String, String) {
     let pointer = excerpt(error.instance_path().as_str(), 256).into_owned();
     match error.kind() {
-        ValidationErrorKind::Required { property: Value::String(name) } => (
-            format!("{pointer}/{}", toolbus_schemas::json::escape_pointer(&excerpt(name, 256))),
+        ValidationErrorKind::Required {
+            property: Value::String(name),
+        } => (
+            format!(
+                "{pointer}/{}",
+                toolbus_schemas::json::escape_pointer(&excerpt(name, 256))
+            ),
             "is required".to_owned(),
         ),
-        _ => (pointer, excerpt(&error.masked_with("the value").to_string(), 400).into_owned()),
+        _ => (
+            pointer,
+            excerpt(&error.masked_with("the value").to_string(), 400).into_owned(),
+        ),
     }
 }
 
@@ -105,9 +147,15 @@ mod tests {
     fn a_refusal_points_at_each_field_and_quotes_no_value() {
         let source = json!({"required": ["a/b"], "properties": {"n": {"type": "integer"}, "k": {"maxLength": 2}}});
         let schema = Schema::compile(&source).unwrap();
-        let error = schema.check(Side::Parameters, tree(r#"{"n": "canary", "k": "canary"}"#)).unwrap_err();
-        let mut pointers: Vec<_> =
-            error.details["errors"].as_array().unwrap().iter().map(|each| each["pointer"].as_str().unwrap()).collect();
+        let error = schema
+            .check(Side::Parameters, tree(r#"{"n": "canary", "k": "canary"}"#))
+            .unwrap_err();
+        let mut pointers: Vec<_> = error.details["errors"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|each| each["pointer"].as_str().unwrap())
+            .collect();
         pointers.sort_unstable();
         assert_eq!(pointers, ["/a~1b", "/k", "/n"]);
         assert!(!format!("{error:?}").contains("canary"), "{error:?}");
@@ -115,9 +163,15 @@ mod tests {
 
     #[test]
     fn a_refusal_stays_small() {
-        let schema = Schema::compile(&json!({"items": {"required": ["x".repeat(100_000)]}})).unwrap();
+        let schema =
+            Schema::compile(&json!({"items": {"required": ["x".repeat(100_000)]}})).unwrap();
         for (items, problems) in [(50, MAX_PROBLEMS_SHOWN), (50_000, 1)] {
-            let error = schema.check(Side::Parameters, tree(&json!(vec![json!({}); items]).to_string())).unwrap_err();
+            let error = schema
+                .check(
+                    Side::Parameters,
+                    tree(&json!(vec![json!({}); items]).to_string()),
+                )
+                .unwrap_err();
             assert_eq!(error.details["errors"].as_array().unwrap().len(), problems);
             assert!(json!(error).to_string().len() < 32 * 1024);
         }
@@ -126,16 +180,23 @@ mod tests {
     #[test]
     fn a_mistake_deep_in_a_recursive_choice_is_found_without_explaining_every_branch() {
         let branch = |operator| json!({"type": "object", "properties": {"op": {"const": operator}, "args": {"items": {"$ref": "#"}}}});
-        let source = json!({"anyOf": [branch("and"), branch("or"), branch("not"), {"type": "string"}]});
+        let source =
+            json!({"anyOf": [branch("and"), branch("or"), branch("not"), {"type": "string"}]});
         let value = (0..30).fold(json!(7), |inner, _| json!({"op": "and", "args": [inner]}));
-        let error = Schema::compile(&source).unwrap().check(Side::Parameters, Tree::from(&value)).unwrap_err();
+        let error = Schema::compile(&source)
+            .unwrap()
+            .check(Side::Parameters, Tree::from(&value))
+            .unwrap_err();
         assert_eq!(error.code, Code::SCHEMA_VIOLATION);
         assert_eq!(error.details["errors"][0]["pointer"], "/args/0".repeat(30));
     }
 
     #[test]
     fn a_schema_that_refers_to_itself_without_end_does_not_crash() {
-        for source in [json!({"$ref": "#"}), json!({"allOf": [{"$ref": "#"}, {"type": "string"}]})] {
+        for source in [
+            json!({"$ref": "#"}),
+            json!({"allOf": [{"$ref": "#"}, {"type": "string"}]}),
+        ] {
             if let Ok(schema) = Schema::compile(&source) {
                 assert!(schema.repair(&mut tree(r#""x""#)).is_empty());
                 assert!(schema.check(Side::Parameters, tree(r#""x""#)).is_ok());

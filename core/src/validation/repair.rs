@@ -1,4 +1,5 @@
-//! Repairs the types of parameters that a model wrote. A value changes only if the schema forbids it as it is, allows the value that it represents (such as 7 for `"7"`), and nothing is lost.
+//! Repairs the types of parameters that a model wrote. A value changes only if the schema forbids
+//! it as it is, allows the value that it represents (such as 7 for `"7"`), and nothing is lost.
 
 use serde_json::Value;
 use toolbus_schemas::json::{Tree, escape_pointer};
@@ -11,7 +12,8 @@ const MAX_REPAIRS_LISTED: usize = 32;
 /// Bounds the subschemas read for one value, which a `$ref` cycle would make endless.
 const MAX_SUBSCHEMAS: usize = 64;
 
-/// An integer is written out up to this many digits, or its own length, so that exponents cannot inflate a request.
+/// An integer is written out up to this many digits, or its own length, so that exponents cannot
+/// inflate a request.
 const MAX_INTEGER_DIGITS: usize = 20;
 
 /// A set of JSON types, one bit each.
@@ -26,7 +28,11 @@ const OBJECT: TypeSet = 64;
 const ANY: TypeSet = 127;
 
 pub(crate) fn repair(schema: &Value, value: &mut Tree) -> Vec<String> {
-    let mut repairer = Repairer { root: schema, pointer: String::new(), repaired: Vec::new() };
+    let mut repairer = Repairer {
+        root: schema,
+        pointer: String::new(),
+        repaired: Vec::new(),
+    };
     repairer.visit(&[schema], value, 0);
     repairer.repaired
 }
@@ -43,7 +49,9 @@ impl<'a> Repairer<'a> {
             return;
         }
         if [STRING, FRACTION].contains(&type_of(value)) {
-            let Some(meant) = coerce(value, self.allowed_types(schemas)) else { return };
+            let Some(meant) = coerce(value, self.allowed_types(schemas)) else {
+                return;
+            };
             *value = meant;
             self.record_repair();
         }
@@ -55,17 +63,30 @@ impl<'a> Repairer<'a> {
         match value {
             Tree::Array(items) => {
                 for (index, item) in items.iter_mut().enumerate() {
-                    let inner: Vec<_> = applying.iter().filter_map(|schema| item_schema(schema, index)).collect();
+                    let inner: Vec<_> = applying
+                        .iter()
+                        .filter_map(|schema| item_schema(schema, index))
+                        .collect();
                     self.pointer.push_str(&format!("/{index}"));
                     self.visit(&inner, item, depth + 1);
                     self.pointer.truncate(parent);
                 }
             }
             Tree::Object(fields) => fields.retain(|key, field| {
-                let inner: Vec<_> = applying.iter().filter_map(|schema| field_schema(schema, key)).collect();
-                let is_required =
-                    || applying.iter().any(|schema| keyword_items(schema, "required").iter().any(|name| name == key));
-                let is_unset = *field == Tree::Null && self.allowed_types(&inner) & NULL == 0 && !is_required();
+                let inner: Vec<_> = applying
+                    .iter()
+                    .filter_map(|schema| field_schema(schema, key))
+                    .collect();
+                let is_required = || {
+                    applying.iter().any(|schema| {
+                        keyword_items(schema, "required")
+                            .iter()
+                            .any(|name| name == key)
+                    })
+                };
+                let is_unset = *field == Tree::Null
+                    && self.allowed_types(&inner) & NULL == 0
+                    && !is_required();
                 self.pointer.push_str(&format!("/{}", escape_pointer(key)));
                 if is_unset {
                     self.record_repair()
@@ -86,79 +107,133 @@ impl<'a> Repairer<'a> {
     }
 
     fn reference_target(&self, schema: &Value) -> Option<&'a Value> {
-        self.root.pointer(schema.get("$ref")?.as_str()?.strip_prefix('#')?)
+        self.root
+            .pointer(schema.get("$ref")?.as_str()?.strip_prefix('#')?)
     }
 
-    /// Collects the subschemas that certainly apply to a value of this type. An `anyOf` or `oneOf` counts only if exactly one branch allows the type.
+    /// Collects the subschemas that certainly apply to a value of this type. An `anyOf` or `oneOf`
+    /// counts only if exactly one branch allows the type.
     fn collect_applicable(&self, schema: &'a Value, actual: TypeSet, into: &mut Vec<&'a Value>) {
         if into.len() >= MAX_SUBSCHEMAS {
             return;
         }
         into.push(schema);
-        for part in self.reference_target(schema).into_iter().chain(keyword_items(schema, "allOf")) {
+        for part in self
+            .reference_target(schema)
+            .into_iter()
+            .chain(keyword_items(schema, "allOf"))
+        {
             self.collect_applicable(part, actual, into);
         }
         for choice in ["anyOf", "oneOf"] {
-            let mut fitting = keyword_items(schema, choice).iter().filter(|branch| self.allowed_types(&[branch]) & actual != 0);
+            let mut fitting = keyword_items(schema, choice)
+                .iter()
+                .filter(|branch| self.allowed_types(&[branch]) & actual != 0);
             if let (Some(only), None) = (fitting.next(), fitting.next()) {
                 self.collect_applicable(only, actual, into);
             }
         }
     }
 
-    /// Returns the types that every one of `schemas` could accept. When in doubt it includes a type, which means fewer repairs.
+    /// Returns the types that every one of `schemas` could accept. When in doubt it includes a
+    /// type, which means fewer repairs.
     fn allowed_types(&self, schemas: &[&Value]) -> TypeSet {
         let mut budget = MAX_SUBSCHEMAS;
-        schemas.iter().fold(ANY, |types, schema| types & self.allowed_types_bounded(schema, &mut budget))
+        schemas.iter().fold(ANY, |types, schema| {
+            types & self.allowed_types_bounded(schema, &mut budget)
+        })
     }
 
     fn allowed_types_bounded(&self, schema: &Value, budget: &mut usize) -> TypeSet {
-        let Some(left) = budget.checked_sub(1) else { return ANY };
+        let Some(left) = budget.checked_sub(1) else {
+            return ANY;
+        };
         *budget = left;
         let mut types = match schema.get("type") {
-            Some(Value::Array(names)) => names.iter().fold(0, |types, name| types | types_for_name(name)),
+            Some(Value::Array(names)) => names
+                .iter()
+                .fold(0, |types, name| types | types_for_name(name)),
             Some(name) => types_for_name(name),
             None => ANY,
         };
-        let constants = schema.get("const").map_or(keyword_items(schema, "enum"), std::slice::from_ref);
+        let constants = schema
+            .get("const")
+            .map_or(keyword_items(schema, "enum"), std::slice::from_ref);
         if !constants.is_empty() {
-            types &= constants.iter().fold(0, |types, constant| types | type_of_constant(constant));
+            types &= constants
+                .iter()
+                .fold(0, |types, constant| types | type_of_constant(constant));
         }
-        for part in self.reference_target(schema).into_iter().chain(keyword_items(schema, "allOf")) {
+        for part in self
+            .reference_target(schema)
+            .into_iter()
+            .chain(keyword_items(schema, "allOf"))
+        {
             types &= self.allowed_types_bounded(part, budget);
         }
-        for branches in [keyword_items(schema, "anyOf"), keyword_items(schema, "oneOf")].into_iter().filter(|list| !list.is_empty()) {
-            types &= branches.iter().fold(0, |types, branch| types | self.allowed_types_bounded(branch, budget));
+        for branches in [
+            keyword_items(schema, "anyOf"),
+            keyword_items(schema, "oneOf"),
+        ]
+        .into_iter()
+        .filter(|list| !list.is_empty())
+        {
+            types &= branches.iter().fold(0, |types, branch| {
+                types | self.allowed_types_bounded(branch, budget)
+            });
         }
         types
     }
 }
 
-/// Converts a value of a forbidden type to an equivalent of an `allowed` type: `"7"` to 7, and `4.0` to 4.
+/// Converts a value of a forbidden type to an equivalent of an `allowed` type: `"7"` to 7, and
+/// `4.0` to 4.
 fn coerce(value: &Tree, allowed: TypeSet) -> Option<Tree> {
     let meant = match value {
         _ if allowed & type_of(value) != 0 => return None,
-        Tree::String(text) => text.parse::<Json>().ok()?.tree().ok().filter(|tree| type_of(tree) != STRING)?,
-        Tree::Number(digits) if type_of(value) == FRACTION => {
-            Tree::Number(number::as_integer(digits).filter(|whole| whole.len() <= digits.len().max(MAX_INTEGER_DIGITS))?)
-        }
+        Tree::String(text) => text
+            .parse::<Json>()
+            .ok()?
+            .tree()
+            .ok()
+            .filter(|tree| type_of(tree) != STRING)?,
+        Tree::Number(digits) if type_of(value) == FRACTION => Tree::Number(
+            number::as_integer(digits)
+                .filter(|whole| whole.len() <= digits.len().max(MAX_INTEGER_DIGITS))?,
+        ),
         _ => return None,
     };
-    if allowed & type_of(&meant) != 0 { Some(meant) } else { coerce(&meant, allowed) }
+    if allowed & type_of(&meant) != 0 {
+        Some(meant)
+    } else {
+        coerce(&meant, allowed)
+    }
 }
 
 fn keyword_items<'a>(schema: &'a Value, keyword: &str) -> &'a [Value] {
-    schema.get(keyword).and_then(Value::as_array).map_or(&[], Vec::as_slice)
+    schema
+        .get(keyword)
+        .and_then(Value::as_array)
+        .map_or(&[], Vec::as_slice)
 }
 
 fn item_schema(schema: &Value, index: usize) -> Option<&Value> {
-    let by_position = keyword_items(schema, "prefixItems").get(index).or_else(|| keyword_items(schema, "items").get(index));
+    let by_position = keyword_items(schema, "prefixItems")
+        .get(index)
+        .or_else(|| keyword_items(schema, "items").get(index));
     by_position.or_else(|| schema.get("items").filter(|items| items.is_object()))
 }
 
 fn field_schema<'a>(schema: &'a Value, key: &str) -> Option<&'a Value> {
-    let others = || schema.get("additionalProperties").filter(|_| schema.get("patternProperties").is_none());
-    schema.get("properties").and_then(|properties| properties.get(key)).or_else(others)
+    let others = || {
+        schema
+            .get("additionalProperties")
+            .filter(|_| schema.get("patternProperties").is_none())
+    };
+    schema
+        .get("properties")
+        .and_then(|properties| properties.get(key))
+        .or_else(others)
 }
 
 fn types_for_name(name: &Value) -> TypeSet {
@@ -222,15 +297,33 @@ mod tests {
     #[test]
     fn only_what_leaves_no_doubt_is_repaired() {
         for (typed, expected) in [
-            (r#"{"n":"7","flag":"true","zip":"00123"}"#, r#"{"n":7,"flag":true,"zip":"00123"}"#),
-            (r#"{"n":"18446744073709551617"}"#, r#"{"n":18446744073709551617}"#),
+            (
+                r#"{"n":"7","flag":"true","zip":"00123"}"#,
+                r#"{"n":7,"flag":true,"zip":"00123"}"#,
+            ),
+            (
+                r#"{"n":"18446744073709551617"}"#,
+                r#"{"n":18446744073709551617}"#,
+            ),
             (r#"{"filter":"{\"x\":\"1\"}"}"#, r#"{"filter":{"x":1}}"#),
-            (r#"{"n":4.0,"must":"1e2","filter":{"x":2.00}}"#, r#"{"n":4,"must":100,"filter":{"x":2}}"#),
-            (r#"{"n":18446744073709551617.0,"must":-0.0}"#, r#"{"n":18446744073709551617,"must":0}"#),
-            (r#"{"n":4.5,"maybe":[4.0],"other":4.0}"#, r#"{"n":4.5,"maybe":[4.0],"other":4.0}"#),
+            (
+                r#"{"n":4.0,"must":"1e2","filter":{"x":2.00}}"#,
+                r#"{"n":4,"must":100,"filter":{"x":2}}"#,
+            ),
+            (
+                r#"{"n":18446744073709551617.0,"must":-0.0}"#,
+                r#"{"n":18446744073709551617,"must":0}"#,
+            ),
+            (
+                r#"{"n":4.5,"maybe":[4.0],"other":4.0}"#,
+                r#"{"n":4.5,"maybe":[4.0],"other":4.0}"#,
+            ),
             (r#"{"maybe":["1.50"]}"#, r#"{"maybe":[1.50]}"#),
             (r#""{\"n\":\"7\"}""#, r#"{"n":7}"#),
-            (r#"{"n":null,"must":null,"maybe":null,"other":null}"#, r#"{"must":null,"maybe":null,"other":null}"#),
+            (
+                r#"{"n":null,"must":null,"maybe":null,"other":null}"#,
+                r#"{"must":null,"maybe":null,"other":null}"#,
+            ),
             (
                 r#"{"n":"007","must":"7.5","either":"7","zip":123}"#,
                 r#"{"n":"007","must":"7.5","either":"7","zip":123}"#,

@@ -3,5 +3,5 @@
 mod flow;
 mod plan;
 mod scope;
-pub use flow::{WorkflowRun, StepCall, MayStart};
+pub use flow::{MayStart, StepCall, WorkflowRun};
 pub use plan::WorkflowPlan;

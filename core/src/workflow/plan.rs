@@ -8,11 +8,12 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::workflow::Workflow;
 use toolbus_schemas::{CallError, Code, Name};
 
-use crate::expression::{Expression, Path, JsonTemplate};
+use crate::expression::{Expression, JsonTemplate, Path};
 use crate::redaction::sensitive;
 
 const MAX_STEPS: usize = 500;
-/// The most memory that all the compiled expressions of one plan may take. This allows about 20,000 short ones.
+/// The most memory that all the compiled expressions of one plan may take. This allows about 20,000
+/// short ones.
 const MAX_COMPILED_WEIGHT: usize = 64 << 20;
 const MAX_BATCH_CALLS: usize = 1000;
 const DEFAULT_CONCURRENCY: usize = 16;
@@ -61,46 +62,76 @@ impl WorkflowPlan {
     /// Compiles a registered workflow.
     pub fn compile(workflow: &Workflow) -> Result<Self, CallError> {
         let result = workflow.result.as_ref().map_or(Tree::Null, Tree::from);
-        Self::compile_inline(&Tree::object([("steps", (&workflow.steps).into()), ("result", result)]))
+        Self::compile_inline(&Tree::object([
+            ("steps", (&workflow.steps).into()),
+            ("result", result),
+        ]))
     }
 
     /// Compiles the parameters of the built-in tool `workflow`.
     pub fn compile_inline(source: &Tree) -> Result<Self, CallError> {
         refuse_unknown_fields(source, "parameters", &["steps", "result", "parameters"])?;
-        let names: Vec<_> = source.get("steps").fields().map(|(name, _)| name.as_str()).collect();
+        let names: Vec<_> = source
+            .get("steps")
+            .fields()
+            .map(|(name, _)| name.as_str())
+            .collect();
         if !(1..=MAX_STEPS).contains(&names.len()) {
-            return Err(invalid("steps", format!("must map 1 to {MAX_STEPS} names to steps")));
+            return Err(invalid(
+                "steps",
+                format!("must map 1 to {MAX_STEPS} names to steps"),
+            ));
         }
-        let compiled = |field| crate::expression::compiled_weight(source.get(field).to_json().as_str());
+        let compiled =
+            |field| crate::expression::compiled_weight(source.get(field).to_json().as_str());
         if compiled("steps") + compiled("result") > MAX_COMPILED_WEIGHT {
             let problem = "hold too many expressions, or too much text beside them: move the data to `parameters`";
             return Err(CallError::for_field(Code::TOO_LARGE, "steps", problem));
         }
-        let steps = source.get("steps").fields().map(|(name, step)| Step::read(name, step, &names));
+        let steps = source
+            .get("steps")
+            .fields()
+            .map(|(name, step)| Step::read(name, step, &names));
         let steps = steps.collect::<Result<Vec<_>, _>>()?;
         refuse_cycles(&steps)?;
-        let result = non_null(source.get("result")).map(|result| compile_template("result", result, &SCOPE_NAMES)).transpose()?;
-        for path in result.iter().flat_map(JsonTemplate::expressions).flat_map(Expression::paths) {
+        let result = non_null(source.get("result"))
+            .map(|result| compile_template("result", result, &SCOPE_NAMES))
+            .transpose()?;
+        for path in result
+            .iter()
+            .flat_map(JsonTemplate::expressions)
+            .flat_map(Expression::paths)
+        {
             if let ["steps", name, ..] = path.names[..] {
                 step_index("result", name, &names)?;
             }
         }
-        Ok(Self { steps, result, is_batch: false })
+        Ok(Self {
+            steps,
+            result,
+            is_batch: false,
+        })
     }
 
-    /// Compiles the parameters of the built-in tool `batch`. They are taken literally, never as templates.
+    /// Compiles the parameters of the built-in tool `batch`. They are taken literally, never as
+    /// templates.
     pub fn compile_batch(source: &Tree) -> Result<Self, CallError> {
         refuse_unknown_fields(source, "parameters", &["calls"])?;
         let calls = source.get("calls").items();
         if !(1..=MAX_BATCH_CALLS).contains(&calls.len()) {
-            return Err(invalid("calls", format!("must list 1 to {MAX_BATCH_CALLS} calls")));
+            return Err(invalid(
+                "calls",
+                format!("must list 1 to {MAX_BATCH_CALLS} calls"),
+            ));
         }
         let read = |(index, call): (usize, &Tree)| {
             let at = format!("calls[{index}]");
             refuse_unknown_fields(call, &at, &CallTemplate::FIELDS)?;
             Ok(Step {
                 name: index.to_string(),
-                call: CallTemplate::read(&at, call, |parameters| Ok(JsonTemplate::Fixed(parameters.clone())))?,
+                call: CallTemplate::read(&at, call, |parameters| {
+                    Ok(JsonTemplate::Fixed(parameters.clone()))
+                })?,
                 needs: BTreeSet::new(),
                 when: None,
                 for_each: None,
@@ -108,25 +139,45 @@ impl WorkflowPlan {
                 on_error: OnError::Continue,
             })
         };
-        let steps = calls.iter().enumerate().map(read).collect::<Result<_, CallError>>()?;
-        Ok(Self { steps, result: None, is_batch: true })
+        let steps = calls
+            .iter()
+            .enumerate()
+            .map(read)
+            .collect::<Result<_, CallError>>()?;
+        Ok(Self {
+            steps,
+            result: None,
+            is_batch: true,
+        })
     }
 
-    /// Refuses expressions that read a misspelt field of a step. This is separate from compiling, so that a stored plan always compiles.
+    /// Refuses expressions that read a misspelt field of a step. This is separate from compiling,
+    /// so that a stored plan always compiles.
     pub fn check_paths(&self) -> Result<(), CallError> {
         for step in &self.steps {
-            step.paths().iter().try_for_each(|path| check_path(&format!("steps.{}", step.name), path))?;
+            step.paths()
+                .iter()
+                .try_for_each(|path| check_path(&format!("steps.{}", step.name), path))?;
         }
-        let mut of_result = self.result.iter().flat_map(JsonTemplate::expressions).flat_map(Expression::paths);
+        let mut of_result = self
+            .result
+            .iter()
+            .flat_map(JsonTemplate::expressions)
+            .flat_map(Expression::paths);
         of_result.try_for_each(|path| check_path("result", &path))
     }
 
-    /// Describes the steps and their dependencies. `prefix` starts the id of each of the run's calls.
+    /// Describes the steps and their dependencies. `prefix` starts the id of each of the run's
+    /// calls.
     pub fn graph(&self, prefix: &str) -> Vec<GraphStep> {
         let describe = |step: &Step| GraphStep {
             name: step.name.clone(),
             tool_id: step.call.tool_id.clone(),
-            needs: step.needs.iter().map(|need| self.steps[*need].name.clone()).collect(),
+            needs: step
+                .needs
+                .iter()
+                .map(|need| self.steps[*need].name.clone())
+                .collect(),
             invocation_id: format!("{prefix}{}", step.name),
         };
         self.steps.iter().map(describe).collect()
@@ -134,30 +185,55 @@ impl WorkflowPlan {
 
     /// Returns each tool that the plan may call, with the version that it asks for.
     pub fn tools(&self) -> BTreeSet<(&str, Option<&str>)> {
-        self.steps.iter().flat_map(Step::calls).map(|call| (&*call.tool_id, call.tool_version.as_deref())).collect()
+        self.steps
+            .iter()
+            .flat_map(Step::calls)
+            .map(|call| (&*call.tool_id, call.tool_version.as_deref()))
+            .collect()
     }
 
-    /// Returns a JSON Pointer to each part of the workflow's `parameters` that a call to `tool_id` would put in a field which `schema` marks sensitive.
-    pub fn sensitive_inputs(&self, tool_id: &str, schema: &Value, parameters: &Tree) -> Vec<String> {
+    /// Returns a JSON Pointer to each part of the workflow's `parameters` that a call to `tool_id`
+    /// would put in a field which `schema` marks sensitive.
+    pub fn sensitive_inputs(
+        &self,
+        tool_id: &str,
+        schema: &Value,
+        parameters: &Tree,
+    ) -> Vec<String> {
         let mut sources = Vec::new();
         for step in &self.steps {
             let calls = step.calls().filter(|call| call.tool_id == tool_id);
-            let read = sensitive::source_pointers(schema, calls.map(|call| &call.parameters), parameters);
+            let read =
+                sensitive::source_pointers(schema, calls.map(|call| &call.parameters), parameters);
             if read.iter().any(|pointer| pointer.starts_with("/item")) {
-                let of_items = step.for_each.iter().flat_map(JsonTemplate::expressions).flat_map(Expression::paths);
+                let of_items = step
+                    .for_each
+                    .iter()
+                    .flat_map(JsonTemplate::expressions)
+                    .flat_map(Expression::paths);
                 sources.extend(of_items.map(|path| path.pointer()));
             }
             sources.extend(read);
         }
-        sources.iter().filter_map(|pointer| pointer.strip_prefix("/parameters")).map(str::to_owned).collect()
+        sources
+            .iter()
+            .filter_map(|pointer| pointer.strip_prefix("/parameters"))
+            .map(str::to_owned)
+            .collect()
     }
 
-    /// Returns `(tool, prerequisite)` pairs of distinct tools, taken from the steps for which `ran` is true.
+    /// Returns `(tool, prerequisite)` pairs of distinct tools, taken from the steps for which `ran`
+    /// is true.
     pub fn tool_dependencies(&self, ran: impl Fn(&str) -> bool) -> BTreeSet<(&str, &str)> {
         let steps = self.steps.iter().filter(|step| ran(&step.name));
-        let pairs = steps.flat_map(|step| step.needs.iter().map(move |need| (step, &self.steps[*need])));
-        let tools =
-            pairs.filter(|(_, need)| ran(&need.name)).map(|(step, need)| (&*step.call.tool_id, &*need.call.tool_id));
+        let pairs = steps.flat_map(|step| {
+            step.needs
+                .iter()
+                .map(move |need| (step, &self.steps[*need]))
+        });
+        let tools = pairs
+            .filter(|(_, need)| ran(&need.name))
+            .map(|(step, need)| (&*step.call.tool_id, &*need.call.tool_id));
         tools.filter(|(tool, other)| tool != other).collect()
     }
 }
@@ -167,34 +243,78 @@ impl Step {
         let at = format!("steps.{name}");
         let field = |field: &str| format!("{at}.{field}");
         if !Name::is_valid(name) {
-            return Err(invalid(&at, "must have a name of 1 to 64 letters, digits, `_` or `-`"));
+            return Err(invalid(
+                &at,
+                "must have a name of 1 to 64 letters, digits, `_` or `-`",
+            ));
         }
-        refuse_unknown_fields(source, &at, &[&CallTemplate::FIELDS[..], &["depends_on", "when", "for_each", "on_error"]].concat())?;
+        refuse_unknown_fields(
+            source,
+            &at,
+            &[
+                &CallTemplate::FIELDS[..],
+                &["depends_on", "when", "for_each", "on_error"],
+            ]
+            .concat(),
+        )?;
         let (for_each, concurrency) = read_for_each(&field("for_each"), source.get("for_each"))?;
-        let scope = [&SCOPE_NAMES[..], if for_each.is_some() { &["item", "index"] } else { &[] }].concat();
-        let call = CallTemplate::read(&at, source, |parameters| compile_template(&field("parameters"), parameters, &scope))?;
+        let scope = [
+            &SCOPE_NAMES[..],
+            if for_each.is_some() {
+                &["item", "index"]
+            } else {
+                &[]
+            },
+        ]
+        .concat();
+        let call = CallTemplate::read(&at, source, |parameters| {
+            compile_template(&field("parameters"), parameters, &scope)
+        })?;
         let when = non_null(source.get("when")).map(|when| {
-            let text = if let Tree::Bool(flag) = when { format!("`{flag}`") } else { when.text() };
-            Expression::compile(&text, &SCOPE_NAMES).map_err(|problem| invalid(&field("when"), problem))
+            let text = if let Tree::Bool(flag) = when {
+                format!("`{flag}`")
+            } else {
+                when.text()
+            };
+            Expression::compile(&text, &SCOPE_NAMES)
+                .map_err(|problem| invalid(&field("when"), problem))
         });
         let when = when.transpose()?;
         let on_error = read_on_error(&field("on_error"), source.get("on_error"), &scope)?;
 
-        let mut step =
-            Self { name: name.to_owned(), call, needs: BTreeSet::new(), when, for_each, concurrency, on_error };
+        let mut step = Self {
+            name: name.to_owned(),
+            call,
+            needs: BTreeSet::new(),
+            when,
+            for_each,
+            concurrency,
+            on_error,
+        };
         let mut needs = BTreeSet::new();
         for path in step.paths() {
             match path.names[..] {
                 [] | ["steps"] => {
-                    return Err(invalid(&at, "must name each step that it reads, as in `steps.NAME.result`"));
+                    return Err(invalid(
+                        &at,
+                        "must name each step that it reads, as in `steps.NAME.result`",
+                    ));
                 }
                 ["steps", other, ..] => drop(needs.insert(step_index(&at, other, names)?)),
                 _ => {}
             }
         }
         let listed = source.get("depends_on");
-        for other in if let Tree::Array(items) = listed { &items[..] } else { std::slice::from_ref(listed) } {
-            needs.extend(non_null(other).map(|other| step_index(&field("depends_on"), &other.text(), names)).transpose()?);
+        for other in if let Tree::Array(items) = listed {
+            &items[..]
+        } else {
+            std::slice::from_ref(listed)
+        } {
+            needs.extend(
+                non_null(other)
+                    .map(|other| step_index(&field("depends_on"), &other.text(), names))
+                    .transpose()?,
+            );
         }
         step.needs = needs;
         Ok(step)
@@ -202,14 +322,25 @@ impl Step {
 
     /// Returns the step's own call, and its compensating call if it has one.
     fn calls(&self) -> impl Iterator<Item = &CallTemplate> {
-        let compensation = if let OnError::Compensate(call) = &self.on_error { Some(call) } else { None };
+        let compensation = if let OnError::Compensate(call) = &self.on_error {
+            Some(call)
+        } else {
+            None
+        };
         std::iter::once(&self.call).chain(compensation)
     }
 
     /// Returns the paths that the step's expressions read, including those of its compensation.
     fn paths(&self) -> Vec<Path<'_>> {
-        let shapes = self.calls().map(|call| &call.parameters).chain(&self.for_each);
-        shapes.flat_map(JsonTemplate::expressions).chain(&self.when).flat_map(Expression::paths).collect()
+        let shapes = self
+            .calls()
+            .map(|call| &call.parameters)
+            .chain(&self.for_each);
+        shapes
+            .flat_map(JsonTemplate::expressions)
+            .chain(&self.when)
+            .flat_map(Expression::paths)
+            .collect()
     }
 }
 
@@ -224,20 +355,41 @@ fn check_path(at: &str, path: &Path) -> Result<(), CallError> {
         return Ok(());
     }
     let written = path.names.join(".");
-    Err(invalid(at, format!("reads `{written}`, but in place of `{name}` there is only: {}", fields.join(", "))))
+    Err(invalid(
+        at,
+        format!(
+            "reads `{written}`, but in place of `{name}` there is only: {}",
+            fields.join(", ")
+        ),
+    ))
 }
 
 impl CallTemplate {
     const FIELDS: [&str; 3] = ["tool_id", "tool_version", "parameters"];
 
-    fn read(at: &str, source: &Tree, compile: impl Fn(&Tree) -> Result<JsonTemplate, CallError>) -> Result<Self, CallError> {
-        let tool_id = source.get("tool_id").as_str().filter(|tool_id| Name::is_valid(tool_id));
+    fn read(
+        at: &str,
+        source: &Tree,
+        compile: impl Fn(&Tree) -> Result<JsonTemplate, CallError>,
+    ) -> Result<Self, CallError> {
+        let tool_id = source
+            .get("tool_id")
+            .as_str()
+            .filter(|tool_id| Name::is_valid(tool_id));
         let tool_version = non_null(source.get("tool_version")).map(Tree::text);
-        if tool_version.as_ref().is_some_and(|text| text.len() > 128 || text.contains(char::is_control)) {
-            return Err(invalid(&format!("{at}.tool_version"), "must be a version or a range"));
+        if tool_version
+            .as_ref()
+            .is_some_and(|text| text.len() > 128 || text.contains(char::is_control))
+        {
+            return Err(invalid(
+                &format!("{at}.tool_version"),
+                "must be a version or a range",
+            ));
         }
         Ok(Self {
-            tool_id: tool_id.ok_or_else(|| invalid(&format!("{at}.tool_id"), "must name a tool"))?.to_owned(),
+            tool_id: tool_id
+                .ok_or_else(|| invalid(&format!("{at}.tool_id"), "must name a tool"))?
+                .to_owned(),
             tool_version,
             parameters: compile(non_null(source.get("parameters")).unwrap_or(&Tree::object([])))?,
         })
@@ -256,12 +408,27 @@ fn read_for_each(at: &str, source: &Tree) -> Result<(Option<JsonTemplate>, usize
     let items = match items {
         Tree::String(text) if !text.contains("${") => Tree::String(format!("${{{text}}}")),
         Tree::String(_) | Tree::Array(_) => items.clone(),
-        _ => return Err(invalid(at, "must be a list, an expression that gives one, or {items, concurrency}")),
+        _ => {
+            return Err(invalid(
+                at,
+                "must be a list, an expression that gives one, or {items, concurrency}",
+            ));
+        }
     };
-    let concurrency = concurrency.map_or(Some(DEFAULT_CONCURRENCY), |number| number.text().parse().ok());
+    let concurrency = concurrency.map_or(Some(DEFAULT_CONCURRENCY), |number| {
+        number.text().parse().ok()
+    });
     let concurrency = concurrency.filter(|number| (1..=MAX_CONCURRENCY).contains(number));
-    let wrong = || invalid(&format!("{at}.concurrency"), format!("must be from 1 to {MAX_CONCURRENCY}"));
-    Ok((Some(compile_template(at, &items, &SCOPE_NAMES)?), concurrency.ok_or_else(wrong)?))
+    let wrong = || {
+        invalid(
+            &format!("{at}.concurrency"),
+            format!("must be from 1 to {MAX_CONCURRENCY}"),
+        )
+    };
+    Ok((
+        Some(compile_template(at, &items, &SCOPE_NAMES)?),
+        concurrency.ok_or_else(wrong)?,
+    ))
 }
 
 fn read_on_error(at: &str, source: &Tree, scope: &[&str]) -> Result<OnError, CallError> {
@@ -271,35 +438,67 @@ fn read_on_error(at: &str, source: &Tree, scope: &[&str]) -> Result<OnError, Cal
         (Tree::Object(_), _) => {
             refuse_unknown_fields(source, at, &CallTemplate::FIELDS)?;
             let scope = [scope, &["error"]].concat();
-            CallTemplate::read(at, source, |parameters| compile_template(at, parameters, &scope)).map(OnError::Compensate)
+            CallTemplate::read(at, source, |parameters| {
+                compile_template(at, parameters, &scope)
+            })
+            .map(OnError::Compensate)
         }
-        _ => Err(invalid(at, "must be `fail`, `continue`, or a compensating call as {tool_id, parameters}")),
+        _ => Err(invalid(
+            at,
+            "must be `fail`, `continue`, or a compensating call as {tool_id, parameters}",
+        )),
     }
 }
 
 fn refuse_cycles(steps: &[Step]) -> Result<(), CallError> {
     let mut is_reached = vec![false; steps.len()];
-    while let Some(next) =
-        (0..steps.len()).find(|at| !is_reached[*at] && steps[*at].needs.iter().all(|need| is_reached[*need]))
+    while let Some(next) = (0..steps.len())
+        .find(|at| !is_reached[*at] && steps[*at].needs.iter().all(|need| is_reached[*need]))
     {
         is_reached[next] = true;
     }
-    let stuck = steps.iter().zip(is_reached).filter(|(_, is_reached)| !is_reached);
+    let stuck = steps
+        .iter()
+        .zip(is_reached)
+        .filter(|(_, is_reached)| !is_reached);
     let stuck: Vec<_> = stuck.map(|(step, _)| step.name.as_str()).collect();
     if stuck.is_empty() {
         return Ok(());
     }
-    Err(invalid("steps", format!("has a cycle, so these could never start: {}", stuck.join(", "))))
+    Err(invalid(
+        "steps",
+        format!(
+            "has a cycle, so these could never start: {}",
+            stuck.join(", ")
+        ),
+    ))
 }
 
 fn step_index(at: &str, name: &str, names: &[&str]) -> Result<usize, CallError> {
-    let unknown = || invalid(at, format!("names the step `{name}`, and there are only: {}", names.join(", ")));
-    names.iter().position(|each| *each == name).ok_or_else(unknown)
+    let unknown = || {
+        invalid(
+            at,
+            format!(
+                "names the step `{name}`, and there are only: {}",
+                names.join(", ")
+            ),
+        )
+    };
+    names
+        .iter()
+        .position(|each| *each == name)
+        .ok_or_else(unknown)
 }
 
 fn refuse_unknown_fields(source: &Tree, at: &str, fields: &[&str]) -> Result<(), CallError> {
-    match source.fields().find(|(name, _)| !fields.contains(&name.as_str())) {
-        Some((name, _)) => Err(invalid(at, format!("takes no `{name}`, but only: {}", fields.join(", ")))),
+    match source
+        .fields()
+        .find(|(name, _)| !fields.contains(&name.as_str()))
+    {
+        Some((name, _)) => Err(invalid(
+            at,
+            format!("takes no `{name}`, but only: {}", fields.join(", ")),
+        )),
         None => Ok(()),
     }
 }
@@ -326,11 +525,19 @@ mod tests {
 
     #[test]
     fn every_way_of_reading_a_step_implies_the_dependency() {
-        for expression in
-            ["steps.a.result", "steps.a", "steps.\"a\".result[*].x", "length(steps.a.result)", "steps | a.result[0]"]
-        {
+        for expression in [
+            "steps.a.result",
+            "steps.a",
+            "steps.\"a\".result[*].x",
+            "length(steps.a.result)",
+            "steps | a.result[0]",
+        ] {
             let steps = json!({"b": {"tool_id": "t", "when": expression}, "a": {"tool_id": "t"}});
-            let plan = WorkflowPlan::compile(&Workflow { steps, result: None }).unwrap();
+            let plan = WorkflowPlan::compile(&Workflow {
+                steps,
+                result: None,
+            })
+            .unwrap();
             assert_eq!(plan.steps[0].needs, [1].into(), "{expression}");
         }
     }
@@ -340,21 +547,44 @@ mod tests {
         for (more, said) in [
             (json!({"depends_on": ["a"]}), "cycle"),
             (json!({"depends_on": "z"}), "the step `z`"),
-            (json!({"parameters": {"x": "${steps.z.result}"}}), "the step `z`"),
-            (json!({"parameters": "${steps.*.result}"}), "must name each step"),
+            (
+                json!({"parameters": {"x": "${steps.z.result}"}}),
+                "the step `z`",
+            ),
+            (
+                json!({"parameters": "${steps.*.result}"}),
+                "must name each step",
+            ),
             (json!({"parameters": "${@}"}), "must name each step"),
             (json!({"parameters": "${item}"}), "looks up `item`"),
             (json!({"when": "a ="}), "JMESPath"),
-            (json!({"parameters": "${steps.b.reslt.id}"}), "in place of `reslt`"),
-            (json!({"when": "steps.b.error.cod == 'E3108'"}), "in place of `cod`"),
-            (json!({"for_each": {"items": [], "concurrency": 0}}), "from 1 to"),
+            (
+                json!({"parameters": "${steps.b.reslt.id}"}),
+                "in place of `reslt`",
+            ),
+            (
+                json!({"when": "steps.b.error.cod == 'E3108'"}),
+                "in place of `cod`",
+            ),
+            (
+                json!({"for_each": {"items": [], "concurrency": 0}}),
+                "from 1 to",
+            ),
             (json!({"on_error": "ignore"}), "must be `fail`"),
             (json!({"retry": 1}), "takes no `retry`"),
         ] {
             let mut steps = json!({"a": more, "b": {"tool_id": "t"}});
             steps["a"]["tool_id"] = "t".into();
-            let error = WorkflowPlan::compile(&Workflow { steps, result: None }).and_then(|plan| plan.check_paths()).unwrap_err();
-            assert!(error.code == Code::INVALID_WORKFLOW && error.message.contains(said), "{error}");
+            let error = WorkflowPlan::compile(&Workflow {
+                steps,
+                result: None,
+            })
+            .and_then(|plan| plan.check_paths())
+            .unwrap_err();
+            assert!(
+                error.code == Code::INVALID_WORKFLOW && error.message.contains(said),
+                "{error}"
+            );
         }
     }
 

@@ -1,10 +1,11 @@
-//! The values that a workflow's expressions can read: its parameters and the steps that have ended. Also tracks which of those values are sensitive.
+//! The values that a workflow's expressions can read: its parameters and the steps that have ended.
+//! Also tracks which of those values are sensitive.
 
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::workflow::StepStatus;
 use toolbus_schemas::{CallError, Json};
 
-use crate::expression::{PathExpectation, Expression, Path, JsonTemplate, TemplateError};
+use crate::expression::{Expression, JsonTemplate, Path, PathExpectation, TemplateError};
 
 pub(super) struct ExpressionScope {
     values: Tree,
@@ -26,7 +27,10 @@ impl ExpressionScope {
     pub(super) fn new(parameters: Tree, sensitive: &[String]) -> Self {
         Self {
             values: Tree::object([("parameters", parameters), ("steps", Tree::object([]))]),
-            sensitive: sensitive.iter().map(|pointer| format!("/parameters{pointer}")).collect(),
+            sensitive: sensitive
+                .iter()
+                .map(|pointer| format!("/parameters{pointer}"))
+                .collect(),
         }
     }
 
@@ -42,11 +46,13 @@ impl ExpressionScope {
         }
         if step.is_sensitive {
             // An artifact's reference includes a preview of its content, so it is sensitive too.
-            self.sensitive.extend(["result", "artifacts"].map(|field| format!("/steps/{name}/{field}")));
+            self.sensitive
+                .extend(["result", "artifacts"].map(|field| format!("/steps/{name}/{field}")));
         }
     }
 
-    /// Sets the values that belong to a single call: its `for_each` item, that item's index, and the error that it compensates for.
+    /// Sets the values that belong to a single call: its `for_each` item, that item's index, and
+    /// the error that it compensates for.
     pub(super) fn enter_call(&mut self, item: Tree, index: usize, error: Option<&CallError>) {
         self.values.set("item", item);
         self.values.set("index", Tree::Number(index.to_string()));
@@ -65,8 +71,13 @@ impl ExpressionScope {
         condition.holds_expecting(&self.values, &|path| self.expected_presence(path))
     }
 
-    /// Returns a JSON Pointer to each part of a call's parameters that is derived from sensitive data. `for_each` is the template that produced the call's item.
-    pub(super) fn sensitive_parts(&self, parameters: &JsonTemplate, for_each: Option<&JsonTemplate>) -> Vec<String> {
+    /// Returns a JSON Pointer to each part of a call's parameters that is derived from sensitive
+    /// data. `for_each` is the template that produced the call's item.
+    pub(super) fn sensitive_parts(
+        &self,
+        parameters: &JsonTemplate,
+        for_each: Option<&JsonTemplate>,
+    ) -> Vec<String> {
         if self.sensitive.is_empty() {
             return Vec::new();
         }
@@ -86,8 +97,11 @@ impl ExpressionScope {
                 let status = self.values.get("steps").get(name).get("status").as_str();
                 match status.and_then(|word| word.parse().ok()) {
                     Some(StepStatus::Skipped) => PathExpectation::Unset,
-                    // A workflow that goes on after a failure may pass the missing result on, but not look into it.
-                    Some(StepStatus::Failed) if rest.is_empty() && path.is_entire_expression => PathExpectation::Unset,
+                    // A workflow that goes on after a failure may pass the missing result on, but
+                    // not look into it.
+                    Some(StepStatus::Failed) if rest.is_empty() && path.is_entire_expression => {
+                        PathExpectation::Unset
+                    }
                     _ => PathExpectation::Present,
                 }
             }
@@ -97,5 +111,8 @@ impl ExpressionScope {
 }
 
 pub(super) fn tree_of(value: &impl serde::Serialize) -> Tree {
-    Json::of(value).ok().and_then(|json| json.lenient_tree().ok()).unwrap_or(Tree::Null)
+    Json::of(value)
+        .ok()
+        .and_then(|json| json.lenient_tree().ok())
+        .unwrap_or(Tree::Null)
 }

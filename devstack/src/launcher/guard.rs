@@ -1,6 +1,8 @@
 //! Runs one program, and kills all its descendants once the owner closes the pipe.
 //!
-//! The guard reports two lines on standard output: the program's process id, and then its wait status. It never restarts anything. While the pipe is open it leaves the program's orphans alone, so that tests can see what a crash leaves behind.
+//! The guard reports two lines on standard output: the program's process id, and then its wait
+//! status. It never restarts anything. While the pipe is open it leaves the program's orphans
+//! alone, so that tests can see what a crash leaves behind.
 
 use std::ffi::OsString;
 use std::io::{self, Read, Write};
@@ -22,7 +24,8 @@ static PROGRAM_ENDED: AtomicBool = AtomicBool::new(false);
 
 pub(super) fn run(kind: ProgramKind, command: &[OsString]) -> io::Result<()> {
     super::detach()?;
-    // PostgreSQL's and Erlang's children start sessions of their own, so a process group would not hold them.
+    // PostgreSQL's and Erlang's children start sessions of their own, so a process group would not
+    // hold them.
     process::set_child_subreaper(Some(process::getpid()))?;
     let program = start(kind, command)?;
     report(program.as_raw_pid());
@@ -43,11 +46,20 @@ fn start(kind: ProgramKind, command: &[OsString]) -> io::Result<Pid> {
         .process_group(0)
         .spawn()?;
     let mut complaint = String::new();
-    child.stdout.take().expect("stdout is piped").read_to_string(&mut complaint)?;
-    if complaint.is_empty() { Ok(Pid::from_child(&child)) } else { Err(io::Error::other(complaint)) }
+    child
+        .stdout
+        .take()
+        .expect("stdout is piped")
+        .read_to_string(&mut complaint)?;
+    if complaint.is_empty() {
+        Ok(Pid::from_child(&child))
+    } else {
+        Err(io::Error::other(complaint))
+    }
 }
 
-/// Reports a number to the owner. It ignores errors, because cleaning up must go on after the owner has died.
+/// Reports a number to the owner. It ignores errors, because cleaning up must go on after the owner
+/// has died.
 fn report(number: i32) {
     let _ = writeln!(io::stdout(), "{number}");
 }
@@ -67,7 +79,8 @@ fn reap_all(program: Pid) -> io::Result<()> {
     }
 }
 
-/// Kills this process's children over and over: as a subreaper, it inherits the children of each one that dies. The process exits, which ends this loop, when the last is reaped.
+/// Kills this process's children over and over: as a subreaper, it inherits the children of each
+/// one that dies. The process exits, which ends this loop, when the last is reaped.
 fn kill_tree(kind: ProgramKind, program: Pid) -> ! {
     if kind == ProgramKind::Postgres && !PROGRAM_ENDED.load(Ordering::SeqCst) {
         let _ = process::kill_process(program, Signal::QUIT);
@@ -85,7 +98,8 @@ fn kill_tree(kind: ProgramKind, program: Pid) -> ! {
 fn children() -> impl Iterator<Item = Pid> {
     let me = process::getpid();
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let processes = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
+    let processes =
+        entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     processes.filter(move |&pid| parent_of(pid) == Some(me))
 }
 

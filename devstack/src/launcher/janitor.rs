@@ -17,11 +17,19 @@ const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 pub(crate) struct Janitor(Child);
 
 impl Janitor {
-    /// Starts the janitor. It shares the directory's lock, so that no new owner moves in during the removal.
+    /// Starts the janitor. It shares the directory's lock, so that no new owner moves in during the
+    /// removal.
     pub(crate) fn spawn(launcher: &Path, dir: &Path, ownership: &File) -> Result<Self> {
-        let ownership = ownership.try_clone().path_context("share the lock of", dir)?;
+        let ownership = ownership
+            .try_clone()
+            .path_context("share the lock of", dir)?;
         let mut command = Command::new(launcher);
-        command.arg(JANITOR_FLAG).arg(dir).stdin(Stdio::piped()).stdout(ownership).stderr(Stdio::null());
+        command
+            .arg(JANITOR_FLAG)
+            .arg(dir)
+            .stdin(Stdio::piped())
+            .stdout(ownership)
+            .stderr(Stdio::null());
         command.spawn().map(Self).path_context("start", launcher)
     }
 }
@@ -29,7 +37,9 @@ impl Janitor {
 impl Drop for Janitor {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
-        wait::until(home::EXIT_TIMEOUT + REMOVAL_TIMEOUT, || !matches!(self.0.try_wait(), Ok(None)));
+        wait::until(home::EXIT_TIMEOUT + REMOVAL_TIMEOUT, || {
+            !matches!(self.0.try_wait(), Ok(None))
+        });
     }
 }
 
@@ -38,6 +48,8 @@ pub(super) fn run(dir: &Path) -> io::Result<()> {
     super::wait_for_owner_to_close_pipe();
     home::wait_for_services_to_exit(dir);
     // The owner's other children are dying too, and may write a last file.
-    wait::until(REMOVAL_TIMEOUT, || fs::remove_dir_all(dir).is_ok() || !dir.exists());
+    wait::until(REMOVAL_TIMEOUT, || {
+        fs::remove_dir_all(dir).is_ok() || !dir.exists()
+    });
     Ok(())
 }

@@ -22,13 +22,17 @@ pub(crate) const GUARD_FLAG: &str = "--devstack-guard";
 const EXEC_FLAG: &str = "--devstack-exec";
 const JANITOR_FLAG: &str = "--devstack-janitor";
 
-/// Becomes a launcher, never to return, if this process was started as one. Call it first in `main`, before any
-/// thread exists.
+/// Becomes a launcher, never to return, if this process was started as one. Call it first in
+/// `main`, before any thread exists.
 pub fn run_if_asked() {
     let args: Vec<OsString> = env::args_os().skip(1).collect();
     let outcome = match args.as_slice() {
-        [role, kind, command @ ..] if role == GUARD_FLAG => guard::run(ProgramKind::from_arg(kind), command),
-        [role, kind, program, args @ ..] if role == EXEC_FLAG => exec::run(ProgramKind::from_arg(kind), program, args),
+        [role, kind, command @ ..] if role == GUARD_FLAG => {
+            guard::run(ProgramKind::from_arg(kind), command)
+        }
+        [role, kind, program, args @ ..] if role == EXEC_FLAG => {
+            exec::run(ProgramKind::from_arg(kind), program, args)
+        }
         [role, dir] if role == JANITOR_FLAG => janitor::run(Path::new(dir)),
         _ => return,
     };
@@ -42,7 +46,8 @@ pub fn run_if_asked() {
 #[derive(Clone, Copy, Debug, Eq, PartialEq)]
 pub(crate) enum ProgramKind {
     Plain,
-    /// Never runs as root, and is told to quit before it is killed, or its System V shared memory would leak.
+    /// Never runs as root, and is told to quit before it is killed, or its System V shared memory
+    /// would leak.
     Postgres,
 }
 
@@ -55,12 +60,16 @@ impl ProgramKind {
     }
 
     fn from_arg(arg: &OsString) -> Self {
-        if arg == Self::Postgres.as_arg() { Self::Postgres } else { Self::Plain }
+        if arg == Self::Postgres.as_arg() {
+            Self::Postgres
+        } else {
+            Self::Plain
+        }
     }
 }
 
-/// Leaves the owner's terminal, so that Ctrl-C reaches only the owner, and arranges to be woken if the owner dies
-/// while this process is stopped.
+/// Leaves the owner's terminal, so that Ctrl-C reaches only the owner, and arranges to be woken if
+/// the owner dies while this process is stopped.
 fn detach() -> io::Result<()> {
     rustix::process::setsid()?;
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::CONT))?;

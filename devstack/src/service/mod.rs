@@ -1,4 +1,5 @@
-//! Starts one service and waits until it is ready. This module never decides when to start or stop it.
+//! Starts one service and waits until it is ready. This module never decides when to start or stop
+//! it.
 
 pub(crate) mod postgres;
 pub(crate) mod rabbitmq;
@@ -15,7 +16,7 @@ use std::{env, fmt, fs};
 use rustix::process::Signal;
 
 use crate::error::IoContext;
-use crate::home::{self, StackDir, Settings};
+use crate::home::{self, Settings, StackDir};
 use crate::launcher::ProgramKind;
 use crate::{Error, Port, Result, SupervisedProcess, wait};
 
@@ -44,7 +45,8 @@ impl Service {
 
     /// Returns once the service answers.
     pub(crate) fn start(self, site: &LaunchContext) -> Result<RunningService> {
-        // Until a first start has succeeded, the data holds nothing of value and may be half created, so start again from nothing.
+        // Until a first start has succeeded, the data holds nothing of value and may be half
+        // created, so start again from nothing.
         let data = site.stack_dir.data_dir(self);
         let unfinished = data.with_extension("unfinished");
         let first_start = unfinished.exists() || !data.exists();
@@ -59,8 +61,10 @@ impl Service {
             Self::Redis => redis::start(site),
         }?;
         if first_start {
-            // Sync the removal, or a power cut could bring the marker back and have real data deleted.
-            let synced = fs::remove_file(&unfinished).and_then(|()| fs::File::open(site.stack_dir.services_dir())?.sync_all());
+            // Sync the removal, or a power cut could bring the marker back and have real data
+            // deleted.
+            let synced = fs::remove_file(&unfinished)
+                .and_then(|()| fs::File::open(site.stack_dir.services_dir())?.sync_all());
             synced.path_context("remove", &unfinished)?;
         }
         Ok(running)
@@ -86,7 +90,10 @@ pub(crate) struct RunningService {
 
 impl RunningService {
     pub(crate) fn has_crashed(&self) -> bool {
-        self.companion.iter().chain([&self.server]).any(|process| process.try_wait().is_some())
+        self.companion
+            .iter()
+            .chain([&self.server])
+            .any(|process| process.try_wait().is_some())
     }
 
     pub(crate) fn stop(self, grace: Duration) {
@@ -114,7 +121,8 @@ impl LaunchContext {
         self.stopping.load(Ordering::SeqCst)
     }
 
-    /// Runs an installed program in `dir`. It inherits no setting, such as `PGPORT`, meant for another server.
+    /// Runs an installed program in `dir`. It inherits no setting, such as `PGPORT`, meant for
+    /// another server.
     fn launch(
         &self,
         kind: ProgramKind,
@@ -130,24 +138,41 @@ impl LaunchContext {
             path.extend([":".into(), inherited]);
         }
         SupervisedProcess::launch(&self.launcher, kind, &bin.join(program), log, |command| {
-            prepare(command.current_dir(dir).env_clear().env("PATH", path).env("HOME", dir));
+            prepare(
+                command
+                    .current_dir(dir)
+                    .env_clear()
+                    .env("PATH", path)
+                    .env("HOME", dir),
+            );
         })
     }
 
-    fn wait_until_ready(&self, process: &SupervisedProcess, mut is_ready: impl FnMut() -> bool) -> Result<()> {
+    fn wait_until_ready(
+        &self,
+        process: &SupervisedProcess,
+        mut is_ready: impl FnMut() -> bool,
+    ) -> Result<()> {
         let outcome = wait::for_value(START_TIMEOUT, || match process.try_wait() {
-            Some(status) => Some(Err(process.failure(format!("ended while starting ({status})")))),
+            Some(status) => Some(Err(
+                process.failure(format!("ended while starting ({status})"))
+            )),
             None if self.is_stopping() => Some(Err(Error::Stopped)),
             None => is_ready().then_some(Ok(())),
         });
-        outcome.unwrap_or_else(|| Err(process.failure(format!("was not ready within {START_TIMEOUT:?}"))))
+        outcome.unwrap_or_else(|| {
+            Err(process.failure(format!("was not ready within {START_TIMEOUT:?}")))
+        })
     }
 }
 
 /// Returns whether the answer to `request` starts with `expected`.
 fn responds_with(port: &Port, request: &[u8], expected: &[u8]) -> bool {
     let ask = || {
-        let mut stream = TcpStream::connect_timeout(&(Ipv4Addr::LOCALHOST, port.number()).into(), PROBE_TIMEOUT)?;
+        let mut stream = TcpStream::connect_timeout(
+            &(Ipv4Addr::LOCALHOST, port.number()).into(),
+            PROBE_TIMEOUT,
+        )?;
         stream.set_read_timeout(Some(PROBE_TIMEOUT))?;
         stream.write_all(request)?;
         let mut answer = vec![0; expected.len()];

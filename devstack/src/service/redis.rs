@@ -1,10 +1,11 @@
-//! Redis, with a password and an append-only file, so that it too keeps its data from one start to the next.
+//! Redis, with a password and an append-only file, so that it too keeps its data from one start to
+//! the next.
 
 use std::path::Path;
 
 use rustix::process::Signal;
 
-use super::{RunningService, Service, LaunchContext, responds_with};
+use super::{LaunchContext, RunningService, Service, responds_with};
 use crate::Result;
 use crate::home::{self, Endpoint};
 use crate::launcher::ProgramKind;
@@ -14,10 +15,20 @@ pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
 }
 
 pub(super) fn start(site: &LaunchContext) -> Result<RunningService> {
-    start_in(site, &site.settings.redis, &site.stack_dir.data_dir(Service::Redis), &site.stack_dir.log_file(Service::Redis.id()))
+    start_in(
+        site,
+        &site.settings.redis,
+        &site.stack_dir.data_dir(Service::Redis),
+        &site.stack_dir.log_file(Service::Redis.id()),
+    )
 }
 
-pub(crate) fn start_in(site: &LaunchContext, endpoint: &Endpoint, data: &Path, log: &Path) -> Result<RunningService> {
+pub(crate) fn start_in(
+    site: &LaunchContext,
+    endpoint: &Endpoint,
+    data: &Path,
+    log: &Path,
+) -> Result<RunningService> {
     let file = data.join("redis.conf");
     home::write_private(&file, &configuration(endpoint))?;
     let server = site.launch(ProgramKind::Plain, "redis-server", data, log, |command| {
@@ -25,8 +36,14 @@ pub(crate) fn start_in(site: &LaunchContext, endpoint: &Endpoint, data: &Path, l
     })?;
     // While it loads its data it accepts the password but refuses the ping.
     let request = format!("AUTH {}\r\nPING\r\n", endpoint.password);
-    site.wait_until_ready(&server, || responds_with(&endpoint.port, request.as_bytes(), b"+OK\r\n+PONG"))?;
-    Ok(RunningService { server, companion: None, stop_signal: Signal::TERM })
+    site.wait_until_ready(&server, || {
+        responds_with(&endpoint.port, request.as_bytes(), b"+OK\r\n+PONG")
+    })?;
+    Ok(RunningService {
+        server,
+        companion: None,
+        stop_signal: Signal::TERM,
+    })
 }
 
 /// With `masterauth`, either of two servers can be made the other's replica.

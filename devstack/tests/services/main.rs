@@ -1,4 +1,5 @@
-//! Tests against the real services. This executable is also their launcher, and the owner that they kill.
+//! Tests against the real services. This executable is also their launcher, and the owner that they
+//! kill.
 
 mod lifecycle;
 mod owner;

@@ -12,14 +12,25 @@ use crate::support::{Clients, config, launcher};
 /// Starts the services, prints how to reach them, and ends with its input without dropping them.
 pub fn run_if_asked() {
     let args: Vec<_> = env::args().skip(1).collect();
-    let [role, dir, remove_on_exit] = args.as_slice() else { return };
+    let [role, dir, remove_on_exit] = args.as_slice() else {
+        return;
+    };
     if role != "--owner" {
         return;
     }
-    let config = Config { remove_on_exit: remove_on_exit == "true", ..config(Path::new(dir)) };
+    let config = Config {
+        remove_on_exit: remove_on_exit == "true",
+        ..config(Path::new(dir))
+    };
     let services = Services::start(config).unwrap();
-    services.rabbitmqctl(&["add_vhost", "made-by-the-owner"]).unwrap();
-    println!("{}\n{}", services.bin_dir().display(), services.urls().postgres);
+    services
+        .rabbitmqctl(&["add_vhost", "made-by-the-owner"])
+        .unwrap();
+    println!(
+        "{}\n{}",
+        services.bin_dir().display(),
+        services.urls().postgres
+    );
     mem::forget(services);
     io::copy(&mut io::stdin(), &mut io::sink()).unwrap();
     process::exit(0);
@@ -30,8 +41,17 @@ pub struct Owner(Child);
 impl Owner {
     pub fn spawn(dir: &Path, remove_on_exit: bool) -> Self {
         let mut command = Command::new(launcher());
-        command.arg("--owner").arg(dir).arg(remove_on_exit.to_string());
-        Self(command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap())
+        command
+            .arg("--owner")
+            .arg(dir)
+            .arg(remove_on_exit.to_string());
+        Self(
+            command
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap(),
+        )
     }
 
     pub fn pid(&self) -> u32 {

@@ -22,8 +22,17 @@ impl Process {
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
         let fields: Vec<_> = rest.split_whitespace().collect();
         let number = |index: usize| fields[index].parse().ok();
-        let (parent, group, session) = (number(1)?, number(2)?, number(3)?);
-        let process = Self { pid, name: name.to_owned(), parent, group, session, started: fields[19].to_owned() };
+        let parent = number(1)?;
+        let group = number(2)?;
+        let session = number(3)?;
+        let process = Self {
+            pid,
+            name: name.to_owned(),
+            parent,
+            group,
+            session,
+            started: fields[19].to_owned(),
+        };
         (fields[0] != "Z").then_some(process)
     }
 
@@ -40,10 +49,19 @@ impl Process {
 
     /// The TCP addresses it listens on, as the kernel prints them.
     pub fn listeners(&self) -> Vec<String> {
-        let files = fs::read_dir(format!("/proc/{}/fd", self.pid)).into_iter().flatten().flatten();
-        let open: Vec<_> = files.filter_map(|file| fs::read_link(file.path()).ok()).collect();
-        let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|table| fs::read_to_string(table).unwrap_or_default());
-        let rows = tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());
+        let files = fs::read_dir(format!("/proc/{}/fd", self.pid))
+            .into_iter()
+            .flatten()
+            .flatten();
+        let open: Vec<_> = files
+            .filter_map(|file| fs::read_link(file.path()).ok())
+            .collect();
+        let tables = ["/proc/net/tcp", "/proc/net/tcp6"]
+            .map(|table| fs::read_to_string(table).unwrap_or_default());
+        let rows = tables
+            .iter()
+            .flat_map(|table| table.lines())
+            .map(|row| row.split_whitespace().collect::<Vec<_>>());
         rows.filter(|row| row[3] == "0A" && open.contains(&format!("socket:[{}]", row[9]).into()))
             .map(|row| row[1].to_owned())
             .collect()
@@ -52,7 +70,9 @@ impl Process {
 
 pub fn descendants(root: u32) -> Vec<Process> {
     let entries = fs::read_dir("/proc").unwrap().flatten();
-    let all: Vec<_> = entries.filter_map(|entry| Process::find(entry.file_name().to_str()?.parse().ok()?)).collect();
+    let all: Vec<_> = entries
+        .filter_map(|entry| Process::find(entry.file_name().to_str()?.parse().ok()?))
+        .collect();
     let mut found = Vec::new();
     let mut parents = vec![root];
     while let Some(parent) = parents.pop() {

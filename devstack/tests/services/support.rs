@@ -47,12 +47,20 @@ impl Clients {
     pub fn redis(&self, url: &str, command: &[&str]) -> Result<String, String> {
         // Unlike client libraries, `redis-cli` takes an empty user name literally.
         let url = url.replace("//:", "//default:");
-        output(Command::new(self.0.join("redis-cli")).args(["-e", "-u", &url]).args(command))
+        output(
+            Command::new(self.0.join("redis-cli"))
+                .args(["-e", "-u", &url])
+                .args(command),
+        )
     }
 }
 
 fn output(command: &mut Command) -> Result<String, String> {
     let output = command.output().unwrap();
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
-    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    if output.status.success() {
+        Ok(text(&output.stdout))
+    } else {
+        Err(text(&output.stderr))
+    }
 }

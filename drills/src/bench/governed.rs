@@ -1,4 +1,5 @@
-//! Sets up a project, a policy and a key, so that a benchmark's calls go through every admission check.
+//! Sets up a project, a policy and a key, so that a benchmark's calls go through every admission
+//! check.
 
 use anyhow::{Context, ensure};
 use serde_json::{from_value, json};
@@ -27,14 +28,27 @@ pub(super) struct GovernedProject {
 impl GovernedProject {
     pub(super) async fn set_up(admin: Http) -> anyhow::Result<Self> {
         let is_free = admin.project(NAME).await.is_err() && admin.policy(NAME).await.is_err();
-        ensure!(is_free, "the tenant already has a project or a policy called `{NAME}`: remove it first");
-        let limits = json!({"rate_limit": {"calls": u32::MAX, "per_seconds": 60}, "daily_quota": u32::MAX});
+        ensure!(
+            is_free,
+            "the tenant already has a project or a policy called `{NAME}`: remove it first"
+        );
+        let limits =
+            json!({"rate_limit": {"calls": u32::MAX, "per_seconds": 60}, "daily_quota": u32::MAX});
         admin.put_project(NAME, &from_value(limits)?).await?;
-        admin.add_project_tool(NAME, &from_value(json!({"tool_id": "echo"}))?).await?;
+        admin
+            .add_project_tool(NAME, &from_value(json!({"tool_id": "echo"}))?)
+            .await?;
         admin.put_policy(NAME, POLICY.to_owned()).await?;
-        let made =
-            admin.create_key(&from_value(json!({"role": "agent", "agent_did": NAME, "project_id": NAME}))?).await?;
-        Ok(Self { admin, key_id: made.id, key: made.key.context("the coordinator gave no key")? })
+        let made = admin
+            .create_key(&from_value(
+                json!({"role": "agent", "agent_did": NAME, "project_id": NAME}),
+            )?)
+            .await?;
+        Ok(Self {
+            admin,
+            key_id: made.id,
+            key: made.key.context("the coordinator gave no key")?,
+        })
     }
 
     pub(super) async fn remove(self) -> anyhow::Result<()> {

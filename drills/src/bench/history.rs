@@ -1,4 +1,6 @@
-//! Generates a large catalogue and call history. The history is inserted directly into PostgreSQL, as calls that were answered without a worker. From there it reaches the audit trail and the usage graph in the normal way.
+//! Generates a large catalogue and call history. The history is inserted directly into PostgreSQL,
+//! as calls that were answered without a worker. From there it reaches the audit trail and the
+//! usage graph in the normal way.
 
 use std::time::Duration;
 
@@ -9,7 +11,7 @@ use toolbus_infra::crypto::vault::Vault;
 use toolbus_infra::postgres::insert::{self, NewExecution};
 use toolbus_infra::postgres::{Execution, steps};
 use toolbus_infra::quota::QuotaSettings;
-use toolbus_infra::{Infra, Endpoints, InfraLimits};
+use toolbus_infra::{Endpoints, Infra, InfraLimits};
 use toolbus_schemas::Outcome;
 use toolbus_schemas::state::State;
 use uuid::Uuid;
@@ -62,30 +64,52 @@ pub(super) async fn populate(
     http: &Http,
     tenant_id: &str,
 ) -> anyhow::Result<()> {
-    let limits = InfraLimits { memory_bytes: 128 << 20, database_connections: 3, quotas: QuotaSettings::default() };
-    let (backplane, _connections) =
-        Infra::start(endpoints, vault, ArtifactStoreConfig::new(None, Duration::ZERO)?, limits, None)?;
+    let limits = InfraLimits {
+        memory_bytes: 128 << 20,
+        database_connections: 3,
+        quotas: QuotaSettings::default(),
+    };
+    let (backplane, _connections) = Infra::start(
+        endpoints,
+        vault,
+        ArtifactStoreConfig::new(None, Duration::ZERO)?,
+        limits,
+        None,
+    )?;
     let executions = args.calls.unwrap_or(EXECUTIONS);
     note!("registering {} tools", args.catalogue);
     let described = |number| {
         let [verb, thing, place] = tool_words(number);
-        (tool_id(number), format!("Lets an agent {verb} the {thing} in the {place} system."))
+        (
+            tool_id(number),
+            format!("Lets an agent {verb} the {thing} in the {place} system."),
+        )
     };
     register_echo_tools(http, (0..args.catalogue).map(described)).await?;
     note!("storing {executions} executions");
     let mut any_tool = skewed_tool_picker(args.catalogue);
     for first in (0..executions).step_by(INSERT_BATCH_SIZE) {
-        let rows: Vec<_> =
-            (first..executions).take(INSERT_BATCH_SIZE).map(|number| finished_execution(tenant_id, number, any_tool())).collect();
-        let (store, rows) = (&backplane.store, Vec::from_iter(&rows));
-        store.retry_until_available(|| insert::insert_all(store, &rows, Duration::ZERO)).await?;
-        steps::mark_announced(store, &Vec::from_iter(rows.iter().map(|row| row.execution.id))).await?;
+        let rows: Vec<_> = (first..executions)
+            .take(INSERT_BATCH_SIZE)
+            .map(|number| finished_execution(tenant_id, number, any_tool()))
+            .collect();
+        let store = &backplane.store;
+        let rows = Vec::from_iter(&rows);
+        store
+            .retry_until_available(|| insert::insert_all(store, &rows, Duration::ZERO))
+            .await?;
+        steps::mark_announced(
+            store,
+            &Vec::from_iter(rows.iter().map(|row| row.execution.id)),
+        )
+        .await?;
     }
     wait_until_indexed(http).await.map(drop)
 }
 
 fn finished_execution(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
-    let (id, session) = (Uuid::now_v7(), number / CALLS_PER_SESSION);
+    let id = Uuid::now_v7();
+    let session = number / CALLS_PER_SESSION;
     let execution = Execution {
         agent_did: Some(format!("agent:{}", session % AGENTS)),
         session_id: Some(format!("session-{session}")),
@@ -95,7 +119,13 @@ fn finished_execution(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
     };
     let outcome = match number % 50 {
         49 => CallError::new(Code::SCHEMA_VIOLATION, "for `toolbus bench`").into(),
-        _ => Outcome { cached: true, ..Outcome::success(Json::empty_object()) },
+        _ => Outcome {
+            cached: true,
+            ..Outcome::success(Json::empty_object())
+        },
     };
-    NewExecution { outcome: Some(outcome), ..NewExecution::new(execution, id.as_bytes().to_vec()) }
+    NewExecution {
+        outcome: Some(outcome),
+        ..NewExecution::new(execution, id.as_bytes().to_vec())
+    }
 }

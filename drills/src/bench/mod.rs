@@ -1,4 +1,5 @@
-//! `toolbus bench`: `echo` through a running system, and the same load through a bare relay on the same broker.
+//! `toolbus bench`: `echo` through a running system, and the same load through a bare relay on the
+//! same broker.
 
 #[cfg(target_os = "linux")]
 mod fleet;
@@ -18,15 +19,18 @@ use anyhow::Context;
 use clap::value_parser;
 use serde_json::json;
 use toolbus_cli_support::options::{DirectAccessArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, note, percentile, say, print_table};
+use toolbus_cli_support::output::{Printer, note, percentile, print_table, say};
 use toolbus_client::Topology;
 use toolbus_infra::Endpoints;
 
 use self::governed::GovernedProject;
 use self::relay::Relay;
-use self::subject::{Measurement, BenchTool, LoadGenerator};
+use self::subject::{BenchTool, LoadGenerator, Measurement};
 
-const ECHO_TOOL: BenchTool = BenchTool { tool_id: "echo", echoes: true };
+const ECHO_TOOL: BenchTool = BenchTool {
+    tool_id: "echo",
+    echoes: true,
+};
 const DEFAULT_CALLS: u32 = 20_000;
 const SEQUENTIAL_CALLS: u32 = 200;
 const WARM_UP_CALLS: u32 = 4000;
@@ -35,7 +39,8 @@ const WARM_UP_CALLS: u32 = 4000;
 pub struct Args {
     #[arg(value_enum, default_value_t = Suite::Echo)]
     suite: Suite,
-    /// Calls in each round [default: 20000, 2000 for `sandbox`, 200 for `mcp`]. For `scale` and `tenfold`, the executions to store [default: 1000000]
+    /// Calls in each round [default: 20000, 2000 for `sandbox`, 200 for `mcp`]. For `scale` and
+    /// `tenfold`, the executions to store [default: 1000000]
     #[arg(long, value_parser = value_parser!(u32).range(1..=10_000_000))]
     calls: Option<u32>,
     /// Calls that are unanswered at any moment
@@ -62,28 +67,37 @@ pub struct Args {
 enum Suite {
     /// `echo` beside a bare relay
     Echo,
-    /// The same in a project with a rate limit and a quota, under a policy. It makes both as `bench`, and removes them
+    /// The same in a project with a rate limit and a quota, under a policy. It makes both as
+    /// `bench`, and removes them
     Governed,
-    /// Sandboxed tools beside bubblewrap, and a warm Python beside a cold one. It registers three `bench_*` tools
+    /// Sandboxed tools beside bubblewrap, and a warm Python beside a cold one. It registers three
+    /// `bench_*` tools
     Sandbox,
-    /// One call at a time to a stdio MCP server, beside a direct call and the relay. It registers `bench`, and removes it
+    /// One call at a time to a stdio MCP server, beside a direct call and the relay. It registers
+    /// `bench`, and removes it
     Mcp,
-    /// A chain of 40 `echo` steps beside 40 single calls, and a `for_each` over 1,000 and 10,000 items
+    /// A chain of 40 `echo` steps beside 40 single calls, and a `for_each` over 1,000 and 10,000
+    /// items
     Workflow,
-    /// Recall on a labelled set, cold and after its usage has been replayed as calls. It makes a tenant, and leaves it
+    /// Recall on a labelled set, cold and after its usage has been replayed as calls. It makes a
+    /// tenant, and leaves it
     Search,
-    /// Search, recommendations and lists with a large catalogue and history. It makes a tenant, and leaves it
+    /// Search, recommendations and lists with a large catalogue and history. It makes a tenant, and
+    /// leaves it
     Scale,
-    /// Memory and CPU at rest and for each call, 1 to 8 workers, and 5,000 calls in flight. It starts a private stack
+    /// Memory and CPU at rest and for each call, 1 to 8 workers, and 5,000 calls in flight. It
+    /// starts a private stack
     #[cfg(target_os = "linux")]
     Fleet,
-    /// `echo` before and after a large catalogue and history, and 1,000 tenants with a backlog. It starts a private stack
+    /// `echo` before and after a large catalogue and history, and 1,000 tenants with a backlog. It
+    /// starts a private stack
     #[cfg(target_os = "linux")]
     Tenfold,
     /// Memory, descriptors, Redis keys and rate under mixed load. It starts a private stack
     #[cfg(target_os = "linux")]
     Soak,
-    /// One tenant's worst inputs while another calls `echo`, and valid work at two sizes. It starts a private stack
+    /// One tenant's worst inputs while another calls `echo`, and valid work at two sizes. It starts
+    /// a private stack
     #[cfg(target_os = "linux")]
     Abuse,
 }
@@ -91,10 +105,18 @@ enum Suite {
 impl Args {
     /// Creates a tenant, and returns its id and an admin key.
     async fn create_tenant(&self) -> anyhow::Result<(String, String)> {
-        let (client, tenant_id) = (&self.system.client, format!("bench-{:08x}", fastrand::u32(..)));
-        let operator = client.http_with(self.operator.key(client).context("this suite needs TOOLBUS_ADMIN_KEY")?)?;
-        let key =
-            operator.create_key(&serde_json::from_value(json!({"tenant_id": tenant_id, "role": "admin"}))?).await?;
+        let client = &self.system.client;
+        let tenant_id = format!("bench-{:08x}", fastrand::u32(..));
+        let operator = client.http_with(
+            self.operator
+                .key(client)
+                .context("this suite needs TOOLBUS_ADMIN_KEY")?,
+        )?;
+        let key = operator
+            .create_key(&serde_json::from_value(
+                json!({"tenant_id": tenant_id, "role": "admin"}),
+            )?)
+            .await?;
         note!("in the new tenant {tenant_id}");
         Ok((tenant_id, key.key.context("the coordinator gave no key")?))
     }
@@ -110,13 +132,22 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Suite::Search => search::run(&args, printer).await,
         Suite::Scale => scale::run(&args, printer).await,
         #[cfg(target_os = "linux")]
-        Suite::Fleet | Suite::Tenfold | Suite::Soak | Suite::Abuse => fleet::run(&args, printer).await,
+        Suite::Fleet | Suite::Tenfold | Suite::Soak | Suite::Abuse => {
+            fleet::run(&args, printer).await
+        }
     }
 }
 
-async fn run_echo_suite(args: &Args, endpoints: &Endpoints, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (key, calls) = (args.system.client.key()?, args.calls.unwrap_or(DEFAULT_CALLS));
-    let relay = Relay::start(endpoints).await.context("cannot start the relay")?;
+async fn run_echo_suite(
+    args: &Args,
+    endpoints: &Endpoints,
+    printer: Printer,
+) -> anyhow::Result<ExitCode> {
+    let key = args.system.client.key()?;
+    let calls = args.calls.unwrap_or(DEFAULT_CALLS);
+    let relay = Relay::start(endpoints)
+        .await
+        .context("cannot start the relay")?;
     let mut governed = None;
     let measure = async {
         if args.suite == Suite::Governed {
@@ -138,14 +169,25 @@ async fn run_echo_suite(args: &Args, endpoints: &Endpoints, printer: Printer) ->
     let report = json!({"toolbus": toolbus, "relay": relay, "share_of_relay": share, "calls": calls, "in_flight": args.in_flight});
     printer.show(&report, |_| {
         let row = |name: &str, figures: Measurement| {
-            let [p50, p99, alone] = [figures.p50_ms, figures.p99_ms, figures.alone_ms].map(|ms| format!("{ms:.1} ms"));
-            [name.to_owned(), format!("{:.0}", figures.calls_per_second), p50, p99, alone]
+            let [p50, p99, alone] =
+                [figures.p50_ms, figures.p99_ms, figures.alone_ms].map(|ms| format!("{ms:.1} ms"));
+            [
+                name.to_owned(),
+                format!("{:.0}", figures.calls_per_second),
+                p50,
+                p99,
+                alone,
+            ]
         };
         print_table(
             ["", "CALLS/S", "P50", "P99", "ONE CALL ALONE"],
             [row("toolbus echo", toolbus), row("bare relay", relay)],
         );
-        say!("\ntoolbus has {:.0}% of the relay's rate, with {} calls in flight.", share * 100.0, args.in_flight);
+        say!(
+            "\ntoolbus has {:.0}% of the relay's rate, with {} calls in flight.",
+            share * 100.0,
+            args.in_flight
+        );
     })
 }
 
@@ -156,19 +198,31 @@ async fn compare_with_relay(
     key: &str,
     relay: Topology,
 ) -> anyhow::Result<[Measurement; 2]> {
-    let subjects =
-        [LoadGenerator::new(endpoints, endpoints.topology.clone(), key).await?, LoadGenerator::new(endpoints, relay, key).await?];
+    let subjects = [
+        LoadGenerator::new(endpoints, endpoints.topology.clone(), key).await?,
+        LoadGenerator::new(endpoints, relay, key).await?,
+    ];
     let mut rounds = [Vec::new(), Vec::new()];
     for subject in &subjects {
         subject.measure(ECHO_TOOL, 1, 1).await?;
-        subject.measure(ECHO_TOOL, calls.min(WARM_UP_CALLS), args.in_flight).await?;
+        subject
+            .measure(ECHO_TOOL, calls.min(WARM_UP_CALLS), args.in_flight)
+            .await?;
     }
     for round in 1..=args.rounds {
         for (subject, rounds) in subjects.iter().zip(&mut rounds) {
-            let alone_ms = subject.measure(ECHO_TOOL, calls.min(SEQUENTIAL_CALLS), 1).await?.p50_ms;
-            rounds.push(Measurement { alone_ms, ..subject.measure(ECHO_TOOL, calls, args.in_flight).await? });
+            let alone_ms = subject
+                .measure(ECHO_TOOL, calls.min(SEQUENTIAL_CALLS), 1)
+                .await?
+                .p50_ms;
+            rounds.push(Measurement {
+                alone_ms,
+                ..subject.measure(ECHO_TOOL, calls, args.in_flight).await?
+            });
         }
-        let [toolbus, relay] = rounds.each_ref().map(|rounds| rounds[usize::from(round) - 1].calls_per_second);
+        let [toolbus, relay] = rounds
+            .each_ref()
+            .map(|rounds| rounds[usize::from(round) - 1].calls_per_second);
         note!("round {round}: toolbus {toolbus:.0} calls/s, relay {relay:.0} calls/s");
     }
     Ok(rounds.map(|mut rounds| {

@@ -14,7 +14,8 @@ use super::history::{self, AGENTS, search_query, tool_id};
 
 const SAMPLES: u32 = 200;
 const LIST_SAMPLES: u32 = 20;
-/// The list routes that the console's pages request. `RARE` and `COMMON` stand for the ids of a rarely and a commonly used tool.
+/// The list routes that the console's pages request. `RARE` and `COMMON` stand for the ids of a
+/// rarely and a commonly used tool.
 const CONSOLE_ROUTES: &str = "overview?minutes=1440
     executions
     executions?tool_id=RARE
@@ -57,35 +58,84 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
             let url = format!(
                 "{}/v1/{}",
                 args.system.client.url(),
-                route.replace("RARE", &tool_id(args.catalogue - 1)).replace("COMMON", &tool_id(0))
+                route
+                    .replace("RARE", &tool_id(args.catalogue - 1))
+                    .replace("COMMON", &tool_id(0))
             );
             let began = Instant::now();
-            web.get(url).bearer_auth(&key).send().await?.error_for_status()?.bytes().await?;
+            web.get(url)
+                .bearer_auth(&key)
+                .send()
+                .await?
+                .error_for_status()?
+                .bytes()
+                .await?;
             times.entry(route).or_default().push(elapsed_ms(began));
         }
     }
     times.values_mut().for_each(|ms| ms.sort_by(f64::total_cmp));
     let report: IndexMap<_, _> = times
         .iter()
-        .map(|(name, ms)| (name, json!({"p50_ms": percentile(ms, 50), "p95_ms": percentile(ms, 95)})))
+        .map(|(name, ms)| {
+            (
+                name,
+                json!({"p50_ms": percentile(ms, 50), "p95_ms": percentile(ms, 95)}),
+            )
+        })
         .collect();
     printer.show(&report, |_| {
         let row = |(name, ms): (&&str, &Vec<f64>)| {
-            [name.to_string(), format!("{:.1} ms", percentile(ms, 50)), format!("{:.1} ms", percentile(ms, 95))]
+            [
+                name.to_string(),
+                format!("{:.1} ms", percentile(ms, 50)),
+                format!("{:.1} ms", percentile(ms, 95)),
+            ]
         };
         print_table(["", "P50", "P95"], times.iter().map(row));
     })
 }
 
-async fn time_discovery_routes(http: &Http, tool: u32, agent: u32) -> anyhow::Result<Vec<(&'static str, f64)>> {
-    let (search, began) = (Search { query: search_query(tool), ..Search::default() }, Instant::now());
+async fn time_discovery_routes(
+    http: &Http,
+    tool: u32,
+    agent: u32,
+) -> anyhow::Result<Vec<(&'static str, f64)>> {
+    let search = Search {
+        query: search_query(tool),
+        ..Search::default()
+    };
+    let began = Instant::now();
     let embedding_ms = http.search(&search, &[]).await?.embedding_ms;
-    let mut times = vec![("search", elapsed_ms(began)), ("its embedding", embedding_ms)];
+    let mut times = vec![
+        ("search", elapsed_ms(began)),
+        ("its embedding", embedding_ms),
+    ];
     let agent = [("agent_did", format!("agent:{agent}"))];
     for (name, occasion, caller) in [
-        ("recommend after a tool", Occasion { after: Some(tool_id(tool)), ..Occasion::default() }, &agent[..]),
-        ("recommend similar tools", Occasion { similar_to: Some(tool_id(tool)), ..Occasion::default() }, &[]),
-        ("recommend for a context", Occasion { context: Some(search_query(tool)), ..Occasion::default() }, &[]),
+        (
+            "recommend after a tool",
+            Occasion {
+                after: Some(tool_id(tool)),
+                ..Occasion::default()
+            },
+            &agent[..],
+        ),
+        (
+            "recommend similar tools",
+            Occasion {
+                similar_to: Some(tool_id(tool)),
+                ..Occasion::default()
+            },
+            &[],
+        ),
+        (
+            "recommend for a context",
+            Occasion {
+                context: Some(search_query(tool)),
+                ..Occasion::default()
+            },
+            &[],
+        ),
         ("recommend for an agent", Occasion::default(), &agent),
         ("recommend for the tenant", Occasion::default(), &[]),
     ] {

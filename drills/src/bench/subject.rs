@@ -33,7 +33,8 @@ pub(super) struct Measurement {
     pub alone_ms: f64,
 }
 
-/// Sends calls to the system under test. It also consumes all of that system's events, as a dashboard would.
+/// Sends calls to the system under test. It also consumes all of that system's events, as a
+/// dashboard would.
 pub(super) struct LoadGenerator {
     bus: Arc<Bus>,
     events: Arc<AtomicU32>,
@@ -41,23 +42,46 @@ pub(super) struct LoadGenerator {
 }
 
 impl LoadGenerator {
-    pub(super) async fn new(endpoints: &Endpoints, topology: Topology, key: &str) -> anyhow::Result<Self> {
-        let bus =
-            Bus::new(&endpoints.amqp_url, topology)?.with_key(key).with_trusted_roots(endpoints.trusted_roots.clone());
-        let (stream, events, mut dashboard) = (bus.events(None).await?, Arc::new(AtomicU32::new(0)), JoinSet::new());
+    pub(super) async fn new(
+        endpoints: &Endpoints,
+        topology: Topology,
+        key: &str,
+    ) -> anyhow::Result<Self> {
+        let bus = Bus::new(&endpoints.amqp_url, topology)?
+            .with_key(key)
+            .with_trusted_roots(endpoints.trusted_roots.clone());
+        let stream = bus.events(None).await?;
+        let events = Arc::new(AtomicU32::new(0));
+        let mut dashboard = JoinSet::new();
         let seen = Arc::clone(&events);
         dashboard.spawn(stream.for_each(move |_| {
             seen.fetch_add(1, Ordering::Relaxed);
             std::future::ready(())
         }));
-        Ok(Self { bus: bus.into(), events, _dashboard: dashboard })
+        Ok(Self {
+            bus: bus.into(),
+            events,
+            _dashboard: dashboard,
+        })
     }
 
     /// Sends the calls, checks every response, and returns each call's latency in milliseconds.
-    pub(super) async fn send_calls(&self, load: BenchTool, calls: u32, in_flight: u32) -> anyhow::Result<Vec<f64>> {
-        let (next, mut callers, mut latencies) = (Arc::new(AtomicU32::new(0)), JoinSet::new(), Vec::new());
+    pub(super) async fn send_calls(
+        &self,
+        load: BenchTool,
+        calls: u32,
+        in_flight: u32,
+    ) -> anyhow::Result<Vec<f64>> {
+        let next = Arc::new(AtomicU32::new(0));
+        let mut callers = JoinSet::new();
+        let mut latencies = Vec::new();
         for _ in 0..in_flight {
-            callers.spawn(run_caller(Arc::clone(&self.bus), load, Arc::clone(&next), calls));
+            callers.spawn(run_caller(
+                Arc::clone(&self.bus),
+                load,
+                Arc::clone(&next),
+                calls,
+            ));
         }
         while let Some(joined) = callers.join_next().await {
             latencies.extend(joined??);
@@ -65,14 +89,23 @@ impl LoadGenerator {
         Ok(latencies)
     }
 
-    /// Sends the calls and measures them. The clock stops only when each call's two events have arrived too.
-    pub(super) async fn measure(&self, load: BenchTool, calls: u32, in_flight: u32) -> anyhow::Result<Measurement> {
+    /// Sends the calls and measures them. The clock stops only when each call's two events have
+    /// arrived too.
+    pub(super) async fn measure(
+        &self,
+        load: BenchTool,
+        calls: u32,
+        in_flight: u32,
+    ) -> anyhow::Result<Measurement> {
         self.events.store(0, Ordering::Relaxed);
         let began = Instant::now();
         let mut latencies = self.send_calls(load, calls, in_flight).await?;
         let answered = Instant::now();
         while self.events.load(Ordering::Relaxed) < 2 * calls {
-            ensure!(answered.elapsed() < CALL_TIMEOUT, "some calls' events did not arrive");
+            ensure!(
+                answered.elapsed() < CALL_TIMEOUT,
+                "some calls' events did not arrive"
+            );
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
         let calls_per_second = f64::from(calls) / began.elapsed().as_secs_f64();
@@ -86,15 +119,23 @@ impl LoadGenerator {
     }
 }
 
-async fn run_caller(bus: Arc<Bus>, load: BenchTool, next: Arc<AtomicU32>, calls: u32) -> anyhow::Result<Vec<f64>> {
+async fn run_caller(
+    bus: Arc<Bus>,
+    load: BenchTool,
+    next: Arc<AtomicU32>,
+    calls: u32,
+) -> anyhow::Result<Vec<f64>> {
     let mut latencies = Vec::new();
     loop {
         let number = next.fetch_add(1, Ordering::Relaxed);
         if number >= calls {
             return Ok(latencies);
         }
-        let (parameters, began) = (Json::from(json!({"n": number})), Instant::now());
-        let response = bus.invoke(Request::new(load.tool_id, parameters.clone()), CALL_TIMEOUT).await?;
+        let parameters = Json::from(json!({"n": number}));
+        let began = Instant::now();
+        let response = bus
+            .invoke(Request::new(load.tool_id, parameters.clone()), CALL_TIMEOUT)
+            .await?;
         latencies.push(began.elapsed().as_secs_f64() * 1000.0);
         response.error.map_or(Ok(()), Err)?;
         ensure!(

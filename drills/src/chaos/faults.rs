@@ -21,7 +21,8 @@ use super::{Args, response_recorder};
 const DUPLICATE_APP_ID: &str = "copy";
 const DUPLICATED_REQUESTS: usize = 300;
 
-/// A fault to inject. Unless it says otherwise, a variant's number is an index into [`Stack::nodes`].
+/// A fault to inject. Unless it says otherwise, a variant's number is an index into
+/// [`Stack::nodes`].
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Fault {
     Kill(usize),
@@ -35,11 +36,16 @@ pub(super) enum Fault {
     DuplicateMessages,
 }
 
-/// Chooses the faults and their durations. Each group of eleven contains every kind once. The order, targets and durations come from the seed, and the longest faults last one and a half leases.
+/// Chooses the faults and their durations. Each group of eleven contains every kind once. The
+/// order, targets and durations come from the seed, and the longest faults last one and a half
+/// leases.
 pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Duration)> {
-    let (count, lease, mut brokers) = (args.faults, args.lease_seconds, (0..Cluster::NODES).cycle());
-    let (coordinators, workers, nodes) =
-        (0..COORDINATORS, COORDINATORS..COORDINATORS + WORKERS, 0..COORDINATORS + WORKERS);
+    let count = args.faults;
+    let lease = args.lease_seconds;
+    let mut brokers = (0..Cluster::NODES).cycle();
+    let coordinators = 0..COORDINATORS;
+    let workers = COORDINATORS..COORDINATORS + WORKERS;
+    let nodes = 0..COORDINATORS + WORKERS;
     let mut faults = Vec::new();
     while faults.len() < count as usize {
         let mut pick = |range: &Range<usize>| random.usize(range.clone());
@@ -48,7 +54,10 @@ pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Durat
             Fault::Kill(pick(&workers)),
             Fault::Freeze(pick(&coordinators)),
             Fault::Freeze(pick(&workers)),
-            brokers.next().filter(|_| args.cluster).map_or(Fault::Restart(Service::RabbitMq), Fault::KillBrokerNode),
+            brokers
+                .next()
+                .filter(|_| args.cluster)
+                .map_or(Fault::Restart(Service::RabbitMq), Fault::KillBrokerNode),
             Fault::Restart(Service::Postgres),
             Fault::Restart(Service::Redis),
             Fault::FlushRedis,
@@ -58,7 +67,9 @@ pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Durat
         ];
         random.shuffle(&mut round);
         faults.extend(round.map(|fault| match fault {
-            Fault::Freeze(_) | Fault::CutLink(..) | Fault::StallLink(..) => (fault, lease.mul_f64(0.1 + 1.4 * random.f64())),
+            Fault::Freeze(_) | Fault::CutLink(..) | Fault::StallLink(..) => {
+                (fault, lease.mul_f64(0.1 + 1.4 * random.f64()))
+            }
             _ => (fault, Duration::from_secs_f64(0.5 + random.f64())),
         }));
     }
@@ -67,7 +78,8 @@ pub(super) fn plan(args: &Args, random: &mut fastrand::Rng) -> Vec<(Fault, Durat
 }
 
 impl Fault {
-    /// Injects the fault, and returns once it has been healed. `sent` is the number of calls sent so far.
+    /// Injects the fault, and returns once it has been healed. `sent` is the number of calls sent
+    /// so far.
     pub(super) async fn inject(
         self,
         length: Duration,
@@ -100,7 +112,12 @@ impl Fault {
                 let mut redis = redis::Client::open(stack.services.urls().redis.as_str())?
                     .get_multiplexed_async_connection()
                     .await?;
-                redis::pipe().cmd("FLUSHALL").cmd("SCRIPT").arg("FLUSH").exec_async(&mut redis).await?;
+                redis::pipe()
+                    .cmd("FLUSHALL")
+                    .cmd("SCRIPT")
+                    .arg("FLUSH")
+                    .exec_async(&mut redis)
+                    .await?;
             }
             Self::CutLink(node, service) | Self::StallLink(node, service) => {
                 let wire = &stack.nodes[node].wires[service as usize];
@@ -114,7 +131,8 @@ impl Fault {
             }
             Self::DuplicateMessages => {
                 let requests = futures::future::join_all(
-                    (sent.saturating_sub(DUPLICATED_REQUESTS)..sent).map(|number| load.send(number)),
+                    (sent.saturating_sub(DUPLICATED_REQUESTS)..sent)
+                        .map(|number| load.send(number)),
                 );
                 tokio::join!(duplicate_work_messages(&stack.amqp_url, length), requests).0?;
             }
@@ -125,9 +143,17 @@ impl Fault {
 
 /// Publishes every work message a second time, until `length` has passed.
 async fn duplicate_work_messages(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
-    let (channel, topology) = (response_recorder::open_channel(amqp_url).await?, Topology::default());
-    let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
-    let tap = channel.queue_declare("".into(), exclusive, FieldTable::default()).await?.name().clone();
+    let channel = response_recorder::open_channel(amqp_url).await?;
+    let topology = Topology::default();
+    let exclusive = QueueDeclareOptions {
+        exclusive: true,
+        ..Default::default()
+    };
+    let tap = channel
+        .queue_declare("".into(), exclusive, FieldTable::default())
+        .await?
+        .name()
+        .clone();
     for key in [true, false].map(|express| topology.work_queue("default", express)) {
         channel
             .queue_bind(
@@ -139,14 +165,25 @@ async fn duplicate_work_messages(amqp_url: &str, length: Duration) -> anyhow::Re
             )
             .await?;
     }
-    let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
-    let messages = channel.basic_consume(tap, "".into(), no_ack, FieldTable::default()).await?;
+    let no_ack = BasicConsumeOptions {
+        no_ack: true,
+        ..Default::default()
+    };
+    let messages = channel
+        .basic_consume(tap, "".into(), no_ack, FieldTable::default())
+        .await?;
     let mut messages = std::pin::pin!(messages.take_until(sleep(length)));
     while let Some(message) = messages.next().await.transpose()? {
         if message.properties.app_id().is_none() {
             let properties = message.properties.with_app_id(DUPLICATE_APP_ID.into());
             channel
-                .basic_publish(message.exchange, message.routing_key, Default::default(), &message.data, properties)
+                .basic_publish(
+                    message.exchange,
+                    message.routing_key,
+                    Default::default(),
+                    &message.data,
+                    properties,
+                )
                 .await?
                 .await?;
         }
@@ -167,7 +204,9 @@ impl fmt::Display for Fault {
             Self::KillBrokerNode(node) => write!(formatter, "kill -9 RabbitMQ node {}", node + 1),
             Self::FlushRedis => write!(formatter, "empty Redis"),
             Self::CutLink(node, service) => write!(formatter, "cut {} from {service}", name(node)),
-            Self::StallLink(node, service) => write!(formatter, "stall the link from {} to {service}", name(node)),
+            Self::StallLink(node, service) => {
+                write!(formatter, "stall the link from {} to {service}", name(node))
+            }
             Self::DuplicateMessages => write!(formatter, "duplicate requests and work messages"),
         }
     }

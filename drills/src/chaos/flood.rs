@@ -1,4 +1,5 @@
-//! The flood drill: one tenant fills a pool with calls of 100 ms, a second calls now and then, and a third floods too.
+//! The flood drill: one tenant fills a pool with calls of 100 ms, a second calls now and then, and
+//! a third floods too.
 
 use std::collections::HashMap;
 use std::process::ExitCode;
@@ -25,10 +26,15 @@ const PROBE_CALLS: u32 = 100;
 const MAX_P95_START_SECONDS: f64 = 0.5;
 
 pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    stack.add_tool(TOOL, &["sleep", "0.1"], json!({"side_effects": "pure"})).await?;
+    stack
+        .add_tool(TOOL, &["sleep", "0.1"], json!({"side_effects": "pure"}))
+        .await?;
     let caller = async |tenant_id| stack.bus(&stack.create_tenant(tenant_id).await?);
-    let (first, second, quiet) = (caller("first").await?, caller("second").await?, caller("quiet").await?);
-    let (events, mut listener) = (Arc::new(Mutex::new(Vec::new())), JoinSet::new());
+    let first = caller("first").await?;
+    let second = caller("second").await?;
+    let quiet = caller("quiet").await?;
+    let events = Arc::new(Mutex::new(Vec::new()));
+    let mut listener = JoinSet::new();
     let kept = Arc::clone(&events);
     listener.spawn(quiet.events(None).await?.for_each(move |event| {
         kept.lock().push(event);
@@ -51,7 +57,8 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
     let together = phase().await;
     sleep(SETTLE_DELAY).await;
 
-    let (events, slots) = (events.lock(), WORKERS * SLOTS_PER_WORKER);
+    let events = events.lock();
+    let slots = WORKERS * SLOTS_PER_WORKER;
     let (mean, peak) = slots_used(&events, "first", alone);
     let shares = ["first", "second"].map(|tenant_id| slots_used(&events, tenant_id, together).0);
     let [p50, p95, longest] = [50, 95, 100].map(|percent| percentile(&waits, percent));
@@ -71,14 +78,17 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
 }
 
 async fn flood(bus: &Bus, calls: u32) -> anyhow::Result<()> {
-    let sending =
-        futures::stream::iter(0..calls).map(|_| bus.submit(Request::new(TOOL, json!({})))).buffer_unordered(256);
+    let sending = futures::stream::iter(0..calls)
+        .map(|_| bus.submit(Request::new(TOOL, json!({}))))
+        .buffer_unordered(256);
     Ok(sending.try_for_each(|_| async { Ok(()) }).await?)
 }
 
-/// Sends calls at a steady rate, and returns the sorted delays in seconds from sending each call to its start.
+/// Sends calls at a steady rate, and returns the sorted delays in seconds from sending each call to
+/// its start.
 async fn measure_start_delays(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::Result<Vec<f64>> {
-    let (mut sent, began) = (HashMap::new(), Instant::now());
+    let mut sent = HashMap::new();
+    let began = Instant::now();
     for number in 0..PROBE_CALLS {
         tokio::time::sleep_until((began + PHASE_DURATION * number / PROBE_CALLS).into()).await;
         let at = Utc::now();
@@ -91,24 +101,46 @@ async fn measure_start_delays(bus: &Bus, events: &Mutex<Vec<Event>>) -> anyhow::
         .filter(|event| event.kind == event::STARTED)
         .map(|event| (&event.data.invocation_id, event.time))
         .collect();
-    let mut waits: Vec<_> =
-        sent.iter().map(|(id, at)| (starts.get(id).copied().unwrap_or_else(Utc::now) - at).as_seconds_f64()).collect();
+    let mut waits: Vec<_> = sent
+        .iter()
+        .map(|(id, at)| (starts.get(id).copied().unwrap_or_else(Utc::now) - at).as_seconds_f64())
+        .collect();
     waits.sort_by(f64::total_cmp);
     Ok(waits)
 }
 
 /// Returns the mean and the peak number of the tenant's calls that were running during the period.
-fn slots_used(events: &[Event], tenant_id: &str, (from, to): (DateTime<Utc>, DateTime<Utc>)) -> (f64, usize) {
-    let own = events.iter().filter(|event| event.data.tenant_id == tenant_id);
-    let mut steps: Vec<_> = own.map(|event| (event.time, if event.kind == event::STARTED { 1 } else { -1 })).collect();
+fn slots_used(
+    events: &[Event],
+    tenant_id: &str,
+    (from, to): (DateTime<Utc>, DateTime<Utc>),
+) -> (f64, usize) {
+    let own = events
+        .iter()
+        .filter(|event| event.data.tenant_id == tenant_id);
+    let mut steps: Vec<_> = own
+        .map(|event| {
+            (
+                event.time,
+                if event.kind == event::STARTED { 1 } else { -1 },
+            )
+        })
+        .collect();
     steps.sort_unstable();
-    let (mut running, mut peak, mut slot_seconds, mut last) = (0i32, 0, 0.0, from);
+    let mut running = 0i32;
+    let mut peak = 0;
+    let mut slot_seconds = 0.0;
+    let mut last = from;
     for (at, step) in steps.into_iter().take_while(|(at, _)| *at <= to) {
         if at > from {
             slot_seconds += f64::from(running) * (at - last).as_seconds_f64();
-            (peak, last) = (peak.max(running), at);
+            peak = peak.max(running);
+            last = at;
         }
         running += step;
     }
-    (slot_seconds / (to - from).as_seconds_f64(), peak.unsigned_abs() as usize)
+    (
+        slot_seconds / (to - from).as_seconds_f64(),
+        peak.unsigned_abs() as usize,
+    )
 }

@@ -1,10 +1,11 @@
-//! Compares the responses and events that callers received with what the tools really did, and counts violations of the delivery guarantees.
+//! Compares the responses and events that callers received with what the tools really did, and
+//! counts violations of the delivery guarantees.
 
 use std::collections::HashSet;
 use std::time::Instant;
 
 use serde::Serialize;
-use toolbus_cli_support::output::{percentile, say, print_table};
+use toolbus_cli_support::output::{percentile, print_table, say};
 use toolbus_schemas::{Code, Status};
 
 use super::load::{CallKind, parameters};
@@ -15,7 +16,8 @@ const MAX_EXAMPLES: usize = 10;
 pub(super) struct InjectedFault {
     pub began: Instant,
     pub healed: Instant,
-    /// Whether the fault cannot make a worker lose its lease. Such a fault does not excuse an unknown outcome.
+    /// Whether the fault cannot make a worker lose its lease. Such a fault does not excuse an
+    /// unknown outcome.
     pub is_harmless: bool,
 }
 
@@ -26,7 +28,8 @@ pub(super) struct Verdict {
     faults: usize,
     seconds: f64,
     succeeded: usize,
-    /// Unrepeatable calls that were in flight during a fault and ended in E3109 (outcome unknown). These are not violations.
+    /// Unrepeatable calls that were in flight during a fault and ended in E3109 (outcome unknown).
+    /// These are not violations.
     outcome_unknown: usize,
     /// Repeatable calls whose tool ran more than once. These are not violations.
     run_again: usize,
@@ -38,12 +41,14 @@ pub(super) struct Verdict {
     wrong_outcomes: usize,
     pub violations: usize,
     examples: Vec<String>,
-    /// Recovery is the time from the healing of a fault until every call sent before then has been answered.
+    /// Recovery is the time from the healing of a fault until every call sent before then has been
+    /// answered.
     recovery_median_seconds: f64,
     recovery_longest_seconds: f64,
 }
 
-/// Checks every call. `effects` is the tools' log, with one line of parameters for each time that a tool ran.
+/// Checks every call. `effects` is the tools' log, with one line of parameters for each time that a
+/// tool ran.
 pub(super) fn judge(
     kinds: &[CallKind],
     calls: &[ObservedCall],
@@ -54,20 +59,38 @@ pub(super) fn judge(
 ) -> Verdict {
     let mut runs = vec![0; calls.len()];
     for line in effects.lines() {
-        let number = serde_json::from_str::<serde_json::Value>(line).ok().and_then(|call| call["n"].as_u64());
-        number.and_then(|number| runs.get_mut(number as usize)).into_iter().for_each(|count| *count += 1);
+        let number = serde_json::from_str::<serde_json::Value>(line)
+            .ok()
+            .and_then(|call| call["n"].as_u64());
+        number
+            .and_then(|number| runs.get_mut(number as usize))
+            .into_iter()
+            .for_each(|count| *count += 1);
     }
-    let mut verdict = Verdict { seed, seconds, calls: calls.len(), faults: struck.len(), ..Verdict::default() };
+    let mut verdict = Verdict {
+        seed,
+        seconds,
+        calls: calls.len(),
+        faults: struck.len(),
+        ..Verdict::default()
+    };
     let mut saved = HashSet::new();
-    verdict.checkpoints_lost =
-        effects.lines().filter(|line| line.starts_with(r#"{"saved""#) && !saved.insert(*line)).count();
+    verdict.checkpoints_lost = effects
+        .lines()
+        .filter(|line| line.starts_with(r#"{"saved""#) && !saved.insert(*line))
+        .count();
     verdict.violations = verdict.checkpoints_lost;
     for (number, ((kind, seen), runs)) in kinds.iter().zip(calls).zip(runs).enumerate() {
         verdict.check_call(number, *kind, seen, runs, struck);
     }
     let recovery = |fault: &InjectedFault| {
-        let earlier = calls.iter().filter(|seen| seen.sent_at.is_some_and(|at| at <= fault.healed));
-        earlier.filter_map(|seen| seen.answered_at).max().map_or(0.0, |at| (at - fault.healed).as_secs_f64())
+        let earlier = calls
+            .iter()
+            .filter(|seen| seen.sent_at.is_some_and(|at| at <= fault.healed));
+        earlier
+            .filter_map(|seen| seen.answered_at)
+            .max()
+            .map_or(0.0, |at| (at - fault.healed).as_secs_f64())
     };
     let mut recoveries: Vec<_> = struck.iter().map(recovery).collect();
     recoveries.sort_by(f64::total_cmp);
@@ -79,54 +102,96 @@ pub(super) fn judge(
 }
 
 impl Verdict {
-    fn check_call(&mut self, number: usize, kind: CallKind, seen: &ObservedCall, runs: u32, struck: &[InjectedFault]) {
-        let is_once_only = matches!(kind, CallKind::Unrepeatable | CallKind::Locked | CallKind::Workflow);
+    fn check_call(
+        &mut self,
+        number: usize,
+        kind: CallKind,
+        seen: &ObservedCall,
+        runs: u32,
+        struck: &[InjectedFault],
+    ) {
+        let is_once_only = matches!(
+            kind,
+            CallKind::Unrepeatable | CallKind::Locked | CallKind::Workflow
+        );
         let has_succeeded = seen.ended_as(Status::Success, None);
         let met = |fault: &InjectedFault| {
-            !fault.is_harmless && seen.sent_at <= Some(fault.healed) && seen.answered_at >= Some(fault.began)
+            !fault.is_harmless
+                && seen.sent_at <= Some(fault.healed)
+                && seen.answered_at >= Some(fault.began)
         };
-        let is_unknown =
-            seen.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN)) || seen.step_errors == [Code::OUTCOME_UNKNOWN];
+        let is_unknown = seen.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN))
+            || seen.step_errors == [Code::OUTCOME_UNKNOWN];
         let is_excused = is_once_only && is_unknown && struck.iter().any(met);
-        let is_right = is_excused || (has_succeeded && seen.results.contains(&parameters(number).to_string()));
+        let is_right =
+            is_excused || (has_succeeded && seen.results.contains(&parameters(number).to_string()));
         self.succeeded += usize::from(has_succeeded);
         self.outcome_unknown += usize::from(is_excused);
         self.run_again += usize::from(!is_once_only && runs > 1);
-        let has_two = seen.endings.len() > 1 || seen.results.len() > 1 || seen.final_event_ids.len() > 1;
+        let has_two =
+            seen.endings.len() > 1 || seen.results.len() > 1 || seen.final_event_ids.len() > 1;
         for (is_broken, count, what) in [
             (!seen.is_complete(), &mut self.lost, "lost"),
             (has_two, &mut self.two_outcomes, "two outcomes"),
-            (is_once_only && runs > 1, &mut self.effects_repeated, "effect repeated"),
+            (
+                is_once_only && runs > 1,
+                &mut self.effects_repeated,
+                "effect repeated",
+            ),
             (
                 has_succeeded && kind != CallKind::Echo && runs == 0,
                 &mut self.successes_without_effect,
                 "success without an effect",
             ),
-            (seen.is_complete() && !is_right, &mut self.wrong_outcomes, "wrong outcome"),
+            (
+                seen.is_complete() && !is_right,
+                &mut self.wrong_outcomes,
+                "wrong outcome",
+            ),
         ] {
             *count += usize::from(is_broken);
             self.violations += usize::from(is_broken);
             if is_broken && self.examples.len() < MAX_EXAMPLES {
-                self.examples
-                    .push(format!("call {number} ({kind:?}): {what}; ran {runs} times; ended as {:?}", seen.endings));
+                self.examples.push(format!(
+                    "call {number} ({kind:?}): {what}; ran {runs} times; ended as {:?}",
+                    seen.endings
+                ));
             }
         }
     }
 
     pub(super) fn print(&self) {
-        say!("{} calls and {} faults in {:.0} s, seed {}\n", self.calls, self.faults, self.seconds, self.seed);
+        say!(
+            "{} calls and {} faults in {:.0} s, seed {}\n",
+            self.calls,
+            self.faults,
+            self.seconds,
+            self.seed
+        );
         let counts = [
             ("succeeded", self.succeeded),
-            ("unrepeatable, under way at a fault, E3109", self.outcome_unknown),
+            (
+                "unrepeatable, under way at a fault, E3109",
+                self.outcome_unknown,
+            ),
             ("repeatable, run again", self.run_again),
             ("VIOLATION: lost", self.lost),
             ("VIOLATION: two outcomes", self.two_outcomes),
             ("VIOLATION: effect repeated", self.effects_repeated),
             ("VIOLATION: checkpoint lost", self.checkpoints_lost),
-            ("VIOLATION: success without an effect", self.successes_without_effect),
-            ("VIOLATION: any other failure or result", self.wrong_outcomes),
+            (
+                "VIOLATION: success without an effect",
+                self.successes_without_effect,
+            ),
+            (
+                "VIOLATION: any other failure or result",
+                self.wrong_outcomes,
+            ),
         ];
-        print_table(["CALLS", ""], counts.map(|(what, count)| [count.to_string(), what.to_owned()]));
+        print_table(
+            ["CALLS", ""],
+            counts.map(|(what, count)| [count.to_string(), what.to_owned()]),
+        );
         say!(
             "\nRecovery took {:.1} s at the median and {:.1} s at most.",
             self.recovery_median_seconds,
@@ -147,12 +212,16 @@ mod tests {
         let ended = |number, endings: &[(&'static str, Option<&str>)]| ObservedCall {
             sent_at: Some(now),
             answered_at: Some(now),
-            endings: endings.iter().map(|(status, code)| (*status, code.map(str::to_owned))).collect(),
+            endings: endings
+                .iter()
+                .map(|(status, code)| (*status, code.map(str::to_owned)))
+                .collect(),
             results: [parameters(number).to_string()].into(),
             final_event_ids: ["one".to_owned()].into(),
             step_errors: Vec::new(),
         };
-        let (success, unknown) = (("success", None), ("error", Some("E3109")));
+        let success = ("success", None);
+        let unknown = ("error", Some("E3109"));
         let calls = [
             ended(0, &[success]),
             ObservedCall::default(),
@@ -161,9 +230,18 @@ mod tests {
             ended(4, &[success]),
             ended(5, &[unknown]),
         ];
-        let effects = [0, 2, 3, 3].map(|number| parameters(number).to_string()).join("\n");
+        let effects = [0, 2, 3, 3]
+            .map(|number| parameters(number).to_string())
+            .join("\n");
         let counts = |struck: &[InjectedFault]| {
-            let verdict = judge(&[CallKind::Unrepeatable; 6], &calls, &effects, struck, 0, 0.0);
+            let verdict = judge(
+                &[CallKind::Unrepeatable; 6],
+                &calls,
+                &effects,
+                struck,
+                0,
+                0.0,
+            );
             [
                 verdict.lost,
                 verdict.two_outcomes,
@@ -172,9 +250,18 @@ mod tests {
                 verdict.wrong_outcomes,
             ]
         };
-        let saved = [1, 2, 2].map(|at| format!(r#"{{"saved":{at}}}"#)).join("\n");
+        let saved = [1, 2, 2]
+            .map(|at| format!(r#"{{"saved":{at}}}"#))
+            .join("\n");
         assert_eq!(judge(&[], &[], &saved, &[], 0, 0.0).violations, 1);
         assert_eq!(counts(&[]), [1, 1, 1, 1, 1]);
-        assert_eq!(counts(&[InjectedFault { began: now, healed: now, is_harmless: false }]), [1, 1, 1, 1, 0]);
+        assert_eq!(
+            counts(&[InjectedFault {
+                began: now,
+                healed: now,
+                is_harmless: false
+            }]),
+            [1, 1, 1, 1, 0]
+        );
     }
 }

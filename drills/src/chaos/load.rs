@@ -1,4 +1,5 @@
-//! The seeded calls of the faults drill. Each call is resent until the broker confirms it and never after that, so a retry cannot hide a call that the system lost.
+//! The seeded calls of the faults drill. Each call is resent until the broker confirms it and never
+//! after that, so a retry cannot hide a call that the system lost.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +9,11 @@ use toolbus_client::{Bus, Request};
 
 use super::stack::Stack;
 
-/// A script that appends its parameters to the effects log, and returns them. One call in a hundred is slow, so that some are always running when a fault is injected.
+/// A script that appends its parameters to the effects log, and returns them. One call in a hundred
+/// is slow, so that some are always running when a fault is injected.
 const EFFECT_SCRIPT: &str = r#"read -r call; echo "$call" >> "$EFFECTS"; case $call in *00}) sleep 0.5;; esac; echo "$call""#;
-/// A script that counts to three, with a checkpoint at each number. It logs a number only after the checkpoint is saved, so a number that is logged twice means a lost checkpoint.
+/// A script that counts to three, with a checkpoint at each number. It logs a number only after the
+/// checkpoint is saved, so a number that is logged twice means a lost checkpoint.
 const CHECKPOINT_SCRIPT: &str = r#"read -r call; at=$(sed -n 's/.*"checkpoint":\([0-9]\).*/\1/p' "$TOOLBUS_CONTEXT"); at=${at:-0}
 while [ $at -lt 3 ]; do
     echo "{\"checkpoint\":$((at + 1))}" >&3; read -r answer <&3 || exit 1
@@ -41,12 +44,30 @@ pub(super) struct Workload {
 }
 
 impl Workload {
-    pub(super) async fn prepare(stack: &Stack, calls: u32, random: &mut fastrand::Rng) -> anyhow::Result<Arc<Self>> {
+    pub(super) async fn prepare(
+        stack: &Stack,
+        calls: u32,
+        random: &mut fastrand::Rng,
+    ) -> anyhow::Result<Arc<Self>> {
         let command = ["sh", "-c", EFFECT_SCRIPT];
-        stack.add_tool("repeatable", &command, json!({"idempotent": true})).await?;
+        stack
+            .add_tool("repeatable", &command, json!({"idempotent": true}))
+            .await?;
         stack.add_tool("unrepeatable", &command, json!({})).await?;
-        stack.add_tool("locked", &command, json!({"lock": "account-${parameters.account}"})).await?;
-        stack.add_tool("checkpointing", &["sh", "-c", CHECKPOINT_SCRIPT], json!({"idempotent": true})).await?;
+        stack
+            .add_tool(
+                "locked",
+                &command,
+                json!({"lock": "account-${parameters.account}"}),
+            )
+            .await?;
+        stack
+            .add_tool(
+                "checkpointing",
+                &["sh", "-c", CHECKPOINT_SCRIPT],
+                json!({"idempotent": true}),
+            )
+            .await?;
         let mut callers = Vec::new();
         for tenant_id in TENANTS {
             callers.push(stack.bus(&stack.create_tenant(tenant_id).await?)?);
@@ -59,7 +80,10 @@ impl Workload {
             72..97 => CallKind::Unrepeatable,
             _ => CallKind::Locked,
         };
-        Ok(Arc::new(Self { kinds: (0..calls).map(draw).collect(), callers }))
+        Ok(Arc::new(Self {
+            kinds: (0..calls).map(draw).collect(),
+            callers,
+        }))
     }
 
     /// Sends call `number`, using that number as its invocation id.
@@ -77,7 +101,11 @@ impl Workload {
             _ => parameters(number),
         };
         let request = Request::new(tool_id, given).with_id(number.to_string());
-        while self.callers[number % TENANTS.len()].submit(request.clone()).await.is_err() {
+        while self.callers[number % TENANTS.len()]
+            .submit(request.clone())
+            .await
+            .is_err()
+        {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }

@@ -33,7 +33,8 @@ pub struct Args {
     /// The lease of the stack's workers
     #[arg(long, default_value = "5", value_parser = parse_seconds::<1>)]
     lease_seconds: Duration,
-    /// Run RabbitMQ as three nodes behind a balancer. A node that is killed stays down until the next is
+    /// Run RabbitMQ as three nodes behind a balancer. A node that is killed stays down until the
+    /// next is
     #[arg(long)]
     cluster: bool,
     /// Keep the stack's data and logs in this new folder

@@ -1,4 +1,5 @@
-//! Records every response and final event. It reads them through its own durable queue, as a careful caller would.
+//! Records every response and final event. It reads them through its own durable queue, as a
+//! careful caller would.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,7 +21,8 @@ const QUEUE: &str = "chaos.witness";
 pub(super) struct ObservedCall {
     pub sent_at: Option<Instant>,
     pub answered_at: Option<Instant>,
-    /// Each distinct outcome that a response or a final event reported, as a status and an optional error code.
+    /// Each distinct outcome that a response or a final event reported, as a status and an optional
+    /// error code.
     pub endings: BTreeSet<(&'static str, Option<String>)>,
     pub results: BTreeSet<String>,
     pub final_event_ids: BTreeSet<String>,
@@ -34,7 +36,8 @@ impl ObservedCall {
     }
 
     pub(super) fn ended_as(&self, status: Status, code: Option<Code>) -> bool {
-        self.endings.contains(&(status.as_str(), code.map(String::from)))
+        self.endings
+            .contains(&(status.as_str(), code.map(String::from)))
     }
 }
 
@@ -51,14 +54,30 @@ pub(super) struct ResponseRecorder {
 
 impl ResponseRecorder {
     pub(super) async fn start(amqp_url: &str, calls: usize) -> anyhow::Result<Self> {
-        let (channel, topology) = (open_channel(amqp_url).await?, Topology::default());
+        let channel = open_channel(amqp_url).await?;
+        let topology = Topology::default();
         let mut arguments = FieldTable::default();
-        arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+        arguments.insert(
+            "x-queue-type".into(),
+            AMQPValue::LongString("quorum".into()),
+        );
         channel
-            .queue_declare(QUEUE.into(), QueueDeclareOptions { durable: true, ..Default::default() }, arguments)
+            .queue_declare(
+                QUEUE.into(),
+                QueueDeclareOptions {
+                    durable: true,
+                    ..Default::default()
+                },
+                arguments,
+            )
             .await?;
-        let (responses, events) = (&topology.responses_exchange, &topology.events_exchange);
-        for (exchange, key) in [(responses, RESPONSE_KEY), (events, event::COMPLETED), (events, event::FAILED)] {
+        let responses = &topology.responses_exchange;
+        let events = &topology.events_exchange;
+        for (exchange, key) in [
+            (responses, RESPONSE_KEY),
+            (events, event::COMPLETED),
+            (events, event::FAILED),
+        ] {
             channel
                 .queue_bind(
                     QUEUE.into(),
@@ -69,20 +88,33 @@ impl ResponseRecorder {
                 )
                 .await?;
         }
-        let ledger = Arc::new(Mutex::new(Observations { calls: vec![ObservedCall::default(); calls], answered: 0 }));
-        let (mut reader, url, kept) = (JoinSet::new(), amqp_url.to_owned(), Arc::clone(&ledger));
+        let ledger = Arc::new(Mutex::new(Observations {
+            calls: vec![ObservedCall::default(); calls],
+            answered: 0,
+        }));
+        let mut reader = JoinSet::new();
+        let url = amqp_url.to_owned();
+        let kept = Arc::clone(&ledger);
         reader.spawn(async move {
             // Consuming fails whenever the broker is killed, so reconnect.
             while consume(&url, &kept).await.is_err() {
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }
         });
-        Ok(Self { ledger, _reader: reader })
+        Ok(Self {
+            ledger,
+            _reader: reader,
+        })
     }
 }
 
 pub(super) async fn open_channel(amqp_url: &str) -> anyhow::Result<Channel> {
-    let connect = async { Connection::connect(amqp_url, Default::default()).await?.create_channel().await };
+    let connect = async {
+        Connection::connect(amqp_url, Default::default())
+            .await?
+            .create_channel()
+            .await
+    };
     Ok(tokio::time::timeout(Duration::from_secs(10), connect).await??)
 }
 
@@ -90,7 +122,12 @@ async fn consume(amqp_url: &str, ledger: &Mutex<Observations>) -> anyhow::Result
     let channel = open_channel(amqp_url).await?;
     channel.basic_qos(1000, Default::default()).await?;
     let mut batches = channel
-        .basic_consume(QUEUE.into(), "".into(), Default::default(), FieldTable::default())
+        .basic_consume(
+            QUEUE.into(),
+            "".into(),
+            Default::default(),
+            FieldTable::default(),
+        )
         .await?
         .ready_chunks(500);
     while let Some(batch) = batches.next().await {
@@ -98,10 +135,14 @@ async fn consume(amqp_url: &str, ledger: &Mutex<Observations>) -> anyhow::Result
         for delivery in batch {
             let delivery = delivery?;
             // A message that cannot be parsed counts as never having arrived.
-            ledger.lock().record(delivery.routing_key.as_str(), &delivery.data);
+            ledger
+                .lock()
+                .record(delivery.routing_key.as_str(), &delivery.data);
             last_tag = delivery.delivery_tag;
         }
-        channel.basic_ack(last_tag, BasicAckOptions { multiple: true }).await?;
+        channel
+            .basic_ack(last_tag, BasicAckOptions { multiple: true })
+            .await?;
     }
     anyhow::bail!("the consumer ended")
 }
@@ -110,16 +151,31 @@ impl Observations {
     fn record(&mut self, key: &str, body: &[u8]) -> Option<()> {
         if key == RESPONSE_KEY {
             let response: Response = serde_json::from_slice(body).ok()?;
-            let seen = self.calls.get_mut(response.invocation_id?.parse::<usize>().ok()?)?;
+            let seen = self
+                .calls
+                .get_mut(response.invocation_id?.parse::<usize>().ok()?)?;
             self.answered += usize::from(seen.answered_at.is_none());
             seen.answered_at.get_or_insert_with(Instant::now);
-            seen.endings.insert((response.status.as_str(), response.error.map(|error| error.code.into())));
-            seen.step_errors = response.steps.values().filter_map(|step| step.error_code).collect();
-            seen.results.extend(response.result.map(|result| result.as_str().to_owned()));
+            seen.endings.insert((
+                response.status.as_str(),
+                response.error.map(|error| error.code.into()),
+            ));
+            seen.step_errors = response
+                .steps
+                .values()
+                .filter_map(|step| step.error_code)
+                .collect();
+            seen.results
+                .extend(response.result.map(|result| result.as_str().to_owned()));
         } else {
             let Event { id, data, .. } = serde_json::from_slice(body).ok()?;
-            let seen = self.calls.get_mut(data.invocation_id.parse::<usize>().ok()?)?;
-            seen.endings.insert((data.status.as_str(), data.error.map(|error| error.code.into())));
+            let seen = self
+                .calls
+                .get_mut(data.invocation_id.parse::<usize>().ok()?)?;
+            seen.endings.insert((
+                data.status.as_str(),
+                data.error.map(|error| error.code.into()),
+            ));
             seen.final_event_ids.insert(id);
         }
         Some(())

@@ -1,4 +1,5 @@
-//! The private stack that a drill breaks: the services, two coordinators and two workers. Each process reaches each service through its own proxy, so that single links can be cut.
+//! The private stack that a drill breaks: the services, two coordinators and two workers. Each
+//! process reaches each service through its own proxy, so that single links can be cut.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -11,7 +12,7 @@ use tokio::task::block_in_place;
 use toolbus_cli_support::fleet::{self, ChildNode};
 use toolbus_cli_support::output::note;
 use toolbus_client::{Bus, Http, Topology};
-use toolbus_devstack::{Cluster, Service, Services, Urls, FaultProxy};
+use toolbus_devstack::{Cluster, FaultProxy, Service, Services, Urls};
 use toolbus_infra::crypto::vault;
 
 use super::Args;
@@ -45,22 +46,37 @@ impl Stack {
     pub(super) async fn start(args: &Args) -> anyhow::Result<Self> {
         let dir = match &args.keep {
             Some(dir) => std::path::absolute(dir)?,
-            None => tempfile::Builder::new().prefix("toolbus-chaos-").tempdir()?.keep(),
+            None => tempfile::Builder::new()
+                .prefix("toolbus-chaos-")
+                .tempdir()?
+                .keep(),
         };
-        ensure!(!dir.join("services").exists(), "{} already holds a stack", dir.display());
+        ensure!(
+            !dir.join("services").exists(),
+            "{} already holds a stack",
+            dir.display()
+        );
         note!("starting a private stack in {}", dir.display());
         let services = fleet::start_services(&dir, args.keep.is_none(), false).await?;
-        let cluster = args.cluster.then(|| block_in_place(|| Cluster::start(&services))).transpose()?;
+        let cluster = args
+            .cluster
+            .then(|| block_in_place(|| Cluster::start(&services)))
+            .transpose()?;
         let mut balancer = None;
         if cluster.is_some() {
             block_in_place(|| services.kill(Service::RabbitMq));
             balancer = Some(start_proxy(&services, cluster.as_ref(), Service::RabbitMq).await?);
         }
         let direct = services.urls();
-        let amqp_url = balancer.as_ref().map_or_else(|| direct.amqp.clone(), |wire| wire.url(&direct.amqp));
-        // A worker that runs as root runs its tools as another user, so the effects folder is world-writable. Its private parent keeps other users out.
-        let private =
-            tempfile::Builder::new().prefix("toolbus-effects-").permissions(Permissions::from_mode(0o700)).tempdir()?;
+        let amqp_url = balancer
+            .as_ref()
+            .map_or_else(|| direct.amqp.clone(), |wire| wire.url(&direct.amqp));
+        // A worker that runs as root runs its tools as another user, so the effects folder is
+        // world-writable. Its private parent keeps other users out.
+        let private = tempfile::Builder::new()
+            .prefix("toolbus-effects-")
+            .permissions(Permissions::from_mode(0o700))
+            .tempdir()?;
         let effects = private.path().join("open");
         std::fs::create_dir(&effects)?;
         std::fs::set_permissions(&effects, Permissions::from_mode(0o777))?;
@@ -68,15 +84,22 @@ impl Stack {
         let settings = [
             ("TOOLBUS_ADMIN_KEY", admin_key.clone()),
             ("TOOLBUS_MASTER_KEY", vault::new_master_key()),
-            ("TOOLBUS_LEASE_SECONDS", args.lease_seconds.as_secs_f64().to_string()),
+            (
+                "TOOLBUS_LEASE_SECONDS",
+                args.lease_seconds.as_secs_f64().to_string(),
+            ),
             ("TOOLBUS_CONCURRENCY", SLOTS_PER_WORKER.to_string()),
             ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
-            ("TOOLBUS_ALLOW_PATHS", effects.to_string_lossy().into_owned()),
+            (
+                "TOOLBUS_ALLOW_PATHS",
+                effects.to_string_lossy().into_owned(),
+            ),
         ];
         let mut nodes = Vec::new();
         for (role, count) in [("coordinator", COORDINATORS), ("worker", WORKERS)] {
             for number in 1..=count {
-                let [amqp, postgres, redis] = Service::ALL.map(|service| start_proxy(&services, cluster.as_ref(), service));
+                let [amqp, postgres, redis] =
+                    Service::ALL.map(|service| start_proxy(&services, cluster.as_ref(), service));
                 let wires = [amqp.await?, postgres.await?, redis.await?];
                 let urls = Urls {
                     amqp: wires[0].url(&direct.amqp),
@@ -84,16 +107,34 @@ impl Stack {
                     redis: wires[2].url(&direct.redis),
                 };
                 let mut variables = fleet::url_variables(&urls);
-                variables.extend(settings.clone().map(|(name, value)| (name.to_owned(), value)));
+                variables.extend(
+                    settings
+                        .clone()
+                        .map(|(name, value)| (name.to_owned(), value)),
+                );
                 nodes.push(Node {
-                    member: ChildNode::start(role, format!("{role}-{number}"), None, &variables, &dir)?,
+                    member: ChildNode::start(
+                        role,
+                        format!("{role}-{number}"),
+                        None,
+                        &variables,
+                        &dir,
+                    )?,
                     wires,
                 });
             }
         }
         let operator = Http::new(&nodes[0].member.url, admin_key)?;
-        let stack =
-            Self { operator, nodes, cluster, services, amqp_url, effects, _balancer: balancer, _private: private };
+        let stack = Self {
+            operator,
+            nodes,
+            cluster,
+            services,
+            amqp_url,
+            effects,
+            _balancer: balancer,
+            _private: private,
+        };
         stack.wait_until_ready().await?;
         Ok(stack)
     }
@@ -115,13 +156,24 @@ impl Stack {
         Ok(Bus::new(&self.amqp_url, Topology::default())?.with_key(key))
     }
 
-    /// Registers, for every tenant, a sandboxed tool that runs `command` and may write to `$EFFECTS`.
-    pub(super) async fn add_tool(&self, tool_id: &str, command: &[&str], mut manifest: Value) -> anyhow::Result<()> {
+    /// Registers, for every tenant, a sandboxed tool that runs `command` and may write to
+    /// `$EFFECTS`.
+    pub(super) async fn add_tool(
+        &self,
+        tool_id: &str,
+        command: &[&str],
+        mut manifest: Value,
+    ) -> anyhow::Result<()> {
         manifest["tool_id"] = json!(tool_id);
         manifest["description"] = json!("Part of a drill.");
         manifest["permissions"] = json!({"filesystem": [{"path": self.effects, "mode": "rw"}]});
-        manifest["run"] = json!({"kind": "process", "command": command, "env": {"EFFECTS": self.effects_log()}});
-        self.operator.register(&toolbus_core::manifest::read(manifest.to_string().as_bytes())?).await?;
+        manifest["run"] =
+            json!({"kind": "process", "command": command, "env": {"EFFECTS": self.effects_log()}});
+        self.operator
+            .register(&toolbus_core::manifest::read(
+                manifest.to_string().as_bytes(),
+            )?)
+            .await?;
         Ok(())
     }
 
@@ -130,7 +182,11 @@ impl Stack {
     }
 }
 
-async fn start_proxy(services: &Services, cluster: Option<&Cluster>, service: Service) -> std::io::Result<FaultProxy> {
+async fn start_proxy(
+    services: &Services,
+    cluster: Option<&Cluster>,
+    service: Service,
+) -> std::io::Result<FaultProxy> {
     let wire = FaultProxy::start(services.port(service)).await?;
     if let (Some(cluster), Service::RabbitMq) = (cluster, service) {
         wire.set_targets(&cluster.ports());

@@ -1,4 +1,5 @@
-//! The takeover drill: kills a worker that is running repeatable calls, and times their start on the other.
+//! The takeover drill: kills a worker that is running repeatable calls, and times their start on
+//! the other.
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -19,11 +20,20 @@ const ROUNDS: u32 = 5;
 const TAKEOVER_MARGIN: Duration = Duration::from_secs(2);
 const STEP_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
+pub(super) async fn run(
+    stack: &mut Stack,
+    args: &Args,
+    printer: Printer,
+) -> anyhow::Result<ExitCode> {
     stack
-        .add_tool("long", &["sleep", "86400"], json!({"side_effects": "pure", "limits": {"timeout_seconds": 86_400}}))
+        .add_tool(
+            "long",
+            &["sleep", "86400"],
+            json!({"side_effects": "pure", "limits": {"timeout_seconds": 86_400}}),
+        )
         .await?;
-    let (bus, lease) = (stack.bus(&stack.create_tenant("drill").await?)?, args.lease_seconds);
+    let bus = stack.bus(&stack.create_tenant("drill").await?)?;
+    let lease = args.lease_seconds;
     let mut events = bus.events(None).await?;
     let [victim, heir] = [COORDINATORS, COORDINATORS + 1];
     // Expired leases are not reclaimed until the database has been up for one lease.
@@ -45,7 +55,11 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
         let killed = Instant::now();
         wait_for_event_of_each_call(&mut events, event::STARTED, lease + STEP_TIMEOUT).await?;
         times.push(killed.elapsed().as_secs_f64());
-        note!("round {}: running elsewhere after {:.2} s", round + 1, killed.elapsed().as_secs_f64());
+        note!(
+            "round {}: running elsewhere after {:.2} s",
+            round + 1,
+            killed.elapsed().as_secs_f64()
+        );
 
         for id in &ids {
             bus.cancel(id, AgentContext::default()).await?;
@@ -61,7 +75,9 @@ pub(super) async fn run(stack: &mut Stack, args: &Args, printer: Printer) -> any
             lease.as_secs_f64()
         );
     })?;
-    Ok(exit_code(longest <= (lease + TAKEOVER_MARGIN).as_secs_f64()))
+    Ok(exit_code(
+        longest <= (lease + TAKEOVER_MARGIN).as_secs_f64(),
+    ))
 }
 
 /// Waits until an event of `kind` has arrived for each of the round's calls.
@@ -70,7 +86,13 @@ async fn wait_for_event_of_each_call(
     kind: &str,
     patience: Duration,
 ) -> anyhow::Result<()> {
-    let wanted = events.filter(|event| std::future::ready(event.kind == kind)).take(SLOTS_PER_WORKER).count();
+    let wanted = events
+        .filter(|event| std::future::ready(event.kind == kind))
+        .take(SLOTS_PER_WORKER)
+        .count();
     let count = tokio::time::timeout(patience, wanted).await.ok();
-    count.filter(|count| *count == SLOTS_PER_WORKER).map(drop).with_context(|| format!("not every call had its {kind}"))
+    count
+        .filter(|count| *count == SLOTS_PER_WORKER)
+        .map(drop)
+        .with_context(|| format!("not every call had its {kind}"))
 }

@@ -14,7 +14,8 @@ use super::{Broker, BusError, Delivery, declare, with_broker_timeout};
 use crate::health::HealthCheck;
 use crate::{Infra, ReconnectBackoff};
 
-/// A process that cannot reach PostgreSQL keeps its deliveries for this long, and then returns them for a healthier process to take.
+/// A process that cannot reach PostgreSQL keeps its deliveries for this long, and then returns them
+/// for a healthier process to take.
 const DATABASE_OUTAGE_GRACE: Duration = Duration::from_secs(5);
 /// A connection that lasted this long resets the reconnect backoff.
 const STABLE_CONNECTION_AGE: Duration = Duration::from_secs(2);
@@ -23,9 +24,15 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 impl Infra {
     /// Runs `consume` on a new connection after every failure, until `stop` is cancelled.
     ///
-    /// Nothing is consumed while PostgreSQL is unavailable, so an outage costs a message one delivery at most. `consume` must pass `check` once it is listening, and may return `Ok` only because of `stop`.
-    pub async fn run_consumer_loop<F>(&self, check: &HealthCheck, stop: &CancellationToken, consume: impl Fn(BrokerConnection) -> F)
-    where
+    /// Nothing is consumed while PostgreSQL is unavailable, so an outage costs a message one
+    /// delivery at most. `consume` must pass `check` once it is listening, and may return `Ok` only
+    /// because of `stop`.
+    pub async fn run_consumer_loop<F>(
+        &self,
+        check: &HealthCheck,
+        stop: &CancellationToken,
+        consume: impl Fn(BrokerConnection) -> F,
+    ) where
         F: Future<Output = Result<(), BusError>>,
     {
         let mut pacer = ReconnectBackoff::default();
@@ -54,7 +61,8 @@ impl Infra {
     }
 }
 
-/// One connection with the topology declared. Closing it requeues every delivery that has not been acknowledged.
+/// One connection with the topology declared. Closing it requeues every delivery that has not been
+/// acknowledged.
 #[derive(Clone)]
 pub struct BrokerConnection {
     connection: std::sync::Arc<Connection>,
@@ -65,8 +73,11 @@ pub struct BrokerConnection {
 impl BrokerConnection {
     pub async fn open(broker: &Broker, purpose: &str) -> Result<Self, BusError> {
         let valve = ReadAheadLimiter::default();
-        let link =
-            Self { connection: broker.connect_with_limiter(&valve, purpose).await?.into(), limiter: valve, broker: broker.clone() };
+        let link = Self {
+            connection: broker.connect_with_limiter(&valve, purpose).await?.into(),
+            limiter: valve,
+            broker: broker.clone(),
+        };
         link.declare_base_topology().await?;
         Ok(link)
     }
@@ -86,28 +97,71 @@ impl BrokerConnection {
         QueueConsumer::new(channel, queue, BasicConsumeOptions::default(), None).await
     }
 
-    /// Like [`Self::consume`], but reads only a few MiB ahead, however large the messages are. The limit applies to the socket, so this connection must serve nothing else.
-    pub async fn consume_with_byte_limit(&self, queue: &str, prefetch: u16) -> Result<QueueConsumer, BusError> {
+    /// Like [`Self::consume`], but reads only a few MiB ahead, however large the messages are. The
+    /// limit applies to the socket, so this connection must serve nothing else.
+    pub async fn consume_with_byte_limit(
+        &self,
+        queue: &str,
+        prefetch: u16,
+    ) -> Result<QueueConsumer, BusError> {
         let channel = self.channel().await?;
         with_broker_timeout(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-        QueueConsumer::new(channel, queue, BasicConsumeOptions::default(), Some(self.limiter.clone())).await
+        QueueConsumer::new(
+            channel,
+            queue,
+            BasicConsumeOptions::default(),
+            Some(self.limiter.clone()),
+        )
+        .await
     }
 
-    /// Declares and consumes an exclusive queue, which is deleted with this connection. Its messages need no acknowledgement. The read-ahead limit applies, so this connection must serve nothing else.
+    /// Declares and consumes an exclusive queue, which is deleted with this connection. Its
+    /// messages need no acknowledgement. The read-ahead limit applies, so this connection must
+    /// serve nothing else.
     pub async fn consume_exclusive(&self, queue: &str) -> Result<QueueConsumer, BusError> {
         let channel = self.channel().await?;
-        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
-        with_broker_timeout(channel.queue_declare(queue.into(), options, FieldTable::default())).await?;
-        QueueConsumer::new(channel, queue, BasicConsumeOptions { no_ack: true, ..Default::default() }, Some(self.limiter.clone()))
-            .await
+        let options = QueueDeclareOptions {
+            exclusive: true,
+            ..Default::default()
+        };
+        with_broker_timeout(channel.queue_declare(queue.into(), options, FieldTable::default()))
+            .await?;
+        QueueConsumer::new(
+            channel,
+            queue,
+            BasicConsumeOptions {
+                no_ack: true,
+                ..Default::default()
+            },
+            Some(self.limiter.clone()),
+        )
+        .await
     }
 
-    /// Declares an exclusive queue for the work messages with routing key `key`, and returns its name. The name is new each time, because the broker may still hold the previous connection's queue.
+    /// Declares an exclusive queue for the work messages with routing key `key`, and returns its
+    /// name. The name is new each time, because the broker may still hold the previous connection's
+    /// queue.
     pub async fn declare_exclusive_work_queue(&self, key: &str) -> Result<String, BusError> {
-        let (channel, options) = (self.channel().await?, QueueDeclareOptions { exclusive: true, ..Default::default() });
+        let channel = self.channel().await?;
+        let options = QueueDeclareOptions {
+            exclusive: true,
+            ..Default::default()
+        };
         let queue = format!("{key}.{}", uuid::Uuid::new_v4().simple());
-        with_broker_timeout(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
-        declare::bind(&channel, &queue, &self.broker.topology().work_exchange(), key).await.map(|()| queue)
+        with_broker_timeout(channel.queue_declare(
+            queue.as_str().into(),
+            options,
+            FieldTable::default(),
+        ))
+        .await?;
+        declare::bind(
+            &channel,
+            &queue,
+            &self.broker.topology().work_exchange(),
+            key,
+        )
+        .await
+        .map(|()| queue)
     }
 
     pub(super) async fn channel(&self) -> Result<Channel, BusError> {
@@ -124,7 +178,8 @@ impl BrokerConnection {
 
     pub async fn close(&self) {
         // A dead connection cannot complete the close handshake, and the broker drops it by itself.
-        let _ = tokio::time::timeout(CLOSE_TIMEOUT, self.connection.close(200, "closing".into())).await;
+        let _ =
+            tokio::time::timeout(CLOSE_TIMEOUT, self.connection.close(200, "closing".into())).await;
     }
 }
 
@@ -151,10 +206,20 @@ impl QueueConsumer {
         options: BasicConsumeOptions,
         valve: Option<ReadAheadLimiter>,
     ) -> Result<Self, BusError> {
-        let consumer = with_broker_timeout(channel.basic_consume(queue.into(), "".into(), options, FieldTable::default())).await?;
+        let consumer = with_broker_timeout(channel.basic_consume(
+            queue.into(),
+            "".into(),
+            options,
+            FieldTable::default(),
+        ))
+        .await?;
         // Start limiting now, since the first deliveries are already on their way.
         valve.iter().for_each(|valve| valve.refill(Waker::noop()));
-        Ok(Self { channel, consumer, limiter: valve.map(LimiterGuard) })
+        Ok(Self {
+            channel,
+            consumer,
+            limiter: valve.map(LimiterGuard),
+        })
     }
 
     /// Waits for the next delivery. This is cancel-safe.
@@ -176,11 +241,19 @@ impl QueueConsumer {
 
     /// Acknowledges every delivery up to and including this one.
     pub async fn ack_through(&self, delivery_tag: u64) -> Result<(), BusError> {
-        with_broker_timeout(self.channel.basic_ack(delivery_tag, BasicAckOptions { multiple: true })).await
+        with_broker_timeout(
+            self.channel
+                .basic_ack(delivery_tag, BasicAckOptions { multiple: true }),
+        )
+        .await
     }
 
     pub async fn ack(&self, delivery_tag: u64) -> Result<(), BusError> {
-        with_broker_timeout(self.channel.basic_ack(delivery_tag, BasicAckOptions::default())).await
+        with_broker_timeout(
+            self.channel
+                .basic_ack(delivery_tag, BasicAckOptions::default()),
+        )
+        .await
     }
 
     /// Closes the channel, which requeues every delivery that has not been acknowledged.

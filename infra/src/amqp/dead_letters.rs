@@ -1,4 +1,5 @@
-//! The dead-letter queue: messages that could not be read or handled. Each is encrypted, since it may hold an API key.
+//! The dead-letter queue: messages that could not be read or handled. Each is encrypted, since it
+//! may hold an API key.
 
 use chrono::{DateTime, Utc};
 use lapin::options::{BasicAckOptions, BasicGetOptions, QueueDeclareOptions, QueuePurgeOptions};
@@ -11,7 +12,7 @@ use toolbus_schemas::{CallError, json};
 use uuid::Uuid;
 
 use super::message::to_short_string;
-use super::{BusError, BrokerConnection, Message, ReplyTo, with_broker_timeout};
+use super::{BrokerConnection, BusError, Message, ReplyTo, with_broker_timeout};
 use crate::crypto::vault::Vault;
 
 const ENCRYPTION_CONTEXT: &[u8] = b"dead";
@@ -42,20 +43,35 @@ impl DeadLetter {
         }
     }
 
-    /// Builds the message for the dead-letter queue: one line of JSON followed by the body, encrypted together.
+    /// Builds the message for the dead-letter queue: one line of JSON followed by the body,
+    /// encrypted together.
     pub fn to_message(&self, topology: &Topology, vault: &Vault) -> Message {
         let plain = [&json::to_bytes(self), &b"\n"[..], &self.body].concat();
-        Message::new("", &topology.dead_queue(), "application/octet-stream", vault.seal(ENCRYPTION_CONTEXT, plain))
+        Message::new(
+            "",
+            &topology.dead_queue(),
+            "application/octet-stream",
+            vault.seal(ENCRYPTION_CONTEXT, plain),
+        )
     }
 
     /// Rebuilds the message as its sender published it.
     pub fn to_replay_message(&self, topology: &Topology) -> Message {
-        let mut message =
-            Message::new(&topology.requests_exchange, &self.routing_key, "application/json", self.body.clone());
+        let mut message = Message::new(
+            &topology.requests_exchange,
+            &self.routing_key,
+            "application/json",
+            self.body.clone(),
+        );
         if let Some(queue) = self.reply_to.queue.as_deref().and_then(to_short_string) {
             message.properties = message.properties.with_reply_to(queue);
         }
-        if let Some(id) = self.reply_to.correlation_id.as_deref().and_then(to_short_string) {
+        if let Some(id) = self
+            .reply_to
+            .correlation_id
+            .as_deref()
+            .and_then(to_short_string)
+        {
             message.properties = message.properties.with_correlation_id(id);
         }
         message
@@ -64,17 +80,30 @@ impl DeadLetter {
     fn open(vault: &Vault, sealed: Vec<u8>) -> Option<Self> {
         let plain = vault.open(ENCRYPTION_CONTEXT, sealed).ok()?;
         let end = plain.iter().position(|byte| *byte == b'\n')?;
-        Some(Self { body: plain[end + 1..].to_vec(), ..serde_json::from_slice(&plain[..end]).ok()? })
+        Some(Self {
+            body: plain[end + 1..].to_vec(),
+            ..serde_json::from_slice(&plain[..end]).ok()?
+        })
     }
 }
 
-/// Deletes the messages whose AMQP properties no consumer can decode, and returns how many there were. Each may hold an API key, and no process can read one in order to encrypt it.
-pub async fn purge_undecodable(link: &BrokerConnection, topology: &Topology) -> Result<u32, BusError> {
+/// Deletes the messages whose AMQP properties no consumer can decode, and returns how many there
+/// were. Each may hold an API key, and no process can read one in order to encrypt it.
+pub async fn purge_undecodable(
+    link: &BrokerConnection,
+    topology: &Topology,
+) -> Result<u32, BusError> {
     let queue = topology.undecodable_queue();
-    with_broker_timeout(link.channel().await?.queue_purge(queue.as_str().into(), QueuePurgeOptions::default())).await
+    with_broker_timeout(
+        link.channel()
+            .await?
+            .queue_purge(queue.as_str().into(), QueuePurgeOptions::default()),
+    )
+    .await
 }
 
-/// Reads through the dead-letter queue once, oldest first. Entries that are not removed are requeued when the connection closes.
+/// Reads through the dead-letter queue once, oldest first. Entries that are not removed are
+/// requeued when the connection closes.
 pub struct DeadLetterReader {
     channel: Channel,
     queue: String,
@@ -90,23 +119,50 @@ pub struct DeadLetterEntry {
 
 impl DeadLetterEntry {
     pub async fn remove(self) -> Result<(), BusError> {
-        with_broker_timeout(self.acker.ack(BasicAckOptions::default())).await.map(drop)
+        with_broker_timeout(self.acker.ack(BasicAckOptions::default()))
+            .await
+            .map(drop)
     }
 }
 
 impl DeadLetterReader {
-    pub async fn new(link: &BrokerConnection, topology: &Topology, vault: Vault) -> Result<Self, BusError> {
-        let (channel, queue) = (link.channel().await?, topology.dead_queue());
-        let options = QueueDeclareOptions { passive: true, ..Default::default() };
-        let left = with_broker_timeout(channel.queue_declare(queue.as_str().into(), options, FieldTable::default())).await?;
-        Ok(Self { channel, queue, vault, remaining: left.message_count() })
+    pub async fn new(
+        link: &BrokerConnection,
+        topology: &Topology,
+        vault: Vault,
+    ) -> Result<Self, BusError> {
+        let channel = link.channel().await?;
+        let queue = topology.dead_queue();
+        let options = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let left = with_broker_timeout(channel.queue_declare(
+            queue.as_str().into(),
+            options,
+            FieldTable::default(),
+        ))
+        .await?;
+        Ok(Self {
+            channel,
+            queue,
+            vault,
+            remaining: left.message_count(),
+        })
     }
 
-    /// Returns the next entry. It stops after as many entries as the queue held at the start, so that a replayed message which is dead-lettered again is not seen twice.
+    /// Returns the next entry. It stops after as many entries as the queue held at the start, so
+    /// that a replayed message which is dead-lettered again is not seen twice.
     pub async fn next(&mut self) -> Result<Option<DeadLetterEntry>, BusError> {
-        let Some(left) = self.remaining.checked_sub(1) else { return Ok(None) };
+        let Some(left) = self.remaining.checked_sub(1) else {
+            return Ok(None);
+        };
         self.remaining = left;
-        let got = with_broker_timeout(self.channel.basic_get(self.queue.as_str().into(), BasicGetOptions::default())).await?;
+        let got = with_broker_timeout(
+            self.channel
+                .basic_get(self.queue.as_str().into(), BasicGetOptions::default()),
+        )
+        .await?;
         Ok(got.map(|got| DeadLetterEntry {
             letter: DeadLetter::open(&self.vault, got.delivery.data),
             acker: got.delivery.acker,

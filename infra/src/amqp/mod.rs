@@ -1,7 +1,7 @@
 //! All use of RabbitMQ.
 //!
-//! Publishing and consuming never share a connection: a broker that is short of memory stops reading from
-//! publishers, and would stop reading their acknowledgements too.
+//! Publishing and consuming never share a connection: a broker that is short of memory stops
+//! reading from publishers, and would stop reading their acknowledgements too.
 
 mod consumer;
 pub mod dead_letters;
@@ -26,7 +26,7 @@ use self::read_limit::ReadAheadLimiter;
 use crate::telemetry::traces;
 use crate::{BadSetting, Endpoints};
 
-pub use consumer::{QueueConsumer, BrokerConnection};
+pub use consumer::{BrokerConnection, QueueConsumer};
 pub use high_water_mark::HighWaterMark;
 pub use lapin::message::Delivery;
 pub use message::{Message, ReplyTo};
@@ -34,7 +34,8 @@ pub use publisher::Publisher;
 
 /// How long the broker has to answer any operation.
 const BROKER_TIMEOUT: Duration = Duration::from_secs(10);
-/// A silent connection is closed after two heartbeat intervals. The URL's `heartbeat` parameter overrides this.
+/// A silent connection is closed after two heartbeat intervals. The URL's `heartbeat` parameter
+/// overrides this.
 const HEARTBEAT_SECONDS: u16 = 5;
 
 #[derive(Debug, thiserror::Error)]
@@ -55,18 +56,34 @@ impl From<lapin::Error> for BusError {
     }
 }
 
-async fn with_broker_timeout<T>(operation: impl Future<Output = lapin::Result<T>>) -> Result<T, BusError> {
-    Ok(tokio::time::timeout(BROKER_TIMEOUT, operation).await.map_err(|_| BusError::TimedOut)??)
+async fn with_broker_timeout<T>(
+    operation: impl Future<Output = lapin::Result<T>>,
+) -> Result<T, BusError> {
+    Ok(tokio::time::timeout(BROKER_TIMEOUT, operation)
+        .await
+        .map_err(|_| BusError::TimedOut)??)
 }
 
-/// Acknowledges one delivery, and ignores a failure: the message is then redelivered, and every handler is safe to repeat.
+/// Acknowledges one delivery, and ignores a failure: the message is then redelivered, and every
+/// handler is safe to repeat.
 pub async fn ack(delivery: &Delivery) {
-    let _ = with_broker_timeout(delivery.acker.ack(lapin::options::BasicAckOptions::default())).await;
+    let _ = with_broker_timeout(
+        delivery
+            .acker
+            .ack(lapin::options::BasicAckOptions::default()),
+    )
+    .await;
 }
 
 /// Returns the trace context in a delivery's headers, if it is valid.
 pub fn traceparent(delivery: &Delivery) -> Option<traces::TraceParent> {
-    let header = match delivery.properties.headers().as_ref()?.inner().get(traces::HEADER)? {
+    let header = match delivery
+        .properties
+        .headers()
+        .as_ref()?
+        .inner()
+        .get(traces::HEADER)?
+    {
         AMQPValue::LongString(text) => text.as_bytes(),
         AMQPValue::ShortString(text) => text.as_str().as_bytes(),
         AMQPValue::ByteArray(bytes) => bytes.as_slice(),
@@ -78,7 +95,9 @@ pub fn traceparent(delivery: &Delivery) -> Option<traces::TraceParent> {
 /// Returns how many times a quorum queue has delivered this message before.
 pub fn delivery_count(delivery: &Delivery) -> i64 {
     let headers = delivery.properties.headers().as_ref();
-    headers.and_then(|headers| headers.inner().get("x-delivery-count")?.as_long_long_int()).unwrap_or(0)
+    headers
+        .and_then(|headers| headers.inner().get("x-delivery-count")?.as_long_long_int())
+        .unwrap_or(0)
 }
 
 /// The broker's address, and the names of our exchanges and queues.
@@ -102,22 +121,43 @@ impl Broker {
         if uri.vhost.is_empty() {
             uri.vhost = "/".to_owned();
         }
-        let (trusted_roots, topology) = (endpoints.trusted_roots.clone(), endpoints.topology.clone());
-        Ok(Self(Arc::new(BrokerConfig { uri, trusted_roots, topology })))
+        let trusted_roots = endpoints.trusted_roots.clone();
+        let topology = endpoints.topology.clone();
+        Ok(Self(Arc::new(BrokerConfig {
+            uri,
+            trusted_roots,
+            topology,
+        })))
     }
 
     pub fn topology(&self) -> &Topology {
         &self.0.topology
     }
 
-    /// Opens a connection without declaring the topology. The broker's management tools list it under `purpose`.
+    /// Opens a connection without declaring the topology. The broker's management tools list it
+    /// under `purpose`.
     pub async fn connect(&self, purpose: &str) -> Result<Connection, BusError> {
-        self.connect_with_limiter(&ReadAheadLimiter::default(), purpose).await
+        self.connect_with_limiter(&ReadAheadLimiter::default(), purpose)
+            .await
     }
 
-    async fn connect_with_limiter(&self, valve: &ReadAheadLimiter, purpose: &str) -> Result<Connection, BusError> {
-        let properties = ConnectionProperties::default().with_connection_name(format!("toolbus {purpose}").into());
-        let tls = OwnedTLSConfig { identity: None, cert_chain: self.0.trusted_roots.clone() };
-        with_broker_timeout(Connection::connect_uri_with_config(self.0.uri.clone(), properties, tls, valve.runtime())).await
+    async fn connect_with_limiter(
+        &self,
+        valve: &ReadAheadLimiter,
+        purpose: &str,
+    ) -> Result<Connection, BusError> {
+        let properties = ConnectionProperties::default()
+            .with_connection_name(format!("toolbus {purpose}").into());
+        let tls = OwnedTLSConfig {
+            identity: None,
+            cert_chain: self.0.trusted_roots.clone(),
+        };
+        with_broker_timeout(Connection::connect_uri_with_config(
+            self.0.uri.clone(),
+            properties,
+            tls,
+            valve.runtime(),
+        ))
+        .await
     }
 }

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::message::to_short_string;
-use super::{Broker, BusError, BrokerConnection, Message, with_broker_timeout};
+use super::{Broker, BrokerConnection, BusError, Message, with_broker_timeout};
 use crate::ReconnectBackoff;
 use crate::health::HealthCheck;
 
@@ -26,14 +26,16 @@ pub struct Publisher(watch::Sender<Option<Arc<PublishChannels>>>);
 struct PublishChannels {
     connection: BrokerConnection,
     plain: Channel,
-    /// Mandatory messages have a channel of their own, so that a returned message is never mistaken for a refused response.
+    /// Mandatory messages have a channel of their own, so that a returned message is never mistaken
+    /// for a refused response.
     mandatory: Channel,
     declared_pools: Mutex<HashSet<String>>,
     broken: CancellationToken,
 }
 
 impl Publisher {
-    /// Publishes the messages, and returns for each whether the broker confirmed it. An unroutable message counts as confirmed.
+    /// Publishes the messages, and returns for each whether the broker confirmed it. An unroutable
+    /// message counts as confirmed.
     pub async fn publish(&self, messages: &[Message]) -> Result<Vec<bool>, BusError> {
         if messages.is_empty() {
             return Ok(Vec::new());
@@ -41,9 +43,11 @@ impl Publisher {
         self.channels()?.send(messages, false).await
     }
 
-    /// Like [`Self::publish`], but keeps retrying through an outage or a resource alarm. Messages that keep breaking the channel count as not confirmed.
+    /// Like [`Self::publish`], but keeps retrying through an outage or a resource alarm. Messages
+    /// that keep breaking the channel count as not confirmed.
     pub async fn publish_with_retries(&self, messages: &[Message]) -> Vec<bool> {
-        let (mut pacer, mut refusals) = (ReconnectBackoff::default(), 0);
+        let mut pacer = ReconnectBackoff::default();
+        let mut refusals = 0;
         while refusals < MAX_REFUSALS {
             match self.publish(messages).await {
                 Ok(taken) => return taken,
@@ -54,21 +58,30 @@ impl Publisher {
         vec![false; messages.len()]
     }
 
-    /// Like [`Self::publish_mandatory`], but keeps retrying through an outage or a resource alarm. It gives up after a few refusals.
+    /// Like [`Self::publish_mandatory`], but keeps retrying through an outage or a resource alarm.
+    /// It gives up after a few refusals.
     pub async fn publish_mandatory_with_retries(&self, messages: &[Message]) -> bool {
-        let (mut pacer, mut refusals) = (ReconnectBackoff::default(), 0);
+        let mut pacer = ReconnectBackoff::default();
+        let mut refusals = 0;
         while refusals < MAX_REFUSALS {
             match self.publish_mandatory(&[], messages).await {
                 Ok(true) => return true,
-                refused => refusals += u32::from(matches!(refused, Ok(false) | Err(BusError::Broker(_)))),
+                refused => {
+                    refusals += u32::from(matches!(refused, Ok(false) | Err(BusError::Broker(_))))
+                }
             }
             pacer.wait().await;
         }
         false
     }
 
-    /// Declares the queues of `pools`, publishes the messages, and returns whether every one reached a queue. If one did not, the topology is declared again.
-    pub async fn publish_mandatory(&self, pools: &[&str], messages: &[Message]) -> Result<bool, BusError> {
+    /// Declares the queues of `pools`, publishes the messages, and returns whether every one
+    /// reached a queue. If one did not, the topology is declared again.
+    pub async fn publish_mandatory(
+        &self,
+        pools: &[&str],
+        messages: &[Message],
+    ) -> Result<bool, BusError> {
         let outlet = self.channels()?;
         for &pool in pools {
             if !outlet.declared_pools.lock().contains(pool) {
@@ -94,7 +107,11 @@ impl Publisher {
 
     fn channels(&self) -> Result<Arc<PublishChannels>, BusError> {
         let outlet = self.0.borrow().clone().ok_or(BusError::Closed)?;
-        if outlet.connection.is_blocked() { Err(BusError::Blocked) } else { Ok(outlet) }
+        if outlet.connection.is_blocked() {
+            Err(BusError::Blocked)
+        } else {
+            Ok(outlet)
+        }
     }
 
     /// Keeps the publishing connection open, reconnecting after every failure.
@@ -112,7 +129,10 @@ impl Publisher {
                         } else {
                             check.pass()
                         }
-                        outlet.broken.run_until_cancelled(tokio::time::sleep(STATUS_POLL_INTERVAL)).await;
+                        outlet
+                            .broken
+                            .run_until_cancelled(tokio::time::sleep(STATUS_POLL_INTERVAL))
+                            .await;
                     }
                     self.0.send_replace(None);
                     check.fail(BusError::Closed);
@@ -127,7 +147,8 @@ impl Publisher {
 impl PublishChannels {
     async fn open(broker: &Broker) -> Result<Arc<Self>, BusError> {
         let link = BrokerConnection::open(broker, "publishing").await?;
-        let (plain, mandatory) = (link.channel().await?, link.channel().await?);
+        let plain = link.channel().await?;
+        let mandatory = link.channel().await?;
         for channel in [&plain, &mandatory] {
             with_broker_timeout(channel.confirm_select(ConfirmSelectOptions::default())).await?;
         }
@@ -141,15 +162,37 @@ impl PublishChannels {
     }
 
     fn is_open(&self) -> bool {
-        !self.broken.is_cancelled() && self.plain.status().connected() && self.mandatory.status().connected()
+        !self.broken.is_cancelled()
+            && self.plain.status().connected()
+            && self.mandatory.status().connected()
     }
 
     async fn send(&self, messages: &[Message], mandatory: bool) -> Result<Vec<bool>, BusError> {
-        let channel = if mandatory { &self.mandatory } else { &self.plain };
-        let options = BasicPublishOptions { mandatory, immediate: false };
+        let channel = if mandatory {
+            &self.mandatory
+        } else {
+            &self.plain
+        };
+        let options = BasicPublishOptions {
+            mandatory,
+            immediate: false,
+        };
         let confirmed = try_join_all(messages.iter().map(|message| async move {
-            let (Some(exchange), Some(key)) = (to_short_string(&message.exchange), to_short_string(&message.routing_key)) else { return Ok(false) };
-            let sent = channel.basic_publish(exchange, key, options, &message.body, message.properties.clone()).await?;
+            let (Some(exchange), Some(key)) = (
+                to_short_string(&message.exchange),
+                to_short_string(&message.routing_key),
+            ) else {
+                return Ok(false);
+            };
+            let sent = channel
+                .basic_publish(
+                    exchange,
+                    key,
+                    options,
+                    &message.body,
+                    message.properties.clone(),
+                )
+                .await?;
             Ok(matches!(sent.await?, Confirmation::Ack(None)))
         }));
         let taken = with_broker_timeout(confirmed).await;

@@ -1,6 +1,8 @@
 //! Limits how many bytes a connection reads ahead of its consumer.
 //!
-//! RabbitMQ counts prefetch only in messages, and the client library reads everything that the broker sends. So the limit is enforced at the socket: once it is reached nothing more is read, and the messages stay with the broker.
+//! RabbitMQ counts prefetch only in messages, and the client library reads everything that the
+//! broker sends. So the limit is enforced at the socket: once it is reached nothing more is read,
+//! and the messages stay with the broker.
 
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
@@ -18,7 +20,8 @@ use parking_lot::Mutex;
 
 const READ_AHEAD_BYTES: usize = 2 << 20;
 
-/// The read-ahead allowance of one connection. Reading is unlimited until the first call of [`Self::refill`].
+/// The read-ahead allowance of one connection. Reading is unlimited until the first call of
+/// [`Self::refill`].
 #[derive(Clone, Debug, Default)]
 pub(super) struct ReadAheadLimiter(Arc<Mutex<State>>);
 
@@ -31,7 +34,8 @@ struct State {
 }
 
 impl ReadAheadLimiter {
-    /// Resets the allowance, for a consumer that has taken every delivery. The consumer is woken if the allowance runs out again before a whole delivery has arrived.
+    /// Resets the allowance, for a consumer that has taken every delivery. The consumer is woken if
+    /// the allowance runs out again before a whole delivery has arrived.
     pub(super) fn refill(&self, consumer: &Waker) {
         let mut state = self.0.lock();
         state.bytes_left = Some(READ_AHEAD_BYTES);
@@ -39,7 +43,8 @@ impl ReadAheadLimiter {
         state.reader.take().into_iter().for_each(Waker::wake);
     }
 
-    /// Notes that the consumer has gone, so that the connection fails where it would have waited for a refill.
+    /// Notes that the consumer has gone, so that the connection fails where it would have waited
+    /// for a refill.
     pub(super) fn abandon(&self) {
         let mut state = self.0.lock();
         state.is_abandoned = true;
@@ -50,7 +55,10 @@ impl ReadAheadLimiter {
     pub(super) fn runtime(&self) -> Runtime<impl RuntimeKit + Clone + Send + Sync + 'static> {
         Runtime::new(RuntimeParts::new(
             Tokio::current(),
-            LimitedReactor { inner: Tokio::current(), limiter: self.clone() },
+            LimitedReactor {
+                inner: Tokio::current(),
+                limiter: self.clone(),
+            },
         ))
     }
 
@@ -93,9 +101,18 @@ impl Reactor for LimitedReactor {
         self.inner.interval(span)
     }
 
-    fn tcp_connect_addr(&self, address: SocketAddr) -> impl Future<Output = io::Result<LimitedSocket>> + Send + 'static {
-        let (connecting, valve) = (self.inner.tcp_connect_addr(address), self.limiter.clone());
-        async move { Ok(LimitedSocket { socket: connecting.await?, limiter: valve }) }
+    fn tcp_connect_addr(
+        &self,
+        address: SocketAddr,
+    ) -> impl Future<Output = io::Result<LimitedSocket>> + Send + 'static {
+        let connecting = self.inner.tcp_connect_addr(address);
+        let valve = self.limiter.clone();
+        async move {
+            Ok(LimitedSocket {
+                socket: connecting.await?,
+                limiter: valve,
+            })
+        }
     }
 }
 
@@ -105,7 +122,11 @@ struct LimitedSocket {
 }
 
 impl AsyncRead for LimitedSocket {
-    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        buffer: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
         ready!(self.limiter.poll_may_read(context))?;
         let read = ready!(Pin::new(&mut self.socket).poll_read(context, buffer))?;
         if let Some(left) = &mut self.limiter.0.lock().bytes_left {
@@ -116,7 +137,11 @@ impl AsyncRead for LimitedSocket {
 }
 
 impl AsyncWrite for LimitedSocket {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write(context, bytes)
     }
 

@@ -1,14 +1,18 @@
 //! A RabbitMQ stream of one tenant's events.
 //!
-//! Each reader has its own offset, so a slow reader holds up nobody and any coordinator can resume it. A stream exists only for a tenant that has readers, so other tenants' calls pay nothing for it.
+//! Each reader has its own offset, so a slow reader holds up nobody and any coordinator can resume
+//! it. A stream exists only for a tenant that has readers, so other tenants' calls pay nothing for
+//! it.
 
 use futures::StreamExt;
-use lapin::options::{BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions, QueueDeleteOptions};
+use lapin::options::{
+    BasicConsumeOptions, BasicQosOptions, QueueDeclareOptions, QueueDeleteOptions,
+};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
 use toolbus_schemas::topology::{Topology, tenant_key};
 
-use super::{BusError, BrokerConnection, declare, with_broker_timeout};
+use super::{BrokerConnection, BusError, declare, with_broker_timeout};
 
 /// Past this size the oldest events are dropped, a segment at a time.
 const MAX_STREAM_BYTES: i64 = 64 << 20;
@@ -37,18 +41,37 @@ impl StreamReader {
         (tenant_id, epoch): (&str, i64),
         start: StreamStart,
     ) -> Result<Self, BusError> {
-        let (channel, name) = (link.channel().await?, topology.event_stream(tenant_id, epoch));
+        let channel = link.channel().await?;
+        let name = topology.event_stream(tenant_id, epoch);
         let mut arguments = FieldTable::default();
-        arguments.insert("x-queue-type".into(), AMQPValue::LongString("stream".into()));
-        arguments.insert("x-max-length-bytes".into(), AMQPValue::LongLongInt(MAX_STREAM_BYTES));
-        arguments.insert("x-stream-max-segment-size-bytes".into(), AMQPValue::LongLongInt(SEGMENT_BYTES));
+        arguments.insert(
+            "x-queue-type".into(),
+            AMQPValue::LongString("stream".into()),
+        );
+        arguments.insert(
+            "x-max-length-bytes".into(),
+            AMQPValue::LongLongInt(MAX_STREAM_BYTES),
+        );
+        arguments.insert(
+            "x-stream-max-segment-size-bytes".into(),
+            AMQPValue::LongLongInt(SEGMENT_BYTES),
+        );
         with_broker_timeout(channel.queue_declare(
             name.as_str().into(),
-            QueueDeclareOptions { durable: true, ..Default::default() },
+            QueueDeclareOptions {
+                durable: true,
+                ..Default::default()
+            },
             arguments,
         ))
         .await?;
-        declare::bind(&channel, &name, &topology.events_exchange, &tenant_key(tenant_id, "#")).await?;
+        declare::bind(
+            &channel,
+            &name,
+            &topology.events_exchange,
+            &tenant_key(tenant_id, "#"),
+        )
+        .await?;
         with_broker_timeout(channel.basic_qos(PREFETCH, BasicQosOptions::default())).await?;
         let mut from = FieldTable::default();
         from.insert(
@@ -59,23 +82,43 @@ impl StreamReader {
                 StreamStart::At(offset) => AMQPValue::LongLongInt(offset),
             },
         );
-        let consumer =
-            with_broker_timeout(channel.basic_consume(name.as_str().into(), "".into(), BasicConsumeOptions::default(), from))
-                .await?;
-        Ok(Self { _channel: channel, consumer })
+        let consumer = with_broker_timeout(channel.basic_consume(
+            name.as_str().into(),
+            "".into(),
+            BasicConsumeOptions::default(),
+            from,
+        ))
+        .await?;
+        Ok(Self {
+            _channel: channel,
+            consumer,
+        })
     }
 
     /// Returns the next event's offset and body.
     pub async fn next(&mut self) -> Result<(i64, Vec<u8>), BusError> {
         let delivery = self.consumer.next().await.ok_or(BusError::Closed)??;
         super::ack(&delivery).await;
-        let offset =
-            delivery.properties.headers().as_ref().and_then(|headers| headers.inner().get(OFFSET_KEY)?.as_long_long_int());
+        let offset = delivery
+            .properties
+            .headers()
+            .as_ref()
+            .and_then(|headers| headers.inner().get(OFFSET_KEY)?.as_long_long_int());
         Ok((offset.ok_or(BusError::Closed)?, delivery.data))
     }
 }
 
-pub async fn delete(link: &BrokerConnection, topology: &Topology, (tenant_id, epoch): (&str, i64)) -> Result<(), BusError> {
+pub async fn delete(
+    link: &BrokerConnection,
+    topology: &Topology,
+    (tenant_id, epoch): (&str, i64),
+) -> Result<(), BusError> {
     let name = topology.event_stream(tenant_id, epoch);
-    with_broker_timeout(link.channel().await?.queue_delete(name.as_str().into(), QueueDeleteOptions::default())).await.map(drop)
+    with_broker_timeout(
+        link.channel()
+            .await?
+            .queue_delete(name.as_str().into(), QueueDeleteOptions::default()),
+    )
+    .await
+    .map(drop)
 }

@@ -1,4 +1,5 @@
-//! The message from a coordinator to a worker. It only identifies rows: the worker reads the call itself when it claims the row.
+//! The message from a coordinator to a worker. It only identifies rows: the worker reads the call
+//! itself when it claims the row.
 
 use std::time::Duration;
 
@@ -11,7 +12,8 @@ use uuid::Uuid;
 use super::Message;
 use crate::crypto::vault::Hash;
 
-/// Calls of one tenant to one version of a tool. A message holds more than one call only if the tool is known to be quick.
+/// Calls of one tenant to one version of a tool. A message holds more than one call only if the
+/// tool is known to be quick.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkMessage {
     pub tenant_id: String,
@@ -39,13 +41,35 @@ pub struct Ticket {
 }
 
 impl WorkMessage {
-    /// Builds the message for a pool's queue. The broker drops it after `lifetime`, by which time a new one is sent from PostgreSQL anyway.
-    pub fn to_message(&self, topology: &Topology, pool: &str, express: bool, lifetime: Duration) -> Message {
+    /// Builds the message for a pool's queue. The broker drops it after `lifetime`, by which time a
+    /// new one is sent from PostgreSQL anyway.
+    pub fn to_message(
+        &self,
+        topology: &Topology,
+        pool: &str,
+        express: bool,
+        lifetime: Duration,
+    ) -> Message {
         self.to_message_with_key(topology, &topology.work_queue(pool, express), lifetime)
     }
 
-    pub fn to_message_with_key(&self, topology: &Topology, key: &str, lifetime: Duration) -> Message {
-        let message = Message::new(&topology.work_exchange(), key, "application/json", to_bytes(self));
-        Message { properties: message.properties.with_expiration(lifetime.as_millis().to_string().into()), ..message }
+    pub fn to_message_with_key(
+        &self,
+        topology: &Topology,
+        key: &str,
+        lifetime: Duration,
+    ) -> Message {
+        let message = Message::new(
+            &topology.work_exchange(),
+            key,
+            "application/json",
+            to_bytes(self),
+        );
+        Message {
+            properties: message
+                .properties
+                .with_expiration(lifetime.as_millis().to_string().into()),
+            ..message
+        }
     }
 }

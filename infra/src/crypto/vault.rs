@@ -1,6 +1,9 @@
-//! Everything that depends on the master key: authenticated encryption ("sealing"), and keyed hashes that reveal nothing to a reader of the stores.
+//! Everything that depends on the master key: authenticated encryption ("sealing"), and keyed
+//! hashes that reveal nothing to a reader of the stores.
 //!
-//! Data is sealed under the keys of a [`KeyRing`]. The first ring is derived from the first master key. A rotation stores the ring sealed under the new master key, so processes with either master key seal and hash alike.
+//! Data is sealed under the keys of a [`KeyRing`]. The first ring is derived from the first master
+//! key. A rotation stores the ring sealed under the new master key, so processes with either master
+//! key seal and hash alike.
 
 use std::sync::Arc;
 
@@ -12,12 +15,14 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use toolbus_schemas::json::to_bytes;
 
-/// The first byte of sealed data, followed by a generation and a salt. The salt gives each message a key of its own, so there is no limit on the number of messages.
+/// The first byte of sealed data, followed by a generation and a salt. The salt gives each message
+/// a key of its own, so there is no limit on the number of messages.
 const SALTED_FORMAT: u8 = 2;
 const SALT_BYTES: usize = 24;
 /// The bytes that sealing adds: the header and the authentication tag.
 pub const SEAL_OVERHEAD_BYTES: usize = 3 + SALT_BYTES + 16;
-/// The longest lifetime of a minted token, and so how long a superseded generation still verifies one.
+/// The longest lifetime of a minted token, and so how long a superseded generation still verifies
+/// one.
 pub const MAX_TOKEN_LIFETIME_SECONDS: u32 = 86_400;
 const RING_CONTEXT: &[u8] = b"ring";
 
@@ -55,20 +60,39 @@ pub struct DecryptionError;
 impl Vault {
     /// Returns `None` unless the key is 32 bytes in base64.
     pub fn new(master_key: &str) -> Option<Self> {
-        let master: Secret = BASE64_STANDARD.decode(master_key.trim()).ok()?.try_into().ok()?;
-        let generations = vec![Generation { secret: derive(&master, b"sealing"), superseded_at: None }];
-        let ring = KeyRing { hashing: derive(&master, b"hashing"), generations, current: 0 };
-        Some(Self(Arc::new(Inner { master, ring: RwLock::new(ring.with_hashing_key()) })))
+        let master: Secret = BASE64_STANDARD
+            .decode(master_key.trim())
+            .ok()?
+            .try_into()
+            .ok()?;
+        let generations = vec![Generation {
+            secret: derive(&master, b"sealing"),
+            superseded_at: None,
+        }];
+        let ring = KeyRing {
+            hashing: derive(&master, b"hashing"),
+            generations,
+            current: 0,
+        };
+        Some(Self(Arc::new(Inner {
+            master,
+            ring: RwLock::new(ring.with_hashing_key()),
+        })))
     }
 
-    /// Returns a keyed hash of `parts`, in which the boundaries between parts matter. Hashes for different purposes never collide.
+    /// Returns a keyed hash of `parts`, in which the boundaries between parts matter. Hashes for
+    /// different purposes never collide.
     pub fn hash(&self, purpose: &str, parts: &[&[u8]]) -> Hash {
         hash(&self.0.ring.read().1, purpose, parts)
     }
 
     /// Returns a value that identifies this master key without revealing it.
     pub fn master_key_check(&self) -> Hash {
-        hash(&hmac::Key::new(hmac::HMAC_SHA256, &derive(&self.0.master, b"hashing")), "check", &[])
+        hash(
+            &hmac::Key::new(hmac::HMAC_SHA256, &derive(&self.0.master, b"hashing")),
+            "check",
+            &[],
+        )
     }
 
     /// Encrypts `bytes` so that they can be opened only with the same `context`.
@@ -84,7 +108,21 @@ impl Vault {
 
     /// Decrypts sealed bytes. It refuses plain bytes, which anybody could have written.
     pub fn open(&self, context: &[u8], bytes: Vec<u8>) -> Result<Vec<u8>, DecryptionError> {
-        open(|number| Some(self.0.ring.read().0.generations.get(usize::from(number))?.secret), context, bytes)
+        open(
+            |number| {
+                Some(
+                    self.0
+                        .ring
+                        .read()
+                        .0
+                        .generations
+                        .get(usize::from(number))?
+                        .secret,
+                )
+            },
+            context,
+            bytes,
+        )
     }
 
     /// Returns the current generation, and its key for signing minted tokens.
@@ -94,14 +132,27 @@ impl Vault {
     }
 
     pub fn verifying_key(&self, generation: u16) -> Option<Secret> {
-        let found = self.0.ring.read().0.generations.get(usize::from(generation))?.clone();
+        let found = self
+            .0
+            .ring
+            .read()
+            .0
+            .generations
+            .get(usize::from(generation))?
+            .clone();
         let oldest = chrono::Utc::now().timestamp() - i64::from(MAX_TOKEN_LIFETIME_SECONDS);
-        found.superseded_at.is_none_or(|at| at > oldest).then(|| derive(&found.secret, b"tokens"))
+        found
+            .superseded_at
+            .is_none_or(|at| at > oldest)
+            .then(|| derive(&found.secret, b"tokens"))
     }
 
     fn current_generation(&self) -> (u16, Secret) {
         let ring = &self.0.ring.read().0;
-        (ring.current, ring.generations[usize::from(ring.current)].secret)
+        (
+            ring.current,
+            ring.generations[usize::from(ring.current)].secret,
+        )
     }
 
     pub(crate) fn ring(&self) -> KeyRing {
@@ -110,13 +161,24 @@ impl Vault {
 
     /// Encrypts `ring` under this master key.
     pub(crate) fn wrap_ring(&self, ring: &KeyRing) -> Vec<u8> {
-        seal(0, &derive(&self.0.master, RING_CONTEXT), RING_CONTEXT, to_bytes(ring))
+        seal(
+            0,
+            &derive(&self.0.master, RING_CONTEXT),
+            RING_CONTEXT,
+            to_bytes(ring),
+        )
     }
 
     /// Switches to a ring that was wrapped under this master key.
     pub(crate) fn load_wrapped_ring(&self, wrapped: Vec<u8>) -> Result<(), DecryptionError> {
-        let plain = open(|_| Some(derive(&self.0.master, RING_CONTEXT)), RING_CONTEXT, wrapped)?;
-        *self.0.ring.write() = serde_json::from_slice::<KeyRing>(&plain).map_err(|_| DecryptionError)?.with_hashing_key();
+        let plain = open(
+            |_| Some(derive(&self.0.master, RING_CONTEXT)),
+            RING_CONTEXT,
+            wrapped,
+        )?;
+        *self.0.ring.write() = serde_json::from_slice::<KeyRing>(&plain)
+            .map_err(|_| DecryptionError)?
+            .with_hashing_key();
         Ok(())
     }
 }
@@ -129,14 +191,19 @@ impl KeyRing {
 
     /// Adds a generation that nothing is sealed under yet.
     pub(crate) fn add_generation(&mut self) {
-        self.generations.push(Generation { secret: random(), superseded_at: None });
+        self.generations.push(Generation {
+            secret: random(),
+            superseded_at: None,
+        });
     }
 
     /// Seals under the newest generation from now on, and returns its number.
     pub(crate) fn activate_newest_generation(&mut self) -> u16 {
         self.current = (self.generations.len() - 1) as u16;
         for older in &mut self.generations[..usize::from(self.current)] {
-            older.superseded_at.get_or_insert(chrono::Utc::now().timestamp());
+            older
+                .superseded_at
+                .get_or_insert(chrono::Utc::now().timestamp());
         }
         self.current
     }
@@ -161,18 +228,46 @@ fn cipher(secret: &Secret) -> LessSafeKey {
 }
 
 fn seal(generation: u16, secret: &Secret, context: &[u8], mut bytes: Vec<u8>) -> Vec<u8> {
-    let (salt, nonce) = (&random()[..SALT_BYTES], Nonce::assume_unique_for_key([0; NONCE_LEN]));
-    let sealed = cipher(&derive(secret, salt)).seal_in_place_append_tag(nonce, Aad::from(context), &mut bytes);
+    let salt = &random()[..SALT_BYTES];
+    let nonce = Nonce::assume_unique_for_key([0; NONCE_LEN]);
+    let sealed = cipher(&derive(secret, salt)).seal_in_place_append_tag(
+        nonce,
+        Aad::from(context),
+        &mut bytes,
+    );
     sealed.expect("no message nears the cipher's limit");
-    [&[SALTED_FORMAT][..], &generation.to_be_bytes(), salt, &bytes].concat()
+    [
+        &[SALTED_FORMAT][..],
+        &generation.to_be_bytes(),
+        salt,
+        &bytes,
+    ]
+    .concat()
 }
 
-fn open(secret: impl Fn(u16) -> Option<Secret>, context: &[u8], mut bytes: Vec<u8>) -> Result<Vec<u8>, DecryptionError> {
-    let [SALTED_FORMAT, high, low, rest @ ..] = bytes.as_mut_slice() else { return Err(DecryptionError) };
-    let (salt, sealed) = rest.split_at_mut_checked(SALT_BYTES).ok_or(DecryptionError)?;
-    let key = derive(&secret(u16::from_be_bytes([*high, *low])).ok_or(DecryptionError)?, salt);
-    let plain = cipher(&key).open_in_place(Nonce::assume_unique_for_key([0; NONCE_LEN]), Aad::from(context), sealed);
-    plain.map(|plain| plain.to_vec()).map_err(|_| DecryptionError)
+fn open(
+    secret: impl Fn(u16) -> Option<Secret>,
+    context: &[u8],
+    mut bytes: Vec<u8>,
+) -> Result<Vec<u8>, DecryptionError> {
+    let [SALTED_FORMAT, high, low, rest @ ..] = bytes.as_mut_slice() else {
+        return Err(DecryptionError);
+    };
+    let (salt, sealed) = rest
+        .split_at_mut_checked(SALT_BYTES)
+        .ok_or(DecryptionError)?;
+    let key = derive(
+        &secret(u16::from_be_bytes([*high, *low])).ok_or(DecryptionError)?,
+        salt,
+    );
+    let plain = cipher(&key).open_in_place(
+        Nonce::assume_unique_for_key([0; NONCE_LEN]),
+        Aad::from(context),
+        sealed,
+    );
+    plain
+        .map(|plain| plain.to_vec())
+        .map_err(|_| DecryptionError)
 }
 
 pub fn sha256(bytes: &[u8]) -> Hash {
@@ -203,12 +298,18 @@ mod tests {
         let [vault, other] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
         let sealed = vault.seal(b"row", b"{\"canary\":1}".to_vec());
         assert!(!sealed.windows(6).any(|window| window == b"canary"));
-        assert_eq!(vault.open(b"row", sealed.clone()).unwrap(), b"{\"canary\":1}");
+        assert_eq!(
+            vault.open(b"row", sealed.clone()).unwrap(),
+            b"{\"canary\":1}"
+        );
         assert!(vault.open(b"another row", sealed.clone()).is_err());
         assert!(vault.open(b"row", sealed[..5].to_vec()).is_err());
         assert!(vault.open(b"row", b"{}".to_vec()).is_err());
         assert!(other.open(b"row", sealed).is_err());
-        assert_ne!(vault.hash("p", &[b"ab", b"c"]), vault.hash("p", &[b"a", b"bc"]));
+        assert_ne!(
+            vault.hash("p", &[b"ab", b"c"]),
+            vault.hash("p", &[b"a", b"bc"])
+        );
     }
 
     #[test]
@@ -222,7 +323,10 @@ mod tests {
         new.load_wrapped_ring(new.wrap_ring(&ring)).unwrap();
 
         assert_eq!(new.open(b"row", earlier).unwrap(), b"first");
-        assert!(old.open(b"row", new.seal(b"row", b"second".into())).is_err());
+        assert!(
+            old.open(b"row", new.seal(b"row", b"second".into()))
+                .is_err()
+        );
         assert_eq!(new.hash("p", &[]), old.hash("p", &[]));
         assert_eq!(new.verifying_key(0), Some(old.signing_key().1));
         assert_eq!(new.seal(b"row", Vec::new()).len(), SEAL_OVERHEAD_BYTES);

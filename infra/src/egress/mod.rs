@@ -1,4 +1,5 @@
-//! Outbound HTTP to addresses that a tenant supplied, under the same network rules as tools. Each IP address is checked when it is dialled.
+//! Outbound HTTP to addresses that a tenant supplied, under the same network rules as tools. Each
+//! IP address is checked when it is dialled.
 
 use std::error::Error;
 use std::net::SocketAddr;
@@ -15,7 +16,8 @@ use url::Url;
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_DOCUMENT_BYTES: usize = 128 * 1024;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// This is shorter than servers commonly keep a connection, because a request on a connection that is just being closed has no known outcome.
+/// This is shorter than servers commonly keep a connection, because a request on a connection that
+/// is just being closed has no known outcome.
 const IDLE_CONNECTION_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_CACHED_CLIENTS: u64 = 64;
 
@@ -24,7 +26,8 @@ const MAX_CACHED_CLIENTS: u64 = 64;
 pub struct EgressClient {
     allow_private: Arc<[PrivateRule]>,
     trusted_roots: Option<Arc<str>>,
-    /// One client for each port, with and without TLS. The rules need the port, and a DNS resolver is not told it.
+    /// One client for each port, with and without TLS. The rules need the port, and a DNS resolver
+    /// is not told it.
     clients: Cache<(u16, bool), Client>,
 }
 
@@ -45,11 +48,14 @@ pub enum EgressError {
 impl From<reqwest::Error> for EgressError {
     fn from(error: reqwest::Error) -> Self {
         let error = error.without_url();
-        let cause =
-            std::iter::successors(Some(&error as &dyn Error), |error| (*error).source()).last().unwrap_or(&error);
+        let cause = std::iter::successors(Some(&error as &dyn Error), |error| (*error).source())
+            .last()
+            .unwrap_or(&error);
         match cause.downcast_ref::<Self>() {
             Some(_) => Self::NotPublic,
-            None if error.is_connect() || error.is_builder() => Self::Unreachable(cause.to_string()),
+            None if error.is_connect() || error.is_builder() => {
+                Self::Unreachable(cause.to_string())
+            }
             None => Self::Interrupted(cause.to_string()),
         }
     }
@@ -65,50 +71,85 @@ impl EgressClient {
         }
     }
 
-    /// Starts a request on a pooled connection. The client never follows a redirect, retries or decompresses.
+    /// Starts a request on a pooled connection. The client never follows a redirect, retries or
+    /// decompresses.
     pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, EgressError> {
-        let target = network::target(url)
-            .ok_or_else(|| EgressError::Unreachable("it is no http:// or https:// URL without a user".into()))?;
-        let (port, has_tls) = (target.port.unwrap_or_default(), url.scheme() == "https");
-        if target
-            .host
-            .address()
-            .is_some_and(|address| !may_dial(&self.allow_private, target.host.as_str(), (address, port).into()))
-        {
+        let target = network::target(url).ok_or_else(|| {
+            EgressError::Unreachable("it is no http:// or https:// URL without a user".into())
+        })?;
+        let port = target.port.unwrap_or_default();
+        let has_tls = url.scheme() == "https";
+        if target.host.address().is_some_and(|address| {
+            !may_dial(
+                &self.allow_private,
+                target.host.as_str(),
+                (address, port).into(),
+            )
+        }) {
             return Err(EgressError::NotPublic);
         }
-        let client = self.clients.try_get_with((port, has_tls), || self.build_client(port, has_tls));
-        Ok(client.map_err(|error| EgressError::Unreachable(error.to_string()))?.request(method, url.clone()))
+        let client = self
+            .clients
+            .try_get_with((port, has_tls), || self.build_client(port, has_tls));
+        Ok(client
+            .map_err(|error| EgressError::Unreachable(error.to_string()))?
+            .request(method, url.clone()))
     }
 
     fn build_client(&self, port: u16, has_tls: bool) -> reqwest::Result<Client> {
-        let roots =
-            reqwest::Certificate::from_pem_bundle(self.trusted_roots.as_deref().unwrap_or_default().as_bytes())?;
-        let client =
-            Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).retry(reqwest::retry::never());
+        let roots = reqwest::Certificate::from_pem_bundle(
+            self.trusted_roots.as_deref().unwrap_or_default().as_bytes(),
+        )?;
+        let client = Client::builder()
+            .no_proxy()
+            .redirect(reqwest::redirect::Policy::none())
+            .retry(reqwest::retry::never());
         let client = client
             .no_gzip()
             .no_deflate()
             .no_brotli()
             .no_zstd()
             .user_agent(concat!("toolbus/", env!("CARGO_PKG_VERSION")));
-        let client = if has_tls { client.tls_certs_merge(roots) } else { client.tls_certs_only([]) };
-        let resolver = FilteringResolver { allow_private: Arc::clone(&self.allow_private), port };
-        client.dns_resolver(resolver).connect_timeout(CONNECT_TIMEOUT).pool_idle_timeout(IDLE_CONNECTION_TIMEOUT).build()
+        let client = if has_tls {
+            client.tls_certs_merge(roots)
+        } else {
+            client.tls_certs_only([])
+        };
+        let resolver = FilteringResolver {
+            allow_private: Arc::clone(&self.allow_private),
+            port,
+        };
+        client
+            .dns_resolver(resolver)
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_CONNECTION_TIMEOUT)
+            .build()
     }
 
-    /// Fetches a small text document. The error is the end of a sentence whose subject is the address.
+    /// Fetches a small text document. The error is the end of a sentence whose subject is the
+    /// address.
     pub async fn fetch_document(&self, url: &str) -> Result<String, String> {
-        let url = Url::parse(url).ok().filter(is_secure_transport).ok_or("must be an https:// URL")?;
+        let url = Url::parse(url)
+            .ok()
+            .filter(is_secure_transport)
+            .ok_or("must be an https:// URL")?;
         let get = async {
-            let response = self.request(Method::GET, &url)?.timeout(DOCUMENT_TIMEOUT).send().await?;
-            Ok::<_, EgressError>((response.status(), read_body(response, MAX_DOCUMENT_BYTES).await?))
+            let response = self
+                .request(Method::GET, &url)?
+                .timeout(DOCUMENT_TIMEOUT)
+                .send()
+                .await?;
+            Ok::<_, EgressError>((
+                response.status(),
+                read_body(response, MAX_DOCUMENT_BYTES).await?,
+            ))
         };
         match get.await.map_err(|trouble| trouble.to_string())? {
             (status, _) if !status.is_success() => Err(format!("answered {status}")),
-            (_, body) => {
-                String::from_utf8(body).ok().filter(|text| !text.contains('\0')).ok_or_else(|| "gave no text".into())
-            }
+            (_, body) => String::from_utf8(body)
+                .ok()
+                .filter(|text| !text.contains('\0'))
+                .ok_or_else(|| "gave no text".into()),
         }
     }
 }
@@ -131,12 +172,18 @@ struct FilteringResolver {
 
 impl Resolve for FilteringResolver {
     fn resolve(&self, name: Name) -> Resolving {
-        let (allow_private, port) = (Arc::clone(&self.allow_private), self.port);
+        let allow_private = Arc::clone(&self.allow_private);
+        let port = self.port;
         Box::pin(async move {
             let found = tokio::net::lookup_host((name.as_str(), port)).await?;
-            let allowed: Vec<SocketAddr> =
-                found.filter(|address| may_dial(&allow_private, name.as_str(), *address)).collect();
-            if allowed.is_empty() { Err(EgressError::NotPublic.into()) } else { Ok(Box::new(allowed.into_iter()) as Addrs) }
+            let allowed: Vec<SocketAddr> = found
+                .filter(|address| may_dial(&allow_private, name.as_str(), *address))
+                .collect();
+            if allowed.is_empty() {
+                Err(EgressError::NotPublic.into())
+            } else {
+                Ok(Box::new(allowed.into_iter()) as Addrs)
+            }
         })
     }
 }

@@ -21,7 +21,8 @@ pub struct StoredArtifact {
     pub holds_result: bool,
     pub is_sensitive: bool,
     pub expires_at: DateTime<Utc>,
-    /// Whether the copy is open to the whole tenant, or comes from a call of the [`ArtifactReader`] that it was found for.
+    /// Whether the copy is open to the whole tenant, or comes from a call of the [`ArtifactReader`]
+    /// that it was found for.
     #[sqlx(default)]
     pub is_usable: bool,
 }
@@ -31,7 +32,8 @@ pub struct StoredArtifact {
 pub struct ArtifactReader<'a> {
     pub tenant_id: &'a str,
     pub key_id: Option<Uuid>,
-    /// A reader with a token sees only the calls of its own agent and user, and not all the calls of its key.
+    /// A reader with a token sees only the calls of its own agent and user, and not all the calls
+    /// of its key.
     pub has_token: bool,
     pub agent_did: Option<&'a str>,
     pub user_id: Option<&'a str>,
@@ -55,8 +57,13 @@ macro_rules! columns {
     };
 }
 
-/// Returns, for each of `ids` that exists, the copy that `reader` is most likely to be allowed to read.
-pub(crate) async fn find(store: &Store, reader: ArtifactReader<'_>, ids: &[&str]) -> Result<Vec<StoredArtifact>, StoreError> {
+/// Returns, for each of `ids` that exists, the copy that `reader` is most likely to be allowed to
+/// read.
+pub(crate) async fn find(
+    store: &Store,
+    reader: ArtifactReader<'_>,
+    ids: &[&str],
+) -> Result<Vec<StoredArtifact>, StoreError> {
     const FIND: &str = concat!(
         "SELECT DISTINCT ON (id) ",
         columns!(),
@@ -68,23 +75,43 @@ pub(crate) async fn find(store: &Store, reader: ArtifactReader<'_>, ids: &[&str]
             AND (execution_id IS NULL OR has_key IS NOT NULL)
         ORDER BY id, is_usable DESC, has_agent DESC, has_user DESC, is_sensitive, copy DESC"
     );
-    let query = sqlx::query_as(FIND).bind(reader.tenant_id).bind(ids).bind(reader.key_id).bind(reader.has_token);
-    store.fetch_all(query.bind(reader.agent_did).bind(reader.user_id)).await
+    let query = sqlx::query_as(FIND)
+        .bind(reader.tenant_id)
+        .bind(ids)
+        .bind(reader.key_id)
+        .bind(reader.has_token);
+    store
+        .fetch_all(query.bind(reader.agent_did).bind(reader.user_id))
+        .await
 }
 
 /// Keeps the copies for at least `lifetime` more, and returns them.
-pub(crate) async fn extend_lifetime(store: &Store, copies: &[Uuid], lifetime: Duration) -> Result<Vec<StoredArtifact>, StoreError> {
+pub(crate) async fn extend_lifetime(
+    store: &Store,
+    copies: &[Uuid],
+    lifetime: Duration,
+) -> Result<Vec<StoredArtifact>, StoreError> {
     const PROLONG: &str = concat!(
         "UPDATE artifacts SET expires_at = greatest(expires_at, now() + $2 * interval '1 s')
         WHERE copy = ANY(ARRAY(SELECT copy FROM artifacts WHERE copy = ANY($1) ORDER BY copy FOR NO KEY UPDATE))
         RETURNING ",
         columns!()
     );
-    store.fetch_all(sqlx::query_as(PROLONG).bind(copies).bind(lifetime.as_secs_f64())).await
+    store
+        .fetch_all(
+            sqlx::query_as(PROLONG)
+                .bind(copies)
+                .bind(lifetime.as_secs_f64()),
+        )
+        .await
 }
 
-/// Inserts the row of a copy whose content is about to be written. If it is never marked complete, it expires an hour later.
-pub(crate) async fn insert_incomplete(store: &Store, new: &StoredArtifact) -> Result<(), StoreError> {
+/// Inserts the row of a copy whose content is about to be written. If it is never marked complete,
+/// it expires an hour later.
+pub(crate) async fn insert_incomplete(
+    store: &Store,
+    new: &StoredArtifact,
+) -> Result<(), StoreError> {
     const BEGIN: &str = concat!(
         "INSERT INTO artifacts (",
         columns!(),
@@ -103,31 +130,62 @@ pub(crate) async fn insert_incomplete(store: &Store, new: &StoredArtifact) -> Re
     store.execute(query).await
 }
 
-pub(crate) async fn mark_complete(store: &Store, copy: Uuid, lifetime: Duration) -> Result<StoredArtifact, StoreError> {
+pub(crate) async fn mark_complete(
+    store: &Store,
+    copy: Uuid,
+    lifetime: Duration,
+) -> Result<StoredArtifact, StoreError> {
     const FINISH: &str = concat!(
         "UPDATE artifacts SET is_whole = true, expires_at = now() + $2 * interval '1 s' WHERE copy = $1 RETURNING ",
         columns!()
     );
     store
-        .fetch_optional(sqlx::query_as(FINISH).bind(copy).bind(lifetime.as_secs_f64()))
+        .fetch_optional(
+            sqlx::query_as(FINISH)
+                .bind(copy)
+                .bind(lifetime.as_secs_f64()),
+        )
         .await?
         .ok_or(sqlx::Error::RowNotFound.into())
 }
 
-pub(crate) async fn put_part(store: &Store, copy: Uuid, number: i32, content: &[u8]) -> Result<(), StoreError> {
+pub(crate) async fn put_part(
+    store: &Store,
+    copy: Uuid,
+    number: i32,
+    content: &[u8],
+) -> Result<(), StoreError> {
     store
-        .execute(sqlx::query_as("INSERT INTO artifact_parts VALUES ($1, $2, $3)").bind(copy).bind(number).bind(content))
+        .execute(
+            sqlx::query_as("INSERT INTO artifact_parts VALUES ($1, $2, $3)")
+                .bind(copy)
+                .bind(number)
+                .bind(content),
+        )
         .await
 }
 
-pub(crate) async fn get_part(store: &Store, copy: Uuid, number: i32) -> Result<Vec<u8>, StoreError> {
+pub(crate) async fn get_part(
+    store: &Store,
+    copy: Uuid,
+    number: i32,
+) -> Result<Vec<u8>, StoreError> {
     let query =
-        sqlx::query_as("SELECT content FROM artifact_parts WHERE copy = $1 AND number = $2").bind(copy).bind(number);
-    store.fetch_optional(query).await?.map(|(content,)| content).ok_or(sqlx::Error::RowNotFound.into())
+        sqlx::query_as("SELECT content FROM artifact_parts WHERE copy = $1 AND number = $2")
+            .bind(copy)
+            .bind(number);
+    store
+        .fetch_optional(query)
+        .await?
+        .map(|(content,)| content)
+        .ok_or(sqlx::Error::RowNotFound.into())
 }
 
 /// Returns a batch of copies that expired long enough ago for any download to have ended.
-pub(crate) async fn expired(store: &Store, with_bucket: bool) -> Result<Vec<StoredArtifact>, StoreError> {
+pub(crate) async fn expired(
+    store: &Store,
+    with_bucket: bool,
+) -> Result<Vec<StoredArtifact>, StoreError> {
     const EXPIRED: &str = concat!(
         "SELECT ",
         columns!(),
@@ -135,9 +193,13 @@ pub(crate) async fn expired(store: &Store, with_bucket: bool) -> Result<Vec<Stor
             AND NOT (holds_result AND is_whole AND EXISTS (SELECT FROM executions e WHERE e.id = a.execution_id))
         ORDER BY expires_at LIMIT 100"
     );
-    store.fetch_all(sqlx::query_as(EXPIRED).bind(with_bucket)).await
+    store
+        .fetch_all(sqlx::query_as(EXPIRED).bind(with_bucket))
+        .await
 }
 
 pub(crate) async fn delete(store: &Store, copy: Uuid) -> Result<(), StoreError> {
-    store.execute(sqlx::query_as("DELETE FROM artifacts WHERE copy = $1").bind(copy)).await
+    store
+        .execute(sqlx::query_as("DELETE FROM artifacts WHERE copy = $1").bind(copy))
+        .await
 }

@@ -32,8 +32,13 @@ pub struct ClaimedExecution {
 
 /// Claims each execution that is still at its ticket's revision.
 ///
-/// Repeating a claim with the same token succeeds, because a commit's reply can be lost. A unique violation means that another running call holds the lock.
-pub async fn claim(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<Vec<ClaimedExecution>, StoreError> {
+/// Repeating a claim with the same token succeeds, because a commit's reply can be lost. A unique
+/// violation means that another running call holds the lock.
+pub async fn claim(
+    store: &Store,
+    worker_id: Uuid,
+    claims: &[Claim],
+) -> Result<Vec<ClaimedExecution>, StoreError> {
     const CLAIM: &str = concat!(
         "UPDATE executions e SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
             attempts = e.attempts + (e.claim IS NULL)::int, started_at = now(),
@@ -63,10 +68,17 @@ pub async fn claim(store: &Store, worker_id: Uuid, claims: &[Claim]) -> Result<V
         .bind(column(&claims, |claim| claim.lease.as_secs_f64()))
         .bind(worker_id);
     let claimed: Vec<ClaimedExecution> = store.fetch_all_on(&store.hot_path_pool, query).await?;
-    Ok(claimed.into_iter().map(|row| ClaimedExecution { execution: row.execution.decrypted(&store.vault), ..row }).collect())
+    Ok(claimed
+        .into_iter()
+        .map(|row| ClaimedExecution {
+            execution: row.execution.decrypted(&store.vault),
+            ..row
+        })
+        .collect())
 }
 
-/// Extends each lease that is still held, and returns the tokens of those. Each claim's `revision` is the one on its ticket.
+/// Extends each lease that is still held, and returns the tokens of those. Each claim's `revision`
+/// is the one on its ticket.
 pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreError> {
     const RENEW: &str = "
         UPDATE executions e SET due_at = now() + c.lease * interval '1 s'
@@ -80,11 +92,22 @@ pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreEr
         .bind(column(&claims, |claim| claim.revision))
         .bind(column(&claims, |claim| claim.token))
         .bind(column(&claims, |claim| claim.lease.as_secs_f64()));
-    Ok(store.fetch_all(query).await?.into_iter().map(|(token,)| token).collect())
+    Ok(store
+        .fetch_all(query)
+        .await?
+        .into_iter()
+        .map(|(token,)| token)
+        .collect())
 }
 
 /// Returns those of `ids` that somebody has asked to cancel.
 pub async fn cancel_requested(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
-    let query = sqlx::query_as("SELECT id FROM executions WHERE id = ANY($1) AND cancel_requested").bind(ids);
-    Ok(store.fetch_all(query).await?.into_iter().map(|(id,)| id).collect())
+    let query = sqlx::query_as("SELECT id FROM executions WHERE id = ANY($1) AND cancel_requested")
+        .bind(ids);
+    Ok(store
+        .fetch_all(query)
+        .await?
+        .into_iter()
+        .map(|(id,)| id)
+        .collect())
 }

@@ -20,10 +20,12 @@ use crate::amqp::ReplyTo;
 use crate::crypto::vault::{Hash, Vault};
 use crate::telemetry::traces::TraceParent;
 
-/// Larger metadata is not repeated on each artifact, or the response could exceed the broker's message size.
+/// Larger metadata is not repeated on each artifact, or the response could exceed the broker's
+/// message size.
 const MAX_REPEATED_METADATA_BYTES: usize = 16 * 1024;
 
-/// The columns of [`Execution`], on a table called `e`. The call and the outcome are large, and read only on demand.
+/// The columns of [`Execution`], on a table called `e`. The call and the outcome are large, and
+/// read only on demand.
 #[macro_export]
 macro_rules! execution_columns {
     () => {
@@ -50,7 +52,8 @@ pub struct Execution {
     pub project_id: Option<String>,
     pub tool_id: String,
     pub tool_version: Option<String>,
-    /// The id of the tool's version. It is absent if the call was refused before a version was found.
+    /// The id of the tool's version. It is absent if the call was refused before a version was
+    /// found.
     pub tool_ref: Option<Uuid>,
     pub attempts: i32,
     pub retries: i32,
@@ -105,13 +108,17 @@ impl Execution {
         }
     }
 
-    /// Decrypts the metadata of a row that has just been read. Release 0.1.0 stored it as plain JSON.
+    /// Decrypts the metadata of a row that has just been read. Release 0.1.0 stored it as plain
+    /// JSON.
     pub fn decrypted(self, vault: &Vault) -> Self {
         let open = |stored: Vec<u8>| match Vault::is_sealed(&stored) {
             true => vault.open(&metadata_context(self.id), stored).ok(),
             false => Some(stored),
         };
-        Self { metadata: self.metadata.and_then(open), ..self }
+        Self {
+            metadata: self.metadata.and_then(open),
+            ..self
+        }
     }
 
     pub fn sealed_metadata(&self, vault: &Vault) -> Option<Vec<u8>> {
@@ -129,7 +136,11 @@ impl Execution {
     }
 
     pub fn waiting_for(&self) -> Option<Wait> {
-        self.wait.as_ref().filter(|_| self.state == State::Delayed)?.parse().ok()
+        self.wait
+            .as_ref()
+            .filter(|_| self.state == State::Delayed)?
+            .parse()
+            .ok()
     }
 
     /// Returns the status of an unfinished execution, or `None` once it has an outcome.
@@ -148,9 +159,17 @@ impl Execution {
     /// Builds the response so far. It is final when there is an outcome.
     pub fn response(&self, outcome: Option<Outcome>) -> Response {
         let mut response = Response::new(outcome);
-        let metadata: Option<Json> = self.metadata.as_ref().and_then(|bytes| serde_json::from_slice(bytes).ok());
-        let repeated = metadata.as_ref().filter(|metadata| metadata.as_str().len() <= MAX_REPEATED_METADATA_BYTES);
-        response.artifacts.iter_mut().for_each(|artifact| artifact.metadata = repeated.cloned());
+        let metadata: Option<Json> = self
+            .metadata
+            .as_ref()
+            .and_then(|bytes| serde_json::from_slice(bytes).ok());
+        let repeated = metadata
+            .as_ref()
+            .filter(|metadata| metadata.as_str().len() <= MAX_REPEATED_METADATA_BYTES);
+        response
+            .artifacts
+            .iter_mut()
+            .for_each(|artifact| artifact.metadata = repeated.cloned());
         Response {
             invocation_id: Some(self.invocation_id.clone()),
             tenant_id: Some(self.tenant_id.clone()),
@@ -188,18 +207,24 @@ fn metadata_context(execution: Uuid) -> Vec<u8> {
 }
 
 pub fn seal_outcome(vault: &Vault, execution: Uuid, outcome: &Outcome) -> Vec<u8> {
-    vault.seal(&[execution.as_bytes(), &b"outcome"[..]].concat(), to_bytes(outcome))
+    vault.seal(
+        &[execution.as_bytes(), &b"outcome"[..]].concat(),
+        to_bytes(outcome),
+    )
 }
 
 /// Decrypts a stored outcome. Returns no bytes if it is damaged.
 pub fn open_outcome(vault: &Vault, execution: Uuid, stored: Vec<u8>) -> Vec<u8> {
-    vault.open(&[execution.as_bytes(), &b"outcome"[..]].concat(), stored).unwrap_or_default()
+    vault
+        .open(&[execution.as_bytes(), &b"outcome"[..]].concat(), stored)
+        .unwrap_or_default()
 }
 
 /// Parses a decrypted outcome. A damaged one still ends the call, as an error.
 pub fn parse_outcome(bytes: &[u8]) -> Outcome {
-    serde_json::from_slice(bytes)
-        .unwrap_or_else(|_| CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into())
+    serde_json::from_slice(bytes).unwrap_or_else(|_| {
+        CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into()
+    })
 }
 
 /// The parts of an admitted request that a worker needs.
@@ -225,10 +250,12 @@ pub struct StoredCall {
     pub fallback_from: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<CapabilityClaims>,
-    /// A pointer to each parameter that is marked as sensitive by any tool that the call has been meant for.
+    /// A pointer to each parameter that is marked as sensitive by any tool that the call has been
+    /// meant for.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sensitive: Vec<String>,
-    /// For each of the tool's credentials, the user who owns it, or an empty string for the tenant's own.
+    /// For each of the tool's credentials, the user who owns it, or an empty string for the
+    /// tenant's own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub credential_owners: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -241,7 +268,8 @@ pub struct StoredCall {
     /// The call's user is verified, so the call may use that user's own grants.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_verified_user: bool,
-    /// Identifies the call's API and credential together. Upstream pauses and MCP connections are kept by this key.
+    /// Identifies the call's API and credential together. Upstream pauses and MCP connections are
+    /// kept by this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pause_key: Option<Hash>,
     #[serde(default, skip_serializing_if = "CallRelations::is_empty")]
@@ -262,7 +290,8 @@ pub struct CallRelations {
     pub depth: u8,
     /// The priority to give to its child calls.
     pub priority: Option<u8>,
-    /// The call receives another call's sensitive data: in its parameters, as a file or as a checkpoint.
+    /// The call receives another call's sensitive data: in its parameters, as a file or as a
+    /// checkpoint.
     pub inherits_secrets: bool,
     pub documents: Option<DocumentContext>,
     pub resume: Option<ResumePoint>,
@@ -290,7 +319,10 @@ pub struct ResumePoint {
 
 impl StoredCall {
     pub fn token_bounds(&self) -> Bounds {
-        self.token.as_ref().map(|token| token.bounds.clone()).unwrap_or_default()
+        self.token
+            .as_ref()
+            .map(|token| token.bounds.clone())
+            .unwrap_or_default()
     }
 
     /// Returns whether only the caller may read the call's output.
@@ -300,7 +332,10 @@ impl StoredCall {
 
     /// Returns the user that `execution` acts for, if that user is verified and not just a label.
     pub fn verified_user<'a>(&self, execution: &'a Execution) -> Option<&'a str> {
-        execution.user_id.as_deref().filter(|_| self.has_verified_user)
+        execution
+            .user_id
+            .as_deref()
+            .filter(|_| self.has_verified_user)
     }
 
     /// Adds what admission knows about the call to an outcome's metadata.
@@ -325,8 +360,9 @@ impl StoredCall {
 
     /// Returns a mask that hides the values of the sensitive parameters.
     pub fn mask(&self) -> impl Mask + use<> {
-        let parameters =
-            Some(&self.parameters).filter(|_| !self.sensitive.is_empty()).and_then(|json| json.tree().ok());
+        let parameters = Some(&self.parameters)
+            .filter(|_| !self.sensitive.is_empty())
+            .and_then(|json| json.tree().ok());
         sensitive::mask(parameters.unwrap_or(Tree::Null), &self.sensitive)
     }
 

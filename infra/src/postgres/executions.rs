@@ -21,7 +21,8 @@ pub struct ExecutionRecord {
     /// Selected only when a new request is compared with this execution.
     #[sqlx(default)]
     pub token_id: Option<String>,
-    /// Selected only when a new request is compared with this execution. Rows of release 0.1.0 lack it.
+    /// Selected only when a new request is compared with this execution. Rows of release 0.1.0 lack
+    /// it.
     #[sqlx(default)]
     pub context_hash: Option<Hash>,
     #[sqlx(default)]
@@ -34,13 +35,22 @@ pub struct ExecutionRecord {
 impl ExecutionRecord {
     /// Decrypts the outcome and the metadata. Every query that returns this type must call it.
     pub fn decrypted(self, store: &Store) -> Self {
-        let outcome = self.outcome.map(|stored| open_outcome(&store.vault, self.execution.id, stored));
-        Self { execution: self.execution.decrypted(&store.vault), outcome, ..self }
+        let outcome = self
+            .outcome
+            .map(|stored| open_outcome(&store.vault, self.execution.id, stored));
+        Self {
+            execution: self.execution.decrypted(&store.vault),
+            outcome,
+            ..self
+        }
     }
 
     /// Returns the outcome, once the execution has finished.
     pub fn outcome(&self) -> Option<Outcome> {
-        self.outcome.as_deref().filter(|_| self.execution.state == State::Finished).map(parse_outcome)
+        self.outcome
+            .as_deref()
+            .filter(|_| self.execution.state == State::Finished)
+            .map(parse_outcome)
     }
 
     /// Returns the outcome that becomes final if the fallback is refused.
@@ -50,7 +60,11 @@ impl ExecutionRecord {
 
     /// Estimates the size of the response.
     pub fn response_bytes(&self) -> usize {
-        [&self.outcome, &self.execution.metadata].into_iter().flatten().map(Vec::len).sum()
+        [&self.outcome, &self.execution.metadata]
+            .into_iter()
+            .flatten()
+            .map(Vec::len)
+            .sum()
     }
 
     pub fn response(&self) -> Response {
@@ -60,39 +74,73 @@ impl ExecutionRecord {
     /// Builds the response for another sender of the same call.
     pub fn response_to(&self, sender: &ReplyTo) -> Response {
         let mut response = self.response();
-        response.execution_metadata.merged_with = sender.is_merged.then(|| self.execution.invocation_id.clone());
+        response.execution_metadata.merged_with = sender
+            .is_merged
+            .then(|| self.execution.invocation_id.clone());
         response
     }
 
     pub fn timeline(&self) -> Vec<Moment> {
         let execution = &self.execution;
-        let moment = |at, event: &str, attempt, error_code| Moment { at, event: event.to_owned(), attempt, error_code };
+        let moment = |at, event: &str, attempt, error_code| Moment {
+            at,
+            event: event.to_owned(),
+            attempt,
+            error_code,
+        };
         let mut timeline = vec![moment(execution.created_at, "admitted", None, None)];
         timeline.extend(self.history.iter().flat_map(|history| history.0.clone()));
         let attempt = Some(execution.attempts.unsigned_abs());
-        timeline.extend(execution.started_at.map(|at| moment(at, "started", attempt, None)));
-        let code = self.outcome().and_then(|outcome| outcome.error).map(|error| error.code);
-        timeline.extend(execution.finished_at.map(|at| moment(at, "finished", None, code)));
+        timeline.extend(
+            execution
+                .started_at
+                .map(|at| moment(at, "started", attempt, None)),
+        );
+        let code = self
+            .outcome()
+            .and_then(|outcome| outcome.error)
+            .map(|error| error.code);
+        timeline.extend(
+            execution
+                .finished_at
+                .map(|at| moment(at, "finished", None, code)),
+        );
         timeline
     }
 }
 
-pub async fn by_invocation(store: &Store, tenant_id: &str, invocation_id: &str) -> Result<Option<ExecutionRecord>, StoreError> {
-    // A row comparison can use only the unique index. Plain equality could also pick the tenant's index, and scan it.
+pub async fn by_invocation(
+    store: &Store,
+    tenant_id: &str,
+    invocation_id: &str,
+) -> Result<Option<ExecutionRecord>, StoreError> {
+    // A row comparison can use only the unique index. Plain equality could also pick the tenant's
+    // index, and scan it.
     const FIND: &str = concat!(
         "SELECT ",
         columns!(),
         ", e.fingerprint, e.outcome, e.token_id, e.context_hash, e.asked_version, e.history FROM executions e
         WHERE (e.tenant_id, e.invocation_id) >= ($1, $2) ORDER BY e.tenant_id, e.invocation_id LIMIT 1"
     );
-    let next: Option<ExecutionRecord> = store.fetch_optional(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id)).await?;
-    let is_it = |next: &ExecutionRecord| next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id;
+    let next: Option<ExecutionRecord> = store
+        .fetch_optional(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id))
+        .await?;
+    let is_it = |next: &ExecutionRecord| {
+        next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id
+    };
     Ok(next.filter(is_it).map(|found| found.decrypted(store)))
 }
 
 pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<ExecutionRecord>, StoreError> {
-    const FIND: &str = concat!("SELECT ", columns!(), ", e.fingerprint, e.outcome FROM executions e WHERE e.id = $1");
-    Ok(store.fetch_optional::<ExecutionRecord>(sqlx::query_as(FIND).bind(id)).await?.map(|found| found.decrypted(store)))
+    const FIND: &str = concat!(
+        "SELECT ",
+        columns!(),
+        ", e.fingerprint, e.outcome FROM executions e WHERE e.id = $1"
+    );
+    Ok(store
+        .fetch_optional::<ExecutionRecord>(sqlx::query_as(FIND).bind(id))
+        .await?
+        .map(|found| found.decrypted(store)))
 }
 
 /// Returns those of `ids` that have finished, stopping after about 16 MiB of outcomes.
@@ -104,29 +152,48 @@ pub async fn finished(store: &Store, ids: &[Uuid]) -> Result<Vec<ExecutionRecord
             FROM executions WHERE id = ANY($1) AND status IS NOT NULL) e
         WHERE so_far - octet_length(outcome) < 16 * 1024 * 1024"
     );
-    Ok(store.fetch_all::<ExecutionRecord>(sqlx::query_as(FIND).bind(ids)).await?.into_iter().map(|found| found.decrypted(store)).collect())
+    Ok(store
+        .fetch_all::<ExecutionRecord>(sqlx::query_as(FIND).bind(ids))
+        .await?
+        .into_iter()
+        .map(|found| found.decrypted(store))
+        .collect())
 }
 
 /// Returns `None` for a call that was refused, or that shares another call's outcome.
 pub async fn stored_call(store: &Store, id: Uuid) -> Result<Option<StoredCall>, StoreError> {
     let query = sqlx::query_as("SELECT call FROM executions WHERE id = $1").bind(id);
-    let packed = store.fetch_optional::<(Option<Vec<u8>>,)>(query).await?.and_then(|row| row.0);
+    let packed = store
+        .fetch_optional::<(Option<Vec<u8>>,)>(query)
+        .await?
+        .and_then(|row| row.0);
     Ok(packed.and_then(|packed| StoredCall::open(&store.vault, id, packed).ok()))
 }
 
 /// Returns the size of an execution's outcome and metadata, once it has finished.
 pub async fn outcome_bytes(store: &Store, id: Uuid) -> Result<Option<usize>, StoreError> {
-    const SIZE: &str = "SELECT coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
+    const SIZE: &str =
+        "SELECT coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
         FROM executions WHERE id = $1 AND status IS NOT NULL";
-    Ok(store.fetch_optional::<(i32,)>(sqlx::query_as(SIZE).bind(id)).await?.map(|(bytes,)| bytes as usize))
+    Ok(store
+        .fetch_optional::<(i32,)>(sqlx::query_as(SIZE).bind(id))
+        .await?
+        .map(|(bytes,)| bytes as usize))
 }
 
-/// Returns the size of an execution's call, outcome and metadata together, or 0 if there is no such execution.
-pub async fn stored_bytes(store: &Store, tenant_id: &str, invocation_id: &str) -> Result<usize, StoreError> {
+/// Returns the size of an execution's call, outcome and metadata together, or 0 if there is no such
+/// execution.
+pub async fn stored_bytes(
+    store: &Store,
+    tenant_id: &str,
+    invocation_id: &str,
+) -> Result<usize, StoreError> {
     const SIZE: &str = "
         SELECT coalesce(octet_length(call), 0) + coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0)
         FROM (SELECT * FROM executions WHERE (tenant_id, invocation_id) >= ($1, $2) ORDER BY tenant_id, invocation_id LIMIT 1) e
         WHERE tenant_id = $1 AND invocation_id = $2";
-    let size = store.fetch_optional::<(i32,)>(sqlx::query_as(SIZE).bind(tenant_id).bind(invocation_id)).await?;
+    let size = store
+        .fetch_optional::<(i32,)>(sqlx::query_as(SIZE).bind(tenant_id).bind(invocation_id))
+        .await?;
     Ok(size.map_or(0, |(bytes,)| bytes as usize))
 }

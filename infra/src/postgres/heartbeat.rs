@@ -1,6 +1,8 @@
 //! Checks that the database commits, and diagnoses why when it does not.
 //!
-//! A server that answers may still commit nothing: its synchronous standby may be frozen, or its disk full. Workers cannot renew leases then, so the heartbeat row also tells every coordinator since when commits have been succeeding.
+//! A server that answers may still commit nothing: its synchronous standby may be frozen, or its
+//! disk full. Workers cannot renew leases then, so the heartbeat row also tells every coordinator
+//! since when commits have been succeeding.
 
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -21,13 +23,15 @@ pub(super) const DISK_FULL: &str = "53100";
 const STANDBY_PROBLEM: &str = "commits wait for a synchronous standby that does not answer";
 const DISK_PROBLEM: &str = "PostgreSQL has no disk space left for new rows";
 
-/// One process in a fleet writes the heartbeat, and the others find it fresh and write nothing. In a stall they all wait for the row's lock.
+/// One process in a fleet writes the heartbeat, and the others find it fresh and write nothing. In
+/// a stall they all wait for the row's lock.
 const WRITE_HEARTBEAT: &str = "
     UPDATE heartbeat SET beat_at = clock_timestamp(),
         steady_since = CASE WHEN beat_at < clock_timestamp() - interval '3 s' THEN clock_timestamp() ELSE steady_since END
     WHERE beat_at < clock_timestamp() - interval '500 ms'";
 const RESET_STEADY_SINCE: &str = "UPDATE heartbeat SET steady_since = clock_timestamp()";
-/// The heartbeat row is updated within its own page, so only creating a table shows whether the disk has space. The table is rolled back.
+/// The heartbeat row is updated within its own page, so only creating a table shows whether the
+/// disk has space. The table is rolled back.
 const PROBE_DISK_SPACE: &str = "
     DO $$ BEGIN
         PERFORM set_config('default_tablespace', coalesce((SELECT spcname FROM pg_tablespace t, pg_class c
@@ -42,12 +46,14 @@ const PROBE_DISK_SPACE: &str = "
 struct StallDiagnosis {
     waits_for_standby: bool,
     is_beat_under_way: bool,
-    /// The stall has lasted so long that the first heartbeat after it will reset `steady_since`, even if an earlier heartbeat commits late.
+    /// The stall has lasted so long that the first heartbeat after it will reset `steady_since`,
+    /// even if an earlier heartbeat commits late.
     is_certain: bool,
 }
 
 impl Store {
-    /// Returns once the database has committed a write and has disk space. Until then the store is marked down.
+    /// Returns once the database has committed a write and has disk space. Until then the store is
+    /// marked down.
     pub(super) async fn until_committing(
         &self,
         connection: &mut PgConnection,
@@ -66,7 +72,8 @@ impl Store {
             if !self.suspects_disk_full.load(Ordering::SeqCst) {
                 return Ok(());
             }
-            // A statement has failed for lack of space, so the store goes down once even if space has been freed since.
+            // A statement has failed for lack of space, so the store goes down once even if space
+            // has been freed since.
             if sql == RESET_STEADY_SINCE && has_disk_space(connection).await? {
                 self.suspects_disk_full.store(false, Ordering::SeqCst);
                 return Ok(());
@@ -79,8 +86,15 @@ impl Store {
         }
     }
 
-    /// Runs `sql`, and diagnoses the stall if it is slow. It keeps waiting on one connection: a commit that waits for a standby outlives its client, so retrying on new connections would exhaust them.
-    async fn commit_watching_for_stall(&self, connection: &mut PgConnection, sql: &'static str, check: &HealthCheck) -> Result<(), StoreError> {
+    /// Runs `sql`, and diagnoses the stall if it is slow. It keeps waiting on one connection: a
+    /// commit that waits for a standby outlives its client, so retrying on new connections would
+    /// exhaust them.
+    async fn commit_watching_for_stall(
+        &self,
+        connection: &mut PgConnection,
+        sql: &'static str,
+        check: &HealthCheck,
+    ) -> Result<(), StoreError> {
         let began = Instant::now();
         let mut committed = connection.execute(sql);
         let mut patience = STALL_THRESHOLD;
@@ -90,13 +104,19 @@ impl Store {
             }
             patience = STALL_POLL_INTERVAL;
             let asked_at = Instant::now();
-            let stall = timeout(STALL_THRESHOLD, diagnose_stall(self.pool.options())).await.map_err(|_| StoreError::TimedOut)??;
+            let stall = timeout(STALL_THRESHOLD, diagnose_stall(self.pool.options()))
+                .await
+                .map_err(|_| StoreError::TimedOut)??;
             if !stall.is_beat_under_way && began.elapsed() > QUERY_TIMEOUT {
                 return Err(StoreError::TimedOut);
             }
             if stall.waits_for_standby || began.elapsed() > QUERY_TIMEOUT {
                 self.mark_down();
-                check.fail(if stall.waits_for_standby { STANDBY_PROBLEM } else { "a commit has not ended in 10 s" });
+                check.fail(if stall.waits_for_standby {
+                    STANDBY_PROBLEM
+                } else {
+                    "a commit has not ended in 10 s"
+                });
             }
             if stall.is_certain {
                 *self.stall_seen_at.lock() = Some(asked_at);
@@ -104,7 +124,8 @@ impl Store {
         }
     }
 
-    /// Returns when the database was last seen to be stalled. No lease can be reaped for a whole lease period after that moment.
+    /// Returns when the database was last seen to be stalled. No lease can be reaped for a whole
+    /// lease period after that moment.
     pub fn last_stall_seen_at(&self) -> Option<Instant> {
         *self.stall_seen_at.lock()
     }
@@ -116,21 +137,30 @@ async fn diagnose_stall(options: &PgConnectOptions) -> Result<StallDiagnosis, St
             coalesce(bool_or(query ~ '^\\s*UPDATE heartbeat'), false) AS is_beat_under_way,
             (SELECT beat_at < now() - interval '6 s' FROM heartbeat) AS is_certain
         FROM pg_stat_activity WHERE datname = current_database() AND state = 'active'";
-    Ok(sqlx::query_as(LOOK).fetch_one(&mut connect(options).await?).await?)
+    Ok(sqlx::query_as(LOOK)
+        .fetch_one(&mut connect(options).await?)
+        .await?)
 }
 
 async fn has_disk_space(connection: &mut PgConnection) -> Result<bool, StoreError> {
-    let tried = timeout(QUERY_TIMEOUT, connection.execute(PROBE_DISK_SPACE)).await.map_err(|_| StoreError::TimedOut)?;
+    let tried = timeout(QUERY_TIMEOUT, connection.execute(PROBE_DISK_SPACE))
+        .await
+        .map_err(|_| StoreError::TimedOut)?;
     match tried.map_err(StoreError::from) {
         Err(error) if error.sql_state().as_deref() == Some(DISK_FULL) => Ok(false),
         tried => tried.map(|_| true),
     }
 }
 
-/// Returns the reason why a migrated database accepts no new rows, or `None` if it does accept them. It commits nothing itself.
+/// Returns the reason why a migrated database accepts no new rows, or `None` if it does accept
+/// them. It commits nothing itself.
 pub async fn find_stall(endpoints: &Endpoints) -> Result<Option<&'static str>, StoreError> {
     let options = connect_options(endpoints)?;
-    if timeout(QUERY_TIMEOUT, diagnose_stall(&options)).await.map_err(|_| StoreError::TimedOut)??.waits_for_standby {
+    if timeout(QUERY_TIMEOUT, diagnose_stall(&options))
+        .await
+        .map_err(|_| StoreError::TimedOut)??
+        .waits_for_standby
+    {
         return Ok(Some(STANDBY_PROBLEM));
     }
     let mut connection = connect(&options).await?;

@@ -1,4 +1,5 @@
-//! Inserts new executions, and finds which execution holds an idempotency key, or the hash of a request that had no id.
+//! Inserts new executions, and finds which execution holds an idempotency key, or the hash of a
+//! request that had no id.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -72,13 +73,15 @@ impl NewExecution {
 #[derive(Debug, sqlx::FromRow)]
 pub struct Inserted {
     pub id: Uuid,
-    /// This is `held` if a cancel arrived first, whatever state was asked for. The reconciler then ends the call.
+    /// This is `held` if a cancel arrived first, whatever state was asked for. The reconciler then
+    /// ends the call.
     #[sqlx(try_from = "String")]
     pub state: State,
     pub created_at: DateTime<Utc>,
 }
 
-/// Inserts the rows that conflict with no existing row. A queued one is due again after `dispatch_timeout`.
+/// Inserts the rows that conflict with no existing row. A queued one is due again after
+/// `dispatch_timeout`.
 pub async fn insert_all(
     store: &Store,
     rows: &[&NewExecution],
@@ -125,9 +128,15 @@ pub async fn insert_all(
     // Two batches that meet the same ids in opposite orders would deadlock.
     let mut rows = rows.to_vec();
     rows.sort_by_key(|row| (&row.execution.tenant_id, &row.execution.invocation_id));
-    // Sorting the rows orders only one unique key, so the other two are locked first with advisory locks, in their own order.
-    let hashes = rows.iter().flat_map(|row| [&row.idempotency_hash, &row.delivery_hash]).flatten();
-    let hashes: BTreeSet<_> = hashes.filter_map(|hash| hash.first_chunk().copied().map(i64::from_le_bytes)).collect();
+    // Sorting the rows orders only one unique key, so the other two are locked first with advisory
+    // locks, in their own order.
+    let hashes = rows
+        .iter()
+        .flat_map(|row| [&row.idempotency_hash, &row.delivery_hash])
+        .flatten();
+    let hashes: BTreeSet<_> = hashes
+        .filter_map(|hash| hash.first_chunk().copied().map(i64::from_le_bytes))
+        .collect();
     let heads = column(&rows, |row| &row.execution);
     let query = sqlx::query_as(INSERT)
         .bind(column(&heads, |head| head.id))
@@ -145,24 +154,46 @@ pub async fn insert_all(
         .bind(column(&rows, |row| row.fingerprint.as_slice()))
         .bind(column(&rows, |row| row.idempotency_hash.as_deref()))
         .bind(column(&rows, |row| row.delivery_hash.as_deref()))
-        .bind(column(&rows, |row| row.is_redelivered && row.delivery_hash.is_some()))
+        .bind(column(&rows, |row| {
+            row.is_redelivered && row.delivery_hash.is_some()
+        }))
         .bind(column(&heads, |head| head.lock_key.as_deref()))
         .bind(column(&heads, |head| head.cache_key.as_deref()))
         .bind(column(&heads, |head| head.reply.as_slice()))
         .bind(column(&rows, |row| row.call.as_deref()))
         .bind(column(&heads, |head| head.sealed_metadata(&store.vault)))
         .bind(column(&heads, |head| head.wait.as_deref()))
-        .bind(column(&rows, |row| row.leader.as_ref().map(|leader| leader.as_bytes().as_slice())))
-        .bind(column(&rows, |row| f64::from(row.priority) * SECONDS_PER_PRIORITY))
+        .bind(column(&rows, |row| {
+            row.leader
+                .as_ref()
+                .map(|leader| leader.as_bytes().as_slice())
+        }))
+        .bind(column(&rows, |row| {
+            f64::from(row.priority) * SECONDS_PER_PRIORITY
+        }))
         .bind(column(&rows, |row| row.expires_in_seconds))
         .bind(column(&heads, |head| head.state.as_str()))
-        .bind(column(&rows, |row| Some(seal_outcome(&store.vault, row.execution.id, row.outcome.as_ref()?))))
-        .bind(column(&rows, |row| row.outcome.as_ref().map(|outcome| outcome.status().as_str())))
-        .bind(column(&rows, |row| Some(row.outcome.as_ref()?.error.as_ref()?.code.to_string())))
+        .bind(column(&rows, |row| {
+            Some(seal_outcome(
+                &store.vault,
+                row.execution.id,
+                row.outcome.as_ref()?,
+            ))
+        }))
+        .bind(column(&rows, |row| {
+            row.outcome
+                .as_ref()
+                .map(|outcome| outcome.status().as_str())
+        }))
+        .bind(column(&rows, |row| {
+            Some(row.outcome.as_ref()?.error.as_ref()?.code.to_string())
+        }))
         .bind(dispatch_timeout.as_secs_f64())
         .bind(Vec::from_iter(hashes))
         .bind(column(&rows, |row| row.token_id.as_deref()))
-        .bind(column(&heads, |head| head.share.as_ref().map(sqlx::types::Json)))
+        .bind(column(&heads, |head| {
+            head.share.as_ref().map(sqlx::types::Json)
+        }))
         .bind(column(&heads, |head| head.parent_id))
         .bind(column(&rows, |row| row.has_learnable_intent))
         .bind(column(&rows, |row| row.context_hash.as_slice()))
@@ -171,8 +202,12 @@ pub async fn insert_all(
     store.fetch_all_on(&store.hot_path_pool, query).await
 }
 
-/// Returns the execution that holds an idempotency key. One that finished more than a day ago gives the key up instead.
-pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<ExecutionRecord>, StoreError> {
+/// Returns the execution that holds an idempotency key. One that finished more than a day ago gives
+/// the key up instead.
+pub async fn idempotency_holder(
+    store: &Store,
+    hash: &Hash,
+) -> Result<Option<ExecutionRecord>, StoreError> {
     const HOLDER: &str = concat!(
         "WITH lapsed AS (UPDATE executions SET idempotency_hash = NULL
             WHERE idempotency_hash = $1 AND finished_at < now() - interval '24 h' RETURNING id)
@@ -181,11 +216,18 @@ pub async fn idempotency_holder(store: &Store, hash: &Hash) -> Result<Option<Exe
         ", e.fingerprint, e.outcome, e.context_hash, e.asked_version FROM executions e
         WHERE e.idempotency_hash = $1 AND NOT EXISTS (SELECT FROM lapsed)"
     );
-    Ok(store.fetch_optional::<ExecutionRecord>(sqlx::query_as(HOLDER).bind(hash)).await?.map(|found| found.decrypted(store)))
+    Ok(store
+        .fetch_optional::<ExecutionRecord>(sqlx::query_as(HOLDER).bind(hash))
+        .await?
+        .map(|found| found.decrypted(store)))
 }
 
-/// Returns the execution that a request without an id duplicates: one with the same hash, where either delivery is marked as redelivered. If there is none, the hash is freed for the new call.
-pub async fn find_redelivery_original(store: &Store, row: &NewExecution) -> Result<Option<ExecutionRecord>, StoreError> {
+/// Returns the execution that a request without an id duplicates: one with the same hash, where
+/// either delivery is marked as redelivered. If there is none, the hash is freed for the new call.
+pub async fn find_redelivery_original(
+    store: &Store,
+    row: &NewExecution,
+) -> Result<Option<ExecutionRecord>, StoreError> {
     const TWIN: &str = concat!(
         "UPDATE executions e SET twin = CASE WHEN $2 THEN e.twin ELSE coalesce(e.twin, $3) END,
             delivery_hash = CASE WHEN $2 AND (e.finished_at IS NULL OR e.finished_at > now() - interval '24 h')
@@ -202,7 +244,12 @@ pub async fn find_redelivery_original(store: &Store, row: &NewExecution) -> Resu
         found: ExecutionRecord,
         is_twin: bool,
     }
-    let query = sqlx::query_as(TWIN).bind(&row.delivery_hash).bind(row.is_redelivered).bind(row.execution.id);
+    let query = sqlx::query_as(TWIN)
+        .bind(&row.delivery_hash)
+        .bind(row.is_redelivered)
+        .bind(row.execution.id);
     let holder: Option<Holder> = store.fetch_optional(query).await?;
-    Ok(holder.filter(|holder| holder.is_twin).map(|holder| holder.found.decrypted(store)))
+    Ok(holder
+        .filter(|holder| holder.is_twin)
+        .map(|holder| holder.found.decrypted(store)))
 }

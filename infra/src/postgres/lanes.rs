@@ -1,4 +1,5 @@
-//! A lane is one tenant's calls in one pool. This module counts the calls in each lane, and releases held calls to the broker.
+//! A lane is one tenant's calls in one pool. This module counts the calls in each lane, and
+//! releases held calls to the broker.
 
 use std::time::Duration;
 
@@ -24,7 +25,8 @@ pub struct LaneLoad {
     pub slots: i64,
 }
 
-/// Returns every lane with a call that is active or held. Of a pool without workers, it returns only the first lane with held calls. Its cost does not grow with the number of held calls.
+/// Returns every lane with a call that is active or held. Of a pool without workers, it returns
+/// only the first lane with held calls. Its cost does not grow with the number of held calls.
 pub async fn survey(store: &Store) -> Result<Vec<LaneLoad>, StoreError> {
     // `~` sorts after every name.
     const SURVEY: &str = "
@@ -55,7 +57,9 @@ pub struct ReleasedCall {
     pub bytes: i32,
 }
 
-/// Queues each lane's first held calls, until the lane has as many active calls as its window. The statement counts the active calls itself, so that several coordinators do not each fill the window.
+/// Queues each lane's first held calls, until the lane has as many active calls as its window. The
+/// statement counts the active calls itself, so that several coordinators do not each fill the
+/// window.
 pub async fn release(
     store: &Store,
     windows: &[(LaneId, u32)],

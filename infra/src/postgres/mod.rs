@@ -1,7 +1,8 @@
 //! All SQL.
 //!
-//! Every write is one statement that carries its own guard, so no transaction is ever open between two round trips
-//! and a dropped future cannot leave one behind. Losing a race is a return value. Times are the database's.
+//! Every write is one statement that carries its own guard, so no transaction is ever open between
+//! two round trips and a dropped future cannot leave one behind. Losing a race is a return value.
+//! Times are the database's.
 
 pub mod artifacts;
 pub mod asks;
@@ -41,9 +42,9 @@ use self::pool::{PlanMode, Pool};
 use crate::crypto::vault::Vault;
 use crate::{BadSetting, Endpoints, ReconnectBackoff};
 
-pub use execution::{Execution, ResumePoint, StoredCall, CallRelations};
+pub use execution::{CallRelations, Execution, ResumePoint, StoredCall};
 pub use heartbeat::find_stall;
-pub use monitor::{Migration, FatalError, describe_server};
+pub use monitor::{FatalError, Migration, describe_server};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The size of the reporting pool. Only a coordinator opens these connections.
@@ -63,13 +64,19 @@ pub enum StoreError {
 
 impl StoreError {
     fn sql_state(&self) -> Option<String> {
-        let Self::Database(sqlx::Error::Database(error)) = self else { return None };
+        let Self::Database(sqlx::Error::Database(error)) = self else {
+            return None;
+        };
         error.code().map(Into::into)
     }
 
     /// Returns whether the data was at fault, so that the same statement would fail again.
     pub fn is_data_error(&self) -> bool {
-        self.sql_state().is_some_and(|code| ["22", "23", "54"].iter().any(|class| code.starts_with(class)))
+        self.sql_state().is_some_and(|code| {
+            ["22", "23", "54"]
+                .iter()
+                .any(|class| code.starts_with(class))
+        })
     }
 }
 
@@ -99,10 +106,15 @@ pub struct Store {
 pub type Query<'q, T> = QueryAs<'q, Postgres, T, PgArguments>;
 
 impl Store {
-    pub(crate) fn new(endpoints: &Endpoints, connections: u32, vault: Vault) -> Result<Self, BadSetting> {
-        let (options, kept) = (connect_options(endpoints)?, (connections / 3).max(2).min(connections - 1));
-        let (pool, hot) =
-            (Pool::new(&options, PlanMode::Custom, connections - kept), Pool::new(&options, PlanMode::Generic, kept));
+    pub(crate) fn new(
+        endpoints: &Endpoints,
+        connections: u32,
+        vault: Vault,
+    ) -> Result<Self, BadSetting> {
+        let options = connect_options(endpoints)?;
+        let kept = (connections / 3).max(2).min(connections - 1);
+        let pool = Pool::new(&options, PlanMode::Custom, connections - kept);
+        let hot = Pool::new(&options, PlanMode::Generic, kept);
         let side = Pool::new(&options, PlanMode::Unrestricted, REPORTING_CONNECTIONS);
         Ok(Self {
             pool,
@@ -118,14 +130,19 @@ impl Store {
 
     /// Returns a store with one connection of its own, which no other work can hold up.
     pub fn with_dedicated_connection(&self, deadline: Duration) -> Self {
-        Self { pool: Pool::new(self.pool.options(), PlanMode::Custom, 1), query_timeout: deadline, ..self.clone() }
+        Self {
+            pool: Pool::new(self.pool.options(), PlanMode::Custom, 1),
+            query_timeout: deadline,
+            ..self.clone()
+        }
     }
 
     pub fn is_up(&self) -> bool {
         matches!(*self.availability.borrow(), Availability::Up { .. })
     }
 
-    /// Returns whether PostgreSQL has been available without a break for `span`, or ever since this process first reached it.
+    /// Returns whether PostgreSQL has been available without a break for `span`, or ever since this
+    /// process first reached it.
     pub fn has_been_up_for(&self, span: Duration) -> bool {
         matches!(*self.availability.borrow(), Availability::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
     }
@@ -137,12 +154,20 @@ impl Store {
     }
 
     pub async fn until_up(&self) {
-        let _ = self.availability.subscribe().wait_for(|reach| matches!(reach, Availability::Up { .. })).await;
+        let _ = self
+            .availability
+            .subscribe()
+            .wait_for(|reach| matches!(reach, Availability::Up { .. }))
+            .await;
     }
 
     pub async fn until_down_for(&self, span: Duration) {
         loop {
-            let _ = self.availability.subscribe().wait_for(|reach| *reach == Availability::Down).await;
+            let _ = self
+                .availability
+                .subscribe()
+                .wait_for(|reach| *reach == Availability::Down)
+                .await;
             if timeout(span, self.until_up()).await.is_err() {
                 return;
             }
@@ -150,7 +175,10 @@ impl Store {
     }
 
     /// Retries `operation` through an outage. It gives up only on an error that the data caused.
-    pub async fn retry_until_available<T, F>(&self, mut operation: impl FnMut() -> F) -> Result<T, StoreError>
+    pub async fn retry_until_available<T, F>(
+        &self,
+        mut operation: impl FnMut() -> F,
+    ) -> Result<T, StoreError>
     where
         F: Future<Output = Result<T, StoreError>>,
     {
@@ -188,8 +216,15 @@ impl Store {
     }
 
     /// Runs a statement that returns one number.
-    pub async fn fetch_number_reporting(&self, query: Query<'_, (i64,)>) -> Result<i64, StoreError> {
-        Ok(self.fetch_all_reporting(query).await?.pop().map_or(0, |(count,)| count))
+    pub async fn fetch_number_reporting(
+        &self,
+        query: Query<'_, (i64,)>,
+    ) -> Result<i64, StoreError> {
+        Ok(self
+            .fetch_all_reporting(query)
+            .await?
+            .pop()
+            .map_or(0, |(count,)| count))
     }
 
     async fn fetch_all_on<T>(&self, pool: &Pool, query: Query<'_, T>) -> Result<Vec<T>, StoreError>
@@ -199,8 +234,13 @@ impl Store {
         if !self.is_up() {
             return Err(StoreError::Unavailable);
         }
-        let rows = timeout(self.query_timeout, Box::pin(pool.fetch(query))).await.map_err(|_| StoreError::TimedOut)?;
-        if rows.as_ref().is_err_and(|error| error.sql_state().as_deref() == Some(heartbeat::DISK_FULL)) {
+        let rows = timeout(self.query_timeout, Box::pin(pool.fetch(query)))
+            .await
+            .map_err(|_| StoreError::TimedOut)?;
+        if rows
+            .as_ref()
+            .is_err_and(|error| error.sql_state().as_deref() == Some(heartbeat::DISK_FULL))
+        {
             self.suspects_disk_full.store(true, Ordering::SeqCst);
         }
         rows
@@ -219,8 +259,14 @@ impl Store {
 }
 
 pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions, BadSetting> {
-    let has_scheme = ["postgres://", "postgresql://"].iter().any(|scheme| endpoints.postgres_url.starts_with(scheme));
-    let options = endpoints.postgres_url.parse::<PgConnectOptions>().ok().filter(|_| has_scheme);
+    let has_scheme = ["postgres://", "postgresql://"]
+        .iter()
+        .any(|scheme| endpoints.postgres_url.starts_with(scheme));
+    let options = endpoints
+        .postgres_url
+        .parse::<PgConnectOptions>()
+        .ok()
+        .filter(|_| has_scheme);
     let mut options = options.ok_or_else(|| BadSetting {
         variable: "POSTGRES_URL",
         problem: "must look like postgres://USER:PASSWORD@HOST:5432/DATABASE".to_owned(),
@@ -228,12 +274,18 @@ pub(crate) fn connect_options(endpoints: &Endpoints) -> Result<PgConnectOptions,
     if let Some(roots) = &endpoints.trusted_roots {
         options = options.ssl_root_cert_from_pem(roots.clone().into_bytes());
     }
-    Ok(options.application_name("toolbus").disable_statement_logging())
+    Ok(options
+        .application_name("toolbus")
+        .disable_statement_logging())
 }
 
 /// Opens one connection outside the pools.
 async fn connect(options: &PgConnectOptions) -> Result<sqlx::PgConnection, StoreError> {
-    Ok(timeout(QUERY_TIMEOUT, sqlx::PgConnection::connect_with(options)).await.map_err(|_| StoreError::TimedOut)??)
+    Ok(
+        timeout(QUERY_TIMEOUT, sqlx::PgConnection::connect_with(options))
+            .await
+            .map_err(|_| StoreError::TimedOut)??,
+    )
 }
 
 /// Returns one column of a batch, as the array that `unnest` takes.

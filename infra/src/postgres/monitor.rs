@@ -1,4 +1,5 @@
-//! Migrates the database, monitors whether it can be used, and listens for changes to keys, tools and rules.
+//! Migrates the database, monitors whether it can be used, and listens for changes to keys, tools
+//! and rules.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,10 @@ use sqlx::postgres::{PgListener, PgPoolOptions};
 use sqlx::{PgConnection, SqlSafeStr};
 use tokio::time::{sleep, timeout};
 
-use super::{QUERY_TIMEOUT, Availability, Store, StoreError, connect, connect_options, keyring, restore_detection};
+use super::{
+    Availability, QUERY_TIMEOUT, Store, StoreError, connect, connect_options, keyring,
+    restore_detection,
+};
 use crate::amqp::HighWaterMark;
 use crate::crypto::vault::Hash;
 use crate::health::HealthCheck;
@@ -17,7 +21,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
 const MIGRATION_TIMEOUT: Duration = Duration::from_secs(3600);
 const RESTORE_CHECK_TIMEOUT: Duration = Duration::from_secs(30);
-/// A listener never writes, so it cannot notice a dead connection. It reconnects this often instead.
+/// A listener never writes, so it cannot notice a dead connection. It reconnects this often
+/// instead.
 const LISTENER_LIFETIME: Duration = Duration::from_secs(60);
 
 /// One file of `migrations/`.
@@ -31,7 +36,9 @@ pub struct Migration {
 /// Why a process cannot go on, however long it waits.
 #[derive(Debug, thiserror::Error)]
 pub enum FatalError {
-    #[error("TOOLBUS_MASTER_KEY is not the key that this database was set up with, or was rotated to")]
+    #[error(
+        "TOOLBUS_MASTER_KEY is not the key that this database was set up with, or was rotated to"
+    )]
     WrongMasterKey,
     #[error("the database cannot be migrated: {0}")]
     Migration(MigrateError),
@@ -55,10 +62,17 @@ impl<E: Into<StoreError>> From<E> for MonitorError {
 }
 
 impl Store {
-    pub(crate) async fn run_monitor(self, check: HealthCheck, mut migrations: Option<Vec<Migration>>, marks: HighWaterMark) -> FatalError {
+    pub(crate) async fn run_monitor(
+        self,
+        check: HealthCheck,
+        mut migrations: Option<Vec<Migration>>,
+        marks: HighWaterMark,
+    ) -> FatalError {
         let mut pacer = ReconnectBackoff::default();
         loop {
-            let Err(trouble) = self.connect_and_watch(&check, &mut migrations, &marks).await;
+            let Err(trouble) = self
+                .connect_and_watch(&check, &mut migrations, &marks)
+                .await;
             if self.is_up() {
                 self.mark_down();
                 pacer = ReconnectBackoff::default();
@@ -78,36 +92,53 @@ impl Store {
         marks: &HighWaterMark,
     ) -> Result<std::convert::Infallible, MonitorError> {
         let master = &self.vault.master_key_check();
-        let mut connection =
-            connect(&self.pool.options().clone().application_name(&keyring::application_name(master))).await?;
+        let mut connection = connect(
+            &self
+                .pool
+                .options()
+                .clone()
+                .application_name(&keyring::application_name(master)),
+        )
+        .await?;
         if let Some(files) = migrations {
             timeout(MIGRATION_TIMEOUT, migrate(&mut connection, files, master))
                 .await
                 .map_err(|_| StoreError::TimedOut)??;
             *migrations = None;
         }
-        let checked = timeout(RESTORE_CHECK_TIMEOUT, restore_detection::check_for_restore(&mut connection, marks)).await;
+        let checked = timeout(
+            RESTORE_CHECK_TIMEOUT,
+            restore_detection::check_for_restore(&mut connection, marks),
+        )
+        .await;
         if let Err(error) = checked.map_err(|_| StoreError::TimedOut)?? {
-            let problem =
-                format!("PostgreSQL has restarted, and only the broker can tell whether from a backup: {error}");
+            let problem = format!(
+                "PostgreSQL has restarted, and only the broker can tell whether from a backup: {error}"
+            );
             return Err(MonitorError::Transient(problem));
         }
         loop {
             let ping = keyring::refresh(&mut connection, &self.vault);
-            if !timeout(PING_TIMEOUT, ping).await.map_err(|_| StoreError::TimedOut)?? {
+            if !timeout(PING_TIMEOUT, ping)
+                .await
+                .map_err(|_| StoreError::TimedOut)??
+            {
                 return Err(MonitorError::Fatal(FatalError::WrongMasterKey));
             }
             self.until_committing(&mut connection, check).await?;
             if !self.is_up() {
-                let since_outage = (*self.availability.borrow() == Availability::Down).then(Instant::now);
-                self.availability.send_replace(Availability::Up { since_outage });
+                let since_outage =
+                    (*self.availability.borrow() == Availability::Down).then(Instant::now);
+                self.availability
+                    .send_replace(Availability::Up { since_outage });
                 check.pass();
             }
             sleep(PING_INTERVAL).await;
         }
     }
 
-    /// Calls `changed` whenever a key, a tool or a rule changes, and whenever such a change may have been missed.
+    /// Calls `changed` whenever a key, a tool or a rule changes, and whenever such a change may
+    /// have been missed.
     pub async fn watch_changes(&self, changed: impl Fn()) -> std::convert::Infallible {
         let pool = PgPoolOptions::new()
             .max_connections(1)
@@ -131,16 +162,25 @@ impl Store {
 }
 
 /// Returns the server's version and the version of pgvector that it offers. It needs no tables.
-pub async fn describe_server(endpoints: &Endpoints) -> Result<(String, Option<String>), StoreError> {
+pub async fn describe_server(
+    endpoints: &Endpoints,
+) -> Result<(String, Option<String>), StoreError> {
     const DESCRIBE: &str = "SELECT current_setting('server_version'),
         (SELECT default_version FROM pg_available_extensions WHERE name = 'vector')";
     let mut connection = connect(&connect_options(endpoints)?).await?;
-    Ok(timeout(QUERY_TIMEOUT, sqlx::query_as(DESCRIBE).fetch_one(&mut connection))
-        .await
-        .map_err(|_| StoreError::TimedOut)??)
+    Ok(timeout(
+        QUERY_TIMEOUT,
+        sqlx::query_as(DESCRIBE).fetch_one(&mut connection),
+    )
+    .await
+    .map_err(|_| StoreError::TimedOut)??)
 }
 
-async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Hash) -> Result<(), MonitorError> {
+async fn migrate(
+    connection: &mut PgConnection,
+    files: &[Migration],
+    master: &Hash,
+) -> Result<(), MonitorError> {
     let migrations = files.iter().map(|file| {
         sqlx::migrate::Migration::new(
             file.version,
@@ -153,11 +193,15 @@ async fn migrate(connection: &mut PgConnection, files: &[Migration], master: &Ha
     let mut migrator = Migrator::with_migrations(migrations.collect());
     // During an upgrade an older coordinator may restart on a newer database.
     migrator.set_ignore_missing(true);
-    migrator.run_direct(None, &mut *connection, false).await.map_err(|error| match error {
-        MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
-        lasting => MonitorError::Fatal(FatalError::Migration(lasting)),
-    })?;
-    let first_key = sqlx::query("INSERT INTO installation (master_check) VALUES ($1) ON CONFLICT DO NOTHING");
+    migrator
+        .run_direct(None, &mut *connection, false)
+        .await
+        .map_err(|error| match error {
+            MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
+            lasting => MonitorError::Fatal(FatalError::Migration(lasting)),
+        })?;
+    let first_key =
+        sqlx::query("INSERT INTO installation (master_check) VALUES ($1) ON CONFLICT DO NOTHING");
     first_key.bind(master).execute(connection).await?;
     Ok(())
 }

@@ -1,17 +1,24 @@
-//! Connections to PostgreSQL. The driver's own pool is not used because it makes a round trip at every release, with no timeout.
+//! Connections to PostgreSQL. The driver's own pool is not used because it makes a round trip at
+//! every release, with no timeout.
 
 use std::time::Duration;
 
-use deadpool::managed::{self, Manager, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult};
+use deadpool::managed::{
+    self, Manager, Metrics, Object, PoolError, QueueMode, RecycleError, RecycleResult,
+};
 use sqlx::postgres::{PgConnectOptions, PgRow};
 use sqlx::{Connection, Executor, FromRow, PgConnection};
 
 use super::{Query, StoreError, connect, restore_detection};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
-/// A connection that has been idle this long is pinged before use, since the server may have restarted.
+/// A connection that has been idle this long is pinged before use, since the server may have
+/// restarted.
 const PING_AFTER_IDLE: Duration = Duration::from_millis(1500);
-/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics mislead. Every statement here is written for index lookups in nested loops, and these settings leave the planner no other choice. The last two settings free the locks of a client that has frozen.
+/// The executions table goes from empty to huge between two runs of ANALYZE, so the statistics
+/// mislead. Every statement here is written for index lookups in nested loops, and these settings
+/// leave the planner no other choice. The last two settings free the locks of a client that has
+/// frozen.
 const SESSION_SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
     SET enable_mergejoin = off; SET jit = off; SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
 
@@ -20,9 +27,11 @@ const SESSION_SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan 
 pub(super) enum PlanMode {
     /// Plans each execution of a statement afresh.
     Custom,
-    /// Plans each statement once. Use it only for statements that can reach each table through just one index, whatever the table's size.
+    /// Plans each statement once. Use it only for statements that can reach each table through just
+    /// one index, whatever the table's size.
     Generic,
-    /// Plans each execution afresh, and allows every kind of join and bitmap scans, which text indexes need.
+    /// Plans each execution afresh, and allows every kind of join and bitmap scans, which text
+    /// indexes need.
     Unrestricted,
 }
 
@@ -50,13 +59,28 @@ impl Manager for Connector {
         for settings in [SESSION_SETTINGS, plans] {
             connection.execute(settings).await?;
         }
-        if restore_detection::is_checked(&mut connection).await? { Ok(connection) } else { Err(StoreError::Unavailable) }
+        if restore_detection::is_checked(&mut connection).await? {
+            Ok(connection)
+        } else {
+            Err(StoreError::Unavailable)
+        }
     }
 
-    async fn recycle(&self, connection: &mut PgConnection, about: &Metrics) -> RecycleResult<StoreError> {
+    async fn recycle(
+        &self,
+        connection: &mut PgConnection,
+        about: &Metrics,
+    ) -> RecycleResult<StoreError> {
         let is_alive = about.last_used() < PING_AFTER_IDLE
-            || matches!(tokio::time::timeout(PING_TIMEOUT, connection.ping()).await, Ok(Ok(())));
-        if is_alive { Ok(()) } else { Err(RecycleError::Backend(StoreError::Unavailable)) }
+            || matches!(
+                tokio::time::timeout(PING_TIMEOUT, connection.ping()).await,
+                Ok(Ok(()))
+            );
+        if is_alive {
+            Ok(())
+        } else {
+            Err(RecycleError::Backend(StoreError::Unavailable))
+        }
     }
 }
 
@@ -65,7 +89,10 @@ impl Pool {
         let pool = managed::Pool::builder(Connector(options.clone(), plans))
             .max_size(connections as usize)
             .queue_mode(QueueMode::Lifo);
-        Self(pool.build().expect("a pool without timeouts needs no runtime"))
+        Self(
+            pool.build()
+                .expect("a pool without timeouts needs no runtime"),
+        )
     }
 
     pub(super) fn options(&self) -> &PgConnectOptions {
@@ -77,23 +104,33 @@ impl Pool {
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
-        let lent = self
-            .0
-            .get()
-            .await
-            .map_err(|error| if let PoolError::Backend(error) = error { error } else { StoreError::Unavailable })?;
+        let lent = self.0.get().await.map_err(|error| {
+            if let PoolError::Backend(error) = error {
+                error
+            } else {
+                StoreError::Unavailable
+            }
+        })?;
         let mut lent = CloseOnDrop(Some(lent));
-        let Some(connection) = &mut lent.0 else { return Err(StoreError::Unavailable) };
-        let rows = query.fetch_all(&mut **connection).await.map_err(StoreError::from);
+        let Some(connection) = &mut lent.0 else {
+            return Err(StoreError::Unavailable);
+        };
+        let rows = query
+            .fetch_all(&mut **connection)
+            .await
+            .map_err(StoreError::from);
         // Otherwise each connection keeps buffers as large as its largest row.
         connection.shrink_buffers();
-        // Keep the connection only after success or a data error. Any other error may come from a demoted server, and only a new connection reaches the new primary.
-        lent.0.take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_data_error));
+        // Keep the connection only after success or a data error. Any other error may come from a
+        // demoted server, and only a new connection reaches the new primary.
+        lent.0
+            .take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_data_error));
         rows
     }
 }
 
-/// Closes its connection when dropped, unless the connection was taken out after a statement that ran to the end.
+/// Closes its connection when dropped, unless the connection was taken out after a statement that
+/// ran to the end.
 struct CloseOnDrop(Option<Object<Connector>>);
 
 impl Drop for CloseOnDrop {

@@ -1,6 +1,10 @@
-//! Detects that the database has been restored from a backup, before this process does anything else with it.
+//! Detects that the database has been restored from a backup, before this process does anything
+//! else with it.
 //!
-//! A restored dump is easy to detect, since loading it creates new tables. But a copy of PostgreSQL's files looks just like a server that has crashed, and point-in-time recovery looks just like a failover. Only something outside the database can tell them apart, and that is the high-water mark: a restored copy's mark is lower than the one in the broker.
+//! A restored dump is easy to detect, since loading it creates new tables. But a copy of
+//! PostgreSQL's files looks just like a server that has crashed, and point-in-time recovery looks
+//! just like a failover. Only something outside the database can tell them apart, and that is the
+//! high-water mark: a restored copy's mark is lower than the one in the broker.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -11,7 +15,8 @@ use tokio::time::{sleep, timeout};
 use super::Store;
 use crate::amqp::{BusError, HighWaterMark};
 
-/// The mark is raised this often. A claim has it raised sooner, but never within `MIN_RAISE_INTERVAL`.
+/// The mark is raised this often. A claim has it raised sooner, but never within
+/// `MIN_RAISE_INTERVAL`.
 const MAX_RAISE_INTERVAL: Duration = Duration::from_secs(5);
 const MIN_RAISE_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -37,8 +42,13 @@ enum RestoreVerdict {
     Undecided,
 }
 
-/// Decides whether the database has been restored. `in_broker` is `None` if the broker cannot be read, and `Some(None)` if it has no mark.
-fn compare_marks(own: i64, remembered: Option<i64>, in_broker: Option<Option<i64>>) -> RestoreVerdict {
+/// Decides whether the database has been restored. `in_broker` is `None` if the broker cannot be
+/// read, and `Some(None)` if it has no mark.
+fn compare_marks(
+    own: i64,
+    remembered: Option<i64>,
+    in_broker: Option<Option<i64>>,
+) -> RestoreVerdict {
     match remembered.max(in_broker.flatten()) {
         Some(outside) if outside > own => RestoreVerdict::Restored,
         Some(_) => RestoreVerdict::Current,
@@ -50,41 +60,66 @@ fn compare_marks(own: i64, remembered: Option<i64>, in_broker: Option<Option<i64
     }
 }
 
-/// Checks for a restore, and marks the unfinished calls if there was one. The inner error means that the database must not be used yet, and says why the broker cannot vouch for it.
-pub(super) async fn check_for_restore(connection: &mut PgConnection, marks: &HighWaterMark) -> sqlx::Result<Result<(), BusError>> {
+/// Checks for a restore, and marks the unfinished calls if there was one. The inner error means
+/// that the database must not be used yet, and says why the broker cannot vouch for it.
+pub(super) async fn check_for_restore(
+    connection: &mut PgConnection,
+    marks: &HighWaterMark,
+) -> sqlx::Result<Result<(), BusError>> {
     // Read this before the database's mark, which can then only be the same or higher.
     let remembered = marks.in_memory();
-    let own: DatabaseMark = sqlx::query_as(read_own_mark!()).fetch_one(&mut *connection).await?;
+    let own: DatabaseMark = sqlx::query_as(read_own_mark!())
+        .fetch_one(&mut *connection)
+        .await?;
     if own.is_checked && remembered <= Some(own.mark) {
         return mark_calls_if_restored(connection, false).await.map(Ok);
     }
 
-    // The row lock admits one reader of the broker's marks at a time. The timeout releases the lock if this process freezes.
+    // The row lock admits one reader of the broker's marks at a time. The timeout releases the lock
+    // if this process freezes.
     let mut transaction = connection.begin().await?;
-    transaction.execute("SET LOCAL idle_in_transaction_session_timeout = '25s'").await?;
-    let own: DatabaseMark = sqlx::query_as(concat!(read_own_mark!(), " FOR UPDATE")).fetch_one(&mut *transaction).await?;
+    transaction
+        .execute("SET LOCAL idle_in_transaction_session_timeout = '25s'")
+        .await?;
+    let own: DatabaseMark = sqlx::query_as(concat!(read_own_mark!(), " FOR UPDATE"))
+        .fetch_one(&mut *transaction)
+        .await?;
     // If another process has checked meanwhile, it found the mark as high as the broker's.
-    let in_broker = if own.is_checked { Ok(Some(own.mark)) } else { marks.read_from_broker().await };
+    let in_broker = if own.is_checked {
+        Ok(Some(own.mark))
+    } else {
+        marks.read_from_broker().await
+    };
     let readable = in_broker.as_ref().ok().copied();
     let verdict = compare_marks(own.mark, remembered, readable);
     if verdict == RestoreVerdict::Undecided {
         return Ok(in_broker.map(drop));
     }
-    const RECORD: &str =
-        "UPDATE high_water_mark SET mark = greatest(mark, $1), server_started_at = pg_postmaster_start_time()";
-    sqlx::query(RECORD).bind(remembered.max(readable.flatten())).execute(&mut *transaction).await?;
+    const RECORD: &str = "UPDATE high_water_mark SET mark = greatest(mark, $1), server_started_at = pg_postmaster_start_time()";
+    sqlx::query(RECORD)
+        .bind(remembered.max(readable.flatten()))
+        .execute(&mut *transaction)
+        .await?;
     mark_calls_if_restored(&mut transaction, verdict == RestoreVerdict::Restored).await?;
     transaction.commit().await.map(Ok)
 }
 
-/// Returns whether [`check_for_restore`] has passed since this connection's server started. A server can come back from an older copy before a process notices that it was down.
+/// Returns whether [`check_for_restore`] has passed since this connection's server started. A
+/// server can come back from an older copy before a process notices that it was down.
 pub(super) async fn is_checked(connection: &mut PgConnection) -> sqlx::Result<bool> {
-    let own: DatabaseMark = sqlx::query_as(read_own_mark!()).fetch_one(connection).await?;
+    let own: DatabaseMark = sqlx::query_as(read_own_mark!())
+        .fetch_one(connection)
+        .await?;
     Ok(own.is_checked)
 }
 
-/// If the database is an older copy or comes from a dump, marks every unfinished call as restored and makes it due. Fencing tokens and the high-water mark jump past any value that was issued since the backup.
-async fn mark_calls_if_restored(connection: &mut PgConnection, is_older_copy: bool) -> sqlx::Result<()> {
+/// If the database is an older copy or comes from a dump, marks every unfinished call as restored
+/// and makes it due. Fencing tokens and the high-water mark jump past any value that was issued
+/// since the backup.
+async fn mark_calls_if_restored(
+    connection: &mut PgConnection,
+    is_older_copy: bool,
+) -> sqlx::Result<()> {
     const MARK: &str = "
         WITH restored AS (UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid
             WHERE $1 OR relation <> tableoid OR written_by <> xmin
@@ -127,7 +162,8 @@ mod tests {
 
     #[test]
     fn a_database_is_current_only_where_something_outside_it_says_so() {
-        let (away, empty) = (None, Some(None));
+        let away = None;
+        let empty = Some(None);
         for (own, remembered, in_broker, expected) in [
             (9, None, Some(Some(9)), RestoreVerdict::Current),
             (9, None, Some(Some(10)), RestoreVerdict::Restored),
@@ -141,7 +177,11 @@ mod tests {
             (0, None, away, RestoreVerdict::Current),
             (0, None, Some(Some(1)), RestoreVerdict::Restored),
         ] {
-            assert_eq!(compare_marks(own, remembered, in_broker), expected, "{own} {remembered:?} {in_broker:?}");
+            assert_eq!(
+                compare_marks(own, remembered, in_broker),
+                expected,
+                "{own} {remembered:?} {in_broker:?}"
+            );
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Writes the state machine's steps. Each takes effect only if the row is still at the revision that the step was decided on.
+//! Writes the state machine's steps. Each takes effect only if the row is still at the revision
+//! that the step was decided on.
 
 use chrono::{DateTime, Utc};
-use toolbus_core::lifecycle::{self, StateChange, NextStep};
+use toolbus_core::lifecycle::{self, NextStep, StateChange};
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{Code, Outcome};
@@ -26,19 +27,36 @@ pub struct ExecutionChange {
 
 impl ExecutionChange {
     pub fn for_execution(execution: &Execution, step: NextStep) -> Self {
-        Self { id: execution.id, revision: execution.revision, from: execution.state, step, never_started: false }
+        Self {
+            id: execution.id,
+            revision: execution.revision,
+            from: execution.state,
+            step,
+            never_started: false,
+        }
     }
 
     pub fn for_ticket(ticket: &Ticket, step: NextStep) -> Self {
-        Self { id: ticket.id, revision: ticket.revision, from: State::Queued, step, never_started: false }
+        Self {
+            id: ticket.id,
+            revision: ticket.revision,
+            from: State::Queued,
+            step,
+            never_started: false,
+        }
     }
 
     pub fn outcome(&self) -> Option<&Outcome> {
-        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) = &self.step { Some(outcome) } else { None }
+        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) = &self.step {
+            Some(outcome)
+        } else {
+            None
+        }
     }
 
     fn final_outcome(&self) -> Option<&Outcome> {
-        self.outcome().filter(|_| matches!(self.step, NextStep::Finish(_)))
+        self.outcome()
+            .filter(|_| matches!(self.step, NextStep::Finish(_)))
     }
 
     fn wait(&self) -> Option<(Wait, f64)> {
@@ -56,13 +74,19 @@ impl ExecutionChange {
             NextStep::Recover => Some("worker_lost"),
             NextStep::Retry { .. } => Some("retrying"),
             NextStep::FallBack(_) => Some("fell_back"),
-            NextStep::Requeue if self.from == State::Running && !self.never_started => Some("handed_back"),
+            NextStep::Requeue if self.from == State::Running && !self.never_started => {
+                Some("handed_back")
+            }
             NextStep::Finish(_) | NextStep::Requeue | NextStep::Wait { .. } => None,
         }
     }
 
     fn error_code(&self) -> Option<Code> {
-        if let NextStep::Retry { code, .. } = self.step { Some(code) } else { Some(self.outcome()?.error.as_ref()?.code) }
+        if let NextStep::Retry { code, .. } = self.step {
+            Some(code)
+        } else {
+            Some(self.outcome()?.error.as_ref()?.code)
+        }
     }
 }
 
@@ -79,12 +103,25 @@ pub struct AppliedChange {
 
 impl AppliedChange {
     pub fn merge_into(self, execution: Execution) -> Execution {
-        let Self { revision, state, attempts, finished_at, .. } = self;
-        Execution { revision, state, attempts, finished_at, ..execution }
+        let Self {
+            revision,
+            state,
+            attempts,
+            finished_at,
+            ..
+        } = self;
+        Execution {
+            revision,
+            state,
+            attempts,
+            finished_at,
+            ..execution
+        }
     }
 }
 
-/// Applies the changes, retrying through any outage. Returns for each the resulting row, or `None` if it lost a race. A change that the database refuses does not fail the others.
+/// Applies the changes, retrying through any outage. Returns for each the resulting row, or `None`
+/// if it lost a race. A change that the database refuses does not fail the others.
 pub async fn apply(store: &Store, changes: &[ExecutionChange]) -> Vec<Option<AppliedChange>> {
     let mut applied = Vec::new();
     match store.retry_until_available(|| write(store, changes)).await {
@@ -93,17 +130,27 @@ pub async fn apply(store: &Store, changes: &[ExecutionChange]) -> Vec<Option<App
             for change in changes.chunks(1) {
                 match store.retry_until_available(|| write(store, change)).await {
                     Ok(rows) => applied.extend(rows),
-                    Err(error) => tracing::error!(execution = %change[0].id, %error, "the record refused a change"),
+                    Err(error) => {
+                        tracing::error!(execution = %change[0].id, %error, "the record refused a change")
+                    }
                 }
             }
         }
     }
-    let mut applied: std::collections::HashMap<_, _> =
-        applied.into_iter().map(|row| ((row.id, row.revision - 1), row)).collect();
-    changes.iter().map(|change| applied.remove(&(change.id, change.revision))).collect()
+    let mut applied: std::collections::HashMap<_, _> = applied
+        .into_iter()
+        .map(|row| ((row.id, row.revision - 1), row))
+        .collect();
+    changes
+        .iter()
+        .map(|change| applied.remove(&(change.id, change.revision)))
+        .collect()
 }
 
-async fn write(store: &Store, changes: &[ExecutionChange]) -> Result<Vec<AppliedChange>, StoreError> {
+async fn write(
+    store: &Store,
+    changes: &[ExecutionChange],
+) -> Result<Vec<AppliedChange>, StoreError> {
     // A finished row stays due for a moment, in case its writer dies before announcing it.
     const APPLY: &str = "
         WITH applied AS (UPDATE executions e SET state = c.state, revision = e.revision + 1, claim = NULL,
@@ -134,8 +181,13 @@ async fn write(store: &Store, changes: &[ExecutionChange]) -> Result<Vec<Applied
         RETURNING e.id, e.revision, e.state, e.attempts, e.finished_at),
         audited AS (INSERT INTO audit_pending (execution_id) SELECT id FROM applied WHERE state = 'finished')
         SELECT * FROM applied";
-    let next = |change: &ExecutionChange| lifecycle::transition(change.from, StateChange::Apply(&change.step)).ok();
-    let mut changes: Vec<_> = changes.iter().filter(|change| next(change).is_some()).collect();
+    let next = |change: &ExecutionChange| {
+        lifecycle::transition(change.from, StateChange::Apply(&change.step)).ok()
+    };
+    let mut changes: Vec<_> = changes
+        .iter()
+        .filter(|change| next(change).is_some())
+        .collect();
     if changes.is_empty() {
         return Ok(Vec::new());
     }
@@ -146,18 +198,39 @@ async fn write(store: &Store, changes: &[ExecutionChange]) -> Result<Vec<Applied
         .bind(column(&changes, |change| next(change).map(State::as_str)))
         .bind(column(&changes, |change| change.never_started))
         .bind(column(&changes, ExecutionChange::timeline_event))
-        .bind(column(&changes, |change| change.wait().map(|(reason, _)| reason.as_str())))
-        .bind(column(&changes, |change| change.wait().map(|(_, seconds)| seconds)))
-        .bind(column(&changes, |change| if let NextStep::Wait { wake_key: on, .. } = &change.step { on.as_deref() } else { None }))
+        .bind(column(&changes, |change| {
+            change.wait().map(|(reason, _)| reason.as_str())
+        }))
+        .bind(column(&changes, |change| {
+            change.wait().map(|(_, seconds)| seconds)
+        }))
+        .bind(column(&changes, |change| {
+            if let NextStep::Wait { wake_key: on, .. } = &change.step {
+                on.as_deref()
+            } else {
+                None
+            }
+        }))
         .bind(column(&changes, |change| match change.step {
             NextStep::Wait { limit, .. } => limit.map(|limit| limit.as_secs_f64()),
             _ => None,
         }))
-        .bind(column(&changes, |change| Some(seal_outcome(&store.vault, change.id, change.outcome()?))))
-        .bind(column(&changes, |change| change.final_outcome().map(|outcome| outcome.status().as_str())))
-        .bind(column(&changes, |change| change.error_code().map(String::from)))
         .bind(column(&changes, |change| {
-            change.final_outcome().and_then(|outcome| outcome.error.as_ref()).is_some_and(|error| error.retryable)
+            Some(seal_outcome(&store.vault, change.id, change.outcome()?))
+        }))
+        .bind(column(&changes, |change| {
+            change
+                .final_outcome()
+                .map(|outcome| outcome.status().as_str())
+        }))
+        .bind(column(&changes, |change| {
+            change.error_code().map(String::from)
+        }))
+        .bind(column(&changes, |change| {
+            change
+                .final_outcome()
+                .and_then(|outcome| outcome.error.as_ref())
+                .is_some_and(|error| error.retryable)
         }));
     store.fetch_all_on(&store.hot_path_pool, query).await
 }
@@ -188,14 +261,29 @@ pub async fn move_to_fallback(
             due_at = CASE WHEN cancel_requested OR $11 IS NOT NULL THEN now()
                 ELSE least('infinity', CASE WHEN attempts = 0 THEN expires_at END) END
         WHERE id = $1 AND revision = $2";
-    let query = sqlx::query_as(HAND_OVER).bind(execution.id).bind(execution.revision);
-    let query =
-        query.bind(&*tool.manifest.tool_id).bind(tool.version.to_string()).bind(tool.id).bind(&*tool.manifest.pool);
-    let query = query.bind(&terms.call).bind(&terms.lock_key).bind(&terms.cache_key);
-    store.execute(query.bind(terms.share.as_ref().map(sqlx::types::Json)).bind(terms.wait.map(Wait::as_str))).await
+    let query = sqlx::query_as(HAND_OVER)
+        .bind(execution.id)
+        .bind(execution.revision);
+    let query = query
+        .bind(&*tool.manifest.tool_id)
+        .bind(tool.version.to_string())
+        .bind(tool.id)
+        .bind(&*tool.manifest.pool);
+    let query = query
+        .bind(&terms.call)
+        .bind(&terms.lock_key)
+        .bind(&terms.cache_key);
+    store
+        .execute(
+            query
+                .bind(terms.share.as_ref().map(sqlx::types::Json))
+                .bind(terms.wait.map(Wait::as_str)),
+        )
+        .await
 }
 
-/// Moves the execution to another version of its tool. One that waits for approval keeps its deadline.
+/// Moves the execution to another version of its tool. One that waits for approval keeps its
+/// deadline.
 pub async fn move_to_version(
     store: &Store,
     execution: &Execution,
@@ -232,17 +320,25 @@ pub async fn wake_waiters(store: &Store, key: &[u8], most: u32) -> Result<(), St
             due_at = least('infinity', CASE WHEN attempts = 0 THEN expires_at END)
         WHERE id = ANY(ARRAY(SELECT id FROM executions WHERE waits_on = $1 AND NOT cancel_requested
             ORDER BY rank_at LIMIT $2 FOR UPDATE SKIP LOCKED))";
-    store.execute(sqlx::query_as(WAKE).bind(key).bind(i64::from(most))).await
+    store
+        .execute(sqlx::query_as(WAKE).bind(key).bind(i64::from(most)))
+        .await
 }
 
-/// Clears the due time of announced executions, and returns those that others wait for. The commit does not wait for the disk: a lost mark only repeats the announcement.
+/// Clears the due time of announced executions, and returns those that others wait for. The commit
+/// does not wait for the disk: a lost mark only repeats the announcement.
 pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
     const MARK: &str = "
         WITH marked AS (UPDATE executions SET due_at = NULL
             WHERE id = ANY($1) AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
             RETURNING id, awaited)
         SELECT id FROM marked WHERE awaited";
-    Ok(store.fetch_all_on(&store.hot_path_pool, sqlx::query_as(MARK).bind(ids)).await?.into_iter().map(|(id,)| id).collect())
+    Ok(store
+        .fetch_all_on(&store.hot_path_pool, sqlx::query_as(MARK).bind(ids))
+        .await?
+        .into_iter()
+        .map(|(id,)| id)
+        .collect())
 }
 
 /// Which of a finished call's two messages the broker has confirmed.
@@ -253,7 +349,10 @@ pub struct SentMessages {
 }
 
 /// Records which message was sent. The rows stay due, so that the other message is tried again.
-pub async fn mark_partly_announced(store: &Store, rows: &[(Uuid, SentMessages)]) -> Result<(), StoreError> {
+pub async fn mark_partly_announced(
+    store: &Store,
+    rows: &[(Uuid, SentMessages)],
+) -> Result<(), StoreError> {
     const MARK: &str = "
         UPDATE executions e SET is_response_sent = e.is_response_sent OR m.response, is_event_sent = e.is_event_sent OR m.event
         FROM unnest($1::uuid[], $2::bool[], $3::bool[]) AS m(id, response, event) WHERE e.id = ANY($1) AND e.id = m.id";

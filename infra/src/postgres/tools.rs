@@ -28,36 +28,66 @@ impl sqlx::FromRow<'_, sqlx::postgres::PgRow> for ToolVersion {
             id: row.try_get("id")?,
             tool_id: row.try_get("tool_id")?,
             is_shared: row.try_get::<&str, _>("owner")? == SHARED_OWNER,
-            version: row.try_get::<&str, _>("version")?.parse().map_err(sqlx::Error::decode)?,
-            status: row.try_get::<&str, _>("status")?.parse().map_err(sqlx::Error::decode)?,
+            version: row
+                .try_get::<&str, _>("version")?
+                .parse()
+                .map_err(sqlx::Error::decode)?,
+            status: row
+                .try_get::<&str, _>("status")?
+                .parse()
+                .map_err(sqlx::Error::decode)?,
             files_hash: row.try_get("files_hash")?,
         })
     }
 }
 
 /// Returns every version of a tool that `owner` has, and every shared version.
-pub async fn versions(store: &Store, owner: &str, tool_id: &str) -> Result<Vec<ToolVersion>, StoreError> {
-    const VERSIONS: &str =
-        "SELECT id, owner, tool_id, version, status, files_hash FROM tools WHERE owner IN ($1, '') AND tool_id = $2";
-    store.fetch_all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id)).await
+pub async fn versions(
+    store: &Store,
+    owner: &str,
+    tool_id: &str,
+) -> Result<Vec<ToolVersion>, StoreError> {
+    const VERSIONS: &str = "SELECT id, owner, tool_id, version, status, files_hash FROM tools WHERE owner IN ($1, '') AND tool_id = $2";
+    store
+        .fetch_all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id))
+        .await
 }
 
 /// Like [`versions`] for several tools, ordered by tool id.
-pub async fn versions_of_many(store: &Store, owner: &str, tool_ids: &[&str]) -> Result<Vec<ToolVersion>, StoreError> {
+pub async fn versions_of_many(
+    store: &Store,
+    owner: &str,
+    tool_ids: &[&str],
+) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str = "SELECT id, owner, tool_id, version, status, files_hash FROM tools
         WHERE owner IN ($1, '') AND tool_id = ANY($2) ORDER BY tool_id";
-    store.fetch_all_reporting(sqlx::query_as(VERSIONS).bind(owner).bind(tool_ids)).await
+    store
+        .fetch_all_reporting(sqlx::query_as(VERSIONS).bind(owner).bind(tool_ids))
+        .await
 }
 
-/// Returns every version of the first `limit` tools whose ids follow `after`, ordered by tool id. The hidden tool that stands for an MCP server is left out.
-pub async fn page(store: &Store, owner: &str, after: &str, limit: u32) -> Result<Vec<ToolVersion>, StoreError> {
+/// Returns every version of the first `limit` tools whose ids follow `after`, ordered by tool id.
+/// The hidden tool that stands for an MCP server is left out.
+pub async fn page(
+    store: &Store,
+    owner: &str,
+    after: &str,
+    limit: u32,
+) -> Result<Vec<ToolVersion>, StoreError> {
     const PAGE: &str = "
         SELECT id, owner, tool_id, version, status, files_hash FROM tools
         WHERE owner IN ($1, '') AND tool_id = ANY(ARRAY(SELECT DISTINCT tool_id FROM tools
             WHERE owner IN ($1, '') AND tool_id > $2 AND status <> 'removed'
                 AND tool_id IS DISTINCT FROM server || '__' ORDER BY tool_id LIMIT $3))
         ORDER BY tool_id";
-    store.fetch_all(sqlx::query_as(PAGE).bind(owner).bind(after).bind(i64::from(limit))).await
+    store
+        .fetch_all(
+            sqlx::query_as(PAGE)
+                .bind(owner)
+                .bind(after)
+                .bind(i64::from(limit)),
+        )
+        .await
 }
 
 pub struct NewVersion<'a> {
@@ -78,9 +108,20 @@ pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreEr
         INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash, pinned, server)
         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
         ON CONFLICT DO NOTHING RETURNING pg_notify('toolbus_changes', '')::text";
-    let query = sqlx::query_as(INSERT).bind(new.id).bind(new.owner).bind(new.tool_id).bind(new.version.to_string());
+    let query = sqlx::query_as(INSERT)
+        .bind(new.id)
+        .bind(new.owner)
+        .bind(new.tool_id)
+        .bind(new.version.to_string());
     Ok(store
-        .fetch_optional::<()>(query.bind(new.definition).bind(new.files).bind(new.files_hash).bind(new.pinned).bind(new.server))
+        .fetch_optional::<()>(
+            query
+                .bind(new.definition)
+                .bind(new.files)
+                .bind(new.files_hash)
+                .bind(new.pinned)
+                .bind(new.server),
+        )
         .await?
         .is_some())
 }
@@ -90,11 +131,16 @@ pub async fn set_status(store: &Store, ids: &[Uuid], status: ToolStatus) -> Resu
     const SET: &str = "
         UPDATE tools SET status = $2, files = CASE WHEN $2 = 'removed' THEN '{}' ELSE files END
         WHERE id = ANY($1) AND status <> 'removed' RETURNING pg_notify('toolbus_changes', '')::text";
-    store.execute(sqlx::query_as(SET).bind(ids).bind(status.as_str())).await
+    store
+        .execute(sqlx::query_as(SET).bind(ids).bind(status.as_str()))
+        .await
 }
 
 pub(crate) async fn definition(store: &Store, id: Uuid) -> Result<Option<String>, StoreError> {
-    Ok(store.fetch_optional(sqlx::query_as("SELECT definition FROM tools WHERE id = $1").bind(id)).await?.map(|(text,)| text))
+    Ok(store
+        .fetch_optional(sqlx::query_as("SELECT definition FROM tools WHERE id = $1").bind(id))
+        .await?
+        .map(|(text,)| text))
 }
 
 pub(crate) async fn recent_definitions(store: &Store) -> Result<Vec<(Uuid, String)>, StoreError> {
@@ -105,12 +151,20 @@ pub(crate) async fn recent_definitions(store: &Store) -> Result<Vec<(Uuid, Strin
 
 /// Returns a version's files, or `None` once it has been removed.
 pub async fn files(store: &Store, id: Uuid) -> Result<Option<Files>, StoreError> {
-    let query = sqlx::query_as("SELECT files FROM tools WHERE id = $1 AND status <> 'removed'").bind(id);
-    Ok(store.fetch_optional::<(Vec<u8>,)>(query).await?.and_then(|(bytes,)| serde_json::from_slice(&bytes).ok()))
+    let query =
+        sqlx::query_as("SELECT files FROM tools WHERE id = $1 AND status <> 'removed'").bind(id);
+    Ok(store
+        .fetch_optional::<(Vec<u8>,)>(query)
+        .await?
+        .and_then(|(bytes,)| serde_json::from_slice(&bytes).ok()))
 }
 
-/// What the version's packages or image resolved to when it was registered, if this release can read it.
-pub async fn pinned<T: serde::de::DeserializeOwned>(store: &Store, id: Uuid) -> Result<Option<T>, StoreError> {
+/// What the version's packages or image resolved to when it was registered, if this release can
+/// read it.
+pub async fn pinned<T: serde::de::DeserializeOwned>(
+    store: &Store,
+    id: Uuid,
+) -> Result<Option<T>, StoreError> {
     let query = sqlx::query_as("SELECT pinned FROM tools WHERE id = $1").bind(id);
     let row = store.fetch_optional::<(Option<String>,)>(query).await?;
     Ok(row.and_then(|(pinned,)| serde_json::from_str(&pinned?).ok()))
@@ -118,5 +172,8 @@ pub async fn pinned<T: serde::de::DeserializeOwned>(store: &Store, id: Uuid) -> 
 
 pub async fn files_bytes(store: &Store, id: Uuid) -> Result<usize, StoreError> {
     let query = sqlx::query_as("SELECT octet_length(files) FROM tools WHERE id = $1").bind(id);
-    Ok(store.fetch_optional::<(i32,)>(query).await?.map_or(0, |(bytes,)| bytes as usize))
+    Ok(store
+        .fetch_optional::<(i32,)>(query)
+        .await?
+        .map_or(0, |(bytes,)| bytes as usize))
 }

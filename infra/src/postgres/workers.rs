@@ -22,25 +22,53 @@ pub struct WorkerPresence {
 }
 
 /// Counts the worker as alive for `lease`, which is also how long its calls stay active if it dies.
-pub async fn heartbeat(store: &Store, presence: &WorkerPresence, lease: Duration) -> Result<(), StoreError> {
+pub async fn heartbeat(
+    store: &Store,
+    presence: &WorkerPresence,
+    lease: Duration,
+) -> Result<(), StoreError> {
     const BEAT: &str = "
         INSERT INTO worker_pools (worker_id, pool, slots, isolation, alive_until, refuses_from, problem)
         SELECT $1, pool, $3, $4, now() + $5 * interval '1 s', $6, $7 FROM unnest($2::text[]) AS pool
         ON CONFLICT (worker_id, pool) DO UPDATE SET alive_until = excluded.alive_until, refuses_from = $6, problem = $7";
-    let query = sqlx::query_as(BEAT).bind(presence.worker_id).bind(&presence.pools).bind(i32::from(presence.slots));
+    let query = sqlx::query_as(BEAT)
+        .bind(presence.worker_id)
+        .bind(&presence.pools)
+        .bind(i32::from(presence.slots));
     let query = query.bind(presence.isolation).bind(lease.as_secs_f64());
-    store.execute(query.bind(presence.weakest_refused_tier.map(|tier| tier as i16)).bind(&presence.problem)).await
+    store
+        .execute(
+            query
+                .bind(presence.weakest_refused_tier.map(|tier| tier as i16))
+                .bind(&presence.problem),
+        )
+        .await
 }
 
 /// Returns whether another live worker of the pool may be able to run a tool in at least this tier.
-pub async fn has_other_capable_worker(store: &Store, worker_id: Uuid, pool: &str, tier: Isolation) -> Result<bool, StoreError> {
+pub async fn has_other_capable_worker(
+    store: &Store,
+    worker_id: Uuid,
+    pool: &str,
+    tier: Isolation,
+) -> Result<bool, StoreError> {
     const FIND: &str = "SELECT 1 FROM worker_pools
         WHERE pool = $1 AND worker_id <> $2 AND alive_until > now() AND coalesce(refuses_from > $3, true) LIMIT 1";
-    Ok(store.fetch_optional::<()>(sqlx::query_as(FIND).bind(pool).bind(worker_id).bind(tier as i16)).await?.is_some())
+    Ok(store
+        .fetch_optional::<()>(
+            sqlx::query_as(FIND)
+                .bind(pool)
+                .bind(worker_id)
+                .bind(tier as i16),
+        )
+        .await?
+        .is_some())
 }
 
 pub async fn deregister(store: &Store, worker_id: Uuid) -> Result<(), StoreError> {
-    store.execute(sqlx::query_as("DELETE FROM worker_pools WHERE worker_id = $1").bind(worker_id)).await
+    store
+        .execute(sqlx::query_as("DELETE FROM worker_pools WHERE worker_id = $1").bind(worker_id))
+        .await
 }
 
 #[derive(Debug, sqlx::FromRow)]
@@ -66,8 +94,20 @@ pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
             SELECT worker_id, pool, count(claim) AS busy FROM executions WHERE state IN ('queued', 'running') GROUP BY 1, 2) b
             USING (worker_id, pool)
         WHERE alive_until > now() ORDER BY pool, worker_id LIMIT 1000";
-    let load = |(id, pool, slots, busy, isolation, problem)| WorkerLoad { id, pool, slots, busy, isolation, problem };
-    Ok(store.fetch_all_reporting(sqlx::query_as(LOADS)).await?.into_iter().map(load).collect())
+    let load = |(id, pool, slots, busy, isolation, problem)| WorkerLoad {
+        id,
+        pool,
+        slots,
+        busy,
+        isolation,
+        problem,
+    };
+    Ok(store
+        .fetch_all_reporting(sqlx::query_as(LOADS))
+        .await?
+        .into_iter()
+        .map(load)
+        .collect())
 }
 
 /// Returns an execution's pool, and whether that pool has a live worker.
@@ -75,5 +115,8 @@ pub async fn pool_of(store: &Store, execution_id: Uuid) -> Result<(String, bool)
     const POOL: &str = "
         SELECT pool, (SELECT count(*) FROM worker_pools w WHERE w.pool = e.pool AND alive_until > now()) > 0
         FROM executions e WHERE id = $1";
-    Ok(store.fetch_optional(sqlx::query_as(POOL).bind(execution_id)).await?.unwrap_or_default())
+    Ok(store
+        .fetch_optional(sqlx::query_as(POOL).bind(execution_id))
+        .await?
+        .unwrap_or_default())
 }

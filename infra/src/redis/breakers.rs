@@ -1,4 +1,5 @@
-//! Lists a tenant's circuit breakers that are not closed, and closes one on request. The `guards` scripts open and close them as calls run.
+//! Lists a tenant's circuit breakers that are not closed, and closes one on request. The `guards`
+//! scripts open and close them as calls run.
 
 use chrono::{DateTime, Utc};
 use toolbus_schemas::api::{BreakerInfo, BreakerState};
@@ -16,27 +17,78 @@ fn breaker_key(state: &RedisClient, tenant_id: &str, name: &str) -> String {
 }
 
 /// Adds a breaker to the tenant's list, which keeps only the most recently opened.
-pub(super) async fn note_opened(state: &RedisClient, tenant_id: &str, name: &str) -> Result<(), RedisClientError> {
+pub(super) async fn note_opened(
+    state: &RedisClient,
+    tenant_id: &str,
+    name: &str,
+) -> Result<(), RedisClientError> {
     let key = opened_set_key(state, tenant_id);
-    state.command::<()>(redis::cmd("ZADD").arg(&key).arg(Utc::now().timestamp_millis()).arg(name)).await?;
-    state.command::<()>(redis::cmd("ZREMRANGEBYRANK").arg(&key).arg(0).arg(-i64::from(MAX_LISTED) - 1)).await?;
-    state.command(redis::cmd("EXPIRE").arg(&key).arg(2 * 86_400)).await
+    state
+        .command::<()>(
+            redis::cmd("ZADD")
+                .arg(&key)
+                .arg(Utc::now().timestamp_millis())
+                .arg(name),
+        )
+        .await?;
+    state
+        .command::<()>(
+            redis::cmd("ZREMRANGEBYRANK")
+                .arg(&key)
+                .arg(0)
+                .arg(-i64::from(MAX_LISTED) - 1),
+        )
+        .await?;
+    state
+        .command(redis::cmd("EXPIRE").arg(&key).arg(2 * 86_400))
+        .await
 }
 
-pub async fn list(state: &RedisClient, tenant_id: &str) -> Result<Vec<BreakerInfo>, RedisClientError> {
-    let (names, mut all): (Vec<String>, _) =
-        (state.command(redis::cmd("ZREVRANGE").arg(opened_set_key(state, tenant_id)).arg(0).arg(-1)).await?, Vec::new());
+pub async fn list(
+    state: &RedisClient,
+    tenant_id: &str,
+) -> Result<Vec<BreakerInfo>, RedisClientError> {
+    let (names, mut all): (Vec<String>, _) = (
+        state
+            .command(
+                redis::cmd("ZREVRANGE")
+                    .arg(opened_set_key(state, tenant_id))
+                    .arg(0)
+                    .arg(-1),
+            )
+            .await?,
+        Vec::new(),
+    );
     for name in names {
-        let until: Option<i64> =
-            state.command(redis::cmd("HGET").arg(breaker_key(state, tenant_id, &name)).arg("open_until")).await?;
+        let until: Option<i64> = state
+            .command(
+                redis::cmd("HGET")
+                    .arg(breaker_key(state, tenant_id, &name))
+                    .arg("open_until"),
+            )
+            .await?;
         if let Some(open_until) = until.and_then(DateTime::from_timestamp_millis) {
-            let state = if open_until > Utc::now() { BreakerState::Open } else { BreakerState::HalfOpen };
-            all.push(BreakerInfo { name, state, open_until });
+            let state = if open_until > Utc::now() {
+                BreakerState::Open
+            } else {
+                BreakerState::HalfOpen
+            };
+            all.push(BreakerInfo {
+                name,
+                state,
+                open_until,
+            });
         }
     }
     Ok(all)
 }
 
-pub async fn close(state: &RedisClient, tenant_id: &str, name: &str) -> Result<bool, RedisClientError> {
-    state.command(redis::cmd("DEL").arg(breaker_key(state, tenant_id, name))).await
+pub async fn close(
+    state: &RedisClient,
+    tenant_id: &str,
+    name: &str,
+) -> Result<bool, RedisClientError> {
+    state
+        .command(redis::cmd("DEL").arg(breaker_key(state, tenant_id, name)))
+        .await
 }

@@ -1,6 +1,9 @@
-//! The fleet-wide guards that a call takes before it runs: its lock, single-flight for a cacheable call, a concurrency slot, a place in the rate limit, a part of its agent's memory and CPU, and its tool's circuit breaker.
+//! The fleet-wide guards that a call takes before it runs: its lock, single-flight for a cacheable
+//! call, a concurrency slot, a place in the rate limit, a part of its agent's memory and CPU, and
+//! its tool's circuit breaker.
 //!
-//! The guards are taken all together or not at all, so no two calls can deadlock. Each is a lease, so those of a dead worker expire by themselves.
+//! The guards are taken all together or not at all, so no two calls can deadlock. Each is a lease,
+//! so those of a dead worker expire by themselves.
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -17,14 +20,20 @@ use crate::postgres::{Store, steps};
 
 macro_rules! script {
     ($file:literal) => {
-        LazyLock::new(|| Script::new(concat!(include_str!("scripts/guards.lua"), include_str!($file))))
+        LazyLock::new(|| {
+            Script::new(concat!(
+                include_str!("scripts/guards.lua"),
+                include_str!($file)
+            ))
+        })
     };
 }
 static ACQUIRE: LazyLock<Script> = script!("scripts/acquire.lua");
 static RENEW: LazyLock<Script> = script!("scripts/renew.lua");
 static RELEASE: LazyLock<Script> = script!("scripts/release.lua");
 
-/// This is high because all the calls that waited for an identical call can be answered from its result.
+/// This is high because all the calls that waited for an identical call can be answered from its
+/// result.
 const MAX_IDENTICAL_CALLS_WOKEN: u32 = 1000;
 /// When one large call of an agent ends, it may make room for several small ones.
 const MAX_AGENT_CALLS_WOKEN: u32 = 8;
@@ -79,7 +88,8 @@ impl<'a> Guards<'a> {
         self.are_mandatory() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
     }
 
-    /// Returns whether the call must not run without its guards. Single-flight and the breaker only save work, so they are optional.
+    /// Returns whether the call must not run without its guards. Single-flight and the breaker only
+    /// save work, so they are optional.
     pub fn are_mandatory(&self) -> bool {
         self.lock_key.is_some()
             || self.share.is_some()
@@ -87,20 +97,29 @@ impl<'a> Guards<'a> {
             || self.tool.manifest.rate_limit.is_some()
     }
 
-    /// Returns the name of the tool's breaker, if it has one. The tools of one API share a breaker. Any other tool has one for each version, so that a fixed version starts with its breaker closed.
+    /// Returns the name of the tool's breaker, if it has one. The tools of one API share a breaker.
+    /// Any other tool has one for each version, so that a fixed version starts with its breaker
+    /// closed.
     pub fn breaker_name(&self) -> Option<String> {
-        let Definition { manifest, compiled, version, .. } = self.tool;
+        let Definition {
+            manifest,
+            compiled,
+            version,
+            ..
+        } = self.tool;
         manifest.breaker()?;
-        Some(
-            compiled
-                .api_plan
-                .as_ref()
-                .map_or_else(|| format!("{}:{version}", manifest.tool_id), |plan| format!("@{}", plan.origin)),
-        )
+        Some(compiled.api_plan.as_ref().map_or_else(
+            || format!("{}:{version}", manifest.tool_id),
+            |plan| format!("@{}", plan.origin),
+        ))
     }
 
     pub fn result_cache_key(&self) -> Option<ResultCacheKey<'a>> {
-        Some(ResultCacheKey { tenant_id: self.tenant_id, tool_id: &self.tool.manifest.tool_id, cache_key: self.cache_key? })
+        Some(ResultCacheKey {
+            tenant_id: self.tenant_id,
+            tool_id: &self.tool.manifest.tool_id,
+            cache_key: self.cache_key?,
+        })
     }
 
     /// Returns the key by which a call that waits for `reason` is woken.
@@ -109,9 +128,9 @@ impl<'a> Guards<'a> {
         match reason {
             Wait::Lock => self.lock_key.map(<[u8]>::to_vec),
             Wait::IdenticalCall => self.cache_key.map(<[u8]>::to_vec),
-            Wait::Concurrency => {
-                manifest.max_concurrency.map(|_| format!("{}:{}", self.tenant_id, manifest.tool_id).into())
-            }
+            Wait::Concurrency => manifest
+                .max_concurrency
+                .map(|_| format!("{}:{}", self.tenant_id, manifest.tool_id).into()),
             Wait::AgentLimits => self.share.map(|share| share.agent.clone().into()),
             Wait::Approval
             | Wait::Retry
@@ -128,11 +147,15 @@ impl<'a> Guards<'a> {
         }
     }
 
-    /// Wakes the calls that wait for the guards that this call held. A waiter that is missed retries by itself.
+    /// Wakes the calls that wait for the guards that this call held. A waiter that is missed
+    /// retries by itself.
     pub async fn wake_waiters(&self, store: &Store) {
-        for (reason, most) in
-            [(Wait::Lock, 1), (Wait::Concurrency, 1), (Wait::AgentLimits, MAX_AGENT_CALLS_WOKEN), (Wait::IdenticalCall, MAX_IDENTICAL_CALLS_WOKEN)]
-        {
+        for (reason, most) in [
+            (Wait::Lock, 1),
+            (Wait::Concurrency, 1),
+            (Wait::AgentLimits, MAX_AGENT_CALLS_WOKEN),
+            (Wait::IdenticalCall, MAX_IDENTICAL_CALLS_WOKEN),
+        ] {
             if let Some(key) = self.wake_key(reason) {
                 let _ = steps::wake_waiters(store, &key, most).await;
             }
@@ -148,27 +171,51 @@ impl<'a> Guards<'a> {
         had_turn: bool,
     ) -> Result<AcquireResult, RedisClientError> {
         let manifest = &self.tool.manifest;
-        let rate = manifest.rate_limit.map_or((0, 0.0), |rate| (rate.calls, rate.per_seconds * 1000.0));
+        let rate = manifest
+            .rate_limit
+            .map_or((0, 0.0), |rate| (rate.calls, rate.per_seconds * 1000.0));
         let mut script = self.prepare_script(&ACQUIRE, state, token, lease);
-        script.key(self.result_cache_key().map(|slot| slot.key(state)).unwrap_or_default());
+        script.key(
+            self.result_cache_key()
+                .map(|slot| slot.key(state))
+                .unwrap_or_default(),
+        );
         script.key(results::counts_key(state, self.tenant_id));
-        script.arg(manifest.max_concurrency.unwrap_or(0)).arg(rate).arg(had_turn).arg(manifest.tool_id.as_str());
-        let most = self.share.map_or([None; 2], |share| [share.most_memory_mb, share.most_cpu_millicores]);
+        script
+            .arg(manifest.max_concurrency.unwrap_or(0))
+            .arg(rate)
+            .arg(had_turn)
+            .arg(manifest.tool_id.as_str());
+        let most = self.share.map_or([None; 2], |share| {
+            [share.most_memory_mb, share.most_cpu_millicores]
+        });
         script.arg(&most.map(|most| most.unwrap_or(u32::MAX)));
         let (answer, detail): (String, Vec<u8>) = state.script(&script).await?;
         let text = || String::from_utf8_lossy(&detail).into_owned();
         let span = || text().parse().ok().map(Duration::from_millis);
         Ok(match answer.as_str() {
             "all" => AcquireResult::Granted { generation: text() },
-            "open" => AcquireResult::BreakerOpen { retry_after: span().unwrap_or_default() },
+            "open" => AcquireResult::BreakerOpen {
+                retry_after: span().unwrap_or_default(),
+            },
             "cached" => AcquireResult::Cached(detail),
-            guard => AcquireResult::Blocked { by: guard.parse().unwrap_or(Wait::Redis), retry_after: span() },
+            guard => AcquireResult::Blocked {
+                by: guard.parse().unwrap_or(Wait::Redis),
+                retry_after: span(),
+            },
         })
     }
 
     /// Extends the leases. It also recreates them if Redis has lost its data.
-    pub async fn renew(&self, state: &RedisClient, token: Uuid, lease: Duration) -> Result<(), RedisClientError> {
-        state.script(&self.prepare_script(&RENEW, state, token, lease)).await
+    pub async fn renew(
+        &self,
+        state: &RedisClient,
+        token: Uuid,
+        lease: Duration,
+    ) -> Result<(), RedisClientError> {
+        state
+            .script(&self.prepare_script(&RENEW, state, token, lease))
+            .await
     }
 
     /// Releases the guards that `token` still holds, and tells the breaker how the run went.
@@ -180,9 +227,14 @@ impl<'a> Guards<'a> {
     ) -> Result<Option<BreakerChange>, RedisClientError> {
         let breaker = self.tool.manifest.breaker().unwrap_or_default();
         let mut script = self.prepare_script(&RELEASE, state, token, Duration::ZERO);
-        script.arg(format!("{verdict:?}")).arg(breaker.window).arg(breaker.runs_needed()).arg(breaker.failure_rate);
-        let change: String =
-            state.script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds)))).await?;
+        script
+            .arg(format!("{verdict:?}"))
+            .arg(breaker.window)
+            .arg(breaker.runs_needed())
+            .arg(breaker.failure_rate);
+        let change: String = state
+            .script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds))))
+            .await?;
         if let Some(name) = self.breaker_name().filter(|_| change == "opened") {
             // A failure is harmless: the breaker is open whether or not it is listed.
             let _ = super::breakers::note_opened(state, self.tenant_id, &name).await;
@@ -201,9 +253,11 @@ impl<'a> Guards<'a> {
         token: Uuid,
         lease: Duration,
     ) -> ScriptInvocation<'static> {
-        let (tenant_id, manifest) = (self.tenant_id, &self.tool.manifest);
+        let tenant_id = self.tenant_id;
+        let manifest = &self.tool.manifest;
         let key = |kind: &str, name: Option<String>| {
-            name.map(|name| state.key(format_args!("{kind}:{tenant_id}:{name}"))).unwrap_or_default()
+            name.map(|name| state.key(format_args!("{kind}:{tenant_id}:{name}")))
+                .unwrap_or_default()
         };
         let tool_if = |is_set: bool| is_set.then(|| manifest.tool_id.to_string());
         let mut invocation = script.prepare_invoke();
@@ -214,8 +268,13 @@ impl<'a> Guards<'a> {
         invocation.key(key("turn", tool_if(manifest.rate_limit.is_some())));
         invocation.key(key("breaker", self.breaker_name()));
         invocation.key(key("agent", self.share.map(|share| share.agent.clone())));
-        let part = self.share.map(|share| format!("{} {} {token}", share.memory_mb, share.cpu_millicores));
-        invocation.arg(token.to_string()).arg(milliseconds(lease)).arg(part.unwrap_or_default());
+        let part = self
+            .share
+            .map(|share| format!("{} {} {token}", share.memory_mb, share.cpu_millicores));
+        invocation
+            .arg(token.to_string())
+            .arg(milliseconds(lease))
+            .arg(part.unwrap_or_default());
         invocation
     }
 }

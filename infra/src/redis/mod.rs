@@ -1,4 +1,5 @@
-//! All use of Redis, which holds only what can be rebuilt. No command here blocks, and no script looks inside a payload.
+//! All use of Redis, which holds only what can be rebuilt. No command here blocks, and no script
+//! looks inside a payload.
 
 pub mod breakers;
 pub(crate) mod definitions;
@@ -38,7 +39,8 @@ pub struct RedisClient(Arc<Inner>);
 struct Inner {
     pool: Pool,
     namespace: String,
-    /// Set by any failure and cleared by the monitor, so that calls fail at once and do not each wait for a timeout.
+    /// Set by any failure and cleared by the monitor, so that calls fail at once and do not each
+    /// wait for a timeout.
     is_unavailable: AtomicBool,
     failed: Notify,
 }
@@ -50,10 +52,16 @@ impl RedisClient {
             problem: "must look like redis://:PASSWORD@HOST:6379/0".to_owned(),
         })?;
         let namespace = endpoints.topology.namespace.clone();
-        Ok(Self(Arc::new(Inner { pool, namespace, is_unavailable: AtomicBool::new(false), failed: Notify::new() })))
+        Ok(Self(Arc::new(Inner {
+            pool,
+            namespace,
+            is_unavailable: AtomicBool::new(false),
+            failed: Notify::new(),
+        })))
     }
 
-    /// Checks that Redis is usable by writing a key, since a primary that has been demoted still answers a ping.
+    /// Checks that Redis is usable by writing a key, since a primary that has been demoted still
+    /// answers a ping.
     pub async fn probe(&self) -> Result<(), RedisClientError> {
         let mut set = redis::cmd("SET");
         set.arg(self.key("probe")).arg(1).arg("EX").arg(10);
@@ -61,10 +69,15 @@ impl RedisClient {
         self.discard_connection_on_error(set.query_async(&mut *connection).await, connection)
     }
 
-    /// Returns a warning if Redis is configured to evict keys, since guards are keys. Returns `None` too if Redis does not let us ask.
+    /// Returns a warning if Redis is configured to evict keys, since guards are keys. Returns
+    /// `None` too if Redis does not let us ask.
     pub async fn eviction_problem(&self) -> Option<String> {
         let mut connection = self.connect_if_available().await.ok()?;
-        let info: redis::InfoDict = redis::cmd("INFO").arg("memory").query_async(&mut *connection).await.ok()?;
+        let info: redis::InfoDict = redis::cmd("INFO")
+            .arg("memory")
+            .query_async(&mut *connection)
+            .await
+            .ok()?;
         let policy: String = info.get("maxmemory_policy")?;
         (info.get::<u64>("maxmemory")? > 0 && policy != "noeviction").then(|| {
             format!(
@@ -85,7 +98,10 @@ impl RedisClient {
             match probed {
                 Ok(()) => {
                     check.pass();
-                    if timeout(PROBE_INTERVAL, self.0.failed.notified()).await.is_err() {
+                    if timeout(PROBE_INTERVAL, self.0.failed.notified())
+                        .await
+                        .is_err()
+                    {
                         pacer = ReconnectBackoff::default();
                         continue;
                     }
@@ -105,7 +121,10 @@ impl RedisClient {
         self.discard_connection_on_error(command.query_async(&mut *connection).await, connection)
     }
 
-    async fn script<T: FromRedisValue>(&self, script: &ScriptInvocation<'_>) -> Result<T, RedisClientError> {
+    async fn script<T: FromRedisValue>(
+        &self,
+        script: &ScriptInvocation<'_>,
+    ) -> Result<T, RedisClientError> {
         let mut connection = self.connect_if_available().await?;
         self.discard_connection_on_error(script.invoke_async(&mut *connection).await, connection)
     }
@@ -124,14 +143,19 @@ impl RedisClient {
         }
     }
 
-    fn discard_connection_on_error<T>(&self, answer: RedisResult<T>, connection: Connection) -> Result<T, RedisClientError> {
+    fn discard_connection_on_error<T>(
+        &self,
+        answer: RedisResult<T>,
+        connection: Connection,
+    ) -> Result<T, RedisClientError> {
         answer.map_err(|error| {
             drop(Connection::take(connection));
             self.mark_unavailable(error)
         })
     }
 
-    /// Marks Redis as unavailable and wakes the monitor. It also drops the idle connections, because after a failover they all lead to the demoted server.
+    /// Marks Redis as unavailable and wakes the monitor. It also drops the idle connections,
+    /// because after a failover they all lead to the demoted server.
     fn mark_unavailable(&self, error: impl Display) -> RedisClientError {
         self.0.is_unavailable.store(true, Ordering::Relaxed);
         self.0.pool.retain(|_, _| false);

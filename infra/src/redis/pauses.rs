@@ -5,16 +5,30 @@ use std::time::Duration;
 use super::{RedisClient, RedisClientError, milliseconds};
 
 /// Sets a pause, unless a longer one is already set.
-const EXTEND: &str =
-    "if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]) end";
+const EXTEND: &str = "if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]) end";
 
-pub async fn extend(state: &RedisClient, key: &[u8], pause: Duration) -> Result<(), RedisClientError> {
-    state.command(redis::cmd("EVAL").arg(EXTEND).arg(1).arg(redis_key(state, key)).arg(milliseconds(pause))).await
+pub async fn extend(
+    state: &RedisClient,
+    key: &[u8],
+    pause: Duration,
+) -> Result<(), RedisClientError> {
+    state
+        .command(
+            redis::cmd("EVAL")
+                .arg(EXTEND)
+                .arg(1)
+                .arg(redis_key(state, key))
+                .arg(milliseconds(pause)),
+        )
+        .await
 }
 
 /// Returns the time left of a pause, or `None` if there is none or Redis is unavailable.
 pub async fn remaining(state: &RedisClient, key: &[u8]) -> Option<Duration> {
-    let left: i64 = state.command(redis::cmd("PTTL").arg(redis_key(state, key))).await.ok()?;
+    let left: i64 = state
+        .command(redis::cmd("PTTL").arg(redis_key(state, key)))
+        .await
+        .ok()?;
     left.try_into().ok().map(Duration::from_millis)
 }
 

@@ -1,4 +1,5 @@
-//! Connections to Redis. The library's own pool pings before every use, which doubles each round trip.
+//! Connections to Redis. The library's own pool pings before every use, which doubles each round
+//! trip.
 
 use std::time::Duration;
 
@@ -11,7 +12,8 @@ use super::COMMAND_TIMEOUT;
 use crate::Endpoints;
 
 const MAX_CONNECTIONS: usize = 16;
-/// A connection that has been idle this long is pinged before use, since the server may have restarted.
+/// A connection that has been idle this long is pinged before use, since the server may have
+/// restarted.
 const PING_AFTER_IDLE: Duration = Duration::from_millis(100);
 
 pub(super) type Pool = managed::Pool<Connector>;
@@ -28,20 +30,43 @@ impl Manager for Connector {
         Box::pin(self.0.create()).await
     }
 
-    async fn recycle(&self, connection: &mut Self::Type, about: &Metrics) -> RecycleResult<RedisError> {
-        if about.last_used() < PING_AFTER_IDLE { Ok(()) } else { Box::pin(self.0.recycle(connection, about)).await }
+    async fn recycle(
+        &self,
+        connection: &mut Self::Type,
+        about: &Metrics,
+    ) -> RecycleResult<RedisError> {
+        if about.last_used() < PING_AFTER_IDLE {
+            Ok(())
+        } else {
+            Box::pin(self.0.recycle(connection, about)).await
+        }
     }
 }
 
 pub(super) fn open(endpoints: &Endpoints) -> Option<Pool> {
     let mut info = endpoints.redis_url.as_str().into_connection_info().ok()?;
-    if let Some(roots) = endpoints.trusted_roots.clone().filter(|_| endpoints.redis_url.starts_with("rediss:")) {
-        let certificates = redis::TlsCertificates { client_tls: None, root_cert: Some(roots.into_bytes()) };
-        info = redis::Client::build_with_tls(info, certificates).ok()?.get_connection_info().clone();
+    if let Some(roots) = endpoints
+        .trusted_roots
+        .clone()
+        .filter(|_| endpoints.redis_url.starts_with("rediss:"))
+    {
+        let certificates = redis::TlsCertificates {
+            client_tls: None,
+            root_cert: Some(roots.into_bytes()),
+        };
+        info = redis::Client::build_with_tls(info, certificates)
+            .ok()?
+            .get_connection_info()
+            .clone();
     }
     let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-    let config =
-        AsyncConnectionConfig::new().set_response_timeout(Some(COMMAND_TIMEOUT)).set_connection_timeout(Some(COMMAND_TIMEOUT));
+    let config = AsyncConnectionConfig::new()
+        .set_response_timeout(Some(COMMAND_TIMEOUT))
+        .set_connection_timeout(Some(COMMAND_TIMEOUT));
     let connector = Connector(deadpool_redis::Manager::new_with_config(info, config).ok()?);
-    Pool::builder(connector).max_size(MAX_CONNECTIONS).queue_mode(QueueMode::Lifo).build().ok()
+    Pool::builder(connector)
+        .max_size(MAX_CONNECTIONS)
+        .queue_mode(QueueMode::Lifo)
+        .build()
+        .ok()
 }

@@ -16,13 +16,19 @@ pub const MAX_ENTRY_BYTES: usize = 1 << 20;
 
 macro_rules! script {
     ($file:literal) => {
-        LazyLock::new(|| Script::new(concat!(include_str!("scripts/results.lua"), include_str!($file))))
+        LazyLock::new(|| {
+            Script::new(concat!(
+                include_str!("scripts/results.lua"),
+                include_str!($file)
+            ))
+        })
     };
 }
 static PUT: LazyLock<Script> = script!("scripts/put_result.lua");
 static CLEAR: LazyLock<Script> = script!("scripts/clear_results.lua");
 static STATS: LazyLock<Script> = script!("scripts/result_stats.lua");
-static GET: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/get_results.lua")));
+static GET: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("scripts/get_results.lua")));
 
 /// Identifies one call's entry in the result cache.
 #[derive(Clone, Copy)]
@@ -41,9 +47,12 @@ impl ResultCacheKey<'_> {
         prefix(state, self.tenant_id) + &self.name()
     }
 
-    /// Decrypts a cached result. Results are encrypted and bound to their key, so somebody who can reach Redis can neither read nor plant one.
+    /// Decrypts a cached result. Results are encrypted and bound to their key, so somebody who can
+    /// reach Redis can neither read nor plant one.
     pub fn open(&self, vault: &Vault, sealed: Vec<u8>) -> Option<Outcome> {
-        Outcome::from_cache(&serde_json::from_slice(&vault.open(self.cache_key, sealed).ok()?).ok()?)
+        Outcome::from_cache(
+            &serde_json::from_slice(&vault.open(self.cache_key, sealed).ok()?).ok()?,
+        )
     }
 }
 
@@ -55,30 +64,48 @@ pub(super) fn counts_key(state: &RedisClient, tenant_id: &str) -> String {
     state.key(format_args!("result-counts:{tenant_id}"))
 }
 
-fn prepare_script<'a>(script: &'a Script, state: &RedisClient, tenant_id: &str) -> redis::ScriptInvocation<'a> {
+fn prepare_script<'a>(
+    script: &'a Script,
+    state: &RedisClient,
+    tenant_id: &str,
+) -> redis::ScriptInvocation<'a> {
     let mut invocation = script.key(state.key(format_args!("result-index:{tenant_id}")));
-    invocation.key(counts_key(state, tenant_id)).arg(prefix(state, tenant_id));
+    invocation
+        .key(counts_key(state, tenant_id))
+        .arg(prefix(state, tenant_id));
     invocation
 }
 
 /// Looks up each key, and counts the hit or the miss.
-pub async fn get(state: &RedisClient, vault: &Vault, slots: &[ResultCacheKey<'_>]) -> Result<Vec<Option<Outcome>>, RedisClientError> {
+pub async fn get(
+    state: &RedisClient,
+    vault: &Vault,
+    slots: &[ResultCacheKey<'_>],
+) -> Result<Vec<Option<Outcome>>, RedisClientError> {
     let mut script = GET.prepare_invoke();
     for slot in slots {
-        script.key(slot.key(state)).key(counts_key(state, slot.tenant_id));
+        script
+            .key(slot.key(state))
+            .key(counts_key(state, slot.tenant_id));
     }
     let found: Vec<Option<Vec<u8>>> = state.script(&script).await?;
-    Ok(slots.iter().zip(found).map(|(slot, sealed)| slot.open(vault, sealed?)).collect())
+    Ok(slots
+        .iter()
+        .zip(found)
+        .map(|(slot, sealed)| slot.open(vault, sealed?))
+        .collect())
 }
 
 pub struct CacheWriteOptions<'a> {
     pub lifetime: Duration,
     pub max_tenant_bytes: u64,
-    /// The generation of the tool's cache before the run began. The result is dropped if the cache has been cleared since.
+    /// The generation of the tool's cache before the run began. The result is dropped if the cache
+    /// has been cleared since.
     pub generation: &'a str,
 }
 
-/// Caches an outcome. If that exceeds the tenant's budget, the entries nearest to expiry are evicted first.
+/// Caches an outcome. If that exceeds the tenant's budget, the entries nearest to expiry are
+/// evicted first.
 pub async fn put(
     state: &RedisClient,
     vault: &Vault,
@@ -86,19 +113,46 @@ pub async fn put(
     outcome: &Outcome,
     terms: CacheWriteOptions<'_>,
 ) -> Result<(), RedisClientError> {
-    let Some(result) = outcome.for_cache().filter(|kept| kept.as_str().len() <= MAX_ENTRY_BYTES) else { return Ok(()) };
+    let Some(result) = outcome
+        .for_cache()
+        .filter(|kept| kept.as_str().len() <= MAX_ENTRY_BYTES)
+    else {
+        return Ok(());
+    };
     let mut script = prepare_script(&PUT, state, slot.tenant_id);
-    script.arg(slot.tool_id).arg(slot.name()).arg(vault.seal(slot.cache_key, result.as_str().into()));
-    state.script(script.arg(milliseconds(terms.lifetime)).arg(terms.max_tenant_bytes).arg(terms.generation)).await
+    script
+        .arg(slot.tool_id)
+        .arg(slot.name())
+        .arg(vault.seal(slot.cache_key, result.as_str().into()));
+    state
+        .script(
+            script
+                .arg(milliseconds(terms.lifetime))
+                .arg(terms.max_tenant_bytes)
+                .arg(terms.generation),
+        )
+        .await
 }
 
-/// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many it removed.
-pub async fn clear(state: &RedisClient, tenant_id: &str, tool_id: &str) -> Result<u64, RedisClientError> {
-    let (mut cursor, mut removed) = ("0".to_owned(), 0);
+/// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many it
+/// removed.
+pub async fn clear(
+    state: &RedisClient,
+    tenant_id: &str,
+    tool_id: &str,
+) -> Result<u64, RedisClientError> {
+    let mut cursor = "0".to_owned();
+    let mut removed = 0;
     loop {
-        let (next, count): (String, u64) =
-            state.script(prepare_script(&CLEAR, state, tenant_id).arg(tool_id).arg(&cursor)).await?;
-        (cursor, removed) = (next, removed + count);
+        let (next, count): (String, u64) = state
+            .script(
+                prepare_script(&CLEAR, state, tenant_id)
+                    .arg(tool_id)
+                    .arg(&cursor),
+            )
+            .await?;
+        cursor = next;
+        removed = removed + count;
         if cursor == "0" {
             return Ok(removed);
         }
@@ -106,8 +160,14 @@ pub async fn clear(state: &RedisClient, tenant_id: &str, tool_id: &str) -> Resul
 }
 
 pub async fn stats(state: &RedisClient, tenant_id: &str) -> Result<CacheStats, RedisClientError> {
-    let (entries, counts): (u64, HashMap<String, i64>) = state.script(&prepare_script(&STATS, state, tenant_id)).await?;
-    let count = |name| counts.get(name).map_or(0, |count| count.max(&0).unsigned_abs());
+    let (entries, counts): (u64, HashMap<String, i64>) = state
+        .script(&prepare_script(&STATS, state, tenant_id))
+        .await?;
+    let count = |name| {
+        counts
+            .get(name)
+            .map_or(0, |count| count.max(&0).unsigned_abs())
+    };
     Ok(CacheStats {
         entries,
         bytes: count("bytes"),

@@ -1,4 +1,5 @@
-//! A cache of recent executions' status, for callers that poll. An entry is never replaced by an older revision, and PostgreSQL answers when there is none.
+//! A cache of recent executions' status, for callers that poll. An entry is never replaced by an
+//! older revision, and PostgreSQL answers when there is none.
 
 use std::sync::LazyLock;
 
@@ -17,7 +18,8 @@ const UNFINISHED_TTL_SECONDS: u32 = 5;
 const FINAL_TTL_SECONDS: u32 = 30;
 const PROGRESS_TTL_SECONDS: u32 = 3600;
 
-static PUT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
+static PUT: LazyLock<Script> =
+    LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
 
 /// A status, with the API key's id and the agent that decide who may see it.
 pub type CachedStatus = (Status, Option<Uuid>, Option<String>);
@@ -44,24 +46,47 @@ fn key(state: &RedisClient, tenant_id: &str, invocation_id: &str) -> String {
     state.key(format_args!("status:{tenant_id}:{invocation_id}"))
 }
 
-pub(crate) async fn put(state: &RedisClient, entries: &[StatusEntry]) -> Result<(), RedisClientError> {
+pub(crate) async fn put(
+    state: &RedisClient,
+    entries: &[StatusEntry],
+) -> Result<(), RedisClientError> {
     let mut script = PUT.prepare_invoke();
     for entry in entries {
-        let value = [format!("{:010}", entry.revision).into_bytes(), to_bytes(&entry.cached)].concat();
-        let seconds = if entry.cached.0.is_final() { FINAL_TTL_SECONDS } else { UNFINISHED_TTL_SECONDS };
-        script.key(key(state, &entry.tenant_id, &entry.invocation_id)).arg(value).arg(seconds);
+        let value = [
+            format!("{:010}", entry.revision).into_bytes(),
+            to_bytes(&entry.cached),
+        ]
+        .concat();
+        let seconds = if entry.cached.0.is_final() {
+            FINAL_TTL_SECONDS
+        } else {
+            UNFINISHED_TTL_SECONDS
+        };
+        script
+            .key(key(state, &entry.tenant_id, &entry.invocation_id))
+            .arg(value)
+            .arg(seconds);
     }
     state.script(&script).await
 }
 
-pub async fn get(state: &RedisClient, tenant_id: &str, invocation_id: &str) -> Result<Option<CachedStatus>, RedisClientError> {
-    let value: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(key(state, tenant_id, invocation_id))).await?;
+pub async fn get(
+    state: &RedisClient,
+    tenant_id: &str,
+    invocation_id: &str,
+) -> Result<Option<CachedStatus>, RedisClientError> {
+    let value: Option<Vec<u8>> = state
+        .command(redis::cmd("GET").arg(key(state, tenant_id, invocation_id)))
+        .await?;
     Ok(value.and_then(|value| serde_json::from_slice(value.get(10..)?).ok()))
 }
 
 /// Each attempt has its own key, so a new attempt never shows the previous one's progress.
 fn progress_key(state: &RedisClient, execution: &Execution) -> String {
-    state.key(format_args!("progress:{}:{}", execution.id, execution.attempts))
+    state.key(format_args!(
+        "progress:{}:{}",
+        execution.id, execution.attempts
+    ))
 }
 
 /// Stores an attempt's progress. It is encrypted, since its message is a tool's output.
@@ -73,11 +98,24 @@ pub async fn put_progress(
 ) -> Result<(), RedisClientError> {
     let sealed = vault.seal(execution.id.as_bytes(), to_bytes(progress));
     state
-        .command(redis::cmd("SET").arg(progress_key(state, execution)).arg(sealed).arg("EX").arg(PROGRESS_TTL_SECONDS))
+        .command(
+            redis::cmd("SET")
+                .arg(progress_key(state, execution))
+                .arg(sealed)
+                .arg("EX")
+                .arg(PROGRESS_TTL_SECONDS),
+        )
         .await
 }
 
-pub async fn progress(state: &RedisClient, vault: &Vault, execution: &Execution) -> Option<Progress> {
-    let sealed: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(progress_key(state, execution))).await.ok()?;
+pub async fn progress(
+    state: &RedisClient,
+    vault: &Vault,
+    execution: &Execution,
+) -> Option<Progress> {
+    let sealed: Option<Vec<u8>> = state
+        .command(redis::cmd("GET").arg(progress_key(state, execution)))
+        .await
+        .ok()?;
     serde_json::from_slice(&vault.open(execution.id.as_bytes(), sealed?).ok()?).ok()
 }

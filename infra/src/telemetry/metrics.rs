@@ -1,4 +1,5 @@
-//! Every metric's description, and the rules for the `tool` label, whose values are chosen by tenants.
+//! Every metric's description, and the rules for the `tool` label, whose values are chosen by
+//! tenants.
 
 use std::collections::HashSet;
 use std::sync::{Arc, LazyLock, OnceLock};
@@ -9,7 +10,9 @@ use parking_lot::Mutex;
 
 use crate::crypto::vault::{Hash, sha256};
 
-const SECONDS_BUCKETS: &[f64] = &[0.001, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0];
+const SECONDS_BUCKETS: &[f64] = &[
+    0.001, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 2.5, 10.0, 30.0, 120.0, 600.0,
+];
 const MEBIBYTES_BUCKETS: [u32; 6] = [16, 64, 256, 512, 1024, 4096];
 /// The most tools that one process names in labels. Any further tool is `_other`.
 const MAX_TOOL_LABELS: usize = 100;
@@ -76,32 +79,49 @@ pub const DESCRIPTIONS: &str = "
     worker_slots The slots of this worker.
     worker_slots_busy The slots of this worker that are in use.";
 
-/// Alerts depend on these counters, and Prometheus sees no increase in a counter that first appears at 1.
-const ZERO_INITIALIZED_COUNTERS: [&str; 4] =
-    ["dead_letters_total", "dispatch_failures_total", "leases_lost_total", "leases_reaped_total"];
+/// Alerts depend on these counters, and Prometheus sees no increase in a counter that first appears
+/// at 1.
+const ZERO_INITIALIZED_COUNTERS: [&str; 4] = [
+    "dead_letters_total",
+    "dispatch_failures_total",
+    "leases_lost_total",
+    "leases_reaped_total",
+];
 /// The error codes for which toolbus is at fault, and not a caller or a tool.
 const INTERNAL_ERROR_CODES: [&str; 5] = ["E3101", "E3109", "E3112", "E3113", "E3901"];
 
 static HANDLE: OnceLock<PrometheusHandle> = OnceLock::new();
 static KEY_HASH: OnceLock<Hash> = OnceLock::new();
 
-/// Installs the Prometheus recorder. Without a `key`, nobody can read the metrics by tool and by tenant.
+/// Installs the Prometheus recorder. Without a `key`, nobody can read the metrics by tool and by
+/// tenant.
 pub(super) fn start(key: Option<&str>) {
     if let Some(key) = key {
         KEY_HASH.get_or_init(|| sha256(key.as_bytes()));
     }
     let bytes = MEBIBYTES_BUCKETS.map(|mebibytes| f64::from(mebibytes) * 1024.0 * 1024.0);
     let builder = PrometheusBuilder::new().set_buckets(SECONDS_BUCKETS);
-    let builder =
-        builder.and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_bytes".to_owned()), &bytes));
-    let handle = HANDLE
-        .get_or_init(|| builder.and_then(PrometheusBuilder::install_recorder).expect("the recorder is installed once"));
-    for (name, help) in DESCRIPTIONS.lines().filter_map(|line| line.trim().split_once(' ')) {
+    let builder = builder.and_then(|builder| {
+        builder.set_buckets_for_metric(Matcher::Suffix("_bytes".to_owned()), &bytes)
+    });
+    let handle = HANDLE.get_or_init(|| {
+        builder
+            .and_then(PrometheusBuilder::install_recorder)
+            .expect("the recorder is installed once")
+    });
+    for (name, help) in DESCRIPTIONS
+        .lines()
+        .filter_map(|line| line.trim().split_once(' '))
+    {
         // The exporter keeps descriptions by name, whatever the kind.
         metrics::describe_gauge!(format!("toolbus_{name}"), help);
     }
-    ZERO_INITIALIZED_COUNTERS.iter().for_each(|name| metrics::counter!(format!("toolbus_{name}")).increment(0));
-    INTERNAL_ERROR_CODES.iter().for_each(|code| metrics::counter!("toolbus_call_errors_total", "code" => *code).increment(0));
+    ZERO_INITIALIZED_COUNTERS
+        .iter()
+        .for_each(|name| metrics::counter!(format!("toolbus_{name}")).increment(0));
+    INTERNAL_ERROR_CODES.iter().for_each(|code| {
+        metrics::counter!("toolbus_call_errors_total", "code" => *code).increment(0)
+    });
     metrics::counter!("toolbus_requests_refused_total", "code" => "E3901").increment(0);
     metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(0);
     metrics::counter!("toolbus_breaker_changes_total", "change" => toolbus_schemas::event::BREAKER_OPENED).increment(0);
@@ -113,13 +133,19 @@ pub(super) fn start(key: Option<&str>) {
     });
 }
 
-/// Renders the metrics. Tenants and their tools can often reach this port, so the metrics by tool and by tenant are shown only to a reader with the key.
+/// Renders the metrics. Tenants and their tools can often reach this port, so the metrics by tool
+/// and by tenant are shown only to a reader with the key.
 pub(super) fn render(presented_key: Option<&str>) -> String {
-    let all = HANDLE.get().map(PrometheusHandle::render).unwrap_or_default();
+    let all = HANDLE
+        .get()
+        .map(PrometheusHandle::render)
+        .unwrap_or_default();
     if presented_key.is_some_and(|key| KEY_HASH.get() == Some(&sha256(key.as_bytes()))) {
         return all;
     }
-    all.split_inclusive('\n').filter(|line| !PRIVATE_PREFIXES.iter().any(|prefix| line.contains(prefix))).collect()
+    all.split_inclusive('\n')
+        .filter(|line| !PRIVATE_PREFIXES.iter().any(|prefix| line.contains(prefix)))
+        .collect()
 }
 
 pub fn tool_label(tool_id: &str) -> Arc<str> {
@@ -128,7 +154,10 @@ pub fn tool_label(tool_id: &str) -> Arc<str> {
     if named.len() < MAX_TOOL_LABELS && !named.contains(tool_id) {
         named.insert(tool_id.into());
     }
-    named.get(tool_id).cloned().unwrap_or_else(|| "_other".into())
+    named
+        .get(tool_id)
+        .cloned()
+        .unwrap_or_else(|| "_other".into())
 }
 
 #[cfg(test)]
@@ -137,7 +166,12 @@ mod tests {
 
     #[test]
     fn only_so_many_tools_are_named() {
-        let labels: HashSet<_> = (0..5000).map(|number| tool_label(&number.to_string())).collect();
-        assert_eq!((labels.len(), &*tool_label("7")), (MAX_TOOL_LABELS + 1, "7"));
+        let labels: HashSet<_> = (0..5000)
+            .map(|number| tool_label(&number.to_string()))
+            .collect();
+        assert_eq!(
+            (labels.len(), &*tool_label("7")),
+            (MAX_TOOL_LABELS + 1, "7")
+        );
     }
 }

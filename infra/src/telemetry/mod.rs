@@ -1,4 +1,5 @@
-//! Logs, metrics, traces, and the routes that coordinators and workers both serve without an API key.
+//! Logs, metrics, traces, and the routes that coordinators and workers both serve without an API
+//! key.
 
 pub mod metrics;
 pub mod traces;
@@ -16,10 +17,12 @@ use tracing_subscriber::EnvFilter;
 
 use crate::Infra;
 
-/// The AMQP client logs whole frames, payloads included, and every failure that we report ourselves.
+/// The AMQP client logs whole frames, payloads included, and every failure that we report
+/// ourselves.
 const QUIET_LIBRARIES: &str = "lapin=off,amq_protocol=off,amq_protocol_tcp=off,sqlx=error";
 
-/// Sets up logs, metrics and traces. Logs go to stderr: text on a terminal, and JSON lines elsewhere. Call it once, inside the runtime.
+/// Sets up logs, metrics and traces. Logs go to stderr: text on a terminal, and JSON lines
+/// elsewhere. Call it once, inside the runtime.
 pub fn start(role: &'static str, filter: &str, metrics_key: Option<&str>) {
     let logs = tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(format!("{filter},{QUIET_LIBRARIES}")))
@@ -46,7 +49,9 @@ impl Write for MaskedStderr {
             }
             Err(_) => masking::mask_personal_data(&text),
         };
-        io::stderr().write_all(masked.as_bytes()).map(|()| event.len())
+        io::stderr()
+            .write_all(masked.as_bytes())
+            .map(|()| event.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -58,14 +63,27 @@ pub fn routes(backplane: Arc<Infra>) -> Router {
     let health = backplane.health.clone();
     let ready = async move || {
         let readiness = health.readiness();
-        (if readiness.ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(readiness))
+        (
+            if readiness.ready {
+                StatusCode::OK
+            } else {
+                StatusCode::SERVICE_UNAVAILABLE
+            },
+            Json(readiness),
+        )
     };
     let render = async move |headers: HeaderMap| {
         backplane.budget.report_metrics();
-        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics::render(bearer_key(&headers)))
+        (
+            [(CONTENT_TYPE, "text/plain; version=0.0.4")],
+            metrics::render(bearer_key(&headers)),
+        )
     };
     Router::new()
-        .route("/healthz", get(async || Json(serde_json::json!({"status": "ok"}))))
+        .route(
+            "/healthz",
+            get(async || Json(serde_json::json!({"status": "ok"}))),
+        )
         .route("/readyz", get(ready))
         .route("/metrics", get(render))
 }

@@ -1,11 +1,13 @@
-//! Spans, exported over OTLP. Without an endpoint no span is created, but a caller's trace context is still passed on.
+//! Spans, exported over OTLP. Without an endpoint no span is created, but a caller's trace context
+//! is still passed on.
 //!
 //! A span is never given a parameter, a result, a message or a URL's path.
 
 use std::sync::OnceLock;
 
 use opentelemetry::trace::{
-    Span as _, SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState, Tracer, TracerProvider,
+    Span as _, SpanContext, SpanId, Status, TraceContextExt, TraceFlags, TraceId, TraceState,
+    Tracer, TracerProvider,
 };
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
@@ -20,30 +22,43 @@ pub const HEADER: &str = "traceparent";
 
 static TRACER: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
 
-/// Starts the exporter, if an endpoint is set. The standard `OTEL_*` variables are read here and by the SDK.
+/// Starts the exporter, if an endpoint is set. The standard `OTEL_*` variables are read here and by
+/// the SDK.
 pub(super) fn start(role: &'static str) {
-    let variable =
-        |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| value.to_lowercase());
-    let has_endpoint =
-        variable("OTEL_EXPORTER_OTLP_ENDPOINT").or(variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")).is_some();
+    let variable = |name: &str| {
+        std::env::var(name)
+            .ok()
+            .filter(|value| !value.is_empty())
+            .map(|value| value.to_lowercase())
+    };
+    let has_endpoint = variable("OTEL_EXPORTER_OTLP_ENDPOINT")
+        .or(variable("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"))
+        .is_some();
     let is_off = variable("OTEL_SDK_DISABLED").as_deref() == Some("true")
         || variable("OTEL_TRACES_EXPORTER").as_deref() == Some("none");
     if is_off || !has_endpoint {
         return;
     }
-    let exporter = match opentelemetry_otlp::SpanExporter::builder().with_http().build() {
+    let exporter = match opentelemetry_otlp::SpanExporter::builder()
+        .with_http()
+        .build()
+    {
         Ok(exporter) => exporter,
         Err(error) => {
             return tracing::error!(%error, "no traces will be sent: only OTLP over HTTP with protobuf, uncompressed, is spoken");
         }
     };
-    let mut resource = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+    let mut resource = Resource::builder()
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
     if variable("OTEL_SERVICE_NAME").is_none()
         && !variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|all| all.contains("service.name="))
     {
         resource = resource.with_service_name(format!("toolbus-{role}"));
     }
-    let provider = SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource.build()).build();
+    let provider = SdkTracerProvider::builder()
+        .with_batch_exporter(exporter)
+        .with_resource(resource.build())
+        .build();
     TRACER.get_or_init(|| (provider.clone(), provider.tracer("toolbus")));
 }
 
@@ -69,13 +84,21 @@ impl TraceParent {
         let mut parts = header.trim().split('-');
         let mut next = |digits: usize| {
             let part = parts.next().filter(|part| {
-                part.len() == digits && part.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+                part.len() == digits
+                    && part
+                        .bytes()
+                        .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
             });
             u128::from_str_radix(part?, 16).ok()
         };
         let [version, trace, span, flags] = [next(2)?, next(32)?, next(16)?, next(2)?];
-        let is_valid = version != 0xff && trace != 0 && span != 0 && (version > 0 || parts.next().is_none());
-        is_valid.then_some(Self { trace, span: span as u64, is_sampled: flags & 1 == 1 })
+        let is_valid =
+            version != 0xff && trace != 0 && span != 0 && (version > 0 || parts.next().is_none());
+        is_valid.then_some(Self {
+            trace,
+            span: span as u64,
+            is_sampled: flags & 1 == 1,
+        })
     }
 
     pub fn trace_id(self) -> String {
@@ -84,7 +107,13 @@ impl TraceParent {
 }
 
 impl From<TraceParent> for String {
-    fn from(TraceParent { trace, span, is_sampled }: TraceParent) -> Self {
+    fn from(
+        TraceParent {
+            trace,
+            span,
+            is_sampled,
+        }: TraceParent,
+    ) -> Self {
         format!("00-{trace:032x}-{span:016x}-{:02x}", u8::from(is_sampled))
     }
 }
@@ -106,21 +135,54 @@ pub struct Span {
 }
 
 impl Span {
-    /// Starts a span. `describe` returns its name and attributes, and is called only if tracing is on.
-    pub fn start(parent: Option<TraceParent>, kind: SpanKind, describe: impl FnOnce() -> (String, Vec<KeyValue>)) -> Self {
-        let Some((_, tracer)) = TRACER.get() else { return Self { inner: None, context: parent } };
-        let within = parent.map_or_else(opentelemetry::Context::new, |TraceParent { trace, span, is_sampled }| {
-            let flags = TraceFlags::default().with_sampled(is_sampled);
-            let remote = SpanContext::new(TraceId::from(trace), SpanId::from(span), flags, true, TraceState::NONE);
-            opentelemetry::Context::new().with_remote_span_context(remote)
-        });
+    /// Starts a span. `describe` returns its name and attributes, and is called only if tracing is
+    /// on.
+    pub fn start(
+        parent: Option<TraceParent>,
+        kind: SpanKind,
+        describe: impl FnOnce() -> (String, Vec<KeyValue>),
+    ) -> Self {
+        let Some((_, tracer)) = TRACER.get() else {
+            return Self {
+                inner: None,
+                context: parent,
+            };
+        };
+        let within = parent.map_or_else(
+            opentelemetry::Context::new,
+            |TraceParent {
+                 trace,
+                 span,
+                 is_sampled,
+             }| {
+                let flags = TraceFlags::default().with_sampled(is_sampled);
+                let remote = SpanContext::new(
+                    TraceId::from(trace),
+                    SpanId::from(span),
+                    flags,
+                    true,
+                    TraceState::NONE,
+                );
+                opentelemetry::Context::new().with_remote_span_context(remote)
+            },
+        );
         let (name, attributes) = describe();
-        let open =
-            tracer.span_builder(name).with_kind(kind).with_attributes(attributes).start_with_context(tracer, &within);
+        let open = tracer
+            .span_builder(name)
+            .with_kind(kind)
+            .with_attributes(attributes)
+            .start_with_context(tracer, &within);
         let made = open.span_context();
-        let (trace, span) =
-            (u128::from_be_bytes(made.trace_id().to_bytes()), u64::from_be_bytes(made.span_id().to_bytes()));
-        Self { context: Some(TraceParent { trace, span, is_sampled: made.is_sampled() }), inner: Some(open.into()) }
+        let trace = u128::from_be_bytes(made.trace_id().to_bytes());
+        let span = u64::from_be_bytes(made.span_id().to_bytes());
+        Self {
+            context: Some(TraceParent {
+                trace,
+                span,
+                is_sampled: made.is_sampled(),
+            }),
+            inner: Some(open.into()),
+        }
     }
 
     /// Starts the span of one attempt, following the GenAI semantic conventions.
@@ -134,10 +196,18 @@ impl Span {
                 KeyValue::new("toolbus.tenant_id", execution.tenant_id.clone()),
                 KeyValue::new("toolbus.attempt", i64::from(execution.attempts)),
             ];
-            attributes
-                .extend(execution.tool_version.clone().map(|version| KeyValue::new("toolbus.tool_version", version)));
-            attributes
-                .extend(execution.agent_did.as_deref().map(|agent| KeyValue::new("gen_ai.agent.id", masked(agent))));
+            attributes.extend(
+                execution
+                    .tool_version
+                    .clone()
+                    .map(|version| KeyValue::new("toolbus.tool_version", version)),
+            );
+            attributes.extend(
+                execution
+                    .agent_did
+                    .as_deref()
+                    .map(|agent| KeyValue::new("gen_ai.agent.id", masked(agent))),
+            );
             (format!("execute_tool {}", execution.tool_id), attributes)
         })
     }
@@ -169,13 +239,26 @@ mod tests {
     #[test]
     fn only_a_valid_header_is_continued() {
         let good = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
-        assert_eq!(TraceParent::parse(good).map(String::from).as_deref(), Some(good));
-        assert_eq!(TraceParent::parse(&format!("01{}-more", &good[2..])), TraceParent::parse(good));
-        let zeros =
-            [good.replace("b7ad6b7169203331", &"0".repeat(16)), format!("00-{}{}", "0".repeat(32), &good[35..])];
-        for bad in [good.to_uppercase(), format!("ff{}", &good[2..]), format!("{good}-more"), good.replace("-b", "-+")]
-            .iter()
-            .chain(&zeros)
+        assert_eq!(
+            TraceParent::parse(good).map(String::from).as_deref(),
+            Some(good)
+        );
+        assert_eq!(
+            TraceParent::parse(&format!("01{}-more", &good[2..])),
+            TraceParent::parse(good)
+        );
+        let zeros = [
+            good.replace("b7ad6b7169203331", &"0".repeat(16)),
+            format!("00-{}{}", "0".repeat(32), &good[35..]),
+        ];
+        for bad in [
+            good.to_uppercase(),
+            format!("ff{}", &good[2..]),
+            format!("{good}-more"),
+            good.replace("-b", "-+"),
+        ]
+        .iter()
+        .chain(&zeros)
         {
             assert_eq!(TraceParent::parse(bad), None, "{bad}");
         }

@@ -30,12 +30,20 @@ pub struct PinnedArchive {
 impl PinnedArchive {
     pub(crate) fn pin(path: PathBuf, scratch: &Path) -> Result<Self> {
         if !path.is_absolute() || path.to_str().is_none() {
-            return Err(Error::bad_image("the path of an archive must be absolute, and in UTF-8"));
+            return Err(Error::bad_image(
+                "the path of an archive must be absolute, and in UTF-8",
+            ));
         }
         let digest = unpack(&path, scratch, None)?;
         let Image { config, layers } = Image::find(scratch)?;
-        layers.iter().try_for_each(|layer| open(scratch, layer).map(drop))?;
-        Ok(Self { path, digest, config })
+        layers
+            .iter()
+            .try_for_each(|layer| open(scratch, layer).map(drop))?;
+        Ok(Self {
+            path,
+            digest,
+            config,
+        })
     }
 
     pub(crate) fn install(&self, site: &InstallDir) -> Result<()> {
@@ -44,7 +52,9 @@ impl PinnedArchive {
         unpack(&self.path, &site.scratch, Some(&self.digest))?;
         let mut budget = UnpackBudget::default();
         let layers = Image::find(&site.scratch)?.layers;
-        layers.iter().try_for_each(|name| layer::apply(open(&site.scratch, name)?, &site.files, &mut budget))
+        layers
+            .iter()
+            .try_for_each(|name| layer::apply(open(&site.scratch, name)?, &site.files, &mut budget))
     }
 
     /// Returns the archive's path, for a caller that limits which paths may be read.
@@ -53,7 +63,14 @@ impl PinnedArchive {
     }
 
     pub(crate) fn id(&self) -> String {
-        short_digest(["archive".to_owned(), self.digest.to_string(), self.config.platform.clone()].into_iter())
+        short_digest(
+            [
+                "archive".to_owned(),
+                self.digest.to_string(),
+                self.config.platform.clone(),
+            ]
+            .into_iter(),
+        )
     }
 
     pub(crate) fn env(&self) -> Vec<(String, String)> {
@@ -73,10 +90,16 @@ fn unpack(path: &Path, dir: &Path, expected: Option<&Digest>) -> Result<Digest> 
     match fs::metadata(path) {
         Ok(found) if !found.is_file() => return Err(refuse("is not a file")),
         Ok(found) if found.len() > tree::MAX_BYTES => return Err(refuse("is too large")),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(refuse("does not exist")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            return Err(refuse("does not exist"));
+        }
         _ => {}
     }
-    let mut file = HashingReader::<_, Sha256>::new(File::open(path).map_err(Error::file(path))?.take(tree::MAX_BYTES));
+    let mut file = HashingReader::<_, Sha256>::new(
+        File::open(path)
+            .map_err(Error::file(path))?
+            .take(tree::MAX_BYTES),
+    );
     let unpacked = layer::apply(&mut file, dir, &mut UnpackBudget::default());
     io::copy(&mut file, &mut io::sink()).map_err(Error::file(path))?;
     let digest = Digest::from(file.finalize().1);
@@ -85,7 +108,9 @@ fn unpack(path: &Path, dir: &Path, expected: Option<&Digest>) -> Result<Digest> 
     }
     match unpacked {
         // The reason is left out: it would quote a file that may be anything.
-        Err(Error::BadImage(_)) => Err(refuse("is not a well-formed tar archive within the limits")),
+        Err(Error::BadImage(_)) => {
+            Err(refuse("is not a well-formed tar archive within the limits"))
+        }
         unpacked => unpacked.map(|()| digest),
     }
 }
@@ -97,8 +122,12 @@ struct Image {
 
 impl Image {
     fn find(dir: &Path) -> Result<Self> {
-        // Docker writes both since version 25, but its index may list platforms that it has not saved.
-        if tree::symlink_metadata(&dir.join("manifest.json")).map_err(Error::file(dir))?.is_some() {
+        // Docker writes both since version 25, but its index may list platforms that it has not
+        // saved.
+        if tree::symlink_metadata(&dir.join("manifest.json"))
+            .map_err(Error::file(dir))?
+            .is_some()
+        {
             Self::from_docker_save(dir)
         } else {
             Self::from_oci_layout(dir)
@@ -120,9 +149,12 @@ impl Image {
         for Saved { config, layers } in saved {
             let config = Config::parse(&read(dir, &config)?)?;
             if layers.len() > MAX_LAYERS {
-                return Err(Error::BadImage(format!("it has more than {MAX_LAYERS} layers")));
+                return Err(Error::BadImage(format!(
+                    "it has more than {MAX_LAYERS} layers"
+                )));
             }
-            if config.check_platform().is_ok() && chosen.replace(Self { config, layers }).is_some() {
+            if config.check_platform().is_ok() && chosen.replace(Self { config, layers }).is_some()
+            {
                 return Err(manifest::several_images_error());
             }
         }
@@ -140,7 +172,11 @@ impl Image {
                     config.check_platform()?;
                     return Ok(Self {
                         config,
-                        layers: manifest.layers.iter().map(|layer| blob(&layer.digest)).collect(),
+                        layers: manifest
+                            .layers
+                            .iter()
+                            .map(|layer| blob(&layer.digest))
+                            .collect(),
                     });
                 }
             }
@@ -152,12 +188,17 @@ impl Image {
 fn open(dir: &Path, name: &str) -> Result<File> {
     match tree::resolve(dir, Path::new(name)) {
         Ok(path) if path.is_file() => File::open(&path).map_err(Error::file(&path)),
-        _ => Err(Error::BadImage(format!("the archive has no `{name:.200}`; write it with `docker save`"))),
+        _ => Err(Error::BadImage(format!(
+            "the archive has no `{name:.200}`; write it with `docker save`"
+        ))),
     }
 }
 
 fn read(dir: &Path, name: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    open(dir, name)?.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes).map_err(Error::file(dir))?;
+    open(dir, name)?
+        .take(MAX_DOCUMENT_BYTES)
+        .read_to_end(&mut bytes)
+        .map_err(Error::file(dir))?;
     Ok(bytes)
 }

@@ -1,4 +1,5 @@
-//! Passwords for private registries. Reads only the file that the operator names, and runs no credential helper.
+//! Passwords for private registries. Reads only the file that the operator names, and runs no
+//! credential helper.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -28,19 +29,39 @@ struct Login {
 
 /// Returns the `Authorization` header for `host`, if the operator has given a password for it.
 pub(super) async fn for_host(host: &str) -> Result<Option<HeaderValue>> {
-    let Some(path) = env::var_os("TOOLBUS_REGISTRY_AUTH_FILE").filter(|path| !path.is_empty()).map(PathBuf::from)
+    let Some(path) = env::var_os("TOOLBUS_REGISTRY_AUTH_FILE")
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from)
     else {
         return Ok(None);
     };
     let json = tokio::fs::read(&path).await.map_err(Error::file(&path))?;
     // The parser's own message could quote a password.
-    let file: AuthFile = serde_json::from_slice(&json)
-        .map_err(|_| Error::file(&path)(io::Error::other("it is not in the format of Docker's config.json")))?;
-    let mut logins = file.auths.into_iter().filter(|(key, _)| host_of(key) == host);
-    Ok(logins.find_map(|(_, Login { auth, username, password })| {
-        let joined = || Some(STANDARD.encode(format!("{}:{}", username?, password?)));
-        header("Basic", &auth.filter(|auth| !auth.is_empty()).or_else(joined)?)
-    }))
+    let file: AuthFile = serde_json::from_slice(&json).map_err(|_| {
+        Error::file(&path)(io::Error::other(
+            "it is not in the format of Docker's config.json",
+        ))
+    })?;
+    let mut logins = file
+        .auths
+        .into_iter()
+        .filter(|(key, _)| host_of(key) == host);
+    Ok(logins.find_map(
+        |(
+            _,
+            Login {
+                auth,
+                username,
+                password,
+            },
+        )| {
+            let joined = || Some(STANDARD.encode(format!("{}:{}", username?, password?)));
+            header(
+                "Basic",
+                &auth.filter(|auth| !auth.is_empty()).or_else(joined)?,
+            )
+        },
+    ))
 }
 
 pub(super) fn header(scheme: &str, secret: &str) -> Option<HeaderValue> {

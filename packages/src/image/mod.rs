@@ -1,4 +1,5 @@
-//! Container images, from a registry or an archive, unpacked into one folder without a container runtime.
+//! Container images, from a registry or an archive, unpacked into one folder without a container
+//! runtime.
 
 mod archive;
 mod credentials;
@@ -35,12 +36,20 @@ pub struct PinnedImage {
 
 impl PinnedImage {
     pub(crate) async fn pin(reference: &str, may_dial: &DialRule) -> Result<Self> {
-        let Reference { repository, tag, digest } = Reference::parse(reference)?;
+        let Reference {
+            repository,
+            tag,
+            digest,
+        } = Reference::parse(reference)?;
         let mut registry = Registry::new(&repository, may_dial).await?;
         let (digest, manifest) = find_manifest(&mut registry, &tag, digest).await?;
         let config = Config::parse(&registry.small_blob(&manifest.config).await?)?;
         config.check_platform()?;
-        Ok(Self { repository, digest, config })
+        Ok(Self {
+            repository,
+            digest,
+            config,
+        })
     }
 
     pub(crate) async fn install(&self, site: &Arc<InstallDir>, may_dial: &DialRule) -> Result<()> {
@@ -50,11 +59,16 @@ impl PinnedImage {
         let (_, manifest) = find_manifest(&mut registry, "", Some(self.digest.clone())).await?;
         let mut budget = UnpackBudget::default();
         for layer in &manifest.layers {
-            // Download to a file, so that nothing is unpacked before its digest is known to be right.
+            // Download to a file, so that nothing is unpacked before its digest is known to be
+            // right.
             let path = site.scratch.join("layer");
             registry.download(layer, &path).await?;
             let apply = move |site: &InstallDir| {
-                layer::apply(File::open(&path).map_err(Error::file(&path))?, &site.files, &mut budget)?;
+                layer::apply(
+                    File::open(&path).map_err(Error::file(&path))?,
+                    &site.files,
+                    &mut budget,
+                )?;
                 Ok(budget)
             };
             budget = site.run_blocking(apply).await?;
@@ -78,9 +92,15 @@ impl fmt::Display for PinnedImage {
 }
 
 /// Follows indexes to this platform's manifest. The tag counts only where there is no digest.
-async fn find_manifest(registry: &mut Registry, tag: &str, mut digest: Option<Digest>) -> Result<(Digest, Manifest)> {
+async fn find_manifest(
+    registry: &mut Registry,
+    tag: &str,
+    mut digest: Option<Digest>,
+) -> Result<(Digest, Manifest)> {
     for _ in 0..MAX_NESTING {
-        let json = registry.manifest(digest.as_ref().map_or(tag, Digest::as_str)).await?;
+        let json = registry
+            .manifest(digest.as_ref().map_or(tag, Digest::as_str))
+            .await?;
         let found = Digest::of(&json);
         if let Some(digest) = &digest {
             digest.check(&found)?;

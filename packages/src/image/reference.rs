@@ -1,4 +1,5 @@
-//! The names of images and of their parts, checked well enough to go into an address or a path as they are.
+//! The names of images and of their parts, checked well enough to go into an address or a path as
+//! they are.
 
 use std::fmt;
 
@@ -21,10 +22,16 @@ pub(super) struct Reference {
 impl Reference {
     pub fn parse(text: &str) -> Result<Self> {
         let (rest, digest) = match text.split_once('@') {
-            Some((rest, digest)) => (rest, Some(Digest::try_from(digest.to_owned()).map_err(Error::BadImage)?)),
+            Some((rest, digest)) => (
+                rest,
+                Some(Digest::try_from(digest.to_owned()).map_err(Error::BadImage)?),
+            ),
             None => (text, None),
         };
-        let (name, tag) = rest.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((rest, "latest"));
+        let (name, tag) = rest
+            .rsplit_once(':')
+            .filter(|(_, tag)| !tag.contains('/'))
+            .unwrap_or((rest, "latest"));
         let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
         if tag.len() > MAX_TAG_BYTES
             || !tag.starts_with(is_word)
@@ -32,7 +39,11 @@ impl Reference {
         {
             return Err(Error::BadImage(malformed()));
         }
-        Ok(Self { repository: name.to_owned().try_into().map_err(Error::BadImage)?, tag: tag.to_owned(), digest })
+        Ok(Self {
+            repository: name.to_owned().try_into().map_err(Error::BadImage)?,
+            tag: tag.to_owned(),
+            digest,
+        })
     }
 }
 
@@ -52,7 +63,9 @@ impl TryFrom<String> for Repository {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let with_host = text.split_once('/').filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost");
+        let with_host = text
+            .split_once('/')
+            .filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost");
         let (host, name) = with_host.unwrap_or((DOCKER_HUB, &text));
         let is_edge = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
         let is_part = |part: &str| {
@@ -60,13 +73,19 @@ impl TryFrom<String> for Repository {
                 && part.ends_with(is_edge)
                 && part.chars().all(|c| is_edge(c) || "._-".contains(c))
         };
-        let is_host = host.chars().all(|c| c.is_ascii_alphanumeric() || ".-:[]".contains(c))
+        let is_host = host
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || ".-:[]".contains(c))
             && Url::parse(&format!("https://{host}")).is_ok();
         if text.len() > MAX_NAME_BYTES || !is_host || !name.split('/').all(is_part) {
             return Err(malformed());
         }
         let host = canonical_host(host);
-        let name = if host == DOCKER_HUB && !name.contains('/') { format!("library/{name}") } else { name.to_owned() };
+        let name = if host == DOCKER_HUB && !name.contains('/') {
+            format!("library/{name}")
+        } else {
+            name.to_owned()
+        };
         Ok(Self { host, name })
     }
 }
@@ -105,7 +124,13 @@ impl Digest {
     }
 
     pub fn check(&self, found: &Self) -> Result<()> {
-        if self == found { Ok(()) } else { Err(Error::BadImage(format!("the registry sent {found} for {self}"))) }
+        if self == found {
+            Ok(())
+        } else {
+            Err(Error::BadImage(format!(
+                "the registry sent {found} for {self}"
+            )))
+        }
     }
 }
 
@@ -120,7 +145,11 @@ impl TryFrom<String> for Digest {
 
     fn try_from(text: String) -> Result<Self, String> {
         match text.strip_prefix("sha256:") {
-            Some(hex) if hex.len() == 64 && hex.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f')) => Ok(Self(text)),
+            Some(hex)
+                if hex.len() == 64 && hex.chars().all(|c| matches!(c, '0'..='9' | 'a'..='f')) =>
+            {
+                Ok(Self(text))
+            }
             _ => Err("a digest is `sha256:` and 64 hexadecimal digits".to_owned()),
         }
     }

@@ -21,15 +21,23 @@ pub(super) struct UnpackBudget {
 
 impl Default for UnpackBudget {
     fn default() -> Self {
-        Self { bytes: tree::MAX_BYTES, entries: MAX_ENTRIES }
+        Self {
+            bytes: tree::MAX_BYTES,
+            entries: MAX_ENTRIES,
+        }
     }
 }
 
 impl UnpackBudget {
     pub fn spend(&mut self, entries: u64, bytes: u64) -> io::Result<()> {
-        let (Some(entries), Some(bytes)) = (self.entries.checked_sub(entries), self.bytes.checked_sub(bytes)) else {
+        let (Some(entries), Some(bytes)) = (
+            self.entries.checked_sub(entries),
+            self.bytes.checked_sub(bytes),
+        ) else {
             let most = tree::MAX_BYTES >> 30;
-            return Err(io::Error::other(format!("it unpacks to more than {MAX_ENTRIES} files or {most} GiB")));
+            return Err(io::Error::other(format!(
+                "it unpacks to more than {MAX_ENTRIES} files or {most} GiB"
+            )));
         };
         *self = Self { bytes, entries };
         Ok(())
@@ -42,11 +50,19 @@ pub(super) fn for_each_entry(
     mut visit: impl FnMut(&mut Entry, &mut UnpackBudget) -> io::Result<()>,
 ) -> io::Result<()> {
     let allowance = Cell::new(MAX_HEADER_BYTES);
-    let mut stream = LimitedReader { inner: decompress(source)?, allowance: &allowance };
+    let mut stream = LimitedReader {
+        inner: decompress(source)?,
+        allowance: &allowance,
+    };
     let mut archive = tar::Archive::new(&mut stream as &mut dyn Read);
     for entry in archive.entries()? {
         let mut entry = entry?;
-        budget.spend(1, entry.size().saturating_add(MAX_HEADER_BYTES - allowance.get()))?;
+        budget.spend(
+            1,
+            entry
+                .size()
+                .saturating_add(MAX_HEADER_BYTES - allowance.get()),
+        )?;
         allowance.set(u64::MAX);
         visit(&mut entry, budget)?;
         io::copy(&mut entry, &mut io::sink())?;
@@ -55,7 +71,8 @@ pub(super) fn for_each_entry(
     Ok(())
 }
 
-/// Detects the compression from the first bytes, because an archive does not say how its layers are compressed.
+/// Detects the compression from the first bytes, because an archive does not say how its layers are
+/// compressed.
 fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read + 'a>> {
     let mut source = BufReader::with_capacity(64 << 10, source);
     Ok(match source.fill_buf()? {
@@ -76,7 +93,8 @@ impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.inner.read(buffer)?;
         let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other("the header of a file is too long"))?);
+        self.allowance
+            .set(left.ok_or_else(|| io::Error::other("the header of a file is too long"))?);
         Ok(count)
     }
 }

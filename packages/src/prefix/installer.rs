@@ -1,4 +1,5 @@
-//! Runs `uv` or `npm` within limits of time and size. It inherits only this process's proxy, certificate and index variables.
+//! Runs `uv` or `npm` within limits of time and size. It inherits only this process's proxy,
+//! certificate and index variables.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -20,14 +21,29 @@ const MAX_MESSAGE_BYTES: u64 = 16 << 10;
 const INHERITED_VARIABLES: &str = "ALL_PROXY HTTPS_PROXY HTTP_PROXY NO_PROXY all_proxy https_proxy http_proxy no_proxy SSL_CERT_DIR \
     SSL_CERT_FILE UV_DEFAULT_INDEX UV_INDEX NODE_EXTRA_CA_CERTS NPM_CONFIG_REGISTRY npm_config_registry";
 /// The errors of npm that a retry would only repeat.
-const NPM_PERMANENT_ERRORS: [&str; 6] =
-    ["code E404", "code ETARGET", "code ERESOLVE", "code EALLOW", "code EBADPLATFORM", "code EUNSUPPORTEDPROTOCOL"];
+const NPM_PERMANENT_ERRORS: [&str; 6] = [
+    "code E404",
+    "code ETARGET",
+    "code ERESOLVE",
+    "code EALLOW",
+    "code EBADPLATFORM",
+    "code EUNSUPPORTEDPROTOCOL",
+];
 
-/// Builds an installer's command, to run in `dir`. The caller must set the installer's cache to `dir/cache`.
+/// Builds an installer's command, to run in `dir`. The caller must set the installer's cache to
+/// `dir/cache`.
 pub(super) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
     let mut command = Command::new(program);
-    command.current_dir(dir).env_clear().env("HOME", dir).env("TMPDIR", dir);
-    command.envs(INHERITED_VARIABLES.split(' ').filter_map(|name| Some((name, env::var_os(name)?))));
+    command
+        .current_dir(dir)
+        .env_clear()
+        .env("HOME", dir)
+        .env("TMPDIR", dir);
+    command.envs(
+        INHERITED_VARIABLES
+            .split(' ')
+            .filter_map(|name| Some((name, env::var_os(name)?))),
+    );
     command
 }
 
@@ -37,15 +53,24 @@ pub(super) async fn run(
     limit: Duration,
     trouble: fn(Box<dyn std::error::Error + Send + Sync>) -> Error,
 ) -> Result<()> {
-    command.stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
     let mut child = command.spawn().map_err(|error| trouble(error.into()))?;
     let ended = async {
         let mut message = Vec::new();
         if let Some(mut stderr) = child.stderr.take() {
-            (&mut stderr).take(MAX_MESSAGE_BYTES).read_to_end(&mut message).await?;
+            (&mut stderr)
+                .take(MAX_MESSAGE_BYTES)
+                .read_to_end(&mut message)
+                .await?;
             tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await?;
         }
-        io::Result::Ok((child.wait().await?, String::from_utf8_lossy(&message).trim().to_owned()))
+        io::Result::Ok((
+            child.wait().await?,
+            String::from_utf8_lossy(&message).trim().to_owned(),
+        ))
     };
     let error = tokio::select! {
         ended = ended => match ended {
@@ -62,13 +87,17 @@ pub(super) async fn run(
     Err(error)
 }
 
-/// Returns once the installer's cache is over the size limit. Measuring the cache is enough, since the installed files are links to its files, or copies.
+/// Returns once the installer's cache is over the size limit. Measuring the cache is enough, since
+/// the installed files are links to its files, or copies.
 async fn until_cache_too_large(dir: &Path) {
     loop {
         tokio::time::sleep(SIZE_CHECK_INTERVAL).await;
         let files = WalkDir::new(dir.join("cache"));
         let size = run_blocking(|| {
-            let sizes = files.into_iter().flatten().filter_map(|file| Some(file.metadata().ok()?.len()));
+            let sizes = files
+                .into_iter()
+                .flatten()
+                .filter_map(|file| Some(file.metadata().ok()?.len()));
             Ok(sizes.fold(0, u64::saturating_add))
         });
         if size.await.is_ok_and(|size| size > tree::MAX_BYTES) {

@@ -1,5 +1,5 @@
-//! A tool's prefix: conda-forge packages, with wheels and npm packages on top.
-//! Never starts a program from it. Even its Python would run what packages have put in `.pth` files.
+//! A tool's prefix: conda-forge packages, with wheels and npm packages on top. Never starts a
+//! program from it. Even its Python would run what packages have put in `.pth` files.
 
 mod installer;
 mod npm;
@@ -39,31 +39,68 @@ pub struct PinnedPackages {
 
 impl PinnedPackages {
     pub(crate) async fn pin(cache: &Cache, entries: &[String]) -> Result<Self> {
-        let Entries { specs, requirements, modules } = parse(entries)?;
+        let Entries {
+            specs,
+            requirements,
+            modules,
+        } = parse(entries)?;
         let conda = cache.resolve(&specs).await?;
-        let sizes = conda.records().iter().filter_map(|record| record.package_record.size);
+        let sizes = conda
+            .records()
+            .iter()
+            .filter_map(|record| record.package_record.size);
         if sizes.fold(0, u64::saturating_add) > tree::MAX_BYTES {
-            return Err(Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)));
+            return Err(Error::Unsatisfiable(format!(
+                "they come to more than {} GiB",
+                tree::MAX_BYTES >> 30
+            )));
         }
-        let wheels = if requirements.is_empty() { Vec::new() } else { uv::lock(cache, &conda, &requirements).await? };
-        let npm = if modules.is_empty() { None } else { Some(npm::lock(cache, modules).await?) };
+        let wheels = if requirements.is_empty() {
+            Vec::new()
+        } else {
+            uv::lock(cache, &conda, &requirements).await?
+        };
+        let npm = if modules.is_empty() {
+            None
+        } else {
+            Some(npm::lock(cache, modules).await?)
+        };
         Ok(Self { conda, wheels, npm })
     }
 
     pub(crate) async fn install(&self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
         let platform = resolve::platform()?.to_string();
-        let mut subdirs = self.conda.records().iter().map(|record| &record.package_record.subdir);
+        let mut subdirs = self
+            .conda
+            .records()
+            .iter()
+            .map(|record| &record.package_record.subdir);
         if let Some(other) = subdirs.find(|&subdir| *subdir != platform && subdir != "noarch") {
-            return Err(Error::UnsupportedSystem(format!("they were locked for {other}, not {platform}").into()));
+            return Err(Error::UnsupportedSystem(
+                format!("they were locked for {other}, not {platform}").into(),
+            ));
         }
 
         let turn = lock_dir(&cache.path().join("prefixes")).await?;
         let packages_dir = cache.path().join("packages");
-        install::link(&self.conda, &site.files, &packages_dir, Progress::Silent, ExternalSymlinkPolicy::Deny).await?;
+        install::link(
+            &self.conda,
+            &site.files,
+            &packages_dir,
+            Progress::Silent,
+            ExternalSymlinkPolicy::Deny,
+        )
+        .await?;
         drop(turn);
 
         if !self.wheels.is_empty() {
-            wheels::install(cache, Python::from_lockfile(&self.conda)?, &self.wheels, site).await?;
+            wheels::install(
+                cache,
+                Python::from_lockfile(&self.conda)?,
+                &self.wheels,
+                site,
+            )
+            .await?;
         }
         if let Some(locked) = &self.npm {
             locked.install(cache, site).await?;
@@ -71,7 +108,10 @@ impl PinnedPackages {
         if let Ok(python) = Python::from_lockfile(&self.conda)
             && let Err(error) = python.compile(cache, site).await
         {
-            tracing::warn!(error = error.message_with_causes(), "some Python modules were not compiled, and will load more slowly");
+            tracing::warn!(
+                error = error.message_with_causes(),
+                "some Python modules were not compiled, and will load more slowly"
+            );
         }
         Ok(())
     }
@@ -86,10 +126,18 @@ impl PinnedPackages {
     }
 
     pub(crate) fn summary(&self) -> Vec<String> {
-        let conda = self.conda.records().iter().map(|record| &record.package_record);
+        let conda = self
+            .conda
+            .records()
+            .iter()
+            .map(|record| &record.package_record);
         conda
             .map(|record| format!("{}={}", record.name.as_normalized(), record.version))
-            .chain(self.wheels.iter().map(|wheel| format!("pip:{}=={}", wheel.name, wheel.version)))
+            .chain(
+                self.wheels
+                    .iter()
+                    .map(|wheel| format!("pip:{}=={}", wheel.name, wheel.version)),
+            )
             .chain(self.npm.iter().flat_map(npm::NpmLockfile::summary))
             .collect()
     }
@@ -104,10 +152,15 @@ struct Entries<'a> {
 
 fn parse(entries: &[String]) -> Result<Entries<'_>> {
     if entries.is_empty() || entries.len() > MAX_ENTRIES {
-        return Err(Error::Unsatisfiable(format!("name between 1 and {MAX_ENTRIES} packages")));
+        return Err(Error::Unsatisfiable(format!(
+            "name between 1 and {MAX_ENTRIES} packages"
+        )));
     }
-    let (mut specs, mut requirements, mut has_python) = (Vec::new(), Vec::new(), false);
-    let (mut modules, mut has_node) = (BTreeMap::new(), false);
+    let mut specs = Vec::new();
+    let mut requirements = Vec::new();
+    let mut has_python = false;
+    let mut modules = BTreeMap::new();
+    let mut has_node = false;
     for entry in entries.iter().map(|entry| entry.trim()) {
         let refuse = |reason: &str| Error::BadSpec {
             spec: entry[..entry.floor_char_boundary(MAX_ENTRY_BYTES)].to_owned(),
@@ -120,13 +173,21 @@ fn parse(entries: &[String]) -> Result<Entries<'_>> {
                 refuse("give a name, extras and versions, as in `pip:name[extra]>=1.2`, and no address, path or option")
             })?);
         } else if let Some(text) = entry.strip_prefix("npm:") {
-            let wrong =
-                || refuse("give a name and a version or a range, as in `npm:@scope/name@1.2`, and no address or path");
+            let wrong = || {
+                refuse(
+                    "give a name and a version or a range, as in `npm:@scope/name@1.2`, and no address or path",
+                )
+            };
             modules.extend([npm::parse(text).ok_or_else(wrong)?]);
         } else {
             let spec = resolve::parse(entry)?;
-            let name = spec.name.as_exact().ok_or_else(|| refuse("give one name"))?.as_normalized();
-            (has_python, has_node) = (has_python || name == "python", has_node || name == "nodejs");
+            let name = spec
+                .name
+                .as_exact()
+                .ok_or_else(|| refuse("give one name"))?
+                .as_normalized();
+            has_python = has_python || name == "python";
+            has_node = has_node || name == "nodejs";
             specs.push(entry);
         }
     }
@@ -136,25 +197,43 @@ fn parse(entries: &[String]) -> Result<Entries<'_>> {
     if !modules.is_empty() && !has_node {
         specs.push(npm::NODE);
     }
-    Ok(Entries { specs, requirements, modules })
+    Ok(Entries {
+        specs,
+        requirements,
+        modules,
+    })
 }
 
-/// Returns `CONDA_PREFIX`, and the variables that packages declare as plain JSON. Activation scripts are not run.
+/// Returns `CONDA_PREFIX`, and the variables that packages declare as plain JSON. Activation
+/// scripts are not run.
 pub(crate) fn variables(prefix: &Path) -> Vec<(String, String)> {
     let listing = tree::resolve(prefix, Path::new("etc/conda/env_vars.d")).and_then(fs::read_dir);
     let mut files: Vec<_> = (listing.into_iter().flatten().flatten())
-        .filter(|file| file.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_VARIABLE_FILE_BYTES))
+        .filter(|file| {
+            file.metadata()
+                .is_ok_and(|found| found.is_file() && found.len() <= MAX_VARIABLE_FILE_BYTES)
+        })
         .map(|file| file.path())
         .collect();
     files.sort();
     let mut variables: BTreeMap<String, String> = (files.iter().take(MAX_VARIABLE_FILES))
-        .filter_map(|file| serde_json::from_slice::<BTreeMap<String, String>>(&fs::read(file).ok()?).ok())
+        .filter_map(|file| {
+            serde_json::from_slice::<BTreeMap<String, String>>(&fs::read(file).ok()?).ok()
+        })
         .flatten()
-        .filter(|(name, value)| !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0'))
+        .filter(|(name, value)| {
+            !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0')
+        })
         .collect();
-    variables.insert("CONDA_PREFIX".to_owned(), prefix.to_string_lossy().into_owned());
+    variables.insert(
+        "CONDA_PREFIX".to_owned(),
+        prefix.to_string_lossy().into_owned(),
+    );
     if prefix.join(npm::MODULES).is_dir() {
-        variables.insert("NODE_PATH".to_owned(), prefix.join(npm::MODULES).to_string_lossy().into_owned());
+        variables.insert(
+            "NODE_PATH".to_owned(),
+            prefix.join(npm::MODULES).to_string_lossy().into_owned(),
+        );
     }
     variables.into_iter().collect()
 }

@@ -1,4 +1,5 @@
-//! Runs `npm`, from conda-forge, to lock and unpack packages of the registry. Never lets it run a package's scripts.
+//! Runs `npm`, from conda-forge, to lock and unpack packages of the registry. Never lets it run a
+//! package's scripts.
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::symlink;
@@ -28,20 +29,33 @@ pub(super) struct NpmLockfile {
     lock: Value,
 }
 
-/// Parses a name and its range. It refuses anything that npm would read as a path, an address, a repository or an option.
+/// Parses a name and its range. It refuses anything that npm would read as a path, an address, a
+/// repository or an option.
 pub(super) fn parse(text: &str) -> Option<(String, String)> {
-    let (name, range) =
-        text.trim().rsplit_once('@').filter(|(name, _)| !name.is_empty()).unwrap_or((text.trim(), "latest"));
+    let (name, range) = text
+        .trim()
+        .rsplit_once('@')
+        .filter(|(name, _)| !name.is_empty())
+        .unwrap_or((text.trim(), "latest"));
     let is_part = |part: &str| {
         part.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     let is_name = name.strip_prefix('@').map_or(is_part(name), |scoped| {
-        scoped.split_once('/').is_some_and(|(scope, own)| is_part(scope) && is_part(own))
+        scoped
+            .split_once('/')
+            .is_some_and(|(scope, own)| is_part(scope) && is_part(own))
     });
-    let is_file =
-        range.starts_with('.') || [".tgz", ".tar", ".gz"].iter().any(|end| range.to_lowercase().ends_with(end));
-    let is_range = !range.is_empty() && range.chars().all(|c| c.is_ascii_alphanumeric() || "-+.^~<>=*| ".contains(c));
+    let is_file = range.starts_with('.')
+        || [".tgz", ".tar", ".gz"]
+            .iter()
+            .any(|end| range.to_lowercase().ends_with(end));
+    let is_range = !range.is_empty()
+        && range
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-+.^~<>=*| ".contains(c));
     (is_name && is_range && !is_file).then(|| (name.to_owned(), range.to_owned()))
 }
 
@@ -49,22 +63,38 @@ pub(super) async fn lock(cache: &Cache, wanted: BTreeMap<String, String>) -> Res
     let scratch = cache.scratch_dir().await?;
     let dir = scratch.path();
     let mut command = npm(cache, &wanted, dir).await?;
-    command.args(["install", "--package-lock-only"]).stdin(Stdio::null());
+    command
+        .args(["install", "--package-lock-only"])
+        .stdin(Stdio::null());
     run(command, dir, RESOLVE_TIMEOUT, Error::WheelIndex).await?;
-    let text = tokio::fs::read(dir.join(LOCK_FILE)).await.map_err(Error::file(dir))?;
-    let lock = serde_json::from_slice(&text).ok().filter(|_| text.len() <= MAX_LOCK_BYTES);
-    let locked = NpmLockfile { wanted, lock: lock.ok_or_else(|| Error::NoNpmPackages("it needs too many".into()))? };
-    let is_foreign =
-        |entry: &Value| entry["link"] == true || (entry["integrity"].is_null() && entry["inBundle"] != true);
+    let text = tokio::fs::read(dir.join(LOCK_FILE))
+        .await
+        .map_err(Error::file(dir))?;
+    let lock = serde_json::from_slice(&text)
+        .ok()
+        .filter(|_| text.len() <= MAX_LOCK_BYTES);
+    let locked = NpmLockfile {
+        wanted,
+        lock: lock.ok_or_else(|| Error::NoNpmPackages("it needs too many".into()))?,
+    };
+    let is_foreign = |entry: &Value| {
+        entry["link"] == true || (entry["integrity"].is_null() && entry["inBundle"] != true)
+    };
     if let Some((name, _)) = locked.packages().find(|(_, entry)| is_foreign(entry)) {
-        return Err(Error::NoNpmPackages(format!("{name} does not come from the registry")));
+        return Err(Error::NoNpmPackages(format!(
+            "{name} does not come from the registry"
+        )));
     }
     Ok(locked)
 }
 
 impl NpmLockfile {
     fn packages(&self) -> impl Iterator<Item = (&str, &Value)> {
-        let all = self.lock["packages"].as_object().into_iter().flatten().filter(|(path, _)| !path.is_empty());
+        let all = self.lock["packages"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(|(path, _)| !path.is_empty());
         all.map(|(path, entry)| (path.rsplit("node_modules/").next().unwrap_or(path), entry))
     }
 
@@ -73,28 +103,53 @@ impl NpmLockfile {
     }
 
     pub(super) fn summary(&self) -> impl Iterator<Item = String> {
-        self.packages().map(|(name, entry)| format!("npm:{name}@{}", entry["version"].as_str().unwrap_or_default()))
+        self.packages().map(|(name, entry)| {
+            format!(
+                "npm:{name}@{}",
+                entry["version"].as_str().unwrap_or_default()
+            )
+        })
     }
 
     pub(super) async fn install(&self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
         let mut command = npm(cache, &self.wanted, &site.scratch).await?;
-        tokio::fs::write(site.scratch.join(LOCK_FILE), self.text()).await.map_err(Error::file(&site.scratch))?;
-        // With the directory's lock file as its stdin, an `npm` that outlives a killed worker keeps the next installer waiting.
-        command.arg("ci").stdin(site.dir_lock.try_clone().map_err(Error::file(&site.scratch))?);
+        tokio::fs::write(site.scratch.join(LOCK_FILE), self.text())
+            .await
+            .map_err(Error::file(&site.scratch))?;
+        // With the directory's lock file as its stdin, an `npm` that outlives a killed worker keeps
+        // the next installer waiting.
+        command.arg("ci").stdin(
+            site.dir_lock
+                .try_clone()
+                .map_err(Error::file(&site.scratch))?,
+        );
         run(command, &site.scratch, UNPACK_TIMEOUT, Error::Install).await?;
         let programs = self.programs();
-        site.run_blocking(move |site| move_into_prefix(&site.scratch, &site.files, &programs).map_err(Error::file(&site.files))).await
+        site.run_blocking(move |site| {
+            move_into_prefix(&site.scratch, &site.files, &programs)
+                .map_err(Error::file(&site.files))
+        })
+        .await
     }
 
-    /// Returns each name to put on the `PATH`, and the program that it starts. As with `npx`, a package's name starts its only program.
+    /// Returns each name to put on the `PATH`, and the program that it starts. As with `npx`, a
+    /// package's name starts its only program.
     fn programs(&self) -> Vec<(String, String)> {
         let mut programs = Vec::new();
         for name in self.wanted.keys() {
-            let own = self.lock["packages"][format!("{MODULES}/{name}")]["bin"].as_object().into_iter().flatten();
-            let own: Vec<_> =
-                own.map(|(program, _)| program.clone()).filter(|program| !program.contains('/')).collect();
+            let own = self.lock["packages"][format!("{MODULES}/{name}")]["bin"]
+                .as_object()
+                .into_iter()
+                .flatten();
+            let own: Vec<_> = own
+                .map(|(program, _)| program.clone())
+                .filter(|program| !program.contains('/'))
+                .collect();
             if let [only] = &own[..] {
-                programs.push((name.rsplit('/').next().unwrap_or(name).to_owned(), only.clone()));
+                programs.push((
+                    name.rsplit('/').next().unwrap_or(name).to_owned(),
+                    only.clone(),
+                ));
             }
             programs.extend(own.into_iter().map(|program| (program.clone(), program)));
         }
@@ -118,10 +173,15 @@ fn move_into_prefix(stage: &Path, prefix: &Path, programs: &[(String, String)]) 
 /// Builds an `npm` command that writes only in `dir`, its cache included.
 async fn npm(cache: &Cache, wanted: &BTreeMap<String, String>, dir: &Path) -> Result<Command> {
     let package = json!({"name": "tool", "private": true, "dependencies": wanted});
-    tokio::fs::write(dir.join("package.json"), package.to_string()).await.map_err(Error::file(dir))?;
+    tokio::fs::write(dir.join("package.json"), package.to_string())
+        .await
+        .map_err(Error::file(dir))?;
     let bin: PathBuf = cache.ensure(&[NODE], Progress::Silent).await?.join("bin");
     let mut command = installer::command(bin.join("node"), dir);
-    command.env("PATH", &bin).env("NODE_USE_SYSTEM_CA", "1").arg(bin.join("npm"));
+    command
+        .env("PATH", &bin)
+        .env("NODE_USE_SYSTEM_CA", "1")
+        .arg(bin.join("npm"));
     command.args([
         "--ignore-scripts",
         "--allow-git=none",
@@ -146,14 +206,26 @@ mod tests {
 
     #[test]
     fn only_a_name_and_a_range_are_taken() {
-        for (text, name, range) in
-            [("a", "a", "latest"), ("@s/a.js", "@s/a.js", "latest"), ("@s/a@>=1 <2", "@s/a", ">=1 <2")]
-        {
+        for (text, name, range) in [
+            ("a", "a", "latest"),
+            ("@s/a.js", "@s/a.js", "latest"),
+            ("@s/a@>=1 <2", "@s/a", ">=1 <2"),
+        ] {
             assert_eq!(parse(text), Some((name.into(), range.into())));
         }
-        for text in
-            ["", "@", "-g", "../a", "owner/repo", "a@owner/repo", "a@file:b", "a@https://b", "a@..", "a@b.tgz", "a@"]
-        {
+        for text in [
+            "",
+            "@",
+            "-g",
+            "../a",
+            "owner/repo",
+            "a@owner/repo",
+            "a@file:b",
+            "a@https://b",
+            "a@..",
+            "a@b.tgz",
+            "a@",
+        ] {
             assert_eq!(parse(text), None, "{text}");
         }
     }

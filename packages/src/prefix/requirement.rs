@@ -1,5 +1,5 @@
-//! The two kinds of line that reach a requirements file. Both are written afresh from their parsed parts, because
-//! that format also has options, addresses and paths.
+//! The two kinds of line that reach a requirements file. Both are written afresh from their parsed
+//! parts, because that format also has options, addresses and paths.
 
 use std::fmt;
 
@@ -25,11 +25,21 @@ impl Requirement {
         let (extras, versions) = match rest.trim_start().strip_prefix('[') {
             Some(rest) => {
                 let (extras, versions) = rest.split_once(']')?;
-                (extras.split(',').map(|extra| normalize(extra.trim())).collect::<Option<_>>()?, versions)
+                (
+                    extras
+                        .split(',')
+                        .map(|extra| normalize(extra.trim()))
+                        .collect::<Option<_>>()?,
+                    versions,
+                )
             }
             None => (Vec::new(), rest),
         };
-        Some(Self { name: normalize(name)?, extras, versions: versions.trim().parse().ok()? })
+        Some(Self {
+            name: normalize(name)?,
+            extras,
+            versions: versions.trim().parse().ok()?,
+        })
     }
 }
 
@@ -58,11 +68,19 @@ impl Wheel {
         let (name, version) = words.next()?.split_once("==")?;
         let hash = |word: &str| {
             let hex = word.strip_prefix("--hash=sha256:")?;
-            (hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit())).then(|| hex.to_owned())
+            (hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit()))
+                .then(|| hex.to_owned())
         };
-        let mut hashes = words.map(hash).collect::<Option<Vec<_>>>().filter(|hashes| !hashes.is_empty())?;
+        let mut hashes = words
+            .map(hash)
+            .collect::<Option<Vec<_>>>()
+            .filter(|hashes| !hashes.is_empty())?;
         hashes.sort();
-        Some(Self { name: normalize(name)?, version: version.parse().ok()?, hashes })
+        Some(Self {
+            name: normalize(name)?,
+            version: version.parse().ok()?,
+            hashes,
+        })
     }
 }
 
@@ -70,14 +88,18 @@ impl TryFrom<String> for Wheel {
     type Error = String;
 
     fn try_from(line: String) -> Result<Self, String> {
-        Self::parse(&line).ok_or_else(|| format!("`{line}` is not a release with its SHA-256 hashes"))
+        Self::parse(&line)
+            .ok_or_else(|| format!("`{line}` is not a release with its SHA-256 hashes"))
     }
 }
 
 impl From<Wheel> for String {
     fn from(wheel: Wheel) -> Self {
         let release = format!("{}=={}", wheel.name, wheel.version);
-        wheel.hashes.iter().fold(release, |line, hash| line + " --hash=sha256:" + hash)
+        wheel
+            .hashes
+            .iter()
+            .fold(release, |line, hash| line + " --hash=sha256:" + hash)
     }
 }
 

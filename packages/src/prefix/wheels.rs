@@ -1,5 +1,5 @@
-//! Adds wheels to a prefix. They are unpacked elsewhere and moved in, and never replace or open a file that is there:
-//! it may be a hard link into the package cache, which every prefix shares.
+//! Adds wheels to a prefix. They are unpacked elsewhere and moved in, and never replace or open a
+//! file that is there: it may be a hard link into the package cache, which every prefix shares.
 
 use std::collections::HashMap;
 use std::fs::{self, File};
@@ -20,10 +20,23 @@ use crate::{Cache, Error, Result, tree};
 const MAX_SHEBANG_BYTES: usize = 127;
 const MAX_SCRIPT_BYTES: u64 = 16 << 20;
 
-pub(super) async fn install(cache: &Cache, python: Python, wheels: &[Wheel], site: &Arc<InstallDir>) -> Result<()> {
-    let present = site.run_blocking(move |site| Ok(installed_distributions(&site.files, python))).await?;
-    wheels.iter().try_for_each(|wheel| check_version_agrees(wheel, &present))?;
-    let wheels: Vec<_> = wheels.iter().filter(|wheel| !present.contains_key(&wheel.name)).cloned().collect();
+pub(super) async fn install(
+    cache: &Cache,
+    python: Python,
+    wheels: &[Wheel],
+    site: &Arc<InstallDir>,
+) -> Result<()> {
+    let present = site
+        .run_blocking(move |site| Ok(installed_distributions(&site.files, python)))
+        .await?;
+    wheels
+        .iter()
+        .try_for_each(|wheel| check_version_agrees(wheel, &present))?;
+    let wheels: Vec<_> = wheels
+        .iter()
+        .filter(|wheel| !present.contains_key(&wheel.name))
+        .cloned()
+        .collect();
     if wheels.is_empty() {
         return Ok(());
     }
@@ -38,9 +51,16 @@ pub(super) async fn install(cache: &Cache, python: Python, wheels: &[Wheel], sit
     .await
 }
 
-/// A conda package may hold a wheel's library under another name, as `pytorch` holds `torch`. The lock cannot know that,
-/// and conda's copy is the one that is kept.
-fn check_version_agrees(Wheel { name, version: locked, .. }: &Wheel, present: &HashMap<String, Option<Version>>) -> Result<()> {
+/// A conda package may hold a wheel's library under another name, as `pytorch` holds `torch`. The
+/// lock cannot know that, and conda's copy is the one that is kept.
+fn check_version_agrees(
+    Wheel {
+        name,
+        version: locked,
+        ..
+    }: &Wheel,
+    present: &HashMap<String, Option<Version>>,
+) -> Result<()> {
     match present.get(name) {
         Some(Some(found)) if found.release() != locked.release() => Err(Error::NoWheels(format!(
             "a conda package holds {name} {found}, and the wheels were locked with {locked}. \
@@ -51,35 +71,68 @@ fn check_version_agrees(Wheel { name, version: locked, .. }: &Wheel, present: &H
     }
 }
 
-/// Returns the libraries in a prefix, by their names on PyPI, each with its version if that is known.
+/// Returns the libraries in a prefix, by their names on PyPI, each with its version if that is
+/// known.
 fn installed_distributions(prefix: &Path, python: Python) -> HashMap<String, Option<Version>> {
-    let listing = tree::resolve(prefix, &Path::new("lib").join(python.name()).join("site-packages"));
-    (listing.and_then(fs::read_dir).into_iter().flatten().flatten())
-        .filter_map(|entry| {
-            let name = entry.file_name().into_string().ok()?;
-            let stem = name.strip_suffix(".dist-info").or(name.strip_suffix(".egg-info"))?;
-            let mut parts = stem.split('-');
-            Some((requirement::normalize(parts.next()?)?, parts.next().and_then(|version| version.parse().ok())))
-        })
-        .collect()
+    let listing = tree::resolve(
+        prefix,
+        &Path::new("lib").join(python.name()).join("site-packages"),
+    );
+    (listing
+        .and_then(fs::read_dir)
+        .into_iter()
+        .flatten()
+        .flatten())
+    .filter_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        let stem = name
+            .strip_suffix(".dist-info")
+            .or(name.strip_suffix(".egg-info"))?;
+        let mut parts = stem.split('-');
+        Some((
+            requirement::normalize(parts.next()?)?,
+            parts.next().and_then(|version| version.parse().ok()),
+        ))
+    })
+    .collect()
 }
 
 fn rewrite_shebangs(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
-    // Recognise the interpreter by its prefix's folder name, the only part that is sure to appear unchanged: uv quotes the path, and may follow links in it.
-    let mark = stand_in.ancestors().nth(2).and_then(Path::file_name).unwrap_or_default().to_string_lossy();
+    // Recognise the interpreter by its prefix's folder name, the only part that is sure to appear
+    // unchanged: uv quotes the path, and may follow links in it.
+    let mark = stand_in
+        .ancestors()
+        .nth(2)
+        .and_then(Path::file_name)
+        .unwrap_or_default()
+        .to_string_lossy();
     for entry in fs::read_dir(bin).into_iter().flatten() {
         let entry = entry?;
-        if !entry.metadata().is_ok_and(|found| found.is_file() && found.len() <= MAX_SCRIPT_BYTES) {
+        if !entry
+            .metadata()
+            .is_ok_and(|found| found.is_file() && found.len() <= MAX_SCRIPT_BYTES)
+        {
             continue;
         }
         let mut script = Vec::new();
         File::open(entry.path())?.read_to_end(&mut script)?;
         // uv writes one line, or three that go through `sh` if the path is long or has spaces.
-        let lines = if script.starts_with(b"#!/bin/sh\n'''exec' ") { 3 } else { 1 };
-        let length = script.split_inclusive(|&byte| byte == b'\n').take(lines).map(<[u8]>::len).sum();
+        let lines = if script.starts_with(b"#!/bin/sh\n'''exec' ") {
+            3
+        } else {
+            1
+        };
+        let length = script
+            .split_inclusive(|&byte| byte == b'\n')
+            .take(lines)
+            .map(<[u8]>::len)
+            .sum();
         let (head, body) = script.split_at(length);
         if head.starts_with(b"#!") && String::from_utf8_lossy(head).contains(&*mark) {
-            fs::write(entry.path(), [shebang(&own.to_string_lossy()).as_bytes(), body].concat())?;
+            fs::write(
+                entry.path(),
+                [shebang(&own.to_string_lossy()).as_bytes(), body].concat(),
+            )?;
         }
     }
     Ok(())
@@ -90,7 +143,10 @@ fn shebang(python: &str) -> String {
         return format!("#!{python}\n");
     }
     // `sh` reads the second line as a command, and Python reads it as a string.
-    format!("#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''\n", python.replace('\'', "'\"'\"'"))
+    format!(
+        "#!/bin/sh\n'''exec' '{}' \"$0\" \"$@\"\n' '''\n",
+        python.replace('\'', "'\"'\"'")
+    )
 }
 
 fn move_into_prefix(stage: &Path, prefix: &Path) -> io::Result<()> {

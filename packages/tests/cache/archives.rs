@@ -5,11 +5,18 @@ use std::path::PathBuf;
 use libtest_mimic::{Failed, Trial};
 use tar::EntryType;
 use tempfile::TempDir;
-use toolbus_packages::{Cache, Environment, EnvironmentKind, Error, PinnedEnvironment, EnvironmentSpec};
+use toolbus_packages::{
+    Cache, Environment, EnvironmentKind, EnvironmentSpec, Error, PinnedEnvironment,
+};
 
 use crate::images::Item::{Dir, File, HardLink, Mode, Special, Symlink};
-use crate::images::{self, ARCHITECTURE, Item, MODIFIED, OCI, docker_archive, gzip, listing, oci_archive, tar};
-use crate::{assert_world_readable, assert_permanent_error, install, pin, prefix_from, trials, wait_until, worker};
+use crate::images::{
+    self, ARCHITECTURE, Item, MODIFIED, OCI, docker_archive, gzip, listing, oci_archive, tar,
+};
+use crate::{
+    assert_permanent_error, assert_world_readable, install, pin, prefix_from, trials, wait_until,
+    worker,
+};
 
 pub fn all() -> Vec<Trial> {
     trials![
@@ -37,7 +44,12 @@ impl Fixture {
         let outside = dir.path().join("outside").to_string_lossy().into_owned();
         fs::create_dir(&outside).unwrap();
         fs::write(format!("{outside}/a"), "untouched").unwrap();
-        Self { cache: Cache::at(dir.path().join("cache")), archive: dir.path().join("image.tar"), outside, dir }
+        Self {
+            cache: Cache::at(dir.path().join("cache")),
+            archive: dir.path().join("image.tar"),
+            outside,
+            dir,
+        }
     }
 
     fn pin(&self, archive: &[u8]) -> Result<PinnedEnvironment, Error> {
@@ -85,9 +97,18 @@ fn layers_are_applied_in_order() -> Result<(), Failed> {
         File("opaque/.wh..wh..opq", b""),
         File("opaque/new", b"2"),
     ]);
-    let upper = tar(&[File("was-dir", b"3"), Dir("was-file"), File("shared", b"3"), File(".wh.shared", b"")]);
+    let upper = tar(&[
+        File("was-dir", b"3"),
+        Dir("was-file"),
+        File("shared", b"3"),
+        File(".wh.shared", b""),
+    ]);
     let bench = Fixture::new();
-    let pinned = bench.pin(&docker_archive(&[lower, gzip(&middle), zstd::encode_all(&upper[..], 1)?]))?;
+    let pinned = bench.pin(&docker_archive(&[
+        lower,
+        gzip(&middle),
+        zstd::encode_all(&upper[..], 1)?,
+    ]))?;
     let root = prefix_from(worker(&bench.cache, &pinned).spawn()?);
 
     let expected = "bin->usr/bin opaque/ opaque/deep/ opaque/deep/new=2 opaque/new=2 shared=3 twin=1 \
@@ -99,50 +120,112 @@ fn layers_are_applied_in_order() -> Result<(), Failed> {
 
     fs::remove_file(&bench.archive)?;
     let environment = install(&bench.cache, &pinned)?;
-    assert_eq!((environment.kind, &environment.path), (EnvironmentKind::Root, &root));
-    assert_eq!(environment.env, [("PATH".into(), "/opt/bin".into()), ("SUM".into(), "1+1=2".into())]);
+    assert_eq!(
+        (environment.kind, &environment.path),
+        (EnvironmentKind::Root, &root)
+    );
+    assert_eq!(
+        environment.env,
+        [
+            ("PATH".into(), "/opt/bin".into()),
+            ("SUM".into(), "1+1=2".into())
+        ]
+    );
     Ok(())
 }
 
 fn an_oci_archive_gives_this_platforms_image() -> Result<(), Failed> {
-    let (layer, config, other_config) =
-        (gzip(&tar(&[File("a", b"ours")])), images::config(ARCHITECTURE), images::config("mips"));
+    let (layer, config, other_config) = (
+        gzip(&tar(&[File("a", b"ours")])),
+        images::config(ARCHITECTURE),
+        images::config("mips"),
+    );
     let ours = images::manifest(OCI, &config, std::slice::from_ref(&layer));
     let other = images::manifest(OCI, &other_config, &[]);
     let inner = images::index(OCI, &[(Some("mips"), &other), (Some(ARCHITECTURE), &ours)]);
     let blobs: [&[u8]; 6] = [&layer, &config, &other_config, &ours, &other, &inner];
-    let archive = |entries: &[(Option<&str>, &[u8])]| gzip(&oci_archive(&images::index(OCI, entries), &blobs));
+    let archive = |entries: &[(Option<&str>, &[u8])]| {
+        gzip(&oci_archive(&images::index(OCI, entries), &blobs))
+    };
 
     let bench = Fixture::new();
     let bytes = archive(&[(None, &inner)]);
     let pinned = bench.pin(&bytes)?;
-    assert_eq!(pinned.summary(), [format!("{}@{}", bench.archive.display(), images::digest(&bytes))]);
+    assert_eq!(
+        pinned.summary(),
+        [format!(
+            "{}@{}",
+            bench.archive.display(),
+            images::digest(&bytes)
+        )]
+    );
     assert_eq!(listing(&install(&bench.cache, &pinned)?.path), ["a=ours"]);
-    assert_permanent_error(bench.pin(&archive(&[(Some("mips"), &other)])), "no build for linux/");
+    assert_permanent_error(
+        bench.pin(&archive(&[(Some("mips"), &other)])),
+        "no build for linux/",
+    );
     assert_permanent_error(bench.pin(&archive(&[(None, &other)])), "is for linux/mips");
-    assert_permanent_error(bench.pin(&archive(&[(None, &ours), (None, &other)])), "several images");
+    assert_permanent_error(
+        bench.pin(&archive(&[(None, &ours), (None, &other)])),
+        "several images",
+    );
     Ok(())
 }
 
 fn a_changed_or_malformed_archive_is_refused() -> Result<(), Failed> {
     let bench = Fixture::new();
     let pinned = bench.pin(&docker_archive(&[tar(&[File("a", b"1")])]))?;
-    assert_ne!(bench.pin(&docker_archive(&[tar(&[File("a", b"2")])]))?.id(), pinned.id());
+    assert_ne!(
+        bench.pin(&docker_archive(&[tar(&[File("a", b"2")])]))?.id(),
+        pinned.id()
+    );
     assert_permanent_error(install(&bench.cache, &pinned), "has changed");
 
     assert_permanent_error(bench.pin(&[b'x'; 2000]), "not a well-formed tar archive");
     assert_permanent_error(bench.pin(&tar(&[File("a", b"1")])), "has no `index.json`");
-    assert_permanent_error(bench.pin(&tar(&[Symlink("manifest.json", &format!("{}/a", bench.outside))])), "has no");
-    assert_permanent_error(pin(&bench.cache, EnvironmentSpec::ImageArchive(bench.dir.path())), "is not a file");
-    assert_permanent_error(pin(&bench.cache, EnvironmentSpec::ImageArchive(&bench.dir.path().join("no"))), "does not exist");
+    assert_permanent_error(
+        bench.pin(&tar(&[Symlink(
+            "manifest.json",
+            &format!("{}/a", bench.outside),
+        )])),
+        "has no",
+    );
+    assert_permanent_error(
+        pin(
+            &bench.cache,
+            EnvironmentSpec::ImageArchive(bench.dir.path()),
+        ),
+        "is not a file",
+    );
+    assert_permanent_error(
+        pin(
+            &bench.cache,
+            EnvironmentSpec::ImageArchive(&bench.dir.path().join("no")),
+        ),
+        "does not exist",
+    );
 
-    let with_layer = |layer: &[u8]| install(&bench.cache, &bench.pin(&docker_archive(&[layer.to_vec()]))?);
+    let with_layer = |layer: &[u8]| {
+        install(
+            &bench.cache,
+            &bench.pin(&docker_archive(&[layer.to_vec()]))?,
+        )
+    };
     let whole = tar(&[File("a", &[0; 4096])]);
     assert_permanent_error(with_layer(&whole[..3000]), "cut short");
     assert_permanent_error(with_layer(&gzip(&whole)[..40]), "cannot be used");
-    assert_permanent_error(bench.unpack(&[&[File(&"a".repeat(2 << 20), b"")]]), "header of a file is too long");
-    assert_permanent_error(bench.unpack(&[&[File(&("a/".repeat(200) + "a"), b"")]]), "too deep");
-    assert_permanent_error(bench.unpack(&[&[Symlink("a", "a"), File("a/b", b"")]]), "too many links");
+    assert_permanent_error(
+        bench.unpack(&[&[File(&"a".repeat(2 << 20), b"")]]),
+        "header of a file is too long",
+    );
+    assert_permanent_error(
+        bench.unpack(&[&[File(&("a/".repeat(200) + "a"), b"")]]),
+        "too deep",
+    );
+    assert_permanent_error(
+        bench.unpack(&[&[Symlink("a", "a"), File("a/b", b"")]]),
+        "too many links",
+    );
 
     let mut header = tar::Header::new_gnu();
     header.set_path("huge")?;
@@ -155,15 +238,35 @@ fn a_changed_or_malformed_archive_is_refused() -> Result<(), Failed> {
 fn links_resolve_inside_the_root() -> Result<(), Failed> {
     let bench = Fixture::new();
     let (outside, above) = (bench.outside.as_str(), format!("{UP}/outside"));
-    let (absolute, relative) = (format!("{outside}/a"), format!("{above}/a"));
+    let absolute = format!("{outside}/a");
+    let relative = format!("{above}/a");
     for (target, inside) in [(outside, &outside[1..]), (&above, "outside")] {
         let root = bench.unpack(&[&[Symlink("out", target)], &[File("out/a", b"in")]])?;
         assert_eq!(fs::read(root.path.join(inside).join("a"))?, b"in");
-        bench.unpack(&[&[Symlink("out", target)], &[File("out/.wh.a", b""), File("out/.wh..wh..opq", b"")]])?;
-        assert_permanent_error(bench.unpack(&[&[Symlink("out", target), HardLink("b", "out/a")]]), "hard link");
+        bench.unpack(&[
+            &[Symlink("out", target)],
+            &[File("out/.wh.a", b""), File("out/.wh..wh..opq", b"")],
+        ])?;
+        assert_permanent_error(
+            bench.unpack(&[&[Symlink("out", target), HardLink("b", "out/a")]]),
+            "hard link",
+        );
     }
-    assert_eq!(listing(&bench.unpack(&[&[Symlink("b", &absolute), File("b", b"in")]])?.path), ["b=in"]);
-    assert!(bench.unpack(&[&[File(&absolute, b"in")]])?.path.join(&absolute[1..]).exists());
+    assert_eq!(
+        listing(
+            &bench
+                .unpack(&[&[Symlink("b", &absolute), File("b", b"in")]])?
+                .path
+        ),
+        ["b=in"]
+    );
+    assert!(
+        bench
+            .unpack(&[&[File(&absolute, b"in")]])?
+            .path
+            .join(&absolute[1..])
+            .exists()
+    );
     assert_permanent_error(bench.unpack(&[&[File(&relative, b"in")]]), "`..`");
     assert_permanent_error(bench.unpack(&[&[HardLink("b", &relative)]]), "`..`");
     assert_permanent_error(bench.unpack(&[&[HardLink("b", &absolute)]]), "hard link");
@@ -174,15 +277,31 @@ fn links_resolve_inside_the_root() -> Result<(), Failed> {
 
 fn no_random_layer_reaches_outside_the_root() -> Result<(), Failed> {
     let bench = Fixture::new();
-    let (above, file) = (format!("{UP}/outside"), format!("{}/a", bench.outside));
-    let targets = ["a", "b", "a/b", ".", &bench.outside, &file, &above, "b/a", "c/../a"];
+    let above = format!("{UP}/outside");
+    let file = format!("{}/a", bench.outside);
+    let targets = [
+        "a",
+        "b",
+        "a/b",
+        ".",
+        &bench.outside,
+        &file,
+        &above,
+        "b/a",
+        "c/../a",
+    ];
     let mut unpacked = 0;
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let names: Vec<String> = (0..8)
             .map(|_| {
-                let parent = random.choice(["", "", "./", "a/", "b/", "a/b/", "b/a/"]).unwrap();
-                parent.to_owned() + random.choice(["a", "a", "b", "b", ".wh.a", ".wh.b", ".wh..wh..opq"]).unwrap()
+                let parent = random
+                    .choice(["", "", "./", "a/", "b/", "a/b/", "b/a/"])
+                    .unwrap();
+                parent.to_owned()
+                    + random
+                        .choice(["a", "a", "b", "b", ".wh.a", ".wh.b", ".wh..wh..opq"])
+                        .unwrap()
             })
             .collect();
         let items: Vec<_> = (names.iter())
@@ -195,7 +314,11 @@ fn no_random_layer_reaches_outside_the_root() -> Result<(), Failed> {
             .collect();
         match bench.unpack(&[&items[..4], &items[4..]]) {
             Ok(_) => unpacked += 1,
-            Err(error) => assert!(!error.is_transient(), "seed {seed}: {}", error.message_with_causes()),
+            Err(error) => assert!(
+                !error.is_transient(),
+                "seed {seed}: {}",
+                error.message_with_causes()
+            ),
         }
         assert!(bench.is_contained(), "seed {seed}: {items:?}");
     }
@@ -206,14 +329,25 @@ fn no_random_layer_reaches_outside_the_root() -> Result<(), Failed> {
 fn a_killed_unpacking_is_redone_once() -> Result<(), Failed> {
     let bench = Fixture::new();
     let names: Vec<_> = (0..5000).map(|n| n.to_string()).collect();
-    let pinned = bench.pin(&docker_archive(&[tar(&names.iter().map(|name| File(name, b"")).collect::<Vec<_>>())]))?;
-    let root = bench.cache.path().join("environments").join(pinned.id()).join("files");
+    let pinned = bench.pin(&docker_archive(&[tar(&names
+        .iter()
+        .map(|name| File(name, b""))
+        .collect::<Vec<_>>())]))?;
+    let root = bench
+        .cache
+        .path()
+        .join("environments")
+        .join(pinned.id())
+        .join("files");
     let mut victim = worker(&bench.cache, &pinned).spawn()?;
     wait_until(|| root.join("0").exists() || victim.try_wait().unwrap().is_some());
     victim.kill()?;
     victim.wait()?;
 
-    let rivals = [worker(&bench.cache, &pinned).spawn()?, worker(&bench.cache, &pinned).spawn()?];
+    let rivals = [
+        worker(&bench.cache, &pinned).spawn()?,
+        worker(&bench.cache, &pinned).spawn()?,
+    ];
     assert_eq!(rivals.map(prefix_from), [root.clone(), root.clone()]);
     assert_eq!(listing(&root).len(), names.len());
     assert_world_readable(&root);

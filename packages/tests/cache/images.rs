@@ -10,7 +10,11 @@ use serde_json::{Value, json};
 use tar::{EntryType, Header};
 use walkdir::WalkDir;
 
-pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+pub const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") {
+    "arm64"
+} else {
+    "amd64"
+};
 pub const MODIFIED: u64 = 1_700_000_000;
 
 /// The media types of an index, a manifest, a configuration and a layer.
@@ -70,18 +74,28 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 pub fn digest(bytes: &[u8]) -> String {
-    format!("sha256:{}", hex::encode(compute_bytes_digest::<Sha256>(bytes)))
+    format!(
+        "sha256:{}",
+        hex::encode(compute_bytes_digest::<Sha256>(bytes))
+    )
 }
 
 pub fn config(architecture: &str) -> Vec<u8> {
     let config = json!({"Env": ["PATH=/opt/bin", "SUM=1+1=2"], "Cmd": null});
-    json!({"os": "linux", "architecture": architecture, "config": config}).to_string().into_bytes()
+    json!({"os": "linux", "architecture": architecture, "config": config})
+        .to_string()
+        .into_bytes()
 }
 
 pub fn manifest(dialect: MediaTypes, config: &[u8], layers: &[Vec<u8>]) -> Vec<u8> {
-    let layers: Vec<_> = layers.iter().map(|layer| descriptor(dialect[3], layer)).collect();
+    let layers: Vec<_> = layers
+        .iter()
+        .map(|layer| descriptor(dialect[3], layer))
+        .collect();
     let config = descriptor(dialect[2], config);
-    json!({"schemaVersion": 2, "mediaType": dialect[1], "config": config, "layers": layers}).to_string().into_bytes()
+    json!({"schemaVersion": 2, "mediaType": dialect[1], "config": config, "layers": layers})
+        .to_string()
+        .into_bytes()
 }
 
 /// Takes each manifest with its architecture, if that is to be stated.
@@ -93,7 +107,9 @@ pub fn index(dialect: MediaTypes, manifests: &[(Option<&str>, &[u8])]) -> Vec<u8
         }
         entry
     });
-    json!({"schemaVersion": 2, "mediaType": dialect[0], "manifests": entries.collect::<Vec<_>>()}).to_string().into()
+    json!({"schemaVersion": 2, "mediaType": dialect[0], "manifests": entries.collect::<Vec<_>>()})
+        .to_string()
+        .into()
 }
 
 fn descriptor(media_type: &str, bytes: &[u8]) -> Value {
@@ -102,11 +118,22 @@ fn descriptor(media_type: &str, bytes: &[u8]) -> Value {
 
 /// Each layer is named through a link, as `docker save` names one that occurs twice.
 pub fn docker_archive(layers: &[Vec<u8>]) -> Vec<u8> {
-    let names: Vec<_> =
-        (0..layers.len()).map(|n| [format!("{n}.tar"), format!("{n}/layer.tar"), format!("../{n}.tar")]).collect();
+    let names: Vec<_> = (0..layers.len())
+        .map(|n| {
+            [
+                format!("{n}.tar"),
+                format!("{n}/layer.tar"),
+                format!("../{n}.tar"),
+            ]
+        })
+        .collect();
     let links: Vec<_> = names.iter().map(|[_, link, _]| link).collect();
-    let (manifest, config) = (json!([{"Config": "config.json", "Layers": links}]).to_string(), config(ARCHITECTURE));
-    let mut items = vec![Item::File("config.json", &config), Item::File("manifest.json", manifest.as_bytes())];
+    let manifest = json!([{"Config": "config.json", "Layers": links}]).to_string();
+    let config = config(ARCHITECTURE);
+    let mut items = vec![
+        Item::File("config.json", &config),
+        Item::File("manifest.json", manifest.as_bytes()),
+    ];
     for ([file, link, target], layer) in names.iter().zip(layers) {
         items.extend([Item::File(file, layer), Item::Symlink(link, target)]);
     }
@@ -114,14 +141,26 @@ pub fn docker_archive(layers: &[Vec<u8>]) -> Vec<u8> {
 }
 
 pub fn oci_archive(index: &[u8], blobs: &[&[u8]]) -> Vec<u8> {
-    let names: Vec<_> = blobs.iter().map(|blob| format!("./blobs/{}", digest(blob).replace(':', "/"))).collect();
-    let blobs = names.iter().zip(blobs).map(|(name, blob)| Item::File(name, blob));
-    tar(&blobs.chain([Item::File("./index.json", index)]).collect::<Vec<_>>())
+    let names: Vec<_> = blobs
+        .iter()
+        .map(|blob| format!("./blobs/{}", digest(blob).replace(':', "/")))
+        .collect();
+    let blobs = names
+        .iter()
+        .zip(blobs)
+        .map(|(name, blob)| Item::File(name, blob));
+    tar(&blobs
+        .chain([Item::File("./index.json", index)])
+        .collect::<Vec<_>>())
 }
 
 /// `dir/`, `file=contents` and `link->target`, in order.
 pub fn listing(root: &Path) -> Vec<String> {
-    let entries = WalkDir::new(root).min_depth(1).sort_by_file_name().into_iter().map(Result::unwrap);
+    let entries = WalkDir::new(root)
+        .min_depth(1)
+        .sort_by_file_name()
+        .into_iter()
+        .map(Result::unwrap);
     let describe = |entry: walkdir::DirEntry| {
         let name = entry.path().strip_prefix(root).unwrap().display();
         if entry.path_is_symlink() {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::{fs, thread};
 
 use libtest_mimic::{Failed, Trial};
-use toolbus_packages::{Cache, DialRule, PinnedEnvironment, EnvironmentSpec};
+use toolbus_packages::{Cache, DialRule, EnvironmentSpec, PinnedEnvironment};
 
 use crate::images::{self, ARCHITECTURE, Item, OCI, digest, listing, tar};
 use crate::{assert_permanent_error, block_on, install, pin, prefix_from, trials, worker};
@@ -34,17 +34,24 @@ struct Server {
 impl Server {
     fn start(answer: impl Fn(&str) -> Reply + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let server = Self { port: listener.local_addr().unwrap().port(), seen: Arc::default() };
+        let server = Self {
+            port: listener.local_addr().unwrap().port(),
+            seen: Arc::default(),
+        };
         let seen = Arc::clone(&server.seen);
         thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
-                let head = lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>().join("\n");
+                let head = lines
+                    .take_while(|line| !line.is_empty())
+                    .collect::<Vec<_>>()
+                    .join("\n");
                 let (status, headers, body) = answer(&head);
                 seen.lock().unwrap().push(head);
                 let length = body.len();
-                let head =
-                    format!("HTTP/1.1 {status} -\r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n");
+                let head = format!(
+                    "HTTP/1.1 {status} -\r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n"
+                );
                 let _ = stream.write_all(&[head.as_bytes(), &body].concat());
             }
         });
@@ -52,7 +59,11 @@ impl Server {
     }
 
     fn saw(&self, text: &str) -> bool {
-        self.seen.lock().unwrap().iter().any(|head| head.contains(text))
+        self.seen
+            .lock()
+            .unwrap()
+            .iter()
+            .any(|head| head.contains(text))
     }
 
     fn reference(&self) -> String {
@@ -62,25 +73,37 @@ impl Server {
 
 /// Serves one image, with `fault` applied to its layer.
 fn storage(fault: fn(&mut Vec<u8>)) -> Server {
-    let (config, mut layer) = (images::config(ARCHITECTURE), tar(&[Item::File("a", b"1")]));
+    let config = images::config(ARCHITECTURE);
+    let mut layer = tar(&[Item::File("a", b"1")]);
     let manifest = images::manifest(OCI, &config, std::slice::from_ref(&layer));
     let layer_digest = digest(&layer);
     fault(&mut layer);
-    let contents = [("/manifests/".to_owned(), manifest), (digest(&config), config), (layer_digest, layer)];
-    Server::start(move |head| match contents.iter().find(|(name, _)| head.contains(name)) {
-        Some((_, body)) => (200, String::new(), body.clone()),
-        None => (404, String::new(), Vec::new()),
-    })
+    let contents = [
+        ("/manifests/".to_owned(), manifest),
+        (digest(&config), config),
+        (layer_digest, layer),
+    ];
+    Server::start(
+        move |head| match contents.iter().find(|(name, _)| head.contains(name)) {
+            Some((_, body)) => (200, String::new(), body.clone()),
+            None => (404, String::new(), Vec::new()),
+        },
+    )
 }
 
 /// A registry, the service whose token it wants, and the storage that it redirects to.
 fn hub() -> [Server; 3] {
     let tokens = Server::start(|_| (200, String::new(), br#"{"token": "ticket"}"#.to_vec()));
     let storage = storage(|_| {});
-    let challenge = format!("www-authenticate: Bearer realm=\"http://127.0.0.1:{}/\",service=\"hub\"\r\n", tokens.port);
+    let challenge = format!(
+        "www-authenticate: Bearer realm=\"http://127.0.0.1:{}/\",service=\"hub\"\r\n",
+        tokens.port
+    );
     let location = format!("location: http://127.0.0.1:{}", storage.port);
     let registry = Server::start(move |head| match head.split(' ').nth(1) {
-        Some(path) if head.contains("Bearer ticket") => (307, format!("{location}{path}\r\n"), Vec::new()),
+        Some(path) if head.contains("Bearer ticket") => {
+            (307, format!("{location}{path}\r\n"), Vec::new())
+        }
         _ => (401, challenge.clone(), Vec::new()),
     });
     [registry, tokens, storage]
@@ -91,14 +114,25 @@ fn the_rule_covers_the_registry_its_token_service_and_redirects() -> Result<(), 
     let cache = Cache::at(dir.path());
     for refused in 0..3 {
         let servers = hub();
-        let (reference, port) = (servers[0].reference(), servers[refused].port);
-        let rule: DialRule = Arc::new(move |host, address| host == "127.0.0.1" && address.port() != port);
-        let error = block_on(cache.pin_environment(EnvironmentSpec::Image(&reference), &rule)).unwrap_err();
-        assert!(error.is_denied() && !error.is_transient(), "{}", error.message_with_causes());
+        let reference = servers[0].reference();
+        let port = servers[refused].port;
+        let rule: DialRule =
+            Arc::new(move |host, address| host == "127.0.0.1" && address.port() != port);
+        let error =
+            block_on(cache.pin_environment(EnvironmentSpec::Image(&reference), &rule)).unwrap_err();
+        assert!(
+            error.is_denied() && !error.is_transient(),
+            "{}",
+            error.message_with_causes()
+        );
         assert!(!servers[refused].saw(""));
 
         let pinned = pin(&cache, EnvironmentSpec::Image(&reference))?;
-        assert!(block_on(cache.ensure_environment(&pinned, &rule)).unwrap_err().is_denied());
+        assert!(
+            block_on(cache.ensure_environment(&pinned, &rule))
+                .unwrap_err()
+                .is_denied()
+        );
     }
     Ok(())
 }
@@ -108,7 +142,10 @@ fn a_password_goes_only_to_the_token_service() -> Result<(), Failed> {
     let cache = Cache::at(dir.path());
     let [registry, tokens, storage] = hub();
     let pinned = pin(&cache, EnvironmentSpec::Image(&registry.reference()))?;
-    assert!(tokens.saw("/?service=hub&scope=repository%3Ateam%2Ftool%3Apull") && !tokens.saw("authorization"));
+    assert!(
+        tokens.saw("/?service=hub&scope=repository%3Ateam%2Ftool%3Apull")
+            && !tokens.saw("authorization")
+    );
 
     let file = dir.path().join("config.json");
     let auths = serde_json::json!({"auths": {
@@ -116,9 +153,15 @@ fn a_password_goes_only_to_the_token_service() -> Result<(), Failed> {
         format!("http://127.0.0.1:{}/v2/", registry.port): {"username": "me", "password": "pw"},
     }});
     fs::write(&file, auths.to_string())?;
-    let root = prefix_from(worker(&cache, &pinned).env("TOOLBUS_REGISTRY_AUTH_FILE", file).spawn()?);
+    let root = prefix_from(
+        worker(&cache, &pinned)
+            .env("TOOLBUS_REGISTRY_AUTH_FILE", file)
+            .spawn()?,
+    );
     assert_eq!(listing(&root), ["a=1"]);
-    assert!(tokens.saw("Basic bWU6cHc=") && !registry.saw("Basic") && !storage.saw("authorization"));
+    assert!(
+        tokens.saw("Basic bWU6cHc=") && !registry.saw("Basic") && !storage.saw("authorization")
+    );
     Ok(())
 }
 
@@ -126,9 +169,18 @@ fn what_a_registry_sends_is_checked() -> Result<(), Failed> {
     let dir = tempfile::tempdir()?;
     let cache = Cache::at(dir.path());
     let fetch = |reference: &str| install(&cache, &pin(&cache, EnvironmentSpec::Image(reference))?);
-    assert_permanent_error(fetch(&storage(|layer| layer[1536] = b'2').reference()), "the registry sent sha256:");
-    assert_permanent_error(fetch(&storage(|layer| layer.push(0)).reference()), "longer than its manifest says");
-    assert_permanent_error(fetch(&format!("{}@{}", storage(|_| {}).reference(), digest(b""))), "the registry sent");
+    assert_permanent_error(
+        fetch(&storage(|layer| layer[1536] = b'2').reference()),
+        "the registry sent sha256:",
+    );
+    assert_permanent_error(
+        fetch(&storage(|layer| layer.push(0)).reference()),
+        "longer than its manifest says",
+    );
+    assert_permanent_error(
+        fetch(&format!("{}@{}", storage(|_| {}).reference(), digest(b""))),
+        "the registry sent",
+    );
 
     let always = |status, headers: &str, length| {
         let headers = headers.to_owned();
@@ -140,7 +192,10 @@ fn what_a_registry_sends_is_checked() -> Result<(), Failed> {
     let plain = format!("location: http://localhost.:{}/\r\n", storage(|_| {}).port);
     assert_permanent_error(always(307, &plain, 0), "without HTTPS");
     for (status, headers) in [(503, ""), (429, ""), (307, "location: /again\r\n")] {
-        assert!(always(status, headers, 0).unwrap_err().is_transient(), "{status}");
+        assert!(
+            always(status, headers, 0).unwrap_err().is_transient(),
+            "{status}"
+        );
     }
     Ok(())
 }
@@ -149,11 +204,35 @@ fn references_are_checked_before_anything_is_dialled() -> Result<(), Failed> {
     let dir = tempfile::tempdir()?;
     let server = storage(|_| {});
     let base = server.reference();
-    for ending in ["/../other", "/", "/Upper", ":", ":-x", ":a?b", "#a", " ", "@sha256:abc", "@md5:0", "%2f"] {
-        assert_permanent_error(pin(&Cache::at(dir.path()), EnvironmentSpec::Image(&format!("{base}{ending}"))), "digest");
+    for ending in [
+        "/../other",
+        "/",
+        "/Upper",
+        ":",
+        ":-x",
+        ":a?b",
+        "#a",
+        " ",
+        "@sha256:abc",
+        "@md5:0",
+        "%2f",
+    ] {
+        assert_permanent_error(
+            pin(
+                &Cache::at(dir.path()),
+                EnvironmentSpec::Image(&format!("{base}{ending}")),
+            ),
+            "digest",
+        );
     }
     for start in ["http://", "me@", "/"] {
-        assert_permanent_error(pin(&Cache::at(dir.path()), EnvironmentSpec::Image(&format!("{start}{base}"))), "digest");
+        assert_permanent_error(
+            pin(
+                &Cache::at(dir.path()),
+                EnvironmentSpec::Image(&format!("{start}{base}")),
+            ),
+            "digest",
+        );
     }
     assert!(!server.saw(""));
     Ok(())
@@ -169,11 +248,15 @@ fn a_stored_image_keeps_its_meaning() -> Result<(), Failed> {
         ("[::1]:5000/a/b/c", "[::1]:5000/a/b/c"),
     ] {
         let config = serde_json::json!({"platform": "linux/amd64", "env": [["A", "1"]]});
-        let json = serde_json::json!({"image": {"repository": short, "digest": digest, "config": config}});
+        let json =
+            serde_json::json!({"image": {"repository": short, "digest": digest, "config": config}});
         let pinned: PinnedEnvironment = serde_json::from_value(json)?;
         assert_eq!(
             (pinned.summary(), pinned.id()),
-            (vec![format!("{full}@{digest}")], "9e28717a133cb9b62c600292".to_owned())
+            (
+                vec![format!("{full}@{digest}")],
+                "9e28717a133cb9b62c600292".to_owned()
+            )
         );
     }
     Ok(())

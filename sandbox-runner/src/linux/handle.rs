@@ -31,15 +31,29 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn start(exe: &Path, work_dir: &Path) -> io::Result<Self> {
         let exe = std::path::absolute(exe)?;
-        Ok(Self { process: Mutex::new(ServerProcess::spawn(&exe, work_dir)?), exe, work_dir: work_dir.into() })
+        Ok(Self {
+            process: Mutex::new(ServerProcess::spawn(&exe, work_dir)?),
+            exe,
+            work_dir: work_dir.into(),
+        })
     }
 
-    /// Passes a new run to the server, and restarts the server if it has died. `run` holds the run's socket, its channel, and then any descriptors that its role needs.
+    /// Passes a new run to the server, and restarts the server if it has died. `run` holds the
+    /// run's socket, its channel, and then any descriptors that its role needs.
     pub(crate) fn hand_over(&self, run: &[BorrowedFd], kin: Option<u64>) -> io::Result<()> {
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
         match process.hand_over(run, kin) {
-            Err(error) if matches!(error.kind(), ErrorKind::BrokenPipe | ErrorKind::ConnectionReset) => {
-                std::mem::replace(&mut *process, ServerProcess::spawn(&self.exe, &self.work_dir)?).abandon();
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
+                ) =>
+            {
+                std::mem::replace(
+                    &mut *process,
+                    ServerProcess::spawn(&self.exe, &self.work_dir)?,
+                )
+                .abandon();
                 process.hand_over(run, kin)
             }
             other => other,
@@ -49,7 +63,8 @@ impl Server {
 
 #[derive(Debug)]
 struct ServerProcess {
-    /// The runner lives as long as this is open. A parent-death signal would instead tie it to the starting thread.
+    /// The runner lives as long as this is open. A parent-death signal would instead tie it to the
+    /// starting thread.
     requests: OwnedFd,
     reaper: Option<JoinHandle<()>>,
 }
@@ -68,15 +83,27 @@ impl ServerProcess {
             .stdout(Stdio::null())
             .process_group(0)
             .spawn()?;
-        // Reap the whole group, because a worker that is PID 1 inherits the supervisors of a runner that was killed.
+        // Reap the whole group, because a worker that is PID 1 inherits the supervisors of a runner
+        // that was killed.
         let group = Pid::from_child(&child);
         let reap = move || while retry_on_intr(|| waitpgid(group, WaitOptions::empty())).is_ok() {};
-        let reaper = thread::Builder::new().name("sandbox-reaper".into()).spawn(reap)?;
-        Ok(Self { requests, reaper: Some(reaper) })
+        let reaper = thread::Builder::new()
+            .name("sandbox-reaper".into())
+            .spawn(reap)?;
+        Ok(Self {
+            requests,
+            reaper: Some(reaper),
+        })
     }
 
     fn hand_over(&self, run: &[BorrowedFd], kin: Option<u64>) -> io::Result<()> {
-        packet::send(&self.requests, kin.map(u64::to_ne_bytes).as_ref().map_or(NO_REUSE_KEY, |kin| kin), run)
+        packet::send(
+            &self.requests,
+            kin.map(u64::to_ne_bytes)
+                .as_ref()
+                .map_or(NO_REUSE_KEY, |kin| kin),
+            run,
+        )
     }
 
     /// Lets go of a dead runner without waiting for its runs to end.
@@ -89,7 +116,12 @@ impl Drop for ServerProcess {
     fn drop(&mut self) {
         let _ = shutdown(&self.requests, Shutdown::Both);
         let deadline = Instant::now() + STOP_TIMEOUT;
-        while self.reaper.as_ref().is_some_and(|reaper| !reaper.is_finished()) && Instant::now() < deadline {
+        while self
+            .reaper
+            .as_ref()
+            .is_some_and(|reaper| !reaper.is_finished())
+            && Instant::now() < deadline
+        {
             thread::sleep(Duration::from_millis(2));
         }
     }

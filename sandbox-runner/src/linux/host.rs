@@ -1,6 +1,8 @@
-//! What every tier knows of the host: which of its paths a tool always sees, and which others it may ask for.
+//! What every tier knows of the host: which of its paths a tool always sees, and which others it
+//! may ask for.
 //!
-//! A path is opened once, and from then on only the descriptor is used. So the tool gets exactly what was checked, whatever happens to the path meanwhile.
+//! A path is opened once, and from then on only the descriptor is used. So the tool gets exactly
+//! what was checked, whatever happens to the path meanwhile.
 
 use std::fmt::Display;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -15,9 +17,12 @@ use crate::linux::namespaces::HostRestrictions;
 use crate::protocol::{Mount, SetupFailure};
 
 /// Each of these is mounted in the sandbox, or recreated there if it is a symbolic link.
-const PROGRAM_DIRS: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32"];
+const PROGRAM_DIRS: [&str; 7] = [
+    "/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32",
+];
 
-/// What programs need of `/etc`. The rest stays hidden, because a worker's own settings may be there.
+/// What programs need of `/etc`. The rest stays hidden, because a worker's own settings may be
+/// there.
 const VISIBLE_ETC_PATHS: [&str; 12] = [
     "/etc/alternatives",
     "/etc/ld.so.cache",
@@ -33,14 +38,30 @@ const VISIBLE_ETC_PATHS: [&str; 12] = [
     "/etc/protocols",
 ];
 
-pub(crate) const DEVICES: [&str; 5] = ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom"];
+pub(crate) const DEVICES: [&str; 5] = [
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+];
 
 /// No host path may be mounted at, above or beneath these.
 const RESERVED_PATHS: [&str; 4] = ["/tool", "/run/tool", "/proc", "/dev"];
 
 /// Paths that the sandbox creates for itself, and so does not take from an image.
-const NOT_FROM_IMAGES: [&str; 10] =
-    ["/dev", "/proc", "/sys", "/run", "/tmp", "/tool", "/etc", "/etc/hosts", "/etc/passwd", "/etc/group"];
+const NOT_FROM_IMAGES: [&str; 10] = [
+    "/dev",
+    "/proc",
+    "/sys",
+    "/run",
+    "/tmp",
+    "/tool",
+    "/etc",
+    "/etc/hosts",
+    "/etc/passwd",
+    "/etc/group",
+];
 const MAX_IMAGE_ENTRIES: usize = 500;
 
 /// The state that is the same for every run, which the server computes once.
@@ -75,7 +96,8 @@ pub(crate) struct SystemFiles {
 
 impl SystemFiles {
     fn of_host() -> Self {
-        let (mut parts, mut links) = (Vec::new(), Vec::new());
+        let mut parts = Vec::new();
+        let mut links = Vec::new();
         for path in PROGRAM_DIRS.map(PathBuf::from) {
             match fs::read_link(&path) {
                 Ok(destination) => links.push((path, destination)),
@@ -85,16 +107,30 @@ impl SystemFiles {
         parts.extend(VISIBLE_ETC_PATHS.map(PathBuf::from));
         // Distributions keep part of each Java runtime in /etc.
         let settings = fs::read_dir("/etc").into_iter().flatten().flatten();
-        let java = settings.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
+        let java =
+            settings.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(b"java"));
         parts.extend(java.map(|entry| entry.path()));
-        Self { mounts: parts.into_iter().filter(|path| path.exists()).map(|path| (path.clone(), path)).collect(), links }
+        Self {
+            mounts: parts
+                .into_iter()
+                .filter(|path| path.exists())
+                .map(|path| (path.clone(), path))
+                .collect(),
+            links,
+        }
     }
 
-    /// Lists an image's `/` and `/etc` entry by entry, so that the sandbox can add its own entries beside them. An empty folder is left out, which lets a mount be made beneath its name.
+    /// Lists an image's `/` and `/etc` entry by entry, so that the sandbox can add its own entries
+    /// beside them. An empty folder is left out, which lets a mount be made beneath its name.
     pub(crate) fn of_image(image: &Path) -> io::Result<Self> {
         let mut system = Self::default();
-        let has_settings = image.join("etc").symlink_metadata().is_ok_and(|about| about.is_dir());
-        let settings = has_settings.then(|| fs::read_dir(image.join("etc"))).transpose()?;
+        let has_settings = image
+            .join("etc")
+            .symlink_metadata()
+            .is_ok_and(|about| about.is_dir());
+        let settings = has_settings
+            .then(|| fs::read_dir(image.join("etc")))
+            .transpose()?;
         for entry in fs::read_dir(image)?.chain(settings.into_iter().flatten()) {
             let (path, kind) = entry.and_then(|entry| Ok((entry.path(), entry.file_type()?)))?;
             let target = Path::new("/").join(path.strip_prefix(image).map_err(io::Error::other)?);
@@ -106,7 +142,9 @@ impl SystemFiles {
                 system.mounts.push((path, target));
             }
             if system.mounts.len() + system.links.len() > MAX_IMAGE_ENTRIES {
-                return Err(io::Error::other(format!("it has over {MAX_IMAGE_ENTRIES} entries in / and /etc")));
+                return Err(io::Error::other(format!(
+                    "it has over {MAX_IMAGE_ENTRIES} entries in / and /etc"
+                )));
             }
         }
         Ok(system)
@@ -117,11 +155,19 @@ impl SystemFiles {
 pub(crate) fn open_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<OwnedFd> {
     const NOT_ALLOWED: &str = "it is not beneath a path that this worker allows";
     check_target(&mount.path)?;
-    // A tool could replace an allowed path that lies inside another with a link, so only the outermost allowed paths count.
-    let is_outermost = |path: &&PathBuf| !allow_paths.iter().any(|outer| outer != *path && path.starts_with(outer));
+    // A tool could replace an allowed path that lies inside another with a link, so only the
+    // outermost allowed paths count.
+    let is_outermost = |path: &&PathBuf| {
+        !allow_paths
+            .iter()
+            .any(|outer| outer != *path && path.starts_with(outer))
+    };
     let outermost = allow_paths.iter().filter(is_outermost);
-    let allowed: Vec<_> = outermost.filter_map(|path| fs::canonicalize(path).ok()).collect();
-    let is_beneath = |path: &Path, roots: &[PathBuf]| roots.iter().any(|root| path.starts_with(root));
+    let allowed: Vec<_> = outermost
+        .filter_map(|path| fs::canonicalize(path).ok())
+        .collect();
+    let is_beneath =
+        |path: &Path, roots: &[PathBuf]| roots.iter().any(|root| path.starts_with(root));
 
     let located = match open_path(&mount.path) {
         Ok(located) => located,
@@ -132,24 +178,44 @@ pub(crate) fn open_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<O
     if !is_beneath(&real, &allowed) {
         return Err(io::Error::other(NOT_ALLOWED));
     }
-    match mount.within.iter().find(|bound| !fs::canonicalize(bound).is_ok_and(|bound| real.starts_with(bound))) {
-        Some(bound) => Err(io::Error::other(format!("a link leads it out of {}", bound.display()))),
+    match mount
+        .within
+        .iter()
+        .find(|bound| !fs::canonicalize(bound).is_ok_and(|bound| real.starts_with(bound)))
+    {
+        Some(bound) => Err(io::Error::other(format!(
+            "a link leads it out of {}",
+            bound.display()
+        ))),
         None => is_folder(&located).map(|_| located),
     }
 }
 
 pub(crate) fn check_target(path: &Path) -> io::Result<()> {
     if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
-        return Err(io::Error::other("the path must be absolute and without `..`"));
+        return Err(io::Error::other(
+            "the path must be absolute and without `..`",
+        ));
     }
-    match RESERVED_PATHS.iter().find(|own| path.starts_with(own) || Path::new(own).starts_with(path)) {
-        Some(own) => Err(io::Error::other(format!("it overlaps the sandbox's own {own}"))),
+    match RESERVED_PATHS
+        .iter()
+        .find(|own| path.starts_with(own) || Path::new(own).starts_with(path))
+    {
+        Some(own) => Err(io::Error::other(format!(
+            "it overlaps the sandbox's own {own}"
+        ))),
         None => Ok(()),
     }
 }
 
 pub(crate) fn open_path(path: &Path) -> io::Result<OwnedFd> {
-    Ok(openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?)
+    Ok(openat2(
+        CWD,
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+        ResolveFlags::NO_MAGICLINKS,
+    )?)
 }
 
 pub(crate) fn real_path(located: &OwnedFd) -> io::Result<PathBuf> {
@@ -161,21 +227,34 @@ pub(crate) fn is_folder(located: &OwnedFd) -> io::Result<bool> {
     match FileType::from_raw_mode(fstat(located)?.st_mode) {
         FileType::Directory => Ok(true),
         FileType::RegularFile => Ok(false),
-        _ => Err(io::Error::other("it is neither a folder nor a regular file")),
+        _ => Err(io::Error::other(
+            "it is neither a folder nor a regular file",
+        )),
     }
 }
 
-/// Checks that the tool can use a mount, which keeps its host permissions. Call this as the tool's user, with no capabilities.
-pub(crate) fn check_usable(path: &Path, is_folder: bool, is_writable: bool) -> Result<(), SetupFailure> {
+/// Checks that the tool can use a mount, which keeps its host permissions. Call this as the tool's
+/// user, with no capabilities.
+pub(crate) fn check_usable(
+    path: &Path,
+    is_folder: bool,
+    is_writable: bool,
+) -> Result<(), SetupFailure> {
     let mut needed = Access::READ_OK;
     needed.set(Access::EXEC_OK, is_folder);
     needed.set(Access::WRITE_OK, is_writable);
     let verb = if is_writable { "write to" } else { "read" };
     access(path, needed).map_err(|error| {
-        mount_failure(path, format_args!("the tool's user (65534 if the worker is root) cannot {verb} it: {error}"))
+        mount_failure(
+            path,
+            format_args!("the tool's user (65534 if the worker is root) cannot {verb} it: {error}"),
+        )
     })
 }
 
 pub(crate) fn mount_failure(path: &Path, reason: impl Display) -> SetupFailure {
-    SetupFailure::Mount { path: path.into(), reason: reason.to_string() }
+    SetupFailure::Mount {
+        path: path.into(),
+        reason: reason.to_string(),
+    }
 }

@@ -1,4 +1,5 @@
-//! A supervisor's end of its run's socket. It never blocks on the worker while a tool runs, and every wait here ends when the worker or the server is gone.
+//! A supervisor's end of its run's socket. It never blocks on the worker while a tool runs, and
+//! every wait here ends when the worker or the server is gone.
 
 use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
@@ -24,7 +25,13 @@ pub(crate) struct WorkerLink<'a> {
 
 impl<'a> WorkerLink<'a> {
     pub(crate) fn new(socket: &'a UnixStream, lifeline: BorrowedFd<'a>) -> Self {
-        Self { socket, server_liveness: lifeline, received: Vec::new(), bytes_read: 0, more_to_read: true }
+        Self {
+            socket,
+            server_liveness: lifeline,
+            received: Vec::new(),
+            bytes_read: 0,
+            more_to_read: true,
+        }
     }
 
     /// Waits for the run's spec. Returns `None` if the worker leaves before all of it has arrived.
@@ -37,9 +44,12 @@ impl<'a> WorkerLink<'a> {
         None
     }
 
-    /// Returns a warm child's second spec, if it has arrived. Fails once the worker or the server is gone.
+    /// Returns a warm child's second spec, if it has arrived. Fails once the worker or the server
+    /// is gone.
     pub(crate) fn next_spec(&mut self) -> Result<Option<Spec>, SetupFailure> {
-        self.wait(PollFlags::empty(), Some(&Timespec::default())).then_some(()).ok_or(SetupFailure::ParentGone)?;
+        self.wait(PollFlags::empty(), Some(&Timespec::default()))
+            .then_some(())
+            .ok_or(SetupFailure::ParentGone)?;
         Spec::decode_next(&mut self.received).transpose()
     }
 
@@ -48,7 +58,8 @@ impl<'a> WorkerLink<'a> {
         self.poll_fds_with(PollFlags::empty())
     }
 
-    /// Returns the controls that have arrived. If the worker or the server is gone, that counts as a kill.
+    /// Returns the controls that have arrived. If the worker or the server is gone, that counts as
+    /// a kill.
     pub(crate) fn controls(&mut self) -> Vec<Control> {
         if !self.wait(PollFlags::empty(), Some(&Timespec::default())) {
             return vec![Control::Kill];
@@ -56,13 +67,19 @@ impl<'a> WorkerLink<'a> {
         std::iter::from_fn(|| Control::decode_next(&mut self.received)).collect()
     }
 
-    /// Sends the report, then reads until the worker closes its end, because closing with a control unread would reset the connection. Returns roughly how many bytes the run made this process buffer.
+    /// Sends the report, then reads until the worker closes its end, because closing with a control
+    /// unread would reset the connection. Returns roughly how many bytes the run made this process
+    /// buffer.
     pub(crate) fn send_report(mut self, report: &Report) -> usize {
         let message = report.encode();
         let held = message.len() + self.bytes_read;
         let mut unsent = &message[..];
         while !unsent.is_empty() {
-            match send(self.socket, unsent, SendFlags::DONTWAIT | SendFlags::NOSIGNAL) {
+            match send(
+                self.socket,
+                unsent,
+                SendFlags::DONTWAIT | SendFlags::NOSIGNAL,
+            ) {
                 Ok(sent) => unsent = &unsent[sent..],
                 Err(Errno::AGAIN) if self.wait(PollFlags::OUT, None) => self.received.clear(),
                 Err(_) => return held,
@@ -77,19 +94,31 @@ impl<'a> WorkerLink<'a> {
 
     fn poll_fds_with(&self, mut flags: PollFlags) -> [PollFd<'a>; 2] {
         flags.set(PollFlags::IN, self.more_to_read);
-        [PollFd::new(self.socket, flags), PollFd::from_borrowed_fd(self.server_liveness, PollFlags::empty())]
+        [
+            PollFd::new(self.socket, flags),
+            PollFd::from_borrowed_fd(self.server_liveness, PollFlags::empty()),
+        ]
     }
 
-    /// Waits for input or for the events in `also`, and buffers what has arrived. Returns false once the worker or the server is gone.
+    /// Waits for input or for the events in `also`, and buffers what has arrived. Returns false
+    /// once the worker or the server is gone.
     fn wait(&mut self, also: PollFlags, timeout: Option<&Timespec>) -> bool {
         let mut interests = self.poll_fds_with(also);
         let _ = poll(&mut interests, timeout);
         if interests[0].revents().contains(PollFlags::IN) {
             self.received.reserve(READ_BYTES);
-            let read = recv(self.socket, spare_capacity(&mut self.received), RecvFlags::DONTWAIT);
+            let read = recv(
+                self.socket,
+                spare_capacity(&mut self.received),
+                RecvFlags::DONTWAIT,
+            );
             self.bytes_read += read.map_or(0, |(bytes, _)| bytes);
             self.more_to_read = matches!(read, Ok((1.., _)) | Err(Errno::AGAIN));
         }
-        !interests.iter().any(|interest| interest.revents().intersects(PollFlags::HUP | PollFlags::ERR))
+        !interests.iter().any(|interest| {
+            interest
+                .revents()
+                .intersects(PollFlags::HUP | PollFlags::ERR)
+        })
     }
 }

@@ -8,8 +8,9 @@
 //!       └ tool
 //! ```
 //!
-//! Each of the three in the middle has one thread, which is what makes forking them sound. Only `namespaces` and
-//! `landlock` know how a sandbox is built; the supervisor sees it through `sandbox`.
+//! Each of the three in the middle has one thread, which is what makes forking them sound. Only
+//! `namespaces` and `landlock` know how a sandbox is built; the supervisor sees it through
+//! `sandbox`.
 
 mod cgroup;
 mod confine;
@@ -42,7 +43,9 @@ const NO_REUSE_KEY: &[u8] = b"-";
 /// Call it first in `main`, before any thread exists.
 pub fn run_if_asked() {
     let mut arguments = std::env::args_os().skip(1);
-    let (Some(flag), Some(work_dir)) = (arguments.next(), arguments.next()) else { return };
+    let (Some(flag), Some(work_dir)) = (arguments.next(), arguments.next()) else {
+        return;
+    };
     if flag != RUNNER_FLAG {
         return;
     }
@@ -53,7 +56,9 @@ pub fn run_if_asked() {
     std::process::exit(0);
 }
 
-/// Receives the one message that arrives on a run's channel before the tool starts. It holds a listening socket for each port forward, or a warm parent's namespaces. Runs with neither get no such message.
+/// Receives the one message that arrives on a run's channel before the tool starts. It holds a
+/// listening socket for each port forward, or a warm parent's namespaces. Runs with neither get no
+/// such message.
 pub fn receive_descriptors(channel: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
     packet::receive_into(channel, &mut [0]).map(|(_, descriptors)| descriptors)
 }

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use rustix::io::retry_on_intr;
 use rustix::net::{
-    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
-    SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
 };
 
 use crate::protocol::MAX_PORT_FORWARDS as MAX_DESCRIPTORS;
@@ -20,15 +20,31 @@ pub(crate) struct Packet {
 }
 
 pub(crate) fn pair() -> io::Result<(OwnedFd, OwnedFd)> {
-    Ok(socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?)
+    Ok(socketpair(
+        AddressFamily::UNIX,
+        SocketType::SEQPACKET,
+        SocketFlags::CLOEXEC,
+        None,
+    )?)
 }
 
-/// Sends one packet. `bytes` must not be empty, because the other end takes an empty read for a closed socket.
+/// Sends one packet. `bytes` must not be empty, because the other end takes an empty read for a
+/// closed socket.
 pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut attached = SendAncillaryBuffer::new(&mut space);
-    assert!(attached.push(SendAncillaryMessage::ScmRights(descriptors)), "too many descriptors for one packet");
-    retry_on_intr(|| sendmsg(&socket, &[IoSlice::new(bytes)], &mut attached, SendFlags::NOSIGNAL))?;
+    assert!(
+        attached.push(SendAncillaryMessage::ScmRights(descriptors)),
+        "too many descriptors for one packet"
+    );
+    retry_on_intr(|| {
+        sendmsg(
+            &socket,
+            &[IoSlice::new(bytes)],
+            &mut attached,
+            SendFlags::NOSIGNAL,
+        )
+    })?;
     Ok(())
 }
 
@@ -36,19 +52,30 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) 
 pub(crate) fn receive(socket: impl AsFd) -> Option<Packet> {
     let mut bytes = [0; MAX_BYTES];
     let (length, descriptors) = receive_into(socket, &mut bytes).ok()?;
-    Some(Packet { bytes: bytes[..length].to_vec(), descriptors })
+    Some(Packet {
+        bytes: bytes[..length].to_vec(),
+        descriptors,
+    })
 }
 
-pub(crate) fn receive_into(socket: impl AsFd, bytes: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+pub(crate) fn receive_into(
+    socket: impl AsFd,
+    bytes: &mut [u8],
+) -> io::Result<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut attached = RecvAncillaryBuffer::new(&mut space);
     let buffers = &mut [IoSliceMut::new(bytes)];
-    let length = retry_on_intr(|| recvmsg(&socket, buffers, &mut attached, RecvFlags::CMSG_CLOEXEC))?.bytes;
+    let length =
+        retry_on_intr(|| recvmsg(&socket, buffers, &mut attached, RecvFlags::CMSG_CLOEXEC))?.bytes;
     let mut descriptors = Vec::new();
     for message in attached.drain() {
         if let RecvAncillaryMessage::ScmRights(received) = message {
             descriptors.extend(received);
         }
     }
-    if length == 0 { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok((length, descriptors)) }
+    if length == 0 {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    } else {
+        Ok((length, descriptors))
+    }
 }

@@ -1,6 +1,9 @@
-//! Keeps supervisors that have finished a run and wait briefly for another with the same reuse key. Reuse saves a fork and a cgroup.
+//! Keeps supervisors that have finished a run and wait briefly for another with the same reuse key.
+//! Reuse saves a fork and a cgroup.
 //!
-//! A sandbox is forked from its supervisor, so its init's memory holds traces of earlier runs. No tool can read that memory, and as a second defence the reuse key confines the traces to one tool of one tenant.
+//! A sandbox is forked from its supervisor, so its init's memory holds traces of earlier runs. No
+//! tool can read that memory, and as a second defence the reuse key confines the traces to one tool
+//! of one tenant.
 
 use std::collections::VecDeque;
 use std::io;
@@ -13,10 +16,12 @@ use crate::linux::packet::{self, Packet};
 
 const IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// The idle supervisors. Only the server dismisses one, so no run is ever handed to a supervisor that is exiting.
+/// The idle supervisors. Only the server dismisses one, so no run is ever handed to a supervisor
+/// that is exiting.
 pub(crate) struct SupervisorPool {
     offer_receiver: OwnedFd,
-    /// The other end of `offer_receiver`. Every supervisor shares it, to offer itself for another run.
+    /// The other end of `offer_receiver`. Every supervisor shares it, to offer itself for another
+    /// run.
     offer_sender: OwnedFd,
     /// Ordered from oldest to newest.
     idle: VecDeque<IdleSupervisor>,
@@ -31,16 +36,25 @@ struct IdleSupervisor {
 impl SupervisorPool {
     pub(crate) fn new() -> io::Result<Self> {
         let (offers, desk) = packet::pair()?;
-        Ok(Self { offer_receiver: offers, offer_sender: desk, idle: VecDeque::new() })
+        Ok(Self {
+            offer_receiver: offers,
+            offer_sender: desk,
+            idle: VecDeque::new(),
+        })
     }
 
-    /// Hands runs to idle supervisors until one arrives that needs a new supervisor, and returns that one. Returns `None` once the worker is gone.
+    /// Hands runs to idle supervisors until one arrives that needs a new supervisor, and returns
+    /// that one. Returns `None` once the worker is gone.
     pub(crate) fn next_unserved(&mut self, requests: &OwnedFd) -> Option<Packet> {
         loop {
             let now = Instant::now();
             self.idle.retain(|each| each.expires_at > now);
-            let timeout = self.idle.front().and_then(|oldest| Timespec::try_from(oldest.expires_at - now).ok());
-            let mut interests = [&self.offer_receiver, requests].map(|socket| PollFd::new(socket, PollFlags::IN));
+            let timeout = self
+                .idle
+                .front()
+                .and_then(|oldest| Timespec::try_from(oldest.expires_at - now).ok());
+            let mut interests =
+                [&self.offer_receiver, requests].map(|socket| PollFd::new(socket, PollFlags::IN));
             let _ = poll(&mut interests, timeout.as_ref());
             let [has_offer, has_request] = interests.map(|interest| !interest.revents().is_empty());
             if has_offer {
@@ -59,7 +73,8 @@ impl SupervisorPool {
         self.offer_sender.as_raw_fd()
     }
 
-    /// Offers the calling supervisor for reuse. Returns the descriptors of its next run, or `None` if it is dismissed.
+    /// Offers the calling supervisor for reuse. Returns the descriptors of its next run, or `None`
+    /// if it is dismissed.
     pub(crate) fn wait_for_next_run(&self, kin: &[u8]) -> Option<Vec<OwnedFd>> {
         let (ours, theirs) = packet::pair().ok()?;
         packet::send(&self.offer_sender, kin, &[theirs.as_fd()]).ok()?;
@@ -68,15 +83,31 @@ impl SupervisorPool {
     }
 
     fn receive_offer(&mut self) {
-        let Some(Packet { bytes: kin, mut descriptors }) = packet::receive(&self.offer_receiver) else { return };
-        self.idle.extend(descriptors.pop().map(|socket| IdleSupervisor { reuse_key: kin, socket, expires_at: Instant::now() + IDLE_TIMEOUT }));
+        let Some(Packet {
+            bytes: kin,
+            mut descriptors,
+        }) = packet::receive(&self.offer_receiver)
+        else {
+            return;
+        };
+        self.idle
+            .extend(descriptors.pop().map(|socket| IdleSupervisor {
+                reuse_key: kin,
+                socket,
+                expires_at: Instant::now() + IDLE_TIMEOUT,
+            }));
     }
 
     /// Picks the newest matching supervisor, so that those which the load does not need time out.
     fn hand_to_idle_supervisor(&mut self, request: &Packet) -> bool {
-        let newest = self.idle.iter().rposition(|each| each.reuse_key == request.bytes);
+        let newest = self
+            .idle
+            .iter()
+            .rposition(|each| each.reuse_key == request.bytes);
         let descriptors: Vec<_> = request.descriptors.iter().map(AsFd::as_fd).collect();
         let chosen = newest.and_then(|index| self.idle.remove(index));
-        chosen.is_some_and(|chosen| packet::send(&chosen.socket, &request.bytes, &descriptors).is_ok())
+        chosen.is_some_and(|chosen| {
+            packet::send(&chosen.socket, &request.bytes, &descriptors).is_ok()
+        })
     }
 }

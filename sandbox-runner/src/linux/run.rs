@@ -1,4 +1,5 @@
-//! Watches one sandbox: enforces its timeout, lease and limits, and reports how it ended. It needs nothing from the worker once it has the spec, so a frozen worker's tool still stops.
+//! Watches one sandbox: enforces its timeout, lease and limits, and reports how it ended. It needs
+//! nothing from the worker once it has the spec, so a frozen worker's tool still stops.
 
 use std::borrow::Cow;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -14,7 +15,7 @@ use crate::linux::sandbox::{InitEvent, PolledEvent, Sandbox, SetupStep};
 use crate::linux::streams::Streams;
 use crate::linux::usage::UsageMeter;
 use crate::linux::{landlock, sys};
-use crate::protocol::{Control, RunEnd, Limit, BootInstant, Report, Role, SetupFailure, Spec};
+use crate::protocol::{BootInstant, Control, Limit, Report, Role, RunEnd, SetupFailure, Spec};
 
 /// The time between `SIGTERM` and `SIGKILL`.
 const KILL_GRACE: Duration = Duration::from_millis(500);
@@ -82,9 +83,16 @@ impl<'a> Run<'a> {
         }
     }
 
-    pub(crate) fn run_to_end(mut self, spec: &Spec, link: &mut WorkerLink) -> (Report, PendingCleanup) {
-        let call =
-            if spec.role == Role::Child { self.stand_by(link).map(Cow::Owned) } else { Some(Cow::Borrowed(spec)) };
+    pub(crate) fn run_to_end(
+        mut self,
+        spec: &Spec,
+        link: &mut WorkerLink,
+    ) -> (Report, PendingCleanup) {
+        let call = if spec.role == Role::Child {
+            self.stand_by(link).map(Cow::Owned)
+        } else {
+            Some(Cow::Borrowed(spec))
+        };
         // Rebinding shortens the lifetime, so that the run can borrow its input from `call`.
         let mut run: Run = self;
         if let Some(call) = &call {
@@ -99,7 +107,8 @@ impl<'a> Run<'a> {
         run.into_report(spec.limits.out_bytes)
     }
 
-    /// Waits until a warm child's sandbox is built and its call has arrived. Returns `None` if the run ended before the child saw the call.
+    /// Waits until a warm child's sandbox is built and its call has arrived. Returns `None` if the
+    /// run ended before the child saw the call.
     fn stand_by(&mut self, link: &mut WorkerLink) -> Option<Spec> {
         let mut call = None;
         self.deadline = self.lease_until;
@@ -107,7 +116,8 @@ impl<'a> Run<'a> {
             if call.is_none() {
                 let Ok(next) = link.next_spec() else { break };
                 call = next.inspect(|call| {
-                    (self.deadline, self.lease_until) = (BootInstant::now() + call.limits.wall_time, call.lease_until);
+                    self.deadline = BootInstant::now() + call.limits.wall_time;
+                    self.lease_until = call.lease_until;
                     self.next_poll = BootInstant::now() + self.meter.poll_interval();
                 });
             }
@@ -120,26 +130,35 @@ impl<'a> Run<'a> {
                 (Some(Spec { context, .. }), Some(file)) => {
                     match std::fs::write(format!("/proc/self/fd/{}", file.as_raw_fd()), context) {
                         Ok(()) => return call,
-                        Err(error) => self.end = Some(RunEnd::NotStarted(SetupStep::Root.failed(error))),
+                        Err(error) => {
+                            self.end = Some(RunEnd::NotStarted(SetupStep::Root.failed(error)))
+                        }
                     }
                     break;
                 }
                 _ => {}
             }
-            // The streams are left alone: the child's stdin must be neither written nor closed before its call arrives.
-            let timeout = STANDBY_POLL_INTERVAL.min(self.deadline.min(self.lease_until).remaining());
+            // The streams are left alone: the child's stdin must be neither written nor closed
+            // before its call arrives.
+            let timeout =
+                STANDBY_POLL_INTERVAL.min(self.deadline.min(self.lease_until).remaining());
             let mut interests = Vec::from(link.poll_fds());
             interests.push(PollFd::new(&self.sandbox.events, PollFlags::IN));
-            let _ = poll(&mut interests, Some(&Timespec::try_from(timeout).unwrap_or_default()));
+            let _ = poll(
+                &mut interests,
+                Some(&Timespec::try_from(timeout).unwrap_or_default()),
+            );
         }
         if call.is_none() && !matches!(self.end, Some(RunEnd::NotStarted(_))) {
             self.end = Some(RunEnd::NotStarted(SetupFailure::ParentGone));
         }
-        (self.started, self.is_tree_killed) = (false, false);
+        self.started = false;
+        self.is_tree_killed = false;
         None
     }
 
-    /// Handles every pending event. Returns false once the sandbox's first process is gone, or will send no more.
+    /// Handles every pending event. Returns false once the sandbox's first process is gone, or will
+    /// send no more.
     fn handle_sandbox_events(&mut self) -> bool {
         loop {
             match self.sandbox.poll_event() {
@@ -150,12 +169,19 @@ impl<'a> Run<'a> {
                     return false;
                 }
                 PolledEvent::Event(InitEvent::Starting, mut views) => {
-                    (self.started, self.context_file) = (true, views.drain(3..).next());
+                    self.started = true;
+                    self.context_file = views.drain(3..).next();
                     self.meter.watch(views);
                 }
-                PolledEvent::Event(InitEvent::Used { cpu, memory_bytes }, _) => self.meter.record_reported_usage(cpu, memory_bytes),
+                PolledEvent::Event(InitEvent::Used { cpu, memory_bytes }, _) => {
+                    self.meter.record_reported_usage(cpu, memory_bytes)
+                }
                 PolledEvent::Event(InitEvent::Ended(end @ RunEnd::NotStarted(_)), _) => {
-                    self.end = self.end.take().filter(|first| matches!(first, RunEnd::NotStarted(_))).or(Some(end));
+                    self.end = self
+                        .end
+                        .take()
+                        .filter(|first| matches!(first, RunEnd::NotStarted(_)))
+                        .or(Some(end));
                 }
                 PolledEvent::Event(InitEvent::Ended(end), _) => {
                     self.end.get_or_insert(end);
@@ -180,7 +206,11 @@ impl<'a> Run<'a> {
             self.stop(RunEnd::OverLimit(Limit::Stdout));
         }
         if now >= self.deadline.min(self.lease_until) {
-            self.stop(if self.deadline <= self.lease_until { RunEnd::TimedOut } else { RunEnd::LeaseLapsed });
+            self.stop(if self.deadline <= self.lease_until {
+                RunEnd::TimedOut
+            } else {
+                RunEnd::LeaseLapsed
+            });
         }
         if now >= self.next_poll {
             if let Some(limit) = self.meter.exceeded_limit() {
@@ -194,7 +224,8 @@ impl<'a> Run<'a> {
     }
 
     fn stop(&mut self, reason: RunEnd) {
-        // A process tree that is over its memory or process limit would spend the grace period growing.
+        // A process tree that is over its memory or process limit would spend the grace period
+        // growing.
         if !self.started || matches!(reason, RunEnd::OverLimit(Limit::Memory | Limit::Processes)) {
             self.kill();
         } else if self.end.is_none() {
@@ -211,29 +242,46 @@ impl<'a> Run<'a> {
     }
 
     fn wait(&self, link: &WorkerLink) {
-        let alarm = if self.end.is_none() { Some(self.deadline.min(self.lease_until)) } else { self.kill_at };
-        let timeout = alarm.map_or(self.next_poll, |alarm| alarm.min(self.next_poll)).remaining();
+        let alarm = if self.end.is_none() {
+            Some(self.deadline.min(self.lease_until))
+        } else {
+            self.kill_at
+        };
+        let timeout = alarm
+            .map_or(self.next_poll, |alarm| alarm.min(self.next_poll))
+            .remaining();
         let mut interests = vec![PollFd::new(&self.sandbox.events, PollFlags::IN)];
         interests.extend(self.streams.poll_fds());
         // A socket that has hung up is always ready, and nothing the worker says matters any more.
         if self.end.is_none() {
             interests.extend(link.poll_fds());
         }
-        let _ = poll(&mut interests, Some(&Timespec::try_from(timeout).unwrap_or_default()));
+        let _ = poll(
+            &mut interests,
+            Some(&Timespec::try_from(timeout).unwrap_or_default()),
+        );
     }
 
     fn into_report(mut self, out_bytes: u64) -> (Report, PendingCleanup) {
         let status = (!self.is_tree_killed).then(|| self.reap());
         let output = self.streams.finish();
-        let breach = self.meter.exceeded_limit().or(output.overflowed.then_some(Limit::Stdout));
+        let breach = self
+            .meter
+            .exceeded_limit()
+            .or(output.overflowed.then_some(Limit::Stdout));
         let end = match (self.end, breach) {
-            (None | Some(RunEnd::Exited(_) | RunEnd::Signalled(_)), Some(limit)) => RunEnd::OverLimit(limit),
-            (Some(RunEnd::LeaseLapsed), _) if !self.started => RunEnd::NotStarted(SetupFailure::LeaseLapsed),
+            (None | Some(RunEnd::Exited(_) | RunEnd::Signalled(_)), Some(limit)) => {
+                RunEnd::OverLimit(limit)
+            }
+            (Some(RunEnd::LeaseLapsed), _) if !self.started => {
+                RunEnd::NotStarted(SetupFailure::LeaseLapsed)
+            }
             (Some(end), _) => end,
             (None, None) if self.started => RunEnd::Signalled(Signal::KILL.as_raw()),
-            (None, None) => {
-                RunEnd::NotStarted(SetupStep::Start.failed(format_args!("it ended with {}", status.unwrap_or_default())))
-            }
+            (None, None) => RunEnd::NotStarted(
+                SetupStep::Start
+                    .failed(format_args!("it ended with {}", status.unwrap_or_default())),
+            ),
         };
         let report = Report {
             end,
@@ -251,18 +299,24 @@ impl<'a> Run<'a> {
         if !self.is_tree_killed {
             return (report, PendingCleanup::Cgroup(self.meter.into_cgroup()));
         }
-        let unreaped = UnreapedSandbox { sandbox: self.sandbox, meter: self.meter, _context_file: self.context_file };
+        let unreaped = UnreapedSandbox {
+            sandbox: self.sandbox,
+            meter: self.meter,
+            _context_file: self.context_file,
+        };
         (report, PendingCleanup::Sandbox(unreaped.into()))
     }
 
     fn reap(&mut self) -> ExitStatus {
         self.sandbox.signal(Signal::KILL);
         // PID 1 can be reaped only once its namespace is empty.
-        let init = sys::reap(self.sandbox.init).expect("init is our child and no signal is handled");
+        let init =
+            sys::reap(self.sandbox.init).expect("init is our child and no signal is handled");
         if self.sandbox.host_folder.is_some() {
             landlock::session::kill_and_reap(self.sandbox.init);
         }
-        self.meter.record_reported_usage(init.cpu, init.largest_process_bytes);
+        self.meter
+            .record_reported_usage(init.cpu, init.largest_process_bytes);
         init.status
     }
 }

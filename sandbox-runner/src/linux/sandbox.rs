@@ -1,4 +1,5 @@
-//! What a supervisor knows of a sandbox, whichever tier built it: a first process, and the events it sends.
+//! What a supervisor knows of a sandbox, whichever tier built it: a first process, and the events
+//! it sends.
 
 use std::fmt::Display;
 use std::io;
@@ -23,27 +24,32 @@ pub(crate) struct LaunchRequest<'a> {
     pub(crate) has_cgroup: bool,
 }
 
-/// A running sandbox. Its first process forwards `SIGTERM` to all the others, and if it is PID 1 they all die with it.
+/// A running sandbox. Its first process forwards `SIGTERM` to all the others, and if it is PID 1
+/// they all die with it.
 pub(crate) struct Sandbox {
     pub(crate) init: Pid,
     pub(crate) events: OwnedFd,
-    /// Set in the tier without namespaces, where it holds the run's scratch files. The tool's processes are then the session of `init`.
+    /// Set in the tier without namespaces, where it holds the run's scratch files. The tool's
+    /// processes are then the session of `init`.
     pub(crate) host_folder: Option<RunFolder>,
 }
 
 /// A message from a sandbox's first process to its supervisor.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum InitEvent {
-    /// Sent before the tool is spawned, so that its absence proves that the tool never ran.
-    /// Carries the sandbox's `/proc`, its scratch space and its `$TOOLBUS_OUT`, and then a child's context file.
+    /// Sent before the tool is spawned, so that its absence proves that the tool never ran. Carries
+    /// the sandbox's `/proc`, its scratch space and its `$TOOLBUS_OUT`, and then a child's context
+    /// file.
     Starting,
-    /// The resources used by a tool that is not init's child, and so is missing from init's own usage.
+    /// The resources used by a tool that is not init's child, and so is missing from init's own
+    /// usage.
     Used {
         cpu: Duration,
         memory_bytes: u64,
     },
     Ended(RunEnd),
-    /// Every process but init has been killed, so none of them can change anything outside the sandbox any more.
+    /// Every process but init has been killed, so none of them can change anything outside the
+    /// sandbox any more.
     Swept,
 }
 
@@ -56,27 +62,41 @@ pub(crate) enum PolledEvent {
 impl Sandbox {
     /// Returns the next event, without waiting.
     pub(crate) fn poll_event(&self) -> PolledEvent {
-        if poll(&mut [PollFd::new(&self.events, PollFlags::IN)], Some(&Timespec::default())) != Ok(1) {
+        if poll(
+            &mut [PollFd::new(&self.events, PollFlags::IN)],
+            Some(&Timespec::default()),
+        ) != Ok(1)
+        {
             return PolledEvent::Nothing;
         }
         packet::receive(&self.events)
-            .and_then(|packet| Some(PolledEvent::Event(serde_json::from_slice(&packet.bytes).ok()?, packet.descriptors)))
+            .and_then(|packet| {
+                Some(PolledEvent::Event(
+                    serde_json::from_slice(&packet.bytes).ok()?,
+                    packet.descriptors,
+                ))
+            })
             .unwrap_or(PolledEvent::Closed)
     }
 
-    /// Signals the first process. Its id cannot have been reused: it is our child, and is reaped only after the last signal.
+    /// Signals the first process. Its id cannot have been reused: it is our child, and is reaped
+    /// only after the last signal.
     pub(crate) fn signal(&self, signal: Signal) {
         let _ = kill_process(self.init, signal);
     }
 }
 
-/// Returns the number of processes at which forks fail, where a run's limit is enforced by polling. It is high enough for a poll to see the excess.
+/// Returns the number of processes at which forks fail, where a run's limit is enforced by polling.
+/// It is high enough for a poll to see the excess.
 pub(crate) fn fork_ceiling(processes: u32) -> u32 {
     processes.saturating_mul(2).saturating_add(32)
 }
 
 pub(crate) fn end_of(status: WaitStatus) -> Option<RunEnd> {
-    status.exit_status().map(RunEnd::Exited).or(status.terminating_signal().map(RunEnd::Signalled))
+    status
+        .exit_status()
+        .map(RunEnd::Exited)
+        .or(status.terminating_signal().map(RunEnd::Signalled))
 }
 
 impl InitEvent {
@@ -103,10 +123,17 @@ pub(crate) enum SetupStep {
 
 impl SetupStep {
     pub(crate) fn failed(self, error: impl Display) -> SetupFailure {
-        const KERNEL: &str = "Run the worker on Linux 5.15 or later, and look in the kernel's log for a denial.";
+        const KERNEL: &str =
+            "Run the worker on Linux 5.15 or later, and look in the kernel's log for a denial.";
         let (doing, remedy) = match self {
-            Self::Start => ("starting a process", "Give the worker more memory, processes or open files."),
-            Self::Cgroup => ("making the run's cgroup", "Let the worker write beneath its own cgroup, and restart it."),
+            Self::Start => (
+                "starting a process",
+                "Give the worker more memory, processes or open files.",
+            ),
+            Self::Cgroup => (
+                "making the run's cgroup",
+                "Let the worker write beneath its own cgroup, and restart it.",
+            ),
             Self::User => (
                 "switching to the tool's user",
                 "Run the worker as an ordinary user, or as a root that may become user and group 65534.",
@@ -129,8 +156,14 @@ impl SetupStep {
                 "Give the worker a $TMPDIR that it can write to, and that user 65534 can reach if the worker is root.",
             ),
             Self::PortForwards => ("opening the ports of the tool's network", KERNEL),
-            Self::Gvisor => ("preparing gVisor", "Install runsc, and give the tool a /bin/sh."),
+            Self::Gvisor => (
+                "preparing gVisor",
+                "Install runsc, and give the tool a /bin/sh.",
+            ),
         };
-        SetupFailure::Sandbox { cause: format!("{doing} failed: {error}"), remedy: remedy.into() }
+        SetupFailure::Sandbox {
+            cause: format!("{doing} failed: {error}"),
+            remedy: remedy.into(),
+        }
     }
 }

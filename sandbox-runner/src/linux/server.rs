@@ -1,4 +1,6 @@
-//! The long-lived runner process. For each run that the worker hands over, it reuses an idle supervisor or forks a new one. It never reads a run's socket, so no run's data is in the memory that the next one is forked from.
+//! The long-lived runner process. For each run that the worker hands over, it reuses an idle
+//! supervisor or forks a new one. It never reads a run's socket, so no run's data is in the memory
+//! that the next one is forked from.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -22,14 +24,16 @@ use crate::protocol::Report;
 
 /// Serves runs. Returns once the worker is gone and nothing of its runs is left.
 pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
-    // The work folder is deleted at the end, so someone who passes the runner's flag by hand must be stopped here.
+    // The work folder is deleted at the end, so someone who passes the runner's flag by hand must
+    // be stopped here.
     if socket_type(io::stdin()) != Ok(SocketType::SEQPACKET) {
         return Err(io::Error::other("only a worker can start it"));
     }
     sys::close_inherited()?;
     let requests = io::stdin().as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    // A service manager signals every process at once, and the worker needs its runs while it drains.
+    // A service manager signals every process at once, and the worker needs its runs while it
+    // drains.
     for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT] {
         sys::ignore_signal(signal);
     }
@@ -37,27 +41,56 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
     sys::ignore_signal(Signal::CHILD);
     set_child_subreaper(Some(getpid()))?;
     // systemd-tmpfiles does not age out a folder that is locked.
-    let _in_use = File::open(work_dir).inspect(|folder| _ = flock(folder, FlockOperation::NonBlockingLockShared));
+    let _in_use = File::open(work_dir)
+        .inspect(|folder| _ = flock(folder, FlockOperation::NonBlockingLockShared));
 
     let host = Host::prepare(work_dir)?;
     let mut cgroups = ParentCgroup::create();
     let (lifeline, alive) = io::pipe()?;
     let mut reserve = SupervisorPool::new()?;
     for number in 0_u64.. {
-        let Some(Packet { bytes: kin, descriptors }) = reserve.next_unserved(&requests) else { break };
-        let keep = descriptors.iter().map(AsRawFd::as_raw_fd).chain([lifeline.as_raw_fd(), reserve.offer_descriptor()]).collect();
+        let Some(Packet {
+            bytes: kin,
+            descriptors,
+        }) = reserve.next_unserved(&requests)
+        else {
+            break;
+        };
+        let keep = descriptors
+            .iter()
+            .map(AsRawFd::as_raw_fd)
+            .chain([lifeline.as_raw_fd(), reserve.offer_descriptor()])
+            .collect();
         let mut run = Some(descriptors);
-        cgroups.iter_mut().for_each(ParentCgroup::recreate_if_missing);
-        let forked = sys::fork(ForkOptions { keep, ..ForkOptions::default() }, || {
-            sys::restore_signal(Signal::CHILD);
-            let place = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
-            let mut next = run.take().map(|run| (Supervisor::new(&host, lifeline.as_fd(), place, kin != NO_REUSE_KEY), run));
-            while let Some(supervisor) = next.and_then(|(supervisor, run)| supervisor.serve(run)) {
-                next = reserve.wait_for_next_run(&kin).map(|run| (supervisor, run));
-            }
-        });
+        cgroups
+            .iter_mut()
+            .for_each(ParentCgroup::recreate_if_missing);
+        let forked = sys::fork(
+            ForkOptions {
+                keep,
+                ..ForkOptions::default()
+            },
+            || {
+                sys::restore_signal(Signal::CHILD);
+                let place = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
+                let mut next = run.take().map(|run| {
+                    (
+                        Supervisor::new(&host, lifeline.as_fd(), place, kin != NO_REUSE_KEY),
+                        run,
+                    )
+                });
+                while let Some(supervisor) =
+                    next.and_then(|(supervisor, run)| supervisor.serve(run))
+                {
+                    next = reserve.wait_for_next_run(&kin).map(|run| (supervisor, run));
+                }
+            },
+        );
         if let (Err(error), Some(socket)) = (forked, run.into_iter().flatten().next()) {
-            let report = Report::not_started(SetupStep::Start.failed(error), cgroup::enforcement(cgroups.is_some()));
+            let report = Report::not_started(
+                SetupStep::Start.failed(error),
+                cgroup::enforcement(cgroups.is_some()),
+            );
             let _ = UnixStream::from(socket).write_all(&report.encode());
         }
     }

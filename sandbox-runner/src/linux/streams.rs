@@ -1,4 +1,5 @@
-//! A tool's standard streams. Input is written while output is read, so neither side can stall the other.
+//! A tool's standard streams. Input is written while output is read, so neither side can stall the
+//! other.
 
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
@@ -44,7 +45,10 @@ impl<'a> Streams<'a> {
             output: Output::default(),
             stdout_limit: usize::try_from(stdout_limit).unwrap_or(usize::MAX),
         };
-        Ok((streams, [tool_stdin.into(), tool_stdout.into(), tool_stderr.into()]))
+        Ok((
+            streams,
+            [tool_stdin.into(), tool_stdout.into(), tool_stderr.into()],
+        ))
     }
 
     /// Sets what the tool reads on stdin. Call this before the first [`Self::pump`].
@@ -53,14 +57,27 @@ impl<'a> Streams<'a> {
     }
 
     pub(crate) fn poll_fds(&self) -> impl Iterator<Item = PollFd<'_>> {
-        let writable = self.stdin.iter().map(|pipe| PollFd::new(pipe, PollFlags::OUT));
-        writable.chain(self.stdout.iter().chain(&self.stderr).map(|pipe| PollFd::new(pipe, PollFlags::IN)))
+        let writable = self
+            .stdin
+            .iter()
+            .map(|pipe| PollFd::new(pipe, PollFlags::OUT));
+        writable.chain(
+            self.stdout
+                .iter()
+                .chain(&self.stderr)
+                .map(|pipe| PollFd::new(pipe, PollFlags::IN)),
+        )
     }
 
-    /// Moves at most one chunk of each stream, so that a flood of output cannot delay the timeout. Returns whether any output arrived.
+    /// Moves at most one chunk of each stream, so that a flood of output cannot delay the timeout.
+    /// Returns whether any output arrived.
     pub(crate) fn pump(&mut self) -> bool {
         self.write_input();
-        let Output { stdout, stderr_tail, overflowed } = &mut self.output;
+        let Output {
+            stdout,
+            stderr_tail,
+            overflowed,
+        } = &mut self.output;
         let mut buffer = [0; CHUNK_BYTES];
 
         let chunk = read(&mut self.stdout, &mut buffer);

@@ -1,11 +1,12 @@
-//! Supervises runs from outside their sandboxes: creates each one's cgroup and pipes, has a tier launch it, and writes the report.
+//! Supervises runs from outside their sandboxes: creates each one's cgroup and pipes, has a tier
+//! launch it, and writes the report.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::net::{Shutdown, shutdown};
 
-use crate::linux::cgroup::{self, Cgroup, JoinMethod, CgroupPaths};
+use crate::linux::cgroup::{self, Cgroup, CgroupPaths, JoinMethod};
 use crate::linux::host::Host;
 use crate::linux::link::WorkerLink;
 use crate::linux::namespaces::NetworkReuse;
@@ -14,9 +15,10 @@ use crate::linux::sandbox::{LaunchRequest, Sandbox, SetupStep};
 use crate::linux::streams::Streams;
 use crate::linux::usage::{ProcessScope, UsageMeter};
 use crate::linux::{landlock, namespaces, sys};
-use crate::protocol::{RunEnd, BootInstant, Report, Role, SetupFailure, Spec, Tier};
+use crate::protocol::{BootInstant, Report, Role, RunEnd, SetupFailure, Spec, Tier};
 
-/// A supervisor that has buffered more input and output than this is not reused, because its heap would count toward the memory peak of the next init that it forks.
+/// A supervisor that has buffered more input and output than this is not reused, because its heap
+/// would count toward the memory peak of the next init that it forks.
 const MAX_BUFFERED_BYTES_FOR_REUSE: usize = 1 << 20;
 
 pub(crate) struct Supervisor<'a> {
@@ -31,21 +33,44 @@ pub(crate) struct Supervisor<'a> {
 }
 
 impl<'a> Supervisor<'a> {
-    pub(crate) fn new(host: &'a Host, lifeline: BorrowedFd<'a>, place: Option<CgroupPaths>, has_kin: bool) -> Self {
-        let network = if has_kin { NetworkReuse::Pending } else { NetworkReuse::Disabled };
-        Self { host, server_liveness: lifeline, cgroup_paths: place, is_reusable: has_kin, cgroup: None, network }
+    pub(crate) fn new(
+        host: &'a Host,
+        lifeline: BorrowedFd<'a>,
+        place: Option<CgroupPaths>,
+        has_kin: bool,
+    ) -> Self {
+        let network = if has_kin {
+            NetworkReuse::Pending
+        } else {
+            NetworkReuse::Disabled
+        };
+        Self {
+            host,
+            server_liveness: lifeline,
+            cgroup_paths: place,
+            is_reusable: has_kin,
+            cgroup: None,
+            network,
+        }
     }
 
-    /// Serves one run, and returns the supervisor if it can serve another. `handed` holds the run's socket, its channel, and then a warm parent's descriptors or a server's pipes.
+    /// Serves one run, and returns the supervisor if it can serve another. `handed` holds the run's
+    /// socket, its channel, and then a warm parent's descriptors or a server's pipes.
     pub(crate) fn serve(mut self, handed: Vec<OwnedFd>) -> Option<Self> {
         let mut handed = handed.into_iter();
         let socket = UnixStream::from(handed.next()?);
         sys::set_channel(handed.next()?).ok()?;
         let mut link = WorkerLink::new(&socket, self.server_liveness);
-        let ran = link.read_spec()?.and_then(|spec| self.run(&spec, &mut link, handed.collect()));
+        let ran = link
+            .read_spec()?
+            .and_then(|spec| self.run(&spec, &mut link, handed.collect()));
         let enforcement = cgroup::enforcement(self.cgroup_paths.is_some());
-        let (report, remains) =
-            ran.unwrap_or_else(|failure| (Report::not_started(failure, enforcement), PendingCleanup::Cgroup(None)));
+        let (report, remains) = ran.unwrap_or_else(|failure| {
+            (
+                Report::not_started(failure, enforcement),
+                PendingCleanup::Cgroup(None),
+            )
+        });
         self.is_reusable &= matches!(report.end, RunEnd::Exited(_));
         let unreaped = match remains {
             PendingCleanup::Cgroup(cgroup) => {
@@ -65,19 +90,37 @@ impl<'a> Supervisor<'a> {
     }
 
     /// Fails only before init is unblocked, so an error means that the tool never ran.
-    fn run(&mut self, spec: &Spec, link: &mut WorkerLink, parent: Vec<OwnedFd>) -> Result<(Report, PendingCleanup), SetupFailure> {
-        // Every other kind of launch changes the supervisor permanently, or leaves its fork visible to the host's processes.
-        self.is_reusable &= spec.tier == Tier::Namespaces && matches!(spec.role, Role::Program | Role::Child);
+    fn run(
+        &mut self,
+        spec: &Spec,
+        link: &mut WorkerLink,
+        parent: Vec<OwnedFd>,
+    ) -> Result<(Report, PendingCleanup), SetupFailure> {
+        // Every other kind of launch changes the supervisor permanently, or leaves its fork visible
+        // to the host's processes.
+        self.is_reusable &=
+            spec.tier == Tier::Namespaces && matches!(spec.role, Role::Program | Role::Child);
         let deadline = BootInstant::now() + spec.limits.wall_time;
         let mut limits = spec.limits;
         if let Tier::Gvisor { .. } = spec.tier {
             limits.processes = namespaces::gvisor_host_tasks(limits.processes);
         }
         let renewed = self.cgroup.take().and_then(|last| last.reuse(&limits));
-        let cgroup = renewed.map(Ok).or_else(|| Some(Cgroup::create(self.cgroup_paths.clone()?, &limits))).transpose();
+        let cgroup = renewed
+            .map(Ok)
+            .or_else(|| Some(Cgroup::create(self.cgroup_paths.clone()?, &limits)))
+            .transpose();
         let cgroup = cgroup.map_err(|error| SetupStep::Cgroup.failed(error))?;
-        let (streams, stdio) = Streams::open(spec.limits.stdout_bytes).map_err(|error| SetupStep::Start.failed(error))?;
-        let (sandbox, census) = launch(spec, self.host, cgroup.as_ref(), &mut self.network, stdio, parent)?;
+        let (streams, stdio) = Streams::open(spec.limits.stdout_bytes)
+            .map_err(|error| SetupStep::Start.failed(error))?;
+        let (sandbox, census) = launch(
+            spec,
+            self.host,
+            cgroup.as_ref(),
+            &mut self.network,
+            stdio,
+            parent,
+        )?;
         let meter = UsageMeter::new(spec.limits, cgroup, census);
         Ok(Run::new(sandbox, streams, meter, deadline, spec.lease_until).run_to_end(spec, link))
     }
@@ -92,29 +135,53 @@ fn launch(
     mut parent: Vec<OwnedFd>,
 ) -> Result<(Sandbox, ProcessScope), SetupFailure> {
     if spec.role == Role::Server {
-        stdio.iter_mut().zip(parent.drain(..)).for_each(|(own, handed)| *own = handed);
+        stdio
+            .iter_mut()
+            .zip(parent.drain(..))
+            .for_each(|(own, handed)| *own = handed);
     }
     let no_cgroup = |error| SetupStep::Cgroup.failed(error);
-    let entrance = cgroup.map_or(Ok(JoinMethod::TasksFiles(Vec::new())), Cgroup::join_method).map_err(no_cgroup)?;
-    let order = LaunchRequest { host, spec, cgroup_join: entrance, has_cgroup: cgroup.is_some() };
-    host.identity.allow_reopening(&stdio).map_err(|error| SetupStep::User.failed(error))?;
+    let entrance = cgroup
+        .map_or(Ok(JoinMethod::TasksFiles(Vec::new())), Cgroup::join_method)
+        .map_err(no_cgroup)?;
+    let order = LaunchRequest {
+        host,
+        spec,
+        cgroup_join: entrance,
+        has_cgroup: cgroup.is_some(),
+    };
+    host.identity
+        .allow_reopening(&stdio)
+        .map_err(|error| SetupStep::User.failed(error))?;
     match (&spec.tier, spec.role) {
-        (Tier::Namespaces, Role::Program | Role::Server) => {
-            Ok((namespaces::launch(&order, stdio, network)?, ProcessScope::Namespace))
-        }
-        (Tier::Namespaces, Role::Parent) => Ok((namespaces::launch(&order, stdio, network)?, ProcessScope::WithoutChildren)),
+        (Tier::Namespaces, Role::Program | Role::Server) => Ok((
+            namespaces::launch(&order, stdio, network)?,
+            ProcessScope::Namespace,
+        )),
+        (Tier::Namespaces, Role::Parent) => Ok((
+            namespaces::launch(&order, stdio, network)?,
+            ProcessScope::WithoutChildren,
+        )),
         (Tier::Namespaces, Role::Child) => {
-            let cgroup = cgroup.map_or(Ok(Vec::new()), Cgroup::open_join_files).map_err(no_cgroup)?;
-            Ok((namespaces::launch_child(&order, stdio, parent, &cgroup, network)?, ProcessScope::Namespace))
+            let cgroup = cgroup
+                .map_or(Ok(Vec::new()), Cgroup::open_join_files)
+                .map_err(no_cgroup)?;
+            Ok((
+                namespaces::launch_child(&order, stdio, parent, &cgroup, network)?,
+                ProcessScope::Namespace,
+            ))
         }
-        (Tier::Gvisor { .. }, Role::Program | Role::Server) => {
-            Ok((namespaces::launch(&order, stdio, network)?, ProcessScope::Gvisor))
-        }
+        (Tier::Gvisor { .. }, Role::Program | Role::Server) => Ok((
+            namespaces::launch(&order, stdio, network)?,
+            ProcessScope::Gvisor,
+        )),
         (Tier::Landlock { newest_version }, Role::Program | Role::Server) => {
             let sandbox = landlock::launch(&order, stdio, *newest_version)?;
             let census = ProcessScope::Session(sandbox.init);
             Ok((sandbox, census))
         }
-        (Tier::None | Tier::Landlock { .. } | Tier::Gvisor { .. }, _) => Err(SetupStep::Start.failed("no such sandbox")),
+        (Tier::None | Tier::Landlock { .. } | Tier::Gvisor { .. }, _) => {
+            Err(SetupStep::Start.failed("no such sandbox"))
+        }
     }
 }

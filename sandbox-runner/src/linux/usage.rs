@@ -22,7 +22,8 @@ pub(crate) struct UsageMeter {
     limits: Limits,
     scope: ProcessScope,
     began: Instant,
-    // Declared before `cgroup`, so that the scratch folder's pages are freed before their cgroup is removed.
+    // Declared before `cgroup`, so that the scratch folder's pages are freed before their cgroup is
+    // removed.
     folders: Option<SandboxFolders>,
     cgroup: Option<Cgroup>,
     peak: Sample,
@@ -36,7 +37,8 @@ pub(crate) enum ProcessScope {
     Namespace,
     /// A warm parent, without its children, which have namespaces and limits of their own.
     WithoutChildren,
-    /// Each of the tool's processes is one host process. Their threads are gVisor's own, and are not counted.
+    /// Each of the tool's processes is one host process. Their threads are gVisor's own, and are
+    /// not counted.
     Gvisor,
     /// The members of this session, whose leader is init, in the host's `/proc`.
     Session(Pid),
@@ -57,11 +59,21 @@ struct Sample {
 
 impl UsageMeter {
     pub(crate) fn new(limits: Limits, cgroup: Option<Cgroup>, census: ProcessScope) -> Self {
-        Self { limits, scope: census, began: Instant::now(), folders: None, cgroup, peak: Sample::default(), reported_memory_bytes: 0 }
+        Self {
+            limits,
+            scope: census,
+            began: Instant::now(),
+            folders: None,
+            cgroup,
+            peak: Sample::default(),
+            reported_memory_bytes: 0,
+        }
     }
 
     pub(crate) fn watch(&mut self, views: Vec<OwnedFd>) {
-        let [proc, scratch, out] = views.try_into().expect("a sandbox that starts shows three folders");
+        let [proc, scratch, out] = views
+            .try_into()
+            .expect("a sandbox that starts shows three folders");
         self.folders = Some(SandboxFolders { proc, scratch, out });
     }
 
@@ -69,7 +81,8 @@ impl UsageMeter {
         self.folders.as_ref().map(|views| views.out.as_fd())
     }
 
-    /// Records the usage that init or a warm child reported. A child's memory includes its parent's, so this figure is used only where no cgroup gives a better one.
+    /// Records the usage that init or a warm child reported. A child's memory includes its
+    /// parent's, so this figure is used only where no cgroup gives a better one.
     pub(crate) fn record_reported_usage(&mut self, cpu: Duration, memory_bytes: u64) {
         self.peak.cpu = self.peak.cpu.max(cpu);
         self.reported_memory_bytes = self.reported_memory_bytes.max(memory_bytes);
@@ -79,9 +92,11 @@ impl UsageMeter {
         cgroup::enforcement(self.cgroup.is_some())
     }
 
-    /// With a cgroup, polling can be slower: the kernel has already refused the excess, and a poll only ends the run.
+    /// With a cgroup, polling can be slower: the kernel has already refused the excess, and a poll
+    /// only ends the run.
     pub(crate) fn poll_interval(&self) -> Duration {
-        let is_at_rest = self.scope == ProcessScope::WithoutChildren && self.began.elapsed() > IMPORT_TIME;
+        let is_at_rest =
+            self.scope == ProcessScope::WithoutChildren && self.began.elapsed() > IMPORT_TIME;
         Duration::from_millis(if is_at_rest {
             2000
         } else if self.cgroup.is_some() {
@@ -93,21 +108,32 @@ impl UsageMeter {
 
     pub(crate) fn exceeded_limit(&mut self) -> Option<Limit> {
         let breach = match &self.cgroup {
-            Some(cgroup) if self.scope == ProcessScope::Gvisor => cgroup.exceeded_limit().or_else(|| {
-                self.sample();
-                (self.peak.threads > self.limits.processes.into()).then_some(Limit::Processes)
-            }),
+            Some(cgroup) if self.scope == ProcessScope::Gvisor => {
+                cgroup.exceeded_limit().or_else(|| {
+                    self.sample();
+                    (self.peak.threads > self.limits.processes.into()).then_some(Limit::Processes)
+                })
+            }
             Some(cgroup) => cgroup.exceeded_limit(),
             None => {
                 self.sample();
                 self.peak.exceeded_limit(&self.limits)
             }
         };
-        breach.or_else(|| self.folders.as_ref()?.scratch_is_full(self.scope, &self.limits).then_some(Limit::Scratch))
+        breach.or_else(|| {
+            self.folders
+                .as_ref()?
+                .scratch_is_full(self.scope, &self.limits)
+                .then_some(Limit::Scratch)
+        })
     }
 
     pub(crate) fn sample(&mut self) {
-        let Some(now) = self.folders.as_ref().map(|views| views.sample(self.scope, self.limits.memory_bytes)) else {
+        let Some(now) = self
+            .folders
+            .as_ref()
+            .map(|views| views.sample(self.scope, self.limits.memory_bytes))
+        else {
             return;
         };
         self.peak = Sample {
@@ -153,7 +179,8 @@ impl Sample {
 }
 
 impl SandboxFolders {
-    /// The scratch file system has room for one page more than the limit, so being full means being over the limit.
+    /// The scratch file system has room for one page more than the limit, so being full means being
+    /// over the limit.
     fn scratch_is_full(&self, census: ProcessScope, limits: &Limits) -> bool {
         if let ProcessScope::Session(_) = census {
             return folder::exceeds_size(self.scratch.as_fd(), limits.scratch_bytes);
@@ -162,21 +189,35 @@ impl SandboxFolders {
     }
 
     fn sample(&self, census: ProcessScope, memory_limit: u64) -> Sample {
-        let entries = Dir::read_from(&self.proc).into_iter().flatten().map_while(Result::ok);
+        let entries = Dir::read_from(&self.proc)
+            .into_iter()
+            .flatten()
+            .map_while(Result::ok);
         let pids = entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse::<u32>().ok());
         let pids = pids.filter(|pid| self.is_in_scope(census, *pid));
-        let init = if let ProcessScope::Session(leader) = census { leader.as_raw_pid() as u32 } else { 1 };
-        let all: Vec<_> = pids.filter_map(|pid| Some((pid, ProcessStat::parse(&self.read_proc_file(pid, "stat")?)?))).collect();
-        // Init's memory and threads are not the tool's, but its CPU time includes that of the children it reaped.
+        let init = if let ProcessScope::Session(leader) = census {
+            leader.as_raw_pid() as u32
+        } else {
+            1
+        };
+        let all: Vec<_> = pids
+            .filter_map(|pid| Some((pid, ProcessStat::parse(&self.read_proc_file(pid, "stat")?)?)))
+            .collect();
+        // Init's memory and threads are not the tool's, but its CPU time includes that of the
+        // children it reaped.
         let tools = || all.iter().filter(|(pid, _)| *pid != init);
         let ticks: u64 = all.iter().map(|(_, stat)| stat.cpu_ticks).sum();
 
         let in_memory = fstatvfs(&self.scratch).ok().filter(|_| init == 1);
-        let scratch = in_memory.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize);
+        let scratch =
+            in_memory.map_or(0, |space| (space.f_blocks - space.f_bfree) * space.f_frsize);
         let mut memory: u64 = tools().map(|(_, stat)| stat.resident_bytes).sum();
-        // That sum is cheap, but counts libraries, and counts pages shared after a fork once for each process.
+        // That sum is cheap, but counts libraries, and counts pages shared after a fork once for
+        // each process.
         if memory + scratch > memory_limit {
-            memory = tools().map(|(pid, stat)| self.proportional_memory_bytes(*pid, stat)).sum();
+            memory = tools()
+                .map(|(pid, stat)| self.proportional_memory_bytes(*pid, stat))
+                .sum();
         }
         Sample {
             memory_bytes: memory + scratch,
@@ -191,11 +232,17 @@ impl SandboxFolders {
     fn is_in_scope(&self, census: ProcessScope, pid: u32) -> bool {
         match census {
             ProcessScope::Namespace | ProcessScope::Gvisor => true,
-            ProcessScope::Session(leader) => Pid::from_raw(pid as i32).is_some_and(|pid| session::contains(leader, pid)),
+            ProcessScope::Session(leader) => {
+                Pid::from_raw(pid as i32).is_some_and(|pid| session::contains(leader, pid))
+            }
             // A process in an inner namespace has one more id.
-            ProcessScope::WithoutChildren => self.read_proc_file(pid, "status").is_some_and(|status| {
-                status.lines().any(|line| line.starts_with("NSpid:") && line.split_ascii_whitespace().count() == 2)
-            }),
+            ProcessScope::WithoutChildren => {
+                self.read_proc_file(pid, "status").is_some_and(|status| {
+                    status.lines().any(|line| {
+                        line.starts_with("NSpid:") && line.split_ascii_whitespace().count() == 2
+                    })
+                })
+            }
         }
     }
 
@@ -205,16 +252,24 @@ impl SandboxFolders {
                 let kib = |key| cgroup::parse_counter(&rollup, key).unwrap_or(0);
                 (kib("Pss_Anon:") + kib("Pss_Shmem:")) * 1024
             }
-            // The process has just exited, or else it may not be inspected and its resident memory counts in full.
+            // The process has just exited, or else it may not be inspected and its resident memory
+            // counts in full.
             None => {
-                let still = self.read_proc_file(pid, "stat").and_then(|text| ProcessStat::parse(&text));
+                let still = self
+                    .read_proc_file(pid, "stat")
+                    .and_then(|text| ProcessStat::parse(&text));
                 still.map_or(0, |still| still.resident_bytes.min(stat.resident_bytes))
             }
         }
     }
 
     fn read_proc_file(&self, pid: u32, name: &str) -> Option<String> {
-        let file = openat(&self.proc, format!("{pid}/{name}"), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
+        let file = openat(
+            &self.proc,
+            format!("{pid}/{name}"),
+            OFlags::RDONLY | OFlags::CLOEXEC,
+            Mode::empty(),
+        );
         let mut bytes = Vec::with_capacity(1024);
         File::from(file.ok()?).read_to_end(&mut bytes).ok()?;
         Some(String::from_utf8_lossy(&bytes).into_owned()) // A process chooses its own name, which need not be text.
@@ -250,8 +305,14 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_fields() {
-        let line = "7 (a) R 9 9) S 1 7 7 0 -1 4194304 90 0 0 0 10 20 30 40 20 0 3 0 500 8000000 5 0";
-        let expected = ProcessStat { parent_pid: 1, cpu_ticks: 100, threads: 3, resident_bytes: 5 * page_size() as u64 };
+        let line =
+            "7 (a) R 9 9) S 1 7 7 0 -1 4194304 90 0 0 0 10 20 30 40 20 0 3 0 500 8000000 5 0";
+        let expected = ProcessStat {
+            parent_pid: 1,
+            cpu_ticks: 100,
+            threads: 3,
+            resident_bytes: 5 * page_size() as u64,
+        };
         assert_eq!(ProcessStat::parse(line), Some(expected));
     }
 }

@@ -9,11 +9,12 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 use tempfile::TempDir;
 use toolbus_packages::{Cache, Progress};
-use toolbus_sandbox_runner::protocol::{Control, RunEnd, Mount, Report, Spec, Tier};
+use toolbus_sandbox_runner::protocol::{Control, Mount, Report, RunEnd, Spec, Tier};
 use toolbus_sandbox_runner::{RunSockets, Runner};
 
 /// Longer than anything takes on a busy machine. Only a failing test waits this long.
@@ -27,16 +28,29 @@ pub fn runner() -> Runner {
 }
 
 pub fn runner_without_user_namespaces() -> Runner {
-    // The filter refuses user namespaces as Docker's default profile does. It binds only this thread, and what this thread starts.
+    // The filter refuses user namespaces as Docker's default profile does. It binds only this
+    // thread, and what this thread starts.
     let start_filtered = || {
         let flag = libc::CLONE_NEWUSER as u64;
-        let new_user = SeccompCondition::new(0, SeccompCmpArgLen::Dword, SeccompCmpOp::MaskedEq(flag), flag).unwrap();
+        let new_user = SeccompCondition::new(
+            0,
+            SeccompCmpArgLen::Dword,
+            SeccompCmpOp::MaskedEq(flag),
+            flag,
+        )
+        .unwrap();
         for (call, rules, errno) in [
-            (libc::SYS_clone, vec![SeccompRule::new(vec![new_user]).unwrap()], libc::EPERM),
+            (
+                libc::SYS_clone,
+                vec![SeccompRule::new(vec![new_user]).unwrap()],
+                libc::EPERM,
+            ),
             (libc::SYS_clone3, vec![], libc::ENOSYS),
         ] {
-            let (refuse, arch) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH.try_into().unwrap());
-            let filter = SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, refuse, arch);
+            let refuse = SeccompAction::Errno(errno as u32);
+            let arch = std::env::consts::ARCH.try_into().unwrap();
+            let filter =
+                SeccompFilter::new([(call, rules)].into(), SeccompAction::Allow, refuse, arch);
             seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
         }
         runner()
@@ -45,7 +59,11 @@ pub fn runner_without_user_namespaces() -> Runner {
 }
 
 pub fn command(words: &[&str]) -> Spec {
-    Spec::new(Tier::Namespaces, words.iter().map(|&word| word.into()).collect(), TEST_TIMEOUT)
+    Spec::new(
+        Tier::Namespaces,
+        words.iter().map(|&word| word.into()).collect(),
+        TEST_TIMEOUT,
+    )
 }
 
 pub fn shell(script: &str) -> Spec {
@@ -61,10 +79,18 @@ pub const INTERPRETERS_VARIABLE: &str = "SANDBOX_TEST_INTERPRETERS";
 
 /// A Python and a Node that the tests install themselves.
 pub static INTERPRETERS: LazyLock<PathBuf> = LazyLock::new(|| {
-    std::env::var_os(INTERPRETERS_VARIABLE).map(PathBuf::from).unwrap_or_else(|| {
-        let (runtime, cache) = (tokio::runtime::Runtime::new().unwrap(), Cache::per_user());
-        runtime.block_on(cache.ensure(&["python=3.12", "numpy", "nodejs=22", "curl"], Progress::Silent)).unwrap()
-    })
+    std::env::var_os(INTERPRETERS_VARIABLE)
+        .map(PathBuf::from)
+        .unwrap_or_else(|| {
+            let runtime = tokio::runtime::Runtime::new().unwrap();
+            let cache = Cache::per_user();
+            runtime
+                .block_on(cache.ensure(
+                    &["python=3.12", "numpy", "nodejs=22", "curl"],
+                    Progress::Silent,
+                ))
+                .unwrap()
+        })
 });
 
 /// [`INTERPRETERS`] where any user can reach them by their path.
@@ -76,7 +102,10 @@ pub struct Interpreters {
 impl Interpreters {
     pub fn reachable() -> Self {
         if !rustix::process::geteuid().is_root() {
-            return Self { path: INTERPRETERS.clone(), _copy: None };
+            return Self {
+                path: INTERPRETERS.clone(),
+                _copy: None,
+            };
         }
         let folder = Folder::reachable();
         let copy = |how| {
@@ -91,13 +120,19 @@ impl Interpreters {
         };
         assert!(copy("-al") || copy("-a"));
         set_mode(&folder.path, 0o755);
-        Self { path: folder.path.clone(), _copy: Some(folder) }
+        Self {
+            path: folder.path.clone(),
+            _copy: Some(folder),
+        }
     }
 }
 
 pub fn interpreted(words: &[&str]) -> Spec {
     let runtime_dirs = vec![INTERPRETERS.clone()];
-    Spec { runtime_dirs, ..command(words) }
+    Spec {
+        runtime_dirs,
+        ..command(words)
+    }
 }
 
 pub struct Run {
@@ -110,7 +145,13 @@ impl Run {
         Self::with_sockets(runner.open(&spec.tier, &[]).unwrap(), spec)
     }
 
-    pub fn with_sockets(RunSockets { mut socket, channel }: RunSockets, spec: &Spec) -> Self {
+    pub fn with_sockets(
+        RunSockets {
+            mut socket,
+            channel,
+        }: RunSockets,
+        spec: &Spec,
+    ) -> Self {
         socket.set_read_timeout(Some(TEST_TIMEOUT * 2)).unwrap();
         socket.write_all(&spec.encode()).unwrap();
         Self { socket, channel }
@@ -119,7 +160,11 @@ impl Run {
     pub fn wait_for_channel_output(&mut self) {
         if self.channel.read(&mut [0]).unwrap() == 0 {
             let report = Report::decode(&self.read_raw_report()).unwrap();
-            panic!("{:?} {}", report.end, String::from_utf8_lossy(&report.stderr_tail));
+            panic!(
+                "{:?} {}",
+                report.end,
+                String::from_utf8_lossy(&report.stderr_tail)
+            );
         }
     }
 
@@ -146,7 +191,12 @@ pub fn run(spec: &Spec) -> Report {
 #[track_caller]
 pub fn output(spec: &Spec) -> String {
     let report = run(spec);
-    assert_eq!(report.end, RunEnd::Exited(0), "{}", String::from_utf8_lossy(&report.stderr_tail));
+    assert_eq!(
+        report.end,
+        RunEnd::Exited(0),
+        "{}",
+        String::from_utf8_lossy(&report.stderr_tail)
+    );
     String::from_utf8(report.stdout).unwrap()
 }
 
@@ -176,7 +226,10 @@ impl Folder {
         let path = private_parent.path().join("shared");
         fs::create_dir(&path).unwrap();
         set_mode(&path, 0o777);
-        Self { path, private_parent }
+        Self {
+            path,
+            private_parent,
+        }
     }
 
     /// Creates a folder that any user can reach, so that only a sandbox keeps a tool from it.
@@ -186,10 +239,13 @@ impl Folder {
         folder
     }
 
-    /// Writes through another process, because a file that is open here while another test forks could not be executed ("text file busy").
+    /// Writes through another process, because a file that is open here while another test forks
+    /// could not be executed ("text file busy").
     pub fn write(&self, name: &str, contents: &str) {
         let mut writer = Command::new("sh");
-        writer.args(["-c", r#"printf %s "$0" > "$1""#, contents]).arg(self.path.join(name));
+        writer
+            .args(["-c", r#"printf %s "$0" > "$1""#, contents])
+            .arg(self.path.join(name));
         assert!(writer.status().unwrap().success());
         set_mode(&self.path.join(name), 0o777);
     }
@@ -203,20 +259,30 @@ impl Folder {
 
     /// Mounts the folder, and names it in `$SHARED`.
     pub fn mounted(&self, writable: bool, mut spec: Spec) -> Spec {
-        spec.env.push(("SHARED".into(), self.path.to_str().unwrap().into()));
+        spec.env
+            .push(("SHARED".into(), self.path.to_str().unwrap().into()));
         spec.allow_paths.push(self.path.clone());
-        spec.mounts.push(Mount { path: self.path.clone(), writable, within: Vec::new() });
+        spec.mounts.push(Mount {
+            path: self.path.clone(),
+            writable,
+            within: Vec::new(),
+        });
         spec
     }
 }
 
-/// A `sleep` that outlasts any test. Its unique argument tells it apart from every other process on the host.
+/// A `sleep` that outlasts any test. Its unique argument tells it apart from every other process on
+/// the host.
 pub struct Sleeper(String);
 
 impl Sleeper {
     pub fn new() -> Self {
         static NEXT: AtomicU32 = AtomicU32::new(0);
-        Self(format!("600.{:07}{:04}", std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed)))
+        Self(format!(
+            "600.{:07}{:04}",
+            std::process::id(),
+            NEXT.fetch_add(1, Ordering::Relaxed)
+        ))
     }
 
     pub fn command(&self) -> String {
@@ -225,7 +291,9 @@ impl Sleeper {
 
     pub fn pids(&self) -> Vec<i32> {
         let line = format!("sleep\0{}\0", self.0);
-        all_pids().filter(|pid| proc_file(*pid, "cmdline") == line).collect()
+        all_pids()
+            .filter(|pid| proc_file(*pid, "cmdline") == line)
+            .collect()
     }
 
     pub fn wait_for_start(&self) -> i32 {
@@ -239,16 +307,25 @@ impl Sleeper {
 }
 
 pub fn all_pids() -> impl Iterator<Item = i32> {
-    fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    fs::read_dir("/proc")
+        .unwrap()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Reads a file of a process in `/proc`. The result is empty once the process is gone.
 pub fn proc_file(pid: i32, name: &str) -> String {
-    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default()).into_owned()
+    String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{name}")).unwrap_or_default())
+        .into_owned()
 }
 
 pub fn status_field(pid: i32, key: &str) -> String {
-    proc_file(pid, "status").lines().find_map(|line| line.strip_prefix(key)).unwrap_or_default().trim().into()
+    proc_file(pid, "status")
+        .lines()
+        .find_map(|line| line.strip_prefix(key))
+        .unwrap_or_default()
+        .trim()
+        .into()
 }
 
 pub fn parent_of(pid: i32) -> i32 {

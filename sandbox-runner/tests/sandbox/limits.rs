@@ -1,8 +1,9 @@
-//! Each of these holds under a cgroup and under polling. `worker` runs them a second time as another user.
+//! Each of these holds under a cgroup and under polling. `worker` runs them a second time as
+//! another user.
 
 use std::time::{Duration, Instant};
 
-use toolbus_sandbox_runner::protocol::{RunEnd, Enforcement, Limit, Tier};
+use toolbus_sandbox_runner::protocol::{Enforcement, Limit, RunEnd, Tier};
 
 use crate::harness::*;
 
@@ -17,18 +18,25 @@ crate::tests![
 ];
 
 fn memory_counts_what_is_touched_by_the_whole_tree() {
-    let mut spec = python("import mmap; untouched = mmap.mmap(-1, 1 << 30); held = b'x' * (30 << 20)");
+    let mut spec =
+        python("import mmap; untouched = mmap.mmap(-1, 1 << 30); held = b'x' * (30 << 20)");
     spec.limits.memory_bytes = 64 * MIB;
     let report = run(&spec);
     assert_eq!(report.end, RunEnd::Exited(0));
-    assert!((30 * MIB..=64 * MIB).contains(&report.memory_peak_bytes), "{report:?}");
+    assert!(
+        (30 * MIB..=64 * MIB).contains(&report.memory_peak_bytes),
+        "{report:?}"
+    );
 
-    spec.command = python("import os, time; os.fork(); os.fork(); held = b'x' * (30 << 20); time.sleep(600)").command;
+    spec.command =
+        python("import os, time; os.fork(); os.fork(); held = b'x' * (30 << 20); time.sleep(600)")
+            .command;
     assert_eq!(run(&spec).end, RunEnd::OverLimit(Limit::Memory));
 }
 
 fn pages_shared_after_a_fork_count_once() {
-    let mut spec = python("import os, time; held = b'x' * (40 << 20); os.fork(); os.fork(); time.sleep(0.3)");
+    let mut spec =
+        python("import os, time; held = b'x' * (40 << 20); os.fork(); os.fork(); time.sleep(0.3)");
     spec.limits.memory_bytes = 128 * MIB;
     output(&spec);
 }
@@ -58,7 +66,10 @@ fn cpu_is_throttled_or_budgeted() {
 
 fn too_many_processes_end_the_run() {
     let sleeper = Sleeper::new();
-    let mut spec = shell(&format!("for i in 1 2 3 4 5 6 7 8; do {} & done; wait", sleeper.command()));
+    let mut spec = shell(&format!(
+        "for i in 1 2 3 4 5 6 7 8; do {} & done; wait",
+        sleeper.command()
+    ));
     spec.limits.processes = 8;
     assert_eq!(run(&spec).end, RunEnd::OverLimit(Limit::Processes));
     assert!(sleeper.is_gone());
@@ -77,7 +88,10 @@ fn scratch_may_be_filled_but_not_passed() {
     let fill = "head -c 4194304 /dev/zero > $TMPDIR/a; head -c 4194304 /dev/zero > /tmp/b";
     output(&shell(fill));
     let overfill = format!("{fill}; head -c 100000 /dev/zero > /dev/shm/c; true");
-    assert_eq!(run(&shell(&overfill)).end, RunEnd::OverLimit(Limit::Scratch));
+    assert_eq!(
+        run(&shell(&overfill)).end,
+        RunEnd::OverLimit(Limit::Scratch)
+    );
 
     let mut empty_files = shell("cd $TMPDIR; seq 2000 | xargs touch");
     empty_files.limits.scratch_bytes = 0;
@@ -93,6 +107,10 @@ fn stdout_may_be_filled_but_not_passed() {
         let mut spec = shell(script);
         spec.limits.stdout_bytes = 4;
         let report = run(&spec);
-        assert_eq!((report.end, &report.stdout[..]), (end, &b"yyyy"[..]), "{script}");
+        assert_eq!(
+            (report.end, &report.stdout[..]),
+            (end, &b"yyyy"[..]),
+            "{script}"
+        );
     }
 }

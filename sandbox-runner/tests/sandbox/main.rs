@@ -25,13 +25,29 @@ macro_rules! tests {
 fn main() {
     toolbus_sandbox_runner::run_if_asked();
     worker::act_if_asked();
-    let tests =
-        [ending::TESTS, kin::TESTS, limits::TESTS, mounts::TESTS, streams::TESTS, view::TESTS, worker::TESTS].concat();
+    let tests = [
+        ending::TESTS,
+        kin::TESTS,
+        limits::TESTS,
+        mounts::TESTS,
+        streams::TESTS,
+        view::TESTS,
+        worker::TESTS,
+    ]
+    .concat();
     let trial = |(name, test): (&str, fn())| {
         Trial::test(name.trim_start_matches("sandbox::"), move || {
             test();
             Ok(())
         })
     };
-    libtest_mimic::run(&Arguments::from_args(), tests.into_iter().map(trial).chain(tiers::trials()).collect()).exit();
+    libtest_mimic::run(
+        &Arguments::from_args(),
+        tests
+            .into_iter()
+            .map(trial)
+            .chain(tiers::trials())
+            .collect(),
+    )
+    .exit();
 }

@@ -2,7 +2,7 @@
 
 use std::net::Shutdown;
 
-use toolbus_sandbox_runner::protocol::{Control, RunEnd, BootInstant, Report};
+use toolbus_sandbox_runner::protocol::{BootInstant, Control, Report, RunEnd};
 
 use crate::harness::*;
 
@@ -29,8 +29,13 @@ fn a_tool_need_not_read_its_input() {
 }
 
 fn the_streams_can_be_opened_by_name() {
-    let report = run(&shell("echo out > /dev/stdout; echo log > /dev/stderr; echo gone > /dev/null"));
-    assert_eq!((&report.stdout[..], &report.stderr_tail[..]), (&b"out\n"[..], &b"log\n"[..]));
+    let report = run(&shell(
+        "echo out > /dev/stdout; echo log > /dev/stderr; echo gone > /dev/null",
+    ));
+    assert_eq!(
+        (&report.stdout[..], &report.stderr_tail[..]),
+        (&b"out\n"[..], &b"log\n"[..])
+    );
 }
 
 fn only_the_end_of_stderr_is_kept() {

@@ -23,7 +23,10 @@ crate::tests![
 
 fn a_tool_starts_in_its_own_files_with_its_context() {
     let files = Folder::new();
-    files.write("main.sh", "#!/bin/sh\npwd; cat \"$TOOLBUS_CONTEXT\"; ! touch new main.sh");
+    files.write(
+        "main.sh",
+        "#!/bin/sh\npwd; cat \"$TOOLBUS_CONTEXT\"; ! touch new main.sh",
+    );
     let mut spec = command(&["./main.sh"]);
     spec.files_dir = Some(files.path.clone());
     spec.context = br#"{"attempt":1}"#.into();
@@ -33,11 +36,31 @@ fn a_tool_starts_in_its_own_files_with_its_context() {
 
 fn the_environment_is_made_from_nothing() {
     let mut spec = command(&["env"]);
-    spec.env = vec![("GIVEN".into(), "a=b".into()), ("TMPDIR".into(), "/elsewhere".into())];
+    spec.env = vec![
+        ("GIVEN".into(), "a=b".into()),
+        ("TMPDIR".into(), "/elsewhere".into()),
+    ];
     let output = output(&spec);
-    let names: Vec<_> = output.lines().map(|line| line.split_once('=').unwrap().0).collect();
-    assert_eq!(names, ["GIVEN", "HOME", "LANG", "PATH", "TMPDIR", "TOOLBUS_CONTEXT", "TOOLBUS_OUT"]);
-    assert!(output.contains("GIVEN=a=b\n") && !output.contains("/elsewhere"), "{output}");
+    let names: Vec<_> = output
+        .lines()
+        .map(|line| line.split_once('=').unwrap().0)
+        .collect();
+    assert_eq!(
+        names,
+        [
+            "GIVEN",
+            "HOME",
+            "LANG",
+            "PATH",
+            "TMPDIR",
+            "TOOLBUS_CONTEXT",
+            "TOOLBUS_OUT"
+        ]
+    );
+    assert!(
+        output.contains("GIVEN=a=b\n") && !output.contains("/elsewhere"),
+        "{output}"
+    );
 }
 
 fn only_the_scratch_folders_are_writable_and_they_start_empty() {
@@ -59,7 +82,10 @@ fn the_hosts_files_and_processes_are_absent() {
          cat /proc/1/environ /proc/1/fd/2; echo /proc/[0-9]*; uname -n; ls /proc/$$/fd",
         host.private_parent.path().display()
     );
-    assert_eq!(output(&shell(&script)), "/proc/1 /proc/2\nsandbox\n0\n1\n2\n3\n");
+    assert_eq!(
+        output(&shell(&script)),
+        "/proc/1 /proc/2\nsandbox\n0\n1\n2\n3\n"
+    );
 }
 
 fn the_network_is_a_loopback_of_its_own() {
@@ -78,14 +104,20 @@ print(socket.socket().connect_ex(('127.0.0.1', {port})))"
 }
 
 fn a_tool_has_no_privileges_and_is_not_the_hosts_root() {
-    let (runner, sleeper) = (runner(), Sleeper::new());
+    let runner = runner();
+    let sleeper = Sleeper::new();
     let _run = Run::start(&runner, &shell(&sleeper.command()));
     let tool = sleeper.wait_for_start();
-    for set in ["CapInh:", "CapPrm:", "CapEff:", "CapBnd:", "CapAmb:", "SigBlk:"] {
+    for set in [
+        "CapInh:", "CapPrm:", "CapEff:", "CapBnd:", "CapAmb:", "SigBlk:",
+    ] {
         assert_eq!(status_field(tool, set), "0000000000000000", "{set}");
     }
     // The C library keeps two signals above these for itself.
-    assert_eq!(u64::from_str_radix(&status_field(tool, "SigIgn:"), 16).unwrap() & 0x7fff_ffff, 0);
+    assert_eq!(
+        u64::from_str_radix(&status_field(tool, "SigIgn:"), 16).unwrap() & 0x7fff_ffff,
+        0
+    );
     assert_eq!(status_field(tool, "NoNewPrivs:"), "1");
     assert!(status_field(tool, "Uid:").split('\t').all(|uid| uid != "0"));
     if rustix::process::geteuid().is_root() {
@@ -98,7 +130,11 @@ fn calls_that_would_change_the_sandbox_are_refused() {
     // Without the filter, each of these succeeds or fails in another way.
     let calls = [
         (libc::SYS_unshare, 0, libc::EPERM),
-        (libc::SYS_clone, libc::CLONE_NEWUSER | libc::CLONE_FS, libc::EPERM),
+        (
+            libc::SYS_clone,
+            libc::CLONE_NEWUSER | libc::CLONE_FS,
+            libc::EPERM,
+        ),
         (libc::SYS_clone3, 0, libc::ENOSYS),
         (libc::SYS_keyctl, -1, libc::EPERM),
         (libc::SYS_io_uring_setup, 0, libc::EPERM),
@@ -107,8 +143,9 @@ fn calls_that_would_change_the_sandbox_are_refused() {
     ];
     let mut program = "import ctypes\nlibc = ctypes.CDLL(None, use_errno=True)\n".to_owned();
     for (call, argument, errno) in calls {
-        program +=
-            &format!("assert libc.syscall({call}, {argument}, 0, 0) < 0 and ctypes.get_errno() == {errno}, {call}\n");
+        program += &format!(
+            "assert libc.syscall({call}, {argument}, 0, 0) < 0 and ctypes.get_errno() == {errno}, {call}\n"
+        );
     }
     output(&python(&program));
 }
@@ -116,12 +153,21 @@ fn calls_that_would_change_the_sandbox_are_refused() {
 fn a_runtime_in_a_private_folder_comes_first_on_the_path() {
     let runtime = Folder::new();
     runtime.subfolder("bin");
-    runtime.write("bin/env", "#!/bin/sh\necho \"$0\"; ls -A \"$TMPDIR\"; ! touch \"$0\"");
+    runtime.write(
+        "bin/env",
+        "#!/bin/sh\necho \"$0\"; ls -A \"$TMPDIR\"; ! touch \"$0\"",
+    );
     fs::write(runtime.private_parent.path().join("neighbour"), "").unwrap();
     let mut spec = command(&["env"]);
     spec.runtime_dirs.push(runtime.path.clone());
-    assert_eq!(output(&spec), format!("{}/bin/env\n", runtime.path.display()));
-    spec.command = vec!["ls".into(), runtime.private_parent.path().to_str().unwrap().into()];
+    assert_eq!(
+        output(&spec),
+        format!("{}/bin/env\n", runtime.path.display())
+    );
+    spec.command = vec![
+        "ls".into(),
+        runtime.private_parent.path().to_str().unwrap().into(),
+    ];
     assert_eq!(output(&spec), "shared\n");
 }
 
@@ -139,7 +185,10 @@ fn node_works_with_workers_and_children() {
     let program = "new WebAssembly.Memory({initial: 1});
         const said = require('child_process').execSync('echo child | tr a-z A-Z').toString().trim();
         new (require('worker_threads').Worker)('', {eval: true}).on('exit', code => console.log(said, code));";
-    assert_eq!(output(&crate::harness::interpreted(&["node", "-e", program])), "CHILD 0\n");
+    assert_eq!(
+        output(&crate::harness::interpreted(&["node", "-e", program])),
+        "CHILD 0\n"
+    );
 }
 
 fn a_command_that_cannot_start_is_not_started() {

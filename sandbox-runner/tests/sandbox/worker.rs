@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, geteuid, getpid, kill_process, kill_process_group};
 use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{Control, RunEnd, BootInstant, Report, SetupFailure, Tier};
+use toolbus_sandbox_runner::protocol::{BootInstant, Control, Report, RunEnd, SetupFailure, Tier};
 
 use crate::ending::run_cgroups;
 use crate::harness::*;
@@ -38,7 +38,8 @@ pub fn act_if_asked() {
             println!("{}", runner.work_dir().display());
             let mut spec = shell(script);
             spec.limits.wall_time = TEST_TIMEOUT * 10;
-            spec.lease_until = BootInstant::now() + Duration::from_secs(lease_seconds.parse().unwrap());
+            spec.lease_until =
+                BootInstant::now() + Duration::from_secs(lease_seconds.parse().unwrap());
             println!("{:?}", Run::start(&runner, &spec).report().end);
         }
         ["--worker-as-pid-1"] => leave_no_zombies(),
@@ -56,10 +57,17 @@ struct Worker {
 impl Worker {
     fn start(sleeper: &Sleeper, lease_seconds: &str) -> Self {
         let mut command = Command::new(THIS_BINARY);
-        command.args(["--worker", &sleeper.command(), lease_seconds]).stdout(Stdio::piped()).process_group(0);
+        command
+            .args(["--worker", &sleeper.command(), lease_seconds])
+            .stdout(Stdio::piped())
+            .process_group(0);
         let mut process = command.spawn().unwrap();
         let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
-        Self { work_dir: lines.next().unwrap().unwrap().into(), process, lines }
+        Self {
+            work_dir: lines.next().unwrap().unwrap().into(),
+            process,
+            lines,
+        }
     }
 
     fn signal_group(&self, signal: Signal) {
@@ -91,7 +99,13 @@ impl ProcessChain {
         let supervisor = parent_of(parent_of(tool));
         let server = parent_of(supervisor);
         assert_eq!(parent_of(server), getpid().as_raw_pid());
-        Self { run, sleeper, tool, supervisor, server }
+        Self {
+            run,
+            sleeper,
+            tool,
+            supervisor,
+            server,
+        }
     }
 }
 
@@ -101,13 +115,24 @@ fn signal(pid: i32, signal: Signal) {
 
 fn the_runner_holds_nothing_of_the_workers() {
     let folder = Folder::new();
-    let left_open = rustix::fs::open(&folder.path, rustix::fs::OFlags::RDONLY, rustix::fs::Mode::empty()).unwrap();
+    let left_open = rustix::fs::open(
+        &folder.path,
+        rustix::fs::OFlags::RDONLY,
+        rustix::fs::Mode::empty(),
+    )
+    .unwrap();
     let runner = runner();
     drop(left_open);
     let chain = ProcessChain::start(&runner);
-    assert_eq!(std::fs::read(format!("/proc/{}/environ", chain.server)).unwrap(), b"");
+    assert_eq!(
+        std::fs::read(format!("/proc/{}/environ", chain.server)).unwrap(),
+        b""
+    );
     for descriptor in std::fs::read_dir(format!("/proc/{}/fd", chain.server)).unwrap() {
-        assert_ne!(std::fs::read_link(descriptor.unwrap().path()).ok(), Some(folder.path.clone()));
+        assert_ne!(
+            std::fs::read_link(descriptor.unwrap().path()).ok(),
+            Some(folder.path.clone())
+        );
     }
 }
 
@@ -130,17 +155,29 @@ fn a_runner_that_died_is_started_again() {
     let cgroups = run_cgroups(chain.tool);
     signal(chain.server, Signal::KILL);
     assert_eq!(chain.run.report().end, RunEnd::Killed);
-    wait_until("the runner is reaped", || proc_file(chain.server, "stat").is_empty());
+    wait_until("the runner is reaped", || {
+        proc_file(chain.server, "stat").is_empty()
+    });
     runner.probe(&Tier::Namespaces).unwrap();
     assert!(runner.work_dir().exists());
-    assert!(cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
+    assert!(
+        cgroups
+            .iter()
+            .all(|cgroup| !cgroup.parent().unwrap().exists())
+    );
 }
 
-/// Another runner removes any cgroup that is not locked, and may have only one of the hierarchies in common with this one.
+/// Another runner removes any cgroup that is not locked, and may have only one of the hierarchies
+/// in common with this one.
 fn a_runner_locks_its_cgroup_in_every_hierarchy() {
     let runner = runner();
     let chain = ProcessChain::start(&runner);
-    let is_locked = |run: &PathBuf| std::fs::File::open(run.parent().unwrap()).unwrap().try_lock().is_err();
+    let is_locked = |run: &PathBuf| {
+        std::fs::File::open(run.parent().unwrap())
+            .unwrap()
+            .try_lock()
+            .is_err()
+    };
     assert!(run_cgroups(chain.tool).iter().all(is_locked));
 }
 
@@ -158,7 +195,12 @@ fn everything_goes_when_the_worker_is_killed() {
     let cgroups = run_cgroups(sleeper.wait_for_start());
     worker.signal_group(Signal::KILL);
     wait_until("the work folder is gone", || !worker.work_dir.exists());
-    assert!(sleeper.is_gone() && cgroups.iter().all(|cgroup| !cgroup.parent().unwrap().exists()));
+    assert!(
+        sleeper.is_gone()
+            && cgroups
+                .iter()
+                .all(|cgroup| !cgroup.parent().unwrap().exists())
+    );
 }
 
 fn a_frozen_workers_tool_stops_with_its_lease() {
@@ -176,19 +218,37 @@ fn a_worker_that_is_pid_1_collects_no_zombies() {
     if !geteuid().is_root() {
         command.arg("--map-root-user");
     }
-    // Through a descriptor, because `unshare` has its own /proc/self and may not be able to reach the build folder.
-    command.args(["--pid", "--fork", "--mount-proc", "/proc/self/fd/0", "--worker-as-pid-1"]);
-    assert!(command.stdin(std::fs::File::open(THIS_BINARY).unwrap()).status().unwrap().success());
+    // Through a descriptor, because `unshare` has its own /proc/self and may not be able to reach
+    // the build folder.
+    command.args([
+        "--pid",
+        "--fork",
+        "--mount-proc",
+        "/proc/self/fd/0",
+        "--worker-as-pid-1",
+    ]);
+    assert!(
+        command
+            .stdin(std::fs::File::open(THIS_BINARY).unwrap())
+            .status()
+            .unwrap()
+            .success()
+    );
 }
 
 fn leave_no_zombies() {
     assert!(getpid().is_init());
     let runner = runner();
     for _ in 0..200 {
-        assert_eq!(Run::start(&runner, &shell("sleep 5 & true")).report().end, RunEnd::Exited(0));
+        assert_eq!(
+            Run::start(&runner, &shell("sleep 5 & true")).report().end,
+            RunEnd::Exited(0)
+        );
     }
     signal(ProcessChain::start(&runner).supervisor, Signal::KILL);
-    wait_until("only the worker and the runner are left", || all_pids().count() == 2);
+    wait_until("only the worker and the runner are left", || {
+        all_pids().count() == 2
+    });
     let chain = ProcessChain::start(&runner);
     signal(chain.server, Signal::KILL);
     wait_until("only the worker is left", || all_pids().count() == 1);
@@ -200,30 +260,49 @@ fn a_host_that_refuses_namespaces_runs_nothing_and_is_told_why() {
     let Err(SetupFailure::Sandbox { cause, remedy }) = runner.probe(&Tier::Namespaces) else {
         panic!("the probe passed")
     };
-    assert!(cause.contains("seccomp") && remedy.contains("deploy/seccomp.json"), "{cause}: {remedy}");
+    assert!(
+        cause.contains("seccomp") && remedy.contains("deploy/seccomp.json"),
+        "{cause}: {remedy}"
+    );
 
     let shared = Folder::new();
-    let end = Run::start(&runner, &shared.mounted(true, shell("touch $SHARED/ran"))).report().end;
-    assert!(matches!(end, RunEnd::NotStarted(SetupFailure::Sandbox { .. })) && !shared.path.join("ran").exists());
+    let end = Run::start(&runner, &shared.mounted(true, shell("touch $SHARED/ran")))
+        .report()
+        .end;
+    assert!(
+        matches!(end, RunEnd::NotStarted(SetupFailure::Sandbox { .. }))
+            && !shared.path.join("ran").exists()
+    );
 }
 
 fn a_program_that_is_no_runner_fails_the_probe() {
     assert!(Runner::start(Path::new("/no/such/program")).is_err());
     assert!(matches!(
-        Runner::start(Path::new("/bin/true")).unwrap().probe(&Tier::Namespaces),
+        Runner::start(Path::new("/bin/true"))
+            .unwrap()
+            .probe(&Tier::Namespaces),
         Err(SetupFailure::Sandbox { .. })
     ));
 }
 
-/// Root has a cgroup and another user mostly has none, so under root this is also what tests polling.
+/// Root has a cgroup and another user mostly has none, so under root this is also what tests
+/// polling.
 fn an_ordinary_user_gets_the_same_limits_and_view() {
     let mut command = Command::new(THIS_BINARY);
-    command.args(["--skip", "worker::", "--skip", "ending::"]).env_remove("TMPDIR").current_dir("/");
+    command
+        .args(["--skip", "worker::", "--skip", "ending::"])
+        .env_remove("TMPDIR")
+        .current_dir("/");
     let interpreters = Interpreters::reachable();
     command.env(INTERPRETERS_VARIABLE, &interpreters.path);
     if geteuid().is_root() {
         command.uid(ORDINARY_USER).gid(ORDINARY_USER);
     }
     let ran = command.output().unwrap();
-    assert!(ran.status.success(), "{}{}", String::from_utf8_lossy(&ran.stdout), String::from_utf8_lossy(&ran.stderr));
+    assert!(
+        ran.status.success(),
+        "{}{}",
+        String::from_utf8_lossy(&ran.stdout),
+        String::from_utf8_lossy(&ran.stderr)
+    );
 }

@@ -24,7 +24,9 @@ pub struct Search {
     pub side_effects: Vec<SideEffects>,
 }
 
-fn one_or_many<'de, D: serde::Deserializer<'de>, T: serde::de::DeserializeOwned>(from: D) -> Result<Vec<T>, D::Error> {
+fn one_or_many<'de, D: serde::Deserializer<'de>, T: serde::de::DeserializeOwned>(
+    from: D,
+) -> Result<Vec<T>, D::Error> {
     match serde_json::Value::deserialize(from)? {
         serde_json::Value::Null => Ok(Vec::new()),
         many @ serde_json::Value::Array(_) => serde_json::from_value(many),
@@ -153,7 +155,8 @@ pub struct Edge {
     /// This and `duration_ms` are only for `uses` edges.
     pub failures: i64,
     pub duration_ms: i64,
-    /// The number of calls with a half-life of 14 days, or a similarity, or 1 for an edge that a manifest declares.
+    /// The number of calls with a half-life of 14 days, or a similarity, or 1 for an edge that a
+    /// manifest declares.
     pub weight: f64,
 }
 

@@ -14,7 +14,8 @@ pub struct Explanation {
 }
 
 pub fn explain(response: &Response, history: &History) -> Explanation {
-    let (about, pool) = (&response.execution_metadata, &history.pool);
+    let about = &response.execution_metadata;
+    let pool = &history.pool;
     let (summary, next) = match (&response.error, history.waiting_for.as_deref()) {
         (Some(error), _) => {
             let when = match response.attempts {
@@ -27,22 +28,38 @@ pub fn explain(response: &Response, history: &History) -> Explanation {
         }
         (None, _) if response.cached => ("It was answered from the cache.".to_owned(), None),
         (None, _) if response.status.is_final() => {
-            let by =
-                about.fallback_from.as_ref().map(|first| format!(" as the fallback of {first},")).unwrap_or_default();
-            (format!("It succeeded{by} in {} ms, after waiting {} ms.", about.duration_ms, about.queued_ms), None)
+            let by = about
+                .fallback_from
+                .as_ref()
+                .map(|first| format!(" as the fallback of {first},"))
+                .unwrap_or_default();
+            (
+                format!(
+                    "It succeeded{by} in {} ms, after waiting {} ms.",
+                    about.duration_ms, about.queued_ms
+                ),
+                None,
+            )
         }
-        (None, _) if response.status == Status::Running => {
-            (format!("It is running, in attempt {}.", response.attempts), None)
-        }
+        (None, _) if response.status == Status::Running => (
+            format!("It is running, in attempt {}.", response.attempts),
+            None,
+        ),
         (None, Some("worker")) => (
             format!("It waits, because the pool `{pool}` has no worker."),
             Some(format!("Start one: `toolbus worker --pool {pool}`.")),
         ),
         (None, Some(wait)) => {
             let (what, next) = wait.parse().map(describe_wait).unwrap_or((wait, None));
-            let reasons = history.approval_reasons.iter().filter(|_| response.status == Status::PendingApproval);
+            let reasons = history
+                .approval_reasons
+                .iter()
+                .filter(|_| response.status == Status::PendingApproval);
             (
-                format!("It waits for {what}{}.", String::from_iter(reasons.map(|reason| format!(": {reason}")))),
+                format!(
+                    "It waits for {what}{}.",
+                    String::from_iter(reasons.map(|reason| format!(": {reason}")))
+                ),
                 next.map(Into::into),
             )
         }
@@ -58,19 +75,27 @@ pub fn explain(response: &Response, history: &History) -> Explanation {
 fn describe_wait(wait: Wait) -> (&'static str, Option<&'static str>) {
     match wait {
         Wait::Retry => ("its next attempt", None),
-        Wait::Lock => ("its lock, which another call holds", Some("Look among the running calls for the holder.")),
-        Wait::Concurrency => {
-            ("one of the tool's running calls to end", Some("Raise the tool's `max_concurrency` if it can take more."))
-        }
+        Wait::Lock => (
+            "its lock, which another call holds",
+            Some("Look among the running calls for the holder."),
+        ),
+        Wait::Concurrency => (
+            "one of the tool's running calls to end",
+            Some("Raise the tool's `max_concurrency` if it can take more."),
+        ),
         Wait::RateLimit => ("its turn under the tool's `rate_limit`", None),
         Wait::IdenticalCall => ("an identical call, whose result it will share", None),
         Wait::IdempotencyKey => ("the earlier call with its idempotency key", None),
         Wait::Fallback => ("its fallback to be admitted", None),
         Wait::NewVersion => ("its move to the tool's new version", None),
-        Wait::Redis => ("Redis, which holds its guards", Some("Bring Redis back. `toolbus doctor` checks it.")),
-        Wait::Sandbox => {
-            ("a worker that can build its sandbox", Some("`toolbus status` says which workers cannot, and why."))
-        }
+        Wait::Redis => (
+            "Redis, which holds its guards",
+            Some("Bring Redis back. `toolbus doctor` checks it."),
+        ),
+        Wait::Sandbox => (
+            "a worker that can build its sandbox",
+            Some("`toolbus status` says which workers cannot, and why."),
+        ),
         Wait::Packages => ("a worker to install the tool's packages or image", None),
         Wait::Approval => ("approval", Some("An approver must approve or reject it.")),
         Wait::AgentLimits => ("its agent's other calls to free memory or CPU", None),
@@ -81,7 +106,11 @@ fn describe_wait(wait: Wait) -> (&'static str, Option<&'static str>) {
 }
 
 fn remedy(error: &CallError) -> Option<String> {
-    if let Some(remedy) = error.details.get("remedy").and_then(|remedy| remedy.as_str()) {
+    if let Some(remedy) = error
+        .details
+        .get("remedy")
+        .and_then(|remedy| remedy.as_str())
+    {
         return Some(remedy.to_owned());
     }
     let remedy = match error.code {
@@ -94,9 +123,15 @@ fn remedy(error: &CallError) -> Option<String> {
             "`toolbus tool test` runs the tool alone. It has no file or network that its `permissions` do not name."
         }
         Code::SCHEMA_VIOLATION => "Compare it with the schemas that `toolbus tool show` prints.",
-        Code::NOT_ALLOWED => "`toolbus policy test` says what a key, a project and the policies make of a call.",
-        Code::BREAKER_OPEN => "Earlier calls failed. Mend their cause, and the breaker closes by itself.",
-        Code::CREDENTIAL_MISSING | Code::CREDENTIAL_REFUSED => "Store or renew it with `toolbus credential`.",
+        Code::NOT_ALLOWED => {
+            "`toolbus policy test` says what a key, a project and the policies make of a call."
+        }
+        Code::BREAKER_OPEN => {
+            "Earlier calls failed. Mend their cause, and the breaker closes by itself."
+        }
+        Code::CREDENTIAL_MISSING | Code::CREDENTIAL_REFUSED => {
+            "Store or renew it with `toolbus credential`."
+        }
         Code::EXPIRED => "Add workers to its pool, or give such calls longer.",
         Code::STEP_FAILED => "Look at the call of that step.",
         Code::TOOL_NOT_FOUND => "`toolbus tool search` finds tools by what they do.",

@@ -62,8 +62,8 @@ pub struct NewKey {
     /// Trusts whatever `user_id` the key's calls name, for credentials and project membership.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub act_for_users: bool,
-    /// The tools that it may call, each a name or a pattern such as `github__*`, with an optional `@RANGE`. All when
-    /// absent.
+    /// The tools that it may call, each a name or a pattern such as `github__*`, with an optional
+    /// `@RANGE`. All when absent.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tools: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -152,14 +152,19 @@ pub struct ExecutionSummary {
 pub struct History {
     pub agent_did: Option<String>,
     pub pool: String,
-    /// What a pending call is waiting for, other than a free slot: `retry`, `lock`, `max_concurrency`, `rate_limit`, `identical_call`, `idempotency_key`, `fallback`, `redis`, `packages`, `approval`, `agent_limits`, `upstream`, `callback`, or `worker` if its pool has none.
+    /// What a pending call is waiting for, other than a free slot: `retry`, `lock`,
+    /// `max_concurrency`, `rate_limit`, `identical_call`, `idempotency_key`, `fallback`, `redis`,
+    /// `packages`, `approval`, `agent_limits`, `upstream`, `callback`, or `worker` if its pool has
+    /// none.
     pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
     /// What a running tool last reported.
     pub progress: Option<Progress>,
-    /// The last 8 KiB of the last attempt's stderr. Secrets are masked. Personal data is masked too, except for the caller that made the call.
+    /// The last 8 KiB of the last attempt's stderr. Secrets are masked. Personal data is masked
+    /// too, except for the caller that made the call.
     pub log: Option<String>,
-    /// The parameters, with sensitive ones masked. Personal data is masked too, except for the caller that made the call, and while the call waits for approval.
+    /// The parameters, with sensitive ones masked. Personal data is masked too, except for the
+    /// caller that made the call, and while the call waits for approval.
     pub parameters: Option<crate::Json>,
     /// Why it needs or needed approval.
     pub approval_reasons: Vec<String>,
@@ -179,11 +184,13 @@ pub struct GraphStep {
     pub tool_id: String,
     /// The steps that it waits for.
     pub needs: Vec<String>,
-    /// The id of the step's call, which may not have been made. With `for_each`, each item's id begins with this.
+    /// The id of the step's call, which may not have been made. With `for_each`, each item's id
+    /// begins with this.
     pub invocation_id: String,
 }
 
-/// The response so far, with its history. Read it as its two parts: serde cannot read raw JSON through `flatten`.
+/// The response so far, with its history. Read it as its two parts: serde cannot read raw JSON
+/// through `flatten`.
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Execution {
     #[serde(flatten)]
@@ -195,7 +202,8 @@ pub struct Execution {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Moment {
     pub at: DateTime<Utc>,
-    /// `admitted`, `approved`, `started`, `retrying`, `worker_lost`, `handed_back`, `fell_back` or `finished`.
+    /// `admitted`, `approved`, `started`, `retrying`, `worker_lost`, `handed_back`, `fell_back` or
+    /// `finished`.
     pub event: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub attempt: Option<u32>,

@@ -15,7 +15,8 @@ pub struct Identity {
     pub role: Option<Role>,
 }
 
-/// A summary of a tenant's calls, or of all calls for the operator's key, and of the workers that all tenants share.
+/// A summary of a tenant's calls, or of all calls for the operator's key, and of the workers that
+/// all tenants share.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Overview {
     /// The length of time that each point covers.
@@ -123,7 +124,8 @@ pub struct DeadMessage {
     pub preview: String,
 }
 
-/// Which callers get a version and any later one. Every other caller gets an earlier version, unless it asks for one of these.
+/// Which callers get a version and any later one. Every other caller gets an earlier version,
+/// unless it asks for one of these.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Rollout {
@@ -141,7 +143,8 @@ pub struct RolloutStatus {
     pub tool_id: String,
     pub rollout: Rollout,
     pub started_at: DateTime<Utc>,
-    /// Each version's calls since the start of the day on which the rollout began, newest version first.
+    /// Each version's calls since the start of the day on which the rollout began, newest version
+    /// first.
     pub versions: Vec<VersionRecord>,
 }
 

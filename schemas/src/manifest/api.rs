@@ -9,7 +9,9 @@ use super::run::Kind;
 use crate::manifest::Styles;
 use crate::{Name, words};
 
-/// How to call an API. Strings may contain `${...}` expressions. Those that build the request can read `parameters` and `context`, and those that handle the reply can also read `body`, `status` and `headers`.
+/// How to call an API. Strings may contain `${...}` expressions. Those that build the request can
+/// read `parameters` and `context`, and those that handle the reply can also read `body`, `status`
+/// and `headers`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Api {
     pub kind: Kind,
@@ -44,7 +46,8 @@ words! {
         Multipart = "multipart",
         /// Sends a string or an artifact unchanged.
         Raw = "raw",
-        /// `raw` for a string or an artifact, `multipart` for fields that hold an artifact, and otherwise `json`.
+        /// `raw` for a string or an artifact, `multipart` for fields that hold an artifact, and
+        /// otherwise `json`.
         Auto = "auto",
     }
 }
@@ -72,19 +75,23 @@ pub struct Paginate {
     /// An expression that finds a page's items. `body` when absent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub items: Option<String>,
-    /// For `offset`: an expression that finds the rows that the offset counts. When absent, the list that `items` starts from.
+    /// For `offset`: an expression that finds the rows that the offset counts. When absent, the
+    /// list that `items` starts from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rows: Option<String>,
-    /// An expression that finds the next link or cursor, or for `offset` whether more follows. For `link` it defaults to the `Link` header.
+    /// An expression that finds the next link or cursor, or for `offset` whether more follows. For
+    /// `link` it defaults to the `Link` header.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next: Option<String>,
-    /// The parameter that carries the cursor or the offset. With `link`, only this part of the link's query is used.
+    /// The parameter that carries the cursor or the offset. With `link`, only this part of the
+    /// link's query is used.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parameter: Option<String>,
     /// The parameter is a field of the body, and not of the query.
     #[serde(default, skip_serializing_if = "is_default")]
     pub in_body: bool,
-    /// For `link` without `parameter`: an expression that gives the `next` of an earlier call, from which this call continues.
+    /// For `link` without `parameter`: an expression that gives the `next` of an earlier call, from
+    /// which this call continues.
     #[serde(default, skip_serializing_if = "is_default")]
     pub start: Option<String>,
     /// An expression that is true when the API has left out items that no later page holds.

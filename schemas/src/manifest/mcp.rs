@@ -11,7 +11,9 @@ use crate::{Name, words};
 /// Manifest fields to override, keyed by the server's name for a tool, or by `*` for all tools.
 pub type ToolSettings = BTreeMap<String, Map<String, Value>>;
 
-/// An MCP server. The registry stores it as the hidden tool `NAME__`, and calling that tool lists the server's tools. Its files, packages and versions therefore work as a tool's do, and only a worker ever starts it.
+/// An MCP server. The registry stores it as the hidden tool `NAME__`, and calling that tool lists
+/// the server's tools. Its files, packages and versions therefore work as a tool's do, and only a
+/// worker ever starts it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Server {
     /// Exactly one of `program` and `remote` is set.
@@ -27,8 +29,11 @@ pub struct Server {
 impl Server {
     /// Whether the tool of this name is to be registered.
     pub fn includes_tool(&self, tool: &str) -> bool {
-        let enabled = [tool, "*"].into_iter().find_map(|name| self.tools.get(name)?.get("enabled")?.as_bool());
-        enabled.unwrap_or(true) && (self.only.is_empty() || self.only.iter().any(|name| name == tool))
+        let enabled = [tool, "*"]
+            .into_iter()
+            .find_map(|name| self.tools.get(name)?.get("enabled")?.as_bool());
+        enabled.unwrap_or(true)
+            && (self.only.is_empty() || self.only.iter().any(|name| name == tool))
     }
 }
 

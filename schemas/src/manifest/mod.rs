@@ -21,13 +21,18 @@ use crate::network::HostRule;
 use crate::resources::{Limits, Mount};
 use crate::{Name, words};
 
-/// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is refused.
+/// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is
+/// refused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
     pub tool_id: Name,
     /// A version never changes. Without one, changed content becomes the next patch.
-    #[serde(default, skip_serializing_if = "is_default", deserialize_with = "read_version")]
+    #[serde(
+        default,
+        skip_serializing_if = "is_default",
+        deserialize_with = "read_version"
+    )]
     #[schemars(with = "Option<String>")]
     pub version: Option<Version>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -42,7 +47,8 @@ pub struct Manifest {
     /// The tools that this one is recommended in place of.
     #[serde(default, skip_serializing_if = "is_default")]
     pub replaces: Vec<Name>,
-    /// The tools that are to be called before this one. It guides recommendations, and refuses no call.
+    /// The tools that are to be called before this one. It guides recommendations, and refuses no
+    /// call.
     #[serde(default, skip_serializing_if = "is_default")]
     pub requires: Vec<Name>,
     /// A JSON Schema. `"x-sensitive": true` marks a field whose value nobody but the tool may see.
@@ -80,13 +86,16 @@ pub struct Manifest {
     /// How many of a tenant's calls to this tool run at once, across the fleet.
     #[serde(default, skip_serializing_if = "is_default")]
     pub max_concurrency: Option<u32>,
-    /// Calls of a tenant with the same lock name run one at a time. It may hold `${parameters.NAME}`.
+    /// Calls of a tenant with the same lock name run one at a time. It may hold
+    /// `${parameters.NAME}`.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lock: Option<String>,
-    /// How long a call waits for its lock before it fails with E3111 (lock not obtained). 300 when absent.
+    /// How long a call waits for its lock before it fails with E3111 (lock not obtained). 300 when
+    /// absent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lock_wait_seconds: Option<f64>,
-    /// How long a worker that has stopped responding keeps its lease on a call of this tool. Overrides the worker's own setting.
+    /// How long a worker that has stopped responding keeps its lease on a call of this tool.
+    /// Overrides the worker's own setting.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lease_seconds: Option<f64>,
     /// Each call waits until an approver has decided on it.
@@ -110,34 +119,53 @@ impl Manifest {
         self.idempotent || self.side_effects.only_reads()
     }
 
-    /// Returns the hosts that the tool may reach: its API's own host first, and then those that it lists.
+    /// Returns the hosts that the tool may reach: its API's own host first, and then those that it
+    /// lists.
     pub fn hosts(&self) -> Vec<HostRule> {
-        let own = self.run.endpoint().and_then(|(url, _)| crate::network::origin(url).ok());
-        own.into_iter().chain(self.permissions.network.iter().cloned()).collect()
+        let own = self
+            .run
+            .endpoint()
+            .and_then(|(url, _)| crate::network::origin(url).ok());
+        own.into_iter()
+            .chain(self.permissions.network.iter().cloned())
+            .collect()
     }
 
     /// Returns the credentials that the tool uses: its API's, and those in its permissions.
     pub fn credentials(&self) -> Vec<CredentialUse> {
-        let own = self.run.endpoint().and_then(|(_, credential)| credential.cloned());
-        own.map(CredentialUse::Named).into_iter().chain(self.permissions.credentials.iter().cloned()).collect()
+        let own = self
+            .run
+            .endpoint()
+            .and_then(|(_, credential)| credential.cloned());
+        own.map(CredentialUse::Named)
+            .into_iter()
+            .chain(self.permissions.credentials.iter().cloned())
+            .collect()
     }
 
-    /// Returns the circuit breaker's settings. API and MCP tools get the default breaker unless the manifest sets one.
+    /// Returns the circuit breaker's settings. API and MCP tools get the default breaker unless the
+    /// manifest sets one.
     pub fn breaker(&self) -> Option<CircuitBreaker> {
-        self.circuit_breaker.or_else(|| matches!(self.run, Run::Api(_) | Run::Mcp(_)).then(CircuitBreaker::default))
+        self.circuit_breaker
+            .or_else(|| matches!(self.run, Run::Api(_) | Run::Mcp(_)).then(CircuitBreaker::default))
     }
 
-    /// Returns the name of the MCP server that this manifest describes, or that this tool belongs to.
+    /// Returns the name of the MCP server that this manifest describes, or that this tool belongs
+    /// to.
     pub fn server_name(&self) -> Option<&str> {
-        self.run
-            .mcp()
-            .map(|tool| tool.server.as_str())
-            .or(self.run.server().map(|_| self.tool_id.trim_end_matches('_')))
+        self.run.mcp().map(|tool| tool.server.as_str()).or(self
+            .run
+            .server()
+            .map(|_| self.tool_id.trim_end_matches('_')))
     }
 
-    /// Returns the manifest without its version and with sorted keys, so that equal content compares equal.
+    /// Returns the manifest without its version and with sorted keys, so that equal content
+    /// compares equal.
     pub fn canonical_content(&self) -> Value {
-        let mut content = serde_json::json!(Self { version: None, ..self.clone() });
+        let mut content = serde_json::json!(Self {
+            version: None,
+            ..self.clone()
+        });
         content.sort_all_objects();
         content
     }
@@ -191,7 +219,8 @@ impl SideEffects {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Permissions {
-    /// Host folders that the tool sees at their own paths. Each must lie beneath `TOOLBUS_ALLOW_PATHS`.
+    /// Host folders that the tool sees at their own paths. Each must lie beneath
+    /// `TOOLBUS_ALLOW_PATHS`.
     pub filesystem: Vec<Mount>,
     /// The hosts that the tool may reach, through the worker's proxy.
     #[serde(skip_serializing_if = "is_default")]
@@ -201,7 +230,8 @@ pub struct Permissions {
     pub credentials: Vec<CredentialUse>,
 }
 
-/// Unused fields are left out of the stored form, so that a worker older than a field can still read the tool.
+/// Unused fields are left out of the stored form, so that a worker older than a field can still
+/// read the tool.
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
@@ -216,5 +246,8 @@ fn yes() -> bool {
 
 fn read_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Version>, D::Error> {
     let text = Option::<String>::deserialize(deserializer)?;
-    text.as_deref().map(crate::version::parse).transpose().map_err(serde::de::Error::custom)
+    text.as_deref()
+        .map(crate::version::parse)
+        .transpose()
+        .map_err(serde::de::Error::custom)
 }

@@ -15,7 +15,10 @@ pub struct CachePolicy {
 
 impl Default for CachePolicy {
     fn default() -> Self {
-        Self { ttl_seconds: 300.0, scope: CacheScope::Caller }
+        Self {
+            ttl_seconds: 300.0,
+            scope: CacheScope::Caller,
+        }
     }
 }
 
@@ -39,11 +42,17 @@ pub struct Retry {
 
 impl Default for Retry {
     fn default() -> Self {
-        Self { max_retries: 2, backoff_base: 0.5, backoff_mult: 2.0, max_backoff: 60.0 }
+        Self {
+            max_retries: 2,
+            backoff_base: 0.5,
+            backoff_mult: 2.0,
+            max_backoff: 60.0,
+        }
     }
 }
 
-/// Refuses calls for `open_seconds` once `failure_rate` percent of the last `window` runs have failed.
+/// Refuses calls for `open_seconds` once `failure_rate` percent of the last `window` runs have
+/// failed.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct CircuitBreaker {
@@ -55,12 +64,18 @@ pub struct CircuitBreaker {
 
 impl Default for CircuitBreaker {
     fn default() -> Self {
-        Self { failure_rate: 50.0, window: 20, min_calls: 10, open_seconds: 30.0 }
+        Self {
+            failure_rate: 50.0,
+            window: 20,
+            min_calls: 10,
+            open_seconds: 30.0,
+        }
     }
 }
 
 impl CircuitBreaker {
-    /// Returns how many runs are needed before the breaker may open. A window smaller than `min_calls` only needs to be full.
+    /// Returns how many runs are needed before the breaker may open. A window smaller than
+    /// `min_calls` only needs to be full.
     pub fn runs_needed(&self) -> u32 {
         self.min_calls.min(self.window)
     }

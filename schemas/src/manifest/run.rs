@@ -30,8 +30,14 @@ impl Run {
     pub fn kind(&self) -> &'static str {
         let kind = match self {
             Self::Builtin(_) => Kind::Builtin,
-            Self::Sandboxed(Program { entry: EntryPoint::Command { .. }, .. }) => Kind::Process,
-            Self::Sandboxed(Program { entry: EntryPoint::Handler(_), .. }) => Kind::Python,
+            Self::Sandboxed(Program {
+                entry: EntryPoint::Command { .. },
+                ..
+            }) => Kind::Process,
+            Self::Sandboxed(Program {
+                entry: EntryPoint::Handler(_),
+                ..
+            }) => Kind::Python,
             Self::Api(api) => api.kind,
             Self::Server(_) => Kind::McpServer,
             Self::Mcp(_) => Kind::Mcp,
@@ -41,23 +47,39 @@ impl Run {
     }
 
     pub fn api(&self) -> Option<&Api> {
-        if let Self::Api(api) = self { Some(api) } else { None }
+        if let Self::Api(api) = self {
+            Some(api)
+        } else {
+            None
+        }
     }
 
     pub fn mcp(&self) -> Option<&McpTool> {
-        if let Self::Mcp(tool) = self { Some(tool) } else { None }
+        if let Self::Mcp(tool) = self {
+            Some(tool)
+        } else {
+            None
+        }
     }
 
     pub fn server(&self) -> Option<&Server> {
-        if let Self::Server(server) = self { Some(server) } else { None }
+        if let Self::Server(server) = self {
+            Some(server)
+        } else {
+            None
+        }
     }
 
     /// Whether the tool only makes other calls, so that a coordinator runs it instead of a worker.
     pub fn is_composite(&self) -> bool {
-        matches!(self, Self::Workflow(_) | Self::Builtin(Builtin::Workflow | Builtin::Batch))
+        matches!(
+            self,
+            Self::Workflow(_) | Self::Builtin(Builtin::Workflow | Builtin::Batch)
+        )
     }
 
-    /// Whether a coordinator runs the tool. Such a tool has no code of its own, and needs the registry.
+    /// Whether a coordinator runs the tool. Such a tool has no code of its own, and needs the
+    /// registry.
     pub fn is_run_by_coordinator(&self) -> bool {
         self.is_composite() || matches!(self, Self::Builtin(Builtin::SearchTools))
     }
@@ -75,14 +97,17 @@ impl Run {
             Self::Server(server) => &server.remote,
             Self::Mcp(tool) => &tool.remote,
         };
-        remote.as_ref().map(|remote| (remote.url.as_str(), remote.credential.as_ref()))
+        remote
+            .as_ref()
+            .map(|remote| (remote.url.as_str(), remote.credential.as_ref()))
     }
 
     pub fn is_sandboxed(&self) -> bool {
         !matches!(self, Self::Builtin(_) | Self::Workflow(_)) && self.endpoint().is_none()
     }
 
-    /// Returns the program to run in a sandbox. An MCP tool has none, since the program belongs to its server.
+    /// Returns the program to run in a sandbox. An MCP tool has none, since the program belongs to
+    /// its server.
     pub fn program(&self) -> Option<&Program> {
         match self {
             Self::Builtin(_) | Self::Api(_) | Self::Mcp(_) | Self::Workflow(_) => None,
@@ -134,7 +159,10 @@ pub struct Program {
 #[derive(Clone, Debug, PartialEq)]
 pub enum EntryPoint {
     /// Parameters on stdin, the result on stdout.
-    Command { command: Vec<String>, output: Output },
+    Command {
+        command: Vec<String>,
+        output: Output,
+    },
     /// A Python function, as `FILE:NAME`.
     Handler(String),
 }
@@ -172,8 +200,12 @@ impl From<Vec<u8>> for FileContent {
     fn from(bytes: Vec<u8>) -> Self {
         match String::from_utf8(bytes) {
             Ok(text) if !text.contains('\0') => Self::Text(text),
-            Ok(text) => Self::Binary { base64: BASE64_STANDARD.encode(text) },
-            Err(error) => Self::Binary { base64: BASE64_STANDARD.encode(error.as_bytes()) },
+            Ok(text) => Self::Binary {
+                base64: BASE64_STANDARD.encode(text),
+            },
+            Err(error) => Self::Binary {
+                base64: BASE64_STANDARD.encode(error.as_bytes()),
+            },
         }
     }
 }
@@ -194,7 +226,8 @@ words! {
     }
 }
 
-// This is a flat struct because serde buffers a tagged enum, which loses line numbers and turns `1.10` into `1.1`.
+// This is a flat struct because serde buffers a tagged enum, which loses line numbers and turns
+// `1.10` into `1.1`.
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct RunFields {
@@ -247,10 +280,12 @@ struct RunFields {
     /// The header that carries an idempotency key, which is the same in every attempt of one call.
     #[serde(default, skip_serializing_if = "is_default")]
     idempotency_header: Option<Name>,
-    /// For `workflow`: maps each step's name to its `tool_id`, `tool_version`, `parameters`, `depends_on`, `when`, `for_each` and `on_error`.
+    /// For `workflow`: maps each step's name to its `tool_id`, `tool_version`, `parameters`,
+    /// `depends_on`, `when`, `for_each` and `on_error`.
     #[serde(default, skip_serializing_if = "is_default")]
     steps: Option<Value>,
-    /// What the tool returns. When absent, an API returns the reply's body, and a workflow returns each step's result under its name.
+    /// What the tool returns. When absent, an API returns the reply's body, and a workflow returns
+    /// each step's result under its name.
     #[serde(default, skip_serializing_if = "is_default")]
     result: Option<Value>,
     /// An expression that is true when a reply is a failure, whatever its status.
@@ -268,10 +303,12 @@ struct RunFields {
     /// How long to pause when a rate-limited reply gives no delay. 1 when absent.
     #[serde(default, skip_serializing_if = "is_default")]
     rate_limited_seconds: Option<u32>,
-    /// Names the API's rate limit that this tool counts against. A pause affects only the tools in the same bucket.
+    /// Names the API's rate limit that this tool counts against. A pause affects only the tools in
+    /// the same bucket.
     #[serde(default, skip_serializing_if = "is_default")]
     rate_limit_bucket: Option<Name>,
-    /// An expression that gives the link or cursor at which a reply continues, or `true` if there is more.
+    /// An expression that gives the link or cursor at which a reply continues, or `true` if there
+    /// is more.
     #[serde(default, skip_serializing_if = "is_default")]
     next: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -279,7 +316,8 @@ struct RunFields {
     /// For `webhook`: the call waits for a signed callback, whose body is its result.
     #[serde(default, skip_serializing_if = "is_default")]
     await_callback: bool,
-    /// For `mcp`. The kinds `mcp` and `mcp_server` are created by registering a server, and a manifest may not use them.
+    /// For `mcp`. The kinds `mcp` and `mcp_server` are created by registering a server, and a
+    /// manifest may not use them.
     #[serde(default, skip_serializing_if = "is_default")]
     server: Option<Name>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -317,7 +355,9 @@ impl Kind {
                 rate_limited_when rate_limited_seconds rate_limit_bucket next"
             }
             Self::Webhook => "url credential headers body await_callback",
-            Self::Mcp => "server tool server_ref url credential stateful trust_annotations annotations",
+            Self::Mcp => {
+                "server tool server_ref url credential stateful trust_annotations annotations"
+            }
             Self::McpServer => {
                 "command files env packages image url credential stateful trust_annotations may_ask only tools"
             }
@@ -329,21 +369,62 @@ impl TryFrom<RunFields> for Run {
     type Error = String;
 
     fn try_from(fields: RunFields) -> Result<Self, String> {
-        let (kind, given) = (fields.kind, serde_json::json!(fields));
-        let is_its_own = |name: &String| name == "kind" || kind.allowed_fields().split(' ').any(|own| own == name);
-        if let Some(name) = given.as_object().into_iter().flat_map(|given| given.keys()).find(|name| !is_its_own(name))
+        let kind = fields.kind;
+        let given = serde_json::json!(fields);
+        let is_its_own = |name: &String| {
+            name == "kind" || kind.allowed_fields().split(' ').any(|own| own == name)
+        };
+        if let Some(name) = given
+            .as_object()
+            .into_iter()
+            .flat_map(|given| given.keys())
+            .find(|name| !is_its_own(name))
         {
-            return Err(format!("the kind `{kind}` takes no `{name}`, but only: {}", kind.allowed_fields().replace(' ', ", ")));
+            return Err(format!(
+                "the kind `{kind}` takes no `{name}`, but only: {}",
+                kind.allowed_fields().replace(' ', ", ")
+            ));
         }
-        let RunFields { name, command, handler, packages, image, files, env, output, .. } = fields;
-        let RunFields { stateful, trust_annotations, annotations, may_ask, only, tools, .. } = fields;
-        let remote = || fields.url.clone().map(|url| Remote { url, credential: fields.credential.clone() });
+        let RunFields {
+            name,
+            command,
+            handler,
+            packages,
+            image,
+            files,
+            env,
+            output,
+            ..
+        } = fields;
+        let RunFields {
+            stateful,
+            trust_annotations,
+            annotations,
+            may_ask,
+            only,
+            tools,
+            ..
+        } = fields;
+        let remote = || {
+            fields.url.clone().map(|url| Remote {
+                url,
+                credential: fields.credential.clone(),
+            })
+        };
         let entry = match kind {
             Kind::Mcp => {
                 let named = fields.server.zip(fields.tool).zip(fields.server_ref);
-                let ((server, tool), server_ref) = named.ok_or("an `mcp` tool is made by `toolbus mcp add`")?;
-                let tool =
-                    McpTool { server, tool, server_ref, remote: remote(), stateful, trust_annotations, annotations };
+                let ((server, tool), server_ref) =
+                    named.ok_or("an `mcp` tool is made by `toolbus mcp add`")?;
+                let tool = McpTool {
+                    server,
+                    tool,
+                    server_ref,
+                    remote: remote(),
+                    stateful,
+                    trust_annotations,
+                    annotations,
+                };
                 return Ok(Self::Mcp(tool.into()));
             }
             Kind::McpServer => {
@@ -358,23 +439,42 @@ impl TryFrom<RunFields> for Run {
                     return Err("a server takes either a `command` or a `url`".into());
                 }
                 return Ok(Self::Server(
-                    Server { program, remote: remote(), stateful, trust_annotations, may_ask, only, tools }.into(),
+                    Server {
+                        program,
+                        remote: remote(),
+                        stateful,
+                        trust_annotations,
+                        may_ask,
+                        only,
+                        tools,
+                    }
+                    .into(),
                 ));
             }
             Kind::Workflow => {
                 let steps = fields.steps.ok_or("a `workflow` takes `steps`")?;
-                return Ok(Self::Workflow(Workflow { steps, result: fields.result }.into()));
+                return Ok(Self::Workflow(
+                    Workflow {
+                        steps,
+                        result: fields.result,
+                    }
+                    .into(),
+                ));
             }
             Kind::Builtin => return Ok(Self::Builtin(name.ok_or("a `builtin` takes a `name`")?)),
             Kind::Process if command.is_empty() => {
                 return Err("a `process` takes a `command`, such as [python3, main.py]".into());
             }
             Kind::Process => EntryPoint::Command { command, output },
-            Kind::Python => EntryPoint::Handler(handler.ok_or("a `python` tool takes a `handler`, such as main.py:run")?),
+            Kind::Python => EntryPoint::Handler(
+                handler.ok_or("a `python` tool takes a `handler`, such as main.py:run")?,
+            ),
             Kind::Http | Kind::Graphql | Kind::Webhook => {
                 return Ok(Self::Api(Box::new(Api {
                     kind,
-                    url: fields.url.ok_or_else(|| format!("the kind `{kind}` takes a `url`"))?,
+                    url: fields
+                        .url
+                        .ok_or_else(|| format!("the kind `{kind}` takes a `url`"))?,
                     method: fields.method,
                     query: fields.query,
                     variables: fields.variables,
@@ -397,39 +497,100 @@ impl TryFrom<RunFields> for Run {
                 })));
             }
         };
-        Ok(Self::Sandboxed(Program { entry, files, env, packages, image }))
+        Ok(Self::Sandboxed(Program {
+            entry,
+            files,
+            env,
+            packages,
+            image,
+        }))
     }
 }
 
 impl From<Run> for RunFields {
     fn from(run: Run) -> Self {
-        let Program { entry, files, env, packages, image } = match run {
-            Run::Builtin(name) => return Self { name: Some(name), ..Self::default() },
+        let Program {
+            entry,
+            files,
+            env,
+            packages,
+            image,
+        } = match run {
+            Run::Builtin(name) => {
+                return Self {
+                    name: Some(name),
+                    ..Self::default()
+                };
+            }
             Run::Workflow(workflow) => {
                 let Workflow { steps, result } = *workflow;
-                return Self { kind: Kind::Workflow, steps: Some(steps), result, ..Self::default() };
+                return Self {
+                    kind: Kind::Workflow,
+                    steps: Some(steps),
+                    result,
+                    ..Self::default()
+                };
             }
             Run::Api(api) => return Self::from_api(*api),
             Run::Server(server) => return Self::from_server(*server),
             Run::Mcp(tool) => return Self::from_mcp_tool(*tool),
             Run::Sandboxed(program) => program,
         };
-        let shared = Self { packages, image, files, env, ..Self::default() };
+        let shared = Self {
+            packages,
+            image,
+            files,
+            env,
+            ..Self::default()
+        };
         match entry {
-            EntryPoint::Command { command, output } => Self { kind: Kind::Process, command, output, ..shared },
-            EntryPoint::Handler(handler) => Self { kind: Kind::Python, handler: Some(handler), ..shared },
+            EntryPoint::Command { command, output } => Self {
+                kind: Kind::Process,
+                command,
+                output,
+                ..shared
+            },
+            EntryPoint::Handler(handler) => Self {
+                kind: Kind::Python,
+                handler: Some(handler),
+                ..shared
+            },
         }
     }
 }
 
 impl RunFields {
     fn from_remote(remote: Remote) -> Self {
-        Self { url: Some(remote.url), credential: remote.credential, ..Self::default() }
+        Self {
+            url: Some(remote.url),
+            credential: remote.credential,
+            ..Self::default()
+        }
     }
 
-    fn from_server(Server { program, remote, stateful, trust_annotations, may_ask, only, tools }: Server) -> Self {
-        let way = program.map(|program| Run::Sandboxed(program).into()).or(remote.map(Self::from_remote));
-        Self { kind: Kind::McpServer, stateful, trust_annotations, may_ask, only, tools, ..way.unwrap_or_default() }
+    fn from_server(
+        Server {
+            program,
+            remote,
+            stateful,
+            trust_annotations,
+            may_ask,
+            only,
+            tools,
+        }: Server,
+    ) -> Self {
+        let way = program
+            .map(|program| Run::Sandboxed(program).into())
+            .or(remote.map(Self::from_remote));
+        Self {
+            kind: Kind::McpServer,
+            stateful,
+            trust_annotations,
+            may_ask,
+            only,
+            tools,
+            ..way.unwrap_or_default()
+        }
     }
 
     fn from_mcp_tool(tool: McpTool) -> Self {

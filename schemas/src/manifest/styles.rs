@@ -1,4 +1,5 @@
-//! How an API tool writes lists and objects where there is only text: the `run.styles` of a manifest.
+//! How an API tool writes lists and objects where there is only text: the `run.styles` of a
+//! manifest.
 
 use std::collections::BTreeMap;
 

@@ -16,10 +16,12 @@ use crate::{CallError, Json};
 pub use self::names::is_misspelling;
 pub use crate::resources::Limits as ResourceLimits;
 
-/// A request to run a tool. An unknown field is ignored, unless it looks like a misspelling of a known one.
+/// A request to run a tool. An unknown field is ignored, unless it looks like a misspelling of a
+/// known one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Request {
-    /// Unique within the tenant. Sending the same id again returns the same outcome and does not run the tool again.
+    /// Unique within the tenant. Sending the same id again returns the same outcome and does not
+    /// run the tool again.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(min = 1, max = 128))]
     pub invocation_id: Option<String>,
@@ -65,7 +67,11 @@ pub struct Request {
 
 impl Request {
     pub fn new(tool_id: impl Into<String>, parameters: impl Into<Json>) -> Self {
-        Self { tool_id: tool_id.into(), parameters: Some(parameters.into()), ..Self::default() }
+        Self {
+            tool_id: tool_id.into(),
+            parameters: Some(parameters.into()),
+            ..Self::default()
+        }
     }
 
     pub fn bounds(&self) -> Bounds {
@@ -76,7 +82,10 @@ impl Request {
     }
 
     pub fn with_id(self, invocation_id: impl Into<String>) -> Self {
-        Self { invocation_id: Some(invocation_id.into()), ..self }
+        Self {
+            invocation_id: Some(invocation_id.into()),
+            ..self
+        }
     }
 }
 
@@ -136,7 +145,8 @@ pub struct Malformed {
     pub error: CallError,
 }
 
-/// Whether `text` could be an invocation's id: 1 to 128 characters, none of them a control character.
+/// Whether `text` could be an invocation's id: 1 to 128 characters, none of them a control
+/// character.
 pub fn is_invocation_id(text: &str) -> bool {
     (1..=128).contains(&text.chars().count()) && !text.contains(char::is_control)
 }

@@ -1,5 +1,5 @@
-//! Reads requests in every form that publishers use. An error names the field and never quotes its value, which
-//! could be a key.
+//! Reads requests in every form that publishers use. An error names the field and never quotes its
+//! value, which could be a key.
 
 use serde_json::value::RawValue;
 
@@ -17,7 +17,8 @@ impl Request {
     pub fn read(body: &[u8]) -> Result<Self, Malformed> {
         read_message(body, |fields, invocation_id| {
             let tool_id = fields.id(&names::TOOL_ID)?;
-            let tool_id = tool_id.ok_or_else(|| malformed("tool_id", "is required: name the tool to run"))?;
+            let tool_id =
+                tool_id.ok_or_else(|| malformed("tool_id", "is required: name the tool to run"))?;
             let request = Self {
                 invocation_id,
                 tool_id,
@@ -27,14 +28,21 @@ impl Request {
                 resource_limits: read_resource_limits(fields)?,
                 permissions: read_permissions(fields)?,
                 idempotency_key: fields.id(&names::IDEMPOTENCY_KEY)?,
-                priority: fields.whole_number(&names::PRIORITY, 10)?.map(|priority| priority as u8),
+                priority: fields
+                    .whole_number(&names::PRIORITY, 10)?
+                    .map(|priority| priority as u8),
                 expires_in_seconds: fields
                     .positive_number(&names::EXPIRES_IN_SECONDS)?
                     .map(|seconds| seconds.min(MAX_EXPIRY_SECONDS)),
-                intent: fields.text(&names::INTENT)?.map(|intent| excerpt(&intent, MAX_INTENT_BYTES).into_owned()),
+                intent: fields
+                    .text(&names::INTENT)?
+                    .map(|intent| excerpt(&intent, MAX_INTENT_BYTES).into_owned()),
                 tool_context: fields.json(&names::TOOL_CONTEXT)?,
                 document_context: read_document_context(fields)?,
-                resume_from: fields.raw(&names::RESUME_FROM)?.map(read_resume_from).transpose()?,
+                resume_from: fields
+                    .raw(&names::RESUME_FROM)?
+                    .map(read_resume_from)
+                    .transpose()?,
                 metadata: fields.json(&names::METADATA)?,
             };
             check_unknown_names(fields)?;
@@ -45,11 +53,16 @@ impl Request {
     /// Applies one value of the HTTP header `Idempotency-Key`, which may be in double quotes.
     pub fn apply_idempotency_header(&mut self, value: &[u8]) -> Result<(), CallError> {
         const HEADER: &str = "Idempotency-Key";
-        let text = str::from_utf8(value).map_err(|_| malformed(HEADER, "must be UTF-8"))?.trim();
+        let text = str::from_utf8(value)
+            .map_err(|_| malformed(HEADER, "must be UTF-8"))?
+            .trim();
         let key = serde_json::from_str::<String>(text).unwrap_or_else(|_| text.to_owned());
         check_id(HEADER, Some(&key))?;
         if *self.idempotency_key.get_or_insert_with(|| key.clone()) != key {
-            return Err(malformed("idempotency_key", "differs from the header `Idempotency-Key`: give it once"));
+            return Err(malformed(
+                "idempotency_key",
+                "differs from the header `Idempotency-Key`: give it once",
+            ));
         }
         Ok(())
     }
@@ -58,72 +71,107 @@ impl Request {
 impl Cancel {
     pub fn read(body: &[u8]) -> Result<Self, Malformed> {
         read_message(body, |fields, invocation_id| {
-            let invocation_id =
-                invocation_id.ok_or_else(|| malformed("invocation_id", "is required: name the call to cancel"))?;
+            let invocation_id = invocation_id.ok_or_else(|| {
+                malformed("invocation_id", "is required: name the call to cancel")
+            })?;
             let agent_context = read_agent_context(fields)?;
-            fields.unknown_names(&[names::REQUEST_FIELDS]).check_misspelt(&[names::AGENT_CONTEXT], &[fields])?;
-            Ok(Self { invocation_id, agent_context })
+            fields
+                .unknown_names(&[names::REQUEST_FIELDS])
+                .check_misspelt(&[names::AGENT_CONTEXT], &[fields])?;
+            Ok(Self {
+                invocation_id,
+                agent_context,
+            })
         })
     }
 }
 
-/// Reads a message's invocation id, and then the rest with `read`, so that a refusal can carry the id.
-fn read_message<T>(body: &[u8], read: impl FnOnce(&Fields, Option<String>) -> Result<T, CallError>) -> Result<T, Malformed> {
-    let nameless = |error| Malformed { invocation_id: None, error };
+/// Reads a message's invocation id, and then the rest with `read`, so that a refusal can carry the
+/// id.
+fn read_message<T>(
+    body: &[u8],
+    read: impl FnOnce(&Fields, Option<String>) -> Result<T, CallError>,
+) -> Result<T, Malformed> {
+    let nameless = |error| Malformed {
+        invocation_id: None,
+        error,
+    };
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     let outer = Fields::read(body).map_err(nameless)?;
     let enveloped = unwrap_envelope(&outer).map_err(nameless)?;
     let fields = enveloped.as_ref().unwrap_or(&outer);
     let invocation_id = fields.text(&names::INVOCATION_ID).map_err(nameless)?;
-    if invocation_id.as_deref().is_some_and(|id| !is_invocation_id(id)) {
-        return Err(nameless(malformed("invocation_id", "must be 1 to 128 characters with no control character")));
+    if invocation_id
+        .as_deref()
+        .is_some_and(|id| !is_invocation_id(id))
+    {
+        return Err(nameless(malformed(
+            "invocation_id",
+            "must be 1 to 128 characters with no control character",
+        )));
     }
     let read = read(fields, invocation_id.clone()).and_then(|message| match enveloped {
         Some(_) => check_envelope(&outer).map(|()| message),
         None => Ok(message),
     });
-    read.map_err(|error| Malformed { invocation_id, error })
+    read.map_err(|error| Malformed {
+        invocation_id,
+        error,
+    })
 }
 
 /// Returns the request's own fields if they are wrapped in an envelope, such as a CloudEvent.
 fn unwrap_envelope<'a>(outer: &Fields<'a>) -> Result<Option<Fields<'a>>, CallError> {
-    let is_envelope =
-        (outer.has("type") || outer.has("specversion")) && !names::TOOL_ID.spellings.iter().any(|name| outer.has(name));
+    let is_envelope = (outer.has("type") || outer.has("specversion"))
+        && !names::TOOL_ID.spellings.iter().any(|name| outer.has(name));
     if !is_envelope {
         return Ok(None);
     }
-    let read = |raw| Fields::nested(raw, String::new())?.ok_or_else(|| malformed("data", "must be an object"));
+    let read = |raw| {
+        Fields::nested(raw, String::new())?.ok_or_else(|| malformed("data", "must be an object"))
+    };
     outer.raw(&names::DATA)?.map(read).transpose()
 }
 
 /// Refuses request fields that were put on the envelope, since nothing outside `data` is read.
 fn check_envelope(outer: &Fields) -> Result<(), CallError> {
     let data = outer.object(&names::DATA)?;
-    outer.unknown_names(&[]).check_misplaced(names::REQUEST_ONLY_FIELDS, &data)
+    outer
+        .unknown_names(&[])
+        .check_misplaced(names::REQUEST_ONLY_FIELDS, &data)
 }
 
-/// Refuses a top-level name that was probably meant for a known field at any level. Names inside nested objects are checked as those are read.
+/// Refuses a top-level name that was probably meant for a known field at any level. Names inside
+/// nested objects are checked as those are read.
 fn check_unknown_names(top: &Fields) -> Result<(), CallError> {
     let unknown = top.unknown_names(&[names::REQUEST_FIELDS, names::AGENT_FIELDS]);
     unknown.check_misspelt(names::REQUEST_FIELDS, &[top])?;
     unknown.check_version(&names::TOOL_VERSION)?;
     unknown.check_misplaced(names::LIMIT_FIELDS, &top.object(&names::RESOURCE_LIMITS)?)?;
     unknown.check_misplaced(names::PERMISSION_FIELDS, &top.object(&names::PERMISSIONS)?)?;
-    unknown.check_misplaced(&[names::DOCUMENT_REFS], &top.object(&names::DOCUMENT_CONTEXT)?)
+    unknown.check_misplaced(
+        &[names::DOCUMENT_REFS],
+        &top.object(&names::DOCUMENT_CONTEXT)?,
+    )
 }
 
 fn read_agent_context(top: &Fields) -> Result<AgentContext, CallError> {
     let nested = top.object(&names::AGENT_CONTEXT)?;
     let homes = [top, &nested];
-    top.unknown_names(&[names::REQUEST_FIELDS, names::AGENT_FIELDS]).check_misspelt(names::AGENT_FIELDS, &homes)?;
+    top.unknown_names(&[names::REQUEST_FIELDS, names::AGENT_FIELDS])
+        .check_misspelt(names::AGENT_FIELDS, &homes)?;
     let unknown = nested.unknown_names(&[names::AGENT_FIELDS]);
     unknown.check_misspelt(names::AGENT_FIELDS, &homes)?;
     unknown.check_misplaced(names::REQUEST_ONLY_FIELDS, top)?;
 
-    let either = |field: &Field, bytes: usize| match (nested.bounded_text(field, bytes)?, top.bounded_text(field, bytes)?) {
-        (Some(inner), Some(outer)) if inner != outer => {
-            Err(malformed(field.name(), "differs between `agent_context` and the top level: give it once"))
-        }
+    let either = |field: &Field, bytes: usize| match (
+        nested.bounded_text(field, bytes)?,
+        top.bounded_text(field, bytes)?,
+    ) {
+        (Some(inner), Some(outer)) if inner != outer => Err(malformed(
+            field.name(),
+            "differs between `agent_context` and the top level: give it once",
+        )),
         (inner, outer) => Ok(inner.or(outer)),
     };
     Ok(AgentContext {
@@ -151,22 +199,30 @@ fn read_resource_limits(top: &Fields) -> Result<Option<ResourceLimits>, CallErro
     }))
 }
 
-/// Refuses any unknown field, since ignoring it would give the call wider permissions than its caller meant.
+/// Refuses any unknown field, since ignoring it would give the call wider permissions than its
+/// caller meant.
 fn read_permissions(top: &Fields) -> Result<Option<Scope>, CallError> {
-    let Some(raw) = top.raw(&names::PERMISSIONS)? else { return Ok(None) };
+    let Some(raw) = top.raw(&names::PERMISSIONS)? else {
+        return Ok(None);
+    };
     let shape = r#"must look like {"filesystem": [{"path": "/data", "mode": "ro"}], "network": [{"host": "example.com", "port": 443}]}"#;
-    let fields = Fields::nested(raw, "permissions".to_owned())?.ok_or_else(|| malformed("permissions", shape))?;
+    let fields = Fields::nested(raw, "permissions".to_owned())?
+        .ok_or_else(|| malformed("permissions", shape))?;
     fields.check_spelling(names::PERMISSION_FIELDS)?;
     check_entries(&fields, &names::FILESYSTEM, names::MOUNT_FIELDS)?;
     check_entries(&fields, &names::NETWORK, names::HOST_FIELDS)?;
-    let scope: Scope = serde_json::from_str(raw.get()).map_err(|_| malformed("permissions", shape))?;
+    let scope: Scope =
+        serde_json::from_str(raw.get()).map_err(|_| malformed("permissions", shape))?;
     scope.check(Code::MALFORMED)?;
     Ok(Some(scope))
 }
 
-/// Checks the spelling of the names in each object of a list. The caller checks that it is a list of objects.
+/// Checks the spelling of the names in each object of a list. The caller checks that it is a list
+/// of objects.
 fn check_entries(parent: &Fields, list: &Field, own: &[Field]) -> Result<(), CallError> {
-    let entries = parent.raw(list)?.and_then(|raw| serde_json::from_str::<Vec<&RawValue>>(raw.get()).ok());
+    let entries = parent
+        .raw(list)?
+        .and_then(|raw| serde_json::from_str::<Vec<&RawValue>>(raw.get()).ok());
     for entry in entries.into_iter().flatten().take(MAX_PERMISSIONS) {
         if let Some(fields) = Fields::nested(entry, parent.path_of(list.name()))? {
             fields.check_spelling(own)?;
@@ -176,10 +232,15 @@ fn check_entries(parent: &Fields, list: &Field, own: &[Field]) -> Result<(), Cal
 }
 
 fn read_document_context(top: &Fields) -> Result<Option<DocumentContext>, CallError> {
-    let Some(raw) = top.raw(&names::DOCUMENT_CONTEXT)? else { return Ok(None) };
-    let shape = r#"must look like {"document_refs": ["a.md"], "query": "words", "version_pinning": true}"#;
+    let Some(raw) = top.raw(&names::DOCUMENT_CONTEXT)? else {
+        return Ok(None);
+    };
+    let shape =
+        r#"must look like {"document_refs": ["a.md"], "query": "words", "version_pinning": true}"#;
     let wrong = || malformed("document_context", shape);
-    Fields::nested(raw, "document_context".to_owned())?.ok_or_else(wrong)?.check_spelling(names::DOCUMENT_FIELDS)?;
+    Fields::nested(raw, "document_context".to_owned())?
+        .ok_or_else(wrong)?
+        .check_spelling(names::DOCUMENT_FIELDS)?;
     let context: DocumentContext = serde_json::from_str(raw.get()).map_err(|_| wrong())?;
     context.check()?;
     Ok(Some(context).filter(|context| !context.is_empty()))
@@ -189,10 +250,14 @@ fn read_resume_from(raw: &RawValue) -> Result<ResumeFrom, CallError> {
     if let Some(fields) = Fields::nested(raw, "resume_from".to_owned())? {
         fields.check_spelling(names::RESUME_FIELDS)?;
     }
-    let bare = serde_json::from_str(raw.get()).map(|invocation_id| ResumeFrom { invocation_id, name: None });
+    let bare = serde_json::from_str(raw.get()).map(|invocation_id| ResumeFrom {
+        invocation_id,
+        name: None,
+    });
     let read = bare.or_else(|_| serde_json::from_str(raw.get())).ok();
     let shape = r#"must be an earlier call's id, or {"invocation_id": ID, "name": NAME}"#;
-    read.filter(|from| is_invocation_id(&from.invocation_id)).ok_or_else(|| malformed("resume_from", shape))
+    read.filter(|from| is_invocation_id(&from.invocation_id))
+        .ok_or_else(|| malformed("resume_from", shape))
 }
 
 fn malformed(field: &str, problem: &str) -> CallError {
@@ -232,14 +297,28 @@ mod tests {
             (json!({"priority": 11}), "priority"),
             (json!({"expires_in_seconds": -1}), "expires_in_seconds"),
             (json!({"agent_context": "canary"}), "agent_context"),
-            (json!({"agent_context": {"agent_did": "a\u{0}"}}), "agent_context.agent_did"),
-            (json!({"agent_context": {"tenant_id": "a"}, "tenantId": "b"}), "tenant_id"),
-            (json!({"resource_limits": {"memory_mb": 0.5}}), "resource_limits.memory_mb"),
+            (
+                json!({"agent_context": {"agent_did": "a\u{0}"}}),
+                "agent_context.agent_did",
+            ),
+            (
+                json!({"agent_context": {"tenant_id": "a"}, "tenantId": "b"}),
+                "tenant_id",
+            ),
+            (
+                json!({"resource_limits": {"memory_mb": 0.5}}),
+                "resource_limits.memory_mb",
+            ),
         ] {
             let mut body = json!({"invocation_id": "x", "tool_id": "echo"});
-            body.as_object_mut().unwrap().extend(extra.as_object().unwrap().clone());
+            body.as_object_mut()
+                .unwrap()
+                .extend(extra.as_object().unwrap().clone());
             let refusal = read(&body).unwrap_err();
-            assert_eq!((refusal.error.code, &refusal.error.details["field"]), (Code::MALFORMED, &json!(field)));
+            assert_eq!(
+                (refusal.error.code, &refusal.error.details["field"]),
+                (Code::MALFORMED, &json!(field))
+            );
             assert_eq!(refusal.invocation_id.as_deref(), Some("x"));
             assert!(!refusal.error.message.contains("canary"));
         }
@@ -248,7 +327,9 @@ mod tests {
     /// Builds a request for `echo` with the fields of `more` added.
     fn echo_request_with(more: &serde_json::Value) -> serde_json::Value {
         let mut body = json!({"invocation_id": "x", "tool_id": "echo"});
-        body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        body.as_object_mut()
+            .unwrap()
+            .extend(more.as_object().unwrap().clone());
         body
     }
 
@@ -264,37 +345,88 @@ mod tests {
             (json!({"version": "1.2.0"}), "tool_version"),
             (json!({"version": "^1"}), "tool_version"),
             (json!({"expires_in": 5}), "expires_in_seconds"),
-            (json!({"agent_contxt": {"project_id": "p"}}), "agent_context"),
+            (
+                json!({"agent_contxt": {"project_id": "p"}}),
+                "agent_context",
+            ),
             (json!({"ProjectID": "p"}), "project_id"),
-            (json!({"agent_context": {"project": "p"}}), "agent_context.project_id"),
-            (json!({"agent_context": {"usre_id": "u"}}), "agent_context.user_id"),
-            (json!({"agent_context": {"idempotency_key": "canary"}}), "idempotency_key"),
+            (
+                json!({"agent_context": {"project": "p"}}),
+                "agent_context.project_id",
+            ),
+            (
+                json!({"agent_context": {"usre_id": "u"}}),
+                "agent_context.user_id",
+            ),
+            (
+                json!({"agent_context": {"idempotency_key": "canary"}}),
+                "idempotency_key",
+            ),
             (json!({"limits": {"memory_mb": 1}}), "resource_limits"),
-            (json!({"timeout_seconds": 1}), "resource_limits.timeout_seconds"),
-            (json!({"resource_limits": {"timeout_ms": 1}}), "resource_limits.timeout_seconds"),
-            (json!({"resource_limits": {"max_memory": 1}}), "resource_limits.memory_mb"),
+            (
+                json!({"timeout_seconds": 1}),
+                "resource_limits.timeout_seconds",
+            ),
+            (
+                json!({"resource_limits": {"timeout_ms": 1}}),
+                "resource_limits.timeout_seconds",
+            ),
+            (
+                json!({"resource_limits": {"max_memory": 1}}),
+                "resource_limits.memory_mb",
+            ),
             (json!({"permission": {"network": []}}), "permissions"),
             (json!({"network": []}), "permissions.network"),
-            (json!({"permissions": {"netwrok": []}}), "permissions.network"),
-            (json!({"permissions": {"network": [{"host": "a.test", "prot": 1}]}}), "permissions.network.port"),
-            (json!({"document_context": {"documents": ["a"]}}), "document_context.document_refs"),
-            (json!({"document_context": {"refs": ["a"], "versionPining": false}}), "document_context.version_pinning"),
-            (json!({"resume_from": {"invocation_id": "a", "nmae": "b"}}), "resume_from.name"),
+            (
+                json!({"permissions": {"netwrok": []}}),
+                "permissions.network",
+            ),
+            (
+                json!({"permissions": {"network": [{"host": "a.test", "prot": 1}]}}),
+                "permissions.network.port",
+            ),
+            (
+                json!({"document_context": {"documents": ["a"]}}),
+                "document_context.document_refs",
+            ),
+            (
+                json!({"document_context": {"refs": ["a"], "versionPining": false}}),
+                "document_context.version_pinning",
+            ),
+            (
+                json!({"resume_from": {"invocation_id": "a", "nmae": "b"}}),
+                "resume_from.name",
+            ),
         ] {
-            let Malformed { invocation_id, error } = read(&echo_request_with(&more)).unwrap_err();
-            assert_eq!((error.code, &error.details["field"]), (Code::MALFORMED, &json!(meant)), "{more}");
+            let Malformed {
+                invocation_id,
+                error,
+            } = read(&echo_request_with(&more)).unwrap_err();
+            assert_eq!(
+                (error.code, &error.details["field"]),
+                (Code::MALFORMED, &json!(meant)),
+                "{more}"
+            );
             assert_eq!(invocation_id.as_deref(), Some("x"));
             assert!(!error.message.contains("canary"));
         }
         let outside = json!({"type": "t", "idempotency_key": "k", "data": {"tool_id": "echo"}});
-        assert_eq!(read(&outside).unwrap_err().error.details["field"], "data.idempotency_key");
-        let cancel = Cancel::read(br#"{"invocation_id": "x", "agent_context": {"agnet_did": "a"}}"#);
-        assert_eq!(cancel.unwrap_err().error.details["field"], "agent_context.agent_did");
+        assert_eq!(
+            read(&outside).unwrap_err().error.details["field"],
+            "data.idempotency_key"
+        );
+        let cancel =
+            Cancel::read(br#"{"invocation_id": "x", "agent_context": {"agnet_did": "a"}}"#);
+        assert_eq!(
+            cancel.unwrap_err().error.details["field"],
+            "agent_context.agent_did"
+        );
     }
 
     #[test]
     fn a_name_unlike_ours_or_beside_the_right_one_is_ignored() {
-        let own = json!({"parameters": {"a": 1}, "user_id": "u", "resource_limits": {"processes": 9}});
+        let own =
+            json!({"parameters": {"a": 1}, "user_id": "u", "resource_limits": {"processes": 9}});
         let mut body = echo_request_with(&own);
         let foreign = "id type source timestamp trace_id event_id parent_id product_id section_id client_id pool_id \
             correlation_id content context memory schema_version version agent user input";
@@ -302,18 +434,31 @@ mod tests {
             body[name] = "1.0".into();
         }
         body["idempotency_kye"] = json!(null);
-        body["agent_context"] = json!({"request_id": "r", "role": "clerk", "permissions": ["read"]});
+        body["agent_context"] =
+            json!({"request_id": "r", "role": "clerk", "permissions": ["read"]});
         body["resource_limits"]["gpus"] = 1.into();
-        assert_eq!(read(&body).unwrap(), read(&echo_request_with(&own)).unwrap());
+        assert_eq!(
+            read(&body).unwrap(),
+            read(&echo_request_with(&own)).unwrap()
+        );
     }
 
     #[test]
     fn a_field_that_is_given_twice_is_refused() {
         for (body, field) in [
-            (r#"{"tool_id": "echo", "parameters": {"a": 1}, "parameters": {}}"#, "parameters"),
-            (r#"{"tool_id": "echo", "agentContext": {"userId": "a", "userId": "b"}}"#, "agent_context.userId"),
+            (
+                r#"{"tool_id": "echo", "parameters": {"a": 1}, "parameters": {}}"#,
+                "parameters",
+            ),
+            (
+                r#"{"tool_id": "echo", "agentContext": {"userId": "a", "userId": "b"}}"#,
+                "agent_context.userId",
+            ),
         ] {
-            assert_eq!(Request::read(body.as_bytes()).unwrap_err().error.details["field"], field);
+            assert_eq!(
+                Request::read(body.as_bytes()).unwrap_err().error.details["field"],
+                field
+            );
         }
     }
 

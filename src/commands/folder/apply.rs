@@ -1,4 +1,5 @@
-//! `toolbus apply`: makes a tenant match a folder. All changes are planned before any is made, and applying again completes an interrupted run.
+//! `toolbus apply`: makes a tenant match a folder. All changes are planned before any is made, and
+//! applying again completes an interrupted run.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -27,7 +28,8 @@ pub struct Args {
     /// Also disable the tools, and remove the projects and policies, that the folder lacks
     #[arg(long)]
     prune: bool,
-    /// Also make active again a version in the folder that has been rolled back, deprecated or disabled
+    /// Also make active again a version in the folder that has been rolled back, deprecated or
+    /// disabled
     #[arg(long)]
     reactivate: bool,
     #[command(flatten)]
@@ -46,10 +48,19 @@ enum Change {
 
 impl std::fmt::Display for Change {
     fn fmt(&self, to: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let at = |version: Option<String>| version.map(|version| format!("@{version}")).unwrap_or_default();
+        let at = |version: Option<String>| {
+            version
+                .map(|version| format!("@{version}"))
+                .unwrap_or_default()
+        };
         match self {
             Self::Register(tool) => {
-                write!(to, "register tool {}{}", tool.tool_id, at(tool.version.as_ref().map(ToString::to_string)))
+                write!(
+                    to,
+                    "register tool {}{}",
+                    tool.tool_id,
+                    at(tool.version.as_ref().map(ToString::to_string))
+                )
             }
             Self::SetStatus(tool_id, version, status) => {
                 write!(to, "make tool {tool_id}{} {status}", at(version.clone()))
@@ -63,10 +74,14 @@ impl std::fmt::Display for Change {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let (folder, http) = (read::read_folder(&args.folder)?, args.client.http()?);
+    let folder = read::read_folder(&args.folder)?;
+    let http = args.client.http()?;
     let (mut changes, mut extra) = plan(&http, folder).await?;
     // Somebody deactivated that version on purpose, and the folder may just be out of date.
-    if let Some(change) = changes.iter().find(|change| matches!(change, Change::SetStatus(.., ToolStatus::Active))) {
+    if let Some(change) = changes
+        .iter()
+        .find(|change| matches!(change, Change::SetStatus(.., ToolStatus::Active)))
+    {
         ensure!(
             args.reactivate,
             "nothing was changed, since the folder would {change} again: revert its file, or pass --reactivate"
@@ -77,52 +92,88 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     for change in &changes {
         if !args.dry_run {
-            apply_change(&http, change).await.with_context(|| format!("cannot {change}; the changes before it were made"))?;
+            apply_change(&http, change)
+                .await
+                .with_context(|| format!("cannot {change}; the changes before it were made"))?;
         }
         (!printer.json).then(|| say!("{}{change}", if args.dry_run { "would " } else { "" }));
     }
     let words = |changes: &[Change]| Vec::from_iter(changes.iter().map(ToString::to_string));
-    printer.show(&json!({"changes": words(&changes), "with_prune": words(&extra), "applied": !args.dry_run}), |_| {
-        changes.is_empty().then(|| say!("nothing to change"));
-        extra.iter().for_each(|change| note!("--prune would {change}"));
-    })
+    printer.show(
+        &json!({"changes": words(&changes), "with_prune": words(&extra), "applied": !args.dry_run}),
+        |_| {
+            changes.is_empty().then(|| say!("nothing to change"));
+            extra
+                .iter()
+                .for_each(|change| note!("--prune would {change}"));
+        },
+    )
 }
 
-/// Returns the changes to make, and separately those that only `--prune` makes. Policies are added first and removed last, so that no tool is ever callable without its policy.
+/// Returns the changes to make, and separately those that only `--prune` makes. Policies are added
+/// first and removed last, so that no tool is ever callable without its policy.
 async fn plan(
     http: &Http,
-    Folder { tools, mut projects, policies }: Folder,
+    Folder {
+        tools,
+        mut projects,
+        policies,
+    }: Folder,
 ) -> anyhow::Result<(Vec<Change>, Vec<Change>)> {
-    let (mut changes, mut extra) = (Vec::new(), Vec::new());
-    let mut old_policies: BTreeMap<_, _> =
-        http.policies().await?.into_iter().map(|policy| (policy.name, policy.rego)).collect();
+    let mut changes = Vec::new();
+    let mut extra = Vec::new();
+    let mut old_policies: BTreeMap<_, _> = http
+        .policies()
+        .await?
+        .into_iter()
+        .map(|policy| (policy.name, policy.rego))
+        .collect();
     for (name, rego) in policies {
-        if old_policies.remove(name.as_str()).is_none_or(|old| old.replace("\r\n", "\n") != rego) {
+        if old_policies
+            .remove(name.as_str())
+            .is_none_or(|old| old.replace("\r\n", "\n") != rego)
+        {
             let trial = DryRun {
                 request: Json::from(json!({"tool_id": "echo"})),
                 policies: [(name.clone(), rego.clone())].into(),
             };
-            http.dry_run(&trial).await.with_context(|| format!("policies/{name}.rego"))?;
+            http.dry_run(&trial)
+                .await
+                .with_context(|| format!("policies/{name}.rego"))?;
             changes.push(Change::PutPolicy(name.to_string(), rego));
         }
     }
-    let unlisted = stored_tools(http).await?.into_iter().filter(|tool| !tools.contains_key(&tool.tool_id));
+    let unlisted = stored_tools(http)
+        .await?
+        .into_iter()
+        .filter(|tool| !tools.contains_key(&tool.tool_id));
     extra.extend(unlisted.map(|tool| Change::SetStatus(tool.tool_id, None, ToolStatus::Disabled)));
     for (tool_id, manifest) in tools {
-        changes.extend(plan_tool(http, manifest).await.with_context(|| format!("the tool {tool_id}"))?);
+        changes.extend(
+            plan_tool(http, manifest)
+                .await
+                .with_context(|| format!("the tool {tool_id}"))?,
+        );
     }
     for (id, old) in stored_projects(http).await? {
         match projects.remove(&id) {
-            Some(new) => changes.extend((new != old).then(|| Change::PutProject(id, [old, new].into()))),
+            Some(new) => {
+                changes.extend((new != old).then(|| Change::PutProject(id, [old, new].into())))
+            }
             None => extra.push(Change::RemoveProject(id)),
         }
     }
-    changes.extend(projects.into_iter().map(|(id, new)| Change::PutProject(id, [ProjectFile::default(), new].into())));
+    changes.extend(
+        projects
+            .into_iter()
+            .map(|(id, new)| Change::PutProject(id, [ProjectFile::default(), new].into())),
+    );
     extra.extend(old_policies.into_keys().map(Change::RemovePolicy));
     Ok((changes, extra))
 }
 
-/// Plans the changes that make calls use the manifest's version. If the file was reverted to an older version, later versions are deprecated.
+/// Plans the changes that make calls use the manifest's version. If the file was reverted to an
+/// older version, later versions are deprecated.
 async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change>> {
     #[derive(Deserialize)]
     struct RegisteredTool {
@@ -132,17 +183,27 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
     let tool_id = manifest.tool_id.to_string();
     let versions = match http.tool(&tool_id, None).await {
         Err(Error::Refused(error)) if error.code == Code::TOOL_NOT_FOUND => Vec::new(),
-        found => {
-            Some(found?.parse::<RegisteredTool>()?).filter(|known| !known.shared).map(|known| known.versions).unwrap_or_default()
-        }
+        found => Some(found?.parse::<RegisteredTool>()?)
+            .filter(|known| !known.shared)
+            .map(|known| known.versions)
+            .unwrap_or_default(),
     };
-    let status =
-        |each: &VersionInfo, status| Change::SetStatus(tool_id.clone(), Some(each.version.to_string()), status);
-    let same = versions.iter().find(|each| manifest.version.as_ref().is_none_or(|asked| each.version == *asked));
+    let status = |each: &VersionInfo, status| {
+        Change::SetStatus(tool_id.clone(), Some(each.version.to_string()), status)
+    };
+    let same = versions.iter().find(|each| {
+        manifest
+            .version
+            .as_ref()
+            .is_none_or(|asked| each.version == *asked)
+    });
     let mut kept = None;
     if let Some(same) = same {
         let is_unchanged = same.status != ToolStatus::Removed
-            && normalized_content(http.manifest(&tool_id, Some(&same.version.to_string())).await?) == normalized_content(manifest.clone());
+            && normalized_content(
+                http.manifest(&tool_id, Some(&same.version.to_string()))
+                    .await?,
+            ) == normalized_content(manifest.clone());
         ensure!(
             is_unchanged || manifest.version.is_none(),
             "{} is taken, and a version never changes: raise `version` or leave it out",
@@ -151,10 +212,18 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
         kept = is_unchanged.then_some(same);
     }
     let later = versions.iter().filter(|each| {
-        each.status == ToolStatus::Active && manifest.version.as_ref().is_some_and(|asked| each.version > *asked)
+        each.status == ToolStatus::Active
+            && manifest
+                .version
+                .as_ref()
+                .is_some_and(|asked| each.version > *asked)
     });
-    let later: Vec<_> = later.map(|each| status(each, ToolStatus::Deprecated)).collect();
-    let has_active = versions.iter().any(|each| each.status == ToolStatus::Active);
+    let later: Vec<_> = later
+        .map(|each| status(each, ToolStatus::Deprecated))
+        .collect();
+    let has_active = versions
+        .iter()
+        .any(|each| each.status == ToolStatus::Active);
     let first = match kept {
         // With no active version, calls already use this deprecated one.
         Some(kept) if kept.status == ToolStatus::Deprecated && !has_active => None,
@@ -164,10 +233,18 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
     Ok(first.into_iter().chain(later).collect())
 }
 
-/// Returns the manifest's content in a form for comparison, in which a file is the same whether it was written as text or in base64.
+/// Returns the manifest's content in a form for comparison, in which a file is the same whether it
+/// was written as text or in base64.
 fn normalized_content(mut manifest: Manifest) -> serde_json::Value {
-    for file in manifest.run.files_mut().into_iter().flat_map(|files| files.values_mut()) {
-        *file = file.bytes().map_or(file.clone(), |bytes| bytes.into_owned().into());
+    for file in manifest
+        .run
+        .files_mut()
+        .into_iter()
+        .flat_map(|files| files.values_mut())
+    {
+        *file = file
+            .bytes()
+            .map_or(file.clone(), |bytes| bytes.into_owned().into());
     }
     manifest.canonical_content()
 }
@@ -175,14 +252,16 @@ fn normalized_content(mut manifest: Manifest) -> serde_json::Value {
 async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
     match change {
         Change::Register(manifest) => drop(http.register(manifest).await?),
-        Change::SetStatus(tool_id, version, status) => {
-            drop(http.set_tool_status(tool_id, version.as_deref(), *status).await?)
-        }
+        Change::SetStatus(tool_id, version, status) => drop(
+            http.set_tool_status(tool_id, version.as_deref(), *status)
+                .await?,
+        ),
         Change::RemoveProject(id) => drop(http.remove_project(id).await?),
         Change::PutPolicy(name, rego) => drop(http.put_policy(name, rego.clone()).await?),
         Change::RemovePolicy(name) => drop(http.remove_policy(name).await?),
         Change::PutProject(id, pair) => {
-            let ([old, new], [had, has]) = (&**pair, pair.each_ref().map(ProjectFile::members));
+            let [old, new] = &**pair;
+            let [had, has] = pair.each_ref().map(ProjectFile::members);
             http.put_project(id, &new.settings()).await?;
             for member in had.iter().filter(|member| !has.contains(member)) {
                 http.remove_member(id, member).await?;
@@ -192,7 +271,13 @@ async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
             }
             // Add before removing, so that the tool stays allowed while its version range changes.
             for rule in new.tools.difference(&old.tools) {
-                http.add_project_tool(id, &ProjectTool { tool_id: rule.parse().map_err(anyhow::Error::msg)? }).await?;
+                http.add_project_tool(
+                    id,
+                    &ProjectTool {
+                        tool_id: rule.parse().map_err(anyhow::Error::msg)?,
+                    },
+                )
+                .await?;
             }
             for rule in old.tools.difference(&new.tools) {
                 http.remove_project_tool(id, rule).await?;

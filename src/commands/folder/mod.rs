@@ -44,25 +44,58 @@ struct ProjectFile {
 
 impl ProjectFile {
     fn settings(&self) -> ProjectSettings {
-        let Self { rate_limit, daily_quota, mask_results, members_only, features, .. } = self.clone();
-        ProjectSettings { rate_limit, daily_quota, mask_results, members_only: Some(members_only), features }
+        let Self {
+            rate_limit,
+            daily_quota,
+            mask_results,
+            members_only,
+            features,
+            ..
+        } = self.clone();
+        ProjectSettings {
+            rate_limit,
+            daily_quota,
+            mask_results,
+            members_only: Some(members_only),
+            features,
+        }
     }
 
     fn members(&self) -> Vec<Member> {
-        let agents = self.agents.iter().map(|id| Member { agent_did: Some(id.clone()), user_id: None });
-        agents.chain(self.users.iter().map(|id| Member { agent_did: None, user_id: Some(id.clone()) })).collect()
+        let agents = self.agents.iter().map(|id| Member {
+            agent_did: Some(id.clone()),
+            user_id: None,
+        });
+        agents
+            .chain(self.users.iter().map(|id| Member {
+                agent_did: None,
+                user_id: Some(id.clone()),
+            }))
+            .collect()
     }
 }
 
 async fn stored_projects(http: &Http) -> Result<BTreeMap<String, ProjectFile>, Error> {
     let mut all = BTreeMap::new();
-    for ProjectInfo { project_id: id, rate_limit, daily_quota, mask_results, members_only, features } in
-        http.projects().await?
+    for ProjectInfo {
+        project_id: id,
+        rate_limit,
+        daily_quota,
+        mask_results,
+        members_only,
+        features,
+    } in http.projects().await?
     {
         let (tools, members) = tokio::try_join!(http.project_tools(&id), http.members(&id))?;
         let tools = tools.iter().map(|tool| tool.tool_id.to_string()).collect();
-        let agents = members.iter().filter_map(|member| member.agent_did.clone()).collect();
-        let users = members.into_iter().filter_map(|member| member.user_id).collect();
+        let agents = members
+            .iter()
+            .filter_map(|member| member.agent_did.clone())
+            .collect();
+        let users = members
+            .into_iter()
+            .filter_map(|member| member.user_id)
+            .collect();
         all.insert(
             id,
             ProjectFile {
@@ -81,10 +114,16 @@ async fn stored_projects(http: &Http) -> Result<BTreeMap<String, ProjectFile>, E
     Ok(all)
 }
 
-/// Returns the tenant's own callable tools. MCP servers' tools are left out, since they are added and removed with their server.
+/// Returns the tenant's own callable tools. MCP servers' tools are left out, since they are added
+/// and removed with their server.
 async fn stored_tools(http: &Http) -> Result<Vec<ToolSummary>, Error> {
     let is_own = |tool: &ToolSummary| {
-        !tool.shared && tool.kind != "mcp" && tool.status.check_callable(&tool.tool_id, &tool.version).is_ok()
+        !tool.shared
+            && tool.kind != "mcp"
+            && tool
+                .status
+                .check_callable(&tool.tool_id, &tool.version)
+                .is_ok()
     };
     Ok(http.tools().await?.into_iter().filter(is_own).collect())
 }

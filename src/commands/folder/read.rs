@@ -20,23 +20,39 @@ pub(super) struct Folder {
 
 pub(super) fn read_folder(path: &Path) -> anyhow::Result<Folder> {
     let [tools, projects, policies] = ["tools", "projects", "policies"].map(|name| path.join(name));
-    let is_one = [&tools, &projects, &policies].iter().any(|part| part.is_dir());
+    let is_one = [&tools, &projects, &policies]
+        .iter()
+        .any(|part| part.is_dir());
     ensure!(
         is_one,
         "{} holds none of the folders tools, projects and policies: `toolbus export` writes an example",
         path.display()
     );
     let mut folder = Folder::default();
-    let manifests =
-        if tools.is_dir() && !tool_files::visible_entries(&tools)?.is_empty() { tool_files::find_manifests(&tools)? } else { Vec::new() };
+    let manifests = if tools.is_dir() && !tool_files::visible_entries(&tools)?.is_empty() {
+        tool_files::find_manifests(&tools)?
+    } else {
+        Vec::new()
+    };
     read_each_into(manifests, &mut folder.tools, |file| {
         tool_files::load_manifest(file).map(|manifest| (manifest.tool_id.to_string(), manifest))
     })?;
-    read_each_into(files_with_extension(&projects, &["yaml", "yml", "json"])?, &mut folder.projects, read_project)?;
-    read_each_into(files_with_extension(&policies, &["rego"])?, &mut folder.policies, |file| {
-        // Normalize line endings, so that a checkout with CRLF does not count as a change.
-        Ok((file_stem(file).parse().map_err(anyhow::Error::msg)?, read_text(file)?.replace("\r\n", "\n")))
-    })?;
+    read_each_into(
+        files_with_extension(&projects, &["yaml", "yml", "json"])?,
+        &mut folder.projects,
+        read_project,
+    )?;
+    read_each_into(
+        files_with_extension(&policies, &["rego"])?,
+        &mut folder.policies,
+        |file| {
+            // Normalize line endings, so that a checkout with CRLF does not count as a change.
+            Ok((
+                file_stem(file).parse().map_err(anyhow::Error::msg)?,
+                read_text(file)?.replace("\r\n", "\n"),
+            ))
+        },
+    )?;
     Ok(folder)
 }
 
@@ -47,21 +63,36 @@ fn read_each_into<K: Ord, T>(
 ) -> anyhow::Result<()> {
     for file in files {
         let (name, thing) = read(&file).with_context(|| file.display().to_string())?;
-        ensure!(into.insert(name, thing).is_none(), "{}: another file has the same id", file.display());
+        ensure!(
+            into.insert(name, thing).is_none(),
+            "{}: another file has the same id",
+            file.display()
+        );
     }
     Ok(())
 }
 
 fn files_with_extension(folder: &Path, extensions: &[&str]) -> anyhow::Result<Vec<PathBuf>> {
-    let all = if folder.is_dir() { tool_files::visible_entries(folder)? } else { Vec::new() };
+    let all = if folder.is_dir() {
+        tool_files::visible_entries(folder)?
+    } else {
+        Vec::new()
+    };
     let is_wanted = |path: &PathBuf| {
-        path.extension().is_some_and(|own| extensions.iter().any(|known| own.eq_ignore_ascii_case(known)))
+        path.extension().is_some_and(|own| {
+            extensions
+                .iter()
+                .any(|known| own.eq_ignore_ascii_case(known))
+        })
     };
     Ok(all.into_iter().filter(is_wanted).collect())
 }
 
 fn file_stem(file: &Path) -> String {
-    file.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+    file.file_stem()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned()
 }
 
 fn read_text(file: &Path) -> anyhow::Result<String> {
@@ -69,11 +100,22 @@ fn read_text(file: &Path) -> anyhow::Result<String> {
 }
 
 fn read_project(file: &Path) -> anyhow::Result<(String, ProjectFile)> {
-    let mut project = serde_saphyr::from_str::<Option<ProjectFile>>(&read_text(file)?)?.unwrap_or_default();
+    let mut project =
+        serde_saphyr::from_str::<Option<ProjectFile>>(&read_text(file)?)?.unwrap_or_default();
     let id = project.project_id.take().unwrap_or_else(|| file_stem(file));
-    project.agents.iter().chain(&project.users).chain([&id]).try_for_each(|id| check_id("id", Some(id)))?;
-    let rules = project.tools.iter().map(|rule| rule.parse::<ToolRule>().map(String::from));
-    project.tools = rules.collect::<Result<_, _>>().map_err(anyhow::Error::msg)?;
+    project
+        .agents
+        .iter()
+        .chain(&project.users)
+        .chain([&id])
+        .try_for_each(|id| check_id("id", Some(id)))?;
+    let rules = project
+        .tools
+        .iter()
+        .map(|rule| rule.parse::<ToolRule>().map(String::from));
+    project.tools = rules
+        .collect::<Result<_, _>>()
+        .map_err(anyhow::Error::msg)?;
     project.members_only |= !project.members().is_empty();
     Ok((id, project))
 }

@@ -27,7 +27,8 @@ pub struct Args {
     /// The command of a server that runs in the sandbox. `npx` and `uvx` become pinned packages
     #[arg(last = true)]
     command: Vec<String>,
-    /// Start from the server in this YAML or JSON file, which has the fields of POST /v1/mcp-servers
+    /// Start from the server in this YAML or JSON file, which has the fields of POST
+    /// /v1/mcp-servers
     #[arg(long)]
     file: Option<PathBuf>,
     /// Send this folder as the server's own files
@@ -79,10 +80,16 @@ impl Args {
             )?,
             None => NewServer::default(),
         };
-        (server.name, server.url) = (self.name.unwrap_or(server.name), self.url.or(server.url));
-        let address = server.url.as_deref().and_then(|url| url::Url::parse(url).ok());
-        if let Some((name, _)) =
-            address.iter().flat_map(|url| url.query_pairs()).find(|(name, value)| secrets::is_secret(name, value))
+        server.name = self.name.unwrap_or(server.name);
+        server.url = self.url.or(server.url);
+        let address = server
+            .url
+            .as_deref()
+            .and_then(|url| url::Url::parse(url).ok());
+        if let Some((name, _)) = address
+            .iter()
+            .flat_map(|url| url.query_pairs())
+            .find(|(name, value)| secrets::is_secret(name, value))
         {
             bail!(
                 "the URL's {name} would be stored in the clear: use `toolbus credential set --kind query --name {name}` and --credential"
@@ -91,30 +98,60 @@ impl Args {
         if !self.command.is_empty() {
             server.command = self.command;
         }
-        server.packages.extend(launcher::extract_packages(&mut server.command)?.into_iter().chain(self.packages));
-        self.files.map(|folder| tool_files::add_folder(&folder, &mut server.files)).transpose()?;
+        server.packages.extend(
+            launcher::extract_packages(&mut server.command)?
+                .into_iter()
+                .chain(self.packages),
+        );
+        self.files
+            .map(|folder| tool_files::add_folder(&folder, &mut server.files))
+            .transpose()?;
         server.env.extend(self.env);
         server.only.extend(self.only);
         server.permissions.network.extend(self.hosts);
-        server.permissions.filesystem.extend(self.mounts.iter().map(|mount| match mount.strip_suffix(":rw") {
-            Some(path) => Mount { path: path.to_owned(), mode: MountMode::ReadWrite },
-            None => Mount { path: mount.strip_suffix(":ro").unwrap_or(mount).to_owned(), mode: MountMode::ReadOnly },
-        }));
-        (server.stateful, server.trust_annotations) =
-            (server.stateful || self.stateful, server.trust_annotations || self.trust_annotations);
+        server
+            .permissions
+            .filesystem
+            .extend(
+                self.mounts
+                    .iter()
+                    .map(|mount| match mount.strip_suffix(":rw") {
+                        Some(path) => Mount {
+                            path: path.to_owned(),
+                            mode: MountMode::ReadWrite,
+                        },
+                        None => Mount {
+                            path: mount.strip_suffix(":ro").unwrap_or(mount).to_owned(),
+                            mode: MountMode::ReadOnly,
+                        },
+                    }),
+            );
+        server.stateful = server.stateful || self.stateful;
+        server.trust_annotations = server.trust_annotations || self.trust_annotations;
         server.may_ask |= self.may_ask;
         for given in &self.credentials {
-            let (env, name) =
-                given.split_once('=').map_or((None, given.as_str()), |(env, name)| (Some(env.to_owned()), name));
-            let name: Name =
-                name.parse().ok().context("--credential takes the name of a stored credential, and never its value")?;
+            let (env, name) = given
+                .split_once('=')
+                .map_or((None, given.as_str()), |(env, name)| {
+                    (Some(env.to_owned()), name)
+                });
+            let name: Name = name.parse().ok().context(
+                "--credential takes the name of a stored credential, and never its value",
+            )?;
             if server.url.is_some() {
                 ensure!(
                     env.is_none() && server.credential.replace(name).is_none(),
                     "a remote server takes one credential, by its name"
                 );
             } else {
-                server.permissions.credentials.push(CredentialUse::Detailed { name, env, expose: false });
+                server
+                    .permissions
+                    .credentials
+                    .push(CredentialUse::Detailed {
+                        name,
+                        env,
+                        expose: false,
+                    });
             }
         }
         Ok(server)

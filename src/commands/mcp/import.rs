@@ -1,4 +1,5 @@
-//! `toolbus mcp import`. An entry that cannot be imported is reported, and the others are still imported.
+//! `toolbus mcp import`. An entry that cannot be imported is reported, and the others are still
+//! imported.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use toolbus_client::{Error, Http};
 
 use super::config::{self, ImportedServer};
 use super::settings::ClientSettings;
-use super::{add, print_server, remove_imported_credentials, narrowing, register};
+use super::{add, narrowing, print_server, register, remove_imported_credentials};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,15 +39,36 @@ pub(super) async fn run(
     http: impl Fn() -> anyhow::Result<Http>,
     printer: Printer,
 ) -> anyhow::Result<ExitCode> {
-    let read = std::fs::read(&args.file).map_err(Into::into).and_then(|bytes| ClientSettings::read(&bytes));
+    let read = std::fs::read(&args.file)
+        .map_err(Into::into)
+        .and_then(|bytes| ClientSettings::read(&bytes));
     let settings = read.with_context(|| format!("cannot read {}", args.file.display()))?;
-    for name in args.only.iter().chain(&args.stateful).chain(args.hosts.iter().map(|(name, _)| name)) {
-        let known: Vec<_> = settings.servers.iter().map(|entry| entry.name.as_str()).collect();
-        ensure!(known.contains(&name.as_str()), "the file has no server {name}, but: {}", known.join(", "));
+    for name in args
+        .only
+        .iter()
+        .chain(&args.stateful)
+        .chain(args.hosts.iter().map(|(name, _)| name))
+    {
+        let known: Vec<_> = settings
+            .servers
+            .iter()
+            .map(|entry| entry.name.as_str())
+            .collect();
+        ensure!(
+            known.contains(&name.as_str()),
+            "the file has no server {name}, but: {}",
+            known.join(", ")
+        );
     }
-    let (workspace, mut names) = (workspace_folder(&std::path::absolute(&args.file)?), HashSet::new());
-    let (mut items, mut errors) = (Vec::new(), Vec::new());
-    for entry in settings.servers.iter().filter(|entry| args.only.is_empty() || args.only.contains(&entry.name)) {
+    let workspace = workspace_folder(&std::path::absolute(&args.file)?);
+    let mut names = HashSet::new();
+    let mut items = Vec::new();
+    let mut errors = Vec::new();
+    for entry in settings
+        .servers
+        .iter()
+        .filter(|entry| args.only.is_empty() || args.only.contains(&entry.name))
+    {
         let name = entry.name.clone();
         if narrowing::is_server_disabled(&settings, entry) {
             note!("{name}: left out, since it is switched off");
@@ -62,8 +84,16 @@ pub(super) async fn run(
                 .iter()
                 .filter(|(server, _)| *server == name)
                 .map(|(_, host)| host.parse().map_err(anyhow::Error::msg));
-            let ImportedServer { mut server, credentials, notes } =
-                config::convert(&settings, entry, hosts.collect::<Result<_, _>>()?, &workspace)?;
+            let ImportedServer {
+                mut server,
+                credentials,
+                notes,
+            } = config::convert(
+                &settings,
+                entry,
+                hosts.collect::<Result<_, _>>()?,
+                &workspace,
+            )?;
             server.stateful = args.stateful.contains(&name);
             toolbus_core::mcp::server_manifest(&server)?;
             notes.iter().for_each(|text| note!("{name}: {text}"));
@@ -71,7 +101,8 @@ pub(super) async fn run(
                 (!printer.json).then(|| say!("{:#}", json!(server)));
                 return Ok(json!(server));
             }
-            let (http, is_new) = (http()?, |name: &str| credentials.iter().any(|(new, _)| new == name));
+            let http = http()?;
+            let is_new = |name: &str| credentials.iter().any(|(new, _)| new == name);
             let registered = async {
                 for (credential, value) in &credentials {
                     http.put_credential(credential, value).await?;
@@ -79,15 +110,22 @@ pub(super) async fn run(
                 register(&http, &server, args.replace).await
             };
             let registered = registered.await;
-            remove_imported_credentials(&http, &name, |credential| is_new(credential) != registered.is_ok()).await?;
+            remove_imported_credentials(&http, &name, |credential| {
+                is_new(credential) != registered.is_ok()
+            })
+            .await?;
             let registered = registered?;
-            credentials.iter().for_each(|(credential, _)| note!("{name}: stored the credential {credential}"));
+            credentials
+                .iter()
+                .for_each(|(credential, _)| note!("{name}: stored the credential {credential}"));
             (!printer.json).then(|| print_server(&registered));
             anyhow::Ok(json!(registered))
         };
         match import.await {
             Ok(item) => items.push(item),
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => return Err(error),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => {
+                return Err(error);
+            }
             Err(error) => {
                 note!("error: {name}: {error:#}");
                 errors.push(json!({"name": name, "error": {"message": format!("{error:#}")}}));
@@ -98,8 +136,13 @@ pub(super) async fn run(
     Ok(exit_code(errors.is_empty()))
 }
 
-/// Returns the workspace that a settings file belongs to. Editors keep the file in a hidden folder of the workspace.
+/// Returns the workspace that a settings file belongs to. Editors keep the file in a hidden folder
+/// of the workspace.
 fn workspace_folder(file: &Path) -> PathBuf {
     let folder = file.parent().unwrap_or(file);
-    folder.parent().filter(|_| folder.ends_with(".vscode") || folder.ends_with(".cursor")).unwrap_or(folder).to_owned()
+    folder
+        .parent()
+        .filter(|_| folder.ends_with(".vscode") || folder.ends_with(".cursor"))
+        .unwrap_or(folder)
+        .to_owned()
 }

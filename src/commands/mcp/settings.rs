@@ -9,7 +9,8 @@ use toolbus_core::manifest::decode;
 const SERVER_LIST_POINTERS: [&str; 3] = ["/mcpServers", "/servers", "/mcp/servers"];
 
 pub(super) struct ClientSettings {
-    /// The parts of the file that concern MCP. Numbers are kept as strings, so that no digit is lost.
+    /// The parts of the file that concern MCP. Numbers are kept as strings, so that no digit is
+    /// lost.
     pub file: Value,
     pub servers: Vec<ServerEntry>,
 }
@@ -25,15 +26,26 @@ impl ClientSettings {
     pub(super) fn read(bytes: &[u8]) -> anyhow::Result<Self> {
         let text = decode(bytes)?;
         let parsed = jsonc_parser::parse_to_ast(&text, &Default::default(), &Default::default())?;
-        let Some(ast::Value::Object(mut root)) = parsed.value else { bail!("it holds no JSON object") };
-        // Ignore the rest of an editor's settings, so that a mistake there does not stop the import.
+        let Some(ast::Value::Object(mut root)) = parsed.value else {
+            bail!("it holds no JSON object")
+        };
+        // Ignore the rest of an editor's settings, so that a mistake there does not stop the
+        // import.
         root.properties.retain(|property| {
             let name = property.name.as_str().to_lowercase();
-            ["mcp", "server", "tools", "inputs", "permissions"].iter().any(|word| name.contains(word))
+            ["mcp", "server", "tools", "inputs", "permissions"]
+                .iter()
+                .any(|word| name.contains(word))
         });
         let file = to_value(ast::Value::Object(root), &text)?;
-        let places: Vec<_> = SERVER_LIST_POINTERS.iter().filter_map(|place| file.pointer(place)?.as_object()).collect();
-        ensure!(!places.is_empty(), "it has no `mcpServers` and no `servers`");
+        let places: Vec<_> = SERVER_LIST_POINTERS
+            .iter()
+            .filter_map(|place| file.pointer(place)?.as_object())
+            .collect();
+        ensure!(
+            !places.is_empty(),
+            "it has no `mcpServers` and no `servers`"
+        );
         let entry = |(name, fields): (&String, &Value)| ServerEntry {
             name: slug(name, 40),
             name_in_file: name.clone(),
@@ -43,9 +55,12 @@ impl ClientSettings {
         Ok(Self { file, servers })
     }
 
-    /// Returns the declaration of a VS Code input, which is a value that the editor prompts its user for.
+    /// Returns the declaration of a VS Code input, which is a value that the editor prompts its
+    /// user for.
     pub(super) fn input(&self, id: &str) -> Option<&Value> {
-        let lists = [&self.file["inputs"], &self.file["mcp"]["inputs"]].into_iter().filter_map(Value::as_array);
+        let lists = [&self.file["inputs"], &self.file["mcp"]["inputs"]]
+            .into_iter()
+            .filter_map(Value::as_array);
         lists.flatten().find(|input| input["id"] == id)
     }
 }
@@ -57,16 +72,22 @@ fn to_value(value: ast::Value, text: &str) -> anyhow::Result<Value> {
         ast::Value::NumberLit(number) => number.value.into(),
         ast::Value::BooleanLit(boolean) => boolean.value.into(),
         ast::Value::NullKeyword(_) => Value::Null,
-        ast::Value::Array(array) => {
-            array.elements.into_iter().map(|item| to_value(item, text)).collect::<anyhow::Result<_>>()?
-        }
+        ast::Value::Array(array) => array
+            .elements
+            .into_iter()
+            .map(|item| to_value(item, text))
+            .collect::<anyhow::Result<_>>()?,
         ast::Value::Object(object) => {
             let mut fields = Map::new();
             for property in object.properties {
                 let name = property.name.into_string();
                 let is_comment = name.starts_with(['/', '_', '#']);
                 if fields.contains_key(&name) && !is_comment {
-                    let line = text.get(..property.range.start).context("it cannot be read")?.split('\n').count();
+                    let line = text
+                        .get(..property.range.start)
+                        .context("it cannot be read")?
+                        .split('\n')
+                        .count();
                     bail!("line {line}: {name:?} is given twice in one object: remove one");
                 }
                 fields.insert(name, to_value(property.value, text)?);
@@ -83,5 +104,7 @@ pub(super) fn slug(text: &str, max_bytes: usize) -> String {
         .filter(|word| !word.is_empty())
         .collect();
     let joined = words.join("_");
-    joined[..joined.len().min(max_bytes)].trim_end_matches('_').to_owned()
+    joined[..joined.len().min(max_bytes)]
+        .trim_end_matches('_')
+        .to_owned()
 }

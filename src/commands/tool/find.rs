@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use toolbus_cli_support::output::{Printer, note, or_dash, say, print_table};
+use toolbus_cli_support::output::{Printer, note, or_dash, print_table, say};
 use toolbus_client::Http;
 use toolbus_schemas::api::{Occasion, Ranking, Search};
 use toolbus_schemas::excerpt;
@@ -68,30 +68,68 @@ pub struct CallerArgs {
 impl CallerArgs {
     fn query(&self) -> Vec<(&'static str, String)> {
         let named = [("agent_did", &self.agent), ("project_id", &self.project)];
-        named.into_iter().filter_map(|(name, value)| Some((name, value.clone()?))).collect()
+        named
+            .into_iter()
+            .filter_map(|(name, value)| Some((name, value.clone()?)))
+            .collect()
     }
 }
 
 pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Result<ExitCode> {
     match action {
-        Action::Search { query, category, tags, side_effects, asker } => {
-            let (query, category, tags, side_effects) =
-                (query.join(" "), category.clone(), tags.clone(), side_effects.clone());
-            let search = Search { query, limit: asker.limit, category, tags, side_effects };
+        Action::Search {
+            query,
+            category,
+            tags,
+            side_effects,
+            asker,
+        } => {
+            let query = query.join(" ");
+            let category = category.clone();
+            let tags = tags.clone();
+            let side_effects = side_effects.clone();
+            let search = Search {
+                query,
+                limit: asker.limit,
+                category,
+                tags,
+                side_effects,
+            };
             printer.show(&http.search(&search, &asker.query()).await?, |hits| {
                 let rows = hits.items.iter().map(|hit| {
-                    [hit.tool_id.clone(), format!("{:.2}", hit.score), excerpt(hit.description.trim(), 80).into()]
+                    [
+                        hit.tool_id.clone(),
+                        format!("{:.2}", hit.score),
+                        excerpt(hit.description.trim(), 80).into(),
+                    ]
                 });
                 print_table(["TOOL", "SCORE", "DESCRIPTION"], rows);
-                hits.notice.iter().for_each(|notice| note!("note: {notice}"));
+                hits.notice
+                    .iter()
+                    .for_each(|notice| note!("note: {notice}"));
             })
         }
-        Action::Recommend { after, similar_to, context, ranking, asker } => {
+        Action::Recommend {
+            after,
+            similar_to,
+            context,
+            ranking,
+            asker,
+        } => {
             let [after, similar_to, context] = [after, similar_to, context].map(Clone::clone);
-            let occasion = Occasion { after, similar_to, context, ranking: *ranking, limit: asker.limit };
+            let occasion = Occasion {
+                after,
+                similar_to,
+                context,
+                ranking: *ranking,
+                limit: asker.limit,
+            };
             printer.show(&http.recommend(&occasion, &asker.query()).await?, |found| {
                 let rows = found.items.iter().map(|each| {
-                    let success = or_dash(each.success_rate.map(|rate| format!("{:.0}%", rate * 100.0)));
+                    let success = or_dash(
+                        each.success_rate
+                            .map(|rate| format!("{:.0}%", rate * 100.0)),
+                    );
                     [
                         each.tool_id.clone(),
                         format!("{:.2}", each.score),
@@ -106,7 +144,13 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
         Action::Usage { tool } => printer.show(&http.tool_usage(tool).await?, |usage| {
             let days = usage.days.iter().map(|day| {
                 let mean_ms = or_dash(day.duration_ms.checked_div(day.runs));
-                [day.day.to_string(), day.version.clone(), day.calls.to_string(), day.failures.to_string(), mean_ms]
+                [
+                    day.day.to_string(),
+                    day.version.clone(),
+                    day.calls.to_string(),
+                    day.failures.to_string(),
+                    mean_ms,
+                ]
             });
             print_table(["DAY", "VERSION", "CALLS", "FAILURES", "MEAN MS"], days);
             say!("");
@@ -121,9 +165,18 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
             });
             print_table(["FROM", "RELATION", "TO", "CALLS", "WEIGHT"], edges);
         }),
-        Action::Advice => printer.list(http.advice().await?, ["TOOL", "KIND", "ADVICE"], |advice| {
-            [advice.tool_id.clone(), advice.kind.to_string(), advice.message.clone()]
-        }),
-        Action::Forget { tool } => printer.show(&http.forget_intents(tool.as_deref()).await?, |_| say!("forgotten")),
+        Action::Advice => {
+            printer.list(http.advice().await?, ["TOOL", "KIND", "ADVICE"], |advice| {
+                [
+                    advice.tool_id.clone(),
+                    advice.kind.to_string(),
+                    advice.message.clone(),
+                ]
+            })
+        }
+        Action::Forget { tool } => printer
+            .show(&http.forget_intents(tool.as_deref()).await?, |_| {
+                say!("forgotten")
+            }),
     }
 }

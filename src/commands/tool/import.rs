@@ -13,7 +13,7 @@ use toolbus_cli_support::dev_folder::shell_quote;
 use toolbus_cli_support::options::parse_base_url;
 use toolbus_cli_support::output::{Printer, exit_code, note, say};
 use toolbus_client::{Error, Http};
-use toolbus_core::openapi::{self, Credential, MAX_DESCRIPTION_BYTES, Import, Options};
+use toolbus_core::openapi::{self, Credential, Import, MAX_DESCRIPTION_BYTES, Options};
 use toolbus_schemas::api::Registered;
 use toolbus_schemas::credential::Kind;
 use toolbus_schemas::{Manifest, Name};
@@ -66,25 +66,44 @@ pub async fn run(
     printer: Printer,
 ) -> anyhow::Result<ExitCode> {
     let mut import = convert(args)?;
-    ensure!(!import.tools.is_empty() || !import.skipped.is_empty(), "no operation matches");
-    let folder = args.out.clone().unwrap_or_else(|| import.prefix.clone().into());
-    let http = (!args.no_register && !import.tools.is_empty()).then(http).transpose()?;
+    ensure!(
+        !import.tools.is_empty() || !import.skipped.is_empty(),
+        "no operation matches"
+    );
+    let folder = args
+        .out
+        .clone()
+        .unwrap_or_else(|| import.prefix.clone().into());
+    let http = (!args.no_register && !import.tools.is_empty())
+        .then(http)
+        .transpose()?;
     if !args.replace {
         fail_if_edited(&edits::find(&import.tools, &folder, http.as_ref()).await?)?;
     }
     for (manifest, text) in &import.tools {
-        let written = std::fs::create_dir_all(&folder)
-            .and_then(|()| std::fs::write(edits::manifest_path(&folder, manifest), edits::with_checksum(text)));
+        let written = std::fs::create_dir_all(&folder).and_then(|()| {
+            std::fs::write(
+                edits::manifest_path(&folder, manifest),
+                edits::with_checksum(text),
+            )
+        });
         written.with_context(|| format!("cannot write to {}", folder.display()))?;
     }
     let registered = match &http {
-        Some(http) => register(http, &mut import)
-            .await
-            .with_context(|| format!("the manifests are in {}, and not all are registered", folder.display()))?,
+        Some(http) => register(http, &mut import).await.with_context(|| {
+            format!(
+                "the manifests are in {}, and not all are registered",
+                folder.display()
+            )
+        })?,
         None => Vec::new(),
     };
     print_report(&import, &folder, &registered, printer)?;
-    Ok(exit_code(if args.no_register { !import.tools.is_empty() } else { !registered.is_empty() }))
+    Ok(exit_code(if args.no_register {
+        !import.tools.is_empty()
+    } else {
+        !registered.is_empty()
+    }))
 }
 
 fn convert(args: &Args) -> anyhow::Result<Import> {
@@ -93,9 +112,16 @@ fn convert(args: &Args) -> anyhow::Result<Import> {
         "the description must be a file: download it, or pipe it to `-`"
     );
     let is_piped = args.file.as_os_str() == "-";
-    let path = if is_piped { Path::new("/dev/stdin") } else { &args.file };
+    let path = if is_piped {
+        Path::new("/dev/stdin")
+    } else {
+        &args.file
+    };
     let bytes = read_bounded(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let real_path = path.canonicalize().ok().filter(|real| !is_piped && real.is_file());
+    let real_path = path
+        .canonicalize()
+        .ok()
+        .filter(|real| !is_piped && real.is_file());
     let folder = real_path.as_deref().and_then(Path::parent);
     let options = Options {
         prefix: args.prefix.clone(),
@@ -105,16 +131,27 @@ fn convert(args: &Args) -> anyhow::Result<Import> {
         paths: args.paths.clone(),
         operations: args.operations.clone(),
     };
-    Ok(openapi::import(&bytes, &|file| read_within_folder(folder, file), &options)?)
+    Ok(openapi::import(
+        &bytes,
+        &|file| read_within_folder(folder, file),
+        &options,
+    )?)
 }
 
 fn read_bounded(path: &Path) -> std::io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    std::fs::File::open(path)?.take(MAX_DESCRIPTION_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > MAX_DESCRIPTION_BYTES { Err(std::io::ErrorKind::FileTooLarge.into()) } else { Ok(bytes) }
+    std::fs::File::open(path)?
+        .take(MAX_DESCRIPTION_BYTES as u64 + 1)
+        .read_to_end(&mut bytes)?;
+    if bytes.len() > MAX_DESCRIPTION_BYTES {
+        Err(std::io::ErrorKind::FileTooLarge.into())
+    } else {
+        Ok(bytes)
+    }
 }
 
-/// Reads a file that the description refers to. A description is untrusted, so neither its references nor a symbolic link may lead outside its folder.
+/// Reads a file that the description refers to. A description is untrusted, so neither its
+/// references nor a symbolic link may lead outside its folder.
 fn read_within_folder(folder: Option<&Path>, file: &str) -> Result<Vec<u8>, String> {
     let unreadable = |error| format!("cannot be read: {error}");
     let folder = folder.ok_or("cannot be found from a pipe: give the description as a file")?;
@@ -142,10 +179,15 @@ fn fail_if_edited(edits: &[String]) -> anyhow::Result<()> {
     )
 }
 
-/// Registers the imported tools. A manifest that the coordinator refuses is added to the skipped operations.
+/// Registers the imported tools. A manifest that the coordinator refuses is added to the skipped
+/// operations.
 async fn register(http: &Http, import: &mut Import) -> Result<Vec<Registered>, Error> {
-    let register = async |(manifest, _): &(Manifest, _)| (manifest.tool_id.to_string(), http.register(manifest).await);
-    let mut answers = futures::stream::iter(&import.tools).map(register).buffered(REGISTRATION_CONCURRENCY);
+    let register = async |(manifest, _): &(Manifest, _)| {
+        (manifest.tool_id.to_string(), http.register(manifest).await)
+    };
+    let mut answers = futures::stream::iter(&import.tools)
+        .map(register)
+        .buffered(REGISTRATION_CONCURRENCY);
     let mut registered = Vec::new();
     while let Some((tool_id, answer)) = answers.next().await {
         match answer {
@@ -159,9 +201,20 @@ async fn register(http: &Http, import: &mut Import) -> Result<Vec<Registered>, E
     Ok(registered)
 }
 
-fn print_report(import: &Import, folder: &Path, registered: &[Registered], printer: Printer) -> anyhow::Result<()> {
-    let skipped = import.skipped.iter().map(|(operation, reason)| json!({"operation": operation, "reason": reason}));
-    let notes = import.notes.iter().map(|(note, tools)| json!({"note": note, "tools": tools}));
+fn print_report(
+    import: &Import,
+    folder: &Path,
+    registered: &[Registered],
+    printer: Printer,
+) -> anyhow::Result<()> {
+    let skipped = import
+        .skipped
+        .iter()
+        .map(|(operation, reason)| json!({"operation": operation, "reason": reason}));
+    let notes = import
+        .notes
+        .iter()
+        .map(|(note, tools)| json!({"note": note, "tools": tools}));
     let report = json!({
         "folder": folder.to_string_lossy(),
         "written": import.tools.len(),
@@ -185,7 +238,10 @@ fn print_report(import: &Import, folder: &Path, registered: &[Registered], print
             import.skipped.len()
         );
         for (name, credential) in &import.credentials {
-            note!("They need a credential: {}", credential_set_command(name, credential));
+            note!(
+                "They need a credential: {}",
+                credential_set_command(name, credential)
+            );
         }
     })?;
     Ok(())
@@ -199,7 +255,9 @@ fn credential_set_command(name: &str, credential: &Credential) -> String {
         ("authorize-url", &credential.authorize_url),
         ("scope", &credential.scope),
     ];
-    let given = given.into_iter().filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
+    let given = given
+        .into_iter()
+        .filter_map(|(flag, value)| Some((flag, value.as_ref()?)));
     for (flag, value) in given.chain(credential.hosts.iter().map(|host| ("host", host))) {
         command.push_str(&format!(" --{flag} {}", shell_quote(value)));
     }

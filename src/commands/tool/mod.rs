@@ -11,7 +11,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde_json::json;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, pretty_json, say, print_table};
+use toolbus_cli_support::output::{Printer, exit_code, note, pretty_json, print_table, say};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::api::Registered;
 use toolbus_schemas::version::ToolStatus;
@@ -73,13 +73,19 @@ struct ToolSelector {
 
 impl ToolSelector {
     fn id_and_version(&self) -> (&str, Option<&str>) {
-        self.tool.split_once('@').map_or((&self.tool, None), |(id, version)| (id, Some(version)))
+        self.tool
+            .split_once('@')
+            .map_or((&self.tool, None), |(id, version)| (id, Some(version)))
     }
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = || match args.shared {
-        true => args.client.http_with(args.operator.key(&args.client).context("--shared needs TOOLBUS_ADMIN_KEY")?),
+        true => args.client.http_with(
+            args.operator
+                .key(&args.client)
+                .context("--shared needs TOOLBUS_ADMIN_KEY")?,
+        ),
         false => args.client.http(),
     };
     let (which, status) = match &args.action {
@@ -91,7 +97,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::Find(action) => return find::run(action, &http()?, printer).await,
         Action::Show(which) => {
             let (tool_id, version) = which.id_and_version();
-            return printer.show(&http()?.tool(tool_id, version).await?, |tool| say!("{}", pretty_json(tool)));
+            return printer.show(&http()?.tool(tool_id, version).await?, |tool| {
+                say!("{}", pretty_json(tool))
+            });
         }
         Action::Deprecate(which) => (which, ToolStatus::Deprecated),
         Action::Disable(which) => (which, ToolStatus::Disabled),
@@ -99,29 +107,51 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::Remove(which) => (which, ToolStatus::Removed),
     };
     let (tool_id, version) = which.id_and_version();
-    printer.show(&http()?.set_tool_status(tool_id, version, status).await?, |changed| {
-        changed.versions.iter().for_each(|each| say!("{} {} is {}", changed.tool_id, each.version, each.status));
-    })
+    printer.show(
+        &http()?.set_tool_status(tool_id, version, status).await?,
+        |changed| {
+            changed
+                .versions
+                .iter()
+                .for_each(|each| say!("{} {} is {}", changed.tool_id, each.version, each.status));
+        },
+    )
 }
 
-/// Registers every manifest under `paths`. A bad manifest is reported, and the others are still registered.
+/// Registers every manifest under `paths`. A bad manifest is reported, and the others are still
+/// registered.
 async fn add(http: &Http, paths: &[PathBuf], printer: Printer) -> anyhow::Result<ExitCode> {
-    let (mut items, mut errors) = (Vec::new(), Vec::new());
-    for source in paths.iter().map(|path| tool_files::find_manifests(path)).collect::<Result<Vec<_>, _>>()?.concat() {
+    let mut items = Vec::new();
+    let mut errors = Vec::new();
+    for source in paths
+        .iter()
+        .map(|path| tool_files::find_manifests(path))
+        .collect::<Result<Vec<_>, _>>()?
+        .concat()
+    {
         match register(http, &source).await {
             Ok(registered) => items.push(registered),
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => return Err(error),
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => {
+                return Err(error);
+            }
             Err(error) => {
                 note!("error: {}: {error:#}", source.display());
-                let detail = error
-                    .downcast_ref::<CallError>()
-                    .map_or_else(|| json!({"message": format!("{error:#}")}), |coded| json!(coded));
+                let detail = error.downcast_ref::<CallError>().map_or_else(
+                    || json!({"message": format!("{error:#}")}),
+                    |coded| json!(coded),
+                );
                 errors.push(json!({"path": source.to_string_lossy(), "error": detail}));
             }
         }
     }
     printer.show(&json!({"items": items, "errors": errors}), |_| {
-        for Registered { tool_id, version, status, created } in &items {
+        for Registered {
+            tool_id,
+            version,
+            status,
+            created,
+        } in &items
+        {
             if *created {
                 say!("registered {tool_id} {version}")
             } else {
@@ -146,7 +176,13 @@ async fn list(http: &Http, printer: Printer) -> anyhow::Result<ExitCode> {
     printer.show(&json!({"items": tools, "next_cursor": null}), |_| {
         let rows = tools.iter().map(|tool| {
             let description = excerpt(tool.description.trim(), 70).into_owned();
-            [tool.tool_id.clone(), tool.version.to_string(), tool.status.to_string(), tool.kind.clone(), description]
+            [
+                tool.tool_id.clone(),
+                tool.version.to_string(),
+                tool.status.to_string(),
+                tool.kind.clone(),
+                description,
+            ]
         });
         print_table(["TOOL", "VERSION", "STATUS", "KIND", "DESCRIPTION"], rows);
     })

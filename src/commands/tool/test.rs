@@ -15,7 +15,7 @@ use toolbus_core::resource_limits::resolve_limits;
 use toolbus_schemas::manifest::{Example, Program};
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest, Outcome, excerpt};
-use toolbus_worker::sandbox::{ToolContext, Job, StopSignal, Sandbox, StagedTool};
+use toolbus_worker::sandbox::{Job, Sandbox, StagedTool, StopSignal, ToolContext};
 
 use crate::commands::tool_files;
 use crate::settings::SandboxArgs;
@@ -49,7 +49,10 @@ struct ToolUnderTest<'a> {
 }
 
 pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let sandbox = Sandbox::start(&std::env::current_exe()?, args.sandbox.for_development().await?.config());
+    let sandbox = Sandbox::start(
+        &std::env::current_exe()?,
+        args.sandbox.for_development().await?.config(),
+    );
     let mut trials = Vec::new();
     for source in tool_files::find_manifests(&args.path)? {
         let tried = async { run_examples(&sandbox, &tool_files::load_manifest(&source)?).await };
@@ -61,27 +64,52 @@ pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
         ok: bool,
         items: &'a [ExampleResult],
     }
-    printer.show(&Report { ok: passed == trials.len(), items: &trials }, |_| {
-        trials.iter().for_each(print_example_result);
-        say!("\n{passed} of {} passed", trials.len());
-    })?;
+    printer.show(
+        &Report {
+            ok: passed == trials.len(),
+            items: &trials,
+        },
+        |_| {
+            trials.iter().for_each(print_example_result);
+            say!("\n{passed} of {} passed", trials.len());
+        },
+    )?;
     Ok(exit_code(passed == trials.len()))
 }
 
-async fn run_examples(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<Vec<ExampleResult>> {
-    let program = manifest.run.program().context("only a sandboxed tool can be tested")?;
-    let examples: Vec<_> = (1..).zip(&manifest.examples).filter(|(_, example)| example.parameters.is_some()).collect();
-    ensure!(!examples.is_empty(), "it has no example to run: add `examples: [{{parameters: {{...}}, result: ...}}]`");
+async fn run_examples(
+    sandbox: &Sandbox,
+    manifest: &Manifest,
+) -> anyhow::Result<Vec<ExampleResult>> {
+    let program = manifest
+        .run
+        .program()
+        .context("only a sandboxed tool can be tested")?;
+    let examples: Vec<_> = (1..)
+        .zip(&manifest.examples)
+        .filter(|(_, example)| example.parameters.is_some())
+        .collect();
+    ensure!(
+        !examples.is_empty(),
+        "it has no example to run: add `examples: [{{parameters: {{...}}, result: ...}}]`"
+    );
     sandbox.tiers.choose(manifest.isolation)?;
     if program.image.is_some() || !program.packages.is_empty() {
         note!("preparing the packages or image of {}", manifest.tool_id);
     }
     let pinned = sandbox.environments.pin(Some(program)).await?;
-    let stage = sandbox.stage(program, program.files.clone(), pinned.as_ref()).await?.into();
-    let (subject, mut trials) = (
-        ToolUnderTest { sandbox, manifest, compiled: toolbus_core::manifest::compile(&manifest)?, program, stage },
-        Vec::new(),
-    );
+    let stage = sandbox
+        .stage(program, program.files.clone(), pinned.as_ref())
+        .await?
+        .into();
+    let subject = ToolUnderTest {
+        sandbox,
+        manifest,
+        compiled: toolbus_core::manifest::compile(&manifest)?,
+        program,
+        stage,
+    };
+    let mut trials = Vec::new();
     for (number, example) in examples {
         let (outcome, files) = subject.call(example).await?;
         let problem = find_mismatch(example, &outcome);
@@ -99,15 +127,26 @@ async fn run_examples(sandbox: &Sandbox, manifest: &Manifest) -> anyhow::Result<
 
 impl ToolUnderTest<'_> {
     async fn call(&self, example: &Example) -> anyhow::Result<(Outcome, Vec<String>)> {
-        let Self { sandbox, manifest, compiled, program, stage } = self;
-        let (mut parameters, unbound) = (Json::of(&example.parameters)?.tree()?, Bounds::default());
+        let Self {
+            sandbox,
+            manifest,
+            compiled,
+            program,
+            stage,
+        } = self;
+        let mut parameters = Json::of(&example.parameters)?.tree()?;
+        let unbound = Bounds::default();
         let admitted = compiled.parameters.accept(&mut parameters);
-        let grant = match admitted.and_then(|_| resolve_limits(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound)) {
+        let grant = match admitted
+            .and_then(|_| resolve_limits(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound))
+        {
             Ok(grant) => grant,
             Err(refusal) => return Ok((refusal.into(), Vec::new())),
         };
-        let (timeout, began) = (Duration::from_secs_f64(grant.timeout_seconds), Instant::now());
-        let (tool_id, deadline) = (&*manifest.tool_id, chrono::Utc::now() + timeout);
+        let timeout = Duration::from_secs_f64(grant.timeout_seconds);
+        let began = Instant::now();
+        let tool_id = &*manifest.tool_id;
+        let deadline = chrono::Utc::now() + timeout;
         let job = Job {
             manifest,
             compiled,
@@ -141,47 +180,97 @@ impl ToolUnderTest<'_> {
         if let Some((check, result)) = compiled.result.as_ref().zip(outcome.result.as_ref())
             && let Err(error) = check.accept(&mut result.tree()?)
         {
-            outcome = Outcome { result: None, error: Some(error), ..outcome };
+            outcome = Outcome {
+                result: None,
+                error: Some(error),
+                ..outcome
+            };
         }
         outcome.execution_metadata.duration_ms = began.elapsed().as_millis() as u64;
-        Ok((outcome, ran.files.into_iter().map(|file| file.name).collect()))
+        Ok((
+            outcome,
+            ran.files.into_iter().map(|file| file.name).collect(),
+        ))
     }
 }
 
 fn find_mismatch(example: &Example, outcome: &Outcome) -> Option<String> {
-    let result = outcome.result.as_ref().and_then(|result| result.parse().ok()).unwrap_or(json!(null));
+    let result = outcome
+        .result
+        .as_ref()
+        .and_then(|result| result.parse().ok())
+        .unwrap_or(json!(null));
     match (example.error, &outcome.error, &example.result) {
         (Some(expected), Some(error), _) if error.code == expected => None,
         (Some(expected), None, _) => Some(format!("expected {expected}, and it succeeded")),
         (_, Some(error), _) => Some(error.to_string()),
-        (None, None, Some(expected)) if !matches_expected(expected, &result) => {
-            Some(format!("expected {expected}, and got {}", excerpt(&result.to_string(), 2000)))
-        }
+        (None, None, Some(expected)) if !matches_expected(expected, &result) => Some(format!(
+            "expected {expected}, and got {}",
+            excerpt(&result.to_string(), 2000)
+        )),
         (None, None, _) => None,
     }
 }
 
-/// Compares a result with the expected one. An object may have more fields than were expected, and `2` equals `2.0`.
+/// Compares a result with the expected one. An object may have more fields than were expected, and
+/// `2` equals `2.0`.
 fn matches_expected(expected: &Value, found: &Value) -> bool {
     match (expected, found) {
         (Value::Object(expected), Value::Object(found)) => {
-            expected.iter().all(|(name, expected)| found.get(name).is_some_and(|found| matches_expected(expected, found)))
+            expected.iter().all(|(name, expected)| {
+                found
+                    .get(name)
+                    .is_some_and(|found| matches_expected(expected, found))
+            })
         }
         (Value::Array(expected), Value::Array(found)) => {
-            expected.len() == found.len() && expected.iter().zip(found).all(|(expected, found)| matches_expected(expected, found))
+            expected.len() == found.len()
+                && expected
+                    .iter()
+                    .zip(found)
+                    .all(|(expected, found)| matches_expected(expected, found))
         }
-        (Value::Number(one), Value::Number(other)) if one.is_f64() || other.is_f64() => one.as_f64() == other.as_f64(),
+        (Value::Number(one), Value::Number(other)) if one.is_f64() || other.is_f64() => {
+            one.as_f64() == other.as_f64()
+        }
         _ => expected == found,
     }
 }
 
-fn print_example_result(ExampleResult { tool_id, example, ok, problem, outcome, files }: &ExampleResult) {
+fn print_example_result(
+    ExampleResult {
+        tool_id,
+        example,
+        ok,
+        problem,
+        outcome,
+        files,
+    }: &ExampleResult,
+) {
     let used = &outcome.execution_metadata;
-    let notes = [format!("{} ms", used.duration_ms), format!("{} MB", used.memory_peak_mb)];
-    let notes: Vec<_> = notes.into_iter().chain(used.isolation.clone()).chain(used.start.clone()).collect();
-    say!("{:4}  {tool_id}, example {example} ({})", if *ok { "ok" } else { "FAIL" }, notes.join(", "));
-    let result = outcome.result.as_ref().filter(|_| *ok).map(|result| excerpt(result.as_str(), 200).into_owned());
-    let log = outcome.log.clone().filter(|_| !ok && outcome.error.is_none());
+    let notes = [
+        format!("{} ms", used.duration_ms),
+        format!("{} MB", used.memory_peak_mb),
+    ];
+    let notes: Vec<_> = notes
+        .into_iter()
+        .chain(used.isolation.clone())
+        .chain(used.start.clone())
+        .collect();
+    say!(
+        "{:4}  {tool_id}, example {example} ({})",
+        if *ok { "ok" } else { "FAIL" },
+        notes.join(", ")
+    );
+    let result = outcome
+        .result
+        .as_ref()
+        .filter(|_| *ok)
+        .map(|result| excerpt(result.as_str(), 200).into_owned());
+    let log = outcome
+        .log
+        .clone()
+        .filter(|_| !ok && outcome.error.is_none());
     let files = files.iter().map(|name| format!("artifact: {name}"));
     problem
         .clone()

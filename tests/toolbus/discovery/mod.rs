@@ -6,10 +6,14 @@ mod search;
 
 use serde_json::{Value, json};
 
-use crate::support::{OPERATOR_KEY, RecordedRequest, Stack, MockUpstream, code_or_status, eventually, merge, json_ok};
+use crate::support::{
+    MockUpstream, OPERATOR_KEY, RecordedRequest, Stack, code_or_status, eventually, json_ok, merge,
+};
 
 /// The mock's dimensions. A text has 1 in each whose word it holds.
-const TOPICS: [&str; 8] = ["mail", "weather", "money", "file", "music", "map", "photo", "clock"];
+const TOPICS: [&str; 8] = [
+    "mail", "weather", "money", "file", "music", "map", "photo", "clock",
+];
 
 /// Ollama's answer, with the first `size` of the topics.
 fn embeddings(seen: &RecordedRequest, size: usize) -> axum::response::Response {
@@ -19,16 +23,27 @@ fn embeddings(seen: &RecordedRequest, size: usize) -> axum::response::Response {
         let part = |topic: &&str| match text {
             _ if text.contains("nothing") => json!(0),
             _ if text.contains("broken") => Value::Null,
-            _ => json!(f64::from(u8::from(text.contains(topic))) + 0.01 + (text.len() % 7) as f64 / 1000.0),
+            _ => json!(
+                f64::from(u8::from(text.contains(topic))) + 0.01 + (text.len() % 7) as f64 / 1000.0
+            ),
         };
         TOPICS[..size].iter().map(part).collect::<Value>()
     };
-    json_ok(json!({"embeddings": seen.json()["input"].as_array().unwrap().iter().map(vector).collect::<Value>()}))
+    json_ok(
+        json!({"embeddings": seen.json()["input"].as_array().unwrap().iter().map(vector).collect::<Value>()}),
+    )
 }
 
 async fn with_ollama() -> (Stack, MockUpstream) {
     let ollama = MockUpstream::start(|seen| embeddings(seen, 8)).await;
-    (Stack::builder().set("OLLAMA_URL", &ollama.url).set("TOOLBUS_OLLAMA_MODEL", "topics").start().await, ollama)
+    (
+        Stack::builder()
+            .set("OLLAMA_URL", &ollama.url)
+            .set("TOOLBUS_OLLAMA_MODEL", "topics")
+            .start()
+            .await,
+        ollama,
+    )
 }
 
 fn ids(answer: &Value) -> Vec<&str> {
@@ -41,23 +56,37 @@ fn ids(answer: &Value) -> Vec<&str> {
 }
 
 fn echoing(tool_id: &str, description: &str, more: Value) -> Value {
-    merge(json!({"tool_id": tool_id, "description": description, "run": {"kind": "builtin", "name": "echo"}}), more)
+    merge(
+        json!({"tool_id": tool_id, "description": description, "run": {"kind": "builtin", "name": "echo"}}),
+        more,
+    )
 }
 
 impl Stack {
     pub async fn describe(&self, tools: &[(&str, &str)]) {
         for (tool_id, description) in tools {
-            self.register(echoing(tool_id, description, json!({}))).await;
+            self.register(echoing(tool_id, description, json!({})))
+                .await;
         }
     }
 
     async fn search(&self, key: &str, query: &str, more: Value) -> Value {
-        self.http_request(key, "POST", "/v1/tools/search", merge(json!({"query": query}), more)).await.1
+        self.http_request(
+            key,
+            "POST",
+            "/v1/tools/search",
+            merge(json!({"query": query}), more),
+        )
+        .await
+        .1
     }
 
     /// Until every finished call has been counted.
     pub async fn until_counted(&self) {
-        eventually("counting", async || self.http.search_status().await.unwrap().lag_seconds == 0.0).await;
+        eventually("counting", async || {
+            self.http.search_status().await.unwrap().lag_seconds == 0.0
+        })
+        .await;
     }
 
     async fn until_indexed(&self) {
@@ -72,7 +101,11 @@ impl Stack {
     pub async fn session(&self, agent: &str, session: &str, tools: &[&str]) {
         for tool_id in tools {
             let response = self
-                .call_as(&self.key, tool_id, json!({"agent_context": {"agent_did": agent, "session_id": session}}))
+                .call_as(
+                    &self.key,
+                    tool_id,
+                    json!({"agent_context": {"agent_did": agent, "session_id": session}}),
+                )
                 .await;
             assert!(response.attempts > 0, "{}", code_or_status(&response));
         }
@@ -80,13 +113,23 @@ impl Stack {
 
     /// Returns once a run that began after this was called has ended.
     pub async fn run_job(&self, name: &str) {
-        let (_, asked) = self.http_request(OPERATOR_KEY, "POST", &format!("/v1/jobs/{name}/run"), "").await;
+        let (_, asked) = self
+            .http_request(OPERATOR_KEY, "POST", &format!("/v1/jobs/{name}/run"), "")
+            .await;
         let wanted = asked["runs"].as_i64().unwrap() + 1;
         let has_run = async || {
             let (_, jobs) = self.http_request(OPERATOR_KEY, "GET", "/v1/jobs", "").await;
-            let job = jobs["items"].as_array().unwrap().iter().find(|job| job["name"] == name).unwrap().clone();
-            let due_at: chrono::DateTime<chrono::Utc> = job["due_at"].as_str().unwrap().parse().unwrap();
-            job["runs"].as_i64().unwrap() >= wanted && due_at > chrono::Utc::now() + chrono::TimeDelta::minutes(1)
+            let job = jobs["items"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .find(|job| job["name"] == name)
+                .unwrap()
+                .clone();
+            let due_at: chrono::DateTime<chrono::Utc> =
+                job["due_at"].as_str().unwrap().parse().unwrap();
+            job["runs"].as_i64().unwrap() >= wanted
+                && due_at > chrono::Utc::now() + chrono::TimeDelta::minutes(1)
         };
         eventually(name, has_run).await;
     }

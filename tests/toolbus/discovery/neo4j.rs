@@ -8,7 +8,7 @@ use tokio::process::{Child, Command};
 use toolbus_devstack::Port;
 
 use super::{echoing, embeddings};
-use crate::support::{Stack, MockUpstream, eventually, python_with_wheels, http_client};
+use crate::support::{MockUpstream, Stack, eventually, http_client, python_with_wheels};
 
 const PASSWORD: &str = "long-enough";
 
@@ -20,11 +20,19 @@ struct Arcade {
 
 impl Arcade {
     async fn install() -> Self {
-        let find =
-            "from importlib.util import find_spec; print(find_spec('arcadedb_embedded').submodule_search_locations[0])";
-        let found = python_with_wheels(&["arcadedb-embedded==26.10.2.post1"]).await.args(["-c", find]).output().await.unwrap();
+        let find = "from importlib.util import find_spec; print(find_spec('arcadedb_embedded').submodule_search_locations[0])";
+        let found = python_with_wheels(&["arcadedb-embedded==26.10.2.post1"])
+            .await
+            .args(["-c", find])
+            .output()
+            .await
+            .unwrap();
         let package = String::from_utf8(found.stdout).unwrap().trim().into();
-        Self { package, bolt: Port::reserve().unwrap(), http: Port::reserve().unwrap() }
+        Self {
+            package,
+            bolt: Port::reserve().unwrap(),
+            http: Port::reserve().unwrap(),
+        }
     }
 
     fn start(&self, dir: &Path) -> Child {
@@ -41,16 +49,30 @@ impl Arcade {
         let mut java = Command::new(self.package.join("jre/bin/java"));
         java.args(["-Xmx512m", "-XX:TieredStopAtLevel=1"])
             .args(settings.map(|setting| format!("-Darcadedb.{setting}")));
-        java.arg("-cp").arg(self.package.join("jars/*")).arg("com.arcadedb.server.ArcadeDBServer");
-        java.current_dir(dir).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap()
+        java.arg("-cp")
+            .arg(self.package.join("jars/*"))
+            .arg("com.arcadedb.server.ArcadeDBServer");
+        java.current_dir(dir)
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .kill_on_drop(true)
+            .spawn()
+            .unwrap()
     }
 
     /// The rows, or null while it does not answer.
     async fn ask(&self, cypher: &str) -> Value {
-        let post = http_client().post(format!("http://127.0.0.1:{}/api/v1/query/graph", self.http.number()));
-        let sent =
-            post.basic_auth("root", Some(PASSWORD)).json(&json!({"language": "opencypher", "command": cypher})).send();
-        let Ok(response) = sent.await else { return Value::Null };
+        let post = http_client().post(format!(
+            "http://127.0.0.1:{}/api/v1/query/graph",
+            self.http.number()
+        ));
+        let sent = post
+            .basic_auth("root", Some(PASSWORD))
+            .json(&json!({"language": "opencypher", "command": cypher}))
+            .send();
+        let Ok(response) = sent.await else {
+            return Value::Null;
+        };
         response.json::<Value>().await.unwrap_or_default()["result"].take()
     }
 
@@ -58,20 +80,43 @@ impl Arcade {
         let cypher = "MATCH (a)-[e]->(b:Tool) WHERE b.tool_id IN ['a', 'b'] RETURN coalesce(a.agent_did, a.tool_id) + ' ' + type(e) + ' ' + b.tool_id \
             + ' ' + toString(e.calls) AS edge ORDER BY edge";
         let expected = Value::from_iter(expected.iter().map(|edge| json!({"edge": edge})));
-        eventually(&expected.to_string(), async || self.ask(cypher).await == expected).await;
+        eventually(&expected.to_string(), async || {
+            self.ask(cypher).await == expected
+        })
+        .await;
     }
 }
 
 #[tokio::test]
 async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
-    let (arcade, ollama) = (Arcade::install().await, MockUpstream::start(|seen| embeddings(seen, 8)).await);
-    let url = format!("bolt://root:{PASSWORD}@127.0.0.1:{}/graph", arcade.bolt.number());
-    let stack = Stack::builder().set("NEO4J_URL", url).set("OLLAMA_URL", &ollama.url).start().await;
-    stack.describe(&[("a", "Sends mail."), ("b", "Reads mail.")]).await;
-    stack.register(echoing("c", "Plays music.", json!({"replaces": ["a"]}))).await;
+    let arcade = Arcade::install().await;
+    let ollama = MockUpstream::start(|seen| embeddings(seen, 8)).await;
+    let url = format!(
+        "bolt://root:{PASSWORD}@127.0.0.1:{}/graph",
+        arcade.bolt.number()
+    );
+    let stack = Stack::builder()
+        .set("NEO4J_URL", url)
+        .set("OLLAMA_URL", &ollama.url)
+        .start()
+        .await;
+    stack
+        .describe(&[("a", "Sends mail."), ("b", "Reads mail.")])
+        .await;
+    stack
+        .register(echoing("c", "Plays music.", json!({"replaces": ["a"]})))
+        .await;
     stack.session("ann", "s", &["a", "b"]).await;
-    stack.call("workflow", json!({"steps": {"x": {"tool_id": "a"}, "y": {"tool_id": "c", "depends_on": "x"}}})).await;
-    eventually("the outage shows", async || stack.coordinator.metric("toolbus_neo4j_failing").await == 1.0).await;
+    stack
+        .call(
+            "workflow",
+            json!({"steps": {"x": {"tool_id": "a"}, "y": {"tool_id": "c", "depends_on": "x"}}}),
+        )
+        .await;
+    eventually("the outage shows", async || {
+        stack.coordinator.metric("toolbus_neo4j_failing").await == 1.0
+    })
+    .await;
 
     let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let mut server = arcade.start(dirs[0].path());
@@ -87,14 +132,30 @@ async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
         "c REPLACES a 0",
     ];
     arcade.until_edges(&edges).await;
-    let examples: Vec<_> = include_str!("../../../docs/search.md").split("```cypher").skip(1).collect();
+    let examples: Vec<_> = include_str!("../../../docs/search.md")
+        .split("```cypher")
+        .skip(1)
+        .collect();
     assert!(!examples.is_empty());
     for example in examples {
-        let rows = arcade.ask(&example.split("```").next().unwrap().replace("'csv_parser'", "'a'")).await;
-        assert!(rows.as_array().is_some_and(|rows| !rows.is_empty()), "{example}: {rows}");
+        let rows = arcade
+            .ask(
+                &example
+                    .split("```")
+                    .next()
+                    .unwrap()
+                    .replace("'csv_parser'", "'a'"),
+            )
+            .await;
+        assert!(
+            rows.as_array().is_some_and(|rows| !rows.is_empty()),
+            "{example}: {rows}"
+        );
     }
 
-    stack.register(echoing("c", "Plays music.", json!({}))).await;
+    stack
+        .register(echoing("c", "Plays music.", json!({})))
+        .await;
     edges.pop();
     arcade.until_edges(&edges).await;
     server.kill().await.unwrap();

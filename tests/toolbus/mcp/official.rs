@@ -12,39 +12,128 @@ pub fn package(name: &str) -> String {
 
 #[tokio::test]
 async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers() {
-    let stack = Stack::builder().workers(3).set("WORKERS_OWN", "the worker's secret").start().await;
+    let stack = Stack::builder()
+        .workers(3)
+        .set("WORKERS_OWN", "the worker's secret")
+        .start()
+        .await;
     let dir = stack.effects.path().display().to_string();
     let mount = format!("{dir}:rw");
-    stack.command_json(&["mcp", "add", "everything", "--", "npx", "-y", &package("everything")]).await;
     stack
-        .command_json(&["mcp", "add", "files", "--mount", &mount, "--", "npx", "-y", &package("filesystem"), &dir])
+        .command_json(&[
+            "mcp",
+            "add",
+            "everything",
+            "--",
+            "npx",
+            "-y",
+            &package("everything"),
+        ])
+        .await;
+    stack
+        .command_json(&[
+            "mcp",
+            "add",
+            "files",
+            "--mount",
+            &mount,
+            "--",
+            "npx",
+            "-y",
+            &package("filesystem"),
+            &dir,
+        ])
         .await;
     let file = "MEMORY_FILE_PATH=/tmp/memory.jsonl";
-    stack.command_json(&["mcp", "add", "memory", "--stateful", "--env", file, "--", "npx", &package("memory")]).await;
+    stack
+        .command_json(&[
+            "mcp",
+            "add",
+            "memory",
+            "--stateful",
+            "--env",
+            file,
+            "--",
+            "npx",
+            &package("memory"),
+        ])
+        .await;
 
-    let sums = join_all((0..30).map(|a| stack.call("everything__get-sum", json!({"a": a, "b": "1"})))).await;
+    let sums =
+        join_all((0..30).map(|a| stack.call("everything__get-sum", json!({"a": a, "b": "1"}))))
+            .await;
     for (a, sum) in sums.iter().enumerate() {
-        assert!(result(sum)["content"][0]["text"].as_str().unwrap().ends_with(&format!(" {}.", a + 1)));
+        assert!(
+            result(sum)["content"][0]["text"]
+                .as_str()
+                .unwrap()
+                .ends_with(&format!(" {}.", a + 1))
+        );
     }
     assert!(
-        said(&stack.call("everything__get-structured-content", json!({"location": "Chicago"})).await)["temperature"]
+        said(
+            &stack
+                .call(
+                    "everything__get-structured-content",
+                    json!({"location": "Chicago"})
+                )
+                .await
+        )["temperature"]
             .is_number()
     );
-    let env =
-        result(&stack.call("everything__get-env", json!({})).await)["content"][0]["text"].as_str().unwrap().to_owned();
+    let env = result(&stack.call("everything__get-env", json!({})).await)["content"][0]["text"]
+        .as_str()
+        .unwrap()
+        .to_owned();
     assert!(env.contains("TOOLBUS_CONTEXT"));
-    for (name, value) in stack.env.iter().filter(|(name, _)| !["TMPDIR", "TOOLBUS_DIR"].contains(&name.as_str())) {
-        assert!(!env.contains(name) && !env.contains(value), "{name} is in {env}");
+    for (name, value) in stack
+        .env
+        .iter()
+        .filter(|(name, _)| !["TMPDIR", "TOOLBUS_DIR"].contains(&name.as_str()))
+    {
+        assert!(
+            !env.contains(name) && !env.contains(value),
+            "{name} is in {env}"
+        );
     }
 
     let path = format!("{dir}/note.txt");
-    result(&stack.call("files__write_file", json!({"path": path, "content": "kept"})).await);
+    result(
+        &stack
+            .call(
+                "files__write_file",
+                json!({"path": path, "content": "kept"}),
+            )
+            .await,
+    );
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "kept");
-    assert_eq!(said(&stack.call("files__read_text_file", json!({"path": path})).await)["content"], "kept");
-    assert_eq!(code_or_status(&stack.call("files__read_text_file", json!({"path": "/etc/passwd"})).await), "E3108");
+    assert_eq!(
+        said(
+            &stack
+                .call("files__read_text_file", json!({"path": path}))
+                .await
+        )["content"],
+        "kept"
+    );
+    assert_eq!(
+        code_or_status(
+            &stack
+                .call("files__read_text_file", json!({"path": "/etc/passwd"}))
+                .await
+        ),
+        "E3108"
+    );
 
     let call = async |session: &str, tool, parameters| {
-        said(&stack.call_as(&stack.key, tool, json!({"session_id": session, "parameters": parameters})).await)
+        said(
+            &stack
+                .call_as(
+                    &stack.key,
+                    tool,
+                    json!({"session_id": session, "parameters": parameters}),
+                )
+                .await,
+        )
     };
     for number in 0..6 {
         call(
@@ -56,12 +145,20 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
     }
     for (session, entities) in [("one", 6), ("two", 0)] {
         assert_eq!(
-            call(session, "memory__read_graph", json!({})).await["entities"].as_array().unwrap().len(),
+            call(session, "memory__read_graph", json!({})).await["entities"]
+                .as_array()
+                .unwrap()
+                .len(),
             entities
         );
     }
     for worker in &stack.workers {
-        assert!(worker.metric(r#"toolbus_mcp_connections_total{result="started"}"#).await > 0.0);
+        assert!(
+            worker
+                .metric(r#"toolbus_mcp_connections_total{result="started"}"#)
+                .await
+                > 0.0
+        );
     }
 }
 
@@ -81,6 +178,12 @@ async fn a_tools_own_module_imports_from_npm_and_an_unknown_package_is_refused()
             .contains(&json!("npm:ms@2.1.3"))
     );
     for package in ["npm:ms@999", "npm:ms@github:a/b"] {
-        assert_eq!(stack.http_request(&stack.key, "POST", "/v1/tools", tool(package)).await.0, 422);
+        assert_eq!(
+            stack
+                .http_request(&stack.key, "POST", "/v1/tools", tool(package))
+                .await
+                .0,
+            422
+        );
     }
 }

@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 
 use super::pins::each;
 use super::stdio::said;
-use crate::support::{RecordedRequest, Stack, MockUpstream, http_response, code_or_status, tool_listing, json_ok};
+use crate::support::{
+    MockUpstream, RecordedRequest, Stack, code_or_status, http_response, json_ok, tool_listing,
+};
 
 const TOKEN: &str = "the remote server's token";
 const EVENTS: [(&str, &str); 1] = [("content-type", "text/event-stream")];
@@ -19,25 +21,48 @@ fn reply(seen: &RecordedRequest, result: Value) -> Value {
 /// A server of 2025 that knows one session, and gives `pages` by their cursors.
 fn older(session: &'static str, pages: Value) -> impl FnMut(&RecordedRequest) -> Response {
     move |seen| {
-        let (method, params) = (seen.json()["method"].clone(), seen.json()["params"].clone());
+        let method = seen.json()["method"].clone();
+        let params = seen.json()["params"].clone();
         let greeting = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "mock", "version": "1"}});
-        match (method.as_str().unwrap_or_default(), seen.header("mcp-session-id")) {
-            ("initialize", "") => http_response(200, &[("mcp-session-id", session)], axum::Json(reply(seen, greeting))),
+        match (
+            method.as_str().unwrap_or_default(),
+            seen.header("mcp-session-id"),
+        ) {
+            ("initialize", "") => http_response(
+                200,
+                &[("mcp-session-id", session)],
+                axum::Json(reply(seen, greeting)),
+            ),
             (_, "") => http_response(400, &[], "no session"),
             (_, given) if given != session => http_response(404, &[], ""),
-            _ if seen.header("mcp-protocol-version") != "2025-11-25" => http_response(400, &[], "no version"),
-            ("tools/list", _) => json_ok(reply(seen, pages[params["cursor"].as_str().unwrap_or("first")].clone())),
+            _ if seen.header("mcp-protocol-version") != "2025-11-25" => {
+                http_response(400, &[], "no version")
+            }
+            ("tools/list", _) => json_ok(reply(
+                seen,
+                pages[params["cursor"].as_str().unwrap_or("first")].clone(),
+            )),
             ("tools/call", _) => match params["arguments"]["status"].as_u64() {
                 Some(200) => http_response(
                     200,
                     &EVENTS,
-                    Body::from_stream(futures::stream::repeat_with(|| std::io::Result::Ok(vec![b'x'; 1 << 20]))),
+                    Body::from_stream(futures::stream::repeat_with(|| {
+                        std::io::Result::Ok(vec![b'x'; 1 << 20])
+                    })),
                 ),
                 Some(status) => http_response(status as u16, &[("retry-after", "600")], ""),
                 None => {
-                    let long = "x".repeat(params["arguments"]["long"].as_u64().unwrap_or(0) as usize);
+                    let long =
+                        "x".repeat(params["arguments"]["long"].as_u64().unwrap_or(0) as usize);
                     let result = json!({"content": [], "structuredContent": {"long": long, "key": seen.header("authorization")}});
-                    http_response(200, &EVENTS, format!("id: 1\r\ndata:\r\n\r\ndata: {}\r\n\r\n", reply(seen, result)))
+                    http_response(
+                        200,
+                        &EVENTS,
+                        format!(
+                            "id: 1\r\ndata:\r\n\r\ndata: {}\r\n\r\n",
+                            reply(seen, result)
+                        ),
+                    )
                 }
             },
             _ => http_response(202, &[], ""),
@@ -52,8 +77,12 @@ fn page(names: &[&str], next: Option<&str>) -> Value {
 async fn with_older() -> (Stack, MockUpstream) {
     let upstream = MockUpstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
     let stack = upstream.stack_builder().start().await;
-    stack.put_api_credential(&upstream.host, json!({"token": TOKEN})).await;
-    stack.command_json(&["mcp", "add", "r", &upstream.url, "--credential", "api"]).await;
+    stack
+        .put_api_credential(&upstream.host, json!({"token": TOKEN}))
+        .await;
+    stack
+        .command_json(&["mcp", "add", "r", &upstream.url, "--credential", "api"])
+        .await;
     (stack, upstream)
 }
 
@@ -67,15 +96,50 @@ async fn every_page_is_read_a_circle_ends_and_a_partial_list_removes_nothing() {
             json!(["a", "b", "c"]),
             false,
         ),
-        ("circle", json!({"first": page(&["a"], Some("x")), "x": page(&["b"], Some("x"))}), json!(["a", "b"]), true),
-        ("empty", json!({"first": page(&["a"], Some("")), "": page(&["b"], None)}), json!(["a", "b"]), false),
-        ("ever", json!({"first": page(&["a"], Some("")), "": page(&["a"], Some(""))}), json!(["a"]), true),
-        ("three", json!({"first": page(&["a"], Some("broken"))}), json!(["a", "b", "c"]), true),
+        (
+            "circle",
+            json!({"first": page(&["a"], Some("x")), "x": page(&["b"], Some("x"))}),
+            json!(["a", "b"]),
+            true,
+        ),
+        (
+            "empty",
+            json!({"first": page(&["a"], Some("")), "": page(&["b"], None)}),
+            json!(["a", "b"]),
+            false,
+        ),
+        (
+            "ever",
+            json!({"first": page(&["a"], Some("")), "": page(&["a"], Some(""))}),
+            json!(["a"]),
+            true,
+        ),
+        (
+            "three",
+            json!({"first": page(&["a"], Some("broken"))}),
+            json!(["a", "b", "c"]),
+            true,
+        ),
     ] {
         upstream.answer_with(older("one", pages));
-        let server = stack.add_server(json!({"name": name, "url": upstream.url})).await;
-        assert_eq!((each(&server["tools"], "tool"), server["partial_listing"] == true), (tools, is_partial), "{name}");
-        assert!(server["tools"].as_array().unwrap().iter().all(|tool| tool["status"] == "active"));
+        let server = stack
+            .add_server(json!({"name": name, "url": upstream.url}))
+            .await;
+        assert_eq!(
+            (
+                each(&server["tools"], "tool"),
+                server["partial_listing"] == true
+            ),
+            (tools, is_partial),
+            "{name}"
+        );
+        assert!(
+            server["tools"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|tool| tool["status"] == "active")
+        );
     }
 }
 
@@ -83,8 +147,17 @@ async fn every_page_is_read_a_circle_ends_and_a_partial_list_removes_nothing() {
 async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again() {
     let (stack, upstream) = with_older().await;
     let first = said(&stack.call("r__t", json!({})).await);
-    assert!(first["key"].as_str().is_some_and(|key| key.starts_with("Bearer ") && !key.contains(TOKEN)));
-    assert!(upstream.take_requests().iter().all(|seen| seen.header("authorization") == format!("Bearer {TOKEN}")));
+    assert!(
+        first["key"]
+            .as_str()
+            .is_some_and(|key| key.starts_with("Bearer ") && !key.contains(TOKEN))
+    );
+    assert!(
+        upstream
+            .take_requests()
+            .iter()
+            .all(|seen| seen.header("authorization") == format!("Bearer {TOKEN}"))
+    );
 
     upstream.answer_with(older("two", json!({"first": page(&["t"], None)})));
     for response in join_all((0..10).map(|_| stack.call("r__t", json!({})))).await {
@@ -92,36 +165,94 @@ async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again
     }
     let seen = upstream.take_requests();
     let count = |method, session| {
-        seen.iter().filter(|seen| seen.json()["method"] == method && seen.header("mcp-session-id") == session).count()
+        seen.iter()
+            .filter(|seen| {
+                seen.json()["method"] == method && seen.header("mcp-session-id") == session
+            })
+            .count()
     };
-    assert_eq!([count("initialize", ""), count("initialize", "one"), count("tools/call", "two")], [1, 0, 10]);
+    assert_eq!(
+        [
+            count("initialize", ""),
+            count("initialize", "one"),
+            count("tools/call", "two")
+        ],
+        [1, 0, 10]
+    );
 }
 
 #[tokio::test]
 async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code() {
     let (stack, upstream) = with_older().await;
-    assert_eq!(said(&stack.call("r__t", json!({"long": 2 << 20})).await)["long"].as_str().unwrap().len(), 2 << 20);
-    for (status, expected, may_have_acted) in
-        [(200, "E3404", true), (401, "E3307", false), (500, "E3308", true), (307, "E3308", true), (429, "E3302", false)]
-    {
+    assert_eq!(
+        said(&stack.call("r__t", json!({"long": 2 << 20})).await)["long"]
+            .as_str()
+            .unwrap()
+            .len(),
+        2 << 20
+    );
+    for (status, expected, may_have_acted) in [
+        (200, "E3404", true),
+        (401, "E3307", false),
+        (500, "E3308", true),
+        (307, "E3308", true),
+        (429, "E3302", false),
+    ] {
         upstream.take_requests();
-        let error = stack.call("r__t", json!({"status": status})).await.error.unwrap();
+        let error = stack
+            .call("r__t", json!({"status": status}))
+            .await
+            .error
+            .unwrap();
         assert_eq!(
-            (error.code.to_string().as_str(), error.details.contains_key("may_have_acted")),
+            (
+                error.code.to_string().as_str(),
+                error.details.contains_key("may_have_acted")
+            ),
             (expected, may_have_acted)
         );
-        assert_eq!(upstream.take_requests().iter().filter(|seen| seen.json()["method"] == "tools/call").count(), 1);
+        assert_eq!(
+            upstream
+                .take_requests()
+                .iter()
+                .filter(|seen| seen.json()["method"] == "tools/call")
+                .count(),
+            1
+        );
     }
-    assert_eq!((code_or_status(&stack.call("r__t", json!({})).await), upstream.request_count()), ("E3302".into(), 0));
     assert_eq!(
-        code_or_status(&stack.amqp.request("sandbox.execute.tool", json!({"tool_id": "r__t", "capability_token": stack.key})).await),
+        (
+            code_or_status(&stack.call("r__t", json!({})).await),
+            upstream.request_count()
+        ),
+        ("E3302".into(), 0)
+    );
+    assert_eq!(
+        code_or_status(
+            &stack
+                .amqp
+                .request(
+                    "sandbox.execute.tool",
+                    json!({"tool_id": "r__t", "capability_token": stack.key})
+                )
+                .await
+        ),
         "E3101"
     );
 
     let unlisted = MockUpstream::start(|_| http_response(200, &[], "")).await;
-    let (status, refusal) =
-        stack.http_request(&stack.key, "POST", "/v1/mcp-servers", json!({"name": "private", "url": unlisted.url})).await;
-    assert_eq!((status, &refusal["error"]["code"], unlisted.request_count()), (403, &json!("E3204"), 0));
+    let (status, refusal) = stack
+        .http_request(
+            &stack.key,
+            "POST",
+            "/v1/mcp-servers",
+            json!({"name": "private", "url": unlisted.url}),
+        )
+        .await;
+    assert_eq!(
+        (status, &refusal["error"]["code"], unlisted.request_count()),
+        (403, &json!("E3204"), 0)
+    );
 }
 
 #[tokio::test]
@@ -130,11 +261,21 @@ async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
     let schema = json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}});
     far.register(json!({"tool_id": "routed", "description": "x", "parameters_schema": schema, "run": {"kind": "builtin", "name": "echo"}})).await;
     let host = far.coordinator.url.trim_start_matches("http://");
-    let near = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", host).start().await;
-    near.put_api_credential(host, json!({"token": far.key})).await;
-    near.add_server(json!({"name": "far", "url": format!("{}/mcp", far.coordinator.url), "credential": "api"})).await;
+    let near = Stack::builder()
+        .set("TOOLBUS_ALLOW_PRIVATE", host)
+        .start()
+        .await;
+    near.put_api_credential(host, json!({"token": far.key}))
+        .await;
+    near.add_server(
+        json!({"name": "far", "url": format!("{}/mcp", far.coordinator.url), "credential": "api"}),
+    )
+    .await;
     let parameters = json!({"region": " süd "});
-    assert_eq!(said(&near.call("far__routed", parameters.clone()).await), parameters);
+    assert_eq!(
+        said(&near.call("far__routed", parameters.clone()).await),
+        parameters
+    );
     // A client of 2025 would have had a session.
     assert_eq!(far.count_executions("session_id IS NULL").await, 1);
 }
@@ -142,15 +283,27 @@ async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
 #[tokio::test]
 async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
     let (stack, upstream) = with_older().await;
-    stack.put_api_credential(&upstream.host, json!({"token": "a user's own token", "user_id": "u"})).await;
-    let (mut whole, mut narrow) =
-        (older("one", json!({"first": page(&["t"], None)})), older("one", json!({"first": page(&[], None)})));
-    upstream.answer_with(
-        move |seen| if seen.header("authorization").ends_with(TOKEN) { whole(seen) } else { narrow(seen) },
-    );
+    stack
+        .put_api_credential(
+            &upstream.host,
+            json!({"token": "a user's own token", "user_id": "u"}),
+        )
+        .await;
+    let mut whole = older("one", json!({"first": page(&["t"], None)}));
+    let mut narrow = older("one", json!({"first": page(&[], None)}));
+    upstream.answer_with(move |seen| {
+        if seen.header("authorization").ends_with(TOKEN) {
+            whole(seen)
+        } else {
+            narrow(seen)
+        }
+    });
     let key = stack.new_key(json!({"user_id": "u"})).await;
     assert_eq!(
-        [code_or_status(&stack.call_as(&key, "r__t", json!({})).await), code_or_status(&stack.call("r__t", json!({})).await)],
+        [
+            code_or_status(&stack.call_as(&key, "r__t", json!({})).await),
+            code_or_status(&stack.call("r__t", json!({})).await)
+        ],
         ["E3009", "success"]
     );
 }
@@ -163,12 +316,25 @@ async fn an_imported_server_gets_every_one_of_its_headers() {
     let settings = json!({"mcpServers": {"r": {"url": upstream.url, "headers": headers}}});
     std::fs::write(stack.dir.path().join("mcp.json"), settings.to_string()).unwrap();
     let imported = stack.command_json(&["mcp", "import", "mcp.json"]).await;
-    assert!(!imported.to_string().contains("issues,repositories"), "{imported}");
-    assert_eq!(code_or_status(&stack.call("r__t", json!({})).await), "success");
+    assert!(
+        !imported.to_string().contains("issues,repositories"),
+        "{imported}"
+    );
+    assert_eq!(
+        code_or_status(&stack.call("r__t", json!({})).await),
+        "success"
+    );
     let requests = upstream.take_requests();
-    assert!(requests.iter().any(|seen| seen.json()["method"] == "tools/call"));
+    assert!(
+        requests
+            .iter()
+            .any(|seen| seen.json()["method"] == "tools/call")
+    );
     for seen in requests {
         let sent = ["authorization", "x-mcp-readonly", "x-toolsets"].map(|name| seen.header(name));
-        assert_eq!(sent, [&format!("Bearer {TOKEN}"), "true", "issues,repositories"]);
+        assert_eq!(
+            sent,
+            [&format!("Bearer {TOKEN}"), "true", "issues,repositories"]
+        );
     }
 }

@@ -7,13 +7,19 @@ use tokio::process::Command;
 use toolbus_client::Request;
 
 use super::succeeds;
-use crate::support::{OPERATOR_KEY, TEST_TIMEOUT, MockUpstream, code_or_status, json_ok, result};
+use crate::support::{MockUpstream, OPERATOR_KEY, TEST_TIMEOUT, code_or_status, json_ok, result};
 
 #[tokio::test]
 async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
-    let api =
-        MockUpstream::start(|seen| json_ok(json!({"is_signed_in": seen.header("authorization").starts_with("Bearer ")}))).await;
-    let mut stack = api.stack_builder().set("TOOLBUS_LEASE_SECONDS", 3).start().await;
+    let api = MockUpstream::start(|seen| {
+        json_ok(json!({"is_signed_in": seen.header("authorization").starts_with("Bearer ")}))
+    })
+    .await;
+    let mut stack = api
+        .stack_builder()
+        .set("TOOLBUS_LEASE_SECONDS", 3)
+        .start()
+        .await;
     stack
         .admin_request(
             "PUT",
@@ -21,12 +27,27 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
             json!({"kind": "bearer", "token": "a-token-of-ours", "hosts": [api.host], "allow_http": true}),
         )
         .await;
-    stack.add_http_tool("api", &api.url, json!({"method": "GET", "credential": "c"}), json!({})).await;
+    stack
+        .add_http_tool(
+            "api",
+            &api.url,
+            json!({"method": "GET", "credential": "c"}),
+            json!({}),
+        )
+        .await;
     stack.add_gated_tool("writes", json!({})).await;
-    stack.add_gated_tool("reads", json!({"side_effects": "read"})).await;
-    stack.add_logging_tool("waits", json!({"pool": "later"})).await;
-    stack.add_logging_tool("asks", json!({"requires_approval": true})).await;
-    stack.send(Request::new("echo", json!({"a": 1})).with_id("done")).await;
+    stack
+        .add_gated_tool("reads", json!({"side_effects": "read"}))
+        .await;
+    stack
+        .add_logging_tool("waits", json!({"pool": "later"}))
+        .await;
+    stack
+        .add_logging_tool("asks", json!({"requires_approval": true}))
+        .await;
+    stack
+        .send(Request::new("echo", json!({"a": 1})).with_id("done"))
+        .await;
     let steps = json!({"steps": {"a": {"tool_id": "waits"}, "b": {"tool_id": "writes", "depends_on": "a"}}});
     for (tool_id, parameters) in [
         ("writes", json!({})),
@@ -35,11 +56,14 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         ("asks", json!({})),
         ("workflow", steps),
     ] {
-        stack.submit(Request::new(tool_id, parameters).with_id(tool_id)).await;
+        stack
+            .submit(Request::new(tool_id, parameters).with_id(tool_id))
+            .await;
     }
     stack.wait_for_effects(2).await;
-    let (head, file, bin) =
-        (stack.http.verify_audit(None).await.unwrap().head, stack.dir.path().join("dump"), stack.services.bin_dir());
+    let head = stack.http.verify_audit(None).await.unwrap().head;
+    let file = stack.dir.path().join("dump");
+    let bin = stack.services.bin_dir();
     succeeds(
         Command::new(bin.join("pg_dump"))
             .args(["--format=custom", "--dbname", &stack.postgres_url, "--file"])
@@ -53,15 +77,25 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     stack.workers.clear();
     stack.coordinator.kill().await;
 
-    let (url, namespace) = (stack.another_database().await, format!("{}-2", stack.topology.namespace));
+    let url = stack.another_database().await;
+    let namespace = format!("{}-2", stack.topology.namespace);
     succeeds(
-        Command::new(bin.join("pg_restore")).args(["--no-owner", "--single-transaction", "--dbname", &url]).arg(&file),
+        Command::new(bin.join("pg_restore"))
+            .args(["--no-owner", "--single-transaction", "--dbname", &url])
+            .arg(&file),
     )
     .await;
-    let settings = [("POSTGRES_URL", &*url), ("TOOLBUS_NAMESPACE", &namespace), ("TOOLBUS_POOLS", "default,later")];
-    stack.workers.push(stack.add_node("worker", &settings).await);
+    let settings = [
+        ("POSTGRES_URL", &*url),
+        ("TOOLBUS_NAMESPACE", &namespace),
+        ("TOOLBUS_POOLS", "default,later"),
+    ];
+    stack
+        .workers
+        .push(stack.add_node("worker", &settings).await);
     stack.coordinator = stack.add_node("coordinator", &settings[..2]).await;
-    (stack.http, stack.operator) = (stack.http_as(&stack.key), stack.http_as(OPERATOR_KEY));
+    stack.http = stack.http_as(&stack.key);
+    stack.operator = stack.http_as(OPERATOR_KEY);
     for (id, expected) in [
         ("writes", "E3109"),
         ("waits", "E3109"),
@@ -70,22 +104,49 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         ("reads", "success"),
         ("done", "success"),
     ] {
-        assert_eq!(code_or_status(&stack.wait_for_outcome(id).await), expected, "{id}");
+        assert_eq!(
+            code_or_status(&stack.wait_for_outcome(id).await),
+            expected,
+            "{id}"
+        );
     }
     let mut effects = stack.effects();
     effects.sort();
     assert_eq!(effects, [r#"{"is":"read"}"#, r#"{"is":"read"}"#, "{}"]);
-    assert_eq!(result(&stack.wait_for_outcome("done").await), json!({"a": 1}));
     assert_eq!(
-        result(&stack.http.invoke(Request::new("api", json!({})), TEST_TIMEOUT).await.unwrap()),
+        result(&stack.wait_for_outcome("done").await),
+        json!({"a": 1})
+    );
+    assert_eq!(
+        result(
+            &stack
+                .http
+                .invoke(Request::new("api", json!({})), TEST_TIMEOUT)
+                .await
+                .unwrap()
+        ),
         json!({"is_signed_in": true})
     );
     assert!(stack.http.verify_audit(head.as_deref()).await.unwrap().ok);
 
     // The next start is no restore.
-    stack.http.submit(&Request::new("asks", json!({})).with_id("later"), Duration::ZERO).await.unwrap();
+    stack
+        .http
+        .submit(
+            &Request::new("asks", json!({})).with_id("later"),
+            Duration::ZERO,
+        )
+        .await
+        .unwrap();
     let _second = stack.add_node("coordinator", &settings[..2]).await;
     let approver = stack.new_key(json!({"role": "approver"})).await;
-    stack.http_as(&approver).approve("later", &Default::default()).await.unwrap();
-    assert_eq!(code_or_status(&stack.wait_for_outcome("later").await), "success");
+    stack
+        .http_as(&approver)
+        .approve("later", &Default::default())
+        .await
+        .unwrap();
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("later").await),
+        "success"
+    );
 }

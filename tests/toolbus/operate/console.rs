@@ -1,4 +1,5 @@
-//! The console in headless Chromium. `tests/partners/console.mjs` drives it, and leaves pictures in `target/tmp/console`.
+//! The console in headless Chromium. `tests/partners/console.mjs` drives it, and leaves pictures in
+//! `target/tmp/console`.
 
 use std::time::Duration;
 
@@ -7,16 +8,29 @@ use serde_json::json;
 use toolbus_client::Request;
 
 use super::succeeds;
-use crate::support::{OPERATOR_KEY, Stack, eventually, npm_packages_dir, node_command};
+use crate::support::{OPERATOR_KEY, Stack, eventually, node_command, npm_packages_dir};
 
-const MARKUP: &str = "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>";
+const MARKUP: &str =
+    "<img src=x onerror=\"document.title='taken'\"><script>document.title='taken'</script>";
 
 async fn browse(stack: &Stack, part: &str) {
-    let link = stack.http.sign_in_link(Some(OPERATOR_KEY.to_owned())).await.unwrap().url;
-    let (viewer, agent) = (stack.new_key(json!({"role": "viewer"})).await, stack.new_key(json!({})).await);
+    let link = stack
+        .http
+        .sign_in_link(Some(OPERATOR_KEY.to_owned()))
+        .await
+        .unwrap()
+        .url;
+    let viewer = stack.new_key(json!({"role": "viewer"})).await;
+    let agent = stack.new_key(json!({})).await;
     let pictures = concat!(env!("CARGO_TARGET_TMPDIR"), "/console");
     let given = json!({"url": stack.coordinator.url, "link": link, "key": stack.key, "viewer": viewer, "agent": agent, "markup": MARKUP, "pictures": pictures});
-    succeeds(node_command("node").await.arg(npm_packages_dir().await.join("console.mjs")).args([part, &given.to_string()])).await;
+    succeeds(
+        node_command("node")
+            .await
+            .arg(npm_packages_dir().await.join("console.mjs"))
+            .args([part, &given.to_string()]),
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -48,7 +62,13 @@ async fn every_page_works_empty_and_full() {
             json!({"daily_quota": 5000, "rate_limit": {"calls": 600, "per_seconds": 60}}),
         )
         .await;
-    stack.admin_request("POST", "/v1/projects/billing/tools", json!({"tool_id": "*"})).await;
+    stack
+        .admin_request(
+            "POST",
+            "/v1/projects/billing/tools",
+            json!({"tool_id": "*"}),
+        )
+        .await;
     let steps = json!({"price": {"tool_id": "quote", "parameters": {"amount": 1}}, "note": {"tool_id": "echo", "depends_on": "price"},
         "each": {"tool_id": "echo", "for_each": [1, 2], "depends_on": "price"}, "end": {"tool_id": "echo", "depends_on": ["note", "each"]}});
     for (id, tool_id, parameters) in [
@@ -57,7 +77,8 @@ async fn every_page_works_empty_and_full() {
         ("failed", "flaky", json!({})),
         ("flow", "workflow", json!({"steps": steps})),
     ] {
-        let context = json!({"agent_did": "agent:support", "session_id": "s", "project_id": "billing"});
+        let context =
+            json!({"agent_did": "agent:support", "session_id": "s", "project_id": "billing"});
         stack
             .call_as(
                 &stack.key,
@@ -75,14 +96,38 @@ async fn every_page_works_empty_and_full() {
         .await;
     let agent = stack.http_as(&stack.new_key(json!({})).await);
     for (id, tool_id) in [("asks", "refund"), ("runs", "slow")] {
-        agent.submit(&Request::new(tool_id, json!({"amount": 1200})).with_id(id), Duration::ZERO).await.unwrap();
+        agent
+            .submit(
+                &Request::new(tool_id, json!({"amount": 1200})).with_id(id),
+                Duration::ZERO,
+            )
+            .await
+            .unwrap();
     }
-    stack.amqp.publish("tool.execute.request", format!("{MARKUP} {}", stack.key), BasicProperties::default()).await;
-    eventually("it is dead", async || stack.amqp.message_and_consumer_counts(&stack.topology.dead_queue()).await.0 == 1).await;
+    stack
+        .amqp
+        .publish(
+            "tool.execute.request",
+            format!("{MARKUP} {}", stack.key),
+            BasicProperties::default(),
+        )
+        .await;
+    eventually("it is dead", async || {
+        stack
+            .amqp
+            .message_and_consumer_counts(&stack.topology.dead_queue())
+            .await
+            .0
+            == 1
+    })
+    .await;
     stack.until_counted().await;
     browse(&stack, "full").await;
     assert!(
-        stack.effects().iter().any(|call| call == r#"{"amount":18446744073709551615,"reason":"late","urgent":true}"#),
+        stack
+            .effects()
+            .iter()
+            .any(|call| call == r#"{"amount":18446744073709551615,"reason":"late","urgent":true}"#),
         "{:?}",
         stack.effects()
     );

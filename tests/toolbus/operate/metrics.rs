@@ -7,18 +7,37 @@ use crate::support::{Node, OPERATOR_KEY, Stack, code_or_status, http_client};
 pub(super) const METRICS_KEY: &str = "the key of the operator's Prometheus";
 
 pub(super) async fn scrape(node: &Node, key: &str) -> String {
-    let response = http_client().get(format!("{}/metrics", node.url)).bearer_auth(key).send().await.unwrap();
+    let response = http_client()
+        .get(format!("{}/metrics", node.url))
+        .bearer_auth(key)
+        .send()
+        .await
+        .unwrap();
     response.error_for_status().unwrap().text().await.unwrap()
 }
 
 #[tokio::test]
 async fn only_a_reader_with_the_metrics_key_sees_the_names_of_tools() {
     // An empty key is what Compose passes for one that is not set.
-    let stack = Stack::builder().set("TOOLBUS_METRICS_KEY", "").start().await;
-    let keyed = stack.add_node("worker", &[("TOOLBUS_METRICS_KEY", METRICS_KEY), ("TOOLBUS_POOLS", "other")]).await;
+    let stack = Stack::builder()
+        .set("TOOLBUS_METRICS_KEY", "")
+        .start()
+        .await;
+    let keyed = stack
+        .add_node(
+            "worker",
+            &[
+                ("TOOLBUS_METRICS_KEY", METRICS_KEY),
+                ("TOOLBUS_POOLS", "other"),
+            ],
+        )
+        .await;
     for (tool_id, pool) in [("merger_plans", "default"), ("merger_terms", "other")] {
         stack.add_logging_tool(tool_id, json!({"pool": pool})).await;
-        assert_eq!(code_or_status(&stack.call(tool_id, json!({})).await), "success");
+        assert_eq!(
+            code_or_status(&stack.call(tool_id, json!({})).await),
+            "success"
+        );
     }
     for node in [&stack.coordinator, &stack.workers[0], &keyed] {
         let mut pages = vec![node.get("/metrics").await];
@@ -26,9 +45,20 @@ async fn only_a_reader_with_the_metrics_key_sees_the_names_of_tools() {
             pages.push(scrape(node, key).await);
         }
         for page in pages {
-            assert!(page.contains("toolbus_ready") && !page.contains("merger"), "{page}");
+            assert!(
+                page.contains("toolbus_ready") && !page.contains("merger"),
+                "{page}"
+            );
         }
     }
-    assert!(!scrape(&stack.workers[0], METRICS_KEY).await.contains("merger"));
-    assert!(scrape(&keyed, METRICS_KEY).await.contains(r#"toolbus_tool_attempts_total{tool="merger_terms""#));
+    assert!(
+        !scrape(&stack.workers[0], METRICS_KEY)
+            .await
+            .contains("merger")
+    );
+    assert!(
+        scrape(&keyed, METRICS_KEY)
+            .await
+            .contains(r#"toolbus_tool_attempts_total{tool="merger_terms""#)
+    );
 }

@@ -29,14 +29,19 @@ fn in_repository(path: &str) -> PathBuf {
 async fn succeeds(command: &mut Command) -> String {
     let output = command.kill_on_drop(true).output().await.unwrap();
     let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-    assert!(output.status.success(), "{command:?}:\n{printed}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{command:?}:\n{printed}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     printed
 }
 
 impl Stack {
     /// The URL of a new and empty one.
     async fn another_database(&self) -> String {
-        self.execute_sql(&format!("CREATE DATABASE {}_2", self.topology.namespace)).await;
+        self.execute_sql(&format!("CREATE DATABASE {}_2", self.topology.namespace))
+            .await;
         format!("{}_2", self.postgres_url)
     }
 

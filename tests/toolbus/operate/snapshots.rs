@@ -10,7 +10,10 @@ use toolbus_devstack::{PostgresCopy, Service, Services};
 use crate::support::{Stack, blocking, code_or_status, eventually};
 
 impl Stack {
-    async fn copy_postgres(&self, make: fn(&Services) -> toolbus_devstack::Result<PostgresCopy>) -> PostgresCopy {
+    async fn copy_postgres(
+        &self,
+        make: fn(&Services) -> toolbus_devstack::Result<PostgresCopy>,
+    ) -> PostgresCopy {
         let services = Arc::clone(&self.services);
         blocking(move || make(&services).unwrap()).await
     }
@@ -40,13 +43,19 @@ impl Stack {
     /// Leaves an unrepeatable call waiting in a pool without workers.
     async fn queue_payment(&mut self, id: &str) {
         self.workers.clear();
-        self.submit(Request::new("pays", json!({"for": id})).with_id(id)).await;
+        self.submit(Request::new("pays", json!({"for": id})).with_id(id))
+            .await;
     }
 }
 
 #[tokio::test]
 async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_failover_is_none() {
-    let mut stack = Stack::builder().own_services().workers(0).set("TOOLBUS_LEASE_SECONDS", 3).start().await;
+    let mut stack = Stack::builder()
+        .own_services()
+        .workers(0)
+        .set("TOOLBUS_LEASE_SECONDS", 3)
+        .start()
+        .await;
     stack.add_logging_tool("pays", json!({})).await;
 
     // Everything crashes at once but the broker, and Redis comes back empty.
@@ -56,7 +65,10 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
         snapshots.push(stack.copy_postgres(PostgresCopy::snapshot).await);
     }
     stack.kill_processes().await;
-    redis::cmd("FLUSHALL").exec_async(&mut stack.redis().await).await.unwrap();
+    redis::cmd("FLUSHALL")
+        .exec_async(&mut stack.redis().await)
+        .await
+        .unwrap();
     let services = Arc::clone(&stack.services);
     blocking(move || {
         services.kill(Service::Postgres);
@@ -70,15 +82,24 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     waiting.kill().await;
     stack.wire(Service::RabbitMq).restore();
     stack.start_processes(&[]).await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "success");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("crash").await),
+        "success"
+    );
 
     // A synchronous standby takes over, on a new timeline.
     let standby = stack.copy_postgres(PostgresCopy::standby).await;
-    stack.execute_sql("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
+    stack
+        .execute_sql("ALTER SYSTEM SET synchronous_standby_names = '*'")
+        .await;
     stack.execute_sql("SELECT pg_reload_conf()").await;
     eventually("the standby is synchronous", async || {
         let query = sqlx::query("SELECT FROM pg_stat_replication WHERE sync_state = 'sync'");
-        query.fetch_optional(&mut stack.database().await).await.unwrap().is_some()
+        query
+            .fetch_optional(&mut stack.database().await)
+            .await
+            .unwrap()
+            .is_some()
     })
     .await;
     stack.queue_payment("failover").await;
@@ -86,29 +107,57 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     let services = Arc::clone(&stack.services);
     blocking(move || services.kill(Service::Postgres)).await;
     let mut promoted = PgConnection::connect(&standby.url()).await.unwrap();
-    assert!(sqlx::query_scalar::<_, bool>("SELECT pg_promote()").fetch_one(&mut promoted).await.unwrap());
+    assert!(
+        sqlx::query_scalar::<_, bool>("SELECT pg_promote()")
+            .fetch_one(&mut promoted)
+            .await
+            .unwrap()
+    );
     stack.switch_to(&standby);
     stack.start_processes(&[]).await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome("failover").await), "success");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("failover").await),
+        "success"
+    );
 
-    // In each snapshot the first call still waits. The first is put beneath processes that go on running.
+    // In each snapshot the first call still waits. The first is put beneath processes that go on
+    // running.
     stack.switch_to(&snapshots[0]);
-    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "E3109");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("crash").await),
+        "E3109"
+    );
 
     // The second gets new processes, and the broker as it was.
     stack.kill_processes().await;
     stack.switch_to(&snapshots[1]);
     stack.start_processes(&[]).await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "E3109");
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("crash").await),
+        "E3109"
+    );
 
     // With the third, Redis and the broker are empty too.
     stack.kill_processes().await;
     stack.switch_to(&snapshots[2]);
     let namespace = format!("{}-2", stack.topology.namespace);
-    stack.start_processes(&[("TOOLBUS_NAMESPACE", &namespace)]).await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome("crash").await), "E3109");
-    stack.submit(Request::new("pays", json!({"for": "later"})).with_id("later")).await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome("later").await), "success");
+    stack
+        .start_processes(&[("TOOLBUS_NAMESPACE", &namespace)])
+        .await;
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("crash").await),
+        "E3109"
+    );
+    stack
+        .submit(Request::new("pays", json!({"for": "later"})).with_id("later"))
+        .await;
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome("later").await),
+        "success"
+    );
 
-    assert_eq!(stack.effects(), ["crash", "failover", "later"].map(|id| json!({"for": id}).to_string()));
+    assert_eq!(
+        stack.effects(),
+        ["crash", "failover", "later"].map(|id| json!({"for": id}).to_string())
+    );
 }

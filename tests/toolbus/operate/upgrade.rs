@@ -1,4 +1,5 @@
-//! What each release stored must open in this one. `tests/stored/` has a database and queued messages of each.
+//! What each release stored must open in this one. `tests/stored/` has a database and queued
+//! messages of each.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,7 +13,9 @@ use tokio::process::Command;
 use toolbus_client::{Request, Topology};
 
 use super::{in_repository, succeeds};
-use crate::support::{OPERATOR_KEY, TEST_TIMEOUT, StackBuilder, Stack, code_or_status, eventually, result};
+use crate::support::{
+    OPERATOR_KEY, Stack, StackBuilder, TEST_TIMEOUT, code_or_status, eventually, result,
+};
 
 /// Its keys belong to that database alone.
 #[derive(Serialize, Deserialize)]
@@ -26,104 +29,259 @@ struct Stored {
 }
 
 fn keeping_everything() -> StackBuilder {
-    let settings = ["TOOLBUS_RETENTION_DAYS", "TOOLBUS_AUDIT_DAYS", "TOOLBUS_ARTIFACT_DAYS"];
-    settings.into_iter().fold(Stack::builder(), |setup, name| setup.set(name, u16::MAX))
+    let settings = [
+        "TOOLBUS_RETENTION_DAYS",
+        "TOOLBUS_AUDIT_DAYS",
+        "TOOLBUS_ARTIFACT_DAYS",
+    ];
+    settings
+        .into_iter()
+        .fold(Stack::builder(), |setup, name| setup.set(name, u16::MAX))
 }
 
 async fn store(folder: &Path) {
-    let stack = keeping_everything().set("TOOLBUS_LEASE_SECONDS", 300).start().await;
+    let stack = keeping_everything()
+        .set("TOOLBUS_LEASE_SECONDS", 300)
+        .start()
+        .await;
     let tool = |tool_id: &str, needs_approval: bool| {
-        let run = json!({"kind": "process", "command": ["sh", "main.sh"], "files": {"main.sh": "cat"}});
+        let run =
+            json!({"kind": "process", "command": ["sh", "main.sh"], "files": {"main.sh": "cat"}});
         json!({"tool_id": tool_id, "description": "Repeats.", "requires_approval": needs_approval, "run": run})
     };
     stack.register(tool("repeats", false)).await;
     stack.register(tool("asks", true)).await;
     stack
-        .admin_request("PUT", "/v1/credentials/c", json!({"kind": "bearer", "token": "a-token", "hosts": ["example.com"]}))
+        .admin_request(
+            "PUT",
+            "/v1/credentials/c",
+            json!({"kind": "bearer", "token": "a-token", "hosts": ["example.com"]}),
+        )
         .await;
-    stack.admin_request("PUT", "/v1/projects/p", json!({"daily_quota": 5})).await;
-    stack.put_policy("rules", r#"deny contains "no" if input.parameters.forbidden"#).await;
-    let artifact = stack.http_request(&stack.key, "POST", "/v1/artifacts?name=a.txt", "Köln").await.1;
-    result(&stack.send(Request::new("repeats", json!({"was": "done"})).with_id("done")).await);
-    let steps =
-        json!({"a": {"tool_id": "echo"}, "b": {"tool_id": "asks", "depends_on": "a", "parameters": {"step": 2}}});
-    stack.submit(Request::new("workflow", json!({"steps": steps})).with_id("workflow")).await;
-    eventually("its second step waits", async || stack.count_executions("wait = 'approval'").await == 1).await;
-    stack.amqp.request("tool.execute.request", "unreadable").await;
+    stack
+        .admin_request("PUT", "/v1/projects/p", json!({"daily_quota": 5}))
+        .await;
+    stack
+        .put_policy(
+            "rules",
+            r#"deny contains "no" if input.parameters.forbidden"#,
+        )
+        .await;
+    let artifact = stack
+        .http_request(&stack.key, "POST", "/v1/artifacts?name=a.txt", "Köln")
+        .await
+        .1;
+    result(
+        &stack
+            .send(Request::new("repeats", json!({"was": "done"})).with_id("done"))
+            .await,
+    );
+    let steps = json!({"a": {"tool_id": "echo"}, "b": {"tool_id": "asks", "depends_on": "a", "parameters": {"step": 2}}});
+    stack
+        .submit(Request::new("workflow", json!({"steps": steps})).with_id("workflow"))
+        .await;
+    eventually("its second step waits", async || {
+        stack.count_executions("wait = 'approval'").await == 1
+    })
+    .await;
+    stack
+        .amqp
+        .request("tool.execute.request", "unreadable")
+        .await;
     stack.workers[0].kill().await;
-    stack.submit(Request::new("repeats", json!({"was": "queued"})).with_id("queued")).await;
+    stack
+        .submit(Request::new("repeats", json!({"was": "queued"})).with_id("queued"))
+        .await;
     let audit_head = stack.http.verify_audit(None).await.unwrap().head;
     stack.coordinator.kill().await;
     let request = json!({"invocation_id": "sent", "tool_id": "repeats", "parameters": {"was": "sent"},
         "agent_context": {"capability_token": stack.key}});
-    stack.amqp.publish("tool.execute.request", request, BasicProperties::default()).await;
+    stack
+        .amqp
+        .publish("tool.execute.request", request, BasicProperties::default())
+        .await;
 
-    let (topology, channel, mut messages) = (&stack.topology, stack.amqp.channel().await, BTreeMap::new());
-    for queue in [topology.requests_queue(), topology.work_queue("default", true), topology.dead_queue()] {
+    let topology = &stack.topology;
+    let channel = stack.amqp.channel().await;
+    let mut messages = BTreeMap::new();
+    for queue in [
+        topology.requests_queue(),
+        topology.work_queue("default", true),
+        topology.dead_queue(),
+    ] {
         let name = queue.strip_prefix(&topology.namespace).unwrap();
         let take = async || {
-            let got = channel.basic_get(queue.as_str().into(), BasicGetOptions { no_ack: true }).await.unwrap();
-            // The request that was unreadable may come back first, if its acknowledgement died with the coordinator.
+            let got = channel
+                .basic_get(queue.as_str().into(), BasicGetOptions { no_ack: true })
+                .await
+                .unwrap();
+            // The request that was unreadable may come back first, if its acknowledgement died with
+            // the coordinator.
             let got = got.filter(|got| got.delivery.data != b"unreadable");
-            got.map(|got| messages.insert(name.to_owned(), got.delivery.data)).is_some()
+            got.map(|got| messages.insert(name.to_owned(), got.delivery.data))
+                .is_some()
         };
         eventually(&format!("{name} gives its message"), take).await;
     }
     // It will be opened beside another broker, which must not make a restore of it.
-    stack.execute_sql("UPDATE high_water_mark SET mark = 0").await;
+    stack
+        .execute_sql("UPDATE high_water_mark SET mark = 0")
+        .await;
     let mut dump = Command::new(stack.services.bin_dir().join("pg_dump"));
     let dump = succeeds(dump.args(["--no-owner", "--dbname", &stack.postgres_url])).await;
-    let statements = dump.lines().filter(|line| !line.is_empty() && !line.starts_with("--"));
-    let (master_key, artifact) =
-        (stack.env["TOOLBUS_MASTER_KEY"].clone(), artifact["$artifact"].as_str().unwrap().to_owned());
-    let stored = Stored { master_key, key: stack.key.clone(), artifact, audit_head, messages };
+    let statements = dump
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with("--"));
+    let master_key = stack.env["TOOLBUS_MASTER_KEY"].clone();
+    let artifact = artifact["$artifact"].as_str().unwrap().to_owned();
+    let stored = Stored {
+        master_key,
+        key: stack.key.clone(),
+        artifact,
+        audit_head,
+        messages,
+    };
     fs::create_dir_all(folder).unwrap();
-    fs::write(folder.join("database.sql"), String::from_iter(statements.map(|line| format!("{line}\n")))).unwrap();
-    fs::write(folder.join("rest.json"), serde_json::to_vec(&stored).unwrap()).unwrap();
+    fs::write(
+        folder.join("database.sql"),
+        String::from_iter(statements.map(|line| format!("{line}\n"))),
+    )
+    .unwrap();
+    fs::write(
+        folder.join("rest.json"),
+        serde_json::to_vec(&stored).unwrap(),
+    )
+    .unwrap();
 }
 
 async fn open(folder: &Path) {
-    // It is to be an upgrade and no restore, no wait has run out, and only its stored message may start the queued call.
+    // It is to be an upgrade and no restore, no wait has run out, and only its stored message may
+    // start the queued call.
     const AS_IT_WAS: &str = "SET search_path = public;
         UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid;
         UPDATE executions SET wait_until = wait_until + (now() - created_at), started_at = started_at + (now() - created_at),
             created_at = now() WHERE status IS NULL;
         UPDATE executions SET due_at = CASE WHEN state = 'queued' THEN 'infinity' ELSE now() END
             WHERE state = 'queued' OR tool_id = 'workflow'";
-    let stored: Stored = serde_json::from_slice(&fs::read(folder.join("rest.json")).unwrap()).unwrap();
+    let stored: Stored =
+        serde_json::from_slice(&fs::read(folder.join("rest.json")).unwrap()).unwrap();
     let mut stack = keeping_everything().workers(0).start().await;
-    let (url, topology) = (stack.another_database().await, Topology::new(&format!("{}-2", stack.topology.namespace)));
+    let url = stack.another_database().await;
+    let topology = Topology::new(&format!("{}-2", stack.topology.namespace));
     let mut psql = Command::new(stack.services.bin_dir().join("psql"));
-    psql.args(["--no-psqlrc", "--set", "ON_ERROR_STOP=1", "--single-transaction", "--dbname", &url, "--file"]);
-    succeeds(psql.arg(folder.join("database.sql")).args(["--command", AS_IT_WAS])).await;
-    let settings = [("POSTGRES_URL", url), ("TOOLBUS_NAMESPACE", topology.namespace.clone())];
-    stack.env.extend(settings.map(|(name, value)| (name.to_owned(), value)));
-    stack.env.insert("TOOLBUS_MASTER_KEY".to_owned(), stored.master_key);
+    psql.args([
+        "--no-psqlrc",
+        "--set",
+        "ON_ERROR_STOP=1",
+        "--single-transaction",
+        "--dbname",
+        &url,
+        "--file",
+    ]);
+    succeeds(
+        psql.arg(folder.join("database.sql"))
+            .args(["--command", AS_IT_WAS]),
+    )
+    .await;
+    let settings = [
+        ("POSTGRES_URL", url),
+        ("TOOLBUS_NAMESPACE", topology.namespace.clone()),
+    ];
+    stack
+        .env
+        .extend(settings.map(|(name, value)| (name.to_owned(), value)));
+    stack
+        .env
+        .insert("TOOLBUS_MASTER_KEY".to_owned(), stored.master_key);
     stack.coordinator = stack.add_node("coordinator", &[]).await;
     let _worker = stack.add_node("worker", &[]).await;
-    (stack.http, stack.operator, stack.key) = (stack.http_as(&stored.key), stack.http_as(OPERATOR_KEY), stored.key);
+    stack.http = stack.http_as(&stored.key);
+    stack.operator = stack.http_as(OPERATOR_KEY);
+    stack.key = stored.key;
     for (queue, body) in &stored.messages {
-        stack.amqp.publish_to("", &format!("{}{queue}", topology.namespace), body, BasicProperties::default()).await;
+        stack
+            .amqp
+            .publish_to(
+                "",
+                &format!("{}{queue}", topology.namespace),
+                body,
+                BasicProperties::default(),
+            )
+            .await;
     }
 
     for id in ["done", "queued", "sent"] {
-        assert_eq!(result(&stack.wait_for_outcome(id).await), json!({"was": id}));
+        assert_eq!(
+            result(&stack.wait_for_outcome(id).await),
+            json!({"was": id})
+        );
     }
     let waiting = stack.admin_request("GET", "/v1/approvals", json!({})).await;
     let approver = stack.http_as(&stack.new_key(json!({"role": "approver"})).await);
-    approver.approve(waiting["items"][0]["invocation_id"].as_str().unwrap(), &Default::default()).await.unwrap();
-    assert!(result(&stack.wait_for_outcome("workflow").await).to_string().contains(r#"{"step":2}"#));
-    let forbidden = stack.http.invoke(Request::new("repeats", json!({"forbidden": true})), TEST_TIMEOUT).await.unwrap();
+    approver
+        .approve(
+            waiting["items"][0]["invocation_id"].as_str().unwrap(),
+            &Default::default(),
+        )
+        .await
+        .unwrap();
+    assert!(
+        result(&stack.wait_for_outcome("workflow").await)
+            .to_string()
+            .contains(r#"{"step":2}"#)
+    );
+    let forbidden = stack
+        .http
+        .invoke(
+            Request::new("repeats", json!({"forbidden": true})),
+            TEST_TIMEOUT,
+        )
+        .await
+        .unwrap();
     assert_eq!(code_or_status(&forbidden), "E3209");
-    assert_eq!(stack.admin_request("GET", "/v1/projects/p", json!({})).await["daily_quota"], 5);
-    assert_eq!(stack.admin_request("GET", "/v1/credentials", json!({})).await["items"][0]["name"], "c");
-    assert_eq!(stack.admin_request("GET", &format!("/v1/artifacts/{}", stored.artifact), json!({})).await, "Köln");
+    assert_eq!(
+        stack
+            .admin_request("GET", "/v1/projects/p", json!({}))
+            .await["daily_quota"],
+        5
+    );
+    assert_eq!(
+        stack
+            .admin_request("GET", "/v1/credentials", json!({}))
+            .await["items"][0]["name"],
+        "c"
+    );
+    assert_eq!(
+        stack
+            .admin_request(
+                "GET",
+                &format!("/v1/artifacts/{}", stored.artifact),
+                json!({})
+            )
+            .await,
+        "Köln"
+    );
     let letter = stack.command_json(&["dead", "list"]).await["items"][0]["id"].take();
-    assert!(stack.printed(&["dead", "show", letter.as_str().unwrap(), "--reveal"]).await.contains("unreadable"));
+    assert!(
+        stack
+            .printed(&["dead", "show", letter.as_str().unwrap(), "--reveal"])
+            .await
+            .contains("unreadable")
+    );
     // A call that the release recorded is still found by its id.
     let resent = Request::new("repeats", json!({"was": "done"})).with_id("done");
-    assert_eq!(result(&stack.http.invoke(resent, TEST_TIMEOUT).await.unwrap()), json!({"was": "done"}));
-    assert!(stack.http.verify_audit(stored.audit_head.as_deref()).await.unwrap().ok);
+    assert_eq!(
+        result(&stack.http.invoke(resent, TEST_TIMEOUT).await.unwrap()),
+        json!({"was": "done"})
+    );
+    assert!(
+        stack
+            .http
+            .verify_audit(stored.audit_head.as_deref())
+            .await
+            .unwrap()
+            .ok
+    );
 }
 
 #[tokio::test]

@@ -27,12 +27,20 @@ pub struct QueueRecorder {
 
 impl Amqp {
     pub fn new(url: &str, topology: &Topology) -> Self {
-        Self { url: url.to_owned(), requests_exchange: topology.requests_exchange.clone() }
+        Self {
+            url: url.to_owned(),
+            requests_exchange: topology.requests_exchange.clone(),
+        }
     }
 
     /// Opens a channel with publisher confirms, on a new connection.
     pub async fn channel(&self) -> Channel {
-        let channel = Connection::connect(&self.url, Default::default()).await.unwrap().create_channel().await.unwrap();
+        let channel = Connection::connect(&self.url, Default::default())
+            .await
+            .unwrap()
+            .create_channel()
+            .await
+            .unwrap();
         channel.confirm_select(Default::default()).await.unwrap();
         channel
     }
@@ -40,11 +48,24 @@ impl Amqp {
     /// Declares a queue to use as `reply_to`, and records what reaches it.
     pub async fn reply_queue(&self) -> QueueRecorder {
         let channel = self.channel().await;
-        let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
-        let queue = channel.queue_declare("".into(), exclusive, FieldTable::default()).await.unwrap().name().clone();
-        let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
-        let mut consumer =
-            channel.basic_consume(queue.clone(), "".into(), no_ack, FieldTable::default()).await.unwrap();
+        let exclusive = QueueDeclareOptions {
+            exclusive: true,
+            ..Default::default()
+        };
+        let queue = channel
+            .queue_declare("".into(), exclusive, FieldTable::default())
+            .await
+            .unwrap()
+            .name()
+            .clone();
+        let no_ack = BasicConsumeOptions {
+            no_ack: true,
+            ..Default::default()
+        };
+        let mut consumer = channel
+            .basic_consume(queue.clone(), "".into(), no_ack, FieldTable::default())
+            .await
+            .unwrap();
         let deliveries = Arc::new(Mutex::new(Vec::new()));
         let kept = Arc::clone(&deliveries);
         tokio::spawn(async move {
@@ -52,26 +73,56 @@ impl Amqp {
                 kept.lock().push(delivery);
             }
         });
-        QueueRecorder { queue: queue.to_string(), channel, deliveries }
+        QueueRecorder {
+            queue: queue.to_string(),
+            channel,
+            deliveries,
+        }
     }
 
     pub async fn record_exchange(&self, exchange: &str, key: &str) -> QueueRecorder {
         let tap = self.reply_queue().await;
         let queue = tap.queue.as_str().into();
         tap.channel
-            .queue_bind(queue, exchange.into(), key.into(), Default::default(), FieldTable::default())
+            .queue_bind(
+                queue,
+                exchange.into(),
+                key.into(),
+                Default::default(),
+                FieldTable::default(),
+            )
             .await
             .unwrap();
         tap
     }
 
     pub async fn publish(&self, key: &str, body: impl ToString, properties: BasicProperties) {
-        self.publish_to(&self.requests_exchange, key, body.to_string().as_bytes(), properties).await;
+        self.publish_to(
+            &self.requests_exchange,
+            key,
+            body.to_string().as_bytes(),
+            properties,
+        )
+        .await;
     }
 
-    pub async fn publish_to(&self, exchange: &str, key: &str, body: &[u8], properties: BasicProperties) {
+    pub async fn publish_to(
+        &self,
+        exchange: &str,
+        key: &str,
+        body: &[u8],
+        properties: BasicProperties,
+    ) {
         let channel = self.channel().await;
-        let sent = channel.basic_publish(exchange.into(), key.into(), Default::default(), body, properties).await;
+        let sent = channel
+            .basic_publish(
+                exchange.into(),
+                key.into(),
+                Default::default(),
+                body,
+                properties,
+            )
+            .await;
         assert!(sent.unwrap().await.unwrap().is_ack());
     }
 
@@ -82,11 +133,21 @@ impl Amqp {
         inbox.responses(1).await.remove(0)
     }
 
-    /// Returns the number of a queue's waiting messages and of its consumers. Both are 0 if it does not exist.
+    /// Returns the number of a queue's waiting messages and of its consumers. Both are 0 if it does
+    /// not exist.
     pub async fn message_and_consumer_counts(&self, queue: &str) -> (u32, u32) {
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        let found = self.channel().await.queue_declare(queue.into(), passive, FieldTable::default()).await;
-        found.map_or((0, 0), |queue| (queue.message_count(), queue.consumer_count()))
+        let passive = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let found = self
+            .channel()
+            .await
+            .queue_declare(queue.into(), passive, FieldTable::default())
+            .await;
+        found.map_or((0, 0), |queue| {
+            (queue.message_count(), queue.consumer_count())
+        })
     }
 }
 
@@ -97,20 +158,36 @@ impl QueueRecorder {
 
     /// Waits for at least `count` messages, and returns the properties and the body of each.
     pub async fn messages(&self, count: usize) -> Vec<(BasicProperties, String)> {
-        eventually(&format!("{count} messages arrive"), async || self.deliveries.lock().len() >= count).await;
-        let read =
-            |delivery: &Delivery| (delivery.properties.clone(), String::from_utf8_lossy(&delivery.data).into_owned());
+        eventually(&format!("{count} messages arrive"), async || {
+            self.deliveries.lock().len() >= count
+        })
+        .await;
+        let read = |delivery: &Delivery| {
+            (
+                delivery.properties.clone(),
+                String::from_utf8_lossy(&delivery.data).into_owned(),
+            )
+        };
         self.deliveries.lock().iter().map(read).collect()
     }
 
     pub async fn responses(&self, count: usize) -> Vec<Response> {
-        self.messages(count).await.iter().map(|(_, body)| serde_json::from_str(body).unwrap()).collect()
+        self.messages(count)
+            .await
+            .iter()
+            .map(|(_, body)| serde_json::from_str(body).unwrap())
+            .collect()
     }
 
     /// Returns the events received so far, without duplicates.
     pub fn distinct_events(&self) -> Vec<Value> {
         let mut events: Vec<Value> = Vec::new();
-        for event in self.deliveries.lock().iter().map(|delivery| serde_json::from_slice(&delivery.data).unwrap()) {
+        for event in self
+            .deliveries
+            .lock()
+            .iter()
+            .map(|delivery| serde_json::from_slice(&delivery.data).unwrap())
+        {
             if !events.contains(&event) {
                 events.push(event);
             }
@@ -119,22 +196,41 @@ impl QueueRecorder {
     }
 
     pub async fn wait_for_event(&self, kind: &str, id: &str) -> Value {
-        let find =
-            || self.distinct_events().into_iter().find(|event| event["type"] == kind && event["data"]["invocation_id"] == id);
+        let find = || {
+            self.distinct_events()
+                .into_iter()
+                .find(|event| event["type"] == kind && event["data"]["invocation_id"] == id)
+        };
         eventually(&format!("{kind} of {id}"), async || find().is_some()).await;
         find().unwrap()
     }
 
-    /// Waits for a call's events, and asserts that their kinds are `expected`, in any order. A kind is the last part of an event's type, such as `started`.
+    /// Waits for a call's events, and asserts that their kinds are `expected`, in any order. A kind
+    /// is the last part of an event's type, such as `started`.
     pub async fn assert_event_kinds(&self, id: &str, expected: &[&str]) {
         let kinds = || {
-            let own = self.distinct_events().into_iter().filter(|event| event["data"]["invocation_id"] == id);
-            let mut kinds: Vec<_> =
-                own.map(|event| event["type"].as_str().unwrap().rsplit('.').next().unwrap().to_owned()).collect();
+            let own = self
+                .distinct_events()
+                .into_iter()
+                .filter(|event| event["data"]["invocation_id"] == id);
+            let mut kinds: Vec<_> = own
+                .map(|event| {
+                    event["type"]
+                        .as_str()
+                        .unwrap()
+                        .rsplit('.')
+                        .next()
+                        .unwrap()
+                        .to_owned()
+                })
+                .collect();
             kinds.sort();
             kinds
         };
-        eventually(&format!("the events of {id}"), async || kinds().len() >= expected.len()).await;
+        eventually(&format!("the events of {id}"), async || {
+            kinds().len() >= expected.len()
+        })
+        .await;
         let mut expected = expected.to_vec();
         expected.sort_unstable();
         assert_eq!(kinds(), expected, "the events of {id}");

@@ -9,14 +9,20 @@ use super::{Stack, merge};
 
 /// Builds an entry of `tools/list`, with the fields of `more` overriding the defaults.
 pub fn tool_listing(name: &str, more: Value) -> Value {
-    merge(json!({"name": name, "description": "For a test.", "inputSchema": {"type": "object"}}), more)
+    merge(
+        json!({"name": name, "description": "For a test.", "inputSchema": {"type": "object"}}),
+        more,
+    )
 }
 
 impl Stack {
     /// Sets the tools that every scripted server of this stack lists from now on.
     pub fn set_listed_tools(&self, tools: &[Value]) {
-        let (fresh, path) = (self.effects.path().join("fresh"), self.effects.path().join("tools.json"));
-        std::fs::write(&fresh, json!(tools).to_string()).and_then(|()| std::fs::rename(fresh, path)).unwrap();
+        let fresh = self.effects.path().join("fresh");
+        let path = self.effects.path().join("tools.json");
+        std::fs::write(&fresh, json!(tools).to_string())
+            .and_then(|()| std::fs::rename(fresh, path))
+            .unwrap();
     }
 
     /// Builds the definition of a server that runs `tests/partners/scripted.py`.
@@ -30,9 +36,15 @@ impl Stack {
         merge(usual, more)
     }
 
-    /// Registers a server. This uses the real client, since installing packages may outlast the timeout of a plain request.
+    /// Registers a server. This uses the real client, since installing packages may outlast the
+    /// timeout of a plain request.
     pub async fn add_server(&self, server: Value) -> Value {
-        json!(self.http.add_mcp_server(&serde_json::from_value(server).unwrap()).await.unwrap())
+        json!(
+            self.http
+                .add_mcp_server(&serde_json::from_value(server).unwrap())
+                .await
+                .unwrap()
+        )
     }
 
     /// Registers the scripted server `s`, with the single tool `s__t`.
@@ -47,7 +59,8 @@ impl Stack {
     }
 }
 
-/// A minimal MCP client. It speaks revision 2026-07-28, or the previous revision if `session` is set.
+/// A minimal MCP client. It speaks revision 2026-07-28, or the previous revision if `session` is
+/// set.
 #[derive(Clone)]
 pub struct McpClient {
     pub http: Http,
@@ -58,17 +71,34 @@ pub struct McpClient {
 
 impl McpClient {
     pub fn new(http: &Http) -> Self {
-        Self { http: http.clone(), capabilities: json!({}), session: None, query: Vec::new() }
+        Self {
+            http: http.clone(),
+            capabilities: json!({}),
+            session: None,
+            query: Vec::new(),
+        }
     }
 
     pub async fn post(&self, method: &str, mut params: Value) -> reqwest::Response {
-        let mut headers =
-            vec![("mcp-protocol-version".to_owned(), self.session.map_or("2026-07-28", |_| "2025-11-25").to_owned())];
-        headers.extend(self.session.map(|session| ("mcp-session-id".to_owned(), session.to_owned())));
+        let mut headers = vec![(
+            "mcp-protocol-version".to_owned(),
+            self.session
+                .map_or("2026-07-28", |_| "2025-11-25")
+                .to_owned(),
+        )];
+        headers.extend(
+            self.session
+                .map(|session| ("mcp-session-id".to_owned(), session.to_owned())),
+        );
         if self.session.is_none() {
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
-            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = self.capabilities.clone();
-            headers.extend(framing::mirrored_headers(method, &Tree::from(&params), None));
+            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] =
+                self.capabilities.clone();
+            headers.extend(framing::mirrored_headers(
+                method,
+                &Tree::from(&params),
+                None,
+            ));
         }
         let mut message = json!({"jsonrpc": "2.0", "method": method, "params": params});
         if !method.starts_with("notifications/") {
@@ -76,7 +106,13 @@ impl McpClient {
         }
         // A `Value` cannot hold this number, so tests write `"HUGE"` for it.
         self.http
-            .post_mcp(&self.query, &headers, message.to_string().replace(r#""HUGE""#, "18446744073709551617"))
+            .post_mcp(
+                &self.query,
+                &headers,
+                message
+                    .to_string()
+                    .replace(r#""HUGE""#, "18446744073709551617"),
+            )
             .await
             .unwrap()
     }
@@ -84,12 +120,17 @@ impl McpClient {
     /// Sends a request, and returns the response's `result`, or else its `error`.
     pub async fn request(&self, method: &str, params: Value) -> Value {
         let text = self.post(method, params).await.text().await.unwrap();
-        let last = text.lines().filter_map(|line| line.strip_prefix("data:")).next_back().unwrap_or(&text);
+        let last = text
+            .lines()
+            .filter_map(|line| line.strip_prefix("data:"))
+            .next_back()
+            .unwrap_or(&text);
         let message: Value = serde_json::from_str(last).unwrap_or_else(|_| panic!("{text}"));
         message.get("result").unwrap_or(&message["error"]).clone()
     }
 
     pub async fn call(&self, name: &str, arguments: Value) -> Value {
-        self.request("tools/call", json!({"name": name, "arguments": arguments})).await
+        self.request("tools/call", json!({"name": name, "arguments": arguments}))
+            .await
     }
 }

@@ -1,4 +1,5 @@
-//! A stack for each test: its own database, namespace and processes, on services that the tests share.
+//! A stack for each test: its own database, namespace and processes, on services that the tests
+//! share.
 
 mod amqp;
 mod mcp;
@@ -20,13 +21,17 @@ use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 use toolbus_client::schemas::api::Readiness;
 use toolbus_client::{Bus, Http, Request, Response, Topology};
-use toolbus_devstack::{Cache, Config, Port, Progress, Service, Services, SupervisedProcess, FaultProxy};
+use toolbus_devstack::{
+    Cache, Config, FaultProxy, Port, Progress, Service, Services, SupervisedProcess,
+};
 
 pub use amqp::{Amqp, QueueRecorder};
 pub use mcp::{McpClient, tool_listing};
-pub use partners::{ThirdPartyServer, github_openapi_path, npm_packages_dir, node_command, python_with_wheels};
-pub use tools::{WAIT_FOR_GATE, LOG_CALL, merge, count_processes_with};
-pub use upstream::{RecordedRequest, MockUpstream, http_response, json_ok};
+pub use partners::{
+    ThirdPartyServer, github_openapi_path, node_command, npm_packages_dir, python_with_wheels,
+};
+pub use tools::{LOG_CALL, WAIT_FOR_GATE, count_processes_with, merge};
+pub use upstream::{MockUpstream, RecordedRequest, http_response, json_ok};
 pub use vendor::TlsEchoServer;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
@@ -34,11 +39,14 @@ pub const OPERATOR_KEY: &str = "the operator's key, long enough";
 /// The deadline for anything that must happen. No test uses it to measure speed.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// A shell script that runs its arguments with at most 1,024 descriptors and 1 GiB of writable memory. Thread stacks count towards that in full.
-pub const RESOURCE_LIMITED_LAUNCHER: &str = r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
+/// A shell script that runs its arguments with at most 1,024 descriptors and 1 GiB of writable
+/// memory. Thread stacks count towards that in full.
+pub const RESOURCE_LIMITED_LAUNCHER: &str =
+    r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
 const PLAIN_LAUNCHER: &str = r#"exec "$@""#;
 
-/// After this many stacks the shared services are replaced, since each stack leaves its queues and database behind, which slows them down.
+/// After this many stacks the shared services are replaced, since each stack leaves its queues and
+/// database behind, which slows them down.
 const MAX_STACKS_PER_SERVICE_SET: u32 = 40;
 
 fn shared_services() -> Arc<Services> {
@@ -51,11 +59,24 @@ fn shared_services() -> Arc<Services> {
 }
 
 fn start_services() -> Arc<Services> {
-    let dir = tempfile::Builder::new().prefix("toolbus-test-").tempdir().unwrap().keep();
-    let (launcher, cache, progress) = (BINARY.into(), Cache::per_user(), Progress::Silent);
-    Services::start(Config { dir, launcher, cache, progress, remove_on_exit: true, restart_on_crash: false })
+    let dir = tempfile::Builder::new()
+        .prefix("toolbus-test-")
+        .tempdir()
         .unwrap()
-        .into()
+        .keep();
+    let launcher = BINARY.into();
+    let cache = Cache::per_user();
+    let progress = Progress::Silent;
+    Services::start(Config {
+        dir,
+        launcher,
+        cache,
+        progress,
+        remove_on_exit: true,
+        restart_on_crash: false,
+    })
+    .unwrap()
+    .into()
 }
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -73,26 +94,43 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
 
 /// Returns the response's error code, or its status if it has no error.
 pub fn code_or_status(response: &Response) -> String {
-    response.error.as_ref().map_or_else(|| response.status.to_string(), |error| error.code.to_string())
+    response.error.as_ref().map_or_else(
+        || response.status.to_string(),
+        |error| error.code.to_string(),
+    )
 }
 
 /// Asserts that the call has no error, and returns its result.
 #[track_caller]
 pub fn result(response: &Response) -> Value {
     assert_eq!(response.error, None);
-    response.result.as_ref().map_or(Value::Null, |result| result.parse().unwrap())
+    response
+        .result
+        .as_ref()
+        .map_or(Value::Null, |result| result.parse().unwrap())
 }
 
 /// Installs a Python with `pika`, at the same version on every machine, and returns its prefix.
 pub async fn python_prefix() -> PathBuf {
     static PREFIX: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
-    let install = async || Cache::per_user().ensure(&["python=3.12", "pika"], Progress::Silent).await.unwrap();
+    let install = async || {
+        Cache::per_user()
+            .ensure(&["python=3.12", "pika"], Progress::Silent)
+            .await
+            .unwrap()
+    };
     PREFIX.get_or_init(install).await.clone()
 }
 
 /// Installs curl, Python and Node, and returns their prefix.
 pub async fn client_tools_prefix() -> PathBuf {
-    Cache::per_user().ensure(&["python=3.12", "numpy", "nodejs=22", "curl"], Progress::Silent).await.unwrap()
+    Cache::per_user()
+        .ensure(
+            &["python=3.12", "numpy", "nodejs=22", "curl"],
+            Progress::Silent,
+        )
+        .await
+        .unwrap()
 }
 
 #[derive(Default)]
@@ -111,53 +149,98 @@ impl StackBuilder {
 
     /// Starts separate services, for a test that kills or reconfigures one.
     pub fn own_services(self) -> Self {
-        Self { has_own_services: true, ..self }
+        Self {
+            has_own_services: true,
+            ..self
+        }
     }
 
     /// Runs the coordinator and the workers under [`RESOURCE_LIMITED_LAUNCHER`].
     pub fn resource_limited(self) -> Self {
-        Self { is_capped: true, ..self }
+        Self {
+            is_capped: true,
+            ..self
+        }
     }
 
     pub fn workers(self, count: usize) -> Self {
-        Self { workers: Some(count), ..self }
+        Self {
+            workers: Some(count),
+            ..self
+        }
     }
 
     pub async fn start(self) -> Stack {
-        let services = blocking(move || if self.has_own_services { start_services() } else { shared_services() }).await;
+        let services = blocking(move || {
+            if self.has_own_services {
+                start_services()
+            } else {
+                shared_services()
+            }
+        })
+        .await;
         let name = format!("t{}", uuid::Uuid::new_v4().simple());
         let urls = services.urls().clone();
         let mut admin = PgConnection::connect(&urls.postgres).await.unwrap();
-        sqlx::query(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut admin).await.unwrap();
+        sqlx::query(AssertSqlSafe(format!("CREATE DATABASE {name}")))
+            .execute(&mut admin)
+            .await
+            .unwrap();
         let postgres_url = format!("{}{name}", urls.postgres.strip_suffix("toolbus").unwrap());
-        let [amqp, postgres, redis] = Service::ALL.map(|service| FaultProxy::start(services.port(service)));
-        let wires = [amqp.await.unwrap(), postgres.await.unwrap(), redis.await.unwrap()];
-        let (dir, effects) = (tempfile::tempdir().unwrap(), tools::effects_dir());
+        let [amqp, postgres, redis] =
+            Service::ALL.map(|service| FaultProxy::start(services.port(service)));
+        let wires = [
+            amqp.await.unwrap(),
+            postgres.await.unwrap(),
+            redis.await.unwrap(),
+        ];
+        let dir = tempfile::tempdir().unwrap();
+        let effects = tools::effects_dir();
         let usual = [
             ("AMQP_URL", wires[0].url(&urls.amqp)),
             ("POSTGRES_URL", wires[1].url(&postgres_url)),
             ("REDIS_URL", wires[2].url(&urls.redis)),
             ("TOOLBUS_NAMESPACE", name.clone()),
             ("TOOLBUS_ADMIN_KEY", OPERATOR_KEY.to_owned()),
-            ("TOOLBUS_MASTER_KEY", toolbus_infra::crypto::vault::new_master_key()),
+            (
+                "TOOLBUS_MASTER_KEY",
+                toolbus_infra::crypto::vault::new_master_key(),
+            ),
             ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
             ("TOOLBUS_ALLOW_PATHS", effects.path().display().to_string()),
             ("TMPDIR", dir.path().display().to_string()),
             ("TOOLBUS_DIR", dir.path().display().to_string()),
         ];
-        let env = usual.into_iter().chain(self.settings).map(|(name, value)| (name.to_owned(), value)).collect();
-        let script = if self.is_capped { RESOURCE_LIMITED_LAUNCHER } else { PLAIN_LAUNCHER };
+        let env = usual
+            .into_iter()
+            .chain(self.settings)
+            .map(|(name, value)| (name.to_owned(), value))
+            .collect();
+        let script = if self.is_capped {
+            RESOURCE_LIMITED_LAUNCHER
+        } else {
+            PLAIN_LAUNCHER
+        };
         let coordinator = Node::start("coordinator", &env, dir.path(), script);
-        let workers = (0..self.workers.unwrap_or(1)).map(|_| Node::start("worker", &env, dir.path(), script)).collect();
+        let workers = (0..self.workers.unwrap_or(1))
+            .map(|_| Node::start("worker", &env, dir.path(), script))
+            .collect();
         coordinator.wait_until_ready().await;
-        let (topology, operator) = (Topology::new(&name), Http::new(&coordinator.url, OPERATOR_KEY).unwrap());
-        let new_key = serde_json::from_value(json!({"tenant_id": "acme", "role": "admin"})).unwrap();
+        let topology = Topology::new(&name);
+        let operator = Http::new(&coordinator.url, OPERATOR_KEY).unwrap();
+        let new_key =
+            serde_json::from_value(json!({"tenant_id": "acme", "role": "admin"})).unwrap();
         let key = operator.create_key(&new_key).await.unwrap().key.unwrap();
         let amqp = Amqp::new(&urls.amqp, &topology);
         let stack = Stack {
-            events: amqp.record_exchange(&topology.events_exchange, "tool.#").await,
+            events: amqp
+                .record_exchange(&topology.events_exchange, "tool.#")
+                .await,
             http: Http::new(&coordinator.url, &key).unwrap(),
-            bus: Bus::new(&urls.amqp, topology.clone()).unwrap().with_key(&key).into(),
+            bus: Bus::new(&urls.amqp, topology.clone())
+                .unwrap()
+                .with_key(&key)
+                .into(),
             coordinator,
             workers,
             amqp,
@@ -205,7 +288,8 @@ impl Stack {
         Self::builder().start().await
     }
 
-    /// Starts another coordinator or worker, and waits until it is ready. `settings` override the stack's own.
+    /// Starts another coordinator or worker, and waits until it is ready. `settings` override the
+    /// stack's own.
     pub async fn add_node(&self, role: &str, settings: &[(&str, &str)]) -> Node {
         let node = self.spawn_node(role, settings);
         node.wait_until_ready().await;
@@ -216,10 +300,20 @@ impl Stack {
         self.spawn_node_with_launcher(PLAIN_LAUNCHER, role, settings)
     }
 
-    /// Starts a process through `script`, which is run by `sh` and must end by running its arguments.
-    pub fn spawn_node_with_launcher(&self, script: &str, role: &str, settings: &[(&str, &str)]) -> Node {
+    /// Starts a process through `script`, which is run by `sh` and must end by running its
+    /// arguments.
+    pub fn spawn_node_with_launcher(
+        &self,
+        script: &str,
+        role: &str,
+        settings: &[(&str, &str)],
+    ) -> Node {
         let mut env = self.env.clone();
-        env.extend(settings.iter().map(|(name, value)| (name.to_string(), value.to_string())));
+        env.extend(
+            settings
+                .iter()
+                .map(|(name, value)| (name.to_string(), value.to_string())),
+        );
         Node::start(role, &env, self.dir.path(), script)
     }
 
@@ -229,7 +323,8 @@ impl Stack {
         }
     }
 
-    /// Returns the proxy through which every coordinator and worker reaches `service`. The test's own connections bypass it.
+    /// Returns the proxy through which every coordinator and worker reaches `service`. The test's
+    /// own connections bypass it.
     pub fn wire(&self, service: Service) -> &FaultProxy {
         &self.wires[service as usize]
     }
@@ -250,20 +345,33 @@ impl Stack {
     }
 
     pub async fn wait_for_outcome(&self, id: &str) -> Response {
-        let is_final = async || self.http.execution(id).await.is_ok_and(|found| found.response.status.is_final());
+        let is_final = async || {
+            self.http
+                .execution(id)
+                .await
+                .is_ok_and(|found| found.response.status.is_final())
+        };
         eventually(&format!("{id} ends"), is_final).await;
         self.http.execution(id).await.unwrap().response
     }
 
     pub async fn wait_until_waiting_for(&self, id: &str, reason: &str) {
         let waits = async || {
-            self.http.execution(id).await.unwrap().history.waiting_for.is_some_and(|wait| wait.as_str() == reason)
+            self.http
+                .execution(id)
+                .await
+                .unwrap()
+                .history
+                .waiting_for
+                .is_some_and(|wait| wait.as_str() == reason)
         };
         eventually(&format!("{id} waits for {reason}"), waits).await;
     }
 
     pub async fn new_key(&self, fields: Value) -> String {
-        let new = serde_json::from_value(merge(json!({"tenant_id": "acme", "role": "agent"}), fields)).unwrap();
+        let new =
+            serde_json::from_value(merge(json!({"tenant_id": "acme", "role": "agent"}), fields))
+                .unwrap();
         self.operator.create_key(&new).await.unwrap().key.unwrap()
     }
 
@@ -272,50 +380,92 @@ impl Stack {
     }
 
     /// Sends an HTTP request with `key`, and returns the status and the JSON body.
-    pub async fn http_request(&self, key: &str, method: &str, path: &str, body: impl ToString) -> (u16, Value) {
-        let request = http_client().request(method.parse().unwrap(), format!("{}{path}", self.coordinator.url));
-        let request =
-            request.header("content-type", "application/json").header("accept", "application/json, text/event-stream");
-        let response = request.bearer_auth(key).body(body.to_string()).send().await.unwrap();
-        // The event stream never ends, so its body is not read.
-        let (status, text) = (
-            response.status().as_u16(),
-            if path == "/v1/events" { String::new() } else { response.text().await.unwrap() },
+    pub async fn http_request(
+        &self,
+        key: &str,
+        method: &str,
+        path: &str,
+        body: impl ToString,
+    ) -> (u16, Value) {
+        let request = http_client().request(
+            method.parse().unwrap(),
+            format!("{}{path}", self.coordinator.url),
         );
+        let request = request
+            .header("content-type", "application/json")
+            .header("accept", "application/json, text/event-stream");
+        let response = request
+            .bearer_auth(key)
+            .body(body.to_string())
+            .send()
+            .await
+            .unwrap();
+        // The event stream never ends, so its body is not read.
+        let status = response.status().as_u16();
+        let text = if path == "/v1/events" {
+            String::new()
+        } else {
+            response.text().await.unwrap()
+        };
         (status, serde_json::from_str(&text).unwrap_or(text.into()))
     }
 
-    /// Sends an HTTP request as the tenant's admin, asserts that it succeeded, and returns the body.
+    /// Sends an HTTP request as the tenant's admin, asserts that it succeeded, and returns the
+    /// body.
     pub async fn admin_request(&self, method: &str, path: &str, body: Value) -> Value {
         let (status, answer) = self.http_request(&self.key, method, path, body).await;
         assert!(status < 300, "{method} {path}: {answer}");
         answer
     }
 
-    /// Calls a tool over the bus, with `secret` as the key or token and the fields of `more` added to the request.
+    /// Calls a tool over the bus, with `secret` as the key or token and the fields of `more` added
+    /// to the request.
     pub async fn call_as(&self, secret: &str, tool_id: &str, more: Value) -> Response {
-        let request = merge(json!({"tool_id": tool_id, "capability_token": secret}), more);
-        self.send(Request::read(request.to_string().as_bytes()).unwrap()).await
+        let request = merge(
+            json!({"tool_id": tool_id, "capability_token": secret}),
+            more,
+        );
+        self.send(Request::read(request.to_string().as_bytes()).unwrap())
+            .await
     }
 
     pub async fn put_policy(&self, name: &str, rules: &str) {
-        self.http.put_policy(name, format!("package toolbus\n{rules}")).await.unwrap();
+        self.http
+            .put_policy(name, format!("package toolbus\n{rules}"))
+            .await
+            .unwrap();
     }
 
     pub async fn execute_sql(&self, statements: &str) {
-        sqlx::raw_sql(AssertSqlSafe(statements)).execute(&mut self.database().await).await.unwrap();
+        sqlx::raw_sql(AssertSqlSafe(statements))
+            .execute(&mut self.database().await)
+            .await
+            .unwrap();
     }
 
     pub async fn command(&self, arguments: &[&str]) -> Output {
         let mut command = tokio::process::Command::new(BINARY);
-        command.args(arguments).current_dir(self.dir.path()).envs(&self.env).kill_on_drop(true);
-        command.env("TOOLBUS_URL", &self.coordinator.url).env("TOOLBUS_KEY", &self.key).output().await.unwrap()
+        command
+            .args(arguments)
+            .current_dir(self.dir.path())
+            .envs(&self.env)
+            .kill_on_drop(true);
+        command
+            .env("TOOLBUS_URL", &self.coordinator.url)
+            .env("TOOLBUS_KEY", &self.key)
+            .output()
+            .await
+            .unwrap()
     }
 
     /// Runs a command with `--json`, asserts that it succeeded, and returns its output.
     pub async fn command_json(&self, arguments: &[&str]) -> Value {
         let output = self.command(&[&["--json"], arguments].concat()).await;
-        assert!(output.status.success(), "{arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{arguments:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         serde_json::from_slice(&output.stdout).unwrap()
     }
 
@@ -325,7 +475,10 @@ impl Stack {
 
     pub async fn count_executions(&self, condition: &str) -> i64 {
         let query = AssertSqlSafe(format!("SELECT count(*) FROM executions WHERE {condition}"));
-        sqlx::query_scalar(query).fetch_one(&mut self.database().await).await.unwrap()
+        sqlx::query_scalar(query)
+            .fetch_one(&mut self.database().await)
+            .await
+            .unwrap()
     }
 
     pub async fn redis(&self) -> redis::aio::MultiplexedConnection {
@@ -335,7 +488,11 @@ impl Stack {
     /// Returns this stack's Redis keys that begin with `start`.
     pub async fn redis_keys(&self, start: &str) -> Vec<String> {
         let pattern = format!("{}:{start}*", self.topology.namespace);
-        redis::cmd("KEYS").arg(pattern).query_async(&mut self.redis().await).await.unwrap()
+        redis::cmd("KEYS")
+            .arg(pattern)
+            .query_async(&mut self.redis().await)
+            .await
+            .unwrap()
     }
 
     pub async fn rabbitmqctl(&self, arguments: &'static [&'static str]) {
@@ -345,13 +502,23 @@ impl Stack {
 }
 
 pub async fn redis_at(url: &str) -> redis::aio::MultiplexedConnection {
-    let config =
-        redis::AsyncConnectionConfig::new().set_response_timeout(Some(TEST_TIMEOUT)).set_connection_timeout(Some(TEST_TIMEOUT));
-    redis::Client::open(url).unwrap().get_multiplexed_async_connection_with_config(&config).await.unwrap()
+    let config = redis::AsyncConnectionConfig::new()
+        .set_response_timeout(Some(TEST_TIMEOUT))
+        .set_connection_timeout(Some(TEST_TIMEOUT));
+    redis::Client::open(url)
+        .unwrap()
+        .get_multiplexed_async_connection_with_config(&config)
+        .await
+        .unwrap()
 }
 
 pub fn http_client() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TEST_TIMEOUT).build().unwrap()
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .timeout(TEST_TIMEOUT)
+        .build()
+        .unwrap()
 }
 
 /// A coordinator or a worker. Its log is printed if the test fails.
@@ -364,13 +531,20 @@ pub struct Node {
 
 impl Node {
     fn start(role: &str, env: &BTreeMap<String, String>, dir: &Path, script: &str) -> Self {
-        let (port, binary) = (Port::reserve().unwrap(), Path::new(BINARY));
-        let (listen, log) =
-            (format!("127.0.0.1:{}", port.number()), dir.join(format!("{role}-{}.log", uuid::Uuid::new_v4())));
-        let (arguments, env) =
-            (["-c", script, "sh", BINARY, role, "--listen", &listen].map(str::to_owned), Vec::from_iter(env.clone()));
-        let process = SupervisedProcess::spawn(binary, Path::new("/bin/sh"), &arguments, &env, &log).unwrap();
-        Self { url: format!("http://{listen}"), process, log, _port: port }
+        let port = Port::reserve().unwrap();
+        let binary = Path::new(BINARY);
+        let listen = format!("127.0.0.1:{}", port.number());
+        let log = dir.join(format!("{role}-{}.log", uuid::Uuid::new_v4()));
+        let arguments = ["-c", script, "sh", BINARY, role, "--listen", &listen].map(str::to_owned);
+        let env = Vec::from_iter(env.clone());
+        let process =
+            SupervisedProcess::spawn(binary, Path::new("/bin/sh"), &arguments, &env, &log).unwrap();
+        Self {
+            url: format!("http://{listen}"),
+            process,
+            log,
+            _port: port,
+        }
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -383,37 +557,56 @@ impl Node {
     }
 
     pub async fn wait_for_exit(&self) -> std::process::ExitStatus {
-        eventually("the process ends", async || self.process.try_wait().is_some()).await;
+        eventually("the process ends", async || {
+            self.process.try_wait().is_some()
+        })
+        .await;
         self.process.try_wait().unwrap()
     }
 
-    /// Returns the body of a route that needs no key, or an empty string if the process does not answer.
+    /// Returns the body of a route that needs no key, or an empty string if the process does not
+    /// answer.
     pub async fn get(&self, path: &str) -> String {
-        let Ok(response) = http_client().get(format!("{}{path}", self.url)).send().await else { return String::new() };
+        let Ok(response) = http_client()
+            .get(format!("{}{path}", self.url))
+            .send()
+            .await
+        else {
+            return String::new();
+        };
         response.text().await.unwrap_or_default()
     }
 
-    /// Waits until the process is connected to all of its services. Checks of its own machine or of a service's settings may still be failing.
+    /// Waits until the process is connected to all of its services. Checks of its own machine or of
+    /// a service's settings may still be failing.
     pub async fn wait_until_ready(&self) {
         let has_everything = async || {
-            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
+            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await)
+            else {
                 return false;
             };
             let lasting = ["sandbox", "scratch", "events", "redis_eviction"];
-            ready && checks.iter().all(|(name, state)| state == "ok" || lasting.contains(&name.as_str()))
+            ready
+                && checks
+                    .iter()
+                    .all(|(name, state)| state == "ok" || lasting.contains(&name.as_str()))
         };
         eventually("ready", has_everything).await;
     }
 
-    /// Waits until a failing check mentions `naming`, and returns whether the process is ready in spite of it.
+    /// Waits until a failing check mentions `naming`, and returns whether the process is ready in
+    /// spite of it.
     pub async fn wait_for_failing_check(&self, naming: &str) -> bool {
         let mut is_ready = false;
         let fails = async || {
-            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await) else {
+            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await)
+            else {
                 return false;
             };
             is_ready = ready;
-            let mut failing = checks.iter().filter(|(_, state)| !["ok", "starting"].contains(&state.as_str()));
+            let mut failing = checks
+                .iter()
+                .filter(|(_, state)| !["ok", "starting"].contains(&state.as_str()));
             failing.any(|(name, state)| format!("{name}: {state}").contains(naming))
         };
         eventually(&format!("a check fails for {naming}"), fails).await;
@@ -422,20 +615,29 @@ impl Node {
 
     /// Returns the process's peak resident memory.
     pub fn peak_megabytes(&self) -> u64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
+        let peak = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
         peak.unwrap().parse::<u64>().unwrap() * 1024 / 1_000_000
     }
 
     pub async fn wait_until_unready(&self, naming: &str) {
         let is_unready = |body: String| body.contains(r#""ready":false"#) && body.contains(naming);
-        eventually(&format!("not ready for {naming}"), async || is_unready(self.get("/readyz").await)).await;
+        eventually(&format!("not ready for {naming}"), async || {
+            is_unready(self.get("/readyz").await)
+        })
+        .await;
     }
 
     /// Returns the value of one metric series, or 0 if it does not exist yet.
     pub async fn metric(&self, series: &str) -> f64 {
         let metrics = self.get("/metrics").await;
-        metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok()).unwrap_or(0.0)
+        metrics
+            .lines()
+            .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
+            .unwrap_or(0.0)
     }
 
     pub fn log(&self) -> String {

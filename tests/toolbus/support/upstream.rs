@@ -1,4 +1,5 @@
-//! A mock HTTP API on loopback. It responds as its test says, and records the requests that it gets.
+//! A mock HTTP API on loopback. It responds as its test says, and records the requests that it
+//! gets.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{StackBuilder, Stack, merge};
+use super::{Stack, StackBuilder, merge};
 
 #[derive(Clone, Debug)]
 pub struct RecordedRequest {
@@ -27,7 +28,9 @@ pub struct RecordedRequest {
 impl RecordedRequest {
     /// Returns a header's value, or an empty string if it is absent.
     pub fn header(&self, name: &str) -> &str {
-        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+        self.headers
+            .get(name)
+            .map_or("", |value| value.to_str().unwrap())
     }
 
     /// Parses the body, or returns null if it is not JSON.
@@ -45,13 +48,18 @@ impl RecordedRequest {
 }
 
 fn parse_form(form: &[u8]) -> Value {
-    url::form_urlencoded::parse(form).map(|(name, value)| (name, value.into_owned())).collect()
+    url::form_urlencoded::parse(form)
+        .map(|(name, value)| (name, value.into_owned()))
+        .collect()
 }
 
 pub fn http_response(status: u16, headers: &[(&str, &str)], body: impl IntoResponse) -> Response {
     let mut response = (StatusCode::from_u16(status).unwrap(), body).into_response();
     for (name, value) in headers {
-        response.headers_mut().insert(name.parse::<axum::http::HeaderName>().unwrap(), value.parse().unwrap());
+        response.headers_mut().insert(
+            name.parse::<axum::http::HeaderName>().unwrap(),
+            value.parse().unwrap(),
+        );
     }
     response
 }
@@ -73,19 +81,42 @@ pub struct MockUpstream {
 impl MockUpstream {
     pub async fn start(handler: impl FnMut(&RecordedRequest) -> Response + Send + 'static) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (host, is_held) = (listener.local_addr().unwrap().to_string(), watch::Sender::new(false));
+        let host = listener.local_addr().unwrap().to_string();
+        let is_held = watch::Sender::new(false);
         let handler = Arc::new(Mutex::new(Box::new(handler) as Handler));
-        let upstream = Self { url: format!("http://{host}"), host, seen: Arc::default(), handler, is_held };
-        let (all, handler) = (Arc::clone(&upstream.seen), Arc::clone(&upstream.handler));
+        let upstream = Self {
+            url: format!("http://{host}"),
+            host,
+            seen: Arc::default(),
+            handler,
+            is_held,
+        };
+        let all = Arc::clone(&upstream.seen);
+        let handler = Arc::clone(&upstream.handler);
         let mut is_held = upstream.is_held.subscribe();
         let serve = move |ConnectInfo(peer), method, uri, headers, body| async move {
-            let seen = RecordedRequest { method, uri, headers, body, peer, at: Instant::now() };
+            let seen = RecordedRequest {
+                method,
+                uri,
+                headers,
+                body,
+                peer,
+                at: Instant::now(),
+            };
             all.lock().push(seen.clone());
             drop(is_held.wait_for(|is_held| !is_held).await);
             handler.lock()(&seen)
         };
-        let routes = axum::Router::new().fallback(serve).layer(DefaultBodyLimit::disable());
-        tokio::spawn(axum::serve(listener, routes.into_make_service_with_connect_info::<SocketAddr>()).into_future());
+        let routes = axum::Router::new()
+            .fallback(serve)
+            .layer(DefaultBodyLimit::disable());
+        tokio::spawn(
+            axum::serve(
+                listener,
+                routes.into_make_service_with_connect_info::<SocketAddr>(),
+            )
+            .into_future(),
+        );
         upstream
     }
 
@@ -123,13 +154,17 @@ impl Stack {
     /// Registers an `http` tool. It is unrepeatable, unless `run` or `more` says otherwise.
     pub async fn add_http_tool(&self, tool_id: &str, url: &str, run: Value, more: Value) {
         let run = merge(json!({"kind": "http", "url": url}), run);
-        let usual =
-            json!({"tool_id": tool_id, "description": "For a test.", "limits": {"timeout_seconds": 300}, "run": run});
+        let usual = json!({"tool_id": tool_id, "description": "For a test.", "limits": {"timeout_seconds": 300}, "run": run});
         self.register(merge(usual, more)).await;
     }
 
     /// Stores a credential called `api` for `host`.
     pub async fn put_api_credential(&self, host: &str, fields: Value) {
-        self.admin_request("PUT", "/v1/credentials/api", merge(json!({"kind": "bearer", "hosts": [host]}), fields)).await;
+        self.admin_request(
+            "PUT",
+            "/v1/credentials/api",
+            merge(json!({"kind": "bearer", "hosts": [host]}), fields),
+        )
+        .await;
     }
 }

@@ -27,7 +27,9 @@ const SAVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Returns the call's own last checkpoint, or else the one that it resumes from.
 pub(crate) async fn restore(
     worker: &Arc<Worker>,
-    AttemptInput { execution, call, .. }: &AttemptInput<'_>,
+    AttemptInput {
+        execution, call, ..
+    }: &AttemptInput<'_>,
 ) -> Result<Option<Json>, CallError> {
     let store = &worker.infra.store;
     let failed = |error: StoreError| CallError::new(Code::RESTORE_FAILED, error.to_string());
@@ -36,7 +38,11 @@ pub(crate) async fn restore(
         .await
         .map_err(failed)?
     {
-        Some(number) => store.retry_until_available(|| checkpoints::restore(store, id, number)).await.map_err(failed)?.map(Some),
+        Some(number) => store
+            .retry_until_available(|| checkpoints::restore(store, id, number))
+            .await
+            .map_err(failed)?
+            .map(Some),
         None => Ok(None),
     };
     if execution.attempts > 1
@@ -45,7 +51,13 @@ pub(crate) async fn restore(
         return Ok(Some(state));
     }
     // A fallback is another tool, so the first tool's state is not passed to it.
-    let Some(ResumePoint { execution_id, name, .. }) = call.ties.resume.as_ref().filter(|_| call.fallback_from.is_none())
+    let Some(ResumePoint {
+        execution_id, name, ..
+    }) = call
+        .ties
+        .resume
+        .as_ref()
+        .filter(|_| call.fallback_from.is_none())
     else {
         return Ok(None);
     };
@@ -55,9 +67,20 @@ pub(crate) async fn restore(
         return Ok(Some(state));
     }
     if name.is_some() {
-        return Err(CallError::for_field(Code::CHECKPOINT_NOT_FOUND, "resume_from", "names a checkpoint that has expired"));
+        return Err(CallError::for_field(
+            Code::CHECKPOINT_NOT_FOUND,
+            "resume_from",
+            "names a checkpoint that has expired",
+        ));
     }
-    bridges::ask_coordinator(worker, execution, WorkerRequestKind::Restore, Code::RESTORE_FAILED).await.map(Some)
+    bridges::ask_coordinator(
+        worker,
+        execution,
+        WorkerRequestKind::Restore,
+        Code::RESTORE_FAILED,
+    )
+    .await
+    .map(Some)
 }
 
 pub(crate) struct CheckpointSaver<'a> {
@@ -69,17 +92,33 @@ pub(crate) struct CheckpointSaver<'a> {
 
 impl<'a> CheckpointSaver<'a> {
     pub(crate) fn new(worker: &'a Worker, input: &'a AttemptInput<'a>) -> Self {
-        Self { worker, input, chain: DeltaChain::new(input.execution.attempts), names: HashSet::new() }
+        Self {
+            worker,
+            input,
+            chain: DeltaChain::new(input.execution.attempts),
+            names: HashSet::new(),
+        }
     }
 
     /// Returns once the checkpoint is durable.
     pub(crate) async fn save(
         &mut self,
-        CheckpointRequest { state, name, expires_in_seconds }: CheckpointRequest,
+        CheckpointRequest {
+            state,
+            name,
+            expires_in_seconds,
+        }: CheckpointRequest,
     ) -> Result<(), CallError> {
-        let (store, AttemptInput { execution, call, .. }) = (&self.worker.infra.store, self.input);
-        let not_saved =
-            |why: &str| CallError::new(Code::CHECKPOINT_NOT_SAVED, format!("the checkpoint was not saved: {why}"));
+        let store = &self.worker.infra.store;
+        let AttemptInput {
+            execution, call, ..
+        } = self.input;
+        let not_saved = |why: &str| {
+            CallError::new(
+                Code::CHECKPOINT_NOT_SAVED,
+                format!("the checkpoint was not saved: {why}"),
+            )
+        };
         let name = name.as_deref();
         if name.is_some_and(|name| !self.names.contains(name)) && self.names.len() >= MAX_NAMES {
             return Err(CallError::new(
@@ -88,13 +127,24 @@ impl<'a> CheckpointSaver<'a> {
             ));
         }
         self.names.extend(name.map(str::to_owned));
-        let lifetime = expires_in_seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS).clamp(0.0, MAX_LIFETIME_SECONDS);
+        let lifetime = expires_in_seconds
+            .unwrap_or(DEFAULT_LIFETIME_SECONDS)
+            .clamp(0.0, MAX_LIFETIME_SECONDS);
         let link = block_in_place(|| self.chain.push(state.as_str().into()))
             .map_err(|error| not_saved(&error.to_string()))?;
         let quotas = &self.worker.infra.quotas;
         let put = || async {
-            match quotas.check(&execution.tenant_id, StorageKind::Checkpoints, link.content.len()).await? {
-                Ok(()) => checkpoints::put(store, execution, &link, name, lifetime).await.map(Ok),
+            match quotas
+                .check(
+                    &execution.tenant_id,
+                    StorageKind::Checkpoints,
+                    link.content.len(),
+                )
+                .await?
+            {
+                Ok(()) => checkpoints::put(store, execution, &link, name, lifetime)
+                    .await
+                    .map(Ok),
                 Err(refusal) => Ok(Err(refusal)),
             }
         };
@@ -112,7 +162,13 @@ impl<'a> CheckpointSaver<'a> {
         metrics::counter!("toolbus_checkpoints_total").increment(1);
         if call.ties.is_mirrored && !call.is_sensitive() {
             // If this fails, the next checkpoint asks again.
-            let _ = asks::put(store, execution.id, execution.id, &WorkerRequestKind::Mirror).await;
+            let _ = asks::put(
+                store,
+                execution.id,
+                execution.id,
+                &WorkerRequestKind::Mirror,
+            )
+            .await;
         }
         Ok(())
     }

@@ -16,7 +16,14 @@ pub(crate) struct OutputMasker<'a> {
 
 impl<'a> OutputMasker<'a> {
     pub(crate) fn new(call: &'a StoredCall, lent: &'a [CallCredential]) -> Self {
-        Self { call, credentials: lent, secrets: lent.iter().flat_map(|each| each.credential.masked_spellings()).collect() }
+        Self {
+            call,
+            credentials: lent,
+            secrets: lent
+                .iter()
+                .flat_map(|each| each.credential.masked_spellings())
+                .collect(),
+        }
     }
 
     /// Masks text that people other than the caller read.
@@ -27,24 +34,36 @@ impl<'a> OutputMasker<'a> {
     /// Masks text that only the caller reads.
     pub(crate) fn mask_for_caller<'t>(&self, text: &'t str) -> Cow<'t, str> {
         let hidden = self.secrets.hide(text);
-        if self.call.masks_results { masking::sanitize(&hidden).into_owned().into() } else { hidden }
+        if self.call.masks_results {
+            masking::sanitize(&hidden).into_owned().into()
+        } else {
+            hidden
+        }
     }
 
-    /// Masks a run's outcome and files. A result keeps the caller's own sensitive values, since only the caller gets it.
+    /// Masks a run's outcome and files. A result keeps the caller's own sensitive values, since
+    /// only the caller gets it.
     pub(crate) fn apply(&self, mut ran: RunOutput) -> RunOutput {
-        let Some(outcome) = ran.ending.outcome_mut() else { return ran };
-        if self.call.masks_results || !self.credentials.is_empty() || !self.call.sensitive.is_empty() {
+        let Some(outcome) = ran.ending.outcome_mut() else {
+            return ran;
+        };
+        if self.call.masks_results
+            || !self.credentials.is_empty()
+            || !self.call.sensitive.is_empty()
+        {
             tokio::task::block_in_place(|| {
                 if let Some(mut scrubber) = Scrubber::for_credentials(self.credentials) {
                     masking::mask_outcome(outcome, &|text| self.secrets.hide(text));
                     for file in &mut ran.files {
                         let content = scrubber.scrub_all(&file.content);
-                        let is_renamed = masking::mask_text(&mut file.name, &|text| self.secrets.hide(text));
+                        let is_renamed =
+                            masking::mask_text(&mut file.name, &|text| self.secrets.hide(text));
                         outcome.execution_metadata.masked |= is_renamed || content != file.content;
                         file.content = content;
                     }
                 }
-                // Sensitive values are masked after credentials. Otherwise a caller could break a credential up by declaring a part of it sensitive.
+                // Sensitive values are masked after credentials. Otherwise a caller could break a
+                // credential up by declaring a part of it sensitive.
                 masking::mask_diagnostics(outcome, &self.call.mask());
                 if self.call.masks_results {
                     masking::mask_outcome(outcome, &masking::sanitize);
@@ -52,8 +71,9 @@ impl<'a> OutputMasker<'a> {
             });
         }
         // Personal data stays in the log for the caller, and is masked when anybody else reads it.
-        outcome.is_log_masked |=
-            outcome.log.as_mut().is_some_and(|log| masking::mask_text(log, &|text| masking::mask_api_keys(text).into()));
+        outcome.is_log_masked |= outcome.log.as_mut().is_some_and(|log| {
+            masking::mask_text(log, &|text| masking::mask_api_keys(text).into())
+        });
         ran
     }
 

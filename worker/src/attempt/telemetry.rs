@@ -5,14 +5,22 @@ use std::time::Duration;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::telemetry::metrics::tool_label;
-use toolbus_infra::telemetry::traces::{TraceParent, Span};
+use toolbus_infra::telemetry::traces::{Span, TraceParent};
 use toolbus_schemas::limits::MIB;
 
 use crate::executors::AttemptInput;
 
 /// Puts the call's ids on whatever is logged during its run.
-pub(crate) fn log_span(AttemptInput { execution, trace, .. }: &AttemptInput) -> tracing::Span {
-    tracing::info_span!("attempt", invocation_id = execution.invocation_id, trace_id = trace.map(TraceParent::trace_id))
+pub(crate) fn log_span(
+    AttemptInput {
+        execution, trace, ..
+    }: &AttemptInput,
+) -> tracing::Span {
+    tracing::info_span!(
+        "attempt",
+        invocation_id = execution.invocation_id,
+        trace_id = trace.map(TraceParent::trace_id)
+    )
 }
 
 pub(crate) fn record_attempt(
@@ -22,11 +30,18 @@ pub(crate) fn record_attempt(
     [waited, took]: [Duration; 2],
     ending: &mut AttemptEnd,
 ) {
-    let (AttemptInput { execution, trace, .. }, label) = (input, tool_label(&tool.manifest.tool_id));
+    let AttemptInput {
+        execution, trace, ..
+    } = input;
+    let label = tool_label(&tool.manifest.tool_id);
     metrics::histogram!("toolbus_run_seconds", "kind" => tool.manifest.run.kind()).record(took);
-    metrics::histogram!("toolbus_queue_wait_seconds", "pool" => tool.manifest.pool.to_string()).record(waited);
-    let Some(outcome) = ending.outcome_mut() else { return span.set_error("stopped") };
-    let (about, code) = (&outcome.execution_metadata, outcome.error.as_ref().map(|error| error.code));
+    metrics::histogram!("toolbus_queue_wait_seconds", "pool" => tool.manifest.pool.to_string())
+        .record(waited);
+    let Some(outcome) = ending.outcome_mut() else {
+        return span.set_error("stopped");
+    };
+    let about = &outcome.execution_metadata;
+    let code = outcome.error.as_ref().map(|error| error.code);
     if about.limits_enforced_by.is_some() {
         metrics::histogram!("toolbus_tool_cpu_seconds", "tool" => label.clone())
             .record(Duration::from_millis(about.cpu_ms));
@@ -34,9 +49,12 @@ pub(crate) fn record_attempt(
             .record(about.memory_peak_mb as f64 * MIB as f64);
     }
     let result = if code.is_some() { "failure" } else { "success" };
-    metrics::counter!("toolbus_tool_attempts_total", "tool" => label, "result" => result).increment(1);
-    let (invocation_id, tenant, tool, attempt) =
-        (&execution.invocation_id, &execution.tenant_id, &execution.tool_id, execution.attempts);
+    metrics::counter!("toolbus_tool_attempts_total", "tool" => label, "result" => result)
+        .increment(1);
+    let invocation_id = &execution.invocation_id;
+    let tenant = &execution.tenant_id;
+    let tool = &execution.tool_id;
+    let attempt = execution.attempts;
     match code {
         Some(code) => {
             span.set_error(code);

@@ -1,4 +1,5 @@
-//! Runs one claimed call in the sandbox: provides its inputs, credentials and context, serves its requests, and stores its artifacts.
+//! Runs one claimed call in the sandbox: provides its inputs, credentials and context, serves its
+//! requests, and stores its artifacts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +23,7 @@ use crate::Worker;
 use crate::attempt::checkpoints::{self, CheckpointSaver};
 use crate::attempt::masking::OutputMasker;
 use crate::attempt::{artifacts, bridges, credentials};
-use crate::sandbox::{ToolContext, ToolRequest, Job, StopSignal, StagedTool};
+use crate::sandbox::{Job, StagedTool, StopSignal, ToolContext, ToolRequest};
 
 /// A tool may report progress as often as it likes. Its latest report is published this often.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
@@ -37,13 +38,27 @@ pub(super) async fn run(
     input: &AttemptInput<'_>,
     leash: StopSignal,
 ) -> AttemptEnd {
-    let AttemptInput { execution, call, grant, fencing_token, trace } = input;
-    let leash = StopSignal { interrupt: leash.interrupt.child_token(), ..leash };
+    let AttemptInput {
+        execution,
+        call,
+        grant,
+        fencing_token,
+        trace,
+    } = input;
+    let leash = StopSignal {
+        interrupt: leash.interrupt.child_token(),
+        ..leash
+    };
     let hand_on = leash.interrupt.clone();
     let fetch = async {
-        let credentials: Vec<_> =
-            credentials::load(worker, tool, input).await?.into_iter().map(|(lent, _)| lent).collect();
-        let (checkpoint, mut documents, mut inputs) = (checkpoints::restore(worker, input).await?, Vec::new(), None);
+        let credentials: Vec<_> = credentials::load(worker, tool, input)
+            .await?
+            .into_iter()
+            .map(|(lent, _)| lent)
+            .collect();
+        let checkpoint = checkpoints::restore(worker, input).await?;
+        let mut documents = Vec::new();
+        let mut inputs = None;
         if let Some(wanted) = &call.ties.documents {
             documents = bridges::fetch_documents(worker, execution, wanted.clone()).await?;
         }
@@ -79,14 +94,17 @@ pub(super) async fn run(
         documents: &documents,
     };
     let (errands, asked) = mpsc::channel(1);
-    let ((progress, reported), over) = (watch::channel(None), CancellationToken::new());
+    let (progress, reported) = watch::channel(None);
+    let over = CancellationToken::new();
     let job = Job {
         manifest: &tool.manifest,
         compiled: &tool.compiled,
         program,
         staged: stage,
         grant,
-        parameters: inputs.as_ref().map_or(&call.parameters, |(_, parameters)| parameters),
+        parameters: inputs
+            .as_ref()
+            .map_or(&call.parameters, |(_, parameters)| parameters),
         credentials: &credentials,
         has_sensitive_parameters: !call.sensitive.is_empty(),
         inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
@@ -96,16 +114,24 @@ pub(super) async fn run(
         tool_requests: Some(errands),
     };
     let run = async {
-        let (job, _ends_the_pauses) = (job, over.clone().drop_guard());
+        let job = job;
+        let _ends_the_pauses = over.clone().drop_guard();
         worker.sandbox.run(&job).await
     };
     let masks = OutputMasker::new(call, &credentials);
-    let (has_checkpoint, mut sources) = (CancellationToken::new(), documents.iter().map(Document::source).collect());
+    let has_checkpoint = CancellationToken::new();
+    let mut sources = documents.iter().map(Document::source).collect();
     if checkpoint.is_some() {
         has_checkpoint.cancel();
     }
     let serve = async {
-        let serve = Box::pin(serve_tool_requests(worker, input, asked, &has_checkpoint, &mut sources));
+        let serve = Box::pin(serve_tool_requests(
+            worker,
+            input,
+            asked,
+            &has_checkpoint,
+            &mut sources,
+        ));
         let move_on_a_drain = async {
             tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
             if tool.manifest.is_repeatable() {
@@ -114,8 +140,11 @@ pub(super) async fn run(
         };
         tokio::join!(serve, move_on_a_drain)
     };
-    let (mut ran, (), _) =
-        tokio::join!(run, publish_progress(worker, execution, &masks, reported, &over), over.run_until_cancelled(serve));
+    let (mut ran, (), _) = tokio::join!(
+        run,
+        publish_progress(worker, execution, &masks, reported, &over),
+        over.run_until_cancelled(serve)
+    );
     ran.ending = super::check_result(worker, tool, input, ran.ending).await;
     if let Some(outcome) = ran.ending.outcome_mut() {
         outcome.sources.splice(..0, sources);
@@ -131,24 +160,34 @@ async fn serve_tool_requests(
     has_checkpoint: &CancellationToken,
     sources: &mut Vec<Source>,
 ) {
-    let (mut saver, mut document_asks) = (CheckpointSaver::new(worker, input), 0);
+    let mut saver = CheckpointSaver::new(worker, input);
+    let mut document_asks = 0;
     while let Some((want, answer)) = asked.recv().await {
         let done = match want {
-            ChannelRequest::Checkpoint(checkpoint) => {
-                saver.save(checkpoint).await.inspect(|()| has_checkpoint.cancel()).map(|()| None)
+            ChannelRequest::Checkpoint(checkpoint) => saver
+                .save(checkpoint)
+                .await
+                .inspect(|()| has_checkpoint.cancel())
+                .map(|()| None),
+            ChannelRequest::Documents(_) if document_asks == MAX_DOCUMENT_REQUESTS => {
+                Err(CallError::new(
+                    Code::TOO_LARGE,
+                    format!("an attempt may ask for documents {MAX_DOCUMENT_REQUESTS} times"),
+                ))
             }
-            ChannelRequest::Documents(_) if document_asks == MAX_DOCUMENT_REQUESTS => Err(CallError::new(
-                Code::TOO_LARGE,
-                format!("an attempt may ask for documents {MAX_DOCUMENT_REQUESTS} times"),
-            )),
             ChannelRequest::Documents(wanted) => {
                 document_asks += 1;
-                bridges::fetch_documents(worker, input.execution, wanted).await.map(|documents| {
-                    let new: Vec<_> =
-                        documents.iter().map(Document::source).filter(|each| !sources.contains(each)).collect();
-                    sources.extend(new);
-                    Json::of(&documents).ok()
-                })
+                bridges::fetch_documents(worker, input.execution, wanted)
+                    .await
+                    .map(|documents| {
+                        let new: Vec<_> = documents
+                            .iter()
+                            .map(Document::source)
+                            .filter(|each| !sources.contains(each))
+                            .collect();
+                        sources.extend(new);
+                        Json::of(&documents).ok()
+                    })
             }
         };
         // The tool may have ended.
@@ -164,14 +203,22 @@ pub(super) async fn publish_progress(
     mut reported: watch::Receiver<Option<Progress>>,
     over: &CancellationToken,
 ) {
-    let (backplane, mut number) = (&worker.infra, 0);
+    let backplane = &worker.infra;
+    let mut number = 0;
     while reported.changed().await.is_ok() {
-        let Some(mut progress) = reported.borrow_and_update().clone() else { continue };
-        progress.message = progress.message.map(|message| excerpt(&masks.mask_for_others(&message), MAX_PROGRESS_MESSAGE_BYTES).into_owned());
+        let Some(mut progress) = reported.borrow_and_update().clone() else {
+            continue;
+        };
+        progress.message = progress.message.map(|message| {
+            excerpt(&masks.mask_for_others(&message), MAX_PROGRESS_MESSAGE_BYTES).into_owned()
+        });
         number += 1;
-        let events = [backplane.announcer.progress_event(execution, number, progress.progress)];
+        let events = [backplane
+            .announcer
+            .progress_event(execution, number, progress.progress)];
         let tell = async {
-            let _ = status::put_progress(&backplane.redis, &backplane.vault, execution, &progress).await;
+            let _ = status::put_progress(&backplane.redis, &backplane.vault, execution, &progress)
+                .await;
             backplane.publisher.publish(&events).await
         };
         let _ = timeout(PROGRESS_PUBLISH_TIMEOUT, tell).await;

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use rmcp::RoleClient;
 use rmcp::model::{
-    ClientCapabilities, ClientRequest, CustomRequest, Implementation, InitializeRequestParams, ProtocolVersion,
+    ClientCapabilities, ClientRequest, CustomRequest, Implementation, InitializeRequestParams,
+    ProtocolVersion,
 };
 use rmcp::service::{
-    ClientLifecycleMode, PeerRequestOptions, RequestHandle, RunningService, serve_client_with_lifecycle,
+    ClientLifecycleMode, PeerRequestOptions, RequestHandle, RunningService,
+    serve_client_with_lifecycle,
 };
 use serde_json::{Value, json};
 use tokio::net::unix::pipe;
@@ -19,16 +21,18 @@ use tokio::time::timeout;
 use toolbus_core::mcp::{ListedTool, ToolListing};
 use toolbus_core::redaction::masking::{self, Secrets};
 use toolbus_schemas::json::{Tree, TreeError};
-use toolbus_schemas::limits::{MIB, MAX_RESULT_BYTES};
+use toolbus_schemas::limits::{MAX_RESULT_BYTES, MIB};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 use uuid::Uuid;
 
 use super::http::RemoteServer;
-use super::pending_requests::{PendingRequests, CloseReason, RequestState, RequestFailure, MAX_INLINE_PARSE_BYTES, FailureKind};
+use super::pending_requests::{
+    CloseReason, FailureKind, MAX_INLINE_PARSE_BYTES, PendingRequests, RequestFailure, RequestState,
+};
 use super::stdio::StdioServer;
-use super::transport::{ServerLink, RmcpTransport};
+use super::transport::{RmcpTransport, ServerLink};
 use crate::sandbox::{CallCredential, ResidentProcess};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -48,7 +52,8 @@ pub(crate) enum Endpoint {
 /// A connection to an MCP server. Dropping it ends the server's process or its session.
 pub(crate) struct Connection {
     pub id: Uuid,
-    /// The credentials that the connection was opened with. They are masked in whatever the server says later.
+    /// The credentials that the connection was opened with. They are masked in whatever the server
+    /// says later.
     pub initial_credentials: Vec<CallCredential>,
     /// Limits how many calls use the connection at once.
     pub call_slots: Semaphore,
@@ -80,18 +85,26 @@ impl Connection {
     ) -> Result<Arc<Self>, CallError> {
         let board = PendingRequests::new(&name);
         let way = match opening {
-            Endpoint::Stdio(parts) => ServerLink::Stdio(StdioServer::attach(parts, Arc::clone(&board))),
+            Endpoint::Stdio(parts) => {
+                ServerLink::Stdio(StdioServer::attach(parts, Arc::clone(&board)))
+            }
             Endpoint::Http(remote) => {
                 remote.set_credentials(&lent);
                 ServerLink::Http(remote)
             }
         };
         let greeted = timeout(HANDSHAKE_TIMEOUT, handshake(&way, &board, may_ask)).await;
-        let result = if matches!(greeted, Ok(Ok(_))) { "started" } else { "failed" };
+        let result = if matches!(greeted, Ok(Ok(_))) {
+            "started"
+        } else {
+            "failed"
+        };
         metrics::counter!("toolbus_mcp_connections_total", "result" => result).increment(1);
         let Ok(greeted) = greeted else {
-            let mut message =
-                format!("the server did not answer the MCP handshake within {} s", HANDSHAKE_TIMEOUT.as_secs());
+            let mut message = format!(
+                "the server did not answer the MCP handshake within {} s",
+                HANDSHAKE_TIMEOUT.as_secs()
+            );
             if let ServerLink::Stdio(process) = &way {
                 message = format!("{message}. {}", process.resident.diagnose_exit().await.1);
             }
@@ -101,7 +114,9 @@ impl Connection {
         if let ServerLink::Stdio(process) = &way {
             process.is_shared.store(is_shared, Ordering::Relaxed);
         }
-        let (id, turns, known) = (Uuid::new_v4(), Semaphore::new(turns), Mutex::default());
+        let id = Uuid::new_v4();
+        let turns = Semaphore::new(turns);
+        let known = Mutex::default();
         Ok(Self {
             id,
             initial_credentials: lent,
@@ -124,17 +139,30 @@ impl Connection {
         }
     }
 
-    /// Returns how often the proxy has scrubbed a credential from a response to the server's process.
+    /// Returns how often the proxy has scrubbed a credential from a response to the server's
+    /// process.
     pub(crate) fn scrub_count(&self) -> u64 {
-        if let ServerLink::Stdio(process) = &self.link { process.resident.scrub_count() } else { 0 }
+        if let ServerLink::Stdio(process) = &self.link {
+            process.resident.scrub_count()
+        } else {
+            0
+        }
     }
 
     pub(crate) fn isolation(&self) -> Option<Isolation> {
-        if let ServerLink::Stdio(process) = &self.link { Some(process.resident.isolation) } else { None }
+        if let ServerLink::Stdio(process) = &self.link {
+            Some(process.resident.isolation)
+        } else {
+            None
+        }
     }
 
     pub(super) fn is_unused_and_new(&self) -> bool {
-        self.opened_at.elapsed() < LISTING_LIFETIME && self.cached_listing.try_lock().is_ok_and(|known| known.is_none())
+        self.opened_at.elapsed() < LISTING_LIFETIME
+            && self
+                .cached_listing
+                .try_lock()
+                .is_ok_and(|known| known.is_none())
     }
 
     pub(super) fn close_reason(&self) -> Option<CloseReason> {
@@ -152,41 +180,79 @@ impl Connection {
         }
     }
 
-    /// Sends a request. Returns the result, and whether it had to be repaired. Dropping the future cancels the request.
-    pub(crate) async fn request(&self, method: &str, params: Value, errand: Arc<RequestState>) -> Result<(Tree, bool), RequestFailure> {
-        let (mut request, (sender, answer)) = (CustomRequest::new(method, Some(params)), oneshot::channel());
+    /// Sends a request. Returns the result, and whether it had to be repaired. Dropping the future
+    /// cancels the request.
+    pub(crate) async fn request(
+        &self,
+        method: &str,
+        params: Value,
+        errand: Arc<RequestState>,
+    ) -> Result<(Tree, bool), RequestFailure> {
+        let mut request = CustomRequest::new(method, Some(params));
+        let (sender, answer) = oneshot::channel();
         *errand.answer.lock() = Some(sender);
         request.extensions.insert(Arc::clone(&errand));
-        let mut asking = CancelOnDrop { pending: &self.pending, state: errand, unanswered: None };
-        let sent = self
-            .session
-            .send_request_with_option(ClientRequest::CustomRequest(request), PeerRequestOptions::no_options());
+        let mut asking = CancelOnDrop {
+            pending: &self.pending,
+            state: errand,
+            unanswered: None,
+        };
+        let sent = self.session.send_request_with_option(
+            ClientRequest::CustomRequest(request),
+            PeerRequestOptions::no_options(),
+        );
         let over = |reach| {
             self.retire();
-            RequestFailure(reach, CallError::new(Code::CONNECTION_FAILED, "the session with the server has ended"))
+            RequestFailure(
+                reach,
+                CallError::new(
+                    Code::CONNECTION_FAILED,
+                    "the session with the server has ended",
+                ),
+            )
         };
         asking.unanswered = Some(sent.await.map_err(|_| over(FailureKind::StaleConnection))?);
-        let answer = answer.await.map_err(|_| over(FailureKind::OutcomeUnknown))?;
+        let answer = answer
+            .await
+            .map_err(|_| over(FailureKind::OutcomeUnknown))?;
         asking.unanswered = None;
         let (result, was_repaired) = answer?;
-        JsonSize::of(result.as_str()).check_value_count("the server's result").map_err(|error| RequestFailure(FailureKind::Rejected, error))?;
+        JsonSize::of(result.as_str())
+            .check_value_count("the server's result")
+            .map_err(|error| RequestFailure(FailureKind::Rejected, error))?;
         let read = || match result.tree() {
-            Err(error) if error != TreeError::TooDeep => {
-                Ok((result.lenient_tree()?, was_repaired || error == TreeError::LoneSurrogate))
-            }
+            Err(error) if error != TreeError::TooDeep => Ok((
+                result.lenient_tree()?,
+                was_repaired || error == TreeError::LoneSurrogate,
+            )),
             tree => tree.map(|tree| (tree, was_repaired)),
         };
-        let read = if result.as_str().len() > MAX_INLINE_PARSE_BYTES { tokio::task::block_in_place(read) } else { read() };
+        let read = if result.as_str().len() > MAX_INLINE_PARSE_BYTES {
+            tokio::task::block_in_place(read)
+        } else {
+            read()
+        };
         read.map_err(|error| {
-            RequestFailure(FailureKind::Rejected, CallError::new(Code::TOO_LARGE, format!("the server's result {error}")))
+            RequestFailure(
+                FailureKind::Rejected,
+                CallError::new(Code::TOO_LARGE, format!("the server's result {error}")),
+            )
         })
     }
 
-    /// Lists the server's tools. Only a failure on the first page is an error: a later one gives an incomplete listing.
+    /// Lists the server's tools. Only a failure on the first page is an error: a later one gives an
+    /// incomplete listing.
     pub(crate) async fn list(&self) -> Result<ToolListing, RequestFailure> {
-        let secrets: Secrets = self.initial_credentials.iter().flat_map(|each| each.credential.masked_spellings()).collect();
-        let (mut listing, mut params) = (ToolListing::default(), json!({}));
-        let (mut names, mut cursors, mut bytes) = (HashSet::new(), HashSet::new(), 0);
+        let secrets: Secrets = self
+            .initial_credentials
+            .iter()
+            .flat_map(|each| each.credential.masked_spellings())
+            .collect();
+        let mut listing = ToolListing::default();
+        let mut params = json!({});
+        let mut names = HashSet::new();
+        let mut cursors = HashSet::new();
+        let mut bytes = 0;
         for number in 0..MAX_PAGES {
             let page = match self.request("tools/list", params, Arc::default()).await {
                 Ok((page, _)) if matches!(page.get("tools"), Tree::Array(_)) => page,
@@ -199,7 +265,12 @@ impl Connection {
                 Err(fault) if number == 0 => return Err(fault),
                 Ok(_) | Err(_) => break,
             };
-            for tool in page.get("tools").items().iter().filter(|tool| names.insert(tool.get("name").text())) {
+            for tool in page
+                .get("tools")
+                .items()
+                .iter()
+                .filter(|tool| names.insert(tool.get("name").text()))
+            {
                 let mut tool = tool.to_json();
                 if !secrets.is_empty() {
                     masking::mask_json(&mut tool, &|text| secrets.hide(text));
@@ -211,31 +282,55 @@ impl Connection {
                 listing.tools.push(tool);
             }
             match page.get("nextCursor") {
-                Tree::String(cursor) if cursor.len() <= MAX_INLINE_PARSE_BYTES && cursors.insert(cursor.clone()) => {
+                Tree::String(cursor)
+                    if cursor.len() <= MAX_INLINE_PARSE_BYTES && cursors.insert(cursor.clone()) =>
+                {
                     params = json!({"cursor": cursor})
                 }
-                other => return Ok(ToolListing { is_complete: *other == Tree::Null, ..listing }),
+                other => {
+                    return Ok(ToolListing {
+                        is_complete: *other == Tree::Null,
+                        ..listing
+                    });
+                }
             }
         }
         Ok(listing)
     }
 
     /// Returns the cached listing, and fetches a new one if it is stale or older than `since`.
-    pub(crate) async fn cached_listing(&self, since: Option<Instant>) -> Result<Arc<CachedListing>, RequestFailure> {
+    pub(crate) async fn cached_listing(
+        &self,
+        since: Option<Instant>,
+    ) -> Result<Arc<CachedListing>, RequestFailure> {
         let mut kept = self.cached_listing.lock().await;
         let has_changed = self.pending.has_new_tools.swap(false, Ordering::Relaxed);
         kept.take_if(|known| {
-            has_changed || known.listed_at.elapsed() > LISTING_LIFETIME || since.is_some_and(|since| known.listed_at < since)
+            has_changed
+                || known.listed_at.elapsed() > LISTING_LIFETIME
+                || since.is_some_and(|since| known.listed_at < since)
         });
         if let Some(known) = &*kept {
             return Ok(Arc::clone(known));
         }
         let at = Instant::now();
         let ToolListing { tools, is_complete } = self.list().await?;
-        let tools = tools
-            .into_iter()
-            .filter_map(|tool| Some((ListedTool::name_of(&tool)?, (tool.clone(), ListedTool::read(&tool).ok()))));
-        Ok(Arc::clone(kept.insert(CachedListing { listed_at: at, is_complete, tools: tools.collect() }.into())))
+        let tools = tools.into_iter().filter_map(|tool| {
+            Some((
+                ListedTool::name_of(&tool)?,
+                (tool.clone(), ListedTool::read(&tool).ok()),
+            ))
+        });
+        Ok(Arc::clone(
+            kept.insert(
+                CachedListing {
+                    listed_at: at,
+                    is_complete,
+                    tools: tools.collect(),
+                }
+                .into(),
+            ),
+        ))
     }
 }
 
@@ -252,12 +347,17 @@ impl Drop for CancelOnDrop<'_> {
         self.state.finished.cancel();
         if let Some(handle) = self.unanswered.take() {
             self.pending.forget(&handle.id);
-            tokio::spawn(timeout(CANCEL_TIMEOUT, handle.cancel(Some("the call was cancelled or timed out".into()))));
+            tokio::spawn(timeout(
+                CANCEL_TIMEOUT,
+                handle.cancel(Some("the call was cancelled or timed out".into())),
+            ));
         }
     }
 }
 
-/// Tries both handshakes: `initialize`, and the newer discovery. A local program gets `initialize` first, since some old servers crash on a request that they do not know, unless it needs the newer protocol to ask for input.
+/// Tries both handshakes: `initialize`, and the newer discovery. A local program gets `initialize`
+/// first, since some old servers crash on a request that they do not know, unless it needs the
+/// newer protocol to ask for input.
 async fn handshake(
     way: &ServerLink,
     board: &Arc<PendingRequests>,
@@ -270,25 +370,38 @@ async fn handshake(
     us.protocol_version = ProtocolVersion::V_2025_11_25;
     let mut eras = [
         ClientLifecycleMode::Initialize,
-        ClientLifecycleMode::Discover { preferred_versions: vec![ProtocolVersion::V_2026_07_28] },
+        ClientLifecycleMode::Discover {
+            preferred_versions: vec![ProtocolVersion::V_2026_07_28],
+        },
     ];
     if may_ask || matches!(way, ServerLink::Http(_)) {
         eras.reverse();
     }
     let mut problems = Vec::new();
     for era in eras {
-        let wire = RmcpTransport { link: way.clone(), pending: Arc::clone(board), inbox: board.open_inbox() };
+        let wire = RmcpTransport {
+            link: way.clone(),
+            pending: Arc::clone(board),
+            inbox: board.open_inbox(),
+        };
         let refusal = match serve_client_with_lifecycle(us.clone(), wire, era).await {
             Ok(session) => return Ok(session),
             Err(refusal) => refusal,
         };
         let has_ended = board.close_reason.lock().is_some();
         match board.handshake_failure.lock().take() {
-            Some(RequestFailure(reach, error)) if has_ended || reach == FailureKind::NotProcessed => return Err(error),
+            Some(RequestFailure(reach, error))
+                if has_ended || reach == FailureKind::NotProcessed =>
+            {
+                return Err(error);
+            }
             Some(RequestFailure(_, error)) => problems.push(error.message),
             None => problems.push(excerpt(&refusal.to_string(), 500).into_owned()),
         }
     }
     problems.dedup();
-    Err(CallError::new(Code::UPSTREAM_ERROR, format!("the MCP handshake failed: {}", problems.join("; "))))
+    Err(CallError::new(
+        Code::UPSTREAM_ERROR,
+        format!("the MCP handshake failed: {}", problems.join("; ")),
+    ))
 }

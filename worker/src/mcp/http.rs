@@ -1,4 +1,5 @@
-//! The transport to a remote MCP server: one POST for each message, answered with JSON or with server-sent events. It follows no redirect.
+//! The transport to a remote MCP server: one POST for each message, answered with JSON or with
+//! server-sent events. It follows no redirect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use toolbus_schemas::mcp::{SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::pending_requests::{PendingRequests, RequestFailure, MAX_MESSAGE_BYTES, FailureKind};
+use super::pending_requests::{FailureKind, MAX_MESSAGE_BYTES, PendingRequests, RequestFailure};
 use super::transport::Outgoing;
 use crate::sandbox::CallCredential;
 
@@ -37,10 +38,17 @@ pub(crate) struct RemoteServer {
 
 impl RemoteServer {
     pub(crate) fn new(outside: EgressClient, url: Url) -> Self {
-        Self { egress: outside, url, credentials: Mutex::default(), session: Mutex::default(), version: Mutex::default() }
+        Self {
+            egress: outside,
+            url,
+            credentials: Mutex::default(),
+            session: Mutex::default(),
+            version: Mutex::default(),
+        }
     }
 
-    /// Keeps the last credential of each name, because a renewed token comes after the one that it replaces.
+    /// Keeps the last credential of each name, because a renewed token comes after the one that it
+    /// replaces.
     pub(super) fn set_credentials(&self, lent: &[CallCredential]) {
         let mut current: Vec<CallCredential> = Vec::new();
         for each in lent {
@@ -50,14 +58,17 @@ impl RemoteServer {
         *self.credentials.lock() = current;
     }
 
-    /// Sends a message. A request is sent in the background. Any other message is awaited, since it must arrive before the next one.
+    /// Sends a message. A request is sent in the background. Any other message is awaited, since it
+    /// must arrive before the next one.
     pub(super) async fn send(self: Arc<Self>, board: Arc<PendingRequests>, outgoing: Outgoing) {
         let Some(id) = outgoing.id.clone() else {
             // Without sessions, closing a request's stream is what cancels it.
             if self.version.lock().is_some()
                 || outgoing.message.get("method").as_str() != Some("notifications/cancelled")
             {
-                let _ = tokio::time::timeout(BACKGROUND_REQUEST_TIMEOUT, self.post(&board, &outgoing)).await;
+                let _ =
+                    tokio::time::timeout(BACKGROUND_REQUEST_TIMEOUT, self.post(&board, &outgoing))
+                        .await;
             }
             return;
         };
@@ -76,31 +87,54 @@ impl RemoteServer {
             if board.is_pending(&id) {
                 board.fail(
                     &id,
-                    ended.err().unwrap_or_else(|| self.failure_from_egress(EgressError::Interrupted("its reply held no answer".into()))),
+                    ended.err().unwrap_or_else(|| {
+                        self.failure_from_egress(EgressError::Interrupted(
+                            "its reply held no answer".into(),
+                        ))
+                    }),
                 );
             }
         });
     }
 
-    async fn post(&self, board: &PendingRequests, outgoing: &Outgoing) -> Result<(), RequestFailure> {
-        let (method, params) =
-            (outgoing.message.get("method").as_str().unwrap_or_default(), outgoing.message.get("params"));
-        let mut request = self.request(Method::POST)?.header(ACCEPT, "application/json, text/event-stream");
+    async fn post(
+        &self,
+        board: &PendingRequests,
+        outgoing: &Outgoing,
+    ) -> Result<(), RequestFailure> {
+        let method = outgoing.message.get("method").as_str().unwrap_or_default();
+        let params = outgoing.message.get("params");
+        let mut request = self
+            .request(Method::POST)?
+            .header(ACCEPT, "application/json, text/event-stream");
         if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
-            let mirrored =
-                framing::mirrored_headers(method, params, outgoing.state.as_ref().and_then(|errand| errand.schema.as_ref()));
-            let valid =
-                mirrored.into_iter().filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value)));
-            request = valid
-                .fold(request.header(VERSION_HEADER, version), |request, (name, value)| request.header(name, value));
+            let mirrored = framing::mirrored_headers(
+                method,
+                params,
+                outgoing
+                    .state
+                    .as_ref()
+                    .and_then(|errand| errand.schema.as_ref()),
+            );
+            let valid = mirrored
+                .into_iter()
+                .filter_map(|(name, value)| Some((HeaderName::try_from(name).ok()?, value)));
+            request = valid.fold(
+                request.header(VERSION_HEADER, version),
+                |request, (name, value)| request.header(name, value),
+            );
         }
         let had_session = self.session.lock().is_some();
         if !outgoing.may_send() {
             return Ok(());
         }
-        let request =
-            request.header(CONTENT_TYPE, "application/json").body(outgoing.message.to_json().as_str().to_owned());
-        let mut response = request.send().await.map_err(|error| self.failure_from_egress(error.into()))?;
+        let request = request
+            .header(CONTENT_TYPE, "application/json")
+            .body(outgoing.message.to_json().as_str().to_owned());
+        let mut response = request
+            .send()
+            .await
+            .map_err(|error| self.failure_from_egress(error.into()))?;
         if !response.status().is_success() {
             return Err(self.failure_from_status(board, response, had_session).await);
         }
@@ -114,16 +148,25 @@ impl RemoteServer {
             }
             board.receive(message).await;
         };
-        if !response
-            .headers()
-            .get(CONTENT_TYPE)
-            .is_some_and(|kind| kind.as_bytes().to_ascii_lowercase().starts_with(b"text/event-stream"))
-        {
-            hear(&egress::read_body(response, MAX_MESSAGE_BYTES).await.map_err(|trouble| self.failure_from_egress(trouble))?).await;
+        if !response.headers().get(CONTENT_TYPE).is_some_and(|kind| {
+            kind.as_bytes()
+                .to_ascii_lowercase()
+                .starts_with(b"text/event-stream")
+        }) {
+            hear(
+                &egress::read_body(response, MAX_MESSAGE_BYTES)
+                    .await
+                    .map_err(|trouble| self.failure_from_egress(trouble))?,
+            )
+            .await;
             return Ok(());
         }
         let mut events = SseDecoder::default();
-        while let Some(chunk) = response.chunk().await.map_err(|error| self.failure_from_egress(error.into()))? {
+        while let Some(chunk) = response
+            .chunk()
+            .await
+            .map_err(|error| self.failure_from_egress(error.into()))?
+        {
             for event in events.feed(&chunk) {
                 hear(&event).await;
             }
@@ -134,7 +177,8 @@ impl RemoteServer {
         Ok(())
     }
 
-    /// Records the agreed protocol version before `rmcp` sees the answer, since its next message must carry that version.
+    /// Records the agreed protocol version before `rmcp` sees the answer, since its next message
+    /// must carry that version.
     fn note_version(&self, message: &[u8]) {
         let message: serde_json::Value = serde_json::from_slice(message).unwrap_or_default();
         if let Some(version) = message["result"]["protocolVersion"].as_str() {
@@ -143,7 +187,10 @@ impl RemoteServer {
     }
 
     fn request(&self, method: Method) -> Result<RequestBuilder, RequestFailure> {
-        let mut request = self.egress.request(method, &self.url).map_err(|trouble| self.failure_from_egress(trouble))?;
+        let mut request = self
+            .egress
+            .request(method, &self.url)
+            .map_err(|trouble| self.failure_from_egress(trouble))?;
         for CallCredential { credential, .. } in self.credentials.lock().iter() {
             request = match credential.kind {
                 Kind::Query => request.query(&[(&credential.place, credential.value.reveal())]),
@@ -153,13 +200,30 @@ impl RemoteServer {
         if let Some(session) = &*self.session.lock() {
             request = request.header(SESSION_HEADER, session);
         }
-        Ok(self.version.lock().iter().fold(request, |request, version| request.header(VERSION_HEADER, version)))
+        Ok(self
+            .version
+            .lock()
+            .iter()
+            .fold(request, |request, version| {
+                request.header(VERSION_HEADER, version)
+            }))
     }
 
-    async fn failure_from_status(&self, board: &PendingRequests, response: Response, had_session: bool) -> RequestFailure {
+    async fn failure_from_status(
+        &self,
+        board: &PendingRequests,
+        response: Response,
+        had_session: bool,
+    ) -> RequestFailure {
         let status = response.status().as_u16();
-        let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()).map(Tree::from);
-        let body = egress::read_body(response, MAX_ERROR_BODY_BYTES).await.unwrap_or_default();
+        let asked = response
+            .headers()
+            .get(RETRY_AFTER)
+            .and_then(|value| value.to_str().ok())
+            .map(Tree::from);
+        let body = egress::read_body(response, MAX_ERROR_BODY_BYTES)
+            .await
+            .unwrap_or_default();
         let text = String::from_utf8_lossy(&body);
         let hint = match status {
             300..=399 => " (no redirect is followed: register the address that it leads to)",
@@ -168,25 +232,39 @@ impl RemoteServer {
             _ => "",
         };
         let error = |code| {
-            CallError::new(code, format!("the server answered {status}{hint}: {}", text.trim()))
-                .with_detail("http_status", status)
+            CallError::new(
+                code,
+                format!("the server answered {status}{hint}: {}", text.trim()),
+            )
+            .with_detail("http_status", status)
         };
         match status {
-            // The specification says 404 for an expired session, but the official example servers answer 400.
-            400 | 404 if had_session && (status == 404 || text.to_lowercase().contains("session id")) => {
+            // The specification says 404 for an expired session, but the official example servers
+            // answer 400.
+            400 | 404
+                if had_session && (status == 404 || text.to_lowercase().contains("session id")) =>
+            {
                 board.retire();
                 RequestFailure(FailureKind::StaleConnection, error(Code::UPSTREAM_ERROR))
             }
             401 => RequestFailure(FailureKind::NotProcessed, error(Code::CREDENTIAL_REFUSED)),
             403 => RequestFailure(FailureKind::Rejected, error(Code::CREDENTIAL_REFUSED)),
             429 => {
-                let pause = retry_after(&Tree::object(asked.map(|value| ("retry-after", value))), chrono::Utc::now());
+                let pause = retry_after(
+                    &Tree::object(asked.map(|value| ("retry-after", value))),
+                    chrono::Utc::now(),
+                );
                 let pause = pause.unwrap_or(Duration::from_secs(1));
-                RequestFailure(FailureKind::NotProcessed, error(Code::RATE_LIMITED).with_detail("retry_after_ms", pause.as_millis() as u64))
+                RequestFailure(
+                    FailureKind::NotProcessed,
+                    error(Code::RATE_LIMITED)
+                        .with_detail("retry_after_ms", pause.as_millis() as u64),
+                )
             }
             500.. => RequestFailure(FailureKind::OutcomeUnknown, error(Code::UPSTREAM_ERROR)),
             _ => {
-                // The body may be a JSON-RPC error that lists the protocol versions which the server supports.
+                // The body may be a JSON-RPC error that lists the protocol versions which the
+                // server supports.
                 if body.starts_with(b"{") {
                     board.receive(&body).await;
                 }
@@ -198,9 +276,15 @@ impl RemoteServer {
     fn failure_from_egress(&self, trouble: EgressError) -> RequestFailure {
         let error = |code| CallError::new(code, format!("{} {trouble}", self.url.authority()));
         match trouble {
-            EgressError::NotPublic => RequestFailure(FailureKind::NotProcessed, error(Code::NETWORK_DENIED)),
-            EgressError::Unreachable(_) => RequestFailure(FailureKind::NotProcessed, error(Code::CONNECTION_FAILED)),
-            EgressError::Interrupted(_) => RequestFailure(FailureKind::OutcomeUnknown, error(Code::CONNECTION_FAILED)),
+            EgressError::NotPublic => {
+                RequestFailure(FailureKind::NotProcessed, error(Code::NETWORK_DENIED))
+            }
+            EgressError::Unreachable(_) => {
+                RequestFailure(FailureKind::NotProcessed, error(Code::CONNECTION_FAILED))
+            }
+            EgressError::Interrupted(_) => {
+                RequestFailure(FailureKind::OutcomeUnknown, error(Code::CONNECTION_FAILED))
+            }
             EgressError::TooLarge(_) => RequestFailure::too_large(),
         }
     }
@@ -210,7 +294,10 @@ impl RemoteServer {
 impl Drop for RemoteServer {
     fn drop(&mut self) {
         if self.session.get_mut().is_some()
-            && let (Ok(request), Ok(runtime)) = (self.request(Method::DELETE), tokio::runtime::Handle::try_current())
+            && let (Ok(request), Ok(runtime)) = (
+                self.request(Method::DELETE),
+                tokio::runtime::Handle::try_current(),
+            )
         {
             runtime.spawn(request.timeout(BACKGROUND_REQUEST_TIMEOUT).send());
         }

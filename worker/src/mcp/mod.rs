@@ -1,6 +1,8 @@
 //! The worker as a client of MCP servers.
 //!
-//! `rmcp` handles the protocol: the handshake of each revision, ids, cancellation and the server's own requests. The transports beneath it are ours, because those of `rmcp` round large numbers, drop a reply that has an invalid character, and cannot say whether a request was sent.
+//! `rmcp` handles the protocol: the handshake of each revision, ids, cancellation and the server's
+//! own requests. The transports beneath it are ours, because those of `rmcp` round large numbers,
+//! drop a reply that has an invalid character, and cannot say whether a request was sent.
 
 mod connection;
 mod http;
@@ -12,6 +14,6 @@ pub(crate) mod transport;
 
 pub(crate) use connection::{Connection, Endpoint};
 pub(crate) use http::RemoteServer;
-pub(crate) use pending_requests::{RequestState, RequestFailure, FailureKind};
+pub(crate) use pending_requests::{FailureKind, RequestFailure, RequestState};
 pub(crate) use pool::{ConnectionKey, ConnectionPool};
 pub(crate) use sessions::{Session, forward_to_session_owner};

@@ -1,4 +1,5 @@
-//! Matches the messages from one MCP server with the requests that wait for them, and skips whatever is not JSON-RPC.
+//! Matches the messages from one MCP server with the requests that wait for them, and skips
+//! whatever is not JSON-RPC.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
@@ -28,7 +29,8 @@ const MAX_OPEN_SERVER_REQUESTS: usize = 32;
 /// Room for an answer to each call that a worker can run, and for the server's own requests.
 const INBOX_CAPACITY: usize = u16::MAX as usize + MAX_OPEN_SERVER_REQUESTS;
 const MAX_SKIP_WARNINGS: usize = 3;
-/// Reading unsolicited messages uses the worker's CPU, which none of the server's limits covers, so it pauses after this many.
+/// Reading unsolicited messages uses the worker's CPU, which none of the server's limits covers, so
+/// it pauses after this many.
 const UNSOLICITED_PER_PAUSE: usize = 100;
 const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 
@@ -50,16 +52,30 @@ pub(crate) struct RequestFailure(pub FailureKind, pub CallError);
 
 impl RequestFailure {
     pub(super) fn too_large() -> Self {
-        let message = format!("the server sent a message of over {} MiB: ask it for less", MAX_MESSAGE_BYTES / MIB);
-        Self(FailureKind::Rejected, CallError::new(Code::TOO_LARGE, message).with_detail("side", "result"))
+        let message = format!(
+            "the server sent a message of over {} MiB: ask it for less",
+            MAX_MESSAGE_BYTES / MIB
+        );
+        Self(
+            FailureKind::Rejected,
+            CallError::new(Code::TOO_LARGE, message).with_detail("side", "result"),
+        )
     }
 
     fn from_rpc_error(error: &Json) -> Self {
         let error = error.lenient_tree().unwrap_or(Tree::Null);
         let code = error.get("code").text().parse().unwrap_or(-32603_i32);
-        let message = format!("the server answered with error {code}: {}", error.get("message").text());
-        let reach = if [-32600, -32601, -32602, -32021].contains(&code) { FailureKind::Rejected } else { FailureKind::OutcomeUnknown };
-        let mut refusal = CallError::new(Code::UPSTREAM_ERROR, message).with_detail("rpc_code", code);
+        let message = format!(
+            "the server answered with error {code}: {}",
+            error.get("message").text()
+        );
+        let reach = if [-32600, -32601, -32602, -32021].contains(&code) {
+            FailureKind::Rejected
+        } else {
+            FailureKind::OutcomeUnknown
+        };
+        let mut refusal =
+            CallError::new(Code::UPSTREAM_ERROR, message).with_detail("rpc_code", code);
         let needed = error.get("data").get("requiredCapabilities");
         if code == -32021 && needed.text().len() <= 1024 {
             refusal = refusal.with_detail("required_capabilities", serde_json::json!(needed));
@@ -76,12 +92,14 @@ pub(super) type Answer = Result<(Json, bool), RequestFailure>;
 pub(crate) struct RequestState {
     /// Fields that are put into `params` exactly as written, and the `traceparent` for its `_meta`.
     pub raw_params: Vec<(&'static str, Tree)>,
-    /// The client capabilities of this request's caller, for protocol revisions in which each request declares its own.
+    /// The client capabilities of this request's caller, for protocol revisions in which each
+    /// request declares its own.
     pub capabilities: Option<Tree>,
     /// The tool's parameter schema, which says which arguments are mirrored into HTTP headers.
     pub schema: Option<Value>,
     pub progress: watch::Sender<Option<Progress>>,
-    /// Whether the request was sent. It is set once, by whichever comes first: sending the request or giving up on it.
+    /// Whether the request was sent. It is set once, by whichever comes first: sending the request
+    /// or giving up on it.
     sent: OnceLock<bool>,
     pub(super) answer: Mutex<Option<oneshot::Sender<Answer>>>,
     pub(super) finished: CancellationToken,
@@ -94,14 +112,22 @@ impl RequestState {
         schema: Option<Value>,
         progress: watch::Sender<Option<Progress>>,
     ) -> Arc<Self> {
-        Self { raw_params: raw, capabilities, schema, progress, ..Self::default() }.into()
+        Self {
+            raw_params: raw,
+            capabilities,
+            schema,
+            progress,
+            ..Self::default()
+        }
+        .into()
     }
 
     pub(super) fn may_send(&self) -> bool {
         *self.sent.get_or_init(|| true)
     }
 
-    /// Returns whether the request was sent. If it was not, calling this ensures that it never will be.
+    /// Returns whether the request was sent. If it was not, calling this ensures that it never will
+    /// be.
     pub(crate) fn was_sent(&self) -> bool {
         *self.sent.get_or_init(|| false)
     }
@@ -171,14 +197,22 @@ impl PendingRequests {
     }
 
     fn send_to_session(&self, message: ServerJsonRpcMessage) {
-        let _ = self.to_session.lock().as_ref().map(|session| session.try_send(message).is_ok());
+        let _ = self
+            .to_session
+            .lock()
+            .as_ref()
+            .map(|session| session.try_send(message).is_ok());
     }
 
     /// Starts waiting for a request's answer. Returns false if the request must not be sent.
     pub(super) fn register(&self, id: &RequestId, waiting: PendingRequest) -> bool {
         let errand = waiting.state.clone();
         self.requests.lock().insert(id.clone(), waiting);
-        let fault = self.close_reason.lock().as_ref().and_then(|closure| closure.failure.clone());
+        let fault = self
+            .close_reason
+            .lock()
+            .as_ref()
+            .and_then(|closure| closure.failure.clone());
         let is_over = errand.is_some_and(|errand| errand.finished.is_cancelled());
         match fault {
             Some(fault) => self.fail(id, RequestFailure(FailureKind::StaleConnection, fault.1)),
@@ -198,62 +232,111 @@ impl PendingRequests {
 
     /// Fails one request, unless it has already been answered.
     pub(super) fn fail(&self, id: &RequestId, fault: RequestFailure) {
-        let Some(waiting) = self.requests.lock().remove(id) else { return };
+        let Some(waiting) = self.requests.lock().remove(id) else {
+            return;
+        };
         match waiting.state {
             Some(errand) if errand.was_sent() => errand.complete(Err(fault)),
-            Some(errand) => errand.complete(Err(RequestFailure(FailureKind::StaleConnection, fault.1))),
+            Some(errand) => {
+                errand.complete(Err(RequestFailure(FailureKind::StaleConnection, fault.1)))
+            }
             None => *self.handshake_failure.lock() = Some(fault),
         }
-        self.send_to_session(ServerJsonRpcMessage::error(ErrorData::internal_error("no answer", None), Some(id.clone())));
+        self.send_to_session(ServerJsonRpcMessage::error(
+            ErrorData::internal_error("no answer", None),
+            Some(id.clone()),
+        ));
     }
 
     /// Stops the connection from being given new calls. Requests under way go on.
     pub(super) fn retire(&self) {
-        self.close_reason.lock().get_or_insert(CloseReason { at: Instant::now(), failure: None });
+        self.close_reason.lock().get_or_insert(CloseReason {
+            at: Instant::now(),
+            failure: None,
+        });
     }
 
     pub(super) fn close(&self, fault: &RequestFailure) {
-        *self.close_reason.lock() = Some(CloseReason { at: Instant::now(), failure: Some(fault.clone()) });
+        *self.close_reason.lock() = Some(CloseReason {
+            at: Instant::now(),
+            failure: Some(fault.clone()),
+        });
         let ids: Vec<_> = self.requests.lock().keys().cloned().collect();
-        // With several requests under way, none is known to be the cause, so none counts as rejected.
-        let shared = RequestFailure(FailureKind::OutcomeUnknown, CallError::new(Code::CONNECTION_FAILED, &fault.1.message));
-        let fault = if ids.len() > 1 && fault.0 == FailureKind::Rejected { &shared } else { fault };
+        // With several requests under way, none is known to be the cause, so none counts as
+        // rejected.
+        let shared = RequestFailure(
+            FailureKind::OutcomeUnknown,
+            CallError::new(Code::CONNECTION_FAILED, &fault.1.message),
+        );
+        let fault = if ids.len() > 1 && fault.0 == FailureKind::Rejected {
+            &shared
+        } else {
+            fault
+        };
         ids.iter().for_each(|id| self.fail(id, fault.clone()));
     }
 
     /// Handles one line, event or response body from the server.
     pub(super) async fn receive(&self, bytes: &[u8]) {
-        let was_asked =
-            if bytes.len() > MAX_INLINE_PARSE_BYTES { tokio::task::block_in_place(|| self.dispatch(bytes)) } else { self.dispatch(bytes) };
-        if !was_asked && (self.unsolicited_messages.fetch_add(1, Ordering::Relaxed) + 1).is_multiple_of(UNSOLICITED_PER_PAUSE) {
+        let was_asked = if bytes.len() > MAX_INLINE_PARSE_BYTES {
+            tokio::task::block_in_place(|| self.dispatch(bytes))
+        } else {
+            self.dispatch(bytes)
+        };
+        if !was_asked
+            && (self.unsolicited_messages.fetch_add(1, Ordering::Relaxed) + 1)
+                .is_multiple_of(UNSOLICITED_PER_PAUSE)
+        {
             tokio::time::sleep(THROTTLE_PAUSE).await;
         }
     }
 
     /// Routes one message. Returns whether it answered a request.
     fn dispatch(&self, bytes: &[u8]) -> bool {
-        let text = String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
-        let whole = || serde_json::from_str(&text).ok().filter(|_| text.len() <= MAX_CONTROL_MESSAGE_BYTES);
-        match serde_json::from_str(&text).ok().filter(|envelope: &Envelope| envelope.jsonrpc == "2.0") {
-            Some(Envelope { method: None, id: Some(id), result, error, .. }) => {
+        let text =
+            String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
+        let whole = || {
+            serde_json::from_str(&text)
+                .ok()
+                .filter(|_| text.len() <= MAX_CONTROL_MESSAGE_BYTES)
+        };
+        match serde_json::from_str(&text)
+            .ok()
+            .filter(|envelope: &Envelope| envelope.jsonrpc == "2.0")
+        {
+            Some(Envelope {
+                method: None,
+                id: Some(id),
+                result,
+                error,
+                ..
+            }) => {
                 let answer = match error {
                     Some(error) => Err(RequestFailure::from_rpc_error(&error)),
-                    None => Ok((result.unwrap_or_else(Json::empty_object), matches!(text, Cow::Owned(_)))),
+                    None => Ok((
+                        result.unwrap_or_else(Json::empty_object),
+                        matches!(text, Cow::Owned(_)),
+                    )),
                 };
                 return self.deliver_answer(id, answer, whole);
             }
-            // This is a request from the server. Its ids are independent of ours, and may equal them.
+            // This is a request from the server. Its ids are independent of ours, and may equal
+            // them.
             Some(Envelope { id: Some(_), .. }) => {
-                if let Some(request) = whole().filter(|_| self.open_server_requests.load(Ordering::Relaxed) < MAX_OPEN_SERVER_REQUESTS) {
+                if let Some(request) = whole().filter(|_| {
+                    self.open_server_requests.load(Ordering::Relaxed) < MAX_OPEN_SERVER_REQUESTS
+                }) {
                     self.open_server_requests.fetch_add(1, Ordering::Relaxed);
                     self.send_to_session(request);
                 }
             }
             Some(Envelope { method, params, .. }) => match method.as_deref() {
-                Some("notifications/tools/list_changed") => self.has_new_tools.store(true, Ordering::Relaxed),
-                Some("notifications/progress") => {
-                    params.and_then(|params| self.report_progress(&params.lenient_tree().ok()?)).unwrap_or(())
+                Some("notifications/tools/list_changed") => {
+                    self.has_new_tools.store(true, Ordering::Relaxed)
                 }
+                Some("notifications/progress") => params
+                    .and_then(|params| self.report_progress(&params.lenient_tree().ok()?))
+                    .unwrap_or(()),
                 _ => {}
             },
             None => self.log_skipped_line(bytes.trim_ascii().len()),
@@ -261,12 +344,27 @@ impl PendingRequests {
         false
     }
 
-    fn deliver_answer(&self, id: RequestId, answer: Answer, whole: impl Fn() -> Option<ServerJsonRpcMessage>) -> bool {
-        let Some(errand) = self.requests.lock().get(&id).map(|waiting| waiting.state.clone()) else { return false };
+    fn deliver_answer(
+        &self,
+        id: RequestId,
+        answer: Answer,
+        whole: impl Fn() -> Option<ServerJsonRpcMessage>,
+    ) -> bool {
+        let Some(errand) = self
+            .requests
+            .lock()
+            .get(&id)
+            .map(|waiting| waiting.state.clone())
+        else {
+            return false;
+        };
         let message = match errand {
             Some(errand) => {
                 errand.complete(answer);
-                Some(ServerJsonRpcMessage::response(ServerResult::CustomResult(CustomResult(Value::Null)), id.clone()))
+                Some(ServerJsonRpcMessage::response(
+                    ServerResult::CustomResult(CustomResult(Value::Null)),
+                    id.clone(),
+                ))
             }
             None => whole(),
         };
@@ -277,27 +375,53 @@ impl PendingRequests {
             }
             None => self.fail(
                 &id,
-                RequestFailure(FailureKind::Rejected, CallError::new(Code::UPSTREAM_ERROR, "the server's greeting cannot be read")),
+                RequestFailure(
+                    FailureKind::Rejected,
+                    CallError::new(Code::UPSTREAM_ERROR, "the server's greeting cannot be read"),
+                ),
             ),
         }
         true
     }
 
     fn report_progress(&self, params: &Tree) -> Option<()> {
-        let number = |field| params.get(field).text().parse().ok().filter(|number: &f64| number.is_finite());
-        let progress = (number("progress")? * 100.0 / number("total").filter(|total| *total > 0.0).unwrap_or(100.0))
-            .clamp(0.0, 100.0);
-        let message = params.get("message").as_str().map(|message| excerpt(message, MAX_INLINE_PARSE_BYTES).into_owned());
+        let number = |field| {
+            params
+                .get(field)
+                .text()
+                .parse()
+                .ok()
+                .filter(|number: &f64| number.is_finite())
+        };
+        let progress = (number("progress")? * 100.0
+            / number("total")
+                .filter(|total| *total > 0.0)
+                .unwrap_or(100.0))
+        .clamp(0.0, 100.0);
+        let message = params
+            .get("message")
+            .as_str()
+            .map(|message| excerpt(message, MAX_INLINE_PARSE_BYTES).into_owned());
         let all = self.requests.lock();
-        let waiting = all.values().find(|waiting| waiting.progress_token == *params.get("progressToken"))?;
-        waiting.state.as_ref()?.progress.send_replace(Some(Progress { progress, message }));
+        let waiting = all
+            .values()
+            .find(|waiting| waiting.progress_token == *params.get("progressToken"))?;
+        waiting
+            .state
+            .as_ref()?
+            .progress
+            .send_replace(Some(Progress { progress, message }));
         Some(())
     }
 
     /// The line itself may hold a secret, so only its length is logged.
     fn log_skipped_line(&self, bytes: usize) {
         if bytes > 0 && self.skipped_lines.fetch_add(1, Ordering::Relaxed) < MAX_SKIP_WARNINGS {
-            tracing::warn!(server = self.server, bytes, "skipped a line of an MCP server that is not JSON-RPC");
+            tracing::warn!(
+                server = self.server,
+                bytes,
+                "skipped a line of an MCP server that is not JSON-RPC"
+            );
         }
     }
 }

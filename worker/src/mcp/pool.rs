@@ -1,4 +1,5 @@
-//! The MCP connections that a worker keeps. They are started on demand, restarted with backoff, and stopped when they are idle or their place is needed.
+//! The MCP connections that a worker keeps. They are started on demand, restarted with backoff, and
+//! stopped when they are idle or their place is needed.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -16,17 +17,20 @@ use uuid::Uuid;
 
 use super::Connection;
 
-/// How long a call holds its slot while its server is starting or busy. After that it waits in the database.
+/// How long a call holds its slot while its server is starting or busy. After that it waits in the
+/// database.
 const SLOT_HOLD_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// How long the error of a slow start is kept, so that the calls which wait in the database also learn of it.
+/// How long the error of a slow start is kept, so that the calls which wait in the database also
+/// learn of it.
 const SLOW_FAILURE_RETENTION: Duration = Duration::from_secs(5);
 /// A connection that lasted this long resets the count of consecutive failures.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
 const MAX_REMOTE_CONNECTIONS: usize = 1024;
-/// A stateful session may stay idle this many times longer, because losing its state costs more than a restart.
+/// A stateful session may stay idle this many times longer, because losing its state costs more
+/// than a restart.
 const SESSION_IDLE_MULTIPLIER: u32 = 6;
 
 /// Calls share a connection only if all of these fields are equal.
@@ -66,10 +70,15 @@ impl ConnectionPool {
     pub(crate) const SLOT_HOLD_TIMEOUT: Duration = SLOT_HOLD_TIMEOUT;
 
     pub(crate) fn new(most_processes: u16, idle: Duration) -> Self {
-        Self { entries: Mutex::default(), max_processes: most_processes.into(), idle_timeout: idle }
+        Self {
+            entries: Mutex::default(),
+            max_processes: most_processes.into(),
+            idle_timeout: idle,
+        }
     }
 
-    /// Returns the connection for `key`, and starts it if necessary. The outer error says how long to wait before asking again.
+    /// Returns the connection for `key`, and starts it if necessary. The outer error says how long
+    /// to wait before asking again.
     pub(crate) async fn get<F>(
         &self,
         key: &ConnectionKey,
@@ -86,14 +95,23 @@ impl ConnectionPool {
             entered => entered?,
         };
         let born = tokio::time::timeout(SLOT_HOLD_TIMEOUT, born.wait_for(Option::is_some)).await;
-        Ok(born.ok().and_then(|born| born.ok()?.clone()).ok_or(RETRY_DELAY)?.map_err(|(error, _)| error))
+        Ok(born
+            .ok()
+            .and_then(|born| born.ok()?.clone())
+            .ok_or(RETRY_DELAY)?
+            .map_err(|(error, _)| error))
     }
 
-    fn find_or_start<F>(&self, key: &ConnectionKey, start: impl Fn() -> F) -> Result<watch::Receiver<Option<StartResult>>, Duration>
+    fn find_or_start<F>(
+        &self,
+        key: &ConnectionKey,
+        start: impl Fn() -> F,
+    ) -> Result<watch::Receiver<Option<StartResult>>, Duration>
     where
         F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
     {
-        let (mut places, now) = (self.entries.lock(), Instant::now());
+        let mut places = self.entries.lock();
+        let now = Instant::now();
         let failures = match places.get_mut(key) {
             Some(place) => {
                 place.last_used = now;
@@ -104,34 +122,74 @@ impl ConnectionPool {
             }
             None => self.make_room(&mut places, key).map(|()| 0)?,
         };
-        let ((tell, born), starting) = (watch::channel(None), start());
-        // The start runs in a task of its own, so that it goes on while its first caller waits in the database.
+        let (tell, born) = watch::channel(None);
+        let starting = start();
+        // The start runs in a task of its own, so that it goes on while its first caller waits in
+        // the database.
         tokio::spawn(async move {
             let started = tokio::select! {
                 started = starting => started,
                 () = tell.closed() => return,
             };
-            let least = if now.elapsed() >= SLOT_HOLD_TIMEOUT / 2 { SLOW_FAILURE_RETENTION } else { Duration::ZERO };
-            tell.send_replace(Some(started.map_err(|error| (error, Instant::now() + backoff(failures).max(least)))));
+            let least = if now.elapsed() >= SLOT_HOLD_TIMEOUT / 2 {
+                SLOW_FAILURE_RETENTION
+            } else {
+                Duration::ZERO
+            };
+            tell.send_replace(Some(
+                started.map_err(|error| (error, Instant::now() + backoff(failures).max(least))),
+            ));
         });
-        places.insert(key.clone(), PoolEntry { start_result: born.clone(), started_at: now, last_used: now, consecutive_failures: failures });
+        places.insert(
+            key.clone(),
+            PoolEntry {
+                start_result: born.clone(),
+                started_at: now,
+                last_used: now,
+                consecutive_failures: failures,
+            },
+        );
         Ok(born)
     }
 
-    /// Evicts an entry if the pool is full. Connections that have ended go first, and sessions last. Another tenant's live session, or a start in progress, is evicted only for a tenant that has fewer entries.
-    fn make_room(&self, places: &mut HashMap<ConnectionKey, PoolEntry>, newcomer: &ConnectionKey) -> Result<(), Duration> {
-        let rivals = || places.iter().filter(|(key, _)| key.is_remote == newcomer.is_remote);
-        if rivals().count() >= if newcomer.is_remote { MAX_REMOTE_CONNECTIONS } else { self.max_processes } {
+    /// Evicts an entry if the pool is full. Connections that have ended go first, and sessions
+    /// last. Another tenant's live session, or a start in progress, is evicted only for a tenant
+    /// that has fewer entries.
+    fn make_room(
+        &self,
+        places: &mut HashMap<ConnectionKey, PoolEntry>,
+        newcomer: &ConnectionKey,
+    ) -> Result<(), Duration> {
+        let rivals = || {
+            places
+                .iter()
+                .filter(|(key, _)| key.is_remote == newcomer.is_remote)
+        };
+        if rivals().count()
+            >= if newcomer.is_remote {
+                MAX_REMOTE_CONNECTIONS
+            } else {
+                self.max_processes
+            }
+        {
             let mut held = HashMap::<&str, usize>::new();
             rivals().for_each(|(key, _)| *held.entry(&key.tenant_id).or_default() += 1);
             let own = held.get(newcomer.tenant_id.as_str()).copied().unwrap_or(0);
-            let may_go = |(key, place): &(&ConnectionKey, &PoolEntry)| match (held[key.tenant_id.as_str()], place.is_idle()) {
+            let may_go = |(key, place): &(&ConnectionKey, &PoolEntry)| match (
+                held[key.tenant_id.as_str()],
+                place.is_idle(),
+            ) {
                 (_, true) if key.session.is_none() || place.live().is_none() => true,
                 (theirs, true) => key.tenant_id == newcomer.tenant_id || theirs > own,
                 (theirs, false) => place.start_result.borrow().is_none() && theirs > own + 1,
             };
             let rank = |(key, place): &(&ConnectionKey, &PoolEntry)| {
-                (place.live().is_some(), key.session.is_some(), Reverse(held[key.tenant_id.as_str()]), place.last_used)
+                (
+                    place.live().is_some(),
+                    key.session.is_some(),
+                    Reverse(held[key.tenant_id.as_str()]),
+                    place.last_used,
+                )
             };
             let least_needed = rivals().filter(may_go).min_by_key(rank);
             let key = least_needed.ok_or(RETRY_DELAY)?.0.clone();
@@ -144,9 +202,12 @@ impl ConnectionPool {
         self.entries.lock().get(key)?.live()
     }
 
-    /// Forgets a failed start whose cause has been fixed, so that the next call tries again at once.
+    /// Forgets a failed start whose cause has been fixed, so that the next call tries again at
+    /// once.
     pub(crate) fn clear_start_failure(&self, key: &ConnectionKey) {
-        self.entries.lock().retain(|each, place| each != key || !matches!(*place.start_result.borrow(), Some(Err(_))));
+        self.entries.lock().retain(|each, place| {
+            each != key || !matches!(*place.start_result.borrow(), Some(Err(_)))
+        });
     }
 
     pub(crate) async fn run_eviction_loop(&self) -> Infallible {
@@ -160,11 +221,20 @@ impl ConnectionPool {
                 let is_retired = place
                     .connection()
                     .and_then(|each| each.close_reason())
-                    .is_some_and(|end| end.failure.is_none() && end.at.elapsed() > SLOW_FAILURE_RETENTION);
+                    .is_some_and(|end| {
+                        end.failure.is_none() && end.at.elapsed() > SLOW_FAILURE_RETENTION
+                    });
                 !is_retired
-                    && place.last_used.elapsed() < self.idle_timeout * if key.session.is_some() { SESSION_IDLE_MULTIPLIER } else { 1 }
+                    && place.last_used.elapsed()
+                        < self.idle_timeout
+                            * if key.session.is_some() {
+                                SESSION_IDLE_MULTIPLIER
+                            } else {
+                                1
+                            }
             });
-            metrics::gauge!("toolbus_mcp_connections").set(places.values().filter_map(PoolEntry::live).count() as f64);
+            metrics::gauge!("toolbus_mcp_connections")
+                .set(places.values().filter_map(PoolEntry::live).count() as f64);
         }
     }
 
@@ -179,28 +249,43 @@ impl PoolEntry {
     }
 
     fn live(&self) -> Option<Arc<Connection>> {
-        self.connection().filter(|connection| connection.close_reason().is_none())
+        self.connection()
+            .filter(|connection| connection.close_reason().is_none())
     }
 
-    /// A connection that has just started is not idle: it is about to get the call that it was started for.
+    /// A connection that has just started is not idle: it is about to get the call that it was
+    /// started for.
     fn is_idle(&self) -> bool {
         match &*self.start_result.borrow() {
-            Some(Ok(connection)) => Arc::strong_count(connection) == 1 && !connection.is_unused_and_new(),
+            Some(Ok(connection)) => {
+                Arc::strong_count(connection) == 1 && !connection.is_unused_and_new()
+            }
             born => born.is_some(),
         }
     }
 
-    /// Returns the number of consecutive failures if it is time to start a new connection, and `None` if the entry still stands. The error is the remaining backoff after a crash.
+    /// Returns the number of consecutive failures if it is time to start a new connection, and
+    /// `None` if the entry still stands. The error is the remaining backoff after a crash.
     fn failures_if_restart_due(&self, now: Instant) -> Result<Option<u32>, Duration> {
         let closure = match &*self.start_result.borrow() {
             None => return Ok(None),
-            Some(Err((_, until))) => return Ok((now >= *until).then_some(self.consecutive_failures + 1)),
+            Some(Err((_, until))) => {
+                return Ok((now >= *until).then_some(self.consecutive_failures + 1));
+            }
             Some(Ok(connection)) => connection.close_reason(),
         };
         match closure {
-            Some(closure) if closure.failure.is_some() && closure.at.duration_since(self.started_at) < STABLE_AFTER => {
-                let left = (closure.at + backoff(self.consecutive_failures)).saturating_duration_since(now);
-                if left.is_zero() { Ok(Some(self.consecutive_failures + 1)) } else { Err(left) }
+            Some(closure)
+                if closure.failure.is_some()
+                    && closure.at.duration_since(self.started_at) < STABLE_AFTER =>
+            {
+                let left = (closure.at + backoff(self.consecutive_failures))
+                    .saturating_duration_since(now);
+                if left.is_zero() {
+                    Ok(Some(self.consecutive_failures + 1))
+                } else {
+                    Err(left)
+                }
             }
             closure => Ok(closure.map(|_| 0)),
         }

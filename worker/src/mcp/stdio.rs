@@ -1,4 +1,5 @@
-//! The transport to an MCP server in a sandbox, with one message on each line of its stdin and stdout.
+//! The transport to an MCP server in a sandbox, with one message on each line of its stdin and
+//! stdout.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,7 +9,9 @@ use tokio::net::unix::pipe;
 use tokio::sync::mpsc;
 use toolbus_schemas::Code;
 
-use super::pending_requests::{PendingRequests, RequestFailure, MAX_MESSAGE_BYTES, MAX_INLINE_PARSE_BYTES, FailureKind};
+use super::pending_requests::{
+    FailureKind, MAX_INLINE_PARSE_BYTES, MAX_MESSAGE_BYTES, PendingRequests, RequestFailure,
+};
 use super::transport::Outgoing;
 use crate::sandbox::ResidentProcess;
 
@@ -27,14 +30,20 @@ impl StdioServer {
         board: Arc<PendingRequests>,
     ) -> Arc<Self> {
         let (outbox, queued) = mpsc::channel(OUTBOX_CAPACITY);
-        let process = Arc::new(Self { resident, outbox, is_shared: false.into() });
+        let process = Arc::new(Self {
+            resident,
+            outbox,
+            is_shared: false.into(),
+        });
         let watched = Arc::downgrade(&process);
         tokio::spawn(async move {
             let fault = tokio::select! {
                 fault = read(stdout, &board) => fault,
                 () = write(stdin, queued) => None,
             };
-            let Some(process) = watched.upgrade() else { return };
+            let Some(process) = watched.upgrade() else {
+                return;
+            };
             // No call may be given to the process while its exit is being diagnosed.
             board.retire();
             board.close(&match fault {
@@ -57,14 +66,24 @@ impl StdioServer {
         if !log.is_empty() && !self.is_shared.load(Ordering::Relaxed) {
             error.message = format!("{}: {log}", error.message);
         }
-        RequestFailure(if error.code == Code::RESOURCE_LIMIT { FailureKind::Rejected } else { FailureKind::OutcomeUnknown }, error)
+        RequestFailure(
+            if error.code == Code::RESOURCE_LIMIT {
+                FailureKind::Rejected
+            } else {
+                FailureKind::OutcomeUnknown
+            },
+            error,
+        )
     }
 }
 
 async fn write(mut stdin: pipe::Sender, mut queued: mpsc::Receiver<Outgoing>) {
     while let Some(outgoing) = queued.recv().await {
         if outgoing.may_send()
-            && stdin.write_all(&[outgoing.message.to_json().as_str().as_bytes(), b"\n"].concat()).await.is_err()
+            && stdin
+                .write_all(&[outgoing.message.to_json().as_str().as_bytes(), b"\n"].concat())
+                .await
+                .is_err()
         {
             break;
         }
@@ -73,8 +92,13 @@ async fn write(mut stdin: pipe::Sender, mut queued: mpsc::Receiver<Outgoing>) {
 
 /// Reads messages until that fails. Returns `None` if the server closed its stdout.
 async fn read(stdout: pipe::Receiver, board: &PendingRequests) -> Option<RequestFailure> {
-    let (mut stdout, mut line) = (BufReader::with_capacity(64 * 1024, stdout), Vec::new());
-    while let Ok(1..) = (&mut stdout).take(MAX_MESSAGE_BYTES as u64 + 1).read_until(b'\n', &mut line).await {
+    let mut stdout = BufReader::with_capacity(64 * 1024, stdout);
+    let mut line = Vec::new();
+    while let Ok(1..) = (&mut stdout)
+        .take(MAX_MESSAGE_BYTES as u64 + 1)
+        .read_until(b'\n', &mut line)
+        .await
+    {
         if line.len() > MAX_MESSAGE_BYTES {
             return Some(RequestFailure::too_large());
         }

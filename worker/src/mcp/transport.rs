@@ -1,18 +1,21 @@
-//! The transport that `rmcp` is given. It inserts a call's arguments exactly as the caller wrote them.
+//! The transport that `rmcp` is given. It inserts a call's arguments exactly as the caller wrote
+//! them.
 
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rmcp::RoleClient;
-use rmcp::model::{ClientJsonRpcMessage, GetExtensions, JsonRpcMessage, RequestId, ServerJsonRpcMessage};
+use rmcp::model::{
+    ClientJsonRpcMessage, GetExtensions, JsonRpcMessage, RequestId, ServerJsonRpcMessage,
+};
 use rmcp::transport::Transport;
 use tokio::sync::mpsc;
 use toolbus_infra::telemetry::traces;
 use toolbus_schemas::json::Tree;
 
 use super::http::RemoteServer;
-use super::pending_requests::{PendingRequests, RequestState, PendingRequest};
+use super::pending_requests::{PendingRequest, PendingRequests, RequestState};
 use super::stdio::StdioServer;
 
 const CAPABILITIES_POINTER: &str = "/_meta/io.modelcontextprotocol~1clientCapabilities";
@@ -46,29 +49,57 @@ impl Transport<RoleClient> for RmcpTransport {
     /// Failures go to [`PendingRequests`] instead, which ends the requests that they concern.
     type Error = Infallible;
 
-    fn send(&mut self, item: ClientJsonRpcMessage) -> impl Future<Output = Result<(), Infallible>> + Send + 'static {
-        let (way, board) = (self.link.clone(), Arc::clone(&self.pending));
-        let mut outgoing = Outgoing { message: Tree::from(&serde_json::json!(item)), id: None, state: None };
+    fn send(
+        &mut self,
+        item: ClientJsonRpcMessage,
+    ) -> impl Future<Output = Result<(), Infallible>> + Send + 'static {
+        let way = self.link.clone();
+        let board = Arc::clone(&self.pending);
+        let mut outgoing = Outgoing {
+            message: Tree::from(&serde_json::json!(item)),
+            id: None,
+            state: None,
+        };
         if let JsonRpcMessage::Request(request) = &item {
-            (outgoing.id, outgoing.state) = (Some(request.id.clone()), request.request.extensions().get().cloned());
+            outgoing.id = Some(request.id.clone());
+            outgoing.state = request.request.extensions().get().cloned();
         }
-        if let Some((params, errand)) = outgoing.message.at_mut("/params").zip(outgoing.state.as_ref()) {
+        if let Some((params, errand)) = outgoing
+            .message
+            .at_mut("/params")
+            .zip(outgoing.state.as_ref())
+        {
             for (name, value) in &errand.raw_params {
                 match params.at_mut("/_meta") {
                     Some(meta) if *name == traces::HEADER => meta.set(name, value.clone()),
-                    None if *name == traces::HEADER => params.set("_meta", Tree::object([(*name, value.clone())])),
+                    None if *name == traces::HEADER => {
+                        params.set("_meta", Tree::object([(*name, value.clone())]))
+                    }
                     _ => params.set(name, value.clone()),
                 }
             }
-            if let Some((declared, own)) = params.at_mut(CAPABILITIES_POINTER).zip(errand.capabilities.clone()) {
+            if let Some((declared, own)) = params
+                .at_mut(CAPABILITIES_POINTER)
+                .zip(errand.capabilities.clone())
+            {
                 *declared = own;
             }
         }
-        let progress_token = outgoing.message.get("params").get("_meta").get("progressToken").clone();
-        let is_due = outgoing
-            .id
-            .as_ref()
-            .is_none_or(|id| board.register(id, PendingRequest { state: outgoing.state.clone(), progress_token }));
+        let progress_token = outgoing
+            .message
+            .get("params")
+            .get("_meta")
+            .get("progressToken")
+            .clone();
+        let is_due = outgoing.id.as_ref().is_none_or(|id| {
+            board.register(
+                id,
+                PendingRequest {
+                    state: outgoing.state.clone(),
+                    progress_token,
+                },
+            )
+        });
         let is_answer = matches!(item, JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_));
         async move {
             match way {
@@ -77,7 +108,11 @@ impl Transport<RoleClient> for RmcpTransport {
                 ServerLink::Http(remote) => remote.send(Arc::clone(&board), outgoing).await,
             }
             if is_answer {
-                let _ = board.open_server_requests.try_update(Ordering::Relaxed, Ordering::Relaxed, |owed| owed.checked_sub(1));
+                let _ = board.open_server_requests.try_update(
+                    Ordering::Relaxed,
+                    Ordering::Relaxed,
+                    |owed| owed.checked_sub(1),
+                );
             }
             Ok(())
         }

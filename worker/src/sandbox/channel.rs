@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 use tokio::task::block_in_place;
-use toolbus_core::channel::{MAX_LINE_BYTES, ChannelMessage, ChannelRequest, line_too_long_error};
+use toolbus_core::channel::{ChannelMessage, ChannelRequest, MAX_LINE_BYTES, line_too_long_error};
 use toolbus_schemas::artifact::Source;
 use toolbus_schemas::bridge::MAX_CHECKPOINT_BYTES;
 use toolbus_schemas::{CallError, Code, Json};
@@ -18,34 +18,55 @@ const MAX_SOURCES: usize = 100;
 const LINES_PER_PAUSE: u64 = 100;
 const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 
-/// A tool's request, and the sender for its answer. The answer holds the documents, if the tool asked for any.
-pub type ToolRequest = (ChannelRequest, oneshot::Sender<Result<Option<Json>, CallError>>);
+/// A tool's request, and the sender for its answer. The answer holds the documents, if the tool
+/// asked for any.
+pub type ToolRequest = (
+    ChannelRequest,
+    oneshot::Sender<Result<Option<Json>, CallError>>,
+);
 
 /// Serves the channel until the tool's end closes.
 pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut Vec<Source>) {
     let (from_tool, mut to_tool) = channel.split();
-    let (mut from_tool, mut line, mut is_too_long) = (BufReader::new(from_tool), Vec::new(), false);
+    let mut from_tool = BufReader::new(from_tool);
+    let mut line = Vec::new();
+    let mut is_too_long = false;
     let mut lines = 0_u64;
-    while let Ok(1..) = (&mut from_tool).take(MAX_CHECKPOINT_BYTES as u64).read_until(b'\n', &mut line).await {
+    while let Ok(1..) = (&mut from_tool)
+        .take(MAX_CHECKPOINT_BYTES as u64)
+        .read_until(b'\n', &mut line)
+        .await
+    {
         if line.len() == MAX_CHECKPOINT_BYTES && !line.ends_with(b"\n") {
             is_too_long = true;
         } else {
-            let taken =
-                if std::mem::take(&mut is_too_long) { Err(line_too_long_error()) } else { handle_line(&line, job, sources).await };
+            let taken = if std::mem::take(&mut is_too_long) {
+                Err(line_too_long_error())
+            } else {
+                handle_line(&line, job, sources).await
+            };
             let answer = match taken {
                 Ok(Some(documents)) => {
                     let _ = to_tool
-                        .write_all(format!("{{\"ok\":true,\"documents\":{}}}\n", documents.as_str()).as_bytes())
+                        .write_all(
+                            format!("{{\"ok\":true,\"documents\":{}}}\n", documents.as_str())
+                                .as_bytes(),
+                        )
                         .await;
                     None
                 }
                 Ok(None) => Some(json!({"ok": true})),
-                Err(error) => Some(json!({"ok": false, "error": error.message, "code": error.code})),
+                Err(error) => {
+                    Some(json!({"ok": false, "error": error.message, "code": error.code}))
+                }
             };
             // A tool that never reads these answers is not held up by them.
-            let _ = answer.map(|answer| rustix::io::write(to_tool.as_ref(), format!("{answer}\n").as_bytes()));
+            let _ = answer.map(|answer| {
+                rustix::io::write(to_tool.as_ref(), format!("{answer}\n").as_bytes())
+            });
         }
-        // Reading uses the worker's CPU, which none of the tool's limits covers, so a flood is throttled.
+        // Reading uses the worker's CPU, which none of the tool's limits covers, so a flood is
+        // throttled.
         lines += 1;
         if lines.is_multiple_of(LINES_PER_PAUSE) || line.len() > MAX_LINE_BYTES {
             tokio::time::sleep(THROTTLE_PAUSE).await;
@@ -54,9 +75,17 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
     }
 }
 
-async fn handle_line(line: &[u8], job: &Job<'_>, sources: &mut Vec<Source>) -> Result<Option<Json>, CallError> {
+async fn handle_line(
+    line: &[u8],
+    job: &Job<'_>,
+    sources: &mut Vec<Source>,
+) -> Result<Option<Json>, CallError> {
     let read = || ChannelMessage::read(line);
-    let want = match if line.len() > MAX_LINE_BYTES { block_in_place(read) } else { read() }? {
+    let want = match if line.len() > MAX_LINE_BYTES {
+        block_in_place(read)
+    } else {
+        read()
+    }? {
         ChannelMessage::Progress(progress) => {
             job.progress.send_replace(Some(progress));
             return Ok(None);
@@ -67,15 +96,30 @@ async fn handle_line(line: &[u8], job: &Job<'_>, sources: &mut Vec<Source>) -> R
             return Ok(None);
         }
         ChannelMessage::Source(_) => {
-            return Err(CallError::new(Code::MALFORMED, format!("a call may have at most {MAX_SOURCES} of `source`")));
+            return Err(CallError::new(
+                Code::MALFORMED,
+                format!("a call may have at most {MAX_SOURCES} of `source`"),
+            ));
         }
         ChannelMessage::Request(want) => want,
     };
     let Some(errands) = &job.tool_requests else {
-        let none = CallError::new(Code::DOCUMENT_NOT_FOUND, "there is no document bridge outside a worker");
-        return if let ChannelRequest::Checkpoint(_) = want { Ok(None) } else { Err(none) };
+        let none = CallError::new(
+            Code::DOCUMENT_NOT_FOUND,
+            "there is no document bridge outside a worker",
+        );
+        return if let ChannelRequest::Checkpoint(_) = want {
+            Ok(None)
+        } else {
+            Err(none)
+        };
     };
     let (sender, answer) = oneshot::channel();
     let _ = errands.send((want, sender)).await;
-    answer.await.unwrap_or_else(|_| Err(CallError::new(Code::CHECKPOINT_NOT_SAVED, "the attempt is over")))
+    answer.await.unwrap_or_else(|_| {
+        Err(CallError::new(
+            Code::CHECKPOINT_NOT_SAVED,
+            "the attempt is over",
+        ))
+    })
 }

@@ -5,10 +5,10 @@ use std::borrow::Cow;
 use tokio::task::block_in_place;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner::protocol::{
-    RunEnd, Enforcement, Limit, MAX_OUT_FILES, OutFile, Report, STDERR_TAIL_BYTES, SetupFailure,
+    Enforcement, Limit, MAX_OUT_FILES, OutFile, Report, RunEnd, STDERR_TAIL_BYTES, SetupFailure,
 };
 use toolbus_schemas::json::TreeError;
-use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MIB, MAX_RESULT_BYTES};
+use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_RESULT_BYTES, MIB};
 use toolbus_schemas::manifest::{EntryPoint, Isolation, Output};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
@@ -16,23 +16,45 @@ use toolbus_schemas::{CallError, Code, Json, Outcome};
 use super::exchange::FinishedRun;
 use super::{Job, RunOutput};
 
-/// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count against the breaker.
+/// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count
+/// against the breaker.
 const BAD_INPUT_EXIT: i32 = 64;
 /// Parsing more than this on one of the runtime's own threads could hold up the renewal of leases.
 const MAX_INLINE_PARSE_BYTES: usize = 256 * 1024;
 /// What programs print when they are refused `/dev/shm`.
 const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
-/// The name of the artifact that holds a tool's stdout if that should be text but is not valid UTF-8.
+/// The name of the artifact that holds a tool's stdout if that should be text but is not valid
+/// UTF-8.
 const STDOUT_FILE: &str = "stdout.bin";
 
-pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, exchanged: FinishedRun) -> RunOutput {
+pub(super) fn interpret(
+    job: &Job,
+    isolation: Isolation,
+    start: Option<String>,
+    exchanged: FinishedRun,
+) -> RunOutput {
     let decide = || decide(job, isolation, &exchanged);
-    let mut ending = if exchanged.report.stdout.len() > MAX_INLINE_PARSE_BYTES { block_in_place(decide) } else { decide() };
-    let FinishedRun { mut report, sources, denials, was_masked } = exchanged;
+    let mut ending = if exchanged.report.stdout.len() > MAX_INLINE_PARSE_BYTES {
+        block_in_place(decide)
+    } else {
+        decide()
+    };
+    let FinishedRun {
+        mut report,
+        sources,
+        denials,
+        was_masked,
+    } = exchanged;
     if matches!(ending, AttemptEnd::Succeeded(Outcome { result: None, .. })) {
-        report.out_files.push(OutFile { name: STDOUT_FILE.to_owned(), content: std::mem::take(&mut report.stdout) });
+        report.out_files.push(OutFile {
+            name: STDOUT_FILE.to_owned(),
+            content: std::mem::take(&mut report.stdout),
+        });
     }
-    if let AttemptEnd::Succeeded(outcome) | AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) = &mut ending {
+    if let AttemptEnd::Succeeded(outcome)
+    | AttemptEnd::Faulted(outcome)
+    | AttemptEnd::Rejected(outcome) = &mut ending
+    {
         let enforced_by = match report.enforcement {
             Enforcement::Cgroup => "cgroup",
             Enforcement::Polled => "polled",
@@ -49,38 +71,71 @@ pub(super) fn interpret(job: &Job, isolation: Isolation, start: Option<String>, 
             ..ExecutionMetadata::default()
         };
         outcome.sources = sources;
-        outcome.log = Some(stderr_log(job.has_secrets(), &report).into_owned()).filter(|log| !log.is_empty());
+        outcome.log =
+            Some(stderr_log(job.has_secrets(), &report).into_owned()).filter(|log| !log.is_empty());
     }
-    RunOutput { ending, files: report.out_files }
+    RunOutput {
+        ending,
+        files: report.out_files,
+    }
 }
 
-/// Returns the end of the tool's stderr. If that was truncated, its first line may hold the tail of a secret, which no mask would find, so that line is dropped.
-pub(super) fn stderr_log(has_secrets: bool, Report { stderr_tail: tail, .. }: &Report) -> Cow<'_, str> {
+/// Returns the end of the tool's stderr. If that was truncated, its first line may hold the tail of
+/// a secret, which no mask would find, so that line is dropped.
+pub(super) fn stderr_log(
+    has_secrets: bool,
+    Report {
+        stderr_tail: tail, ..
+    }: &Report,
+) -> Cow<'_, str> {
     let is_risky = tail.len() >= STDERR_TAIL_BYTES && has_secrets;
     String::from_utf8_lossy(if is_risky {
-        tail.splitn(2, |byte| *byte == b'\n').nth(1).unwrap_or_default()
+        tail.splitn(2, |byte| *byte == b'\n')
+            .nth(1)
+            .unwrap_or_default()
     } else {
         tail
     })
 }
 
 fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEnd {
-    let (FinishedRun { report, denials, .. }, grant) = (exchanged, job.grant);
+    let FinishedRun {
+        report, denials, ..
+    } = exchanged;
+    let grant = job.grant;
     let log = stderr_log(job.has_secrets(), report);
     let failure = |code, what: String| match log.trim() {
         "" => CallError::new(code, what),
         log => CallError::new(code, format!("{what}: {log}")),
     };
     let over = |limit: &str, value: u32| {
-        let error = CallError::new(Code::RESOURCE_LIMIT, format!("the tool went over its `{limit}` of {value}"));
-        AttemptEnd::Rejected(error.with_detail("limit", limit).with_detail("value", value).into())
+        let error = CallError::new(
+            Code::RESOURCE_LIMIT,
+            format!("the tool went over its `{limit}` of {value}"),
+        );
+        AttemptEnd::Rejected(
+            error
+                .with_detail("limit", limit)
+                .with_detail("value", value)
+                .into(),
+        )
     };
     match report.end {
-        RunEnd::Exited(0) if matches!(job.program.entry, EntryPoint::Command { output: Output::Text, .. }) => {
+        RunEnd::Exited(0)
+            if matches!(
+                job.program.entry,
+                EntryPoint::Command {
+                    output: Output::Text,
+                    ..
+                }
+            ) =>
+        {
             match std::str::from_utf8(&report.stdout) {
                 Ok(text) => accept_result(Json::of(&text).expect("a string always serialises")),
                 Err(_) if job.compiled.result.is_some() => {
-                    let what = "the tool's output is not UTF-8, so it cannot match its `result_schema`".to_owned();
+                    let what =
+                        "the tool's output is not UTF-8, so it cannot match its `result_schema`"
+                            .to_owned();
                     AttemptEnd::Faulted(failure(Code::TOOL_FAILED, what).into())
                 }
                 // The result will be a reference to a file that holds those bytes.
@@ -89,23 +144,30 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEn
         }
         RunEnd::Exited(0) => read_json(&report.stdout).map_or_else(
             |error| {
-                let what = format!("the tool's output is not JSON ({error}), and it has no `output: text`");
+                let what = format!(
+                    "the tool's output is not JSON ({error}), and it has no `output: text`"
+                );
                 AttemptEnd::Faulted(failure(Code::TOOL_FAILED, what).into())
             },
             accept_result,
         ),
         RunEnd::Exited(code) => {
             let exited = |kind, after: &str| {
-                failure(kind, format!("{after}the tool exited with code {code}")).with_detail("exit_code", code)
+                failure(kind, format!("{after}the tool exited with code {code}"))
+                    .with_detail("exit_code", code)
             };
-            let wants_memory =
-                || log.contains("Permission") && SHARED_MEMORY_SIGNS.iter().any(|sign| log.contains(sign));
+            let wants_memory = || {
+                log.contains("Permission")
+                    && SHARED_MEMORY_SIGNS.iter().any(|sign| log.contains(sign))
+            };
             if let Some(denial) = denials.last() {
-                let error = exited(denial.code, &format!("{}. After that refusal ", denial.reason));
+                let error = exited(
+                    denial.code,
+                    &format!("{}. After that refusal ", denial.reason),
+                );
                 AttemptEnd::Rejected(error.with_detail("host", denial.target.as_str()).into())
             } else if isolation == Isolation::Landlock && wants_memory() {
-                let why =
-                    "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to get `namespaces`. Without it ";
+                let why = "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to get `namespaces`. Without it ";
                 AttemptEnd::Rejected(exited(Code::NO_SANDBOX, why).into())
             } else if code == BAD_INPUT_EXIT {
                 AttemptEnd::Rejected(exited(Code::TOOL_FAILED, "").into())
@@ -114,12 +176,18 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEn
             }
         }
         RunEnd::Signalled(signal) => AttemptEnd::Faulted(
-            failure(Code::SIGNALLED, format!("the tool was killed by signal {signal}")).with_detail("signal", signal).into(),
+            failure(
+                Code::SIGNALLED,
+                format!("the tool was killed by signal {signal}"),
+            )
+            .with_detail("signal", signal)
+            .into(),
         ),
         RunEnd::TimedOut => timed_out(job, failure),
-        RunEnd::OverLimit(Limit::Stdout) => {
-            too_large(format!("the tool's result is over {} MiB", MAX_ARTIFACT_BYTES / MIB), "result")
-        }
+        RunEnd::OverLimit(Limit::Stdout) => too_large(
+            format!("the tool's result is over {} MiB", MAX_ARTIFACT_BYTES / MIB),
+            "result",
+        ),
         RunEnd::OverLimit(Limit::OutFiles) => too_large(
             format!(
                 "$TOOLBUS_OUT must hold at most {MAX_OUT_FILES} readable files of {} MiB in all",
@@ -133,13 +201,18 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEn
         RunEnd::OverLimit(Limit::Scratch) => over("scratch_mb", grant.scratch_mb),
         RunEnd::Killed | RunEnd::LeaseLapsed => job.stop_signal.stop_reason(),
         RunEnd::NotStarted(SetupFailure::LeaseLapsed) => AttemptEnd::HandedBack,
-        RunEnd::NotStarted(ref failure) => AttemptEnd::NotStarted(setup_error(failure.clone()).into()),
+        RunEnd::NotStarted(ref failure) => {
+            AttemptEnd::NotStarted(setup_error(failure.clone()).into())
+        }
     }
 }
 
 pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) -> AttemptEnd {
     let seconds = job.grant.timeout_seconds;
-    let error = failure(Code::TIMEOUT, format!("the tool did not finish within {seconds} s"));
+    let error = failure(
+        Code::TIMEOUT,
+        format!("the tool did not finish within {seconds} s"),
+    );
     AttemptEnd::Faulted(error.with_detail("timeout_seconds", seconds).into())
 }
 
@@ -150,45 +223,71 @@ fn read_json(stdout: &[u8]) -> serde_json::Result<Json> {
     serde_json::from_slice(stdout.strip_prefix("\u{feff}".as_bytes()).unwrap_or(stdout))
 }
 
-/// Accepts a tool's result if it is within the limits. Its schema is checked afterwards, by the evaluator.
+/// Accepts a tool's result if it is within the limits. Its schema is checked afterwards, by the
+/// evaluator.
 pub(crate) fn accept_result(result: Json) -> AttemptEnd {
     let check = || match result.check() {
         Ok(()) => Ok(()),
-        Err(error @ TreeError::TooDeep) => Err(CallError::new(Code::TOO_LARGE, format!("the tool's result {error}"))),
-        Err(error) => Err(CallError::new(Code::TOOL_FAILED, format!("the tool's result {error}"))),
+        Err(error @ TreeError::TooDeep) => Err(CallError::new(
+            Code::TOO_LARGE,
+            format!("the tool's result {error}"),
+        )),
+        Err(error) => Err(CallError::new(
+            Code::TOOL_FAILED,
+            format!("the tool's result {error}"),
+        )),
     };
     let checked = match result.as_str().len() {
         bytes if bytes > MAX_ARTIFACT_BYTES => {
-            return too_large(format!("the tool's result is over {} MiB as JSON", MAX_ARTIFACT_BYTES / MIB), "result");
+            return too_large(
+                format!(
+                    "the tool's result is over {} MiB as JSON",
+                    MAX_ARTIFACT_BYTES / MIB
+                ),
+                "result",
+            );
         }
         bytes if bytes <= MAX_INLINE_PARSE_BYTES => check(),
         bytes if bytes <= MAX_RESULT_BYTES => block_in_place(check),
         // A larger result will be stored as a file.
         _ => Ok(()),
     };
-    checked.map_or_else(|error| AttemptEnd::Faulted(error.into()), |()| AttemptEnd::Succeeded(Outcome::success(result)))
+    checked.map_or_else(
+        |error| AttemptEnd::Faulted(error.into()),
+        |()| AttemptEnd::Succeeded(Outcome::success(result)),
+    )
 }
 
 fn too_large(what: String, side: &str) -> AttemptEnd {
-    AttemptEnd::Rejected(CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less")).with_detail("side", side).into())
+    AttemptEnd::Rejected(
+        CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less"))
+            .with_detail("side", side)
+            .into(),
+    )
 }
 
 /// Returns the error for a tool that provably never started.
 pub(super) fn setup_error(failure: SetupFailure) -> CallError {
     match failure {
-        SetupFailure::Sandbox { cause, remedy } => {
-            CallError::new(Code::NO_SANDBOX, format!("the worker cannot build a sandbox: {cause}. Remedy: {remedy}"))
-                .with_detail("cause", cause)
-                .with_detail("remedy", remedy)
-        }
+        SetupFailure::Sandbox { cause, remedy } => CallError::new(
+            Code::NO_SANDBOX,
+            format!("the worker cannot build a sandbox: {cause}. Remedy: {remedy}"),
+        )
+        .with_detail("cause", cause)
+        .with_detail("remedy", remedy),
         SetupFailure::Mount { path, reason } => CallError::for_field(
             Code::FILESYSTEM_DENIED,
             "permissions.filesystem",
-            format!("asks for {}: {reason} (see the worker's TOOLBUS_ALLOW_PATHS)", path.display()),
+            format!(
+                "asks for {}: {reason} (see the worker's TOOLBUS_ALLOW_PATHS)",
+                path.display()
+            ),
         ),
-        SetupFailure::Command { reason } => {
-            CallError::for_field(Code::TOOL_FAILED, "run.command", format!("did not start: {reason}"))
-        }
+        SetupFailure::Command { reason } => CallError::for_field(
+            Code::TOOL_FAILED,
+            "run.command",
+            format!("did not start: {reason}"),
+        ),
         SetupFailure::LeaseLapsed | SetupFailure::ParentGone => {
             CallError::new(Code::NO_SANDBOX, "the sandbox was not ready in time")
         }

@@ -1,4 +1,5 @@
-//! Drives one run: sends its spec, forwards lease renewals and stops, serves its channel and port forwards, and reads its report.
+//! Drives one run: sends its spec, forwards lease renewals and stops, serves its channel and port
+//! forwards, and reads its report.
 
 use std::hash::Hash;
 use std::io;
@@ -19,7 +20,7 @@ use toolbus_schemas::artifact::Source;
 
 use super::ending::setup_error;
 use super::proxy::{Denial, Proxy};
-use super::{Job, StopSignal, Sandbox, channel};
+use super::{Job, Sandbox, StopSignal, channel};
 
 /// How long past the tool's timeout the runner has to report.
 const REPORT_GRACE: Duration = Duration::from_secs(30);
@@ -48,17 +49,28 @@ impl Sandbox {
         let mut leash = job.stop_signal.clone();
         spec.lease_until = leash.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
         let (socket, channel) = opened.map_err(|error| AttemptEnd::NotStarted(error.into()))?;
-        let proxy =
-            Proxy::new(&job.grant.network, &self.config.allow_private, job.credentials, self.authority.lock().clone());
+        let proxy = Proxy::new(
+            &job.grant.network,
+            &self.config.allow_private,
+            job.credentials,
+            self.authority.lock().clone(),
+        );
         let mut sources = Vec::new();
         let over = CancellationToken::new();
         let run = async {
             let _ends_the_rest = over.clone().drop_guard();
-            timeout(spec.limits.wall_time + REPORT_GRACE, control_until_report(socket, &spec, leash)).await
+            timeout(
+                spec.limits.wall_time + REPORT_GRACE,
+                control_until_report(socket, &spec, leash),
+            )
+            .await
         };
         let serve = async {
-            let listeners =
-                if spec.doors.is_empty() { Vec::new() } else { receive_descriptors(&channel).await.unwrap_or_default() };
+            let listeners = if spec.doors.is_empty() {
+                Vec::new()
+            } else {
+                receive_descriptors(&channel).await.unwrap_or_default()
+            };
             let listen = channel::listen(channel, job, &mut sources);
             tokio::join!(listen, over.run_until_cancelled(proxy.serve(listeners)))
         };
@@ -69,15 +81,32 @@ impl Sandbox {
             }
         };
         let (Ok(Ok(report)), ()) = tokio::join!(run, serve) else {
-            tracing::error!(invocation_id = job.context.invocation_id, "the sandbox runner gave no report");
+            tracing::error!(
+                invocation_id = job.context.invocation_id,
+                "the sandbox runner gave no report"
+            );
             return Err(AttemptEnd::Lost);
         };
-        Ok(FinishedRun { report, sources, denials: proxy.denials(), was_masked: proxy.scrub_count() > 0 })
+        Ok(FinishedRun {
+            report,
+            sources,
+            denials: proxy.denials(),
+            was_masked: proxy.scrub_count() > 0,
+        })
     }
 
     /// Runs the spec's command in a newly built sandbox.
-    pub(super) async fn start_cold(&self, job: &Job<'_>, spec: Spec) -> Result<FinishedRun, AttemptEnd> {
-        let kin = (job.context.tenant_id, &job.staged.folder.0, &job.grant.mounts, &job.grant.network);
+    pub(super) async fn start_cold(
+        &self,
+        job: &Job<'_>,
+        spec: Spec,
+    ) -> Result<FinishedRun, AttemptEnd> {
+        let kin = (
+            job.context.tenant_id,
+            &job.staged.folder.0,
+            &job.grant.mounts,
+            &job.grant.network,
+        );
         let run = async {
             let opened = self.open_for_job(job, kin, &spec.tier, &[]);
             self.drive_run(job, spec, opened).await
@@ -85,7 +114,8 @@ impl Sandbox {
         self.start_limiter.run_limited(run).await
     }
 
-    /// Opens a run that may share a supervisor with others of the same `reuse_key`, unless the call has secrets.
+    /// Opens a run that may share a supervisor with others of the same `reuse_key`, unless the call
+    /// has secrets.
     pub(super) fn open_for_job(
         &self,
         job: &Job,
@@ -100,33 +130,55 @@ impl Sandbox {
         }
     }
 
-    pub(super) fn open(&self, tier: &Tier, parent: &[BorrowedFd]) -> Result<AsyncRunSockets, CallError> {
+    pub(super) fn open(
+        &self,
+        tier: &Tier,
+        parent: &[BorrowedFd],
+    ) -> Result<AsyncRunSockets, CallError> {
         self.open_async(|runner| runner.open(tier, parent))
     }
 
-    fn open_async(&self, open: impl FnOnce(&Runner) -> io::Result<runner::RunSockets>) -> Result<AsyncRunSockets, CallError> {
+    fn open_async(
+        &self,
+        open: impl FnOnce(&Runner) -> io::Result<runner::RunSockets>,
+    ) -> Result<AsyncRunSockets, CallError> {
         let adopt = |socket: std::os::unix::net::UnixStream| {
             socket.set_nonblocking(true)?;
             UnixStream::from_std(socket)
         };
         let opened = open(self.tiers.runner()?);
-        opened.and_then(|opened| Ok((adopt(opened.socket)?, adopt(opened.channel)?))).map_err(|error| {
-            let remedy = "Check the worker's limits on processes and open files.".to_owned();
-            setup_error(SetupFailure::Sandbox { cause: format!("the sandbox runner cannot be reached: {error}"), remedy })
-        })
+        opened
+            .and_then(|opened| Ok((adopt(opened.socket)?, adopt(opened.channel)?)))
+            .map_err(|error| {
+                let remedy = "Check the worker's limits on processes and open files.".to_owned();
+                setup_error(SetupFailure::Sandbox {
+                    cause: format!("the sandbox runner cannot be reached: {error}"),
+                    remedy,
+                })
+            })
     }
 }
 
 pub(super) async fn receive_descriptors(channel: &UnixStream) -> io::Result<Vec<OwnedFd>> {
-    channel.async_io(Interest::READABLE, || runner::receive_descriptors(channel.as_fd())).await
+    channel
+        .async_io(Interest::READABLE, || {
+            runner::receive_descriptors(channel.as_fd())
+        })
+        .await
 }
 
-pub(super) async fn control_until_report(mut socket: UnixStream, spec: &Spec, mut leash: StopSignal) -> io::Result<Report> {
+pub(super) async fn control_until_report(
+    mut socket: UnixStream,
+    spec: &Spec,
+    mut leash: StopSignal,
+) -> io::Result<Report> {
     let (mut from_runner, mut to_runner) = socket.split();
     let control = async {
         to_runner.write_all(&spec.encode()).await?;
         while let Some(moment) = leash.next_lease_deadline().await {
-            to_runner.write_all(&Control::ExtendLease(moment).encode()).await?;
+            to_runner
+                .write_all(&Control::ExtendLease(moment).encode())
+                .await?;
         }
         to_runner.write_all(&Control::Kill.encode()).await
     };

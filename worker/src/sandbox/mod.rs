@@ -1,4 +1,5 @@
-//! Runs one call of a sandboxed tool. It needs no service, so `toolbus tool test` runs tools exactly as a worker does.
+//! Runs one call of a sandboxed tool. It needs no service, so `toolbus tool test` runs tools
+//! exactly as a worker does.
 
 mod channel;
 mod ending;
@@ -39,8 +40,8 @@ pub(crate) use ending::accept_result;
 pub use proxy::CallCredential;
 pub(crate) use proxy::Scrubber;
 pub(crate) use resident::ResidentProcess;
-pub(crate) use stage::TempFolder;
 pub use stage::StagedTool;
+pub(crate) use stage::TempFolder;
 pub use tiers::{AvailableTier, Tiers};
 
 #[derive(Clone, Debug)]
@@ -53,7 +54,8 @@ pub struct SandboxConfig {
     /// A manifest may ask for mounts beneath these.
     pub allow_paths: Vec<PathBuf>,
     pub allow_private: Vec<PrivateRule>,
-    /// Folders that are mounted read-only in every sandbox without an image, with their `bin` first on the PATH.
+    /// Folders that are mounted read-only in every sandbox without an image, with their `bin` first
+    /// on the PATH.
     pub runtime_dirs: Vec<PathBuf>,
     pub max_warm_parents: u16,
     /// Extra root certificates for verifying a credential's hosts, as PEM.
@@ -86,7 +88,8 @@ pub struct Job<'a> {
     pub context: ToolContext<'a>,
     pub stop_signal: StopSignal,
     pub progress: watch::Sender<Option<Progress>>,
-    /// Receives the tool's requests. If it is `None`, checkpoints are discarded and there are no documents.
+    /// Receives the tool's requests. If it is `None`, checkpoints are discarded and there are no
+    /// documents.
     pub tool_requests: Option<mpsc::Sender<ToolRequest>>,
 }
 
@@ -129,7 +132,8 @@ pub enum LeaseState {
     Lost,
 }
 
-/// The two ways in which a call is stopped from outside: through its lease, or by the worker's shutdown.
+/// The two ways in which a call is stopped from outside: through its lease, or by the worker's
+/// shutdown.
 #[derive(Clone)]
 pub struct StopSignal {
     pub lease_state: watch::Receiver<LeaseState>,
@@ -138,22 +142,30 @@ pub struct StopSignal {
 
 /// How a run ended, and the files that it produced.
 pub struct RunOutput {
-    /// A successful result may be over the inline limit. If a success has no result, the last of `files` is its result.
+    /// A successful result may be over the inline limit. If a success has no result, the last of
+    /// `files` is its result.
     pub ending: AttemptEnd,
     pub files: Vec<OutFile>,
 }
 
 impl From<AttemptEnd> for RunOutput {
     fn from(ending: AttemptEnd) -> Self {
-        Self { ending, files: Vec::new() }
+        Self {
+            ending,
+            files: Vec::new(),
+        }
     }
 }
 
 impl Sandbox {
-    /// Starts the runner and probes it with a real sandbox. If that fails, every sandboxed call is refused.
+    /// Starts the runner and probes it with a real sandbox. If that fails, every sandboxed call is
+    /// refused.
     pub fn start(executable: &Path, config: SandboxConfig) -> Self {
         Self {
-            environments: Environments::new(config.allow_paths.clone(), config.allow_private.clone()),
+            environments: Environments::new(
+                config.allow_paths.clone(),
+                config.allow_private.clone(),
+            ),
             authority: Mutex::default(),
             warm_parents: warm::WarmParents::new(config.max_warm_parents),
             tiers: Tiers::probe(executable, &config),
@@ -163,7 +175,10 @@ impl Sandbox {
     }
 
     pub async fn run(&self, job: &Job<'_>) -> RunOutput {
-        let ready = self.tiers.choose(job.manifest.isolation).and_then(|offer| Ok((self.spec(job, &offer)?, offer)));
+        let ready = self
+            .tiers
+            .choose(job.manifest.isolation)
+            .and_then(|offer| Ok((self.spec(job, &offer)?, offer)));
         let (spec, offer) = match ready {
             Ok(ready) => ready,
             Err(error) => return AttemptEnd::NotStarted(error.into()).into(),
@@ -172,7 +187,9 @@ impl Sandbox {
             EntryPoint::Command { .. } => (self.start_cold(job, spec).await, None),
             EntryPoint::Handler(handler) => self.run_handler(job, &offer, handler, spec).await,
         };
-        exchanged.map_or_else(RunOutput::from, |exchanged| ending::interpret(job, offer.isolation, start, exchanged))
+        exchanged.map_or_else(RunOutput::from, |exchanged| {
+            ending::interpret(job, offer.isolation, start, exchanged)
+        })
     }
 
     /// Stops the warm parents that have been idle.
@@ -184,7 +201,10 @@ impl Sandbox {
 impl StopSignal {
     /// Returns a signal for a call that has no lease, and that ends within `time`.
     pub fn without_lease(time: Duration) -> Self {
-        Self { lease_state: watch::channel(LeaseState::HeldUntil(BootInstant::now() + time)).1, interrupt: CancellationToken::new() }
+        Self {
+            lease_state: watch::channel(LeaseState::HeldUntil(BootInstant::now() + time)).1,
+            interrupt: CancellationToken::new(),
+        }
     }
 
     /// Returns when the lease ends, or `None` if the tool must not start or go on.
@@ -197,7 +217,11 @@ impl StopSignal {
 
     /// Waits for a renewal or a stop.
     async fn next_lease_deadline(&mut self) -> Option<BootInstant> {
-        if let Some(Err(_)) = self.interrupt.run_until_cancelled(self.lease_state.changed()).await {
+        if let Some(Err(_)) = self
+            .interrupt
+            .run_until_cancelled(self.lease_state.changed())
+            .await
+        {
             self.interrupt.cancelled().await;
         }
         self.lease_deadline()
@@ -210,9 +234,14 @@ impl StopSignal {
         }
     }
 
-    /// Returns as soon as the call must stop, including when its lease runs out. It is for calls that no runner watches.
+    /// Returns as soon as the call must stop, including when its lease runs out. It is for calls
+    /// that no runner watches.
     pub(crate) async fn stopped_or_expired(mut self) -> AttemptEnd {
-        while let Some(left) = self.lease_deadline().map(BootInstant::remaining).filter(|left| !left.is_zero()) {
+        while let Some(left) = self
+            .lease_deadline()
+            .map(BootInstant::remaining)
+            .filter(|left| !left.is_zero())
+        {
             let _ = tokio::time::timeout(left, self.next_lease_deadline()).await;
         }
         self.stop_reason()

@@ -1,4 +1,5 @@
-//! A program that stays in its sandbox from call to call, and that the worker talks to over its stdin and stdout.
+//! A program that stays in its sandbox from call to call, and that the worker talks to over its
+//! stdin and stdout.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -8,16 +9,17 @@ use std::time::Duration;
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use toolbus_sandbox_runner::protocol::{RunEnd, Limit, BootInstant, Report, Role};
+use toolbus_sandbox_runner::protocol::{BootInstant, Limit, Report, Role, RunEnd};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::{CallError, Code};
 
 use super::exchange::{control_until_report, receive_descriptors};
 use super::proxy::Proxy;
-use super::{Job, StopSignal, CallCredential, Sandbox, LeaseState, ending};
+use super::{CallCredential, Job, LeaseState, Sandbox, StopSignal, ending};
 
 const WALL_TIME: Duration = Duration::from_hours(24 * 365);
-/// How long to wait for a program to exit by itself, since its stdout closes a moment before its exit is reported.
+/// How long to wait for a program to exit by itself, since its stdout closes a moment before its
+/// exit is reported.
 const EXIT_GRACE: Duration = Duration::from_millis(200);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -31,7 +33,8 @@ pub(crate) struct ResidentProcess {
 }
 
 impl Sandbox {
-    /// Starts a long-lived program, and returns it with its stdin and stdout. As with a call, the runner ends it if this worker is silent for `lease`.
+    /// Starts a long-lived program, and returns it with its stdin and stdout. As with a call, the
+    /// runner ends it if this worker is silent for `lease`.
     pub(crate) fn start_resident(
         &self,
         job: &Job,
@@ -39,29 +42,56 @@ impl Sandbox {
     ) -> Result<(ResidentProcess, pipe::Sender, pipe::Receiver), CallError> {
         let offer = self.tiers.choose(job.manifest.isolation)?;
         let mut spec = self.spec(job, &offer)?;
-        (spec.role, spec.stdin, spec.lease_until) = (Role::Server, Vec::new(), BootInstant::now() + lease);
+        spec.role = Role::Server;
+        spec.stdin = Vec::new();
+        spec.lease_until = BootInstant::now() + lease;
         spec.limits.wall_time = WALL_TIME;
         let pipes = || {
-            let ((its_stdin, stdin), (stdout, its_stdout)) = (io::pipe()?, io::pipe()?);
-            let ours = (pipe::Sender::from_owned_fd(stdin.into())?, pipe::Receiver::from_owned_fd(stdout.into())?);
+            let (its_stdin, stdin) = io::pipe()?;
+            let (stdout, its_stdout) = io::pipe()?;
+            let ours = (
+                pipe::Sender::from_owned_fd(stdin.into())?,
+                pipe::Receiver::from_owned_fd(stdout.into())?,
+            );
             io::Result::Ok((ours, its_stdin, its_stdout))
         };
-        let ((stdin, stdout), its_stdin, its_stdout) = pipes()
-            .map_err(|error| CallError::new(Code::NO_SANDBOX, format!("the worker cannot make a pipe: {error}")))?;
+        let ((stdin, stdout), its_stdin, its_stdout) = pipes().map_err(|error| {
+            CallError::new(
+                Code::NO_SANDBOX,
+                format!("the worker cannot make a pipe: {error}"),
+            )
+        })?;
         let (socket, channel) = self.open(&spec.tier, &[its_stdin.as_fd(), its_stdout.as_fd()])?;
-        let proxy =
-            Proxy::new(&job.grant.network, &self.config.allow_private, job.credentials, self.authority.lock().clone());
+        let proxy = Proxy::new(
+            &job.grant.network,
+            &self.config.allow_private,
+            job.credentials,
+            self.authority.lock().clone(),
+        );
 
-        let ((renew, standing), (tell, report)) =
-            (watch::channel(LeaseState::HeldUntil(spec.lease_until)), watch::channel(None));
-        let leash = StopSignal { lease_state: standing, interrupt: CancellationToken::new() };
-        let (stop, has_secrets) = (leash.interrupt.clone(), job.has_secrets());
-        let resident = ResidentProcess { isolation: offer.isolation, stop, proxy: Arc::clone(&proxy), report, has_secrets };
+        let (renew, standing) = watch::channel(LeaseState::HeldUntil(spec.lease_until));
+        let (tell, report) = watch::channel(None);
+        let leash = StopSignal {
+            lease_state: standing,
+            interrupt: CancellationToken::new(),
+        };
+        let stop = leash.interrupt.clone();
+        let has_secrets = job.has_secrets();
+        let resident = ResidentProcess {
+            isolation: offer.isolation,
+            stop,
+            proxy: Arc::clone(&proxy),
+            report,
+            has_secrets,
+        };
         let stage = Arc::clone(job.staged);
         tokio::spawn(async move {
             let serve = async {
-                let listeners =
-                    if spec.doors.is_empty() { Vec::new() } else { receive_descriptors(&channel).await.unwrap_or_default() };
+                let listeners = if spec.doors.is_empty() {
+                    Vec::new()
+                } else {
+                    receive_descriptors(&channel).await.unwrap_or_default()
+                };
                 drop(channel);
                 proxy.serve(listeners).await
             };
@@ -96,35 +126,54 @@ impl ResidentProcess {
         self.stop.cancel();
     }
 
-    /// Ends a program that has stopped responding. Returns the reason, and separately the end of its stderr.
+    /// Ends a program that has stopped responding. Returns the reason, and separately the end of
+    /// its stderr.
     pub(crate) async fn diagnose_exit(&self) -> (CallError, String) {
         let mut told = self.report.clone();
-        let _ = tokio::time::timeout(EXIT_GRACE, told.wait_for(Option::is_some)).await.is_ok();
+        let _ = tokio::time::timeout(EXIT_GRACE, told.wait_for(Option::is_some))
+            .await
+            .is_ok();
         self.kill();
-        let _ = tokio::time::timeout(REPORT_TIMEOUT, told.wait_for(Option::is_some)).await.is_ok();
+        let _ = tokio::time::timeout(REPORT_TIMEOUT, told.wait_for(Option::is_some))
+            .await
+            .is_ok();
         let report = told.borrow();
         let over = |limit| {
-            CallError::new(Code::RESOURCE_LIMIT, format!("the server went over its `{limit}`")).with_detail("limit", limit)
+            CallError::new(
+                Code::RESOURCE_LIMIT,
+                format!("the server went over its `{limit}`"),
+            )
+            .with_detail("limit", limit)
         };
         let error = match report.as_ref().map(|report| &report.end) {
             Some(RunEnd::NotStarted(failure)) => ending::setup_error(failure.clone()),
-            Some(RunEnd::Exited(code)) => {
-                CallError::new(Code::CONNECTION_FAILED, format!("the server exited with code {code}"))
-            }
-            Some(RunEnd::Signalled(signal)) => {
-                CallError::new(Code::CONNECTION_FAILED, format!("the server was killed by signal {signal}"))
-            }
+            Some(RunEnd::Exited(code)) => CallError::new(
+                Code::CONNECTION_FAILED,
+                format!("the server exited with code {code}"),
+            ),
+            Some(RunEnd::Signalled(signal)) => CallError::new(
+                Code::CONNECTION_FAILED,
+                format!("the server was killed by signal {signal}"),
+            ),
             Some(RunEnd::OverLimit(Limit::Memory)) => over("memory_mb"),
             Some(RunEnd::OverLimit(Limit::Processes)) => over("processes"),
             Some(RunEnd::OverLimit(Limit::Cpu)) => over("cpu_millicores"),
             Some(RunEnd::OverLimit(_)) => over("scratch_mb"),
-            Some(RunEnd::Killed | RunEnd::TimedOut | RunEnd::LeaseLapsed) | None => {
-                CallError::new(Code::CONNECTION_FAILED, "the server stopped talking, and was ended")
-            }
+            Some(RunEnd::Killed | RunEnd::TimedOut | RunEnd::LeaseLapsed) | None => CallError::new(
+                Code::CONNECTION_FAILED,
+                "the server stopped talking, and was ended",
+            ),
         };
         (
             error,
-            report.as_ref().map(|report| ending::stderr_log(self.has_secrets, report).trim().to_owned()).unwrap_or_default(),
+            report
+                .as_ref()
+                .map(|report| {
+                    ending::stderr_log(self.has_secrets, report)
+                        .trim()
+                        .to_owned()
+                })
+                .unwrap_or_default(),
         )
     }
 }

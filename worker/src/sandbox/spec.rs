@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use toolbus_core::resource_limits::{ResolvedLimits, GrantedMount};
+use toolbus_core::resource_limits::{GrantedMount, ResolvedLimits};
 use toolbus_packages::EnvironmentKind;
 use toolbus_sandbox_runner::protocol::{Limits, Mount, Spec};
 use toolbus_schemas::CallError;
@@ -10,23 +10,35 @@ use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MIB};
 use toolbus_schemas::manifest::EntryPoint;
 
-use super::{Job, AvailableTier, Sandbox, port_forward, python};
+use super::{AvailableTier, Job, Sandbox, port_forward, python};
 
-/// Without these variables, numerical libraries start a thread for each core of the host, whatever the tool's limits.
-const THREAD_COUNT_VARIABLES: [&str; 3] = ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
+/// Without these variables, numerical libraries start a thread for each core of the host, whatever
+/// the tool's limits.
+const THREAD_COUNT_VARIABLES: [&str; 3] =
+    ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
 
 impl Sandbox {
     pub(super) fn spec(&self, job: &Job, offer: &AvailableTier) -> Result<Spec, CallError> {
-        let Job { program, staged: stage, grant, .. } = job;
+        let Job {
+            program,
+            staged: stage,
+            grant,
+            ..
+        } = job;
         let command = match &program.entry {
             EntryPoint::Command { command, .. } => command.clone(),
             EntryPoint::Handler(handler) => python::cold_command(handler, job.manifest),
         };
-        let (image_dir, mut runtime_dirs) = match stage.environment.as_ref().map(|found| (found.kind, &found.path)) {
+        let (image_dir, mut runtime_dirs) = match stage
+            .environment
+            .as_ref()
+            .map(|found| (found.kind, &found.path))
+        {
             Some((EnvironmentKind::Root, image)) => (Some(image.clone()), Vec::new()),
-            Some((EnvironmentKind::Prefix, prefix)) => {
-                (None, [std::slice::from_ref(prefix), &self.config.runtime_dirs[..]].concat())
-            }
+            Some((EnvironmentKind::Prefix, prefix)) => (
+                None,
+                [std::slice::from_ref(prefix), &self.config.runtime_dirs[..]].concat(),
+            ),
             None => (None, self.config.runtime_dirs.clone()),
         };
         let limits = limits(grant);
@@ -39,7 +51,10 @@ impl Sandbox {
             inputs_dir: job.inputs_dir.map(Into::into),
             mounts: grant.mounts.iter().map(mount).collect(),
             allow_paths: self.config.allow_paths.clone(),
-            doors: port_forward::for_rules(&grant.network).into_iter().map(|(door, _)| door).collect(),
+            doors: port_forward::for_rules(&grant.network)
+                .into_iter()
+                .map(|(door, _)| door)
+                .collect(),
             context: to_bytes(&job.context),
             stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
             limits,
@@ -47,19 +62,45 @@ impl Sandbox {
         })
     }
 
-    /// Returns the tool's environment variables. A later entry replaces an earlier one, so the manifest's take precedence.
+    /// Returns the tool's environment variables. A later entry replaces an earlier one, so the
+    /// manifest's take precedence.
     pub(super) fn variables(&self, job: &Job, cpu_millicores: u32) -> Vec<(String, String)> {
-        let mut variables =
-            THREAD_COUNT_VARIABLES.map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string())).to_vec();
-        variables.extend(job.staged.environment.iter().flat_map(|environment| environment.env.clone()));
+        let mut variables = THREAD_COUNT_VARIABLES
+            .map(|name| (name.to_owned(), cpu_millicores.div_ceil(1000).to_string()))
+            .to_vec();
+        variables.extend(
+            job.staged
+                .environment
+                .iter()
+                .flat_map(|environment| environment.env.clone()),
+        );
         if !job.grant.network.is_empty() {
             variables.extend(port_forward::proxy_variables());
         }
-        variables.extend(self.authority(job).ok().flatten().iter().flat_map(|authority| authority.variables()));
-        variables
-            .extend(job.manifest.permissions.credentials.iter().map(|asked| (asked.variable(), asked.placeholder())));
-        let exposed = job.credentials.iter().filter(|lent| lent.declared.is_exposed());
-        variables.extend(exposed.map(|lent| (lent.declared.variable(), lent.credential.value.reveal().to_owned())));
+        variables.extend(
+            self.authority(job)
+                .ok()
+                .flatten()
+                .iter()
+                .flat_map(|authority| authority.variables()),
+        );
+        variables.extend(
+            job.manifest
+                .permissions
+                .credentials
+                .iter()
+                .map(|asked| (asked.variable(), asked.placeholder())),
+        );
+        let exposed = job
+            .credentials
+            .iter()
+            .filter(|lent| lent.declared.is_exposed());
+        variables.extend(exposed.map(|lent| {
+            (
+                lent.declared.variable(),
+                lent.credential.value.reveal().to_owned(),
+            )
+        }));
         variables.extend(job.program.env.clone());
         variables
     }
@@ -79,6 +120,14 @@ pub(super) fn limits(grant: &ResolvedLimits) -> Limits {
 }
 
 fn mount(granted: &GrantedMount) -> Mount {
-    let GrantedMount { path, is_writable, allowed_roots: within } = granted;
-    Mount { path: path.into(), writable: *is_writable, within: within.iter().map(Into::into).collect() }
+    let GrantedMount {
+        path,
+        is_writable,
+        allowed_roots: within,
+    } = granted;
+    Mount {
+        path: path.into(),
+        writable: *is_writable,
+        within: within.iter().map(Into::into).collect(),
+    }
 }

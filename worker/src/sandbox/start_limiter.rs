@@ -1,6 +1,8 @@
 //! Limits how many programs start at once to one for each core.
 //!
-//! Building a sandbox is CPU-bound, and many builds at once only evict each other's caches. While calls queue here the cores are full, so database writes can be delayed at no cost, and share a commit.
+//! Building a sandbox is CPU-bound, and many builds at once only evict each other's caches. While
+//! calls queue here the cores are full, so database writes can be delayed at no cost, and share a
+//! commit.
 
 use std::fs::read_to_string;
 use std::pin::pin;
@@ -11,10 +13,12 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-/// A program that is still running after this long gives its permit to the next, unless the cores are full.
+/// A program that is still running after this long gives its permit to the next, unless the cores
+/// are full.
 const TIME_SLICE: Duration = Duration::from_millis(8);
 const MAX_TIME_SLICES: u32 = 5;
-/// After waiting this long a program starts without a permit, since the queue may be another pool's or tenant's.
+/// After waiting this long a program starts without a permit, since the queue may be another pool's
+/// or tenant's.
 const MAX_WAIT: Duration = Duration::from_millis(250);
 /// Putting more writes than this in one commit saves little.
 const FULL_BATCH_SIZE: usize = 12;
@@ -40,7 +44,11 @@ impl StartLimiter {
     }
 
     fn new(at_once: usize) -> Self {
-        Self { permits: Semaphore::new(at_once).into(), waiting: Arc::default(), concurrency: at_once }
+        Self {
+            permits: Semaphore::new(at_once).into(),
+            waiting: Arc::default(),
+            concurrency: at_once,
+        }
     }
 
     pub(super) async fn run_limited<T>(&self, run: impl Future<Output = T>) -> T {
@@ -65,19 +73,42 @@ impl StartLimiter {
         self.waiting.load(Ordering::Relaxed) > self.concurrency
     }
 
-    /// Returns a function that tells a batcher how long to wait, given the size of its batch: `longest` while this limiter is saturated and the batch is small, and otherwise zero.
-    pub(crate) fn batch_delay(&self, longest: Duration) -> impl Fn(usize) -> Duration + Clone + use<> {
+    /// Returns a function that tells a batcher how long to wait, given the size of its batch:
+    /// `longest` while this limiter is saturated and the batch is small, and otherwise zero.
+    pub(crate) fn batch_delay(
+        &self,
+        longest: Duration,
+    ) -> impl Fn(usize) -> Duration + Clone + use<> {
         let turns = self.clone();
-        move |gathered| if turns.is_saturated() && gathered < FULL_BATCH_SIZE { longest } else { Duration::ZERO }
+        move |gathered| {
+            if turns.is_saturated() && gathered < FULL_BATCH_SIZE {
+                longest
+            } else {
+                Duration::ZERO
+            }
+        }
     }
 }
 
-/// Returns whether the whole machine has more runnable tasks than cores at this moment. Only Linux reports that.
+/// Returns whether the whole machine has more runnable tasks than cores at this moment. Only Linux
+/// reports that.
 fn cores_are_full() -> Option<bool> {
     static CORES: LazyLock<Option<usize>> = LazyLock::new(|| {
-        Some(read_to_string("/proc/stat").ok()?.lines().skip(1).filter(|line| line.starts_with("cpu")).count())
+        Some(
+            read_to_string("/proc/stat")
+                .ok()?
+                .lines()
+                .skip(1)
+                .filter(|line| line.starts_with("cpu"))
+                .count(),
+        )
     });
-    let runnable: usize = read_to_string("/proc/loadavg").ok()?.split([' ', '/']).nth(3)?.parse().ok()?;
+    let runnable: usize = read_to_string("/proc/loadavg")
+        .ok()?
+        .split([' ', '/'])
+        .nth(3)?
+        .parse()
+        .ok()?;
     Some(runnable > (*CORES)?)
 }
 
@@ -98,10 +129,17 @@ mod tests {
             let mut run = Box::pin(turns.run_limited(pending::<()>()));
             assert_eq!((&mut run).now_or_never(), None);
             endless.push(run);
-            assert_eq!((patience(1), patience(FULL_BATCH_SIZE)), (expected, Duration::ZERO));
+            assert_eq!(
+                (patience(1), patience(FULL_BATCH_SIZE)),
+                (expected, Duration::ZERO)
+            );
         }
         endless.pop();
-        assert_eq!(patience(1), Duration::ZERO, "one that gave up has left the line");
+        assert_eq!(
+            patience(1),
+            Duration::ZERO,
+            "one that gave up has left the line"
+        );
         let freed = async {
             tokio::select! {
                 _ = futures::future::join_all(endless) => false,
@@ -110,7 +148,11 @@ mod tests {
         };
         assert_eq!(timeout(Duration::from_mins(1), freed).await, Ok(true));
         let _kept = turns.permits.acquire().await;
-        assert_eq!(timeout(Duration::from_mins(1), turns.run_limited(async {})).await, Ok(()), "nobody waits for ever");
+        assert_eq!(
+            timeout(Duration::from_mins(1), turns.run_limited(async {})).await,
+            Ok(()),
+            "nobody waits for ever"
+        );
         assert_eq!(cores_are_full().is_some(), cfg!(target_os = "linux"));
     }
 }

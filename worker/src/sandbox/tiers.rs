@@ -35,23 +35,40 @@ impl Tiers {
             cause: format!("the sandbox runner did not start: {error}"),
             remedy: "Make $TMPDIR writable.".into(),
         });
-        let tiers =
-            Self { min_isolation: config.min_isolation, runsc: config.runsc.clone(), runner, probed: Default::default() };
-        match (tiers.choose(None), tiers.probed[Isolation::Namespaces as usize].get()) {
+        let tiers = Self {
+            min_isolation: config.min_isolation,
+            runsc: config.runsc.clone(),
+            runner,
+            probed: Default::default(),
+        };
+        match (
+            tiers.choose(None),
+            tiers.probed[Isolation::Namespaces as usize].get(),
+        ) {
             (Err(error), _) => tracing::error!(%error, "sandboxed tools will be refused"),
-            (Ok(offer), Some(Err(why))) => tracing::warn!(%why, "falling back to the tier `{}`", offer.isolation),
+            (Ok(offer), Some(Err(why))) => {
+                tracing::warn!(%why, "falling back to the tier `{}`", offer.isolation)
+            }
             (Ok(_), _) => {}
         }
         tiers
     }
 
-    /// Returns the tier for a tool that asks for at least `asked`. That is `gvisor` only if the tool or the operator asks for it.
+    /// Returns the tier for a tool that asks for at least `asked`. That is `gvisor` only if the
+    /// tool or the operator asks for it.
     pub fn choose(&self, asked: Option<Isolation>) -> Result<AvailableTier, CallError> {
         let least = asked.unwrap_or(Isolation::None).max(self.min_isolation);
         let best = self.availability(least.max(Isolation::Namespaces));
-        let weaker = [Isolation::Landlock, Isolation::None].into_iter().filter(|tier| *tier >= least);
-        best.or_else(|why| weaker.into_iter().find_map(|tier| self.availability(tier).ok()).ok_or(why))
-            .map_err(|why| setup_error(why).with_detail("isolation", least.as_str()))
+        let weaker = [Isolation::Landlock, Isolation::None]
+            .into_iter()
+            .filter(|tier| *tier >= least);
+        best.or_else(|why| {
+            weaker
+                .into_iter()
+                .find_map(|tier| self.availability(tier).ok())
+                .ok_or(why)
+        })
+        .map_err(|why| setup_error(why).with_detail("isolation", least.as_str()))
     }
 
     /// Returns whether a tier works on this host, whether or not the settings allow its use.
@@ -60,18 +77,39 @@ impl Tiers {
             let tier = match isolation {
                 Isolation::None => Tier::None,
                 _ if cfg!(not(target_os = "linux")) => {
-                    let remedy = "To run tools with no sandbox at all, set TOOLBUS_MIN_ISOLATION=none.".into();
-                    return Err(SetupFailure::Sandbox { cause: "sandboxes need Linux".into(), remedy });
+                    let remedy =
+                        "To run tools with no sandbox at all, set TOOLBUS_MIN_ISOLATION=none."
+                            .into();
+                    return Err(SetupFailure::Sandbox {
+                        cause: "sandboxes need Linux".into(),
+                        remedy,
+                    });
                 }
-                Isolation::Landlock => Tier::Landlock { newest_version: u8::MAX },
+                Isolation::Landlock => Tier::Landlock {
+                    newest_version: u8::MAX,
+                },
                 Isolation::Namespaces => Tier::Namespaces,
-                Isolation::Gvisor => Tier::Gvisor { runsc: find_runsc(&self.runsc)? },
+                Isolation::Gvisor => Tier::Gvisor {
+                    runsc: find_runsc(&self.runsc)?,
+                },
             };
-            let limits = self.runner.as_ref().map_err(Clone::clone)?.probe(&tier)?.enforcement;
-            Ok(AvailableTier { isolation, enforcement: limits, tier })
+            let limits = self
+                .runner
+                .as_ref()
+                .map_err(Clone::clone)?
+                .probe(&tier)?
+                .enforcement;
+            Ok(AvailableTier {
+                isolation,
+                enforcement: limits,
+                tier,
+            })
         };
         let known = &self.probed[isolation as usize];
-        known.get().unwrap_or_else(|| tokio::task::block_in_place(|| known.get_or_init(probe))).clone()
+        known
+            .get()
+            .unwrap_or_else(|| tokio::task::block_in_place(|| known.get_or_init(probe)))
+            .clone()
     }
 
     pub(super) fn runner(&self) -> Result<&Runner, CallError> {
@@ -81,9 +119,14 @@ impl Tiers {
 
 fn find_runsc(name: &Path) -> Result<PathBuf, SetupFailure> {
     let folders = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&folders).find_map(|folder| folder.join(name).canonicalize().ok());
+    let found =
+        std::env::split_paths(&folders).find_map(|folder| folder.join(name).canonicalize().ok());
     found.ok_or_else(|| SetupFailure::Sandbox {
-        cause: format!("the tier `gvisor` needs `{}`, which was not found", name.display()),
-        remedy: "Install gVisor (Debian's package is runsc), or set TOOLBUS_RUNSC to its path.".into(),
+        cause: format!(
+            "the tier `gvisor` needs `{}`, which was not found",
+            name.display()
+        ),
+        remedy: "Install gVisor (Debian's package is runsc), or set TOOLBUS_RUNSC to its path."
+            .into(),
     })
 }

@@ -1,4 +1,5 @@
-//! Keeps a warm parent process for each `python` tool in use, from which its calls are forked. A call starts cold if its tool cannot have one.
+//! Keeps a warm parent process for each `python` tool in use, from which its calls are forked. A
+//! call starts cold if its tool cannot have one.
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
@@ -14,15 +15,15 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_core::resource_limits::{GrantedMount, resolve_limits};
-use toolbus_sandbox_runner::protocol::{RunEnd, Limits, BootInstant, Role, SetupFailure, Spec};
+use toolbus_sandbox_runner::protocol::{BootInstant, Limits, Role, RunEnd, SetupFailure, Spec};
 use toolbus_schemas::CallError;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::Bounds;
 use uuid::Uuid;
 
-use super::exchange::{FinishedRun, AsyncRunSockets, receive_descriptors};
-use super::{Job, AvailableTier, Sandbox, StagedTool, ending, python, spec};
+use super::exchange::{AsyncRunSockets, FinishedRun, receive_descriptors};
+use super::{AvailableTier, Job, Sandbox, StagedTool, ending, python, spec};
 
 const IDLE_TIMEOUT: Duration = Duration::from_mins(10);
 /// How long a sandbox that was built in advance waits for a call.
@@ -31,7 +32,8 @@ const STANDBY_TIMEOUT: Duration = Duration::from_mins(2);
 const MAX_PARENT_AGE: Duration = Duration::from_hours(1);
 /// Longer than a parent's age and its last child's run together.
 const WALL_TIME: Duration = Duration::from_hours(24 * 30);
-/// A child counts against its parent's process limit until it has entered its own sandbox, so that limit is raised by this much.
+/// A child counts against its parent's process limit until it has entered its own sandbox, so that
+/// limit is raised by this much.
 const MAX_STARTING_CHILDREN: u32 = 256;
 
 /// The tenant, the folder of the tool's files, its mounts and its network rules.
@@ -41,7 +43,8 @@ type ParentFuture = Shared<BoxFuture<'static, Result<Arc<WarmParent>, String>>>;
 
 pub(super) struct WarmParents(Cache<ParentKey, ParentFuture>);
 
-/// A process that has imported a tool. It ends once the cache and its last running child have dropped it.
+/// A process that has imported a tool. It ends once the cache and its last running child have
+/// dropped it.
 struct WarmParent {
     id: Uuid,
     _run: UnixStream,
@@ -62,8 +65,15 @@ struct SandboxTemplate {
 
 impl WarmParents {
     pub(super) fn new(capacity: u16) -> Self {
-        let cache = Cache::builder().max_capacity(capacity.into()).eviction_policy(EvictionPolicy::lru());
-        Self(cache.time_to_idle(IDLE_TIMEOUT).time_to_live(MAX_PARENT_AGE).build())
+        let cache = Cache::builder()
+            .max_capacity(capacity.into())
+            .eviction_policy(EvictionPolicy::lru());
+        Self(
+            cache
+                .time_to_idle(IDLE_TIMEOUT)
+                .time_to_live(MAX_PARENT_AGE)
+                .build(),
+        )
     }
 
     pub(super) fn evict_idle(&self) {
@@ -72,7 +82,8 @@ impl WarmParents {
 }
 
 impl Sandbox {
-    /// Runs a Python handler, and also returns whether it started warm or cold. Waiting for the import counts against the timeout, as it does in a cold start.
+    /// Runs a Python handler, and also returns whether it started warm or cold. Waiting for the
+    /// import counts against the timeout, as it does in a cold start.
     pub(super) async fn run_handler(
         &self,
         job: &Job<'_>,
@@ -80,7 +91,8 @@ impl Sandbox {
         handler: &str,
         mut spec: Spec,
     ) -> (Result<FinishedRun, AttemptEnd>, Option<String>) {
-        let (began, wall_time) = (Instant::now(), spec.limits.wall_time);
+        let began = Instant::now();
+        let wall_time = spec.limits.wall_time;
         let key = (
             job.context.tenant_id.to_owned(),
             job.staged.folder.0.clone(),
@@ -90,10 +102,16 @@ impl Sandbox {
         let born = async {
             match (offer.isolation, self.config.max_warm_parents) {
                 (_, 0) => Err("TOOLBUS_WARM_PARENTS is 0".to_owned()),
-                _ if job.credentials.iter().any(|lent| lent.declared.is_exposed()) => {
+                _ if job
+                    .credentials
+                    .iter()
+                    .any(|lent| lent.declared.is_exposed()) =>
+                {
                     Err("it is given a credential's value".to_owned())
                 }
-                (Isolation::Namespaces, _) => self.get_or_start_parent(&key, job, handler, &spec).await,
+                (Isolation::Namespaces, _) => {
+                    self.get_or_start_parent(&key, job, handler, &spec).await
+                }
                 (other, _) => Err(format!("the tier `{other}` has no warm starts")),
             }
         };
@@ -114,8 +132,9 @@ impl Sandbox {
             Err(why) => why,
             Ok(parent) => {
                 let exchanged = self.run_child(job, &parent, &spec).await;
-                let is_gone =
-                    exchanged.as_ref().is_ok_and(|done| done.report.end == RunEnd::NotStarted(SetupFailure::ParentGone));
+                let is_gone = exchanged.as_ref().is_ok_and(|done| {
+                    done.report.end == RunEnd::NotStarted(SetupFailure::ParentGone)
+                });
                 if is_gone || matches!(exchanged, Err(AttemptEnd::Lost)) {
                     self.warm_parents.0.invalidate(&key);
                 }
@@ -128,32 +147,69 @@ impl Sandbox {
         };
         count_start("cold");
         spec.limits.wall_time = wall_time.saturating_sub(began.elapsed());
-        (self.start_cold(job, spec).await, Some(format!("cold: {why_cold}")))
+        (
+            self.start_cold(job, spec).await,
+            Some(format!("cold: {why_cold}")),
+        )
     }
 
-    /// Runs the call in the spare sandbox if that matches, or else in a new one. A spare is then built for the next call.
-    async fn run_child(&self, job: &Job<'_>, parent: &WarmParent, spec: &Spec) -> Result<FinishedRun, AttemptEnd> {
-        let mut call = Spec { role: Role::Child, command: Vec::new(), env: Vec::new(), ..spec.clone() };
-        let payload = (std::mem::take(&mut call.context), std::mem::take(&mut call.stdin));
+    /// Runs the call in the spare sandbox if that matches, or else in a new one. A spare is then
+    /// built for the next call.
+    async fn run_child(
+        &self,
+        job: &Job<'_>,
+        parent: &WarmParent,
+        spec: &Spec,
+    ) -> Result<FinishedRun, AttemptEnd> {
+        let mut call = Spec {
+            role: Role::Child,
+            command: Vec::new(),
+            env: Vec::new(),
+            ..spec.clone()
+        };
+        let payload = (
+            std::mem::take(&mut call.context),
+            std::mem::take(&mut call.stdin),
+        );
         let shape = SandboxTemplate {
-            spec: Spec { limits: spec::limits(job.grant), lease_until: parent.started_at, ..call.clone() },
+            spec: Spec {
+                limits: spec::limits(job.grant),
+                lease_until: parent.started_at,
+                ..call.clone()
+            },
             has_secrets: job.has_secrets(),
         };
         (call.context, call.stdin) = payload;
-        let (spare, mut exchanged) = (parent.spare.lock().take_if(|(built, _)| *built == shape), None);
+        let spare = parent.spare.lock().take_if(|(built, _)| *built == shape);
+        let mut exchanged = None;
         if let Some((_, opened)) = spare {
             let tried = self.drive_run(job, call.clone(), Ok(opened)).await;
-            exchanged = Some(tried)
-                .filter(|tried| !tried.as_ref().is_ok_and(|done| matches!(done.report.end, RunEnd::NotStarted(_))));
+            exchanged = Some(tried).filter(|tried| {
+                !tried
+                    .as_ref()
+                    .is_ok_and(|done| matches!(done.report.end, RunEnd::NotStarted(_)))
+            });
         }
         let exchanged = match exchanged {
             Some(exchanged) => exchanged,
-            None => self.drive_run(job, call, self.build_child_sandbox(job, parent, &shape.spec).await).await,
+            None => {
+                self.drive_run(
+                    job,
+                    call,
+                    self.build_child_sandbox(job, parent, &shape.spec).await,
+                )
+                .await
+            }
         };
-        // A sandbox with mounts or inputs is never built in advance, because a call must see them as they are when it arrives.
+        // A sandbox with mounts or inputs is never built in advance, because a call must see them
+        // as they are when it arrives.
         if shape.spec.mounts.is_empty()
             && shape.spec.inputs_dir.is_none()
-            && parent.spare.lock().as_ref().is_none_or(|(built, _)| *built != shape)
+            && parent
+                .spare
+                .lock()
+                .as_ref()
+                .is_none_or(|(built, _)| *built != shape)
             && let Ok(opened) = self.build_child_sandbox(job, parent, &shape.spec).await
         {
             *parent.spare.lock() = Some((shape, opened));
@@ -161,27 +217,57 @@ impl Sandbox {
         exchanged
     }
 
-    async fn build_child_sandbox(&self, job: &Job<'_>, parent: &WarmParent, shape: &Spec) -> Result<AsyncRunSockets, CallError> {
-        let handed: Vec<_> = parent.namespaces.iter().map(AsFd::as_fd).chain([parent.channel.as_fd()]).collect();
+    async fn build_child_sandbox(
+        &self,
+        job: &Job<'_>,
+        parent: &WarmParent,
+        shape: &Spec,
+    ) -> Result<AsyncRunSockets, CallError> {
+        let handed: Vec<_> = parent
+            .namespaces
+            .iter()
+            .map(AsFd::as_fd)
+            .chain([parent.channel.as_fd()])
+            .collect();
         let (mut run, channel) = self.open_for_job(job, parent.id, &shape.tier, &handed)?;
         // A failed write means that the run is over, which its report tells.
-        let _ = run.write_all(&Spec { lease_until: BootInstant::now() + STANDBY_TIMEOUT, ..shape.clone() }.encode()).await;
+        let _ = run
+            .write_all(
+                &Spec {
+                    lease_until: BootInstant::now() + STANDBY_TIMEOUT,
+                    ..shape.clone()
+                }
+                .encode(),
+            )
+            .await;
         Ok((run, channel))
     }
 
-    fn get_or_start_parent(&self, key: &ParentKey, job: &Job, handler: &str, call: &Spec) -> ParentFuture {
+    fn get_or_start_parent(
+        &self,
+        key: &ParentKey,
+        job: &Job,
+        handler: &str,
+        call: &Spec,
+    ) -> ParentFuture {
         let mut is_new = false;
         let birth = self.warm_parents.0.get_with_by_ref(key, || {
             is_new = true;
             let (spec, import_time) = self.parent_spec(job, handler, call);
-            let (opened, stage) = (self.open(&spec.tier, &[]), Arc::clone(job.staged));
-            // The parent starts in a task of its own, so that it goes on if the first caller gives up.
+            let opened = self.open(&spec.tier, &[]);
+            let stage = Arc::clone(job.staged);
+            // The parent starts in a task of its own, so that it goes on if the first caller gives
+            // up.
             let task = tokio::spawn(async move {
                 let opened = opened.map_err(|error| error.message)?;
                 let late = "its import took longer than its timeout".to_owned();
-                timeout(import_time, WarmParent::start(opened, spec, stage)).await.unwrap_or(Err(late))
+                timeout(import_time, WarmParent::start(opened, spec, stage))
+                    .await
+                    .unwrap_or(Err(late))
             });
-            task.map(|joined| joined.unwrap_or_else(|error| Err(error.to_string()))).boxed().shared()
+            task.map(|joined| joined.unwrap_or_else(|error| Err(error.to_string())))
+                .boxed()
+                .shared()
         });
         if is_new {
             self.warm_parents.evict_idle();
@@ -189,9 +275,15 @@ impl Sandbox {
         birth
     }
 
-    /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no parameters, no context, no network, and the tool's limits in place of the caller's.
+    /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no
+    /// parameters, no context, no network, and the tool's limits in place of the caller's.
     fn parent_spec(&self, job: &Job, handler: &str, call: &Spec) -> (Spec, Duration) {
-        let own = resolve_limits(&self.config.bounds, [&Bounds::default(); 2], job.manifest, &Bounds::default());
+        let own = resolve_limits(
+            &self.config.bounds,
+            [&Bounds::default(); 2],
+            job.manifest,
+            &Bounds::default(),
+        );
         let limits = spec::limits(own.as_ref().unwrap_or(job.grant));
         let command = python::parent_command(handler, job.manifest);
         let spec = Spec {
@@ -202,7 +294,11 @@ impl Sandbox {
             runtime_dirs: call.runtime_dirs.clone(),
             mounts: call.mounts.clone(),
             allow_paths: call.allow_paths.clone(),
-            limits: Limits { wall_time: WALL_TIME, processes: limits.processes + MAX_STARTING_CHILDREN, ..limits },
+            limits: Limits {
+                wall_time: WALL_TIME,
+                processes: limits.processes + MAX_STARTING_CHILDREN,
+                ..limits
+            },
             ..Spec::new(call.tier.clone(), command, WALL_TIME)
         };
         (spec, limits.wall_time)
@@ -210,13 +306,20 @@ impl Sandbox {
 }
 
 impl WarmParent {
-    /// After its import a parent writes one line, which is either empty or the reason why it must not be forked.
-    async fn start((mut run, mut channel): AsyncRunSockets, spec: Spec, stage: Arc<StagedTool>) -> Result<Arc<Self>, String> {
+    /// After its import a parent writes one line, which is either empty or the reason why it must
+    /// not be forked.
+    async fn start(
+        (mut run, mut channel): AsyncRunSockets,
+        spec: Spec,
+        stage: Arc<StagedTool>,
+    ) -> Result<Arc<Self>, String> {
         let mut line = String::new();
         let greeted = async {
             run.write_all(&spec.encode()).await?;
             let namespaces = receive_descriptors(&channel).await?;
-            BufReader::new((&mut channel).take(256)).read_line(&mut line).await?;
+            BufReader::new((&mut channel).take(256))
+                .read_line(&mut line)
+                .await?;
             std::io::Result::Ok(namespaces)
         };
         match (greeted.await, line.strip_suffix('\n')) {
@@ -231,7 +334,9 @@ impl WarmParent {
             }
             .into()),
             (Ok(_), Some(why)) => Err(why.to_owned()),
-            _ => Err("its import failed in a parent, which has no network and no context".to_owned()),
+            _ => {
+                Err("its import failed in a parent, which has no network and no context".to_owned())
+            }
         }
     }
 }

@@ -12,7 +12,9 @@ use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 use toolbus_schemas::{CallError, Code};
 
 use crate::ingress::http::authorize::{Audited, with_audit};
-use crate::ingress::http::extract::{JsonBody, PathId, TenantMember, PathName, PageQuery, Query, parse};
+use crate::ingress::http::extract::{
+    JsonBody, PageQuery, PathId, PathName, Query, TenantMember, parse,
+};
 use crate::ingress::http::{ApiResult, App, no_such, page, page_size, removed};
 
 pub(crate) async fn put(
@@ -22,14 +24,33 @@ pub(crate) async fn put(
     JsonBody(body): JsonBody<Value>,
 ) -> ApiResult<Audited<CredentialInfo>> {
     // Types are checked here because serde's own error would quote the secret value.
-    let wrong = ["value", "token", "password", "secret", "client_secret", "refresh_token"]
-        .into_iter()
-        .find(|field| body.get(field).is_some_and(|value| !value.is_string() && !value.is_null()));
+    let wrong = [
+        "value",
+        "token",
+        "password",
+        "secret",
+        "client_secret",
+        "refresh_token",
+    ]
+    .into_iter()
+    .find(|field| {
+        body.get(field)
+            .is_some_and(|value| !value.is_string() && !value.is_null())
+    });
     if let Some(field) = wrong.or((!body.is_object()).then_some("value")) {
-        return Err(CallError::for_field(Code::MALFORMED, field, "must be a string in a JSON object").into());
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            field,
+            "must be a string in a JSON object",
+        )
+        .into());
     }
     let new: NewCredential = parse(body.to_string().as_bytes())?;
-    let place = CredentialKey { tenant_id: admin.tenant_id.clone(), name, user_id: new.user_id.clone().unwrap_or_default() };
+    let place = CredentialKey {
+        tenant_id: admin.tenant_id.clone(),
+        name,
+        user_id: new.user_id.clone().unwrap_or_default(),
+    };
     let stored = credentials::put(&app.coordinator.infra.store, &place, &new.try_into()?).await?;
     Ok(with_audit(place.name, stored))
 }
@@ -39,10 +60,21 @@ pub(crate) async fn list(
     TenantMember(admin): TenantMember,
     Query(query): Query<PageQuery>,
 ) -> ApiResult<Json<Page<CredentialInfo>>> {
-    let ((name, user_id), size) = (query.cursor.split_once(':').unwrap_or_default(), page_size(query.limit));
-    let after = CredentialKey { tenant_id: admin.tenant_id.clone(), name: name.to_owned(), user_id: user_id.to_owned() };
+    let (name, user_id) = query.cursor.split_once(':').unwrap_or_default();
+    let size = page_size(query.limit);
+    let after = CredentialKey {
+        tenant_id: admin.tenant_id.clone(),
+        name: name.to_owned(),
+        user_id: user_id.to_owned(),
+    };
     let rows = credentials::list(&app.coordinator.infra.store, &after, size + 1).await?;
-    Ok(Json(page(rows, size, |last| format!("{}:{}", last.name, last.user_id.as_deref().unwrap_or_default()))))
+    Ok(Json(page(rows, size, |last| {
+        format!(
+            "{}:{}",
+            last.name,
+            last.user_id.as_deref().unwrap_or_default()
+        )
+    })))
 }
 
 #[derive(Deserialize)]
@@ -58,10 +90,15 @@ pub(crate) async fn remove(
     PathId(name): PathId,
     Query(OwnerQuery { user_id }): Query<OwnerQuery>,
 ) -> ApiResult<Audited<Removed>> {
-    let place = CredentialKey { tenant_id: admin.tenant_id.clone(), name, user_id };
+    let place = CredentialKey {
+        tenant_id: admin.tenant_id.clone(),
+        name,
+        user_id,
+    };
     let was_there = credentials::remove(&app.coordinator.infra.store, &place).await?;
     let (mut change, answer) = removed(was_there, "credential", place.name)?;
-    change.details = (!place.user_id.is_empty()).then(|| serde_json::json!({"user_id": place.user_id}).to_string());
+    change.details = (!place.user_id.is_empty())
+        .then(|| serde_json::json!({"user_id": place.user_id}).to_string());
     Ok((change, answer))
 }
 
@@ -73,11 +110,18 @@ pub(crate) async fn consent(
     Query(whose): Query<OwnerQuery>,
 ) -> ApiResult<Audited<Consent>> {
     let client = oauth_client(&app, admin, &name, whose).await?;
-    let consent = client.consent_link(&grants::get(&app.coordinator.infra.store, &client.grant).await?);
+    let consent =
+        client.consent_link(&grants::get(&app.coordinator.infra.store, &client.grant).await?);
     let consent = consent.ok_or_else(|| {
-        CallError::new(Code::MALFORMED, "the credential has no `authorize_url`, and needs no consent")
+        CallError::new(
+            Code::MALFORMED,
+            "the credential has no `authorize_url`, and needs no consent",
+        )
     })?;
-    Ok((with_audit(name, serde_json::json!({"user_id": client.grant.user_id})).0, Json(consent)))
+    Ok((
+        with_audit(name, serde_json::json!({"user_id": client.grant.user_id})).0,
+        Json(consent),
+    ))
 }
 
 pub(crate) async fn disconnect(
@@ -87,21 +131,44 @@ pub(crate) async fn disconnect(
     Query(whose): Query<OwnerQuery>,
 ) -> ApiResult<Audited<Removed>> {
     let grant = oauth_client(&app, admin, &name, whose).await?.grant;
-    let (mut change, answer) = removed(grants::remove(&app.coordinator.infra.store, &grant).await?, "grant", name)?;
+    let (mut change, answer) = removed(
+        grants::remove(&app.coordinator.infra.store, &grant).await?,
+        "grant",
+        name,
+    )?;
     change.details = Some(serde_json::json!({"user_id": grant.user_id}).to_string());
     Ok((change, answer))
 }
 
 /// Builds the OAuth client for the user's own credential, or else for the tenant's.
-async fn oauth_client(app: &App, TenantMember(admin): TenantMember, name: &str, OwnerQuery { user_id }: OwnerQuery) -> ApiResult<oauth::GrantClient> {
-    let (store, config) = (&app.coordinator.infra.store, &app.coordinator.config);
+async fn oauth_client(
+    app: &App,
+    TenantMember(admin): TenantMember,
+    name: &str,
+    OwnerQuery { user_id }: OwnerQuery,
+) -> ApiResult<oauth::GrantClient> {
+    let store = &app.coordinator.infra.store;
+    let config = &app.coordinator.config;
     for owner in [&*user_id, ""] {
-        let place = CredentialKey { tenant_id: admin.tenant_id.clone(), name: name.to_owned(), user_id: owner.to_owned() };
+        let place = CredentialKey {
+            tenant_id: admin.tenant_id.clone(),
+            name: name.to_owned(),
+            user_id: owner.to_owned(),
+        };
         if let Some(stored) = credentials::get(store, &place).await? {
             let user_id = Some(&*user_id).filter(|id| !id.is_empty());
-            let client = oauth::GrantClient::new((store, &config.egress), (&place, &stored), user_id, &config.public_url);
+            let client = oauth::GrantClient::new(
+                (store, &config.egress),
+                (&place, &stored),
+                user_id,
+                &config.public_url,
+            );
             let client = client.map_err(|_| {
-                CallError::for_field(Code::MALFORMED, "user_id", "is required, since each user has their own grant")
+                CallError::for_field(
+                    Code::MALFORMED,
+                    "user_id",
+                    "is required, since each user has their own grant",
+                )
             })?;
             return client.ok_or_else(|| no_such("`oauth2` credential"));
         }

@@ -16,7 +16,8 @@ use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, Query};
 use crate::ingress::http::{ApiResult, App, no_such, page, page_size};
 
-/// Creates a key. An admin can change any tool and key of its tenant, so the new key is restricted only to that tenant.
+/// Creates a key. An admin can change any tool and key of its tenant, so the new key is restricted
+/// only to that tenant.
 pub(crate) async fn create(
     State(app): State<App>,
     admin: Principal,
@@ -24,31 +25,72 @@ pub(crate) async fn create(
 ) -> ApiResult<(StatusCode, Audited<KeyInfo>)> {
     check(&new)?;
     let tenant_id = match (admin.tenant_id(), new.tenant_id.as_deref()) {
-        (Some(own), Some(named)) if own != named => {
-            Err(CallError::for_field(Code::NOT_ALLOWED, "tenant_id", "names another tenant, which takes the operator's key"))
-        }
-        (own, named) => own
-            .or(named)
-            .ok_or_else(|| CallError::for_field(Code::MALFORMED, "tenant_id", "is required with the operator's key")),
+        (Some(own), Some(named)) if own != named => Err(CallError::for_field(
+            Code::NOT_ALLOWED,
+            "tenant_id",
+            "names another tenant, which takes the operator's key",
+        )),
+        (own, named) => own.or(named).ok_or_else(|| {
+            CallError::for_field(
+                Code::MALFORMED,
+                "tenant_id",
+                "is required with the operator's key",
+            )
+        }),
     }?;
     let secret = vault::new_api_key();
-    let key =
-        keys::create(&app.coordinator.infra.store, tenant_id, &vault::sha256(secret.as_bytes()), &new).await?;
+    let key = keys::create(
+        &app.coordinator.infra.store,
+        tenant_id,
+        &vault::sha256(secret.as_bytes()),
+        &new,
+    )
+    .await?;
     let (change, Json(made)) = audited_key(key);
-    Ok((StatusCode::CREATED, (change, Json(KeyInfo { key: Some(secret), ..made }))))
+    Ok((
+        StatusCode::CREATED,
+        (
+            change,
+            Json(KeyInfo {
+                key: Some(secret),
+                ..made
+            }),
+        ),
+    ))
 }
 
 fn check(new: &NewKey) -> Result<(), CallError> {
-    new.limits.iter().try_for_each(|limits| limits.check(Code::MALFORMED))?;
-    new.permissions.iter().try_for_each(|permissions| permissions.check(Code::MALFORMED))?;
-    for (field, id) in [("agent_did", &new.agent_did), ("project_id", &new.project_id), ("user_id", &new.user_id)] {
+    new.limits
+        .iter()
+        .try_for_each(|limits| limits.check(Code::MALFORMED))?;
+    new.permissions
+        .iter()
+        .try_for_each(|permissions| permissions.check(Code::MALFORMED))?;
+    for (field, id) in [
+        ("agent_did", &new.agent_did),
+        ("project_id", &new.project_id),
+        ("user_id", &new.user_id),
+    ] {
         check_id(field, id.as_deref())?;
     }
     if new.expires_in_seconds == Some(0) {
-        return Err(CallError::for_field(Code::MALFORMED, "expires_in_seconds", "must be 1 or more"));
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            "expires_in_seconds",
+            "must be 1 or more",
+        ));
     }
-    match new.tools.iter().flatten().find_map(|rule| rule.parse::<ToolRule>().err()) {
-        Some(problem) => Err(CallError::for_field(Code::MALFORMED, "tools", format!("is wrong: {problem}"))),
+    match new
+        .tools
+        .iter()
+        .flatten()
+        .find_map(|rule| rule.parse::<ToolRule>().err())
+    {
+        Some(problem) => Err(CallError::for_field(
+            Code::MALFORMED,
+            "tools",
+            format!("is wrong: {problem}"),
+        )),
         None => Ok(()),
     }
 }
@@ -72,12 +114,32 @@ pub(crate) async fn list(
     admin: Principal,
     Query(query): Query<ListQuery>,
 ) -> ApiResult<Json<Page<KeyInfo>>> {
-    let (tenant_id, size) = (admin.tenant_id().or(query.tenant_id.as_deref()), page_size(query.limit));
-    let keys = keys::list(&app.coordinator.infra.store, tenant_id, query.cursor, size + 1).await?;
-    Ok(Json(page(keys.into_iter().map(KeyInfo::from).collect(), size, |key| key.id.clone())))
+    let tenant_id = admin.tenant_id().or(query.tenant_id.as_deref());
+    let size = page_size(query.limit);
+    let keys = keys::list(
+        &app.coordinator.infra.store,
+        tenant_id,
+        query.cursor,
+        size + 1,
+    )
+    .await?;
+    Ok(Json(page(
+        keys.into_iter().map(KeyInfo::from).collect(),
+        size,
+        |key| key.id.clone(),
+    )))
 }
 
-pub(crate) async fn revoke(State(app): State<App>, admin: Principal, PathId(id): PathId) -> ApiResult<Audited<KeyInfo>> {
-    let key = keys::revoke(&app.coordinator.infra.store, admin.tenant_id(), id.parse().unwrap_or_default()).await?;
+pub(crate) async fn revoke(
+    State(app): State<App>,
+    admin: Principal,
+    PathId(id): PathId,
+) -> ApiResult<Audited<KeyInfo>> {
+    let key = keys::revoke(
+        &app.coordinator.infra.store,
+        admin.tenant_id(),
+        id.parse().unwrap_or_default(),
+    )
+    .await?;
     key.map(audited_key).ok_or_else(|| no_such("key"))
 }

@@ -13,8 +13,13 @@ use crate::ingress::http::{ApiResult, App};
 
 const MAX_APPROVAL_SECONDS: u32 = 30 * 86_400;
 
-pub(crate) async fn settings(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<TenantSettings>> {
-    Ok(Json(tenants::settings(&app.coordinator.infra.store, &reader.tenant_id).await?))
+pub(crate) async fn settings(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+) -> ApiResult<Json<TenantSettings>> {
+    Ok(Json(
+        tenants::settings(&app.coordinator.infra.store, &reader.tenant_id).await?,
+    ))
 }
 
 pub(crate) async fn put_settings(
@@ -22,7 +27,11 @@ pub(crate) async fn put_settings(
     TenantMember(admin): TenantMember,
     JsonBody(change): JsonBody<TenantChange>,
 ) -> ApiResult<Audited<TenantSettings>> {
-    if change.approval_seconds.flatten().is_some_and(|seconds| !(1..=MAX_APPROVAL_SECONDS).contains(&seconds)) {
+    if change
+        .approval_seconds
+        .flatten()
+        .is_some_and(|seconds| !(1..=MAX_APPROVAL_SECONDS).contains(&seconds))
+    {
         let problem = format!("must be from 1 to {MAX_APPROVAL_SECONDS}");
         return Err(CallError::for_field(Code::MALFORMED, "approval_seconds", problem).into());
     }

@@ -5,14 +5,16 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde_json::json;
 use toolbus_core::redaction::masking;
-use toolbus_schemas::api::{IssuerInfo, MintedToken, NewIssuer, NewToken, Page, Removed, RevokedToken};
+use toolbus_schemas::api::{
+    IssuerInfo, MintedToken, NewIssuer, NewToken, Page, Removed, RevokedToken,
+};
 use toolbus_schemas::{CallError, Code};
 
 use crate::access::issuers::info;
 use crate::access::sql::issuers;
 use crate::access::tokens;
 use crate::ingress::http::authorize::{Audited, with_audit};
-use crate::ingress::http::extract::{JsonBody, PathId, TenantMember, PathName};
+use crate::ingress::http::extract::{JsonBody, PathId, PathName, TenantMember};
 use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 
 pub(crate) async fn mint(
@@ -21,36 +23,66 @@ pub(crate) async fn mint(
     JsonBody(new): JsonBody<NewToken>,
 ) -> ApiResult<(StatusCode, Audited<MintedToken>)> {
     let minted = tokens::mint(&app.coordinator.infra.vault, &bearer, new.clone())?;
-    let (change, _) = with_audit(format!("token:{}", minted.id), json!({"expires_at": minted.expires_at, "asked": new}));
+    let (change, _) = with_audit(
+        format!("token:{}", minted.id),
+        json!({"expires_at": minted.expires_at, "asked": new}),
+    );
     Ok((StatusCode::CREATED, (change, Json(minted))))
 }
 
-/// Revokes a token. An issuer's tokens are not known until they are used, so their ids cannot be checked.
-pub(crate) async fn revoke(State(app): State<App>, TenantMember(admin): TenantMember, PathId(id): PathId) -> ApiResult<Audited<RevokedToken>> {
+/// Revokes a token. An issuer's tokens are not known until they are used, so their ids cannot be
+/// checked.
+pub(crate) async fn revoke(
+    State(app): State<App>,
+    TenantMember(admin): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Audited<RevokedToken>> {
     if masking::mask_api_keys(&id) != id {
-        return Err(CallError::for_field(Code::MALFORMED, "id", "must be the token's id, its `jti`, and not the token").into());
+        return Err(CallError::for_field(
+            Code::MALFORMED,
+            "id",
+            "must be the token's id, its `jti`, and not the token",
+        )
+        .into());
     }
     let backplane = &app.coordinator.infra;
     // The audit trail writes `token:ID`, and an issuer's `jti` may itself begin so.
     let bare = id.strip_prefix("token:");
     let was_minted = tokens::was_minted(&backplane.vault, &admin.tenant_id, bare.unwrap_or(&id));
-    // The id is stored even if the response is 404: an issuer that is registered later must not bring the token back.
+    // The id is stored even if the response is 404: an issuer that is registered later must not
+    // bring the token back.
     for id in bare.into_iter().chain([&*id]) {
         issuers::revoke_token(&backplane.store, &admin.tenant_id, id).await?;
     }
     let may_exist = match was_minted {
         Some(was_minted) => was_minted,
-        None => !issuers::list(&backplane.store, &admin.tenant_id).await?.is_empty(),
+        None => !issuers::list(&backplane.store, &admin.tenant_id)
+            .await?
+            .is_empty(),
     };
     if !may_exist {
         return Err(no_such("token of this tenant: check its spelling"));
     }
     let subject = format!("token:{}", bare.unwrap_or(&id));
-    Ok(with_audit(subject, RevokedToken { removed: id, checked: was_minted.is_some() }))
+    Ok(with_audit(
+        subject,
+        RevokedToken {
+            removed: id,
+            checked: was_minted.is_some(),
+        },
+    ))
 }
 
-pub(crate) async fn issuers(State(app): State<App>, TenantMember(admin): TenantMember) -> ApiResult<Json<Page<IssuerInfo>>> {
-    Ok(single_page(issuers::list(&app.coordinator.infra.store, &admin.tenant_id).await?.into_iter().map(info)))
+pub(crate) async fn issuers(
+    State(app): State<App>,
+    TenantMember(admin): TenantMember,
+) -> ApiResult<Json<Page<IssuerInfo>>> {
+    Ok(single_page(
+        issuers::list(&app.coordinator.infra.store, &admin.tenant_id)
+            .await?
+            .into_iter()
+            .map(info),
+    ))
 }
 
 pub(crate) async fn put_issuer(
@@ -59,7 +91,14 @@ pub(crate) async fn put_issuer(
     PathName(name): PathName,
     JsonBody(new): JsonBody<NewIssuer>,
 ) -> ApiResult<Audited<IssuerInfo>> {
-    Ok(with_audit(name.clone(), app.coordinator.access.issuers.register(&admin.tenant_id, name, new).await?))
+    Ok(with_audit(
+        name.clone(),
+        app.coordinator
+            .access
+            .issuers
+            .register(&admin.tenant_id, name, new)
+            .await?,
+    ))
 }
 
 pub(crate) async fn remove_issuer(
@@ -67,5 +106,9 @@ pub(crate) async fn remove_issuer(
     TenantMember(admin): TenantMember,
     PathId(name): PathId,
 ) -> ApiResult<Audited<Removed>> {
-    removed(issuers::remove(&app.coordinator.infra.store, &admin.tenant_id, &name).await?, "issuer", name)
+    removed(
+        issuers::remove(&app.coordinator.infra.store, &admin.tenant_id, &name).await?,
+        "issuer",
+        name,
+    )
 }

@@ -37,7 +37,17 @@ pub(crate) struct ApiKey {
 impl From<ApiKey> for KeyInfo {
     fn from(key: ApiKey) -> Self {
         let ApiKey {
-            id, tenant_id, role, agent_did, project_id, tools, bounds, created_at, expires_at, revoked_at, ..
+            id,
+            tenant_id,
+            role,
+            agent_did,
+            project_id,
+            tools,
+            bounds,
+            created_at,
+            expires_at,
+            revoked_at,
+            ..
         } = key;
         Self {
             id: id.to_string(),
@@ -59,27 +69,54 @@ impl From<ApiKey> for KeyInfo {
 }
 
 /// Creates a key, and its tenant if that is new.
-pub(crate) async fn create(store: &Store, tenant_id: &str, hash: &Hash, key: &NewKey) -> Result<ApiKey, StoreError> {
+pub(crate) async fn create(
+    store: &Store,
+    tenant_id: &str,
+    hash: &Hash,
+    key: &NewKey,
+) -> Result<ApiKey, StoreError> {
     const CREATE: &str = concat!(
         "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
         INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds, user_id, act_for_users)
         VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9, $10, $11) RETURNING ",
         columns!()
     );
-    let query = sqlx::query_as(CREATE).bind(Uuid::now_v7()).bind(tenant_id).bind(hash).bind(key.role.as_str());
-    let query = query.bind(&key.agent_did).bind(&key.project_id).bind(&key.tools);
-    let bounds =
-        Bounds { limits: key.limits.unwrap_or_default(), permissions: key.permissions.clone().unwrap_or_default() };
-    let query = query.bind(key.expires_in_seconds.map(f64::from)).bind(sqlx::types::Json(bounds));
-    store.fetch_optional(query.bind(&key.user_id).bind(key.act_for_users)).await?.ok_or(sqlx::Error::RowNotFound.into())
+    let query = sqlx::query_as(CREATE)
+        .bind(Uuid::now_v7())
+        .bind(tenant_id)
+        .bind(hash)
+        .bind(key.role.as_str());
+    let query = query
+        .bind(&key.agent_did)
+        .bind(&key.project_id)
+        .bind(&key.tools);
+    let bounds = Bounds {
+        limits: key.limits.unwrap_or_default(),
+        permissions: key.permissions.clone().unwrap_or_default(),
+    };
+    let query = query
+        .bind(key.expires_in_seconds.map(f64::from))
+        .bind(sqlx::types::Json(bounds));
+    store
+        .fetch_optional(query.bind(&key.user_id).bind(key.act_for_users))
+        .await?
+        .ok_or(sqlx::Error::RowNotFound.into())
 }
 
 pub(crate) async fn by_hash(store: &Store, hash: &Hash) -> Result<Option<ApiKey>, StoreError> {
-    store.fetch_optional(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE hash = $1")).bind(hash)).await
+    store
+        .fetch_optional(
+            sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE hash = $1")).bind(hash),
+        )
+        .await
 }
 
 pub(crate) async fn by_id(store: &Store, id: Uuid) -> Result<Option<ApiKey>, StoreError> {
-    store.fetch_optional(sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE id = $1")).bind(id)).await
+    store
+        .fetch_optional(
+            sqlx::query_as(concat!("SELECT ", columns!(), " FROM keys WHERE id = $1")).bind(id),
+        )
+        .await
 }
 
 /// Lists keys, oldest first. Without a tenant, it lists every tenant's.
@@ -94,13 +131,26 @@ pub(crate) async fn list(
         columns!(),
         " FROM keys WHERE ($1::text IS NULL OR tenant_id = $1) AND id > $2 ORDER BY id LIMIT $3"
     );
-    store.fetch_all(sqlx::query_as(LIST).bind(tenant_id).bind(after.unwrap_or_default()).bind(i64::from(limit))).await
+    store
+        .fetch_all(
+            sqlx::query_as(LIST)
+                .bind(tenant_id)
+                .bind(after.unwrap_or_default())
+                .bind(i64::from(limit)),
+        )
+        .await
 }
 
-pub(crate) async fn revoke(store: &Store, tenant_id: Option<&str>, id: Uuid) -> Result<Option<ApiKey>, StoreError> {
+pub(crate) async fn revoke(
+    store: &Store,
+    tenant_id: Option<&str>,
+    id: Uuid,
+) -> Result<Option<ApiKey>, StoreError> {
     const REVOKE: &str = concat!(
         "UPDATE keys SET revoked_at = coalesce(revoked_at, now()) WHERE ($1::text IS NULL OR tenant_id = $1) AND id = $2
         RETURNING ", columns!(), ", pg_notify('toolbus_changes', '')::text"
     );
-    store.fetch_optional(sqlx::query_as(REVOKE).bind(tenant_id).bind(id)).await
+    store
+        .fetch_optional(sqlx::query_as(REVOKE).bind(tenant_id).bind(id))
+        .await
 }

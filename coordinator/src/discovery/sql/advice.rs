@@ -19,7 +19,10 @@ pub(crate) struct VersionSample {
     pub p95_seconds: Option<f64>,
 }
 
-pub(crate) async fn samples(store: &Store, tenant_id: &str) -> Result<Vec<VersionSample>, StoreError> {
+pub(crate) async fn samples(
+    store: &Store,
+    tenant_id: &str,
+) -> Result<Vec<VersionSample>, StoreError> {
     const SAMPLES: &str = "
         SELECT tool_ref, count(*) AS runs, count(*) FILTER (WHERE status = 'timeout') AS timeouts,
             count(*) FILTER (WHERE status = 'success') - count(DISTINCT fingerprint) FILTER (WHERE status = 'success') AS repeats,
@@ -28,11 +31,17 @@ pub(crate) async fn samples(store: &Store, tenant_id: &str) -> Result<Vec<Versio
         FROM (SELECT tool_ref, status, attempts, fingerprint, started_at, finished_at FROM executions
             WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1 ORDER BY tenant_id DESC, id DESC LIMIT 5000) recent
         WHERE attempts > 0 AND status IS NOT NULL GROUP BY tool_ref ORDER BY runs DESC LIMIT 200";
-    store.fetch_all_reporting(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max())).await
+    store
+        .fetch_all_reporting(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max()))
+        .await
 }
 
-/// Returns the first 100 of the tenant's own tools that have existed for [`UNUSED_DAYS`] without a call.
-pub(crate) async fn unused_tools(store: &Store, tenant_id: &str) -> Result<Vec<String>, StoreError> {
+/// Returns the first 100 of the tenant's own tools that have existed for [`UNUSED_DAYS`] without a
+/// call.
+pub(crate) async fn unused_tools(
+    store: &Store,
+    tenant_id: &str,
+) -> Result<Vec<String>, StoreError> {
     const UNUSED: &str = "
         SELECT tool_id FROM search_entries e WHERE owner = $1 AND is_callable AND since < now() - $2 * interval '1 d'
             AND NOT EXISTS (SELECT FROM tool_days d WHERE tenant_id = $1 AND d.tool_id = e.tool_id AND day >= current_date - $2)
@@ -45,12 +54,24 @@ pub(crate) async fn unused_tools(store: &Store, tenant_id: &str) -> Result<Vec<S
         .collect())
 }
 
-pub(crate) async fn put(store: &Store, tenant_id: &str, advice: &[Advice]) -> Result<(), StoreError> {
-    const PUT: &str = "INSERT INTO advice VALUES ($1, $2) ON CONFLICT (tenant_id) DO UPDATE SET items = $2";
-    store.execute_reporting(sqlx::query_as(PUT).bind(tenant_id).bind(Json(advice))).await
+pub(crate) async fn put(
+    store: &Store,
+    tenant_id: &str,
+    advice: &[Advice],
+) -> Result<(), StoreError> {
+    const PUT: &str =
+        "INSERT INTO advice VALUES ($1, $2) ON CONFLICT (tenant_id) DO UPDATE SET items = $2";
+    store
+        .execute_reporting(sqlx::query_as(PUT).bind(tenant_id).bind(Json(advice)))
+        .await
 }
 
 pub(crate) async fn get(store: &Store, tenant_id: &str) -> Result<Vec<Advice>, StoreError> {
     let query = sqlx::query_as("SELECT items FROM advice WHERE tenant_id = $1").bind(tenant_id);
-    Ok(store.fetch_all_reporting(query).await?.pop().map(|(Json(items),)| items).unwrap_or_default())
+    Ok(store
+        .fetch_all_reporting(query)
+        .await?
+        .pop()
+        .map(|(Json(items),)| items)
+        .unwrap_or_default())
 }

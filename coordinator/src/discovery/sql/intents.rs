@@ -1,4 +1,5 @@
-//! Intents, which say what tools were called for, and the vector that each tool has learned from them.
+//! Intents, which say what tools were called for, and the vector that each tool has learned from
+//! them.
 
 use std::collections::BTreeMap;
 
@@ -20,7 +21,8 @@ pub(crate) struct Intent {
     pub at: DateTime<Utc>,
 }
 
-/// Stores intents, and trims each tool's to the limits. The same text from the same caller counts once.
+/// Stores intents, and trims each tool's to the limits. The same text from the same caller counts
+/// once.
 pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreError> {
     const ADD: &str = "
         INSERT INTO intents (tenant_id, tool_id, caller, digest, at, sealed)
@@ -33,17 +35,47 @@ pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreEr
         placed AS (SELECT *, row_number() OVER (PARTITION BY tenant_id, tool_id ORDER BY is_old, at DESC) AS place FROM of_callers)
         DELETE FROM intents i USING placed p WHERE (p.is_old OR p.place > $4)
             AND (i.tenant_id, i.tool_id, i.caller, i.digest) = (p.tenant_id, p.tool_id, p.caller, p.digest)";
-    let hash =
-        |intent: &Intent, text: &str| store.vault.hash("intent", &[intent.tenant_id.as_bytes(), text.as_bytes()]);
-    let keyed = intents.iter().map(|each| ((&each.tool_id, hash(each, &each.caller), hash(each, &each.text)), each));
+    let hash = |intent: &Intent, text: &str| {
+        store
+            .vault
+            .hash("intent", &[intent.tenant_id.as_bytes(), text.as_bytes()])
+    };
+    let keyed = intents.iter().map(|each| {
+        (
+            (
+                &each.tool_id,
+                hash(each, &each.caller),
+                hash(each, &each.text),
+            ),
+            each,
+        )
+    });
     let keyed: BTreeMap<_, _> = keyed.collect();
     let (keys, rows): (Vec<_>, Vec<_>) = keyed.iter().map(|(key, intent)| (key, *intent)).unzip();
-    let (tenants, tools) = (column(&rows, |row| row.tenant_id.as_str()), column(&rows, |row| row.tool_id.as_str()));
+    let tenants = column(&rows, |row| row.tenant_id.as_str());
+    let tools = column(&rows, |row| row.tool_id.as_str());
     let query = sqlx::query_as(ADD).bind(&tenants).bind(&tools);
-    let query = query.bind(column(&keys, |key| key.1.as_slice())).bind(column(&keys, |key| key.2.as_slice()));
-    let sealed = column(&rows, |row| store.vault.seal(&encryption_context(&row.tenant_id), row.text.clone().into_bytes()));
-    store.execute_reporting(query.bind(column(&rows, |row| row.at)).bind(sealed)).await?;
-    store.execute_reporting(sqlx::query_as(TRIM).bind(&tenants).bind(&tools).bind(MAX_INTENTS_PER_CALLER).bind(MAX_INTENTS_PER_TOOL)).await
+    let query = query
+        .bind(column(&keys, |key| key.1.as_slice()))
+        .bind(column(&keys, |key| key.2.as_slice()));
+    let sealed = column(&rows, |row| {
+        store.vault.seal(
+            &encryption_context(&row.tenant_id),
+            row.text.clone().into_bytes(),
+        )
+    });
+    store
+        .execute_reporting(query.bind(column(&rows, |row| row.at)).bind(sealed))
+        .await?;
+    store
+        .execute_reporting(
+            sqlx::query_as(TRIM)
+                .bind(&tenants)
+                .bind(&tools)
+                .bind(MAX_INTENTS_PER_CALLER)
+                .bind(MAX_INTENTS_PER_TOOL),
+        )
+        .await
 }
 
 fn encryption_context(tenant_id: &str) -> Vec<u8> {
@@ -62,20 +94,32 @@ pub(crate) struct UnembeddedIntent {
 impl UnembeddedIntent {
     /// Decrypts the text. Returns an empty string if it is damaged.
     pub fn text(&self, store: &Store) -> String {
-        let plain = store.vault.open(&encryption_context(&self.tenant_id), self.sealed.clone());
-        plain.ok().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
+        let plain = store
+            .vault
+            .open(&encryption_context(&self.tenant_id), self.sealed.clone());
+        plain
+            .ok()
+            .and_then(|bytes| String::from_utf8(bytes).ok())
+            .unwrap_or_default()
     }
 }
 
 /// Returns the oldest intents that `model` has not embedded, with tenants taking turns.
-pub(crate) async fn unembedded(store: &Store, model: i32, limit: i64) -> Result<Vec<UnembeddedIntent>, StoreError> {
+pub(crate) async fn unembedded(
+    store: &Store,
+    model: i32,
+    limit: i64,
+) -> Result<Vec<UnembeddedIntent>, StoreError> {
     const DUE: &str = "
         SELECT * FROM (SELECT tenant_id, tool_id, caller, digest, sealed FROM intents WHERE model < $1 ORDER BY model, at LIMIT 5000) oldest
         ORDER BY row_number() OVER (PARTITION BY tenant_id) LIMIT $2";
-    store.fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit)).await
+    store
+        .fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit))
+        .await
 }
 
-/// Stores the intents' vectors, and sets each tool's learned vector to the mean of the vectors that it now has.
+/// Stores the intents' vectors, and sets each tool's learned vector to the mean of the vectors that
+/// it now has.
 pub(crate) async fn put_embeddings(
     store: &Store,
     model: i32,
@@ -84,7 +128,10 @@ pub(crate) async fn put_embeddings(
 ) -> Result<(), StoreError> {
     let mut by_tool: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (intent, vector) in intents.iter().zip(vectors) {
-        by_tool.entry((intent.tenant_id.as_str(), intent.tool_id.as_str())).or_default().push((intent, vector));
+        by_tool
+            .entry((intent.tenant_id.as_str(), intent.tool_id.as_str()))
+            .or_default()
+            .push((intent, vector));
     }
     for ((tenant_id, tool_id), taught) in by_tool {
         put_tool_embeddings(store, model, tenant_id, tool_id, &taught).await?;
@@ -101,7 +148,8 @@ async fn put_tool_embeddings(
 ) -> Result<(), StoreError> {
     const KNOWN: &str = "SELECT sealed_embedding FROM intents
         WHERE tenant_id = $1 AND tool_id = $2 AND model = $3 AND sealed_embedding IS NOT NULL";
-    // The mean is written only if one of its intents still exists, so an intent that was deleted meanwhile does not come back.
+    // The mean is written only if one of its intents still exists, so an intent that was deleted
+    // meanwhile does not come back.
     const TEACH: &str = "
         WITH taught AS (UPDATE intents i SET model = $3, sealed_embedding = n.sealed
             FROM unnest($4::bytea[], $5::bytea[], $6::bytea[]) AS n(caller, digest, sealed)
@@ -110,9 +158,20 @@ async fn put_tool_embeddings(
         INSERT INTO learned_vectors (tenant_id, tool_id, model, sealed)
         SELECT $1, $2, $3, $7 WHERE $7::bytea IS NOT NULL AND EXISTS (SELECT FROM taught)
         ON CONFLICT (tenant_id, tool_id) DO UPDATE SET model = $3, revision = excluded.revision, sealed = excluded.sealed";
-    let known: Vec<(Vec<u8>,)> = store.fetch_all_reporting(sqlx::query_as(KNOWN).bind(tenant_id).bind(tool_id).bind(model)).await?;
-    let known = known.into_iter().filter_map(|(sealed,)| learned::open(store, tenant_id, sealed));
-    let vectors: Vec<_> = known.chain(taught.iter().filter_map(|(_, vector)| vector.clone())).collect();
+    let known: Vec<(Vec<u8>,)> = store
+        .fetch_all_reporting(
+            sqlx::query_as(KNOWN)
+                .bind(tenant_id)
+                .bind(tool_id)
+                .bind(model),
+        )
+        .await?;
+    let known = known
+        .into_iter()
+        .filter_map(|(sealed,)| learned::open(store, tenant_id, sealed));
+    let vectors: Vec<_> = known
+        .chain(taught.iter().filter_map(|(_, vector)| vector.clone()))
+        .collect();
     let seal = |vector: &[f32]| learned::seal(store, tenant_id, vector);
     let rows: Vec<_> = taught.iter().collect();
     let query = sqlx::query_as(TEACH)
@@ -126,22 +185,35 @@ async fn put_tool_embeddings(
     store.execute_reporting(query).await
 }
 
-/// Deletes the tenant's intents and learned vectors, for one tool or for all. Returns how many intents it deleted.
-pub(crate) async fn forget(store: &Store, tenant_id: &str, tool_id: Option<&str>) -> Result<i64, StoreError> {
+/// Deletes the tenant's intents and learned vectors, for one tool or for all. Returns how many
+/// intents it deleted.
+pub(crate) async fn forget(
+    store: &Store,
+    tenant_id: &str,
+    tool_id: Option<&str>,
+) -> Result<i64, StoreError> {
     const INTENTS: &str = "
         WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents
             WHERE tenant_id = $1 AND ($2::text IS NULL OR tool_id = $2) LIMIT 5000)) RETURNING 1)
         SELECT count(*) FROM gone";
-    const VECTORS: &str = "DELETE FROM learned_vectors WHERE tenant_id = $1 AND ($2::text IS NULL OR tool_id = $2)";
+    const VECTORS: &str =
+        "DELETE FROM learned_vectors WHERE tenant_id = $1 AND ($2::text IS NULL OR tool_id = $2)";
     let mut total = 0;
-    while let gone @ 1.. = store.fetch_number_reporting(sqlx::query_as(INTENTS).bind(tenant_id).bind(tool_id)).await? {
+    while let gone @ 1.. = store
+        .fetch_number_reporting(sqlx::query_as(INTENTS).bind(tenant_id).bind(tool_id))
+        .await?
+    {
         total += gone;
     }
     // Delete the vectors last, since an embedding that was under way may have created one.
-    store.execute_reporting(sqlx::query_as(VECTORS).bind(tenant_id).bind(tool_id)).await.map(|()| total)
+    store
+        .execute_reporting(sqlx::query_as(VECTORS).bind(tenant_id).bind(tool_id))
+        .await
+        .map(|()| total)
 }
 
-/// Deletes one batch of intents that are over 90 days old, and has their tools' vectors recomputed from the rest.
+/// Deletes one batch of intents that are over 90 days old, and has their tools' vectors recomputed
+/// from the rest.
 pub(crate) async fn expire(store: &Store) -> Result<i64, StoreError> {
     const EXPIRE: &str = "
         WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents

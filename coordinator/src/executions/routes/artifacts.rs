@@ -17,7 +17,7 @@ use toolbus_schemas::{AgentContext, CallError, Code};
 
 use crate::access::Bearer;
 use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
-use crate::ingress::http::extract::{PathId, TenantMember, Query};
+use crate::ingress::http::extract::{PathId, Query, TenantMember};
 use crate::ingress::http::{ApiResult, App};
 use crate::memory;
 
@@ -37,19 +37,47 @@ pub(crate) async fn upload(
     headers: HeaderMap,
     body: UnreadBody,
 ) -> ApiResult<(StatusCode, Json<Artifact>)> {
-    let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+    let media_type = headers
+        .get(header::CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok());
     let media_type = media_type.unwrap_or("application/octet-stream");
-    for (field, text) in [("name", name.as_deref().unwrap_or_default()), ("Content-Type", media_type)] {
+    for (field, text) in [
+        ("name", name.as_deref().unwrap_or_default()),
+        ("Content-Type", media_type),
+    ] {
         if text.len() > MAX_LABEL_BYTES {
-            return Err(CallError::for_field(Code::MALFORMED, field, format!("may have {MAX_LABEL_BYTES} bytes")).into());
+            return Err(CallError::for_field(
+                Code::MALFORMED,
+                field,
+                format!("may have {MAX_LABEL_BYTES} bytes"),
+            )
+            .into());
         }
     }
-    let ReceivedBody { bytes: content, reservation: _room } = body.read(BodyKind::Artifact).await?;
-    let stored = app.coordinator.infra.artifacts.put(ArtifactOrigin::Upload(&key.tenant_id), media_type, content).await;
-    Ok((StatusCode::CREATED, Json(Artifact { name, ..stored.map_err(CallError::from)? })))
+    let ReceivedBody {
+        bytes: content,
+        reservation: _room,
+    } = body.read(BodyKind::Artifact).await?;
+    let stored = app
+        .coordinator
+        .infra
+        .artifacts
+        .put(ArtifactOrigin::Upload(&key.tenant_id), media_type, content)
+        .await;
+    Ok((
+        StatusCode::CREATED,
+        Json(Artifact {
+            name,
+            ..stored.map_err(CallError::from)?
+        }),
+    ))
 }
 
-pub(crate) async fn download(State(app): State<App>, TenantMember(key): TenantMember, PathId(id): PathId) -> ApiResult<Response> {
+pub(crate) async fn download(
+    State(app): State<App>,
+    TenantMember(key): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Response> {
     let artifacts = &app.coordinator.infra.artifacts;
     let stored = find(&app, &key, &id).await?;
     let headers = [
@@ -58,11 +86,20 @@ pub(crate) async fn download(State(app): State<App>, TenantMember(key): TenantMe
         // A tool wrote it, so a browser must not run it as a page of this site.
         (header::CONTENT_DISPOSITION, "attachment".to_owned()),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
-        (header::CONTENT_SECURITY_POLICY, "sandbox; default-src 'none'".to_owned()),
+        (
+            header::CONTENT_SECURITY_POLICY,
+            "sandbox; default-src 'none'".to_owned(),
+        ),
     ];
     let budget = &app.coordinator.infra.budget;
-    let room = memory::reserve_reply(budget, &key.tenant_id, (stored.bytes as usize).min(DOWNLOAD_BUFFER_BYTES)).await?;
-    // The first part is read now, so that an unavailable store gives an error response and not a truncated body.
+    let room = memory::reserve_reply(
+        budget,
+        &key.tenant_id,
+        (stored.bytes as usize).min(DOWNLOAD_BUFFER_BYTES),
+    )
+    .await?;
+    // The first part is read now, so that an unavailable store gives an error response and not a
+    // truncated body.
     let mut parts = artifacts.read(stored).boxed();
     let first = parts.next().await.transpose().map_err(CallError::from)?;
     let parts = stream::iter(first.map(Ok)).chain(parts).inspect(move |_| {
@@ -71,29 +108,60 @@ pub(crate) async fn download(State(app): State<App>, TenantMember(key): TenantMe
     Ok((headers, Body::from_stream(parts)).into_response())
 }
 
-/// Finds an artifact that `reader` may fetch. One that belongs to a call is as visible as that call's result. It cannot be masked, since its id is its hash, so if it would need masking only the call's maker gets it.
+/// Finds an artifact that `reader` may fetch. One that belongs to a call is as visible as that
+/// call's result. It cannot be masked, since its id is its hash, so if it would need masking only
+/// the call's maker gets it.
 pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> ApiResult<StoredArtifact> {
     let backplane = &app.coordinator.infra;
     let caller = reader.to_caller(&AgentContext::default())?;
-    let stored = backplane.artifacts.find(caller.as_reader(), id).await.map_err(CallError::from)?;
+    let stored = backplane
+        .artifacts
+        .find(caller.as_reader(), id)
+        .await
+        .map_err(CallError::from)?;
     let stored = stored.ok_or_else(|| artifact::not_found(id))?;
-    let Some(execution_id) = stored.execution_id else { return Ok(stored) };
-    let owner = executions::by_id(&backplane.store, execution_id).await?.map(|found| found.execution);
-    let owner = owner.filter(|owner| reader.can_see(owner)).ok_or_else(|| artifact::not_found(id))?;
-    if !reader.can_read_unmasked(&owner) && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?) {
+    let Some(execution_id) = stored.execution_id else {
+        return Ok(stored);
+    };
+    let owner = executions::by_id(&backplane.store, execution_id)
+        .await?
+        .map(|found| found.execution);
+    let owner = owner
+        .filter(|owner| reader.can_see(owner))
+        .ok_or_else(|| artifact::not_found(id))?;
+    if !reader.can_read_unmasked(&owner)
+        && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?)
+    {
         let message = "the artifact holds sensitive or personal data, so only the maker of its call may fetch it";
         return Err(CallError::new(Code::NOT_ALLOWED, message).into());
     }
     Ok(stored)
 }
 
-async fn holds_personal_data(app: &App, reader: &Bearer, stored: StoredArtifact) -> ApiResult<bool> {
-    let _room =
-        memory::reserve_reply(&app.coordinator.infra.budget, &reader.tenant_id, stored.bytes as usize).await?;
-    let parts = app.coordinator.infra.artifacts.read(stored).try_collect::<Vec<_>>();
+async fn holds_personal_data(
+    app: &App,
+    reader: &Bearer,
+    stored: StoredArtifact,
+) -> ApiResult<bool> {
+    let _room = memory::reserve_reply(
+        &app.coordinator.infra.budget,
+        &reader.tenant_id,
+        stored.bytes as usize,
+    )
+    .await?;
+    let parts = app
+        .coordinator
+        .infra
+        .artifacts
+        .read(stored)
+        .try_collect::<Vec<_>>();
     let content = parts.await.map_err(CallError::from)?.concat();
-    Ok(tokio::task::block_in_place(|| match serde_json::from_slice::<toolbus_schemas::Json>(&content) {
-        Ok(mut json) => masking::mask_json(&mut json, &masking::mask_personal_data),
-        Err(_) => content.utf8_chunks().any(|chunk| masking::mask_personal_data(chunk.valid()) != chunk.valid()),
-    }))
+    Ok(tokio::task::block_in_place(
+        || match serde_json::from_slice::<toolbus_schemas::Json>(&content) {
+            Ok(mut json) => masking::mask_json(&mut json, &masking::mask_personal_data),
+            Err(_) => content
+                .utf8_chunks()
+                .any(|chunk| masking::mask_personal_data(chunk.valid()) != chunk.valid()),
+        },
+    ))
 }

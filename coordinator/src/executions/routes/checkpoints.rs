@@ -1,4 +1,5 @@
-//! Routes that list and expire a call's checkpoints. None returns a checkpoint's state: only the tool sees that.
+//! Routes that list and expire a call's checkpoints. None returns a checkpoint's state: only the
+//! tool sees that.
 
 use axum::Json;
 use axum::extract::State;
@@ -10,7 +11,7 @@ use toolbus_schemas::bridge::CheckpointInfo;
 
 use super::history;
 use crate::ingress::http::authorize::Audited;
-use crate::ingress::http::extract::{PathId, TenantMember, Query};
+use crate::ingress::http::extract::{PathId, Query, TenantMember};
 use crate::ingress::http::{ApiResult, App, removed, single_page};
 
 #[derive(Deserialize)]
@@ -25,7 +26,9 @@ pub(crate) async fn list(
     PathId(id): PathId,
 ) -> ApiResult<Json<Page<CheckpointInfo>>> {
     let execution = history::find(&app, &reader, &id).await?.execution;
-    Ok(single_page(checkpoints::list(&app.coordinator.infra.store, execution.id).await?))
+    Ok(single_page(
+        checkpoints::list(&app.coordinator.infra.store, execution.id).await?,
+    ))
 }
 
 pub(crate) async fn expire(

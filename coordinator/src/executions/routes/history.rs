@@ -23,8 +23,8 @@ use uuid::Uuid;
 use crate::access::Bearer;
 use crate::executions::sql::{self, ExecutionFilter};
 use crate::executors::workflow;
-use crate::ingress::http::extract::{PathId, TenantMember, Query};
-use crate::ingress::http::{ApiResult, App, page, page_size, acquire_permit, single_page};
+use crate::ingress::http::extract::{PathId, Query, TenantMember};
+use crate::ingress::http::{ApiResult, App, acquire_permit, page, page_size, single_page};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -43,13 +43,29 @@ pub(crate) struct ListQuery {
 pub(crate) async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
-    Query(ListQuery { tool_id, status, agent_did, error_code, session_id, project_id, id_prefix, cursor, limit }): Query<ListQuery>,
+    Query(ListQuery {
+        tool_id,
+        status,
+        agent_did,
+        error_code,
+        session_id,
+        project_id,
+        id_prefix,
+        cursor,
+        limit,
+    }): Query<ListQuery>,
 ) -> ApiResult<Json<Page<ExecutionSummary>>> {
-    let (sight, size) = (reader.visibility(), page_size(limit));
-    if sight.agent_did.zip(agent_did.as_deref()).is_some_and(|(own, asked)| own != asked) {
+    let sight = reader.visibility();
+    let size = page_size(limit);
+    if sight
+        .agent_did
+        .zip(agent_did.as_deref())
+        .is_some_and(|(own, asked)| own != asked)
+    {
         return Ok(single_page([]));
     }
-    let (agent_did, user_id) = (agent_did.or(sight.agent_did.map(Into::into)), sight.user_id.map(Into::into));
+    let agent_did = agent_did.or(sight.agent_did.map(Into::into));
+    let user_id = sight.user_id.map(Into::into);
     let filter = ExecutionFilter {
         agent_did,
         user_id,
@@ -62,14 +78,32 @@ pub(crate) async fn list(
         id_prefix,
     };
     let _turn = acquire_permit(&app.listings).await?;
-    let rows = sql::list(&app.coordinator.infra.store, &reader.tenant_id, &filter, cursor, size + 1).await?;
+    let rows = sql::list(
+        &app.coordinator.infra.store,
+        &reader.tenant_id,
+        &filter,
+        cursor,
+        size + 1,
+    )
+    .await?;
     let Page { items, next_cursor } = page(rows, size, |(id, _)| id.to_string());
-    let items = items.into_iter().map(|(_, summary)| summary).filter(|summary| reader.can_see_calls_of(&summary.tool_id));
-    Ok(Json(Page { items: items.collect(), next_cursor }))
+    let items = items
+        .into_iter()
+        .map(|(_, summary)| summary)
+        .filter(|summary| reader.can_see_calls_of(&summary.tool_id));
+    Ok(Json(Page {
+        items: items.collect(),
+        next_cursor,
+    }))
 }
 
-pub(crate) async fn show(State(app): State<App>, TenantMember(reader): TenantMember, PathId(id): PathId) -> ApiResult<Json<Execution>> {
-    let (backplane, found) = (&app.coordinator.infra, find(&app, &reader, &id).await?);
+pub(crate) async fn show(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<Execution>> {
+    let backplane = &app.coordinator.infra;
+    let found = find(&app, &reader, &id).await?;
     let execution = &found.execution;
     let mut response = response_for(&app, &reader, &found).await?;
     let (pool, is_served) = workers::pool_of(&backplane.store, execution.id).await?;
@@ -77,11 +111,22 @@ pub(crate) async fn show(State(app): State<App>, TenantMember(reader): TenantMem
     let call = executions::stored_call(&backplane.store, execution.id).await?;
     let mut parameters = None;
     if let Some(call) = &call {
-        parameters = Some(app.with_parse_budget(&execution.tenant_id, call, || call.masked_parameters()).await);
+        parameters = Some(
+            app.with_parse_budget(&execution.tenant_id, call, || call.masked_parameters())
+                .await,
+        );
     }
-    let mut approval_reasons = call.as_ref().map(|call| call.approval_reasons.clone()).unwrap_or_default();
-    let Outcome { mut log, is_log_masked, .. } = found.outcome().unwrap_or_default();
-    let mut is_masked = is_log_masked || call.as_ref().is_some_and(|call| !call.sensitive.is_empty());
+    let mut approval_reasons = call
+        .as_ref()
+        .map(|call| call.approval_reasons.clone())
+        .unwrap_or_default();
+    let Outcome {
+        mut log,
+        is_log_masked,
+        ..
+    } = found.outcome().unwrap_or_default();
+    let mut is_masked =
+        is_log_masked || call.as_ref().is_some_and(|call| !call.sensitive.is_empty());
     // Whoever decides on a waiting call must see exactly what the tool will get.
     let is_deciding = response.status == Status::PendingApproval && reader.role() != Role::Viewer;
     if !reader.can_read_unmasked(execution) && !is_deciding {
@@ -94,21 +139,32 @@ pub(crate) async fn show(State(app): State<App>, TenantMember(reader): TenantMem
     response.execution_metadata.masked |= is_masked;
     let mut parent_id = None;
     if let Some(id) = execution.parent_id {
-        parent_id = executions::by_id(&backplane.store, id).await?.map(|parent| parent.execution.invocation_id);
+        parent_id = executions::by_id(&backplane.store, id)
+            .await?
+            .map(|parent| parent.execution.invocation_id);
     }
     let mut history = History {
         session_id: execution.session_id.clone(),
         project_id: execution.project_id.clone(),
         parent_id,
-        trace_id: call.as_ref().and_then(|call| call.trace).map(TraceParent::trace_id),
+        trace_id: call
+            .as_ref()
+            .and_then(|call| call.trace)
+            .map(TraceParent::trace_id),
         graph: graph(&app, execution, call.as_ref()).await?,
         explanation: Explanation::default(),
         agent_did: execution.agent_did.clone(),
         pool,
-        waiting_for: execution.waiting_for().map(Wait::as_str).or(lacks_worker.then_some("worker")).map(str::to_owned),
+        waiting_for: execution
+            .waiting_for()
+            .map(Wait::as_str)
+            .or(lacks_worker.then_some("worker"))
+            .map(str::to_owned),
         timeline: found.timeline(),
         progress: match response.status {
-            Status::Running => status::progress(&backplane.redis, &backplane.vault, execution).await,
+            Status::Running => {
+                status::progress(&backplane.redis, &backplane.vault, execution).await
+            }
             _ => None,
         },
         log,
@@ -119,29 +175,64 @@ pub(crate) async fn show(State(app): State<App>, TenantMember(reader): TenantMem
     Ok(Json(Execution { response, history }))
 }
 
-async fn graph(app: &App, execution: &postgres::Execution, call: Option<&StoredCall>) -> ApiResult<Vec<GraphStep>> {
-    let Some((call, tool_ref)) = call.zip(execution.tool_ref) else { return Ok(Vec::new()) };
+async fn graph(
+    app: &App,
+    execution: &postgres::Execution,
+    call: Option<&StoredCall>,
+) -> ApiResult<Vec<GraphStep>> {
+    let Some((call, tool_ref)) = call.zip(execution.tool_ref) else {
+        return Ok(Vec::new());
+    };
     let tool = app.coordinator.infra.catalog.get(tool_ref).await?;
-    let Some(tool) = tool.ok().filter(|tool| tool.manifest.run.is_composite()) else { return Ok(Vec::new()) };
+    let Some(tool) = tool.ok().filter(|tool| tool.manifest.run.is_composite()) else {
+        return Ok(Vec::new());
+    };
     let steps = || {
-        let inline =
-            workflow::inline_plan(&tool.manifest.run, &call.parameters.tree().unwrap_or(Tree::Null)).ok().flatten();
-        inline.iter().chain(&tool.compiled.workflow).flat_map(|plan| plan.graph(&child_prefix(execution.id))).collect()
+        let inline = workflow::inline_plan(
+            &tool.manifest.run,
+            &call.parameters.tree().unwrap_or(Tree::Null),
+        )
+        .ok()
+        .flatten();
+        inline
+            .iter()
+            .chain(&tool.compiled.workflow)
+            .flat_map(|plan| plan.graph(&child_prefix(execution.id)))
+            .collect()
     };
     let budget = &app.coordinator.infra.budget;
-    let (tenant_id, size) = (&execution.tenant_id, JsonSize::of(call.parameters.as_str()));
-    Ok(budget.parse(tenant_id, size, budget.compute(tenant_id, steps)).await)
+    let tenant_id = &execution.tenant_id;
+    let size = JsonSize::of(call.parameters.as_str());
+    Ok(budget
+        .parse(tenant_id, size, budget.compute(tenant_id, steps))
+        .await)
 }
 
-/// Builds the response that `reader` may see. For anybody but the call's maker, personal data is masked and the result of a sensitive call is withheld.
-pub(crate) async fn response_for(app: &App, reader: &Bearer, found: &ExecutionRecord) -> ApiResult<Response> {
-    let (backplane, execution) = (&app.coordinator.infra, &found.execution);
+/// Builds the response that `reader` may see. For anybody but the call's maker, personal data is
+/// masked and the result of a sensitive call is withheld.
+pub(crate) async fn response_for(
+    app: &App,
+    reader: &Bearer,
+    found: &ExecutionRecord,
+) -> ApiResult<Response> {
+    let backplane = &app.coordinator.infra;
+    let execution = &found.execution;
     if !reader.can_see(execution) {
         let outcome = found.outcome().map(|outcome| {
-            let execution_metadata = ExecutionMetadata { masked: outcome.error.is_none(), ..Default::default() };
-            Outcome { error: outcome.error, execution_metadata, ..Outcome::default() }
+            let execution_metadata = ExecutionMetadata {
+                masked: outcome.error.is_none(),
+                ..Default::default()
+            };
+            Outcome {
+                error: outcome.error,
+                execution_metadata,
+                ..Outcome::default()
+            }
         });
-        return Ok(Response { metadata: None, ..execution.response(outcome) });
+        return Ok(Response {
+            metadata: None,
+            ..execution.response(outcome)
+        });
     }
     if reader.can_read_unmasked(execution) {
         return Ok(found.response());
@@ -154,33 +245,48 @@ pub(crate) async fn response_for(app: &App, reader: &Bearer, found: &ExecutionRe
         tokio::task::block_in_place(|| masking::mask_outcome(outcome, &masking::sanitize));
     }
     let mut response = execution.response(outcome);
-    let repeated = response.artifacts.iter_mut().map(|artifact| &mut artifact.metadata);
+    let repeated = response
+        .artifacts
+        .iter_mut()
+        .map(|artifact| &mut artifact.metadata);
     for metadata in repeated.chain([&mut response.metadata]).flatten() {
         response.execution_metadata.masked |= masking::mask_json(metadata, &masking::sanitize);
     }
     Ok(response)
 }
 
-/// Decides whether a call is sensitive when its outcome does not say. A call that shared another's outcome is judged by its tool alone.
+/// Decides whether a call is sensitive when its outcome does not say. A call that shared another's
+/// outcome is judged by its tool alone.
 async fn is_sensitive(backplane: &Infra, execution: &postgres::Execution) -> ApiResult<bool> {
     if let Some(call) = executions::stored_call(&backplane.store, execution.id).await? {
         return Ok(call.is_sensitive());
     }
-    let tool = backplane.catalog.get(execution.tool_ref.unwrap_or_default()).await?;
+    let tool = backplane
+        .catalog
+        .get(execution.tool_ref.unwrap_or_default())
+        .await?;
     Ok(tool.is_ok_and(|tool| tool.compiled.is_sensitive))
 }
 
 fn withhold_result(outcome: &mut Outcome) {
     let is_success = outcome.error.is_none();
-    outcome.execution_metadata.masked |= is_success || !outcome.artifacts.is_empty() || !outcome.sources.is_empty();
+    outcome.execution_metadata.masked |=
+        is_success || !outcome.artifacts.is_empty() || !outcome.sources.is_empty();
     outcome.execution_metadata.next = None;
-    outcome.result = toolbus_schemas::Json::of(&masking::SECRET_PLACEHOLDER).ok().filter(|_| is_success);
+    outcome.result = toolbus_schemas::Json::of(&masking::SECRET_PLACEHOLDER)
+        .ok()
+        .filter(|_| is_success);
     outcome.artifacts.clear();
     outcome.sources.clear();
 }
 
-/// A cheap read for callers that poll. Redis answers if it knows enough about the call to check who may see it.
-pub(crate) async fn status(State(app): State<App>, TenantMember(reader): TenantMember, PathId(id): PathId) -> ApiResult<Json<StatusOnly>> {
+/// A cheap read for callers that poll. Redis answers if it knows enough about the call to check who
+/// may see it.
+pub(crate) async fn status(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Json<StatusOnly>> {
     let sight = reader.visibility();
     let status = match status::get(&app.coordinator.infra.redis, &reader.tenant_id, &id).await {
         Ok(Some((status, made_with, agent)))
@@ -190,14 +296,24 @@ pub(crate) async fn status(State(app): State<App>, TenantMember(reader): TenantM
         }
         _ => find(&app, &reader, &id).await?.response().status,
     };
-    Ok(Json(StatusOnly { invocation_id: id, status }))
+    Ok(Json(StatusOnly {
+        invocation_id: id,
+        status,
+    }))
 }
 
 pub(crate) async fn find(app: &App, reader: &Bearer, id: &str) -> ApiResult<ExecutionRecord> {
-    let found = executions::by_invocation(&app.coordinator.infra.store, &reader.tenant_id, id).await?;
-    Ok(found.filter(|found| reader.can_see(&found.execution)).ok_or_else(not_found)?)
+    let found =
+        executions::by_invocation(&app.coordinator.infra.store, &reader.tenant_id, id).await?;
+    Ok(found
+        .filter(|found| reader.can_see(&found.execution))
+        .ok_or_else(not_found)?)
 }
 
 pub(crate) fn not_found() -> CallError {
-    CallError::for_field(Code::NOT_FOUND, "invocation_id", "names no execution that this key can see")
+    CallError::for_field(
+        Code::NOT_FOUND,
+        "invocation_id",
+        "names no execution that this key can see",
+    )
 }

@@ -15,7 +15,7 @@ use super::history::{self, not_found};
 use crate::admission::{ChildOrigin, Submission};
 use crate::ingress::http::authorize::AuditDetails;
 use crate::ingress::http::body::{CALL_BODY, UnreadBody};
-use crate::ingress::http::extract::{RequestOrigin, PathId, TenantMember, Query};
+use crate::ingress::http::extract::{PathId, Query, RequestOrigin, TenantMember};
 use crate::ingress::http::{ApiResult, App, call, error_response};
 use crate::intake::unrecorded;
 
@@ -44,22 +44,36 @@ pub(crate) async fn submit(
     };
     let mut request = match Request::read(&body.bytes) {
         Ok(request) => request,
-        Err(malformed) => return Ok(http_response(unrecorded(malformed.invocation_id, malformed.error))),
+        Err(malformed) => {
+            return Ok(http_response(unrecorded(
+                malformed.invocation_id,
+                malformed.error,
+            )));
+        }
     };
     if let Err(error) = take_idempotency_key(&mut request, &headers) {
         return Ok(http_response(unrecorded(request.invocation_id, error)));
     }
     let bytes = body.bytes.len();
-    let submission = Submission { bearer: Some(key), reservation: body.into_reservation(), ..Submission::new(request, bytes) };
-    Ok(http_response(app.submit(submission, entrance).await.wait(wait).await))
+    let submission = Submission {
+        bearer: Some(key),
+        reservation: body.into_reservation(),
+        ..Submission::new(request, bytes)
+    };
+    Ok(http_response(
+        app.submit(submission, entrance).await.wait(wait).await,
+    ))
 }
 
 fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<(), CallError> {
-    let mut values = IDEMPOTENCY_HEADERS.iter().flat_map(|name| headers.get_all(*name));
+    let mut values = IDEMPOTENCY_HEADERS
+        .iter()
+        .flat_map(|name| headers.get_all(*name));
     values.try_for_each(|value| request.apply_idempotency_header(value.as_bytes()))
 }
 
-/// Runs a finished call again under a new id, with the rights that its maker has now. The admin who asks sees no more of the new call than of the old.
+/// Runs a finished call again under a new id, with the rights that its maker has now. The admin who
+/// asks sees no more of the new call than of the old.
 pub(crate) async fn rerun(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
@@ -67,56 +81,94 @@ pub(crate) async fn rerun(
     entrance: RequestOrigin,
     headers: HeaderMap,
 ) -> ApiResult<axum::response::Response> {
-    let (coordinator, old) = (&app.coordinator, history::find(&app, &admin, &id).await?.execution);
+    let coordinator = &app.coordinator;
+    let old = history::find(&app, &admin, &id).await?.execution;
     let refuse = |problem| CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", problem);
     let call = executions::stored_call(&coordinator.infra.store, old.id).await?;
     let call = call.ok_or_else(|| {
         refuse("names a call that was refused, or that shared another's outcome, so its parameters were not kept")
     })?;
-    old.finished_at.ok_or_else(|| refuse("names a call that has not finished"))?;
+    old.finished_at
+        .ok_or_else(|| refuse("names a call that has not finished"))?;
     let restore = || {
-        let mut parameters =
-            call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
+        let mut parameters = call
+            .parameters
+            .tree()
+            .map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
         artifact::restore_references(&mut parameters, &call.inputs);
         Ok::<_, CallError>(parameters.to_json())
     };
-    let parameters = app.with_parse_budget(&old.tenant_id, &call, restore).await?;
+    let parameters = app
+        .with_parse_budget(&old.tenant_id, &call, restore)
+        .await?;
     let mut request = Request {
-        // The parameters were made for this version. If the call fell back, the first tool's version is no longer known.
-        tool_version: old.tool_version.clone().filter(|_| call.fallback_from.is_none()),
-        agent_context: AgentContext { session_id: old.session_id.clone(), ..AgentContext::default() },
+        // The parameters were made for this version. If the call fell back, the first tool's
+        // version is no longer known.
+        tool_version: old
+            .tool_version
+            .clone()
+            .filter(|_| call.fallback_from.is_none()),
+        agent_context: AgentContext {
+            session_id: old.session_id.clone(),
+            ..AgentContext::default()
+        },
         resource_limits: Some(call.request_bounds.limits),
         permissions: Some(call.request_bounds.permissions),
         tool_context: call.tool_context,
-        ..Request::new(call.fallback_from.unwrap_or(old.tool_id.clone()), parameters)
+        ..Request::new(
+            call.fallback_from.unwrap_or(old.tool_id.clone()),
+            parameters,
+        )
     };
     take_idempotency_key(&mut request, &headers)?;
-    let (caller, ties) = (
-        coordinator.access.caller_of(&old, call.token).await,
-        CallRelations { documents: call.ties.documents, inherits_secrets: call.ties.inherits_secrets, ..CallRelations::default() },
-    );
+    let caller = coordinator.access.caller_of(&old, call.token).await;
+    let ties = CallRelations {
+        documents: call.ties.documents,
+        inherits_secrets: call.ties.inherits_secrets,
+        ..CallRelations::default()
+    };
     let caller = caller.map_err(|error| match error.code {
         Code::UNAVAILABLE => error,
-        _ => CallError::new(Code::NOT_ALLOWED, format!("the call's maker may no longer call: {}", error.message)),
+        _ => CallError::new(
+            Code::NOT_ALLOWED,
+            format!("the call's maker may no longer call: {}", error.message),
+        ),
     })?;
-    let lineage = Some(ChildOrigin { caller, parent_id: None, ties, sensitive: call.sensitive, is_compensation: false });
-    let submission = Submission { child_origin: lineage, reply_to: old.reply_to(), ..Submission::new(request, 0) };
+    let lineage = Some(ChildOrigin {
+        caller,
+        parent_id: None,
+        ties,
+        sensitive: call.sensitive,
+        is_compensation: false,
+    });
+    let submission = Submission {
+        child_origin: lineage,
+        reply_to: old.reply_to(),
+        ..Submission::new(request, 0)
+    };
     let new = app.submit(submission, entrance).await.response_so_far;
-    let Some(new_id) = new.invocation_id.as_ref().filter(|_| new.recorded) else { return Ok(http_response(new)) };
+    let Some(new_id) = new.invocation_id.as_ref().filter(|_| new.recorded) else {
+        return Ok(http_response(new));
+    };
     let change = AuditDetails {
         subject: Some(old.tool_id),
         invocation_id: Some(id),
         details: Some(new_id.clone()),
         ..AuditDetails::default()
     };
-    let response = history::response_for(&app, &admin, &history::find(&app, &admin, new_id).await?).await?;
+    let response =
+        history::response_for(&app, &admin, &history::find(&app, &admin, new_id).await?).await?;
     Ok((StatusCode::ACCEPTED, Extension(change), Json(response)).into_response())
 }
 
-/// Chooses the HTTP status. A call that was refused at admission gets the status of its error code. Any other gets 200 however it ended, or 202 while it is unfinished.
+/// Chooses the HTTP status. A call that was refused at admission gets the status of its error code.
+/// Any other gets 200 however it ended, or 202 while it is unfinished.
 fn http_response(response: Response) -> axum::response::Response {
     let never_ran = response.attempts == 0 && response.execution_metadata.isolation.is_none();
-    let refused = response.error.clone().filter(|error| never_ran && error.code.is_refusal());
+    let refused = response
+        .error
+        .clone()
+        .filter(|error| never_ran && error.code.is_refusal());
     match refused {
         Some(error) => error_response(&error, Json(response)),
         None if response.status.is_final() => Json(response).into_response(),
@@ -139,20 +191,38 @@ pub(crate) async fn cancel(
 ) -> ApiResult<axum::response::Response> {
     let coordinator = &app.coordinator;
     let is_short = |text: &Option<String>| text.as_ref().is_none_or(|text| text.len() <= 512);
-    if !toolbus_schemas::request::is_invocation_id(&id) || !is_short(&query.agent_did) || !is_short(&query.user_id) {
+    if !toolbus_schemas::request::is_invocation_id(&id)
+        || !is_short(&query.agent_did)
+        || !is_short(&query.user_id)
+    {
         return Err(not_found().into());
     }
-    let context = AgentContext { agent_did: query.agent_did, user_id: query.user_id, ..AgentContext::default() };
+    let context = AgentContext {
+        agent_did: query.agent_did,
+        user_id: query.user_id,
+        ..AgentContext::default()
+    };
     let caller = coordinator.access.identify(&context, Some(&key)).await?;
-    let execution = crate::executions::cancel::request(coordinator, &caller, &id, |call| key.can_see(call)).await?;
+    let execution =
+        crate::executions::cancel::request(coordinator, &caller, &id, |call| key.can_see(call))
+            .await?;
     let deadline = Instant::now() + CANCEL_WAIT;
     loop {
         sleep(CANCEL_POLL_INTERVAL).await;
-        let found = executions::by_id(&coordinator.infra.store, execution).await?.ok_or_else(not_found)?;
+        let found = executions::by_id(&coordinator.infra.store, execution)
+            .await?
+            .ok_or_else(not_found)?;
         if found.execution.finished_at.is_some() || Instant::now() >= deadline {
-            let change =
-                AuditDetails { subject: Some(found.execution.tool_id.clone()), invocation_id: Some(id), ..AuditDetails::default() };
-            return Ok((Extension(change), http_response(history::response_for(&app, &key, &found).await?)).into_response());
+            let change = AuditDetails {
+                subject: Some(found.execution.tool_id.clone()),
+                invocation_id: Some(id),
+                ..AuditDetails::default()
+            };
+            return Ok((
+                Extension(change),
+                http_response(history::response_for(&app, &key, &found).await?),
+            )
+                .into_response());
         }
     }
 }

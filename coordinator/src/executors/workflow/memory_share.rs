@@ -1,11 +1,12 @@
-//! A workflow run's share of its tenant's memory and CPU. A run that cannot get memory is dropped, and later resumed from PostgreSQL.
+//! A workflow run's share of its tenant's memory and CPU. A run that cannot get memory is dropped,
+//! and later resumed from PostgreSQL.
 
 use std::time::{Duration, Instant};
 
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use toolbus_budget::Reservation;
-use toolbus_core::workflow::{WorkflowRun, StepCall, MayStart};
+use toolbus_core::workflow::{MayStart, StepCall, WorkflowRun};
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::CallError;
 use uuid::Uuid;
@@ -60,18 +61,38 @@ pub(super) struct MemoryAllowance<'a> {
 }
 
 impl<'a> MemoryAllowance<'a> {
-    /// Reserves enough memory to read the run's call. A run that was suspended for lack of memory waits for twice what it needed then.
-    pub(super) async fn reserve(coordinator: &'a Coordinator, workflow: &Execution) -> Result<Self, CallError> {
-        let (backplane, shortages) = (&coordinator.infra, &coordinator.workflows.shortages);
-        let (run, tenant_id) = (workflow.id, workflow.tenant_id.clone());
-        let stored = postgres::executions::stored_bytes(&backplane.store, &tenant_id, &workflow.invocation_id).await;
+    /// Reserves enough memory to read the run's call. A run that was suspended for lack of memory
+    /// waits for twice what it needed then.
+    pub(super) async fn reserve(
+        coordinator: &'a Coordinator,
+        workflow: &Execution,
+    ) -> Result<Self, CallError> {
+        let backplane = &coordinator.infra;
+        let shortages = &coordinator.workflows.shortages;
+        let run = workflow.id;
+        let tenant_id = workflow.tenant_id.clone();
+        let stored = postgres::executions::stored_bytes(
+            &backplane.store,
+            &tenant_id,
+            &workflow.invocation_id,
+        )
+        .await;
         let base_bytes = BYTES_PER_RUN + 2 * stored.map_err(unavailable)?;
         let lacked = shortages.runs.remove(&run);
         let bytes = lacked.map_or(base_bytes, |lacked| 2 * lacked);
-        let (pool, account) = (&backplane.budget.requests, memory::workflows_account(&tenant_id));
-        let room = pool.reserve_within(&account, bytes, pool.total(), WAIT_TIMEOUT).await;
+        let pool = &backplane.budget.requests;
+        let account = memory::workflows_account(&tenant_id);
+        let room = pool
+            .reserve_within(&account, bytes, pool.total(), WAIT_TIMEOUT)
+            .await;
         let room = room.ok_or_else(|| shortages.record(run, &tenant_id, bytes / 2))?;
-        Ok(Self { coordinator, run, tenant_id, reservation: room, base_bytes })
+        Ok(Self {
+            coordinator,
+            run,
+            tenant_id,
+            reservation: room,
+            base_bytes,
+        })
     }
 
     /// Grows the reservation to `base_bytes` plus `more_bytes`.
@@ -80,18 +101,31 @@ impl<'a> MemoryAllowance<'a> {
         if self.reservation.try_grow_to(bytes) {
             return Ok(());
         }
-        Err(self.coordinator.workflows.shortages.record(self.run, &self.tenant_id, bytes))
+        Err(self
+            .coordinator
+            .workflows
+            .shortages
+            .record(self.run, &self.tenant_id, bytes))
     }
 
     /// Whether the run should give up its memory while it only waits.
     pub(super) fn is_needed_by_others(&self) -> bool {
         let shortages = &self.coordinator.workflows.shortages;
-        let has_shortage = shortages.last.lock().is_some_and(|at| at.elapsed() < SHORTAGE_DURATION);
-        has_shortage && (self.reservation.amount() > SMALL_RUN_BYTES || shortages.tenants.contains_key(&self.tenant_id))
+        let has_shortage = shortages
+            .last
+            .lock()
+            .is_some_and(|at| at.elapsed() < SHORTAGE_DURATION);
+        has_shortage
+            && (self.reservation.amount() > SMALL_RUN_BYTES
+                || shortages.tenants.contains_key(&self.tenant_id))
     }
 
     pub(super) async fn compute<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.coordinator.infra.budget.compute(&self.tenant_id, work).await
+        self.coordinator
+            .infra
+            .budget
+            .compute(&self.tenant_id, work)
+            .await
     }
 
     pub(super) async fn next_launches(
@@ -100,9 +134,16 @@ impl<'a> MemoryAllowance<'a> {
         children: &ChildCalls<'_>,
         may_start: MayStart,
     ) -> Result<Vec<StepCall>, CallError> {
-        let launches = self.compute(|| flow.next_calls(|key| children.was_made_earlier(key), may_start)).await;
-        let parameter_bytes: usize = launches.iter().map(|launch| launch.parameters.as_str().len()).sum();
-        let launched_bytes = parameter_bytes + launches.len().min(children.batch_size()) * children.context_bytes();
-        self.grow_to(flow.weight() + memory::for_request(launched_bytes)).map(|()| launches)
+        let launches = self
+            .compute(|| flow.next_calls(|key| children.was_made_earlier(key), may_start))
+            .await;
+        let parameter_bytes: usize = launches
+            .iter()
+            .map(|launch| launch.parameters.as_str().len())
+            .sum();
+        let launched_bytes =
+            parameter_bytes + launches.len().min(children.batch_size()) * children.context_bytes();
+        self.grow_to(flow.weight() + memory::for_request(launched_bytes))
+            .map(|()| launches)
     }
 }

@@ -1,4 +1,5 @@
-//! Runs workflows and batches. A run's whole state is its child calls in PostgreSQL, so any coordinator can take it over. The one that holds its lease keeps a copy in memory.
+//! Runs workflows and batches. A run's whole state is its child calls in PostgreSQL, so any
+//! coordinator can take it over. The one that holds its lease keeps a copy in memory.
 
 mod driver;
 pub(crate) mod memory_share;
@@ -40,7 +41,8 @@ impl WorkflowRunner {
         }
     }
 
-    /// Queues the workflow if a slot is free. Otherwise it stays in PostgreSQL, and is due again shortly.
+    /// Queues the workflow if a slot is free. Otherwise it stays in PostgreSQL, and is due again
+    /// shortly.
     pub(crate) fn try_enqueue(&self, workflow: Execution) {
         if let Ok(place) = Arc::clone(&self.slots).try_acquire_owned() {
             let _ = self.sender.try_send((workflow, place));
@@ -54,13 +56,17 @@ impl WorkflowRunner {
 }
 
 pub(crate) async fn run_workflow_loop(coordinator: &Arc<Coordinator>) -> Infallible {
-    let (mut offered, mut runs) = (coordinator.workflows.receiver.lock().await, JoinSet::new());
+    let mut offered = coordinator.workflows.receiver.lock().await;
+    let mut runs = JoinSet::new();
     loop {
-        let Some((workflow, place)) = offered.recv().await else { return std::future::pending().await };
+        let Some((workflow, place)) = offered.recv().await else {
+            return std::future::pending().await;
+        };
         while runs.try_join_next().is_some() {}
         let coordinator = Arc::clone(coordinator);
         runs.spawn(async move {
-            let (id, _place) = (workflow.id, place);
+            let id = workflow.id;
+            let _place = place;
             if let Err(error) = Box::pin(driver::run(&coordinator, workflow)).await {
                 tracing::warn!(execution = %id, %error, "letting go of a workflow, which is due again shortly");
             }
@@ -68,7 +74,8 @@ pub(crate) async fn run_workflow_loop(coordinator: &Arc<Coordinator>) -> Infalli
     }
 }
 
-/// Parses the plan of a built-in tool that takes it as its parameters. Returns `None` for any other tool.
+/// Parses the plan of a built-in tool that takes it as its parameters. Returns `None` for any other
+/// tool.
 pub(crate) fn inline_plan(run: &Run, parameters: &Tree) -> Result<Option<WorkflowPlan>, CallError> {
     match run {
         Run::Builtin(Builtin::Workflow) => WorkflowPlan::compile_inline(parameters).map(Some),

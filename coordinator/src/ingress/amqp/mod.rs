@@ -1,4 +1,5 @@
-//! Consumes requests and cancels from RabbitMQ. A delivery is acknowledged only once it is recorded, answered or in the dead queue.
+//! Consumes requests and cancels from RabbitMQ. A delivery is acknowledged only once it is
+//! recorded, answered or in the dead queue.
 
 pub(crate) mod spool;
 pub(crate) mod tenant_queues;
@@ -13,9 +14,9 @@ use tokio_util::sync::CancellationToken;
 use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::dead_letters::DeadLetter;
-use toolbus_infra::amqp::{self, BusError, Delivery, BrokerConnection, Message, ReplyTo};
+use toolbus_infra::amqp::{self, BrokerConnection, BusError, Delivery, Message, ReplyTo};
 use toolbus_infra::crypto::vault::Hash;
-use toolbus_infra::health::{HealthCheck, Health};
+use toolbus_infra::health::{Health, HealthCheck};
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::MAX_REQUEST_BYTES;
@@ -29,14 +30,16 @@ use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded};
 use crate::{Coordinator, memory};
 
-/// A suspect is consumed alone, so one that has been redelivered this often is itself what breaks its consumer.
+/// A suspect is consumed alone, so one that has been redelivered this often is itself what breaks
+/// its consumer.
 const MAX_SUSPECT_DELIVERIES: i64 = 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Source {
     Requests,
     Cancels,
-    /// Messages that have been redelivered too often. They are taken one at a time on a connection of their own, so that a message which breaks its consumer takes no other with it.
+    /// Messages that have been redelivered too often. They are taken one at a time on a connection
+    /// of their own, so that a message which breaks its consumer takes no other with it.
     Suspects,
 }
 
@@ -45,19 +48,33 @@ pub(crate) struct Sources([(HealthCheck, Source); 3]);
 
 impl Sources {
     pub(crate) fn new(health: &Health) -> Self {
-        let sources = [("requests", Source::Requests), ("cancels", Source::Cancels), ("suspects", Source::Suspects)];
+        let sources = [
+            ("requests", Source::Requests),
+            ("cancels", Source::Cancels),
+            ("suspects", Source::Suspects),
+        ];
         Self(sources.map(|(name, source)| (health.optional_check(name), source)))
     }
 }
 
-pub(crate) async fn serve(coordinator: &Arc<Coordinator>, Sources(sources): Sources, stop: &CancellationToken) {
+pub(crate) async fn serve(
+    coordinator: &Arc<Coordinator>,
+    Sources(sources): Sources,
+    stop: &CancellationToken,
+) {
     let backplane = &coordinator.infra;
-    let prepared = stop.run_until_cancelled(retry_through_outage(coordinator, || coordinator.registry.prepare())).await;
+    let prepared = stop
+        .run_until_cancelled(retry_through_outage(coordinator, || {
+            coordinator.registry.prepare()
+        }))
+        .await;
     if let Some(Err(error)) = prepared {
         tracing::error!(%error, "the registry could not be prepared");
     }
     let consumers = sources.iter().map(|(check, source)| {
-        backplane.run_consumer_loop(check, stop, |link| consume(coordinator, *source, link, check, stop))
+        backplane.run_consumer_loop(check, stop, |link| {
+            consume(coordinator, *source, link, check, stop)
+        })
     });
     join_all(consumers).await;
 }
@@ -71,9 +88,18 @@ async fn consume(
 ) -> Result<(), BusError> {
     let topology = coordinator.infra.topology();
     let mut inbox = match source {
-        Source::Requests => link.consume_with_byte_limit(&topology.requests_queue(), PREFETCH).await?,
-        Source::Cancels => link.consume_with_byte_limit(&topology.cancels_queue(), PREFETCH).await?,
-        Source::Suspects => link.consume_with_byte_limit(&topology.suspects_queue(), 1).await?,
+        Source::Requests => {
+            link.consume_with_byte_limit(&topology.requests_queue(), PREFETCH)
+                .await?
+        }
+        Source::Cancels => {
+            link.consume_with_byte_limit(&topology.cancels_queue(), PREFETCH)
+                .await?
+        }
+        Source::Suspects => {
+            link.consume_with_byte_limit(&topology.suspects_queue(), 1)
+                .await?
+        }
     };
     check.pass();
     let recorder = Recorder::new(coordinator);
@@ -90,7 +116,8 @@ async fn consume(
             () = stop.cancelled(), if !stop.is_cancelled() => {}
             first = inbox.next(), if lanes.has_room() && !stop.is_cancelled() => {
                 let mut next = Some(first?);
-                // Small deliveries that have already arrived make one batch. A large one is slow to sort, so it ends the batch.
+                // Small deliveries that have already arrived make one batch. A large one is slow to
+                // sort, so it ends the batch.
                 while let Some(delivery) = next {
                     let is_small = delivery.data.len() <= memory::SMALL_BYTES;
                     lanes.add(delivery).await;
@@ -101,29 +128,58 @@ async fn consume(
             else => break,
         }
         for batch in lanes.next_batches(stop.is_cancelled()) {
-            // A batch runs to its end even if this link fails, and its redelivery then finds it recorded.
-            under_way.push(tokio::spawn(process_batch(Arc::clone(coordinator), recorder.clone(), source, batch)));
+            // A batch runs to its end even if this link fails, and its redelivery then finds it
+            // recorded.
+            under_way.push(tokio::spawn(process_batch(
+                Arc::clone(coordinator),
+                recorder.clone(),
+                source,
+                batch,
+            )));
         }
     }
     Ok(())
 }
 
 /// Processes a batch, and returns its receipt if it may be acknowledged.
-async fn process_batch(coordinator: Arc<Coordinator>, recorder: Recorder, source: Source, batch: Batch) -> Option<Receipt> {
-    let Batch { mut waiting, receipt } = batch;
+async fn process_batch(
+    coordinator: Arc<Coordinator>,
+    recorder: Recorder,
+    source: Source,
+    batch: Batch,
+) -> Option<Receipt> {
+    let Batch {
+        mut waiting,
+        receipt,
+    } = batch;
     let backplane = &coordinator.infra;
     if !receipt.lane.is_large {
-        return handle_deliveries(&coordinator, &recorder, source, waiting, None).await.then_some(receipt);
+        return handle_deliveries(&coordinator, &recorder, source, waiting, None)
+            .await
+            .then_some(receipt);
     }
     let large = waiting.first_mut()?;
     let account = memory::messages_account(&receipt.lane.tenant_id);
-    let room = backplane.budget.requests.reserve(&account, memory::for_request(large.bytes)).await;
+    let room = backplane
+        .budget
+        .requests
+        .reserve(&account, memory::for_request(large.bytes))
+        .await;
     if let Some(spooled) = large.spooled.take() {
         let read = tokio::task::block_in_place(|| spooled.read(&backplane.vault));
-        large.delivery.data =
-            read.inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR")).ok()?;
+        large.delivery.data = read
+            .inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR"))
+            .ok()?;
     }
-    run_blocking(Box::pin(handle_deliveries(&coordinator, &recorder, source, waiting, Some(room.into())))).await.then_some(receipt)
+    run_blocking(Box::pin(handle_deliveries(
+        &coordinator,
+        &recorder,
+        source,
+        waiting,
+        Some(room.into()),
+    )))
+    .await
+    .then_some(receipt)
 }
 
 #[derive(Default)]
@@ -140,8 +196,15 @@ async fn handle_deliveries(
     mut batch: Vec<WaitingDelivery>,
     room: Option<Arc<Reservation>>,
 ) -> bool {
-    let (mut admitted, mut senders, mut outbox) = (Vec::new(), Vec::new(), Outbox::default());
-    for WaitingDelivery { delivery, parsed: read, .. } in &mut batch {
+    let mut admitted = Vec::new();
+    let mut senders = Vec::new();
+    let mut outbox = Outbox::default();
+    for WaitingDelivery {
+        delivery,
+        parsed: read,
+        ..
+    } in &mut batch
+    {
         let mut sender = IncomingMessage::new(coordinator, delivery);
         if delivery.routing_key.as_str() == CANCEL_KEY {
             sender.cancel(&mut outbox).await;
@@ -162,7 +225,8 @@ async fn handle_deliveries(
             outbox.answers.push(sender.answer(&response));
         }
     }
-    // A reply queue that refuses its answer is the sender's own problem, and must not hold up the others.
+    // A reply queue that refuses its answer is the sender's own problem, and must not hold up the
+    // others.
     let publisher = &coordinator.infra.publisher;
     publisher.publish_with_retries(&outbox.answers).await;
     outbox.dead.is_empty() || publisher.publish_mandatory_with_retries(&outbox.dead).await
@@ -181,25 +245,46 @@ impl<'a> IncomingMessage<'a> {
     fn new(coordinator: &'a Coordinator, delivery: &'a Delivery) -> Self {
         let properties = &delivery.properties;
         let reply_to = ReplyTo {
-            queue: properties.reply_to().as_ref().map(ToString::to_string).filter(|queue| !queue.is_empty()),
-            correlation_id: properties.correlation_id().as_ref().map(ToString::to_string),
+            queue: properties
+                .reply_to()
+                .as_ref()
+                .map(ToString::to_string)
+                .filter(|queue| !queue.is_empty()),
+            correlation_id: properties
+                .correlation_id()
+                .as_ref()
+                .map(ToString::to_string),
             sandbox: delivery.routing_key.as_str() == SANDBOX_REQUEST_KEY,
             is_merged: false,
         };
         let span = Span::start(amqp::traceparent(delivery), SpanKind::Consumer, || {
-            let destination =
-                format!("{}:{}", coordinator.infra.topology().requests_exchange, delivery.routing_key);
+            let destination = format!(
+                "{}:{}",
+                coordinator.infra.topology().requests_exchange,
+                delivery.routing_key
+            );
             let attributes = vec![
                 KeyValue::new("messaging.system", "rabbitmq"),
                 KeyValue::new("messaging.operation.name", "process"),
                 KeyValue::new("messaging.operation.type", "process"),
                 KeyValue::new("messaging.destination.name", destination.clone()),
-                KeyValue::new("messaging.rabbitmq.destination.routing_key", delivery.routing_key.to_string()),
-                KeyValue::new("messaging.rabbitmq.message.delivery_tag", delivery.delivery_tag as i64),
+                KeyValue::new(
+                    "messaging.rabbitmq.destination.routing_key",
+                    delivery.routing_key.to_string(),
+                ),
+                KeyValue::new(
+                    "messaging.rabbitmq.message.delivery_tag",
+                    delivery.delivery_tag as i64,
+                ),
             ];
             (format!("process {destination}"), attributes)
         });
-        Self { coordinator, delivery, reply_to, span }
+        Self {
+            coordinator,
+            delivery,
+            reply_to,
+            span,
+        }
     }
 
     async fn admit(
@@ -209,18 +294,33 @@ impl<'a> IncomingMessage<'a> {
         room: Option<Arc<Reservation>>,
         outbox: &mut Outbox,
     ) -> Option<Admitted> {
-        let (coordinator, delivery) = (self.coordinator, self.delivery);
+        let coordinator = self.coordinator;
+        let delivery = self.delivery;
         if let Some(error) = self.sanitize_reply_address() {
-            let invocation_id = read.map_or_else(|malformed| malformed.invocation_id, |request| request.invocation_id);
+            let invocation_id = read.map_or_else(
+                |malformed| malformed.invocation_id,
+                |request| request.invocation_id,
+            );
             outbox.dead.push(self.dead_letter(error.clone()));
-            outbox.answers.push(self.answer(&unrecorded(invocation_id, error)));
+            outbox
+                .answers
+                .push(self.answer(&unrecorded(invocation_id, error)));
             return None;
         }
-        let request = read.map_err(|malformed| self.reject_malformed(malformed, outbox)).ok()?;
-        let is_doomed = source == Source::Suspects && amqp::delivery_count(delivery) >= MAX_SUSPECT_DELIVERIES;
-        let doom = is_doomed
-            .then(|| CallError::new(Code::LOST_TOO_OFTEN, "every coordinator that took this request was lost"));
-        outbox.dead.extend(doom.clone().map(|error| self.dead_letter(error)));
+        let request = read
+            .map_err(|malformed| self.reject_malformed(malformed, outbox))
+            .ok()?;
+        let is_doomed =
+            source == Source::Suspects && amqp::delivery_count(delivery) >= MAX_SUSPECT_DELIVERIES;
+        let doom = is_doomed.then(|| {
+            CallError::new(
+                Code::LOST_TOO_OFTEN,
+                "every coordinator that took this request was lost",
+            )
+        });
+        outbox
+            .dead
+            .extend(doom.clone().map(|error| self.dead_letter(error)));
         let submission = Submission {
             trace: self.span.context,
             reply_to: self.reply_to.clone(),
@@ -230,55 +330,100 @@ impl<'a> IncomingMessage<'a> {
             reservation: room,
             ..Submission::new(request, delivery.data.len())
         };
-        let admitted = retry_through_outage(coordinator, || admission::admit(coordinator, &submission)).await;
+        let admitted =
+            retry_through_outage(coordinator, || admission::admit(coordinator, &submission)).await;
         crate::intake::trace_admission(&mut self.span, &admitted);
         let error = match admitted {
             Ok(admitted) => return Some(admitted),
             Err(error) => error,
         };
-        let Request { invocation_id, tool_id, .. } = submission.request;
-        outbox.dead.extend((error.code == Code::MALFORMED).then(|| self.dead_letter(error.clone())));
-        outbox.answers.push(self.answer(&Response { tool_id: Some(tool_id), ..unrecorded(invocation_id, error) }));
+        let Request {
+            invocation_id,
+            tool_id,
+            ..
+        } = submission.request;
+        outbox
+            .dead
+            .extend((error.code == Code::MALFORMED).then(|| self.dead_letter(error.clone())));
+        outbox.answers.push(self.answer(&Response {
+            tool_id: Some(tool_id),
+            ..unrecorded(invocation_id, error)
+        }));
         None
     }
 
-    /// Handles a cancel message. If it works, the call's own response says so. A refusal goes only to the cancel's own `reply_to`, where it cannot be mistaken for that response.
+    /// Handles a cancel message. If it works, the call's own response says so. A refusal goes only
+    /// to the cancel's own `reply_to`, where it cannot be mistaken for that response.
     async fn cancel(&mut self, outbox: &mut Outbox) {
         self.sanitize_reply_address();
-        let Ok(cancel) = Cancel::read(&self.delivery.data).map_err(|malformed| self.reject_malformed(malformed, outbox))
+        let Ok(cancel) = Cancel::read(&self.delivery.data)
+            .map_err(|malformed| self.reject_malformed(malformed, outbox))
         else {
             return;
         };
-        let cancelled = retry_through_outage(self.coordinator, || cancel::from_bus(self.coordinator, &cancel)).await;
+        let cancelled = retry_through_outage(self.coordinator, || {
+            cancel::from_bus(self.coordinator, &cancel)
+        })
+        .await;
         if let (Err(error), Some(_)) = (cancelled, &self.reply_to.queue) {
-            outbox.answers.push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
+            outbox
+                .answers
+                .push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
         }
     }
 
-    /// Drops whatever part of the reply address no answer can be sent to, and says what was wrong with it.
+    /// Drops whatever part of the reply address no answer can be sent to, and says what was wrong
+    /// with it.
     fn sanitize_reply_address(&mut self) -> Option<CallError> {
         let topology = self.coordinator.infra.topology();
         let id = self.reply_to.correlation_id.take_if(|id| id.contains('\0'));
-        let queue = self.reply_to.queue.take_if(|queue| queue.contains('\0') || topology.is_system_queue(queue));
-        let problem = "holds a NUL or names one of the system's own queues: use a queue of your own";
+        let queue = self
+            .reply_to
+            .queue
+            .take_if(|queue| queue.contains('\0') || topology.is_system_queue(queue));
+        let problem =
+            "holds a NUL or names one of the system's own queues: use a queue of your own";
         let refusal = queue.map(|_| CallError::for_field(Code::MALFORMED, "reply_to", problem));
-        refusal.or(id.map(|_| CallError::for_field(Code::MALFORMED, "correlation_id", "must hold no NUL")))
+        refusal.or(
+            id.map(|_| CallError::for_field(Code::MALFORMED, "correlation_id", "must hold no NUL"))
+        )
     }
 
-    fn reject_malformed(&self, Malformed { invocation_id, error }: Malformed, outbox: &mut Outbox) {
-        let error = if self.delivery.data.len() > MAX_REQUEST_BYTES { admission::request_too_large() } else { error };
+    fn reject_malformed(
+        &self,
+        Malformed {
+            invocation_id,
+            error,
+        }: Malformed,
+        outbox: &mut Outbox,
+    ) {
+        let error = if self.delivery.data.len() > MAX_REQUEST_BYTES {
+            admission::request_too_large()
+        } else {
+            error
+        };
         outbox.dead.push(self.dead_letter(error.clone()));
         let refusal = unrecorded(invocation_id, error);
-        outbox.answers.extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
+        outbox
+            .answers
+            .extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
     }
 
     fn answer(&self, response: &Response) -> Message {
-        self.coordinator.infra.announcer.response_message(&self.reply_to, response)
+        self.coordinator
+            .infra
+            .announcer
+            .response_message(&self.reply_to, response)
     }
 
     fn dead_letter(&self, error: CallError) -> Message {
         let backplane = &self.coordinator.infra;
-        let letter = DeadLetter::new(self.delivery.routing_key.as_str(), &self.reply_to, &self.delivery.data, error);
+        let letter = DeadLetter::new(
+            self.delivery.routing_key.as_str(),
+            &self.reply_to,
+            &self.delivery.data,
+            error,
+        );
         tracing::warn!(letter = %letter.id, code = %letter.error.code, bytes = letter.bytes, "keeping a message in the dead queue");
         metrics::counter!("toolbus_dead_letters_total").increment(1);
         letter.to_message(backplane.topology(), &backplane.vault)
@@ -287,14 +432,22 @@ impl<'a> IncomingMessage<'a> {
     /// Hashes the body and the properties that stay the same when the broker redelivers a message.
     fn hash(&self) -> Hash {
         let properties = &self.delivery.properties;
-        let names = [properties.message_id(), properties.app_id()].map(|name| name.as_ref().map(|name| name.as_str()));
+        let names = [properties.message_id(), properties.app_id()]
+            .map(|name| name.as_ref().map(|name| name.as_str()));
         let named = to_bytes(&(names, properties.timestamp(), &self.reply_to));
-        self.coordinator.infra.vault.hash("delivery", &[&named, &self.delivery.data])
+        self.coordinator
+            .infra
+            .vault
+            .hash("delivery", &[&named, &self.delivery.data])
     }
 }
 
-/// Retries `operation` while PostgreSQL is unavailable. Handing the delivery back instead would use up its delivery limit.
-async fn retry_through_outage<T, F>(coordinator: &Coordinator, mut operation: impl FnMut() -> F) -> Result<T, CallError>
+/// Retries `operation` while PostgreSQL is unavailable. Handing the delivery back instead would use
+/// up its delivery limit.
+async fn retry_through_outage<T, F>(
+    coordinator: &Coordinator,
+    mut operation: impl FnMut() -> F,
+) -> Result<T, CallError>
 where
     F: Future<Output = Result<T, CallError>>,
 {

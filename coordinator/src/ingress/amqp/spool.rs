@@ -1,6 +1,8 @@
-//! Keeps the bodies of large deliveries on disk while they wait, so that the deliveries behind them can be read.
+//! Keeps the bodies of large deliveries on disk while they wait, so that the deliveries behind them
+//! can be read.
 //!
-//! The broker still owns them, since they are not acknowledged. The files are unnamed, and each is deleted when its last body is dropped.
+//! The broker still owns them, since they are not acknowledged. The files are unnamed, and each is
+//! deleted when its last body is dropped.
 
 use std::fs::File;
 use std::io;
@@ -29,7 +31,10 @@ impl Spool {
             Some(file) => file,
             None => {
                 let file = Arc::new(tempfile::tempfile()?);
-                *self = Self { file: Arc::downgrade(&file), end: 0 };
+                *self = Self {
+                    file: Arc::downgrade(&file),
+                    end: 0,
+                };
                 file
             }
         };
@@ -37,7 +42,11 @@ impl Spool {
         let sealed = vault.seal(&context(offset), body.to_vec());
         file.write_all_at(&sealed, offset)?;
         self.end += sealed.len() as u64;
-        Ok(Spooled { file, offset, sealed_bytes: sealed.len() })
+        Ok(Spooled {
+            file,
+            offset,
+            sealed_bytes: sealed.len(),
+        })
     }
 }
 
@@ -45,7 +54,9 @@ impl Spooled {
     pub(crate) fn read(self, vault: &Vault) -> io::Result<Vec<u8>> {
         let mut sealed = vec![0; self.sealed_bytes];
         self.file.read_exact_at(&mut sealed, self.offset)?;
-        vault.open(&context(self.offset), sealed).map_err(io::Error::other)
+        vault
+            .open(&context(self.offset), sealed)
+            .map_err(io::Error::other)
     }
 }
 

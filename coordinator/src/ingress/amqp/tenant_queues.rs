@@ -1,4 +1,5 @@
-//! Sorts one consumer's deliveries by tenant and by size, so that those of one tenant never wait for those of another.
+//! Sorts one consumer's deliveries by tenant and by size, so that those of one tenant never wait
+//! for those of another.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::time::Duration;
@@ -16,7 +17,8 @@ use crate::memory::SMALL_BYTES;
 pub(crate) const PREFETCH: u16 = 512;
 const BATCH_CONCURRENCY: usize = 2;
 const MAX_BATCH_DELIVERIES: usize = 256;
-/// While large bodies keep being spooled to disk within this gap, none of them is processed. Other tenants' messages lie between them in the queue, and are reached sooner that way.
+/// While large bodies keep being spooled to disk within this gap, none of them is processed. Other
+/// tenants' messages lie between them in the queue, and are reached sooner that way.
 const FLOOD_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -78,7 +80,8 @@ impl<'a> Lanes<'a> {
         }
     }
 
-    /// Whether another delivery can be taken. It is false only if spooling to disk has failed, and the rest then wait in the broker.
+    /// Whether another delivery can be taken. It is false only if spooling to disk has failed, and
+    /// the rest then wait in the broker.
     pub(crate) fn has_room(&self) -> bool {
         self.bytes_in_memory <= self.coordinator.infra.budget.prefetch_bytes()
     }
@@ -87,31 +90,58 @@ impl<'a> Lanes<'a> {
         let bytes = delivery.data.len();
         let is_large = bytes > SMALL_BYTES;
         let read = || Request::read(&delivery.data);
-        let read = if is_large { block_in_place(read) } else { read() };
+        let read = if is_large {
+            block_in_place(read)
+        } else {
+            read()
+        };
         let tenant_id = match &read {
-            Ok(request) => self.coordinator.access.tenant_of(&request.agent_context).await,
+            Ok(request) => {
+                self.coordinator
+                    .access
+                    .tenant_of(&request.agent_context)
+                    .await
+            }
             Err(_) => String::new(),
         };
-        let mut waiting = WaitingDelivery { delivery, bytes, parsed: Some(read).filter(|_| !is_large), spooled: None };
+        let mut waiting = WaitingDelivery {
+            delivery,
+            bytes,
+            parsed: Some(read).filter(|_| !is_large),
+            spooled: None,
+        };
         if is_large {
             self.spool_if_over_budget(&mut waiting);
         }
         self.unacknowledged.insert(waiting.delivery.delivery_tag);
-        self.lanes.entry(LaneKey { tenant_id, is_large }).or_default().waiting.push_back(waiting);
+        self.lanes
+            .entry(LaneKey {
+                tenant_id,
+                is_large,
+            })
+            .or_default()
+            .waiting
+            .push_back(waiting);
     }
 
     fn spool_if_over_budget(&mut self, waiting: &mut WaitingDelivery) {
         let backplane = &self.coordinator.infra;
         if self.bytes_in_memory + waiting.bytes > backplane.budget.prefetch_bytes() {
             match block_in_place(|| self.spool.put(&backplane.vault, &waiting.delivery.data)) {
-                Ok(spooled) => (waiting.spooled, waiting.delivery.data) = (Some(spooled), Vec::new()),
-                Err(error) => tracing::warn!(%error, "large requests cannot wait in $TMPDIR, so others wait for them"),
+                Ok(spooled) => {
+                    (waiting.spooled, waiting.delivery.data) = (Some(spooled), Vec::new())
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "large requests cannot wait in $TMPDIR, so others wait for them")
+                }
             }
         }
         self.bytes_in_memory += waiting.delivery.data.len();
-        // Past half of the prefetch count, large deliveries must be processed, or they would soon fill it.
+        // Past half of the prefetch count, large deliveries must be processed, or they would soon
+        // fill it.
         let has_room = self.unacknowledged.len() < usize::from(PREFETCH / 2);
-        self.flood_ends = (waiting.spooled.is_some() && has_room).then(|| Instant::now() + FLOOD_GAP);
+        self.flood_ends =
+            (waiting.spooled.is_some() && has_room).then(|| Instant::now() + FLOOD_GAP);
     }
 
     /// The time at which paused large deliveries may start.
@@ -119,27 +149,54 @@ impl<'a> Lanes<'a> {
         self.flood_ends
     }
 
-    /// Returns the batches that may start now. No large one starts during shutdown, since there may be minutes of them.
+    /// Returns the batches that may start now. No large one starts during shutdown, since there may
+    /// be minutes of them.
     pub(crate) fn next_batches(&mut self, is_stopping: bool) -> Vec<Batch> {
         let mut batches = Vec::new();
         self.flood_ends.take_if(|ends| *ends <= Instant::now());
         for (key, lane) in &mut self.lanes {
-            let at_once =
-                if key.is_large { usize::from(self.flood_ends.is_none() && !is_stopping) } else { BATCH_CONCURRENCY };
+            let at_once = if key.is_large {
+                usize::from(self.flood_ends.is_none() && !is_stopping)
+            } else {
+                BATCH_CONCURRENCY
+            };
             while lane.batches_in_flight < at_once && !lane.waiting.is_empty() {
-                let count = if key.is_large { 1 } else { lane.waiting.len().min(MAX_BATCH_DELIVERIES) };
+                let count = if key.is_large {
+                    1
+                } else {
+                    lane.waiting.len().min(MAX_BATCH_DELIVERIES)
+                };
                 let waiting: Vec<_> = lane.waiting.drain(..count).collect();
-                let tags = waiting.iter().map(|each| each.delivery.delivery_tag).collect();
-                let bytes_in_memory = if key.is_large { waiting[0].delivery.data.len() } else { 0 };
-                batches.push(Batch { waiting, receipt: Receipt { lane: key.clone(), tags, bytes_in_memory } });
+                let tags = waiting
+                    .iter()
+                    .map(|each| each.delivery.delivery_tag)
+                    .collect();
+                let bytes_in_memory = if key.is_large {
+                    waiting[0].delivery.data.len()
+                } else {
+                    0
+                };
+                batches.push(Batch {
+                    waiting,
+                    receipt: Receipt {
+                        lane: key.clone(),
+                        tags,
+                        bytes_in_memory,
+                    },
+                });
                 lane.batches_in_flight += 1;
             }
         }
         batches
     }
 
-    /// Acknowledges a batch. One cumulative acknowledgement covers the deliveries that have no unacknowledged one before them.
-    pub(crate) async fn acknowledge(&mut self, receipt: Receipt, inbox: &QueueConsumer) -> Result<(), BusError> {
+    /// Acknowledges a batch. One cumulative acknowledgement covers the deliveries that have no
+    /// unacknowledged one before them.
+    pub(crate) async fn acknowledge(
+        &mut self,
+        receipt: Receipt,
+        inbox: &QueueConsumer,
+    ) -> Result<(), BusError> {
         self.bytes_in_memory -= receipt.bytes_in_memory;
         if let Some(lane) = self.lanes.get_mut(&receipt.lane) {
             lane.batches_in_flight -= 1;
@@ -151,10 +208,14 @@ impl<'a> Lanes<'a> {
             self.unacknowledged.remove(tag);
         }
         let oldest_open = self.unacknowledged.first().copied().unwrap_or(u64::MAX);
-        let (leading, others) = receipt.tags.split_at(receipt.tags.partition_point(|tag| *tag < oldest_open));
+        let (leading, others) = receipt
+            .tags
+            .split_at(receipt.tags.partition_point(|tag| *tag < oldest_open));
         if let Some(last) = leading.last() {
             inbox.ack_through(*last).await?;
         }
-        futures::future::try_join_all(others.iter().map(|tag| inbox.ack(*tag))).await.map(drop)
+        futures::future::try_join_all(others.iter().map(|tag| inbox.ack(*tag)))
+            .await
+            .map(drop)
     }
 }

@@ -1,4 +1,5 @@
-//! The middleware of every route: authenticates the request, checks its role, and audits refusals and changes.
+//! The middleware of every route: authenticates the request, checks its role, and audits refusals
+//! and changes.
 
 use axum::extract::{Request, State};
 use axum::http::header::CACHE_CONTROL;
@@ -32,9 +33,14 @@ pub(crate) struct AuditDetails {
 
 pub(crate) type Audited<T> = (Extension<AuditDetails>, Json<T>);
 
-/// Attaches audit details to a response. The whole response goes into the audit trail, so it must hold no secret.
+/// Attaches audit details to a response. The whole response goes into the audit trail, so it must
+/// hold no secret.
 pub(crate) fn with_audit<T: Serialize>(subject: String, answer: T) -> Audited<T> {
-    let change = AuditDetails { subject: Some(subject), details: Some(json!(answer).to_string()), ..AuditDetails::default() };
+    let change = AuditDetails {
+        subject: Some(subject),
+        details: Some(json!(answer).to_string()),
+        ..AuditDetails::default()
+    };
     (Extension(change), Json(answer))
 }
 
@@ -44,7 +50,11 @@ pub(crate) async fn guard(
     next: Next,
 ) -> ApiResult<Response> {
     if route.is_open() {
-        return Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], next.run(request).await).into_response());
+        return Ok((
+            [(CACHE_CONTROL, HeaderValue::from_static("no-store"))],
+            next.run(request).await,
+        )
+            .into_response());
     }
     let principal = app.coordinator.access.authenticate(bearer_secret(request.headers())?).await.inspect_err(|error| {
         // In an outage a call gets no further than this, so its refusal is counted here.
@@ -52,42 +62,93 @@ pub(crate) async fn guard(
             metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
         }
     })?;
-    if let Err(error) = authorize(&principal, &route).and_then(|()| query_names::check(&route, request.uri())) {
-        app.coordinator.auditor.record_refusal(audit_chain(&principal), request_entry(&principal, &route, request.uri().path()), &error);
+    if let Err(error) =
+        authorize(&principal, &route).and_then(|()| query_names::check(&route, request.uri()))
+    {
+        app.coordinator.auditor.record_refusal(
+            audit_chain(&principal),
+            request_entry(&principal, &route, request.uri().path()),
+            &error,
+        );
         return Err(error.into());
     }
     request.extensions_mut().insert(principal.clone());
     request.extensions_mut().insert(route.clone());
-    let (sharer, tenant_id, shared_route) = (app.clone(), principal.owner().to_owned(), route.clone());
+    let sharer = app.clone();
+    let tenant_id = principal.owner().to_owned();
+    let shared_route = route.clone();
     let handle = |request| async move {
         if route.action.is_none() {
             return Ok(next.run(request).await);
         }
-        // The change runs in its own task, so that a disconnect cannot keep it out of the audit trail.
-        let changing = tokio::spawn(run_blocking(run_audited(app, principal, route, request, next)));
-        changing.await.map_err(|_| CallError::unavailable("the coordinator"))?
+        // The change runs in its own task, so that a disconnect cannot keep it out of the audit
+        // trail.
+        let changing = tokio::spawn(run_blocking(run_audited(
+            app, principal, route, request, next,
+        )));
+        changing
+            .await
+            .map_err(|_| CallError::unavailable("the coordinator"))?
     };
-    let response = tenant_share::within_share(sharer, tenant_id, shared_route, request, handle).await?;
-    Ok(([(CACHE_CONTROL, HeaderValue::from_static("no-store"))], response).into_response())
+    let response =
+        tenant_share::within_share(sharer, tenant_id, shared_route, request, handle).await?;
+    Ok((
+        [(CACHE_CONTROL, HeaderValue::from_static("no-store"))],
+        response,
+    )
+        .into_response())
 }
 
-async fn run_audited(app: App, principal: Principal, route: Route, request: Request, next: Next) -> ApiResult<Response> {
-    let (auditor, entry) = (&app.coordinator.auditor, request_entry(&principal, &route, request.uri().path()));
-    let foretold = auditor.begin_change(audit_chain(&principal), entry.clone()).await?;
+async fn run_audited(
+    app: App,
+    principal: Principal,
+    route: Route,
+    request: Request,
+    next: Next,
+) -> ApiResult<Response> {
+    let auditor = &app.coordinator.auditor;
+    let entry = request_entry(&principal, &route, request.uri().path());
+    let foretold = auditor
+        .begin_change(audit_chain(&principal), entry.clone())
+        .await?;
     let mut response = next.run(request).await;
     if route.roles == [Role::Admin] {
-        // An admin's change must take effect here before the response is sent. Other coordinators hear of it from the database.
+        // An admin's change must take effect here before the response is sent. Other coordinators
+        // hear of it from the database.
         app.coordinator.epoch.advance();
     }
-    let AuditDetails { tenant_id, subject, invocation_id, reason, details } =
-        response.extensions_mut().remove().unwrap_or_default();
-    let entry = AuditEntry { at: format_time(chrono::Utc::now()), ..entry };
-    let entry = match response.extensions().get::<CallError>() {
-        Some(error) if error.code == Code::UNAVAILABLE => AuditEntry { outcome: "unknown".to_owned(), ..entry },
-        Some(error) => audit::refused(entry, error),
-        None => AuditEntry { subject: subject.or(entry.subject), invocation_id, reason, details, ..entry },
+    let AuditDetails {
+        tenant_id,
+        subject,
+        invocation_id,
+        reason,
+        details,
+    } = response.extensions_mut().remove().unwrap_or_default();
+    let entry = AuditEntry {
+        at: format_time(chrono::Utc::now()),
+        ..entry
     };
-    auditor.finish_change(foretold, tenant_id.as_deref().unwrap_or(audit_chain(&principal)), entry).await;
+    let entry = match response.extensions().get::<CallError>() {
+        Some(error) if error.code == Code::UNAVAILABLE => AuditEntry {
+            outcome: "unknown".to_owned(),
+            ..entry
+        },
+        Some(error) => audit::refused(entry, error),
+        None => AuditEntry {
+            subject: subject.or(entry.subject),
+            invocation_id,
+            reason,
+            details,
+            ..entry
+        },
+    };
+    auditor
+        .finish_change(
+            foretold,
+            tenant_id.as_deref().unwrap_or(audit_chain(&principal)),
+            entry,
+        )
+        .await;
     Ok(response)
 }
 
@@ -100,24 +161,44 @@ pub(crate) fn audit_chain(principal: &Principal) -> &str {
 }
 
 pub(crate) fn bearer_secret(headers: &HeaderMap) -> Result<&str, CallError> {
-    bearer_key(headers).ok_or_else(|| CallError::new(Code::INVALID_TOKEN, "send a key as `Authorization: Bearer KEY`"))
+    bearer_key(headers).ok_or_else(|| {
+        CallError::new(
+            Code::INVALID_TOKEN,
+            "send a key as `Authorization: Bearer KEY`",
+        )
+    })
 }
 
 fn authorize(principal: &Principal, route: &Route) -> Result<(), CallError> {
     match principal {
         Principal::Operator if route.is_for_operator => Ok(()),
-        Principal::Operator => {
-            Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant: make a tenant's key and use that"))
+        Principal::Operator => Err(CallError::new(
+            Code::NOT_ALLOWED,
+            "the operator's key has no tenant: make a tenant's key and use that",
+        )),
+        Principal::Member(bearer) => {
+            bearer.require_role(route.roles, &format!("use {} {}", route.method, route.path))
         }
-        Principal::Member(bearer) => bearer.require_role(route.roles, &format!("use {} {}", route.method, route.path)),
     }
 }
 
 fn request_entry(principal: &Principal, route: &Route, path: &str) -> AuditEntry {
     // The path is decoded so that masking finds any personal data in it.
-    let subject = Some(percent_encoding::percent_decode_str(path).decode_utf8_lossy().into_owned());
-    let entry = AuditEntry { subject, ..audit::entry(route.action.unwrap_or("request")) };
-    let Principal::Member(bearer) = principal else { return AuditEntry { actor: Some("operator".to_owned()), ..entry } };
+    let subject = Some(
+        percent_encoding::percent_decode_str(path)
+            .decode_utf8_lossy()
+            .into_owned(),
+    );
+    let entry = AuditEntry {
+        subject,
+        ..audit::entry(route.action.unwrap_or("request"))
+    };
+    let Principal::Member(bearer) = principal else {
+        return AuditEntry {
+            actor: Some("operator".to_owned()),
+            ..entry
+        };
+    };
     AuditEntry {
         actor: Some(bearer.actor()),
         agent_did: bearer.agent_did().cloned(),

@@ -14,7 +14,7 @@ use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES, MAX_REQUES
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code};
 
-use super::{ApiResult, App, ApiError};
+use super::{ApiError, ApiResult, App};
 use crate::access::Principal;
 use crate::memory::{self, SMALL_BYTES};
 
@@ -26,7 +26,8 @@ const DRAIN_STAGGER: Duration = Duration::from_millis(10);
 /// A body that has not been read yet.
 pub(crate) struct UnreadBody {
     app: App,
-    /// The memory account to charge: the tenant's id, or empty for the operator and for a route that needs no key.
+    /// The memory account to charge: the tenant's id, or empty for the operator and for a route
+    /// that needs no key.
     account: String,
     body: Body,
     /// Whether the client sent `Expect`, and so waits to be asked for the body.
@@ -53,9 +54,19 @@ impl FromRequest<App> for UnreadBody {
     type Rejection = ApiError;
 
     async fn from_request(request: Request, app: &App) -> ApiResult<Self> {
-        let account = request.extensions().get().and_then(Principal::tenant_id).unwrap_or_default().to_owned();
+        let account = request
+            .extensions()
+            .get()
+            .and_then(Principal::tenant_id)
+            .unwrap_or_default()
+            .to_owned();
         let is_held_back = request.headers().contains_key(EXPECT);
-        Ok(Self { app: app.clone(), account, expects_continue: is_held_back, body: request.into_body() })
+        Ok(Self {
+            app: app.clone(),
+            account,
+            expects_continue: is_held_back,
+            body: request.into_body(),
+        })
     }
 }
 
@@ -79,12 +90,24 @@ impl BodyKind {
 impl UnreadBody {
     pub(crate) async fn read(self, kind: BodyKind) -> Result<ReceivedBody, CallError> {
         let declared = self.body.size_hint().exact().map(|bytes| bytes as usize);
-        let Self { app, account, body, expects_continue: is_held_back } = self;
+        let Self {
+            app,
+            account,
+            body,
+            expects_continue: is_held_back,
+        } = self;
         let mut chunks = body.into_data_stream();
         let pool = &app.coordinator.infra.budget.requests;
-        // A caller whose calls pile up is refused at once. Uploads come in bursts and have nowhere else to wait, so more of them may queue.
-        let max_waiting = if let BodyKind::Json(_) = kind { pool.total() } else { 16 * pool.total() };
-        let reserve = async |bytes| memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await;
+        // A caller whose calls pile up is refused at once. Uploads come in bursts and have nowhere
+        // else to wait, so more of them may queue.
+        let max_waiting = if let BodyKind::Json(_) = kind {
+            pool.total()
+        } else {
+            16 * pool.total()
+        };
+        let reserve = async |bytes| {
+            memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await
+        };
         let mut was_asked_for = !is_held_back;
         let read = async {
             let mut expected = declared.unwrap_or(SMALL_BYTES.min(kind.limit()));
@@ -105,26 +128,47 @@ impl UnreadBody {
                 }
                 bytes.extend_from_slice(&chunk);
             }
-            Ok(ReceivedBody { bytes: bytes.into(), reservation: room })
+            Ok(ReceivedBody {
+                bytes: bytes.into(),
+                reservation: room,
+            })
         };
-        let received = timeout(BODY_TIMEOUT, read).await.unwrap_or_else(|_| Err(too_slow()));
-        if was_asked_for && received.as_ref().is_err_and(|error| error.code != Code::MALFORMED) {
-            app.drains.spawn(timeout(BODY_TIMEOUT, drain(chunks, app.drains.len())));
+        let received = timeout(BODY_TIMEOUT, read)
+            .await
+            .unwrap_or_else(|_| Err(too_slow()));
+        if was_asked_for
+            && received
+                .as_ref()
+                .is_err_and(|error| error.code != Code::MALFORMED)
+        {
+            app.drains
+                .spawn(timeout(BODY_TIMEOUT, drain(chunks, app.drains.len())));
         }
         received
     }
 
-    /// Reads the body, and also reserves the memory for keeping its parsed form while its calls run.
-    pub(crate) async fn read_and_reserve_for_parsing(self, kind: BodyKind) -> Result<ReceivedBody, CallError> {
-        let (app, account) = (self.app.clone(), self.account.clone());
+    /// Reads the body, and also reserves the memory for keeping its parsed form while its calls
+    /// run.
+    pub(crate) async fn read_and_reserve_for_parsing(
+        self,
+        kind: BodyKind,
+    ) -> Result<ReceivedBody, CallError> {
+        let app = self.app.clone();
+        let account = self.account.clone();
         let mut received = self.read(kind).await?;
         let size = JsonSize::of(&received.bytes).check_value_count("the body")?;
         let needed = kind.memory_for(size.bytes) + size.weight();
         if !received.reservation.try_grow_to(needed) {
             let pool = &app.coordinator.infra.budget.requests;
-            let ReceivedBody { bytes, reservation: room } = received;
+            let ReceivedBody {
+                bytes,
+                reservation: room,
+            } = received;
             drop(room);
-            received = ReceivedBody { bytes, reservation: memory::reserve(pool, &account, needed, pool.total()).await? };
+            received = ReceivedBody {
+                bytes,
+                reservation: memory::reserve(pool, &account, needed, pool.total()).await?,
+            };
         }
         Ok(received)
     }
@@ -137,11 +181,15 @@ impl ReceivedBody {
 }
 
 async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>, CallError> {
-    let next = timeout(PROGRESS_TIMEOUT, chunks.next()).await.map_err(|_| too_slow())?;
-    next.transpose().map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))
+    let next = timeout(PROGRESS_TIMEOUT, chunks.next())
+        .await
+        .map_err(|_| too_slow())?;
+    next.transpose()
+        .map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))
 }
 
-/// Reads and discards a refused body. In a flood the drains are staggered, so that they do not delay the other refusals.
+/// Reads and discards a refused body. In a flood the drains are staggered, so that they do not
+/// delay the other refusals.
 async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
     tokio::time::sleep((DRAIN_STAGGER * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
     let mut total = 0;
@@ -154,12 +202,20 @@ async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
 
 fn too_large(kind: BodyKind) -> CallError {
     let limit = kind.limit();
-    let error = CallError::new(Code::TOO_LARGE, format!("the body is over its limit of {limit} bytes"));
-    error.with_detail("limit", "body_bytes").with_detail("value", limit)
+    let error = CallError::new(
+        Code::TOO_LARGE,
+        format!("the body is over its limit of {limit} bytes"),
+    );
+    error
+        .with_detail("limit", "body_bytes")
+        .with_detail("value", limit)
 }
 
 fn too_slow() -> CallError {
-    let (pause, whole) = (PROGRESS_TIMEOUT.as_secs(), BODY_TIMEOUT.as_secs());
-    let message = format!("the body did not arrive in time: it may pause for {pause} s, and take {whole} s in all");
+    let pause = PROGRESS_TIMEOUT.as_secs();
+    let whole = BODY_TIMEOUT.as_secs();
+    let message = format!(
+        "the body did not arrive in time: it may pause for {pause} s, and take {whole} s in all"
+    );
     CallError::new(Code::MALFORMED, message).with_detail("limit", "body_time")
 }

@@ -1,4 +1,5 @@
-//! Makes one call for an HTTP caller and waits for it. Every route that runs a tool comes through here.
+//! Makes one call for an HTTP caller and waits for it. Every route that runs a tool comes through
+//! here.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -35,7 +36,13 @@ pub(crate) struct SubmittedCall<'a> {
 /// Converts the query's `wait` to a duration.
 pub(crate) fn wait_duration(seconds: Option<f64>, default: f64) -> Result<Duration, CallError> {
     let wait = Duration::try_from_secs_f64(seconds.unwrap_or(default).min(MAX_WAIT.as_secs_f64()));
-    wait.map_err(|_| CallError::for_field(Code::MALFORMED, "wait", "must be a number of seconds, 0 or more"))
+    wait.map_err(|_| {
+        CallError::for_field(
+            Code::MALFORMED,
+            "wait",
+            "must be a number of seconds, 0 or more",
+        )
+    })
 }
 
 impl App {
@@ -47,29 +54,55 @@ impl App {
         bytes: usize,
         entrance: RequestOrigin,
     ) -> SubmittedCall<'_> {
-        self.submit(Submission { bearer: Some(Arc::clone(bearer)), ..Submission::new(request, bytes) }, entrance).await
+        self.submit(
+            Submission {
+                bearer: Some(Arc::clone(bearer)),
+                ..Submission::new(request, bytes)
+            },
+            entrance,
+        )
+        .await
     }
 
-    pub(crate) async fn submit(&self, mut submission: Submission, RequestOrigin { route, trace }: RequestOrigin) -> SubmittedCall<'_> {
+    pub(crate) async fn submit(
+        &self,
+        mut submission: Submission,
+        RequestOrigin { route, trace }: RequestOrigin,
+    ) -> SubmittedCall<'_> {
         let coordinator = &self.coordinator;
-        // The id is generated here, so that an error which asks the caller to resend can include it.
-        let invocation_id = submission.request.invocation_id.get_or_insert_with(|| Uuid::now_v7().to_string()).clone();
+        // The id is generated here, so that an error which asks the caller to resend can include
+        // it.
+        let invocation_id = submission
+            .request
+            .invocation_id
+            .get_or_insert_with(|| Uuid::now_v7().to_string())
+            .clone();
         let mut span = Span::start(trace, SpanKind::Server, || {
             (
                 format!("POST {route}"),
-                vec![KeyValue::new("http.request.method", "POST"), KeyValue::new("http.route", route)],
+                vec![
+                    KeyValue::new("http.request.method", "POST"),
+                    KeyValue::new("http.route", route),
+                ],
             )
         });
-        let maker = submission.child_origin.as_ref().map(|lineage| &lineage.caller.tenant_id);
-        let tenant_id =
-            maker.or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id)).cloned().unwrap_or_default();
+        let maker = submission
+            .child_origin
+            .as_ref()
+            .map(|lineage| &lineage.caller.tenant_id);
+        let tenant_id = maker
+            .or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id))
+            .cloned()
+            .unwrap_or_default();
         let waiter = coordinator.waiters.register(&coordinator.infra, &tenant_id);
-        submission.reply_to = ReplyTo { sandbox: submission.reply_to.sandbox, ..waiter.reply_to.clone() };
+        submission.reply_to = ReplyTo {
+            sandbox: submission.reply_to.sandbox,
+            ..waiter.reply_to.clone()
+        };
         submission.trace = span.context;
         // The row may still get written, so resending under another id could run the call twice.
         let away = || {
-            let message =
-                "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
+            let message = "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
             CallError::new(Code::UNAVAILABLE, message).with_detail("service", "PostgreSQL")
         };
         let record = async {
@@ -77,7 +110,10 @@ impl App {
             intake::trace_admission(&mut span, &admitted);
             let admitted = admitted?;
             let status = admitted.row.execution.status().unwrap_or(Status::Pending);
-            let so_far = Response { status, ..admitted.row.execution.response(None) };
+            let so_far = Response {
+                status,
+                ..admitted.row.execution.response(None)
+            };
             let recorded = if coordinator.infra.store.is_up() {
                 self.recorder.record(vec![admitted]).await.pop()
             } else {
@@ -85,24 +121,54 @@ impl App {
             };
             Ok((recorded.ok_or_else(away)?, so_far))
         };
-        let (so_far, pending) = match timeout(RECORD_TIMEOUT, record).await.unwrap_or_else(|_| Err(away())) {
+        let (so_far, pending) = match timeout(RECORD_TIMEOUT, record)
+            .await
+            .unwrap_or_else(|_| Err(away()))
+        {
             Ok((Recorded::Pending(id), so_far)) => (so_far, Some((id, waiter))),
-            Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => (*response, None),
+            Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => {
+                (*response, None)
+            }
             Err(error) => (unrecorded(Some(invocation_id), error), None),
         };
-        SubmittedCall { app: self, tenant_id, response_so_far: so_far, pending }
+        SubmittedCall {
+            app: self,
+            tenant_id,
+            response_so_far: so_far,
+            pending,
+        }
     }
 
     /// Converts one of the tenant's responses to the form that a model reads.
     pub(crate) async fn present(&self, tenant_id: &str, response: &Response) -> ModelContent {
-        let (registry, mut is_mcp) = (&self.coordinator.registry, false);
-        if let Some(tool_id) = response.tool_id.as_ref().filter(|_| response.result.is_some())
-            && let Ok(version) = registry.find(tenant_id, tool_id, response.tool_version.as_deref()).await
+        let registry = &self.coordinator.registry;
+        let mut is_mcp = false;
+        if let Some(tool_id) = response
+            .tool_id
+            .as_ref()
+            .filter(|_| response.result.is_some())
+            && let Ok(version) = registry
+                .find(tenant_id, tool_id, response.tool_version.as_deref())
+                .await
         {
-            is_mcp = registry.definition(&version).await.is_ok_and(|tool| tool.manifest.run.mcp().is_some());
+            is_mcp = registry
+                .definition(&version)
+                .await
+                .is_ok_and(|tool| tool.manifest.run.mcp().is_some());
         }
-        let size = JsonSize::of(response.result.as_ref().map_or("", |result| result.as_str()));
-        self.coordinator.infra.budget.parse(tenant_id, size, async { ModelContent::of(response, is_mcp) }).await
+        let size = JsonSize::of(
+            response
+                .result
+                .as_ref()
+                .map_or("", |result| result.as_str()),
+        );
+        self.coordinator
+            .infra
+            .budget
+            .parse(tenant_id, size, async {
+                ModelContent::of(response, is_mcp)
+            })
+            .await
     }
 }
 
@@ -111,22 +177,35 @@ impl SubmittedCall<'_> {
         self.pending.as_ref().map(|(id, _)| *id)
     }
 
-    /// Waits for the outcome. The response is not final if the time runs out, or the coordinator is stopping.
+    /// Waits for the outcome. The response is not final if the time runs out, or the coordinator is
+    /// stopping.
     pub(crate) async fn wait(self, patience: Duration) -> Response {
-        let (coordinator, store) = (&self.app.coordinator, &self.app.coordinator.infra.store);
-        // Only PostgreSQL knows whether a call that needs approval duplicates one that is already approved.
-        let must_look = !patience.is_zero() || self.response_so_far.status == Status::PendingApproval;
-        let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else { return self.response_so_far };
+        let coordinator = &self.app.coordinator;
+        let store = &self.app.coordinator.infra.store;
+        // Only PostgreSQL knows whether a call that needs approval duplicates one that is already
+        // approved.
+        let must_look =
+            !patience.is_zero() || self.response_so_far.status == Status::PendingApproval;
+        let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else {
+            return self.response_so_far;
+        };
         let outcome = waiter.outcome(&coordinator.infra, &self.tenant_id, id);
-        match coordinator.drain_expired.run_until_cancelled(timeout(patience, outcome)).await {
+        match coordinator
+            .drain_expired
+            .run_until_cancelled(timeout(patience, outcome))
+            .await
+        {
             Some(Ok(response)) => response,
-            // A large outcome may be read only within the tenant's memory share, which the wait did not obtain.
+            // A large outcome may be read only within the tenant's memory share, which the wait did
+            // not obtain.
             _ => match postgres::executions::outcome_bytes(store, id).await {
-                Ok(bytes) if bytes.is_none_or(|bytes| bytes <= SMALL_BYTES) => postgres::executions::by_id(store, id)
-                    .await
-                    .ok()
-                    .flatten()
-                    .map_or(self.response_so_far, |found| found.response()),
+                Ok(bytes) if bytes.is_none_or(|bytes| bytes <= SMALL_BYTES) => {
+                    postgres::executions::by_id(store, id)
+                        .await
+                        .ok()
+                        .flatten()
+                        .map_or(self.response_so_far, |found| found.response())
+                }
                 _ => self.response_so_far,
             },
         }

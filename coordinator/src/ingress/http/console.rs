@@ -1,4 +1,5 @@
-//! Serves the console's files, and the links that sign in to it. The console uses only the public routes.
+//! Serves the console's files, and the links that sign in to it. The console uses only the public
+//! routes.
 
 use std::time::Duration;
 
@@ -16,13 +17,14 @@ use toolbus_schemas::api::{ConsoleKeys, SignIn, SignInLink};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code};
 
-use super::extract::{JsonBody, BearerSecret};
+use super::extract::{BearerSecret, JsonBody};
 use super::{ApiResult, App, routing_error};
 use crate::access::Principal;
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
 
-/// Allows no inline script or style, nothing from another origin, and no way to turn text into markup.
+/// Allows no inline script or style, nothing from another origin, and no way to turn text into
+/// markup.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 const LINK_LIFETIME: Duration = Duration::from_hours(1);
@@ -31,7 +33,10 @@ const TICKET_HASH_PURPOSE: &str = "sign-in";
 pub(crate) fn files() -> Router {
     Router::new()
         .route("/", get(async || file("index.html")))
-        .route("/console/{*path}", get(async |Path(path): Path<String>| file(&path)))
+        .route(
+            "/console/{*path}",
+            get(async |Path(path): Path<String>| file(&path)),
+        )
 }
 
 fn file(path: &str) -> Response {
@@ -54,22 +59,32 @@ fn file(path: &str) -> Response {
     }
 }
 
-/// The link holds a single-use ticket and no key, so a copy in a terminal or a browser's history is of no lasting use.
+/// The link holds a single-use ticket and no key, so a copy in a terminal or a browser's history is
+/// of no lasting use.
 pub(crate) async fn create_sign_in_link(
     State(app): State<App>,
     asker: Principal,
     BearerSecret(secret): BearerSecret,
     JsonBody(more): JsonBody<ConsoleKeys>,
 ) -> ApiResult<Json<SignInLink>> {
-    let (backplane, ticket) = (&app.coordinator.infra, vault::new_api_key().replace('_', "-"));
+    let backplane = &app.coordinator.infra;
+    let ticket = vault::new_api_key().replace('_', "-");
     let keys = match asker {
-        Principal::Operator => ConsoleKeys { operator_key: Some(secret), ..more },
-        Principal::Member(_) => ConsoleKeys { key: Some(secret), ..more },
+        Principal::Operator => ConsoleKeys {
+            operator_key: Some(secret),
+            ..more
+        },
+        Principal::Member(_) => ConsoleKeys {
+            key: Some(secret),
+            ..more
+        },
     };
     for secret in keys.key.iter().chain(&keys.operator_key) {
         app.coordinator.access.authenticate(secret).await?;
     }
-    let place = backplane.vault.hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
+    let place = backplane
+        .vault
+        .hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
     notes::put(
         &backplane.redis,
         &place,
@@ -77,8 +92,15 @@ pub(crate) async fn create_sign_in_link(
         LINK_LIFETIME,
     )
     .await;
-    notes::get(&backplane.redis, &place).await.ok_or_else(|| CallError::unavailable("Redis"))?;
-    Ok(Json(SignInLink { url: format!("{}/#/sign-in?ticket={ticket}", app.coordinator.config.public_url) }))
+    notes::get(&backplane.redis, &place)
+        .await
+        .ok_or_else(|| CallError::unavailable("Redis"))?;
+    Ok(Json(SignInLink {
+        url: format!(
+            "{}/#/sign-in?ticket={ticket}",
+            app.coordinator.config.public_url
+        ),
+    }))
 }
 
 pub(crate) async fn sign_in(
@@ -86,10 +108,20 @@ pub(crate) async fn sign_in(
     JsonBody(SignIn { ticket }): JsonBody<SignIn>,
 ) -> ApiResult<Json<ConsoleKeys>> {
     let backplane = &app.coordinator.infra;
-    let place = backplane.vault.hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
-    let sealed = notes::take(&backplane.redis, &place).await.and_then(|text| BASE64_STANDARD.decode(text).ok());
-    let keys = sealed.and_then(|sealed| serde_json::from_slice(&backplane.vault.open(&place, sealed).ok()?).ok());
-    let spent =
-        || CallError::new(Code::NOT_FOUND, "this link has been used or has expired: `toolbus console` prints another");
+    let place = backplane
+        .vault
+        .hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
+    let sealed = notes::take(&backplane.redis, &place)
+        .await
+        .and_then(|text| BASE64_STANDARD.decode(text).ok());
+    let keys = sealed.and_then(|sealed| {
+        serde_json::from_slice(&backplane.vault.open(&place, sealed).ok()?).ok()
+    });
+    let spent = || {
+        CallError::new(
+            Code::NOT_FOUND,
+            "this link has been used or has expired: `toolbus console` prints another",
+        )
+    };
     Ok(Json(keys.ok_or_else(spent)?))
 }

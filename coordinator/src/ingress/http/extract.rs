@@ -11,7 +11,7 @@ use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
 
 use super::body::{BodyKind, UnreadBody};
 use super::routes::Route;
-use super::{ApiResult, App, ApiError};
+use super::{ApiError, ApiResult, App};
 use crate::access::{Bearer, Principal};
 
 const MAX_JSON_BYTES: usize = 256 * 1024;
@@ -31,7 +31,11 @@ impl FromRequestParts<App> for Principal {
 
 impl Principal {
     pub(crate) fn tenant_id(&self) -> Option<&str> {
-        if let Self::Member(bearer) = self { Some(&bearer.tenant_id) } else { None }
+        if let Self::Member(bearer) = self {
+            Some(&bearer.tenant_id)
+        } else {
+            None
+        }
     }
 
     /// The owner of the tools that this principal reads and manages.
@@ -49,7 +53,9 @@ impl FromRequestParts<App> for TenantMember {
     async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         match Principal::from_request_parts(parts, app).await? {
             Principal::Member(bearer) => Ok(Self(bearer)),
-            Principal::Operator => Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant").into()),
+            Principal::Operator => {
+                Err(CallError::new(Code::NOT_ALLOWED, "the operator's key has no tenant").into())
+            }
         }
     }
 }
@@ -64,9 +70,12 @@ pub(crate) struct PathName(pub String);
 pub(crate) struct PathIds(pub String, pub String);
 
 async fn path<const N: usize>(parts: &mut Parts, app: &App) -> ApiResult<[String; N]> {
-    let ids = axum::extract::Path::<Vec<String>>::from_request_parts(parts, app).await.ok();
+    let ids = axum::extract::Path::<Vec<String>>::from_request_parts(parts, app)
+        .await
+        .ok();
     let ids: Option<[String; N]> = ids.and_then(|path| path.0.try_into().ok());
-    let ids = ids.ok_or_else(|| CallError::for_field(Code::MALFORMED, "id", "in the path must be UTF-8"))?;
+    let ids = ids
+        .ok_or_else(|| CallError::for_field(Code::MALFORMED, "id", "in the path must be UTF-8"))?;
     ids.iter().try_for_each(|id| check_id("id", Some(id)))?;
     Ok(ids)
 }
@@ -84,7 +93,11 @@ impl FromRequestParts<App> for PathName {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         let [name] = path(parts, app).await?;
-        Ok(Self(Name::try_from(name).map_err(|problem| CallError::new(Code::MALFORMED, problem))?.to_string()))
+        Ok(Self(
+            Name::try_from(name)
+                .map_err(|problem| CallError::new(Code::MALFORMED, problem))?
+                .to_string(),
+        ))
     }
 }
 
@@ -92,7 +105,9 @@ impl FromRequestParts<App> for PathIds {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
-        path(parts, app).await.map(|[first, second]| Self(first, second))
+        path(parts, app)
+            .await
+            .map(|[first, second]| Self(first, second))
     }
 }
 
@@ -103,16 +118,28 @@ impl<T: DeserializeOwned> axum::extract::FromRequest<App> for JsonBody<T> {
     type Rejection = ApiError;
 
     async fn from_request(request: axum::extract::Request, app: &App) -> ApiResult<Self> {
-        let body = UnreadBody::from_request(request, app).await?.read_and_reserve_for_parsing(BodyKind::Json(MAX_JSON_BYTES)).await?;
+        let body = UnreadBody::from_request(request, app)
+            .await?
+            .read_and_reserve_for_parsing(BodyKind::Json(MAX_JSON_BYTES))
+            .await?;
         Ok(Self(parse(&body.bytes)?))
     }
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, CallError> {
-    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii();
-    let mut reader = serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { body });
+    let body = body
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(body)
+        .trim_ascii();
+    let mut reader =
+        serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { body });
     let read = serde_path_to_error::deserialize(&mut reader).map_err(|error| error.to_string());
-    let read = read.and_then(|value| reader.end().map(|()| value).map_err(|error| error.to_string()));
+    let read = read.and_then(|value| {
+        reader
+            .end()
+            .map(|()| value)
+            .map_err(|error| error.to_string())
+    });
     read.map_err(|problem| CallError::new(Code::MALFORMED, excerpt(&problem, 400)))
 }
 
@@ -127,7 +154,9 @@ impl<T: DeserializeOwned> FromRequestParts<App> for Query<T> {
             return Err(malformed("the query holds a NUL").into());
         }
         Ok(Self(
-            axum::extract::Query::try_from_uri(&parts.uri).map_err(|rejection| malformed(&rejection.body_text()))?.0,
+            axum::extract::Query::try_from_uri(&parts.uri)
+                .map_err(|rejection| malformed(&rejection.body_text()))?
+                .0,
         ))
     }
 }
@@ -140,13 +169,25 @@ impl FromRequestParts<App> for CallerContext {
 
     async fn from_request_parts(parts: &mut Parts, app: &App) -> ApiResult<Self> {
         let Query(context) = Query::<AgentContext>::from_request_parts(parts, app).await?;
-        let AgentContext { agent_did, session_id, project_id, user_id, .. } = &context;
-        for (field, id) in
-            [("agent_did", agent_did), ("session_id", session_id), ("project_id", project_id), ("user_id", user_id)]
-        {
+        let AgentContext {
+            agent_did,
+            session_id,
+            project_id,
+            user_id,
+            ..
+        } = &context;
+        for (field, id) in [
+            ("agent_did", agent_did),
+            ("session_id", session_id),
+            ("project_id", project_id),
+            ("user_id", user_id),
+        ] {
             check_id(field, id.as_deref())?;
         }
-        Ok(Self(AgentContext { capability_token: None, ..context }))
+        Ok(Self(AgentContext {
+            capability_token: None,
+            ..context
+        }))
     }
 }
 
@@ -169,8 +210,17 @@ impl FromRequestParts<App> for RequestOrigin {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &App) -> ApiResult<Self> {
-        let trace = parts.headers.get(traces::HEADER).and_then(|value| TraceParent::parse(value.to_str().ok()?));
-        Ok(Self { route: parts.extensions.get::<Route>().map_or("", |route| route.path), trace })
+        let trace = parts
+            .headers
+            .get(traces::HEADER)
+            .and_then(|value| TraceParent::parse(value.to_str().ok()?));
+        Ok(Self {
+            route: parts
+                .extensions
+                .get::<Route>()
+                .map_or("", |route| route.path),
+            trace,
+        })
     }
 }
 
@@ -181,6 +231,8 @@ impl FromRequestParts<App> for BearerSecret {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, _: &App) -> ApiResult<Self> {
-        Ok(Self(super::authorize::bearer_secret(&parts.headers)?.to_owned()))
+        Ok(Self(
+            super::authorize::bearer_secret(&parts.headers)?.to_owned(),
+        ))
     }
 }

@@ -1,4 +1,5 @@
-//! The HTTP API. Each route's access rule is checked before its handler, which calls the same functions as the bus does.
+//! The HTTP API. Each route's access rule is checked before its handler, which calls the same
+//! functions as the bus does.
 
 pub(crate) mod authorize;
 pub(crate) mod body;
@@ -44,7 +45,8 @@ pub(crate) struct App {
     pub connections: FairPool,
     /// The tasks that read refused bodies to their end.
     pub drains: TaskTracker,
-    /// Limits concurrent listings. A filtered list may scan a long history, and must leave database connections for the calls.
+    /// Limits concurrent listings. A filtered list may scan a long history, and must leave database
+    /// connections for the calls.
     pub listings: Arc<Semaphore>,
     /// Limits concurrent verifications, each of which reads a whole audit trail.
     pub verifications: Arc<Semaphore>,
@@ -54,7 +56,11 @@ pub(crate) struct App {
     pub stop: CancellationToken,
 }
 
-pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener, stop: CancellationToken) {
+pub(crate) async fn serve(
+    coordinator: &Arc<Coordinator>,
+    listener: TcpListener,
+    stop: CancellationToken,
+) {
     let max_connections = http_server::max_connections(coordinator.infra.budget.bytes());
     let app = App {
         coordinator: Arc::clone(coordinator),
@@ -70,23 +76,46 @@ pub(crate) async fn serve(coordinator: &Arc<Coordinator>, listener: TcpListener,
     let routes = routes::router(app)
         .merge(console::files())
         .merge(telemetry::routes(Arc::clone(&coordinator.infra)))
-        .fallback(async || routing_error(StatusCode::NOT_FOUND, "there is no such route: /openapi.json lists them"))
+        .fallback(async || {
+            routing_error(
+                StatusCode::NOT_FOUND,
+                "there is no such route: /openapi.json lists them",
+            )
+        })
         .method_not_allowed_fallback(async || {
-            routing_error(StatusCode::METHOD_NOT_ALLOWED, "this route does not take that method")
+            routing_error(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this route does not take that method",
+            )
         });
     http_server::serve(listener, routes, max_connections, stop).await;
 }
 
 impl App {
     /// Runs `work`, which parses the call's parameters, within its tenant's share of the memory.
-    pub(crate) async fn with_parse_budget<T>(&self, tenant_id: &str, call: &StoredCall, work: impl FnOnce() -> T) -> T {
+    pub(crate) async fn with_parse_budget<T>(
+        &self,
+        tenant_id: &str,
+        call: &StoredCall,
+        work: impl FnOnce() -> T,
+    ) -> T {
         let size = JsonSize::of(call.parameters.as_str());
-        self.coordinator.infra.budget.parse(tenant_id, size, async { work() }).await
+        self.coordinator
+            .infra
+            .budget
+            .parse(tenant_id, size, async { work() })
+            .await
     }
 }
 
 pub(crate) fn routing_error(status: StatusCode, message: &str) -> Response {
-    (status, Json(ErrorBody { error: CallError::new(Code::MALFORMED, message) })).into_response()
+    (
+        status,
+        Json(ErrorBody {
+            error: CallError::new(Code::MALFORMED, message),
+        }),
+    )
+        .into_response()
 }
 
 pub(crate) struct ApiError(pub CallError);
@@ -107,16 +136,30 @@ impl From<StoreError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        error_response(&self.0, (axum::Extension(self.0.clone()), Json(ErrorBody { error: self.0.clone() })))
+        error_response(
+            &self.0,
+            (
+                axum::Extension(self.0.clone()),
+                Json(ErrorBody {
+                    error: self.0.clone(),
+                }),
+            ),
+        )
     }
 }
 
 pub(crate) fn error_response(error: &CallError, body: impl IntoResponse) -> Response {
     let status = StatusCode::from_u16(error.code.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
     let mut response = (status, body).into_response();
-    let retry_after_ms = error.details.get("retry_after_ms").and_then(|ms| ms.as_u64()).unwrap_or(1);
+    let retry_after_ms = error
+        .details
+        .get("retry_after_ms")
+        .and_then(|ms| ms.as_u64())
+        .unwrap_or(1);
     response.headers_mut().extend(match status {
-        StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
+        StatusCode::UNAUTHORIZED => {
+            Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer")))
+        }
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             Some((header::RETRY_AFTER, retry_after_ms.div_ceil(1000).into()))
         }
@@ -126,7 +169,10 @@ pub(crate) fn error_response(error: &CallError, body: impl IntoResponse) -> Resp
 }
 
 pub(crate) async fn acquire_permit(turns: &Semaphore) -> ApiResult<SemaphorePermit<'_>> {
-    let turn = tokio::time::timeout(PERMIT_TIMEOUT, turns.acquire()).await.ok().and_then(Result::ok);
+    let turn = tokio::time::timeout(PERMIT_TIMEOUT, turns.acquire())
+        .await
+        .ok()
+        .and_then(Result::ok);
     Ok(turn.ok_or_else(|| CallError::unavailable("the list"))?)
 }
 
@@ -135,12 +181,19 @@ pub(crate) fn no_such(thing: &str) -> ApiError {
 }
 
 pub(crate) fn removed(was_there: bool, thing: &str, name: String) -> ApiResult<Audited<Removed>> {
-    if was_there { Ok(with_audit(name.clone(), Removed { removed: name })) } else { Err(no_such(thing)) }
+    if was_there {
+        Ok(with_audit(name.clone(), Removed { removed: name }))
+    } else {
+        Err(no_such(thing))
+    }
 }
 
 /// Wraps a list that is too short to need paging.
 pub(crate) fn single_page<T>(items: impl IntoIterator<Item = T>) -> Json<Page<T>> {
-    Json(Page { items: items.into_iter().collect(), next_cursor: None })
+    Json(Page {
+        items: items.into_iter().collect(),
+        next_cursor: None,
+    })
 }
 
 pub(crate) fn page_size(limit: Option<u32>) -> u32 {
@@ -151,5 +204,8 @@ pub(crate) fn page_size(limit: Option<u32>) -> u32 {
 pub(crate) fn page<R>(mut rows: Vec<R>, size: u32, cursor: impl Fn(&R) -> String) -> Page<R> {
     let has_more = rows.len() > size as usize;
     rows.truncate(size as usize);
-    Page { next_cursor: rows.last().filter(|_| has_more).map(cursor), items: rows }
+    Page {
+        next_cursor: rows.last().filter(|_| has_more).map(cursor),
+        items: rows,
+    }
 }

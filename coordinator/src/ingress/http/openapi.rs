@@ -1,4 +1,5 @@
-//! The coordinator's own description, from the table of routes and the types that their bodies are read into.
+//! The coordinator's own description, from the table of routes and the types that their bodies are
+//! read into.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -15,7 +16,8 @@ use toolbus_schemas::{Manifest, Request, Response};
 use super::App;
 use super::routes::{Route, routes};
 
-/// Each route with its operation's id, the fields of its query, and what it does. Queries are checked against this.
+/// Each route with its operation's id, the fields of its query, and what it does. Queries are
+/// checked against this.
 const OPERATIONS: &str = "
     POST /v1/keys | create_key | | Make a key. It is shown once.
     GET /v1/keys | list_keys | tenant_id cursor limit | List the keys.
@@ -115,10 +117,16 @@ const OPERATIONS: &str = "
 
 pub(crate) fn query_fields(route: &Route) -> &'static [&'static str] {
     static FIELDS: LazyLock<HashMap<&str, Vec<&str>>> = LazyLock::new(|| {
-        let rows = OPERATIONS.trim().lines().map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
-        rows.map(|row| (row[0], row[2].split_whitespace().collect())).collect()
+        let rows = OPERATIONS
+            .trim()
+            .lines()
+            .map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
+        rows.map(|row| (row[0], row[2].split_whitespace().collect()))
+            .collect()
     });
-    FIELDS.get(format!("{} {}", route.method, route.path).as_str()).map_or(&[], Vec::as_slice)
+    FIELDS
+        .get(format!("{} {}", route.method, route.path).as_str())
+        .map_or(&[], Vec::as_slice)
 }
 
 pub(crate) async fn serve(State(app): State<App>) -> Json<Value> {
@@ -126,12 +134,15 @@ pub(crate) async fn serve(State(app): State<App>) -> Json<Value> {
 }
 
 fn description(public_url: &str) -> Value {
-    let settings =
-        SchemaSettings::draft2020_12().with(|settings| settings.definitions_path = "/components/schemas".into());
-    let (mut types, mut paths) = (settings.into_generator(), json!({}));
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let mut types = settings.into_generator();
+    let mut paths = json!({});
     for route in routes() {
         let line = format!("{} {}", route.method, route.path);
-        let mut rows = OPERATIONS.lines().map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
+        let mut rows = OPERATIONS
+            .lines()
+            .map(|row| row.split('|').map(str::trim).collect::<Vec<_>>());
         if let Some(&[_, id, query, summary]) = rows.find(|row| row[0] == line).as_deref() {
             paths[route.path][route.method.as_str().to_lowercase()] =
                 operation(&route, [id, query, summary], &mut types);
@@ -148,8 +159,11 @@ fn description(public_url: &str) -> Value {
 }
 
 fn operation(route: &Route, [id, query, summary]: [&str; 3], types: &mut SchemaGenerator) -> Value {
-    let in_path =
-        route.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')).map(|name| (name, "path"));
+    let in_path = route
+        .path
+        .split('/')
+        .filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'))
+        .map(|name| (name, "path"));
     let parameters = in_path.chain(query.split_whitespace().map(|name| (name, "query"))).map(|(name, place)| {
         let kind = match name {
             "limit" | "minutes" => "integer",
@@ -239,12 +253,13 @@ fn answer(id: &str, types: &mut SchemaGenerator) -> Option<schemars::Schema> {
         "roll_back" => types.subschema_for::<api::RolledBack>(),
         "make_sign_in_link" => types.subschema_for::<api::SignInLink>(),
         "get_cache_stats" => types.subschema_for::<api::CacheStats>(),
-        "call_tool" | "rerun_execution" | "cancel_execution" | "approve_execution" | "reject_execution" => {
-            types.subschema_for::<Response>()
-        }
+        "call_tool" | "rerun_execution" | "cancel_execution" | "approve_execution"
+        | "reject_execution" => types.subschema_for::<Response>(),
         "list_executions" => types.subschema_for::<api::Page<api::ExecutionSummary>>(),
         "get_execution" => types.subschema_for::<api::Execution>(),
-        "list_checkpoints" => types.subschema_for::<api::Page<toolbus_schemas::bridge::CheckpointInfo>>(),
+        "list_checkpoints" => {
+            types.subschema_for::<api::Page<toolbus_schemas::bridge::CheckpointInfo>>()
+        }
         "get_status" => types.subschema_for::<api::StatusOnly>(),
         "upload_artifact" => types.subschema_for::<toolbus_schemas::artifact::Artifact>(),
         _ => return None,

@@ -1,4 +1,5 @@
-//! Every route but those of health, metrics and the console's files, with its rule. There is no other way to add one.
+//! Every route but those of health, metrics and the console's files, with its rule. There is no
+//! other way to add one.
 
 use axum::Router;
 use axum::handler::Handler;
@@ -39,7 +40,10 @@ impl Route {
 type Who = (&'static [Role], bool);
 
 const OPEN: Who = (&[], false);
-const ANY_MEMBER: Who = (&[Role::Agent, Role::Viewer, Role::Approver, Role::Admin], false);
+const ANY_MEMBER: Who = (
+    &[Role::Agent, Role::Viewer, Role::Approver, Role::Admin],
+    false,
+);
 const CALLER: Who = (CALLER_ROLES, false);
 const READER: Who = (&[Role::Viewer, Role::Approver, Role::Admin], false);
 const APPROVER: Who = (&[Role::Approver, Role::Admin], false);
@@ -172,7 +176,16 @@ fn row<T: 'static>(
     let (method, path) = line.split_once(' ').expect("a row has a method and a path");
     let method: Method = method.parse().expect("a row's method is a word");
     let filter = MethodFilter::try_from(method.clone()).expect("a row's method is a usual one");
-    (Route { method, path, roles, is_for_operator, action }, on(filter, handler))
+    (
+        Route {
+            method,
+            path,
+            roles,
+            is_for_operator,
+            action,
+        },
+        on(filter, handler),
+    )
 }
 
 pub fn routes() -> Vec<Route> {
@@ -181,7 +194,10 @@ pub fn routes() -> Vec<Route> {
 
 pub(crate) fn router(app: App) -> Router {
     let add = |router: Router<App>, (route, handler): (Route, MethodRouter<App>)| {
-        router.route(route.path, handler.route_layer(from_fn_with_state((app.clone(), route), authorize::guard)))
+        router.route(
+            route.path,
+            handler.route_layer(from_fn_with_state((app.clone(), route), authorize::guard)),
+        )
     };
     table().into_iter().fold(Router::new(), add).with_state(app)
 }

@@ -1,4 +1,5 @@
-//! Keeps one tenant's requests within its share of the connections, and its replies within its share of the memory.
+//! Keeps one tenant's requests within its share of the connections, and its replies within its
+//! share of the memory.
 
 use axum::body::{Body, Bytes, HttpBody};
 use axum::extract::{FromRequestParts, RawPathParams, Request};
@@ -24,29 +25,60 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     request: Request,
     handle: impl FnOnce(Request) -> F,
 ) -> ApiResult<Response> {
-    let place = app.connections.try_reserve(&tenant_id, 1).ok_or_else(too_many_connections)?;
+    let place = app
+        .connections
+        .try_reserve(&tenant_id, 1)
+        .ok_or_else(too_many_connections)?;
     let (mut parts, body) = request.into_parts();
     let in_use = parts.extensions.remove().map(Connection::mark_in_use);
     let stored_bytes = match RawPathParams::from_request_parts(&mut parts, &()).await {
-        Ok(path) => stored_bytes(&app, &tenant_id, &route, path.iter().next().map(|(_, id)| id)).await?,
+        Ok(path) => {
+            stored_bytes(
+                &app,
+                &tenant_id,
+                &route,
+                path.iter().next().map(|(_, id)| id),
+            )
+            .await?
+        }
         Err(_) => 0,
     };
     let pool = app.coordinator.infra.budget.requests.clone();
     let account = memory::replies_account(&tenant_id);
     // Even where nothing is needed, a tenant that does not read its replies waits here.
     let room = memory::reserve(&pool, &account, stored_bytes, usize::MAX).await?;
-    let is_large = stored_bytes > 0 || body.size_hint().upper().is_none_or(|bytes| bytes as usize > SMALL_BYTES);
+    let is_large = stored_bytes > 0
+        || body
+            .size_hint()
+            .upper()
+            .is_none_or(|bytes| bytes as usize > SMALL_BYTES);
     let handled = handle(Request::from_parts(parts, body));
-    let mut response = if is_large { run_blocking(handled).await } else { handled.await }?;
+    let mut response = if is_large {
+        run_blocking(handled).await
+    } else {
+        handled.await
+    }?;
     if let Some(length) = response.body().size_hint().exact() {
-        response.headers_mut().entry(CONTENT_LENGTH).or_insert(length.into());
+        response
+            .headers_mut()
+            .entry(CONTENT_LENGTH)
+            .or_insert(length.into());
     }
     let mut room = Some(room);
     let charge = move |bytes: Bytes| {
         let _kept_until_the_body_ends = (&place, &in_use);
-        let charged = (bytes.len() > SMALL_BYTES).then(|| pool.force_reserve(&account, bytes.len()));
+        let charged =
+            (bytes.len() > SMALL_BYTES).then(|| pool.force_reserve(&account, bytes.len()));
         room.take();
-        charged.map_or_else(|| bytes.clone(), |_room| Bytes::from_owner(ChargedBytes { bytes: bytes.clone(), _reservation: _room }))
+        charged.map_or_else(
+            || bytes.clone(),
+            |_room| {
+                Bytes::from_owner(ChargedBytes {
+                    bytes: bytes.clone(),
+                    _reservation: _room,
+                })
+            },
+        )
     };
     Ok(response.map(|body| {
         let mut charge = charge;
@@ -54,17 +86,28 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     }))
 }
 
-/// The memory that a route needs for what it reads from PostgreSQL. It is zero for the routes that read little.
-async fn stored_bytes(app: &App, tenant_id: &str, route: &Route, id: Option<&str>) -> ApiResult<usize> {
-    let of_a_call = route.path.starts_with("/v1/executions/{id}") && !route.path.ends_with("/status");
+/// The memory that a route needs for what it reads from PostgreSQL. It is zero for the routes that
+/// read little.
+async fn stored_bytes(
+    app: &App,
+    tenant_id: &str,
+    route: &Route,
+    id: Option<&str>,
+) -> ApiResult<usize> {
+    let of_a_call =
+        route.path.starts_with("/v1/executions/{id}") && !route.path.ends_with("/status");
     Ok(match (route.path, id) {
         (_, Some(id)) if of_a_call && !id.contains('\0') => {
-            match postgres::executions::stored_bytes(&app.coordinator.infra.store, tenant_id, id).await? {
+            match postgres::executions::stored_bytes(&app.coordinator.infra.store, tenant_id, id)
+                .await?
+            {
                 bytes if bytes <= SMALL_BYTES => 0,
                 bytes => memory::for_reply(bytes),
             }
         }
-        ("/v1/tools" | "/v1/approvals", _) if route.method == Method::GET => memory::for_reply(MAX_RESULT_BYTES),
+        ("/v1/tools" | "/v1/approvals", _) if route.method == Method::GET => {
+            memory::for_reply(MAX_RESULT_BYTES)
+        }
         _ => 0,
     })
 }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use rmcp::ErrorData;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult, ErrorCode,
-    TASKS_EXTENSION_ID,
+    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult,
+    ErrorCode, TASKS_EXTENSION_ID,
 };
 use serde_json::{Map, Value, json};
 use toolbus_core::mcp::ModelContent;
@@ -19,7 +19,7 @@ use toolbus_schemas::{CallError, Code, Json, Request, Response, Status, excerpt}
 use uuid::Uuid;
 
 use super::McpRequest;
-use super::handler::{McpContext, rpc_error, from_json};
+use super::handler::{McpContext, from_json, rpc_error};
 use crate::audit;
 use crate::executions::cancel;
 use crate::ingress::http::call::MAX_WAIT;
@@ -36,38 +36,66 @@ impl McpRequest {
         context: &McpContext,
     ) -> Result<CallToolResponse, ErrorData> {
         let target = match &self.target {
-            Ok(target) if self.listing == ListingMode::Search && target.tool_id == search_and_call::SEARCH => {
-                let found =
-                    search_and_call::search(&self.app.coordinator, &self.caller, target.parameters.as_ref()).await;
+            Ok(target)
+                if self.listing == ListingMode::Search
+                    && target.tool_id == search_and_call::SEARCH =>
+            {
+                let found = search_and_call::search(
+                    &self.app.coordinator,
+                    &self.caller,
+                    target.parameters.as_ref(),
+                )
+                .await;
                 return Ok(self.result(&found).await.into());
             }
             Ok(target) => target,
-            Err(error) => return Ok(self.result(&Response::new(Some(error.clone().into()))).await.into()),
+            Err(error) => {
+                return Ok(self
+                    .result(&Response::new(Some(error.clone().into())))
+                    .await
+                    .into());
+            }
         };
-        let has_tasks = context.client_capabilities().is_some_and(|capabilities| capabilities.supports_tasks());
-        let tasks = match self.tool.as_ref().map(|tool| tool.manifest.mcp_tasks).unwrap_or_default() {
-            McpTasks::Required if !has_tasks => return Err(missing_capability_error(&json!({"extensions": {TASKS_EXTENSION_ID: {}}}))),
+        let has_tasks = context
+            .client_capabilities()
+            .is_some_and(|capabilities| capabilities.supports_tasks());
+        let tasks = match self
+            .tool
+            .as_ref()
+            .map(|tool| tool.manifest.mcp_tasks)
+            .unwrap_or_default()
+        {
+            McpTasks::Required if !has_tasks => {
+                return Err(missing_capability_error(
+                    &json!({"extensions": {TASKS_EXTENSION_ID: {}}}),
+                ));
+            }
             // A token without a user could never read the task of a call that merely names one.
             _ if !has_tasks
-                || self
-                    .bearer
-                    .visibility()
-                    .user_id
-                    .is_some_and(|own| own != self.caller.user_id.as_deref().unwrap_or_default()) =>
+                || self.bearer.visibility().user_id.is_some_and(|own| {
+                    own != self.caller.user_id.as_deref().unwrap_or_default()
+                }) =>
             {
                 McpTasks::Never
             }
             tasks => tasks,
         };
-        let invocation_id =
-            match context.meta.get(INVOCATION_KEY).map(|id| id.as_str().filter(|id| is_invocation_id(id))) {
-                Some(id) => id
-                    .ok_or_else(|| {
-                        rpc_error(CallError::for_field(Code::MALFORMED, INVOCATION_KEY, "must be 1 to 128 characters"))
-                    })?
-                    .to_owned(),
-                None => Uuid::now_v7().to_string(),
-            };
+        let invocation_id = match context
+            .meta
+            .get(INVOCATION_KEY)
+            .map(|id| id.as_str().filter(|id| is_invocation_id(id)))
+        {
+            Some(id) => id
+                .ok_or_else(|| {
+                    rpc_error(CallError::for_field(
+                        Code::MALFORMED,
+                        INVOCATION_KEY,
+                        "must be 1 to 128 characters",
+                    ))
+                })?
+                .to_owned(),
+            None => Uuid::now_v7().to_string(),
+        };
         let invocation_id = match &asked.request_state {
             Some(state) => self.resume(state, asked.input_responses).await?,
             None => invocation_id,
@@ -83,26 +111,36 @@ impl McpRequest {
             ..Request::default()
         };
         let request_id = json!(context.id);
-        let trace =
-            context.meta.get(traces::HEADER).and_then(|header| TraceParent::parse(header.as_str()?)).or(self.origin.trace);
+        let trace = context
+            .meta
+            .get(traces::HEADER)
+            .and_then(|header| TraceParent::parse(header.as_str()?))
+            .or(self.origin.trace);
         let ((), begun) = tokio::join!(
             self.put_session_note(&request_id, &invocation_id),
             self.app.submit_request(
                 &self.bearer,
                 request.with_id(&invocation_id),
                 self.bytes,
-                RequestOrigin { trace, ..self.origin }
+                RequestOrigin {
+                    trace,
+                    ..self.origin
+                }
             )
         );
         let patience = match tasks {
             McpTasks::Never => MAX_WAIT,
-            McpTasks::WhenSlow if begun.response_so_far.status != Status::PendingApproval => TASK_THRESHOLD,
+            McpTasks::WhenSlow if begun.response_so_far.status != Status::PendingApproval => {
+                TASK_THRESHOLD
+            }
             McpTasks::WhenSlow | McpTasks::Always | McpTasks::Required => Duration::ZERO,
         };
-        // Closing the stream cancels only since 2026-07-28, and not for a client that can send the id again.
+        // Closing the stream cancels only since 2026-07-28, and not for a client that can send the
+        // id again.
         let is_bound_to_stream =
             context.meta.protocol_version().is_some() && !context.meta.contains_key(INVOCATION_KEY);
-        let (execution, status) = (begun.execution(), begun.response_so_far.status);
+        let execution = begun.execution();
+        let status = begun.response_so_far.status;
         let response = tokio::select! {
             biased;
             response = begun.wait(patience) => response,
@@ -115,16 +153,28 @@ impl McpRequest {
             questions = self.wait_for_questions(execution.filter(|_| may_be_asked)) => return Ok(CallToolResponse::InputRequired(questions)),
             never = self.report_progress(execution, status, context) => match never {},
         };
-        if let Some(needed) = response.error.as_ref().and_then(|error| undeclared_capabilities(error, context)) {
+        if let Some(needed) = response
+            .error
+            .as_ref()
+            .and_then(|error| undeclared_capabilities(error, context))
+        {
             return Err(missing_capability_error(needed));
         }
         match &response.error {
             Some(error) if error.code == Code::TOOL_NOT_FOUND && target.tool_id == asked.name => {
                 Err(rpc_error(error.clone()))
             }
-            Some(error) if error.code == Code::UNAVAILABLE && !response.recorded => Err(no_outcome_error(&invocation_id)),
-            None if tasks != McpTasks::Never && (!response.status.is_final() || patience.is_zero()) => {
-                let task = self.task(&invocation_id).await.map_err(|_| no_outcome_error(&invocation_id))?.task;
+            Some(error) if error.code == Code::UNAVAILABLE && !response.recorded => {
+                Err(no_outcome_error(&invocation_id))
+            }
+            None if tasks != McpTasks::Never
+                && (!response.status.is_final() || patience.is_zero()) =>
+            {
+                let task = self
+                    .task(&invocation_id)
+                    .await
+                    .map_err(|_| no_outcome_error(&invocation_id))?
+                    .task;
                 Ok(CallToolResponse::Task(CreateTaskResult::new(task)))
             }
             None if !response.status.is_final() => Err(no_outcome_error(&invocation_id)),
@@ -133,22 +183,37 @@ impl McpRequest {
     }
 
     pub(super) async fn result(&self, response: &Response) -> CallToolResult {
-        let ModelContent { content, structured, is_error } = self.app.present(&self.caller.tenant_id, response).await;
+        let ModelContent {
+            content,
+            structured,
+            is_error,
+        } = self.app.present(&self.caller.tenant_id, response).await;
         // A block that this revision does not know is still something that a model can read.
         let blocks = content
             .iter()
-            .map(|block| block.to_json().parse().unwrap_or_else(|_| ContentBlock::text(ModelContent::text_of(block))))
+            .map(|block| {
+                block
+                    .to_json()
+                    .parse()
+                    .unwrap_or_else(|_| ContentBlock::text(ModelContent::text_of(block)))
+            })
             .collect();
-        let mut result = if is_error { CallToolResult::error(blocks) } else { CallToolResult::success(blocks) };
-        result.structured_content =
-            structured.and_then(|json| self.structured.set(json).ok()).map(|()| self.marker.clone());
+        let mut result = if is_error {
+            CallToolResult::error(blocks)
+        } else {
+            CallToolResult::success(blocks)
+        };
+        result.structured_content = structured
+            .and_then(|json| self.structured.set(json).ok())
+            .map(|()| self.marker.clone());
         result.meta = meta(response).and_then(|meta| from_json(meta).ok());
         result
     }
 
     /// Cancels the call. Returns the error if it could not.
     pub(super) async fn cancel(&self, invocation_id: &str) -> Option<CallError> {
-        let (coordinator, caller) = (&self.app.coordinator, &self.caller);
+        let coordinator = &self.app.coordinator;
+        let caller = &self.caller;
         let entry = AuditEntry {
             actor: Some(self.bearer.actor()),
             agent_did: caller.agent_did.clone(),
@@ -156,12 +221,27 @@ impl McpRequest {
             invocation_id: Some(invocation_id.to_owned()),
             ..audit::entry("call.cancel")
         };
-        let foretold = match coordinator.auditor.begin_change(&caller.tenant_id, entry.clone()).await {
+        let foretold = match coordinator
+            .auditor
+            .begin_change(&caller.tenant_id, entry.clone())
+            .await
+        {
             Ok(foretold) => foretold,
             Err(_) => return Some(CallError::unavailable("PostgreSQL")),
         };
-        let refusal = cancel::request(coordinator, caller, invocation_id, |call| self.bearer.can_see(call)).await.err();
-        coordinator.auditor.finish_change(foretold, &caller.tenant_id, refusal.iter().fold(entry, audit::refused)).await;
+        let refusal = cancel::request(coordinator, caller, invocation_id, |call| {
+            self.bearer.can_see(call)
+        })
+        .await
+        .err();
+        coordinator
+            .auditor
+            .finish_change(
+                foretold,
+                &caller.tenant_id,
+                refusal.iter().fold(entry, audit::refused),
+            )
+            .await;
         refusal
     }
 }
@@ -170,26 +250,47 @@ impl McpRequest {
 fn meta(response: &Response) -> Option<Value> {
     let flags = &response.execution_metadata;
     let fields = [
-        (INVOCATION_KEY, response.invocation_id.as_deref().map(Value::from)),
+        (
+            INVOCATION_KEY,
+            response.invocation_id.as_deref().map(Value::from),
+        ),
         ("toolbus/masked", flags.masked.then_some(Value::Bool(true))),
-        ("toolbus/truncated", flags.truncated.then_some(Value::Bool(true))),
+        (
+            "toolbus/truncated",
+            flags.truncated.then_some(Value::Bool(true)),
+        ),
         ("toolbus/next", flags.next.as_ref().map(exact_value)),
-        ("toolbus/merged_with", flags.merged_with.as_deref().map(Value::from)),
+        (
+            "toolbus/merged_with",
+            flags.merged_with.as_deref().map(Value::from),
+        ),
     ];
-    let fields: Map<_, _> = fields.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
+    let fields: Map<_, _> = fields
+        .into_iter()
+        .filter_map(|(key, value)| Some((key.to_owned(), value?)))
+        .collect();
     (!fields.is_empty()).then(|| fields.into())
 }
 
 /// `rmcp` would round a long number, so such a value is given as its JSON text.
 fn exact_value(json: &Json) -> Value {
-    let value = json.parse::<Value>().ok().filter(|value| json.tree() == Ok(Tree::from(value)));
+    let value = json
+        .parse::<Value>()
+        .ok()
+        .filter(|value| json.tree() == Ok(Tree::from(value)));
     value.unwrap_or_else(|| json.as_str().into())
 }
 
-/// Returns the capabilities that the tool's own server required, if this client has not declared them either.
+/// Returns the capabilities that the tool's own server required, if this client has not declared
+/// them either.
 fn undeclared_capabilities<'a>(error: &'a CallError, context: &McpContext) -> Option<&'a Value> {
-    let (needed, declared) = (error.details.get("required_capabilities")?, json!(context.meta.client_capabilities()?));
-    needed.as_object()?.keys().any(|name| declared.get(name).is_none()).then_some(needed)
+    let needed = error.details.get("required_capabilities")?;
+    let declared = json!(context.meta.client_capabilities()?);
+    needed
+        .as_object()?
+        .keys()
+        .any(|name| declared.get(name).is_none())
+        .then_some(needed)
 }
 
 fn missing_capability_error(capabilities: &Value) -> ErrorData {
@@ -201,7 +302,8 @@ fn missing_capability_error(capabilities: &Value) -> ErrorData {
     )
 }
 
-/// The error for a call without an outcome. It is not a tool result, since a model would take that as permission to call again.
+/// The error for a call without an outcome. It is not a tool result, since a model would take that
+/// as permission to call again.
 fn no_outcome_error(invocation_id: &str) -> ErrorData {
     let message = format!(
         "the call has no outcome yet, and may still act. Do not make it again: send it with {invocation_id} as {INVOCATION_KEY} in `_meta`"

@@ -6,9 +6,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures::TryStreamExt;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CancelTaskParams, GetTaskParams, GetTaskResult, ListToolsResult,
-    PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse, ServerConfig, TASKS_EXTENSION_ID, Tool,
-    UpdateTaskParams,
+    CallToolRequestParams, CallToolResponse, CancelTaskParams, GetTaskParams, GetTaskResult,
+    ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse,
+    ServerConfig, TASKS_EXTENSION_ID, Tool, UpdateTaskParams,
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
@@ -32,12 +32,19 @@ pub(super) type McpContext = RequestContext<RoleServer>;
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
         let capabilities = json!({"tools": {}, "resources": {}, "logging": {}, "extensions": HashMap::from([(TASKS_EXTENSION_ID, json!({}))])});
-        ServerConfig::new(from_json(capabilities).unwrap_or_default())
-            .with_server_info(rmcp::model::Implementation::new("toolbus", env!("CARGO_PKG_VERSION")))
+        ServerConfig::new(from_json(capabilities).unwrap_or_default()).with_server_info(
+            rmcp::model::Implementation::new("toolbus", env!("CARGO_PKG_VERSION")),
+        )
     }
 
     fn get_tool(&self, name: &str) -> Option<Tool> {
-        from_json(describe(self.0.tool.as_ref().filter(|tool| *tool.manifest.tool_id == *name)?)?).ok()
+        from_json(describe(
+            self.0
+                .tool
+                .as_ref()
+                .filter(|tool| *tool.manifest.tool_id == *name)?,
+        )?)
+        .ok()
     }
 
     async fn list_tools(
@@ -45,32 +52,55 @@ impl ServerHandler for Handler {
         request: Option<PaginatedRequestParams>,
         _: McpContext,
     ) -> Result<ListToolsResult, ErrorData> {
-        let after = request.and_then(|request| request.cursor).unwrap_or_default();
+        let after = request
+            .and_then(|request| request.cursor)
+            .unwrap_or_default();
         if !after.is_empty() && !toolbus_schemas::Name::is_valid(&after) {
-            return Err(ErrorData::invalid_params("the cursor is not one of this server's", None));
+            return Err(ErrorData::invalid_params(
+                "the cursor is not one of this server's",
+                None,
+            ));
         }
-        let offer = CallableTools::for_caller(&self.0.app.coordinator, &self.0.caller).await.map_err(rpc_error)?;
+        let offer = CallableTools::for_caller(&self.0.app.coordinator, &self.0.caller)
+            .await
+            .map_err(rpc_error)?;
         let (tools, next_cursor) = if self.0.listing == ListingMode::Search {
             (search_and_call::list().map_err(rpc_error)?, None)
         } else {
             let page = offer.page(&after, MAX_PAGE_SIZE).await.map_err(rpc_error)?;
-            (page.items.iter().filter_map(|tool| describe(tool)).collect(), page.next_cursor)
+            (
+                page.items
+                    .iter()
+                    .filter_map(|tool| describe(tool))
+                    .collect(),
+                page.next_cursor,
+            )
         };
         from_json(
             json!({"resultType": "complete", "tools": tools, "nextCursor": next_cursor, "ttlMs": LIST_TTL_MS, "cacheScope": "private"}),
         )
     }
 
-    async fn call_tool(&self, request: CallToolRequestParams, context: McpContext) -> Result<CallToolResponse, ErrorData> {
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: McpContext,
+    ) -> Result<CallToolResponse, ErrorData> {
         self.0.call(request, &context).await
     }
 
-    async fn get_task(&self, request: GetTaskParams, _: McpContext) -> Result<GetTaskResult, ErrorData> {
+    async fn get_task(
+        &self,
+        request: GetTaskParams,
+        _: McpContext,
+    ) -> Result<GetTaskResult, ErrorData> {
         self.0.task(&request.task_id).await.map(GetTaskResult::new)
     }
 
     async fn update_task(&self, request: UpdateTaskParams, _: McpContext) -> Result<(), ErrorData> {
-        self.0.answer(&request.task_id, request.input_responses).await
+        self.0
+            .answer(&request.task_id, request.input_responses)
+            .await
     }
 
     async fn cancel_task(&self, request: CancelTaskParams, _: McpContext) -> Result<(), ErrorData> {
@@ -82,9 +112,21 @@ impl ServerHandler for Handler {
             .map_or(Ok(()), |error| Err(rpc_error(error)))
     }
 
-    #[expect(deprecated, reason = "clients of the 2025 revisions still ask for logs")]
-    async fn set_level(&self, request: rmcp::model::SetLevelRequestParams, _: McpContext) -> Result<(), ErrorData> {
-        self.0.put_session_note(&progress::LEVEL_NOTE, json!(request.level).as_str().unwrap_or_default()).await;
+    #[expect(
+        deprecated,
+        reason = "clients of the 2025 revisions still ask for logs"
+    )]
+    async fn set_level(
+        &self,
+        request: rmcp::model::SetLevelRequestParams,
+        _: McpContext,
+    ) -> Result<(), ErrorData> {
+        self.0
+            .put_session_note(
+                &progress::LEVEL_NOTE,
+                json!(request.level).as_str().unwrap_or_default(),
+            )
+            .await;
         Ok(())
     }
 
@@ -93,22 +135,35 @@ impl ServerHandler for Handler {
         request: ReadResourceRequestParams,
         _: McpContext,
     ) -> Result<ReadResourceResponse, ErrorData> {
-        let (app, uri) = (&self.0.app, request.uri);
-        let (artifacts, unknown) = (&app.coordinator.infra.artifacts, || {
-            ErrorData::resource_not_found("no such artifact", Some(json!({"uri": uri})))
-        });
-        let id = uri.strip_prefix(ARTIFACT_URI).filter(|id| artifact::is_id(id)).ok_or_else(unknown)?;
-        let stored = match crate::executions::routes::artifacts::find(app, &self.0.bearer, id).await {
+        let app = &self.0.app;
+        let uri = request.uri;
+        let artifacts = &app.coordinator.infra.artifacts;
+        let unknown =
+            || ErrorData::resource_not_found("no such artifact", Some(json!({"uri": uri})));
+        let id = uri
+            .strip_prefix(ARTIFACT_URI)
+            .filter(|id| artifact::is_id(id))
+            .ok_or_else(unknown)?;
+        let stored = match crate::executions::routes::artifacts::find(app, &self.0.bearer, id).await
+        {
             Err(failure) if failure.0.code == Code::ARTIFACT_NOT_FOUND => return Err(unknown()),
             found => found.map_err(|failure| rpc_error(failure.0))?,
         };
         let budget = &app.coordinator.infra.budget;
-        let room = crate::memory::reserve_reply(budget, &self.0.bearer.tenant_id, stored.bytes as usize);
+        let room =
+            crate::memory::reserve_reply(budget, &self.0.bearer.tenant_id, stored.bytes as usize);
         let _room = room.await.map_err(rpc_error)?;
         let mut content = json!({"uri": uri, "mimeType": stored.media_type});
-        let bytes =
-            artifacts.read(stored).try_collect::<Vec<_>>().await.map_err(|error| rpc_error(error.into()))?.concat();
-        match std::str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0')) {
+        let bytes = artifacts
+            .read(stored)
+            .try_collect::<Vec<_>>()
+            .await
+            .map_err(|error| rpc_error(error.into()))?
+            .concat();
+        match std::str::from_utf8(&bytes)
+            .ok()
+            .filter(|text| !text.contains('\0'))
+        {
             Some(text) => content["text"] = text.into(),
             None => content["blob"] = BASE64_STANDARD.encode(bytes).into(),
         }
@@ -117,10 +172,17 @@ impl ServerHandler for Handler {
     }
 }
 
-/// Describes a tool for `tools/list`. The hints say what an admin registered, and not what a server claims.
-fn describe(Definition { manifest, compiled, .. }: &Definition) -> Option<Value> {
-    let output =
-        manifest.result_schema.as_ref().filter(|schema| compiled.result.is_some() && schema["type"] == "object");
+/// Describes a tool for `tools/list`. The hints say what an admin registered, and not what a server
+/// claims.
+fn describe(
+    Definition {
+        manifest, compiled, ..
+    }: &Definition,
+) -> Option<Value> {
+    let output = manifest
+        .result_schema
+        .as_ref()
+        .filter(|schema| compiled.result.is_some() && schema["type"] == "object");
     let only_reads = manifest.side_effects.only_reads();
     Some(json!({
         "name": manifest.tool_id,
@@ -138,12 +200,15 @@ fn describe(Definition { manifest, compiled, .. }: &Definition) -> Option<Value>
 }
 
 pub(super) fn from_json<T: DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
-    serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))
+    serde_json::from_value(value)
+        .map_err(|error| ErrorData::internal_error(error.to_string(), None))
 }
 
-/// The JSON-RPC error for a request that is wrong or cannot be served. A tool's own failure is a result instead.
+/// The JSON-RPC error for a request that is wrong or cannot be served. A tool's own failure is a
+/// result instead.
 pub(super) fn rpc_error(error: CallError) -> ErrorData {
-    let (message, data) = (error.to_string(), Some(json!(error)));
+    let message = error.to_string();
+    let data = Some(json!(error));
     if error.code == Code::UNAVAILABLE {
         ErrorData::internal_error(message, data)
     } else {

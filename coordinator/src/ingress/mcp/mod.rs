@@ -1,6 +1,8 @@
-//! `/mcp`: the caller's tools as an MCP server. `rmcp` handles the protocol's revisions. No session state is kept in memory, so any coordinator can serve any request.
+//! `/mcp`: the caller's tools as an MCP server. `rmcp` handles the protocol's revisions. No session
+//! state is kept in memory, so any coordinator can serve any request.
 //!
-//! `rmcp` rounds large numbers, so arguments are parsed separately, and a structured result is spliced into its response afterwards.
+//! `rmcp` rounds large numbers, so arguments are parsed separately, and a structured result is
+//! spliced into its response afterwards.
 
 mod call;
 mod handler;
@@ -31,9 +33,9 @@ use toolbus_schemas::{AgentContext, CallError, Json, check_id};
 use uuid::Uuid;
 
 use super::http::body::{CALL_BODY, ReceivedBody, UnreadBody};
-use super::http::extract::{CallerContext, RequestOrigin, TenantMember, Query};
+use super::http::extract::{CallerContext, Query, RequestOrigin, TenantMember};
 use super::http::{ApiResult, App};
-use super::search_and_call::{self, ListingMode, CallTarget};
+use super::search_and_call::{self, CallTarget, ListingMode};
 use crate::access::{Bearer, Caller};
 
 const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
@@ -48,7 +50,8 @@ struct McpRequest {
     bearer: Arc<Bearer>,
     caller: Caller,
     context: AgentContext,
-    /// The session id of a client from before 2026-07-28. It is only a name, and nothing is stored for it.
+    /// The session id of a client from before 2026-07-28. It is only a name, and nothing is stored
+    /// for it.
     session: Option<String>,
     bytes: usize,
     origin: RequestOrigin,
@@ -94,10 +97,17 @@ pub(crate) async fn serve(
 ) -> ApiResult<Response> {
     let (parts, body) = request.into_parts();
     let unread = UnreadBody::from_request(Request::from_parts(parts.clone(), body), &app).await?;
-    let ReceivedBody { bytes: body, reservation: room } = unread.read_and_reserve_for_parsing(CALL_BODY).await?;
+    let ReceivedBody {
+        bytes: body,
+        reservation: room,
+    } = unread.read_and_reserve_for_parsing(CALL_BODY).await?;
     let coordinator = Arc::clone(&app.coordinator);
     let PeekedMessage { method, params } = serde_json::from_slice(&body).unwrap_or_default();
-    let session = parts.headers.get(SESSION_HEADER).and_then(|value| value.to_str().ok()).map(str::to_owned);
+    let session = parts
+        .headers
+        .get(SESSION_HEADER)
+        .and_then(|value| value.to_str().ok())
+        .map(str::to_owned);
     check_id("Mcp-Session-Id", session.as_deref())?;
     context.session_id = context.session_id.or(session.clone());
     let caller = coordinator.access.identify(&context, Some(&bearer)).await?;
@@ -106,17 +116,25 @@ pub(crate) async fn serve(
         name if listing == ListingMode::Search && name == search_and_call::CALL => {
             CallTarget::from_call_tool_arguments(params.arguments.as_ref())
         }
-        tool_id => Ok(CallTarget { tool_id, parameters: params.arguments, intent: None }),
+        tool_id => Ok(CallTarget {
+            tool_id,
+            parameters: params.arguments,
+            intent: None,
+        }),
     };
     let mut tool = None;
     if let Ok(CallTarget { tool_id, .. }) = &target
         && method == "tools/call"
         && caller.may_call(tool_id).is_ok()
-        && let Ok(version) = coordinator.registry.find(&caller.tenant_id, tool_id, None).await
+        && let Ok(version) = coordinator
+            .registry
+            .find(&caller.tenant_id, tool_id, None)
+            .await
     {
         tool = coordinator.registry.definition(&version).await.ok();
     }
-    let (bytes, marker) = (body.len(), json!({"marker": Uuid::new_v4()}));
+    let bytes = body.len();
+    let marker = json!({"marker": Uuid::new_v4()});
     let asked = Arc::new(McpRequest {
         app,
         bearer,
@@ -133,7 +151,8 @@ pub(crate) async fn serve(
         _reservation: room,
     });
 
-    // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left to the proxies.
+    // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left
+    // to the proxies.
     let config = StreamableHttpServerConfig::default()
         .with_legacy_session_mode(false)
         .with_json_response(method != "tools/call")
@@ -141,9 +160,15 @@ pub(crate) async fn serve(
         .disable_allowed_hosts()
         .with_allowed_origins(allowed_origins(&coordinator.config.public_url));
     let handler = Handler(Arc::clone(&asked));
-    let service =
-        StreamableHttpService::new(move || Ok(handler.clone()), Arc::new(NeverSessionManager::default()), config);
-    let mut response = service.handle(Request::from_parts(parts, Body::from(body))).await.map(Body::new);
+    let service = StreamableHttpService::new(
+        move || Ok(handler.clone()),
+        Arc::new(NeverSessionManager::default()),
+        config,
+    );
+    let mut response = service
+        .handle(Request::from_parts(parts, Body::from(body)))
+        .await
+        .map(Body::new);
     match method.as_str() {
         _ if !response.status().is_success() => {}
         "initialize" => drop(
@@ -156,8 +181,12 @@ pub(crate) async fn serve(
             }
         }
         "tools/call" | "tasks/get" => {
-            response = response
-                .map(|body| Body::from_stream(body.into_data_stream().map_ok(move |frame| asked.splice_structured_result(frame))));
+            response = response.map(|body| {
+                Body::from_stream(
+                    body.into_data_stream()
+                        .map_ok(move |frame| asked.splice_structured_result(frame)),
+                )
+            });
         }
         _ => {}
     }
@@ -166,33 +195,67 @@ pub(crate) async fn serve(
 
 fn allowed_origins(public_url: &str) -> Vec<String> {
     let own = url::Url::parse(public_url).ok();
-    let own =
-        own.and_then(|url| Some(format!("{}://{}:{}", url.scheme(), url.host_str()?, url.port_or_known_default()?)));
-    LOCAL_HOSTS.iter().map(|host| format!("http://{host}:*")).chain(own).collect()
+    let own = own.and_then(|url| {
+        Some(format!(
+            "{}://{}:{}",
+            url.scheme(),
+            url.host_str()?,
+            url.port_or_known_default()?
+        ))
+    });
+    LOCAL_HOSTS
+        .iter()
+        .map(|host| format!("http://{host}:*"))
+        .chain(own)
+        .collect()
 }
 
 impl McpRequest {
-    /// Replaces the marker with the structured result. Each frame is one whole message, so the marker is never split.
+    /// Replaces the marker with the structured result. Each frame is one whole message, so the
+    /// marker is never split.
     fn splice_structured_result(&self, frame: Bytes) -> Bytes {
         match self.structured.get().zip(std::str::from_utf8(&frame).ok()) {
-            Some((structured, text)) => text.replacen(&self.marker.to_string(), structured.as_str(), 1).into(),
+            Some((structured, text)) => text
+                .replacen(&self.marker.to_string(), structured.as_str(), 1)
+                .into(),
             None => frame,
         }
     }
 
     fn session_note_key(&self, about: &Value) -> Option<Hash> {
-        let whose = (&self.caller.tenant_id, self.bearer.key_id(), self.caller.identity(), self.session.as_ref()?);
-        Some(self.app.coordinator.infra.vault.hash("mcp", &[&to_bytes(&(whose, about))]))
+        let whose = (
+            &self.caller.tenant_id,
+            self.bearer.key_id(),
+            self.caller.identity(),
+            self.session.as_ref()?,
+        );
+        Some(
+            self.app
+                .coordinator
+                .infra
+                .vault
+                .hash("mcp", &[&to_bytes(&(whose, about))]),
+        )
     }
 
     /// Stores a value in Redis for a later request of this session, on any coordinator.
     async fn put_session_note(&self, about: &Value, text: &str) {
         if let Some(key) = self.session_note_key(about) {
-            notes::put(&self.app.coordinator.infra.redis, &key, text, SESSION_NOTE_TTL).await;
+            notes::put(
+                &self.app.coordinator.infra.redis,
+                &key,
+                text,
+                SESSION_NOTE_TTL,
+            )
+            .await;
         }
     }
 
     async fn get_session_note(&self, about: &Value) -> Option<String> {
-        notes::get(&self.app.coordinator.infra.redis, &self.session_note_key(about)?).await
+        notes::get(
+            &self.app.coordinator.infra.redis,
+            &self.session_note_key(about)?,
+        )
+        .await
     }
 }

@@ -1,4 +1,5 @@
-//! Reports a call's progress to the waiting client: as progress notifications if it gave a token, and as log messages if it asked for those.
+//! Reports a call's progress to the waiting client: as progress notifications if it gave a token,
+//! and as log messages if it asked for those.
 
 use std::convert::Infallible;
 use std::future::pending;
@@ -27,47 +28,73 @@ const MIN_PROGRESS_STEP: f64 = 0.0001;
 const AWAITING_APPROVAL: &str = "waiting for approval";
 
 impl McpRequest {
-    /// Returns the progress that the tool last reported, if any, and a line that describes the call's state.
+    /// Returns the progress that the tool last reported, if any, and a line that describes the
+    /// call's state.
     pub(super) async fn progress_of(&self, execution: &Execution) -> (Option<f64>, String) {
         let backplane = &self.app.coordinator.infra;
         match execution.status() {
             Some(Status::PendingApproval) => (None, AWAITING_APPROVAL.to_owned()),
             Some(Status::Running) => {
-                let (progress, message) = status::progress(&backplane.redis, &backplane.vault, execution)
-                    .await
-                    .map(|told| (told.progress, told.message))
-                    .unzip();
-                (progress, message.flatten().unwrap_or_else(|| "running".to_owned()))
+                let (progress, message) =
+                    status::progress(&backplane.redis, &backplane.vault, execution)
+                        .await
+                        .map(|told| (told.progress, told.message))
+                        .unzip();
+                (
+                    progress,
+                    message.flatten().unwrap_or_else(|| "running".to_owned()),
+                )
             }
             _ => (
                 None,
-                execution
-                    .waiting_for()
-                    .map_or_else(|| "waiting for a worker".to_owned(), |wait| format!("waiting for: {wait}")),
+                execution.waiting_for().map_or_else(
+                    || "waiting for a worker".to_owned(),
+                    |wait| format!("waiting for: {wait}"),
+                ),
             ),
         }
     }
 
-    pub(super) async fn report_progress(&self, execution: Option<Uuid>, status: Status, context: &McpContext) -> Infallible {
-        let (began, token) = (Instant::now(), context.meta.get_progress_token());
+    pub(super) async fn report_progress(
+        &self,
+        execution: Option<Uuid>,
+        status: Status,
+        context: &McpContext,
+    ) -> Infallible {
+        let began = Instant::now();
+        let token = context.meta.get_progress_token();
         tokio::time::sleep(FAST_POLL_INTERVAL).await;
         let level = match context.meta.get(LEVEL_KEY).and_then(Value::as_str) {
             Some(level) => Some(level.to_owned()),
             None => self.get_session_note(&LEVEL_NOTE).await,
         };
         let wants_logs = matches!(level.as_deref(), Some("debug" | "info"));
-        let Some(id) = execution.filter(|_| token.is_some() || wants_logs) else { return pending().await };
-        let (mut last, mut told_at, mut sent) = (None, began, -MIN_PROGRESS_STEP);
+        let Some(id) = execution.filter(|_| token.is_some() || wants_logs) else {
+            return pending().await;
+        };
+        let mut last = None;
+        let mut told_at = began;
+        let mut sent = -MIN_PROGRESS_STEP;
         loop {
-            let found = postgres::executions::by_id(&self.app.coordinator.infra.store, id).await.ok().flatten();
+            let found = postgres::executions::by_id(&self.app.coordinator.infra.store, id)
+                .await
+                .ok()
+                .flatten();
             let now = match found.filter(|found| found.execution.finished_at.is_none()) {
                 Some(found) => Some(self.progress_of(&found.execution).await),
                 None => None,
             };
             let is_news = now != last
-                && now.as_ref().is_some_and(|(progress, _)| progress.is_some() || status == Status::PendingApproval);
-            if let Some((progress, message)) = now.clone().filter(|_| is_news || told_at.elapsed() >= HEARTBEAT_INTERVAL) {
-                (told_at, sent, last) = (Instant::now(), progress.unwrap_or_default().max(sent + MIN_PROGRESS_STEP), now);
+                && now.as_ref().is_some_and(|(progress, _)| {
+                    progress.is_some() || status == Status::PendingApproval
+                });
+            if let Some((progress, message)) = now
+                .clone()
+                .filter(|_| is_news || told_at.elapsed() >= HEARTBEAT_INTERVAL)
+            {
+                told_at = Instant::now();
+                sent = progress.unwrap_or_default().max(sent + MIN_PROGRESS_STEP);
+                last = now;
                 // A client that has gone is noticed by the call itself.
                 if let Some(token) = token.clone() {
                     let _ = context
@@ -84,10 +111,18 @@ impl McpRequest {
                         "notifications/message",
                         Some(json!({"level": "info", "data": message})),
                     );
-                    let _ = context.peer.send_notification(ServerNotification::CustomNotification(log)).await;
+                    let _ = context
+                        .peer
+                        .send_notification(ServerNotification::CustomNotification(log))
+                        .await;
                 }
             }
-            tokio::time::sleep(if began.elapsed() < FAST_POLL_PERIOD { FAST_POLL_INTERVAL } else { SLOW_POLL_INTERVAL }).await;
+            tokio::time::sleep(if began.elapsed() < FAST_POLL_PERIOD {
+                FAST_POLL_INTERVAL
+            } else {
+                SLOW_POLL_INTERVAL
+            })
+            .await;
         }
     }
 }

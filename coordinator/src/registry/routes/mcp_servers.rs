@@ -18,7 +18,9 @@ use crate::access::Bearer;
 use crate::admission::Submission;
 use crate::ingress::http::authorize::{AuditDetails, Audited};
 use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
-use crate::ingress::http::extract::{RequestOrigin, JsonBody, TenantMember, PathName, PageQuery, Query};
+use crate::ingress::http::extract::{
+    JsonBody, PageQuery, PathName, Query, RequestOrigin, TenantMember,
+};
 use crate::ingress::http::{ApiResult, App, page, page_size, removed};
 use crate::registry::mcp_servers::RegisteredServer;
 
@@ -30,49 +32,103 @@ pub(crate) async fn register(
     TenantMember(admin): TenantMember,
     body: UnreadBody,
 ) -> ApiResult<Audited<ServerInfo>> {
-    let ReceivedBody { bytes, reservation: room } = body.read(BodyKind::Manifest).await?;
-    let manifest = app.coordinator.infra.budget.evaluator.read_server(&admin.tenant_id, &bytes).await?;
+    let ReceivedBody {
+        bytes,
+        reservation: room,
+    } = body.read(BodyKind::Manifest).await?;
+    let manifest = app
+        .coordinator
+        .infra
+        .budget
+        .evaluator
+        .read_server(&admin.tenant_id, &bytes)
+        .await?;
     drop(bytes);
-    let (coordinator, registry, owner) = (&app.coordinator, &app.coordinator.registry, &admin.tenant_id);
-    let (id, name) = (manifest.tool_id.to_string(), manifest.server_name().unwrap_or_default().to_owned());
+    let coordinator = &app.coordinator;
+    let registry = &app.coordinator.registry;
+    let owner = &admin.tenant_id;
+    let id = manifest.tool_id.to_string();
+    let name = manifest.server_name().unwrap_or_default().to_owned();
     if !workers::capacity(&coordinator.infra.store)
         .await?
         .iter()
         .any(|pool| pool.pool == *manifest.pool && pool.workers > 0)
     {
-        let problem =
-            format!("has no worker, and only a worker can list the server's tools: start one for `{}`", manifest.pool);
+        let problem = format!(
+            "has no worker, and only a worker can list the server's tools: start one for `{}`",
+            manifest.pool
+        );
         return Err(CallError::for_field(Code::UNAVAILABLE, "pool", problem).into());
     }
-    for other in registry.versions(owner, &id).await?.iter().filter(|other| other.status != ToolStatus::Removed) {
-        if registry.definition(other).await?.manifest.run.server().is_none() {
-            return Err(CallError::for_field(Code::VERSION_EXISTS, "name", format!("is taken by the tool {id}")).into());
+    for other in registry
+        .versions(owner, &id)
+        .await?
+        .iter()
+        .filter(|other| other.status != ToolStatus::Removed)
+    {
+        if registry
+            .definition(other)
+            .await?
+            .manifest
+            .run
+            .server()
+            .is_none()
+        {
+            return Err(CallError::for_field(
+                Code::VERSION_EXISTS,
+                "name",
+                format!("is taken by the tool {id}"),
+            )
+            .into());
         }
     }
     let registered = registry.register(owner, manifest).await?;
     drop(room);
-    let server = registry.definition(&registry.find(owner, &id, Some(&registered.version.to_string())).await?).await?;
+    let server = registry
+        .definition(
+            &registry
+                .find(owner, &id, Some(&registered.version.to_string()))
+                .await?,
+        )
+        .await?;
     let listing = async {
-        let (listing, known) =
-            (list_tools(&app, &admin, &server).await?, RegisteredServer::read(coordinator, owner, &name).await?);
-        known.check_names(&server, &listing).map(|()| (listing, known))
+        let listing = list_tools(&app, &admin, &server).await?;
+        let known = RegisteredServer::read(coordinator, owner, &name).await?;
+        known
+            .check_names(&server, &listing)
+            .map(|()| (listing, known))
     };
     let listing = listing.await;
     if listing.is_err() && registered.created {
-        registry.set_status(owner, &id, Some(&registered.version), ToolStatus::Removed).await?;
+        registry
+            .set_status(owner, &id, Some(&registered.version), ToolStatus::Removed)
+            .await?;
     }
     let (listing, known) = listing?;
     let skipped = known.reconcile(&server, &listing).await?;
     let info = ServerInfo {
         skipped,
         partial_listing: !listing.is_complete,
-        ..RegisteredServer::read(coordinator, owner, &name).await?.info()
+        ..RegisteredServer::read(coordinator, owner, &name)
+            .await?
+            .info()
     };
     let details = json!({"version": registered.version, "tools": info.tools.len(), "skipped": info.skipped.len()});
-    Ok((Extension(AuditDetails { subject: Some(name), details: Some(details.to_string()), ..AuditDetails::default() }), Json(info)))
+    Ok((
+        Extension(AuditDetails {
+            subject: Some(name),
+            details: Some(details.to_string()),
+            ..AuditDetails::default()
+        }),
+        Json(info),
+    ))
 }
 
-async fn list_tools(app: &App, admin: &Arc<Bearer>, server: &Definition) -> Result<ToolListing, CallError> {
+async fn list_tools(
+    app: &App,
+    admin: &Arc<Bearer>,
+    server: &Definition,
+) -> Result<ToolListing, CallError> {
     let request = Request {
         tool_id: server.manifest.tool_id.to_string(),
         tool_version: Some(server.version.to_string()),
@@ -82,14 +138,24 @@ async fn list_tools(app: &App, admin: &Arc<Bearer>, server: &Definition) -> Resu
     };
     let response = app
         .submit(
-            Submission { bearer: Some(Arc::clone(admin)), is_server_listing: true, ..Submission::new(request, 0) },
-            RequestOrigin { route: "/v1/mcp-servers", trace: None },
+            Submission {
+                bearer: Some(Arc::clone(admin)),
+                is_server_listing: true,
+                ..Submission::new(request, 0)
+            },
+            RequestOrigin {
+                route: "/v1/mcp-servers",
+                trace: None,
+            },
         )
         .await
         .wait(LISTING_TIMEOUT)
         .await;
     if let Some(error) = response.error {
-        return Err(CallError { message: format!("the server's tools cannot be listed: {}", error.message), ..error });
+        return Err(CallError {
+            message: format!("the server's tools cannot be listed: {}", error.message),
+            ..error
+        });
     }
     response
         .result
@@ -104,7 +170,13 @@ pub(crate) async fn list(
 ) -> ApiResult<Json<Page<ServerInfo>>> {
     let size = page_size(query.limit);
     let names = page(
-        servers::names(&app.coordinator.infra.store, &admin.tenant_id, &query.cursor, size + 1).await?,
+        servers::names(
+            &app.coordinator.infra.store,
+            &admin.tenant_id,
+            &query.cursor,
+            size + 1,
+        )
+        .await?,
         size,
         String::clone,
     );
@@ -115,7 +187,10 @@ pub(crate) async fn list(
             read => items.push(read?.info()),
         }
     }
-    Ok(Json(Page { items, next_cursor: names.next_cursor }))
+    Ok(Json(Page {
+        items,
+        next_cursor: names.next_cursor,
+    }))
 }
 
 pub(crate) async fn show(
@@ -123,7 +198,11 @@ pub(crate) async fn show(
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
 ) -> ApiResult<Json<ServerInfo>> {
-    Ok(Json(RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name).await?.info()))
+    Ok(Json(
+        RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name)
+            .await?
+            .info(),
+    ))
 }
 
 pub(crate) async fn accept(
@@ -134,8 +213,11 @@ pub(crate) async fn accept(
 ) -> ApiResult<Audited<ServerInfo>> {
     let read = || RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name);
     let accepted = read().await?.accept(&acceptance).await?;
-    let change =
-        AuditDetails { subject: Some(acceptance.tool_id), details: Some(json!(accepted).to_string()), ..AuditDetails::default() };
+    let change = AuditDetails {
+        subject: Some(acceptance.tool_id),
+        details: Some(json!(accepted).to_string()),
+        ..AuditDetails::default()
+    };
     Ok((Extension(change), Json(read().await?.info())))
 }
 
@@ -144,6 +226,9 @@ pub(crate) async fn remove(
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
 ) -> ApiResult<Audited<Removed>> {
-    RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name).await?.remove_where(|_| true).await?;
+    RegisteredServer::read(&app.coordinator, &admin.tenant_id, &name)
+        .await?
+        .remove_where(|_| true)
+        .await?;
     removed(true, "MCP server", name)
 }

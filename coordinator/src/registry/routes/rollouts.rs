@@ -13,10 +13,16 @@ use crate::registry::sql::{self as stored, MAX_ROLLOUTS};
 
 const MAX_PROJECTS: usize = 100;
 
-pub(crate) async fn list(State(app): State<App>, TenantMember(reader): TenantMember) -> ApiResult<Json<Page<RolloutStatus>>> {
-    let (store, mut all) = (&app.coordinator.infra.store, Vec::new());
-    for each in
-        stored::list(store, &reader.tenant_id).await?.into_iter().filter(|each| reader.lists_tool(&each.tool_id))
+pub(crate) async fn list(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+) -> ApiResult<Json<Page<RolloutStatus>>> {
+    let store = &app.coordinator.infra.store;
+    let mut all = Vec::new();
+    for each in stored::list(store, &reader.tenant_id)
+        .await?
+        .into_iter()
+        .filter(|each| reader.lists_tool(&each.tool_id))
     {
         all.push(rollouts::status(store, &reader.tenant_id, each).await?);
     }
@@ -29,7 +35,8 @@ pub(crate) async fn put(
     PathId(id): PathId,
     JsonBody(rollout): JsonBody<RolloutChange>,
 ) -> ApiResult<Audited<RolloutStatus>> {
-    let (store, tenant_id) = (&app.coordinator.infra.store, &admin.tenant_id);
+    let store = &app.coordinator.infra.store;
+    let tenant_id = &admin.tenant_id;
     app.coordinator.registry.find(tenant_id, &id, None).await?;
     let projects = rollout.projects.clone().flatten().unwrap_or_default();
     if rollout.percent.flatten() > Some(100) || projects.len() > MAX_PROJECTS {
@@ -39,10 +46,19 @@ pub(crate) async fn put(
         )
         .into());
     }
-    projects.iter().try_for_each(|project| check_id("projects", Some(project)))?;
+    projects
+        .iter()
+        .try_for_each(|project| check_id("projects", Some(project)))?;
     let is_stored = stored::put(store, tenant_id, &id, &rollout).await?;
-    match stored::list(store, tenant_id).await?.into_iter().find(|each| each.tool_id == id) {
-        Some(now) if is_stored => Ok(with_audit(id, rollouts::status(store, tenant_id, now).await?)),
+    match stored::list(store, tenant_id)
+        .await?
+        .into_iter()
+        .find(|each| each.tool_id == id)
+    {
+        Some(now) if is_stored => Ok(with_audit(
+            id,
+            rollouts::status(store, tenant_id, now).await?,
+        )),
         Some(other) => {
             let problem = format!(
                 "differs from {}, which is being rolled out: finish that, or roll it back",
@@ -50,13 +66,25 @@ pub(crate) async fn put(
             );
             Err(CallError::for_field(Code::VERSION_EXISTS, "version", problem).into())
         }
-        None => Err(CallError::new(Code::TOO_LARGE, format!("a tenant may have {MAX_ROLLOUTS} rollouts")).into()),
+        None => Err(CallError::new(
+            Code::TOO_LARGE,
+            format!("a tenant may have {MAX_ROLLOUTS} rollouts"),
+        )
+        .into()),
     }
 }
 
 /// Ends the rollout, so that every caller gets the newest version.
-pub(crate) async fn finish(State(app): State<App>, TenantMember(admin): TenantMember, PathId(id): PathId) -> ApiResult<Audited<Removed>> {
-    removed(stored::remove(&app.coordinator.infra.store, &admin.tenant_id, &id).await?, "tool with a rollout", id)
+pub(crate) async fn finish(
+    State(app): State<App>,
+    TenantMember(admin): TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Audited<Removed>> {
+    removed(
+        stored::remove(&app.coordinator.infra.store, &admin.tenant_id, &id).await?,
+        "tool with a rollout",
+        id,
+    )
 }
 
 pub(crate) async fn roll_back(
@@ -64,5 +92,8 @@ pub(crate) async fn roll_back(
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Audited<RolledBack>> {
-    Ok(with_audit(id.clone(), rollouts::roll_back(&app.coordinator, &admin.tenant_id, &id).await?))
+    Ok(with_audit(
+        id.clone(),
+        rollouts::roll_back(&app.coordinator, &admin.tenant_id, &id).await?,
+    ))
 }

@@ -11,7 +11,9 @@ use toolbus_budget::run_blocking;
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::tools;
 use toolbus_infra::redis::results;
-use toolbus_schemas::api::{CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo};
+use toolbus_schemas::api::{
+    CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo,
+};
 use toolbus_schemas::model_api::Format;
 use toolbus_schemas::version::{self, ToolStatus};
 use toolbus_schemas::{CallError, Code};
@@ -20,7 +22,7 @@ use crate::access::Principal;
 use crate::admission::callable_tools::{CallableTools, MAX_PAGE_WEIGHT};
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
-use crate::ingress::http::extract::{CallerContext, PathId, TenantMember, Query};
+use crate::ingress::http::extract::{CallerContext, PathId, Query, TenantMember};
 use crate::ingress::http::{ApiResult, App, page, page_size};
 use crate::ingress::model_api;
 use crate::ingress::search_and_call::ListingMode;
@@ -33,12 +35,29 @@ pub(crate) async fn register(
     admin: Principal,
     body: UnreadBody,
 ) -> ApiResult<(StatusCode, Audited<Registered>)> {
-    let ReceivedBody { bytes, reservation: _room } = body.read(BodyKind::Manifest).await?;
-    let manifest = app.coordinator.infra.budget.evaluator.read_manifest(admin.owner(), &bytes).await?;
+    let ReceivedBody {
+        bytes,
+        reservation: _room,
+    } = body.read(BodyKind::Manifest).await?;
+    let manifest = app
+        .coordinator
+        .infra
+        .budget
+        .evaluator
+        .read_manifest(admin.owner(), &bytes)
+        .await?;
     drop(bytes);
-    let registered = app.coordinator.registry.register(admin.owner(), manifest).await?;
+    let registered = app
+        .coordinator
+        .registry
+        .register(admin.owner(), manifest)
+        .await?;
     Ok((
-        if registered.created { StatusCode::CREATED } else { StatusCode::OK },
+        if registered.created {
+            StatusCode::CREATED
+        } else {
+            StatusCode::OK
+        },
         with_audit(registered.tool_id.clone(), registered),
     ))
 }
@@ -61,20 +80,41 @@ pub(crate) async fn list(
 ) -> ApiResult<Response> {
     if let Some(format) = query.format {
         let Principal::Member(bearer) = &reader else {
-            return Err(
-                CallError::for_field(Code::NOT_ALLOWED, "format", "lists what a tenant's key may call: use one").into()
-            );
+            return Err(CallError::for_field(
+                Code::NOT_ALLOWED,
+                "format",
+                "lists what a tenant's key may call: use one",
+            )
+            .into());
         };
-        let caller = app.coordinator.access.identify(&context, Some(bearer)).await?;
+        let caller = app
+            .coordinator
+            .access
+            .identify(&context, Some(bearer))
+            .await?;
         let offer = CallableTools::for_caller(&app.coordinator, &caller).await?;
         let page = model_api::list(&offer, format, query.tools, &query.cursor, query.limit).await?;
         return Ok(Json(page).into_response());
     }
-    let (registry, size) = (&app.coordinator.registry, page_size(query.limit));
-    let found = page(registry.page(reader.owner(), &query.cursor, size + 1).await?, size, |tool| tool.tool_id.clone());
+    let registry = &app.coordinator.registry;
+    let size = page_size(query.limit);
+    let found = page(
+        registry
+            .page(reader.owner(), &query.cursor, size + 1)
+            .await?,
+        size,
+        |tool| tool.tool_id.clone(),
+    );
     let mut items = Vec::new();
-    let visible: Vec<_> = found.items.iter().filter(|tool| may_see(&reader, &tool.tool_id)).collect();
-    let loading: Vec<_> = visible.iter().map(|found| registry.definition(found)).collect();
+    let visible: Vec<_> = found
+        .items
+        .iter()
+        .filter(|tool| may_see(&reader, &tool.tool_id))
+        .collect();
+    let loading: Vec<_> = visible
+        .iter()
+        .map(|found| registry.definition(found))
+        .collect();
     let mut tools = futures::stream::iter(loading).buffered(LOAD_CONCURRENCY);
     let mut weight = 0;
     let mut cut_after = None;
@@ -83,7 +123,9 @@ pub(crate) async fn list(
             cut_after = items.last().map(|last: &ToolSummary| last.tool_id.clone());
             break;
         }
-        let Some(tool) = tools.try_next().await? else { break };
+        let Some(tool) = tools.try_next().await? else {
+            break;
+        };
         weight += tool.memory_bytes;
         let manifest = tool.manifest.clone();
         items.push(ToolSummary {
@@ -100,7 +142,11 @@ pub(crate) async fn list(
             parameters_schema: manifest.parameters_schema,
         });
     }
-    Ok(Json(Page { items, next_cursor: cut_after.or(found.next_cursor.clone()) }).into_response())
+    Ok(Json(Page {
+        items,
+        next_cursor: cut_after.or(found.next_cursor.clone()),
+    })
+    .into_response())
 }
 
 #[derive(Deserialize)]
@@ -116,27 +162,42 @@ pub(crate) async fn show(
     Query(query): Query<VersionQuery>,
 ) -> ApiResult<Json<Value>> {
     if !may_see(&reader, &id) {
-        return Err(CallError::for_field(Code::NOT_ALLOWED, "tool_id", "is not among this key's tools").into());
+        return Err(CallError::for_field(
+            Code::NOT_ALLOWED,
+            "tool_id",
+            "is not among this key's tools",
+        )
+        .into());
     }
     let registry = &app.coordinator.registry;
-    let found = registry.find(reader.owner(), &id, query.version.as_deref()).await?;
+    let found = registry
+        .find(reader.owner(), &id, query.version.as_deref())
+        .await?;
     let tool = registry.definition(&found).await?;
     let mut versions = registry.versions(reader.owner(), &id).await?;
     versions.sort_by(|a, b| b.version.cmp(&a.version));
-    let versions: Vec<_> =
-        versions.into_iter().map(|each| VersionInfo { version: each.version, status: each.status }).collect();
+    let versions: Vec<_> = versions
+        .into_iter()
+        .map(|each| VersionInfo {
+            version: each.version,
+            status: each.status,
+        })
+        .collect();
 
     let mut shown = json!(tool.manifest);
-    if matches!(&reader, Principal::Member(bearer) if bearer.role() != Role::Admin || found.is_shared) {
+    if matches!(&reader, Principal::Member(bearer) if bearer.role() != Role::Admin || found.is_shared)
+    {
         shown["run"] = json!({"kind": tool.manifest.run.kind()});
-    } else if let Some(pinned) =
-        toolbus_infra::postgres::tools::pinned::<toolbus_packages::PinnedEnvironment>(&app.coordinator.infra.store, found.id)
-            .await?
+    } else if let Some(pinned) = toolbus_infra::postgres::tools::pinned::<
+        toolbus_packages::PinnedEnvironment,
+    >(&app.coordinator.infra.store, found.id)
+    .await?
     {
         shown["locked"] = json!(pinned.summary());
     }
-    (shown["status"], shown["shared"], shown["versions"]) =
-        (json!(found.status), json!(found.is_shared), json!(versions));
+    shown["status"] = json!(found.status);
+    shown["shared"] = json!(found.is_shared);
+    shown["versions"] = json!(versions);
     Ok(Json(shown))
 }
 
@@ -148,17 +209,32 @@ pub(crate) async fn manifest(
     Query(query): Query<VersionQuery>,
 ) -> ApiResult<Response> {
     let registry = &app.coordinator.registry;
-    let found = registry.find(admin.owner(), &id, query.version.as_deref()).await?;
+    let found = registry
+        .find(admin.owner(), &id, query.version.as_deref())
+        .await?;
     if found.is_shared && admin.tenant_id().is_some() || !may_see(&admin, &id) {
-        return Err(CallError::new(Code::NOT_ALLOWED, "only a key that manages this tool may read it whole").into());
+        return Err(CallError::new(
+            Code::NOT_ALLOWED,
+            "only a key that manages this tool may read it whole",
+        )
+        .into());
     }
     let mut manifest = registry.definition(&found).await?.manifest.clone();
     let Infra { store, budget, .. } = &*app.coordinator.infra;
-    let _room = memory::reserve_reply(budget, admin.owner(), tools::files_bytes(store, found.id).await?).await?;
+    let _room = memory::reserve_reply(
+        budget,
+        admin.owner(),
+        tools::files_bytes(store, found.id).await?,
+    )
+    .await?;
     if let Some(files) = manifest.run.files_mut() {
-        *files = run_blocking(tools::files(store, found.id)).await?.unwrap_or_default();
+        *files = run_blocking(tools::files(store, found.id))
+            .await?
+            .unwrap_or_default();
     }
-    Ok(tokio::task::block_in_place(|| Json(manifest).into_response()))
+    Ok(tokio::task::block_in_place(|| {
+        Json(manifest).into_response()
+    }))
 }
 
 pub(crate) async fn set_status(
@@ -169,9 +245,18 @@ pub(crate) async fn set_status(
     status: ToolStatus,
 ) -> ApiResult<Audited<StatusChanged>> {
     let only = query.version.as_deref().map(version::parse).transpose();
-    let only = only.map_err(|problem| CallError::for_field(Code::MALFORMED, "version", format!("is wrong: {problem}")))?;
-    let versions = app.coordinator.registry.set_status(admin.owner(), &tool_id, only.as_ref(), status).await?;
-    Ok(with_audit(tool_id.clone(), StatusChanged { tool_id, versions }))
+    let only = only.map_err(|problem| {
+        CallError::for_field(Code::MALFORMED, "version", format!("is wrong: {problem}"))
+    })?;
+    let versions = app
+        .coordinator
+        .registry
+        .set_status(admin.owner(), &tool_id, only.as_ref(), status)
+        .await?;
+    Ok(with_audit(
+        tool_id.clone(),
+        StatusChanged { tool_id, versions },
+    ))
 }
 
 pub(crate) async fn clear_cache(
@@ -179,12 +264,23 @@ pub(crate) async fn clear_cache(
     TenantMember(key): TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Audited<CacheCleared>> {
-    app.coordinator.registry.find(&key.tenant_id, &id, None).await?;
+    app.coordinator
+        .registry
+        .find(&key.tenant_id, &id, None)
+        .await?;
     let removed = results::clear(&app.coordinator.infra.redis, &key.tenant_id, &id).await;
-    Ok(with_audit(id, CacheCleared { removed: removed.map_err(|_| CallError::unavailable("Redis"))? }))
+    Ok(with_audit(
+        id,
+        CacheCleared {
+            removed: removed.map_err(|_| CallError::unavailable("Redis"))?,
+        },
+    ))
 }
 
-pub(crate) async fn cache_stats(State(app): State<App>, TenantMember(key): TenantMember) -> ApiResult<Json<CacheStats>> {
+pub(crate) async fn cache_stats(
+    State(app): State<App>,
+    TenantMember(key): TenantMember,
+) -> ApiResult<Json<CacheStats>> {
     let stats = results::stats(&app.coordinator.infra.redis, &key.tenant_id).await;
     Ok(Json(stats.map_err(|_| CallError::unavailable("Redis"))?))
 }

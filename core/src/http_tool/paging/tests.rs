@@ -12,15 +12,28 @@ fn sign(first_url: &str, link: &str) -> String {
     hasher.finish().to_string()
 }
 
-/// One call, given `cursor`. `api` makes the body of the page at the `at` of a request's query or body.
-fn call(plan: &ApiPlan, cursor: Option<Tree>, api: impl Fn(usize) -> Tree) -> Result<(Vec<Tree>, Continuation), CallError> {
-    let mut scope = Tree::object([("parameters", Tree::object(cursor.map(|cursor| ("cursor", cursor))))]);
+/// One call, given `cursor`. `api` makes the body of the page at the `at` of a request's query or
+/// body.
+fn call(
+    plan: &ApiPlan,
+    cursor: Option<Tree>,
+    api: impl Fn(usize) -> Tree,
+) -> Result<(Vec<Tree>, Continuation), CallError> {
+    let mut scope = Tree::object([(
+        "parameters",
+        Tree::object(cursor.map(|cursor| ("cursor", cursor))),
+    )]);
     let mut request = plan.request(&scope)?;
     let mut pages = plan.start_paging(&mut request, &scope, &sign)?.unwrap();
     loop {
         let at = Some(pages.pager.cursor_in(&request, "at")).filter(|at| *at != Tree::Null);
         let body = api(at.map_or(0, |at| at.text().parse().unwrap()));
-        Reply { status: 200, headers: Tree::object([]), body }.add_to_scope(&mut scope);
+        Reply {
+            status: 200,
+            headers: Tree::object([]),
+            body,
+        }
+        .add_to_scope(&mut scope);
         match pages.add_page(&request, None, &mut scope)? {
             Some(next) => request = next,
             None => break,
@@ -31,7 +44,10 @@ fn call(plan: &ApiPlan, cursor: Option<Tree>, api: impl Fn(usize) -> Tree) -> Re
 }
 
 fn page_of(rows: &[Tree], at: usize, size: usize) -> Tree {
-    let mut page = Tree::object([("rows", Tree::Array(rows.iter().skip(at).take(size).cloned().collect()))]);
+    let mut page = Tree::object([(
+        "rows",
+        Tree::Array(rows.iter().skip(at).take(size).cloned().collect()),
+    )]);
     if at + size < rows.len() {
         page.set("next", Tree::Number((at + size).to_string()));
         page.set("link", Tree::String(format!("/other?at={}", at + size)));
@@ -41,7 +57,10 @@ fn page_of(rows: &[Tree], at: usize, size: usize) -> Tree {
 
 fn offset_plan(paginate: Value) -> ApiPlan {
     let mut whole = json!({"by": "offset", "parameter": "at"});
-    whole.as_object_mut().unwrap().extend(paginate.as_object().unwrap().clone());
+    whole
+        .as_object_mut()
+        .unwrap()
+        .extend(paginate.as_object().unwrap().clone());
     plan(json!({"query": {"at": "${parameters.cursor}"}, "paginate": whole}))
 }
 
@@ -95,20 +114,47 @@ proptest! {
 
 #[test]
 fn an_offset_counts_the_rows_that_the_api_sent() {
-    let rows: Vec<_> =
-        (0..7).map(|id| Tree::from(&json!({"id": id, "active": id == 0 || id > 3, "tags": [id]}))).collect();
+    let rows: Vec<_> = (0..7)
+        .map(|id| Tree::from(&json!({"id": id, "active": id == 0 || id > 3, "tags": [id]})))
+        .collect();
     for (paginate, expected) in [
-        (json!({"items": "body.rows[?active].id"}), Ok(json!([0, 4, 5, 6]))),
-        (json!({"items": "body.rows | [?active] | [].id", "rows": "body.rows"}), Ok(json!([0, 4, 5, 6]))),
-        (json!({"items": "map(&id, body.rows[?active])"}), Ok(json!([0, 4, 5, 6]))),
-        (json!({"items": "body.rows[?active].tags[]", "rows": "body.rows"}), Ok(json!([0, 4, 5, 6]))),
-        (json!({"items": "body.rows[?active].tags[]"}), Err(Code::UPSTREAM_ERROR)),
+        (
+            json!({"items": "body.rows[?active].id"}),
+            Ok(json!([0, 4, 5, 6])),
+        ),
+        (
+            json!({"items": "body.rows | [?active] | [].id", "rows": "body.rows"}),
+            Ok(json!([0, 4, 5, 6])),
+        ),
+        (
+            json!({"items": "map(&id, body.rows[?active])"}),
+            Ok(json!([0, 4, 5, 6])),
+        ),
+        (
+            json!({"items": "body.rows[?active].tags[]", "rows": "body.rows"}),
+            Ok(json!([0, 4, 5, 6])),
+        ),
+        (
+            json!({"items": "body.rows[?active].tags[]"}),
+            Err(Code::UPSTREAM_ERROR),
+        ),
         (json!({"items": "body.other"}), Err(Code::UPSTREAM_ERROR)),
-        (json!({"items": "body.rows", "max_items": "some"}), Err(Code::SCHEMA_VIOLATION)),
+        (
+            json!({"items": "body.rows", "max_items": "some"}),
+            Err(Code::SCHEMA_VIOLATION),
+        ),
     ] {
-        let called = call(&offset_plan(paginate.clone()), None, |at| page_of(&rows, at, 2));
-        let items = called.map(|(items, _)| Tree::Array(items)).map_err(|error| error.code);
-        assert_eq!(items, expected.map(|items| Tree::from(&items)), "{paginate}");
+        let called = call(&offset_plan(paginate.clone()), None, |at| {
+            page_of(&rows, at, 2)
+        });
+        let items = called
+            .map(|(items, _)| Tree::Array(items))
+            .map_err(|error| error.code);
+        assert_eq!(
+            items,
+            expected.map(|items| Tree::from(&items)),
+            "{paginate}"
+        );
     }
 }
 
@@ -124,8 +170,7 @@ fn an_api_that_ignores_the_parameter_gives_its_page_once() {
 
 #[test]
 fn a_list_that_cannot_be_followed_to_its_end_is_truncated() {
-    let by_cursor =
-        json!({"by": "cursor", "next": "body.next", "items": "body.rows", "incomplete_when": "body.partial"});
+    let by_cursor = json!({"by": "cursor", "next": "body.next", "items": "body.rows", "incomplete_when": "body.partial"});
     let by_link = json!({"by": "link", "next": "body.next", "items": "body.rows"});
     for (paginate, second_page, is_truncated) in [
         (&by_cursor, json!({"rows": [2]}), false),
@@ -138,21 +183,38 @@ fn a_list_that_cannot_be_followed_to_its_end_is_truncated() {
         let first_page = json!({"rows": [1], "next": if *paginate == by_link { json!("?at=1") } else { json!(1) }});
         let api = |at| Tree::from(if at == 0 { &first_page } else { &second_page });
         let (_, remainder) = call(&offset_plan(paginate.clone()), None, api).unwrap();
-        assert_eq!(remainder, Continuation { is_truncated, next: None }, "{second_page}");
+        assert_eq!(
+            remainder,
+            Continuation {
+                is_truncated,
+                next: None
+            },
+            "{second_page}"
+        );
     }
 }
 
 #[test]
 fn only_a_link_that_the_same_request_led_to_goes_back_in() {
-    let paginate =
-        json!({"by": "link", "items": "body.rows", "next": "body.link", "start": "parameters.cursor", "max_pages": 1});
+    let paginate = json!({"by": "link", "items": "body.rows", "next": "body.link", "start": "parameters.cursor", "max_pages": 1});
     let own = plan(json!({"paginate": paginate}));
     let other = plan(json!({"query": {"state": "closed"}, "paginate": paginate}));
     let api = |at| page_of(&[Tree::Null, Tree::Bool(true)], at, 1);
     let next = call(&own, None, api).unwrap().1.next.unwrap().text();
     assert!(next.starts_with("https://a.example/other?at=1#"), "{next}");
-    assert_eq!(call(&own, Some(next.as_str().into()), api).unwrap().0, [Tree::Bool(true)]);
-    for (plan, given) in [(&other, &*next), (&own, &next.replace("other", "keys")), (&own, "https://a.example/keys")] {
-        assert_eq!(call(plan, Some(given.into()), api).unwrap_err().code, Code::SCHEMA_VIOLATION, "{given}");
+    assert_eq!(
+        call(&own, Some(next.as_str().into()), api).unwrap().0,
+        [Tree::Bool(true)]
+    );
+    for (plan, given) in [
+        (&other, &*next),
+        (&own, &next.replace("other", "keys")),
+        (&own, "https://a.example/keys"),
+    ] {
+        assert_eq!(
+            call(plan, Some(given.into()), api).unwrap_err().code,
+            Code::SCHEMA_VIOLATION,
+            "{given}"
+        );
     }
 }

@@ -10,17 +10,23 @@ use super::*;
 
 fn plan(mut run: Value) -> Result<ApiPlan, CallError> {
     run["kind"] = "http".into();
-    let manifest: Manifest = serde_json::from_value(json!({"tool_id": "t", "description": "d", "run": run})).unwrap();
+    let manifest: Manifest =
+        serde_json::from_value(json!({"tool_id": "t", "description": "d", "run": run})).unwrap();
     Ok(crate::manifest::compile(&manifest)?.api_plan.unwrap())
 }
 
 /// `value` is the parameter `v`.
 fn request(run: Value, value: &Tree) -> Result<OutgoingRequest, CallError> {
-    plan(run).unwrap().request(&Tree::object([("parameters", Tree::object([("v", value.clone())]))]))
+    plan(run).unwrap().request(&Tree::object([(
+        "parameters",
+        Tree::object([("v", value.clone())]),
+    )]))
 }
 
 fn body_of(request: &OutgoingRequest) -> Result<Vec<u8>, CallError> {
-    let Some(Payload::Bytes { bytes, .. }) = request.payload()? else { panic!("the body is not JSON or a form") };
+    let Some(Payload::Bytes { bytes, .. }) = request.payload()? else {
+        panic!("the body is not JSON or a form")
+    };
     Ok(bytes)
 }
 
@@ -29,7 +35,10 @@ fn pairs(form: &[u8]) -> Vec<(String, String)> {
 }
 
 fn text() -> impl Strategy<Value = String> {
-    prop_oneof![r#"[a./\\?#&=%@:+,;|"\[\] \t\r\n$\{\}é2eE]{0,8}"#, "(?s).{0,8}"]
+    prop_oneof![
+        r#"[a./\\?#&=%@:+,;|"\[\] \t\r\n$\{\}é2eE]{0,8}"#,
+        "(?s).{0,8}"
+    ]
 }
 
 fn scalar() -> impl Strategy<Value = Tree> {
@@ -44,8 +53,15 @@ fn leaves(value: &Tree, keys: Vec<String>) -> Vec<(Vec<String>, Option<String>)>
     let under = |key: String, inner| leaves(inner, [keys.clone(), vec![key]].concat());
     match value {
         _ if *value == Tree::Null || encode::is_empty(value) => vec![(keys.clone(), None)],
-        Tree::Array(items) => items.iter().enumerate().flat_map(|(at, item)| under(at.to_string(), item)).collect(),
-        Tree::Object(fields) => fields.iter().flat_map(|(key, field)| under(key.clone(), field)).collect(),
+        Tree::Array(items) => items
+            .iter()
+            .enumerate()
+            .flat_map(|(at, item)| under(at.to_string(), item))
+            .collect(),
+        Tree::Object(fields) => fields
+            .iter()
+            .flat_map(|(key, field)| under(key.clone(), field))
+            .collect(),
         scalar => vec![(keys.clone(), Some(scalar.text()))],
     }
 }
@@ -147,11 +163,20 @@ proptest! {
 #[test]
 fn a_query_or_a_form_that_is_no_object_is_refused() {
     let list = tree("[1]");
-    let query = request(json!({"url": "https://a.example", "query": "${parameters.v}"}), &list);
+    let query = request(
+        json!({"url": "https://a.example", "query": "${parameters.v}"}),
+        &list,
+    );
     assert_eq!(query.unwrap_err().code, Code::SCHEMA_VIOLATION);
     for encoding in ["form", "multipart"] {
-        let sent = request(json!({"url": "https://a.example", "body": "${parameters.v}", "encoding": encoding}), &list);
-        assert_eq!(sent.unwrap().payload().err().unwrap().code, Code::SCHEMA_VIOLATION);
+        let sent = request(
+            json!({"url": "https://a.example", "body": "${parameters.v}", "encoding": encoding}),
+            &list,
+        );
+        assert_eq!(
+            sent.unwrap().payload().err().unwrap().code,
+            Code::SCHEMA_VIOLATION
+        );
     }
 }
 
@@ -162,7 +187,10 @@ fn a_style_that_would_have_no_effect_is_refused() {
         (json!({"path": {"ids": "comma"}}), "no such field"),
         (json!({"query": {"ids": "matrix"}}), "does not take"),
         (json!({"body": {"*": "deep_object"}}), "needs a form"),
-        (json!({"part_types": {"a": "text/plain\r\nX: y"}}), "no media type"),
+        (
+            json!({"part_types": {"a": "text/plain\r\nX: y"}}),
+            "no media type",
+        ),
     ] {
         let run = json!({"url": "https://a.example", "query": {"ids": "${parameters.ids}"}, "styles": styles});
         let error = plan(run).unwrap_err();

@@ -14,11 +14,15 @@ fn with_two_calls(format: Format, reason: &str) -> Value {
     let twice = |call: Value| json!([call, call]);
     match format {
         Format::Openai => {
-            let calls = twice(json!({"id": "c", "type": "function", "function": {"name": "t", "arguments": ""}}));
+            let calls = twice(
+                json!({"id": "c", "type": "function", "function": {"name": "t", "arguments": ""}}),
+            );
             json!({"choices": [{"finish_reason": reason, "message": {"tool_calls": calls}}]})
         }
         Format::OpenaiResponses => {
-            let calls = twice(json!({"type": "function_call", "call_id": "c", "name": "t", "arguments": "{}"}));
+            let calls = twice(
+                json!({"type": "function_call", "call_id": "c", "name": "t", "arguments": "{}"}),
+            );
             json!({"status": reason, "output": calls})
         }
         Format::Anthropic => {
@@ -32,7 +36,12 @@ fn with_two_calls(format: Format, reason: &str) -> Value {
 }
 
 fn which_run(body: &Value) -> Vec<bool> {
-    read(body).unwrap().calls.iter().map(|call| call.arguments.is_ok()).collect()
+    read(body)
+        .unwrap()
+        .calls
+        .iter()
+        .map(|call| call.arguments.is_ok())
+        .collect()
 }
 
 #[test]
@@ -41,12 +50,29 @@ fn a_call_that_the_model_did_not_finish_does_not_run() {
         (Format::Openai, "tool_calls", "length", "content_filter"),
         (Format::OpenaiResponses, "completed", "incomplete", "failed"),
         (Format::Anthropic, "tool_use", "max_tokens", "refusal"),
-        (Format::Anthropic, "end_turn", "model_context_window_exceeded", "schema_enforcement_failed"),
+        (
+            Format::Anthropic,
+            "end_turn",
+            "model_context_window_exceeded",
+            "schema_enforcement_failed",
+        ),
         (Format::Gemini, "STOP", "MAX_TOKENS", "SAFETY"),
     ] {
-        assert_eq!(which_run(&with_two_calls(format, finished)), [true, true], "{finished}");
-        assert_eq!(which_run(&with_two_calls(format, cut_off)), [true, false], "{cut_off}");
-        assert_eq!(which_run(&with_two_calls(format, stopped)), [false, false], "{stopped}");
+        assert_eq!(
+            which_run(&with_two_calls(format, finished)),
+            [true, true],
+            "{finished}"
+        );
+        assert_eq!(
+            which_run(&with_two_calls(format, cut_off)),
+            [true, false],
+            "{cut_off}"
+        );
+        assert_eq!(
+            which_run(&with_two_calls(format, stopped)),
+            [false, false],
+            "{stopped}"
+        );
     }
 
     let mut cut_in_text = with_two_calls(Format::Anthropic, "max_tokens");
@@ -56,7 +82,10 @@ fn a_call_that_the_model_did_not_finish_does_not_run() {
     let mut output = with_two_calls(Format::OpenaiResponses, "")["output"].take();
     output[1]["status"] = "incomplete".into();
     assert_eq!(which_run(&output), [true, false]);
-    assert_eq!(which_run(&json!([{"functionCall": {"name": "t", "willContinue": true}}])), [false]);
+    assert_eq!(
+        which_run(&json!([{"functionCall": {"name": "t", "willContinue": true}}])),
+        [false]
+    );
 }
 
 #[test]
@@ -81,7 +110,11 @@ fn a_call_that_cannot_be_answered_refuses_the_reply() {
         json!([{"role": "assistant", "content": anthropic_content}]),
         json!([{"name": "t", "args": {}}]),
     ] {
-        assert_eq!(read(&body).err().map(|error| error.code), Some(Code::MALFORMED), "{body}");
+        assert_eq!(
+            read(&body).err().map(|error| error.code),
+            Some(Code::MALFORMED),
+            "{body}"
+        );
     }
 }
 
@@ -94,10 +127,22 @@ fn what_the_vendor_ran_itself_is_no_call() {
         {"type": "shell_call_output", "call_id": "s"},
     ]);
     for (format, body) in [
-        (Format::OpenaiResponses, json!({"status": "completed", "output": hosted})),
-        (Format::Anthropic, json!({"content": [{"type": "server_tool_use", "id": "s", "name": "t", "input": {}}]})),
-        (Format::Openai, json!({"choices": [{"message": {"content": "Hi", "tool_calls": [], "function_call": null}}]})),
-        (Format::Gemini, json!({"candidates": [{"finish_reason": "STOP", "content": {"parts": [{"text": "Hi"}]}}]})),
+        (
+            Format::OpenaiResponses,
+            json!({"status": "completed", "output": hosted}),
+        ),
+        (
+            Format::Anthropic,
+            json!({"content": [{"type": "server_tool_use", "id": "s", "name": "t", "input": {}}]}),
+        ),
+        (
+            Format::Openai,
+            json!({"choices": [{"message": {"content": "Hi", "tool_calls": [], "function_call": null}}]}),
+        ),
+        (
+            Format::Gemini,
+            json!({"candidates": [{"finish_reason": "STOP", "content": {"parts": [{"text": "Hi"}]}}]}),
+        ),
     ] {
         let reply = read(&body).unwrap();
         assert_eq!((reply.format, reply.calls.len()), (format, 0), "{body}");
@@ -107,7 +152,9 @@ fn what_the_vendor_ran_itself_is_no_call() {
 #[test]
 fn ambiguous_arguments_are_left_for_admission_to_refuse() {
     let input = r#"{"a": 1, "a": "\ud83c"}"#;
-    let body = format!(r#"{{"content": [{{"type": "tool_use", "id": "c", "name": "t", "input": {input}}}]}}"#);
+    let body = format!(
+        r#"{{"content": [{{"type": "tool_use", "id": "c", "name": "t", "input": {input}}}]}}"#
+    );
     let reply = ModelReply::read(&body.parse().unwrap()).unwrap();
     assert_eq!(reply.calls[0].arguments.as_ref().unwrap().as_str(), input);
 }
@@ -118,7 +165,8 @@ proptest! {
     #[test]
     fn every_shape_gives_the_same_arguments(value in any_tree(), noise in any_tree()) {
         let arguments = Tree::object([("value", value)]).to_json();
-        let (raw, text) = (arguments.as_str(), json!(arguments.as_str()));
+        let raw = arguments.as_str();
+        let text = json!(arguments.as_str());
         for (format, inner, around) in [
             (Format::Openai, format!(r#"[{{"id":"c","type":"function","function":{{"name":"t","arguments":{text}}}}}]"#), r#"{"choices":[{"message":{"tool_calls":INNER}}]}"#),
             (Format::Openai, format!(r#"{{"function_call":{{"name":"t","arguments":{text}}}}}"#), r#"{"choices":[{"message":INNER}]}"#),

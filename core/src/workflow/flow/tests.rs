@@ -20,19 +20,40 @@ fn all_due_calls(flow: &mut WorkflowRun, record: &Record, may_start: MayStart) -
 #[test]
 fn items_count_towards_what_a_run_may_hold() {
     let step = json!({"tool_id": "t", "for_each": "parameters", "on_error": "continue"});
-    let steps = (0..500).map(|at| (format!("s{at}"), step.clone())).collect();
-    let plan = WorkflowPlan::compile(&Workflow { steps, result: None }).unwrap();
-    let mut flow = WorkflowRun::new(&plan, String::new(), Tree::Array(vec![Tree::String("x".repeat(7 * MIB))]), &[]);
-    assert_eq!(all_due_calls(&mut flow, &Record::new(), MayStart::Anything).len(), 4);
+    let steps = (0..500)
+        .map(|at| (format!("s{at}"), step.clone()))
+        .collect();
+    let plan = WorkflowPlan::compile(&Workflow {
+        steps,
+        result: None,
+    })
+    .unwrap();
+    let mut flow = WorkflowRun::new(
+        &plan,
+        String::new(),
+        Tree::Array(vec![Tree::String("x".repeat(7 * MIB))]),
+        &[],
+    );
+    assert_eq!(
+        all_due_calls(&mut flow, &Record::new(), MayStart::Anything).len(),
+        4
+    );
     assert_eq!(flow.finish(None).error.unwrap().code, Code::TOO_LARGE);
 }
 
 fn rebuild_from_record<'a>(plan: &'a WorkflowPlan, record: &Record) -> WorkflowRun<'a> {
     let mut flow = WorkflowRun::new(plan, String::new(), Tree::Null, &[]);
     while let launches @ [_, ..] = &all_due_calls(&mut flow, record, MayStart::Nothing)[..] {
-        for StepCall { key, parameters, .. } in launches {
+        for StepCall {
+            key, parameters, ..
+        } in launches
+        {
             assert_eq!(*parameters, record[key].0.parameters);
-            record[key].1.clone().into_iter().for_each(|response| flow.record_response(key, response));
+            record[key]
+                .1
+                .clone()
+                .into_iter()
+                .for_each(|response| flow.record_response(key, response));
         }
     }
     flow

@@ -1,4 +1,5 @@
-//! The suites that start their own coordinator and workers on private services. Only `abuse` loads the embedding model.
+//! The suites that start their own coordinator and workers on private services. Only `abuse` loads
+//! the embedding model.
 
 mod abuse;
 mod costs;
@@ -32,11 +33,20 @@ const SLOW_API_DELAY: Duration = Duration::from_millis(100);
 const BARRIER_CALLS: u32 = 5000;
 
 /// A tool whose API answers after [`SLOW_API_DELAY`].
-const SLOW_TOOL: BenchTool = BenchTool { tool_id: "waits", echoes: false };
+const SLOW_TOOL: BenchTool = BenchTool {
+    tool_id: "waits",
+    echoes: false,
+};
 /// The same as [`SLOW_TOOL`], but with cached results.
-const CACHED_TOOL: BenchTool = BenchTool { tool_id: "cached", echoes: false };
+const CACHED_TOOL: BenchTool = BenchTool {
+    tool_id: "cached",
+    echoes: false,
+};
 /// A tool whose API answers only once [`BARRIER_CALLS`] calls are waiting for it.
-const BARRIER_TOOL: BenchTool = BenchTool { tool_id: "gathers", echoes: false };
+const BARRIER_TOOL: BenchTool = BenchTool {
+    tool_id: "gathers",
+    echoes: false,
+};
 
 struct BenchStack {
     dir: PathBuf,
@@ -52,9 +62,13 @@ struct BenchStack {
 }
 
 pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let dir = tempfile::Builder::new().prefix("toolbus-bench-").tempdir()?.keep();
+    let dir = tempfile::Builder::new()
+        .prefix("toolbus-bench-")
+        .tempdir()?
+        .keep();
     let services = fleet::start_services(&dir, true, false).await?;
-    let (urls, operator_key) = (services.urls().clone(), vault::new_api_key());
+    let urls = services.urls().clone();
+    let operator_key = vault::new_api_key();
     let mut variables = fleet::url_variables(&urls);
     let settings = [
         ("TOOLBUS_MASTER_KEY", vault::new_master_key()),
@@ -67,7 +81,13 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         _ => ("TOOLBUS_EMBEDDING_MODEL", "none"),
     };
     variables.insert(name.to_owned(), value.to_owned());
-    let coordinator = ChildNode::start("coordinator", "coordinator".to_owned(), None, &variables, &dir)?;
+    let coordinator = ChildNode::start(
+        "coordinator",
+        "coordinator".to_owned(),
+        None,
+        &variables,
+        &dir,
+    )?;
     coordinator.wait_until_ready().await?;
     let operator = Http::new(&coordinator.url, &operator_key)?;
     let key = fleet::new_admin_key(&operator, "bench").await?;
@@ -80,8 +100,19 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         trusted_roots: None,
         topology: Topology::default(),
     };
-    let (subject, figures) = (LoadGenerator::new(&endpoints, Topology::default(), &key).await?, IndexMap::new());
-    let mut fleet = BenchStack { dir, variables, endpoints, coordinator, operator, key, http, subject, figures };
+    let subject = LoadGenerator::new(&endpoints, Topology::default(), &key).await?;
+    let figures = IndexMap::new();
+    let mut fleet = BenchStack {
+        dir,
+        variables,
+        endpoints,
+        coordinator,
+        operator,
+        key,
+        http,
+        subject,
+        figures,
+    };
     match args.suite {
         Suite::Abuse => fleet.run_abuse_suite().await?,
         Suite::Soak => fleet.run_soak_suite(args).await?,
@@ -89,20 +120,36 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         _ => fleet.run_fleet_suite(args).await?,
     }
     printer.show(&fleet.figures, |figures| {
-        print_table(["", "FIGURE"], figures.iter().map(|(name, figure)| [name.clone(), format!("{figure:.1}")]));
+        print_table(
+            ["", "FIGURE"],
+            figures
+                .iter()
+                .map(|(name, figure)| [name.clone(), format!("{figure:.1}")]),
+        );
     })
 }
 
 async fn start_mock_apis(http: &Http) -> anyhow::Result<()> {
     let socket = tokio::net::TcpSocket::new_v4()?;
     socket.bind(([127, 0, 0, 1], 0).into())?;
-    let (address, listener) = (socket.local_addr()?, socket.listen(BARRIER_CALLS)?);
+    let address = socket.local_addr()?;
+    let listener = socket.listen(BARRIER_CALLS)?;
     let gather = async |State(all): State<Arc<Barrier>>| _ = all.wait().await;
-    let routes = axum::Router::new().route("/gathers", get(gather)).fallback(async || sleep(SLOW_API_DELAY).await);
-    tokio::spawn(axum::serve(listener, routes.with_state(Barrier::new(BARRIER_CALLS as usize).into())).into_future());
+    let routes = axum::Router::new()
+        .route("/gathers", get(gather))
+        .fallback(async || sleep(SLOW_API_DELAY).await);
+    tokio::spawn(
+        axum::serve(
+            listener,
+            routes.with_state(Barrier::new(BARRIER_CALLS as usize).into()),
+        )
+        .into_future(),
+    );
     for BenchTool { tool_id, .. } in [SLOW_TOOL, CACHED_TOOL, BARRIER_TOOL] {
-        let run = json!({"kind": "http", "method": "GET", "url": format!("http://{address}/{tool_id}")});
-        let mut manifest = json!({"side_effects": "read", "limits": {"timeout_seconds": 120}, "run": run});
+        let run =
+            json!({"kind": "http", "method": "GET", "url": format!("http://{address}/{tool_id}")});
+        let mut manifest =
+            json!({"side_effects": "read", "limits": {"timeout_seconds": 120}, "run": run});
         if tool_id == CACHED_TOOL.tool_id {
             manifest["cache"] = json!({"ttl_seconds": 300});
         }
@@ -112,8 +159,12 @@ async fn start_mock_apis(http: &Http) -> anyhow::Result<()> {
 }
 
 async fn register_tool(http: &Http, tool_id: &str, mut manifest: Value) -> anyhow::Result<()> {
-    (manifest["tool_id"], manifest["description"]) = (tool_id.into(), "For `toolbus bench`.".into());
-    http.register(&toolbus_core::manifest::read(Json::from(manifest).as_str().as_bytes())?).await?;
+    manifest["tool_id"] = tool_id.into();
+    manifest["description"] = "For `toolbus bench`.".into();
+    http.register(&toolbus_core::manifest::read(
+        Json::from(manifest).as_str().as_bytes(),
+    )?)
+    .await?;
     Ok(())
 }
 

@@ -18,32 +18,60 @@ pub(crate) struct CgroupPaths {
 }
 
 impl CgroupPaths {
-    /// Parses the contents of `/proc/self/cgroup` and `/proc/self/mountinfo`. Version 1 is tried first, because a controller that is bound to it is absent from version 2.
+    /// Parses the contents of `/proc/self/cgroup` and `/proc/self/mountinfo`. Version 1 is tried
+    /// first, because a controller that is bound to it is absent from version 2.
     pub(super) fn find(membership: &str, mounts: &str) -> Option<Self> {
         let folder = |controller| folder_of(controller, membership, mounts);
-        match (folder(Some("memory")), folder(Some("pids")), folder(Some("cpu"))) {
-            (Some(memory), Some(pids), Some(cpu)) => Some(Self { version: Version::V1, memory, pids, cpu }),
+        match (
+            folder(Some("memory")),
+            folder(Some("pids")),
+            folder(Some("cpu")),
+        ) {
+            (Some(memory), Some(pids), Some(cpu)) => Some(Self {
+                version: Version::V1,
+                memory,
+                pids,
+                cpu,
+            }),
             _ => folder(None).map(Self::unified),
         }
     }
 
     pub(super) fn unified(folder: PathBuf) -> Self {
-        Self { version: Version::V2, memory: folder.clone(), pids: folder.clone(), cpu: folder }
+        Self {
+            version: Version::V2,
+            memory: folder.clone(),
+            pids: folder.clone(),
+            cpu: folder,
+        }
     }
 
     pub(super) fn child(&self, name: &str) -> Self {
-        let Self { version, memory, pids, cpu } = self;
-        Self { version: *version, memory: memory.join(name), pids: pids.join(name), cpu: cpu.join(name) }
+        let Self {
+            version,
+            memory,
+            pids,
+            cpu,
+        } = self;
+        Self {
+            version: *version,
+            memory: memory.join(name),
+            pids: pids.join(name),
+            cpu: cpu.join(name),
+        }
     }
 
     /// Yields each distinct folder once.
     pub(super) fn folders(&self) -> impl Iterator<Item = &Path> {
         let all = [self.memory.as_path(), &self.pids, &self.cpu];
-        (0..all.len()).filter(move |&index| !all[..index].contains(&all[index])).map(move |index| all[index])
+        (0..all.len())
+            .filter(move |&index| !all[..index].contains(&all[index]))
+            .map(move |index| all[index])
     }
 }
 
-/// Returns the folder of this process's cgroup for one controller. `controller` is `None` for version 2.
+/// Returns the folder of this process's cgroup for one controller. `controller` is `None` for
+/// version 2.
 fn folder_of(controller: Option<&str>, membership: &str, mounts: &str) -> Option<PathBuf> {
     let lists = |list: &str, wanted: &str| list.split(',').any(|name| name == wanted);
     let own = membership.lines().find_map(|line| {
@@ -53,13 +81,18 @@ fn folder_of(controller: Option<&str>, membership: &str, mounts: &str) -> Option
     mounts.lines().find_map(|line| {
         let (mount, filesystem) = line.split_once(" - ")?;
         let matches = match controller {
-            Some(name) => filesystem.starts_with("cgroup ") && lists(filesystem.rsplit(' ').next()?, name),
+            Some(name) => {
+                filesystem.starts_with("cgroup ") && lists(filesystem.rsplit(' ').next()?, name)
+            }
             None => filesystem.starts_with("cgroup2 "),
         };
         let mut fields = mount.split(' ').skip(3);
-        let (root, mount_point) = (fields.next()?, fields.next()?);
+        let root = fields.next()?;
+        let mount_point = fields.next()?;
         let beneath = own.strip_prefix(root).ok()?;
-        let inside = beneath.components().all(|part| part != Component::ParentDir);
+        let inside = beneath
+            .components()
+            .all(|part| part != Component::ParentDir);
         (matches && inside).then(|| Path::new(mount_point).join(beneath))
     })
 }
@@ -68,12 +101,16 @@ fn folder_of(controller: Option<&str>, membership: &str, mounts: &str) -> Option
 mod tests {
     use super::*;
 
-    const UNIFIED: &str = "35 24 0:30 / /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate";
+    const UNIFIED: &str =
+        "35 24 0:30 / /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate";
 
     #[test]
     fn version_2_is_one_folder() {
         let place = CgroupPaths::find("0::/system.slice/toolbus.service\n", UNIFIED).unwrap();
-        assert_eq!(place.folders().collect::<Vec<_>>(), ["/sys/fs/cgroup/system.slice/toolbus.service"]);
+        assert_eq!(
+            place.folders().collect::<Vec<_>>(),
+            ["/sys/fs/cgroup/system.slice/toolbus.service"]
+        );
     }
 
     #[test]
@@ -91,6 +128,9 @@ mod tests {
                       5 0 0:5 / /cg/unified rw - cgroup2 cgroup2 rw\n";
         let place = CgroupPaths::find(membership, mounts).unwrap();
         assert_eq!(place.version, Version::V1);
-        assert_eq!(place.folders().collect::<Vec<_>>(), ["/cg/memory/a", "/cg/pids/box", "/cg/cpu"].map(Path::new));
+        assert_eq!(
+            place.folders().collect::<Vec<_>>(),
+            ["/cg/memory/a", "/cg/pids/box", "/cg/cpu"].map(Path::new)
+        );
     }
 }

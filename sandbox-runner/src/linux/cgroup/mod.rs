@@ -1,4 +1,5 @@
-//! One run's cgroup, version 1 or 2. It is created with the run's limits, polled for violations, and removed when dropped.
+//! One run's cgroup, version 1 or 2. It is created with the run's limits, polled for violations,
+//! and removed when dropped.
 
 mod location;
 mod parent;
@@ -19,32 +20,45 @@ use crate::protocol::{Enforcement, Limit, Limits};
 const CPU_PERIOD_MICROS: u64 = 100_000;
 const CPU_QUOTA_MICROS: std::ops::RangeInclusive<u64> = 1_000..=1 << 40;
 const MAX_PIDS: u64 = 1 << 22;
-/// How much memory may still be charged to a cgroup that is reused. It is not zero, because the kernel frees a sandbox's own structures a moment after the sandbox has ended.
+/// How much memory may still be charged to a cgroup that is reused. It is not zero, because the
+/// kernel frees a sandbox's own structures a moment after the sandbox has ended.
 const MAX_LEFTOVER_BYTES: u64 = 2 << 20;
 const REMOVAL_TRIES: u32 = 500;
 
 pub(crate) struct Cgroup(CgroupPaths);
 
-/// How a sandbox's first process joins its cgroup. Both methods avoid migrating a whole process, which takes a lock that every fork on the host needs, and waits several milliseconds for it.
+/// How a sandbox's first process joins its cgroup. Both methods avoid migrating a whole process,
+/// which takes a lock that every fork on the host needs, and waits several milliseconds for it.
 pub(crate) enum JoinMethod {
     /// Version 2: the process is created inside this cgroup folder, with `CLONE_INTO_CGROUP`.
     CloneInto(File),
-    /// Version 1: the process writes `0` to each of these `tasks` files. The list is empty if the run has no cgroup.
+    /// Version 1: the process writes `0` to each of these `tasks` files. The list is empty if the
+    /// run has no cgroup.
     TasksFiles(Vec<File>),
 }
 
 impl JoinMethod {
     pub(crate) fn clone_target(&self) -> Option<BorrowedFd<'_>> {
-        if let Self::CloneInto(folder) = self { Some(folder.as_fd()) } else { None }
+        if let Self::CloneInto(folder) = self {
+            Some(folder.as_fd())
+        } else {
+            None
+        }
     }
 
     pub(crate) fn tasks_files(&self) -> &[File] {
-        if let Self::TasksFiles(files) = self { files } else { &[] }
+        if let Self::TasksFiles(files) = self {
+            files
+        } else {
+            &[]
+        }
     }
 
     /// Joins the cgroup. Call this from the new process.
     pub(crate) fn join(&self) -> io::Result<()> {
-        self.tasks_files().iter().try_for_each(|mut tasks| tasks.write_all(b"0"))
+        self.tasks_files()
+            .iter()
+            .try_for_each(|mut tasks| tasks.write_all(b"0"))
     }
 }
 
@@ -57,31 +71,51 @@ impl Cgroup {
 
     /// Prepares the cgroup for another run, after a run that stayed within its limits.
     ///
-    /// This is done only on version 1, where a new cgroup costs three folders and the memory peak can be reset, and only if the last run left almost no memory charged to it.
+    /// This is done only on version 1, where a new cgroup costs three folders and the memory peak
+    /// can be reset, and only if the last run left almost no memory charged to it.
     pub(crate) fn reuse(self, limits: &Limits) -> Option<Self> {
-        let is_clean = self.0.version == Version::V1 && self.read_memory_counter("memory.usage_in_bytes")? <= MAX_LEFTOVER_BYTES;
-        (is_clean && write_setting(&self.0.memory, "memory.max_usage_in_bytes", 0).and_then(|()| self.apply_limits(limits)).is_ok())
-            .then_some(self)
+        let is_clean = self.0.version == Version::V1
+            && self.read_memory_counter("memory.usage_in_bytes")? <= MAX_LEFTOVER_BYTES;
+        (is_clean
+            && write_setting(&self.0.memory, "memory.max_usage_in_bytes", 0)
+                .and_then(|()| self.apply_limits(limits))
+                .is_ok())
+        .then_some(self)
     }
 
     fn apply_limits(&self, limits: &Limits) -> io::Result<()> {
-        let CgroupPaths { version, memory, pids, cpu } = &self.0;
+        let CgroupPaths {
+            version,
+            memory,
+            pids,
+            cpu,
+        } = &self.0;
         let quota = u64::from(limits.cpu_millicores) * CPU_PERIOD_MICROS / 1000;
         let quota = quota.clamp(*CPU_QUOTA_MICROS.start(), *CPU_QUOTA_MICROS.end());
-        write_setting(pids, "pids.max", (u64::from(limits.processes) + 1).min(MAX_PIDS))?; // One more, for init.
+        write_setting(
+            pids,
+            "pids.max",
+            (u64::from(limits.processes) + 1).min(MAX_PIDS),
+        )?; // One more, for init.
         match version {
             Version::V2 => {
                 write_setting(memory, "memory.max", limits.memory_bytes)?;
-                ignore_error_kind(ErrorKind::NotFound, write_setting(memory, "memory.swap.max", 0))?;
+                ignore_error_kind(
+                    ErrorKind::NotFound,
+                    write_setting(memory, "memory.swap.max", 0),
+                )?;
                 write_setting(cpu, "cpu.max", quota)?;
             }
             Version::V1 => {
                 write_setting(memory, "memory.limit_in_bytes", limits.memory_bytes)?;
                 write_setting(memory, "memory.memsw.limit_in_bytes", limits.memory_bytes)
                     .or_else(|_| write_setting(memory, "memory.swappiness", 0))?;
-                // The kernel refuses a quota above the worker's own, which then applies to the run anyway.
+                // The kernel refuses a quota above the worker's own, which then applies to the run
+                // anyway.
                 match write_setting(cpu, "cpu.cfs_quota_us", quota) {
-                    Err(error) if error.kind() == ErrorKind::InvalidInput => write_setting(cpu, "cpu.cfs_quota_us", -1)?,
+                    Err(error) if error.kind() == ErrorKind::InvalidInput => {
+                        write_setting(cpu, "cpu.cfs_quota_us", -1)?
+                    }
                     other => other?,
                 }
             }
@@ -99,15 +133,23 @@ impl Cgroup {
     /// Opens the files through which a running process joins the cgroup, by writing `0` to each.
     pub(crate) fn open_join_files(&self) -> io::Result<Vec<File>> {
         let name = self.by_version("cgroup.procs", "tasks");
-        self.0.folders().map(|folder| OpenOptions::new().write(true).open(folder.join(name))).collect()
+        self.0
+            .folders()
+            .map(|folder| OpenOptions::new().write(true).open(folder.join(name)))
+            .collect()
     }
 
     /// Returns the limit for which the kernel has killed a process or refused a fork, if any.
     pub(crate) fn exceeded_limit(&self) -> Option<Limit> {
         let happened = |folder: &Path, file, key| {
-            fs::read_to_string(folder.join(file)).is_ok_and(|events| parse_counter(&events, key) > Some(0))
+            fs::read_to_string(folder.join(file))
+                .is_ok_and(|events| parse_counter(&events, key) > Some(0))
         };
-        if happened(&self.0.memory, self.by_version("memory.events", "memory.oom_control"), "oom_kill") {
+        if happened(
+            &self.0.memory,
+            self.by_version("memory.events", "memory.oom_control"),
+            "oom_kill",
+        ) {
             Some(Limit::Memory)
         } else {
             happened(&self.0.pids, "pids.events", "max").then_some(Limit::Processes)
@@ -120,11 +162,19 @@ impl Cgroup {
     }
 
     fn read_memory_counter(&self, file: &str) -> Option<u64> {
-        fs::read_to_string(self.0.memory.join(file)).ok()?.trim().parse().ok()
+        fs::read_to_string(self.0.memory.join(file))
+            .ok()?
+            .trim()
+            .parse()
+            .ok()
     }
 
     pub(crate) fn lift_cpu_limit(&self) {
-        let _ = write_setting(&self.0.cpu, self.by_version("cpu.max", "cpu.cfs_quota_us"), self.by_version("max", "-1"));
+        let _ = write_setting(
+            &self.0.cpu,
+            self.by_version("cpu.max", "cpu.cfs_quota_us"),
+            self.by_version("max", "-1"),
+        );
     }
 
     fn by_version(&self, two: &'static str, one: &'static str) -> &'static str {
@@ -138,7 +188,8 @@ impl Cgroup {
 impl Drop for Cgroup {
     fn drop(&mut self) {
         for folder in self.0.folders() {
-            // A reaped process can stay counted for a moment. A folder that outlasts these tries is removed with the parent cgroup.
+            // A reaped process can stay counted for a moment. A folder that outlasts these tries is
+            // removed with the parent cgroup.
             for _ in 0..REMOVAL_TRIES {
                 match fs::remove_dir(folder) {
                     Err(error) if error.kind() == ErrorKind::ResourceBusy => {
@@ -152,7 +203,11 @@ impl Drop for Cgroup {
 }
 
 pub(crate) fn enforcement(has_cgroup: bool) -> Enforcement {
-    if has_cgroup { Enforcement::Cgroup } else { Enforcement::Polled }
+    if has_cgroup {
+        Enforcement::Cgroup
+    } else {
+        Enforcement::Polled
+    }
 }
 
 /// Returns the number after `key` in a kernel file that has a key at the start of each line.
@@ -172,5 +227,11 @@ fn write_setting(folder: &Path, file: &str, value: impl ToString) -> io::Result<
 }
 
 fn ignore_error_kind(kind: ErrorKind, result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == kind { Ok(()) } else { Err(error) })
+    result.or_else(|error| {
+        if error.kind() == kind {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }

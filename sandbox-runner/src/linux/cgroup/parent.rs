@@ -1,6 +1,9 @@
-//! The cgroup that contains all of one runner's runs. It is always created beneath the worker's own cgroup, so whatever limits the worker also limits its tools.
+//! The cgroup that contains all of one runner's runs. It is always created beneath the worker's own
+//! cgroup, so whatever limits the worker also limits its tools.
 //!
-//! A runner keeps its folders locked. An unlocked folder belongs to a dead runner, and the next runner to start or stop removes it. On version 1 each hierarchy's folder has its own lock, since two workers may share a cgroup in one hierarchy and not in another.
+//! A runner keeps its folders locked. An unlocked folder belongs to a dead runner, and the next
+//! runner to start or stop removes it. On version 1 each hierarchy's folder has its own lock, since
+//! two workers may share a cgroup in one hierarchy and not in another.
 
 use std::fs::{self, File};
 use std::io;
@@ -14,7 +17,8 @@ use super::write_setting;
 use crate::linux::usage::ProcessStat;
 
 const RUNS_PREFIX: &str = "toolbus-runs-";
-/// Version 2 gives controllers only to the children of a cgroup without processes, so the worker moves into a child cgroup of this name.
+/// Version 2 gives controllers only to the children of a cgroup without processes, so the worker
+/// moves into a child cgroup of this name.
 const WORKER_LEAF: &str = "toolbus-worker";
 const ENABLE_CONTROLLERS: &str = "+memory +pids +cpu";
 const DISABLE_CONTROLLERS: &str = "-memory -pids -cpu";
@@ -28,20 +32,34 @@ pub(crate) struct ParentCgroup {
 impl ParentCgroup {
     /// Returns `None` unless memory, processes and CPU can all be limited.
     pub(crate) fn create() -> Option<Self> {
-        let read = |path| fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let mut worker = CgroupPaths::find(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
+        let read = |path| {
+            fs::read(path)
+                .ok()
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        };
+        let mut worker =
+            CgroupPaths::find(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?)?;
         if worker.version == Version::V2 && worker.memory.ends_with(WORKER_LEAF) {
             worker = CgroupPaths::unified(worker.memory.parent()?.into());
         }
-        // The name includes the time because runners in different PID namespaces can have the same process id.
-        let started = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+        // The name includes the time because runners in different PID namespaces can have the same
+        // process id.
+        let started = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_nanos();
         let runs = worker.child(&format!("{RUNS_PREFIX}{}-{started:x}", std::process::id()));
-        let mut parent = Self { worker, runs, locks: Vec::new() };
+        let mut parent = Self {
+            worker,
+            runs,
+            locks: Vec::new(),
+        };
         parent.create_and_lock().ok()?;
         Some(parent)
     }
 
-    /// Creates the folders again if something has removed them. If that fails, the next run fails and reports why.
+    /// Creates the folders again if something has removed them. If that fails, the next run fails
+    /// and reports why.
     pub(crate) fn recreate_if_missing(&mut self) {
         if !self.runs.folders().all(Path::exists) {
             self.locks.clear();
@@ -59,13 +77,18 @@ impl ParentCgroup {
         self.runs.folders().try_for_each(fs::create_dir_all)?;
         if self.worker.version == Version::V2 {
             self.delegate()?;
-            write_setting(&self.runs.memory, "cgroup.subtree_control", ENABLE_CONTROLLERS)?;
+            write_setting(
+                &self.runs.memory,
+                "cgroup.subtree_control",
+                ENABLE_CONTROLLERS,
+            )?;
         }
         self.locks = lock_all(&self.runs)?;
         Ok(())
     }
 
-    /// While this lock is held, no other runner can remove a folder that has been created but not yet locked.
+    /// While this lock is held, no other runner can remove a folder that has been created but not
+    /// yet locked.
     fn lock_worker_cgroup(&self) -> io::Result<Vec<File>> {
         lock_all(&self.worker)
     }
@@ -78,7 +101,9 @@ impl ParentCgroup {
         }
         let members = members(own)?;
         if !members.iter().all(|&pid| belongs_to_worker(pid)) {
-            return Err(io::Error::other("the worker shares its cgroup with processes that are not its own"));
+            return Err(io::Error::other(
+                "the worker shares its cgroup with processes that are not its own",
+            ));
         }
         fs::create_dir_all(own.join(WORKER_LEAF))?;
         move_all(&members, &own.join(WORKER_LEAF));
@@ -86,7 +111,8 @@ impl ParentCgroup {
     }
 
     fn undelegate(&self) -> io::Result<()> {
-        let (own, leaf) = (&self.worker.memory, self.worker.memory.join(WORKER_LEAF));
+        let own = &self.worker.memory;
+        let leaf = self.worker.memory.join(WORKER_LEAF);
         let members = members(&leaf)?;
         if subfolders(own).all(|folder| folder == leaf) {
             let _ = write_setting(own, "cgroup.subtree_control", DISABLE_CONTROLLERS);
@@ -96,10 +122,13 @@ impl ParentCgroup {
         Ok(())
     }
 
-    /// Removes the cgroups of dead runners. The kernel refuses to remove a cgroup that has a process in it, so this can never harm a run.
+    /// Removes the cgroups of dead runners. The kernel refuses to remove a cgroup that has a
+    /// process in it, so this can never harm a run.
     fn remove_abandoned(&self) {
         for folder in self.worker.folders().flat_map(subfolders) {
-            let Some(name) = folder.file_name().and_then(|name| name.to_str()) else { continue };
+            let Some(name) = folder.file_name().and_then(|name| name.to_str()) else {
+                continue;
+            };
             let in_use = || File::open(&folder).is_ok_and(|lock| lock.try_lock().is_err());
             if name.starts_with(RUNS_PREFIX) && !in_use() {
                 subfolders(&folder).for_each(|run| _ = fs::remove_dir(run));
@@ -121,19 +150,28 @@ impl Drop for ParentCgroup {
 }
 
 fn lock_all(place: &CgroupPaths) -> io::Result<Vec<File>> {
-    place.folders().map(|folder| File::open(folder).and_then(|file| file.lock().map(|()| file))).collect()
+    place
+        .folders()
+        .map(|folder| File::open(folder).and_then(|file| file.lock().map(|()| file)))
+        .collect()
 }
 
 fn subfolders(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path())
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path())
 }
 
 fn members(cgroup: &Path) -> io::Result<Vec<u64>> {
-    Ok(fs::read_to_string(cgroup.join("cgroup.procs"))?.lines().filter_map(|line| line.parse().ok()).collect())
+    Ok(fs::read_to_string(cgroup.join("cgroup.procs"))?
+        .lines()
+        .filter_map(|line| line.parse().ok())
+        .collect())
 }
 
-/// Errors are ignored: a process that cannot be moved has either exited or will make the caller's next step fail.
+/// Errors are ignored: a process that cannot be moved has either exited or will make the caller's
+/// next step fail.
 fn move_all(pids: &[u64], cgroup: &Path) {
     for pid in pids {
         let _ = write_setting(cgroup, "cgroup.procs", pid);
@@ -144,7 +182,9 @@ fn move_all(pids: &[u64], cgroup: &Path) {
 fn belongs_to_worker(mut pid: u64) -> bool {
     let worker = Pid::as_raw(getppid()) as u64;
     while pid != 0 && pid != worker {
-        let Ok(stat) = fs::read(format!("/proc/{pid}/stat")) else { return true };
+        let Ok(stat) = fs::read(format!("/proc/{pid}/stat")) else {
+            return true;
+        };
         pid = ProcessStat::parse(&String::from_utf8_lossy(&stat)).map_or(0, |stat| stat.parent_pid);
     }
     pid != 0

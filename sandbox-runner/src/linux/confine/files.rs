@@ -1,21 +1,24 @@
-//! Restricts file access with Landlock. Whatever is not granted here cannot be opened, even if a mount makes it visible.
+//! Restricts file access with Landlock. Whatever is not granted here cannot be opened, even if a
+//! mount makes it visible.
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreated, RulesetCreatedAttr,
-    RulesetError, RulesetStatus, Scope, make_bitflags,
+    ABI, Access, AccessFs, BitFlags, PathBeneath, Ruleset, RulesetAttr, RulesetCreated,
+    RulesetCreatedAttr, RulesetError, RulesetStatus, Scope, make_bitflags,
 };
 
-/// The newest Landlock version that added a file access right. An older kernel enforces the rights that it knows.
+/// The newest Landlock version that added a file access right. An older kernel enforces the rights
+/// that it knows.
 pub(crate) const NEWEST_ABI: ABI = ABI::V9;
 
 #[derive(Clone, Copy)]
 pub(crate) enum PathAccess {
     Read,
     Devices,
-    /// Everything but connecting to a Unix socket, so that a folder shared with the host is not a way out of the sandbox.
+    /// Everything but connecting to a Unix socket, so that a folder shared with the host is not a
+    /// way out of the sandbox.
     Write,
     Everything,
 }
@@ -31,8 +34,13 @@ impl LandlockRules {
             if version >= ABI::V6 {
                 ruleset = ruleset.scope(Scope::from_all(version))?;
             }
-            let rule = |(beneath, grant): &(_, PathAccess)| PathBeneath::new(*beneath, grant.rights() & known);
-            grants.iter().map(rule).try_fold(ruleset.create()?, RulesetCreatedAttr::add_rule)
+            let rule = |(beneath, grant): &(_, PathAccess)| {
+                PathBeneath::new(*beneath, grant.rights() & known)
+            };
+            grants
+                .iter()
+                .map(rule)
+                .try_fold(ruleset.create()?, RulesetCreatedAttr::add_rule)
         };
         create().map(Self).map_err(io::Error::other)
     }

@@ -1,4 +1,5 @@
-//! Restrictions that a process puts on itself and on everything it starts. None of them needs a namespace.
+//! Restrictions that a process puts on itself and on everything it starts. None of them needs a
+//! namespace.
 
 pub(crate) mod files;
 pub(crate) mod identity;

@@ -1,10 +1,13 @@
-//! Finds and signals a tool's processes where it has no PID namespace. They cannot leave the session that init leads. Once init is gone they cannot change their process group either, so signalling each group misses no fork.
+//! Finds and signals a tool's processes where it has no PID namespace. They cannot leave the
+//! session that init leads. Once init is gone they cannot change their process group either, so
+//! signalling each group misses no fork.
 
 use std::collections::HashSet;
 use std::time::Duration;
 
 use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpgid, getpid, kill_process_group, wait, waitid,
+    Pid, Signal, WaitId, WaitIdOptions, WaitOptions, getpgid, getpid, kill_process_group, wait,
+    waitid,
 };
 
 use crate::linux::sys;
@@ -18,17 +21,29 @@ pub(super) fn groups(session: Pid) -> HashSet<Pid> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let all = entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?));
     let members = all.filter(|process| contains(session, *process));
-    members.filter_map(|process| getpgid(Some(process)).ok()).filter(|group| *group != session).collect()
+    members
+        .filter_map(|process| getpgid(Some(process)).ok())
+        .filter(|group| *group != session)
+        .collect()
 }
 
 pub(super) fn signal(session: Pid, signal: Signal) {
-    groups(session).into_iter().for_each(|group| _ = kill_process_group(group, signal));
+    groups(session)
+        .into_iter()
+        .for_each(|group| _ = kill_process_group(group, signal));
 }
 
-/// Kills the session's processes, and returns once the caller has no children. Call this from the process that adopts the session's orphans.
+/// Kills the session's processes, and returns once the caller has no children. Call this from the
+/// process that adopts the session's orphans.
 pub(crate) fn kill_and_reap(session: Pid) {
-    // A child that has ended stays unreaped until its group has been signalled, because it may be the only process through which the group can be found.
-    while waitid(WaitId::All, WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT).is_ok() {
+    // A child that has ended stays unreaped until its group has been signalled, because it may be
+    // the only process through which the group can be found.
+    while waitid(
+        WaitId::All,
+        WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT,
+    )
+    .is_ok()
+    {
         signal(session, Signal::KILL);
         // The tool's first process is in the leader's group until it executes the tool.
         if session != getpid() {

@@ -1,4 +1,6 @@
-//! The `gvisor` tier: `runsc` runs the tool on a kernel of its own, inside a namespace sandbox whose root it uses. So mounts, scratch space, limits and ending the process tree work as in the `namespaces` tier, and `runsc` itself sees no more of the host than the tool.
+//! The `gvisor` tier: `runsc` runs the tool on a kernel of its own, inside a namespace sandbox
+//! whose root it uses. So mounts, scratch space, limits and ending the process tree work as in the
+//! `namespaces` tier, and `runsc` itself sees no more of the host than the tool.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -10,11 +12,11 @@ use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
 use super::root::{self, TOOL_DIR};
-use super::sources::{MountKind, DetachedMount};
+use super::sources::{DetachedMount, MountKind};
 use crate::command;
 use crate::linux::sandbox::{SetupStep, fork_ceiling};
 use crate::linux::sys;
-use crate::protocol::{RunEnd, Role, SetupFailure, Spec};
+use crate::protocol::{Role, RunEnd, SetupFailure, Spec};
 
 pub(super) const RUNSC: &str = "/run/tool/gvisor/runsc";
 const BUNDLE: &str = "/run/tool/gvisor";
@@ -26,21 +28,36 @@ pub(crate) const OWN_PROCESSES: u64 = 8;
 
 /// Returns how many host threads gVisor may need for a tool with this process limit.
 pub(crate) fn host_tasks(processes: u32) -> u32 {
-    fork_ceiling(processes).saturating_mul(4).saturating_add(512)
+    fork_ceiling(processes)
+        .saturating_mul(4)
+        .saturating_add(512)
 }
 
-/// Writes the OCI bundle for `runsc`. Call this from inside the new root, before it is made read-only.
+/// Writes the OCI bundle for `runsc`. Call this from inside the new root, before it is made
+/// read-only.
 pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(), SetupFailure> {
     let layout = root::tool_paths();
     let tool = command::prepare(spec, &layout, Path::new("."))?;
     let text = |word: &OsStr| word.to_string_lossy().into_owned();
-    let variables = tool.get_envs().map(|(name, value)| format!("{}={}", text(name), text(value.unwrap_or_default())));
+    let variables = tool
+        .get_envs()
+        .map(|(name, value)| format!("{}={}", text(name), text(value.unwrap_or_default())));
 
-    let own = [&layout.home, Path::new("/dev/shm"), &layout.scratch, &layout.out];
-    let asked = requested.iter().filter(|source| source.kind == MountKind::Writable).map(|source| source.target.as_path());
+    let own = [
+        &layout.home,
+        Path::new("/dev/shm"),
+        &layout.scratch,
+        &layout.out,
+    ];
+    let asked = requested
+        .iter()
+        .filter(|source| source.kind == MountKind::Writable)
+        .map(|source| source.target.as_path());
     let bind = |path: &Path| json!({"type": "bind", "source": path, "destination": path, "options": ["rbind", "rw"]});
     let mut mounts: Vec<Value> = own.into_iter().chain(asked).map(bind).collect();
-    mounts.push(json!({"type": "tmpfs", "source": "tmpfs", "destination": BUNDLE, "options": ["ro"]}));
+    mounts.push(
+        json!({"type": "tmpfs", "source": "tmpfs", "destination": BUNDLE, "options": ["ro"]}),
+    );
     let forks = fork_ceiling(spec.limits.processes);
     let config = json!({
         "ociVersion": "1.0.0",
@@ -62,23 +79,57 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(
     });
     let write = || {
         fs::metadata("/bin/sh").and_then(|_| fs::metadata(RUNSC))?;
-        ["/sys", STATE].into_iter().try_for_each(fs::create_dir_all)?;
-        mount("tmpfs", STATE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"size=4m")?;
+        ["/sys", STATE]
+            .into_iter()
+            .try_for_each(fs::create_dir_all)?;
+        mount(
+            "tmpfs",
+            STATE,
+            "tmpfs",
+            MountFlags::NOSUID | MountFlags::NODEV,
+            c"size=4m",
+        )?;
         fs::write(STDIN, &spec.stdin)?;
         fs::write(Path::new(BUNDLE).join("config.json"), config.to_string())
     };
     write().map_err(|error| SetupStep::Gvisor.failed(error))
 }
 
-pub(super) fn command(spec: &Spec, [stdin, stdout, stderr]: [OwnedFd; 3]) -> Result<Command, SetupFailure> {
-    // To `runsc`, the host's network is the sandbox's own network namespace, where the port forwards listen.
-    let network = if spec.doors.is_empty() { "--network=none" } else { "--network=host" };
-    let channel = sys::channel().try_clone_to_owned().map_err(|error| SetupStep::Start.failed(error))?;
-    let stdin = if spec.role == Role::Server { stdin } else { channel };
+pub(super) fn command(
+    spec: &Spec,
+    [stdin, stdout, stderr]: [OwnedFd; 3],
+) -> Result<Command, SetupFailure> {
+    // To `runsc`, the host's network is the sandbox's own network namespace, where the port
+    // forwards listen.
+    let network = if spec.doors.is_empty() {
+        "--network=none"
+    } else {
+        "--network=host"
+    };
+    let channel = sys::channel()
+        .try_clone_to_owned()
+        .map_err(|error| SetupStep::Start.failed(error))?;
+    let stdin = if spec.role == Role::Server {
+        stdin
+    } else {
+        channel
+    };
     let mut runsc = Command::new(RUNSC);
     // Newer releases would otherwise hide writes to the root in an overlay.
-    runsc.args(["--rootless", "--ignore-cgroups", "--overlay2=none", network, "--root", STATE]);
-    runsc.args(["run", "--bundle", BUNDLE, "tool"]).env_clear().stdin(stdin).stdout(stdout).stderr(stderr);
+    runsc.args([
+        "--rootless",
+        "--ignore-cgroups",
+        "--overlay2=none",
+        network,
+        "--root",
+        STATE,
+    ]);
+    runsc
+        .args(["run", "--bundle", BUNDLE, "tool"])
+        .env_clear()
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr);
     Ok(runsc)
 }
 

@@ -1,4 +1,5 @@
-//! PID 1 of a sandbox: builds the sandbox step by step, starts the tool, and reaps children until the tool is done.
+//! PID 1 of a sandbox: builds the sandbox step by step, starts the tool, and reaps children until
+//! the tool is done.
 
 use std::fs;
 use std::io;
@@ -25,7 +26,7 @@ use crate::linux::confine::syscalls::SeccompProgram;
 use crate::linux::host::{SystemFiles, mount_failure};
 use crate::linux::sandbox::{self, InitEvent, LaunchRequest, SetupStep};
 use crate::linux::{packet, sys};
-use crate::protocol::{PortForward, RunEnd, BootInstant, Role, SetupFailure, Tier};
+use crate::protocol::{BootInstant, PortForward, Role, RunEnd, SetupFailure, Tier};
 
 pub(super) struct Init<'a> {
     pub(super) request: &'a LaunchRequest<'a>,
@@ -41,12 +42,16 @@ impl Init<'_> {
         if packet::receive(self.events).is_none() {
             return; // The supervisor died before it had mapped our user.
         }
-        let end = self.build().and_then(|(root, requested)| self.run_tool(&root, &requested, stdio));
+        let end = self
+            .build()
+            .and_then(|(root, requested)| self.run_tool(&root, &requested, stdio));
         let _ = InitEvent::Ended(end.unwrap_or_else(RunEnd::NotStarted)).send(self.events, &[]);
-        // A launcher that dies of SIGTERM must not cut short the grace period of the program that it launched.
+        // A launcher that dies of SIGTERM must not cut short the grace period of the program that
+        // it launched.
         if !sys::is_terminating() {
             sys::signal_namespace(Signal::KILL);
-            // Tearing down a fork of a large Python process takes longer than most calls, so the report does not wait for it.
+            // Tearing down a fork of a large Python process takes longer than most calls, so the
+            // report does not wait for it.
             if self.parent.is_some() && self.request.spec.mounts.is_empty() {
                 let _ = InitEvent::Swept.send(self.events, &[]);
             }
@@ -54,64 +59,107 @@ impl Init<'_> {
         while retry_on_intr(|| wait(WaitOptions::empty())).is_ok() {}
     }
 
-    /// Builds the sandbox. On success this process is inside the new root, and runs as the tool's user.
+    /// Builds the sandbox. On success this process is inside the new root, and runs as the tool's
+    /// user.
     fn build(&self) -> Result<(Root, Vec<DetachedMount>), SetupFailure> {
-        let LaunchRequest { host, spec, cgroup_join: entrance, .. } = self.request;
+        let LaunchRequest {
+            host,
+            spec,
+            cgroup_join: entrance,
+            ..
+        } = self.request;
         let refused = |step| move |error| host.restrictions.explain(step, error);
 
-        entrance.join().map_err(|error| SetupStep::Cgroup.failed(error))?;
+        entrance
+            .join()
+            .map_err(|error| SetupStep::Cgroup.failed(error))?;
         detach(spec.role).map_err(refused(SetupStep::Root))?;
-        self.owns_network.then(sys::bring_up_loopback).transpose().map_err(refused(SetupStep::Root))?;
+        self.owns_network
+            .then(sys::bring_up_loopback)
+            .transpose()
+            .map_err(refused(SetupStep::Root))?;
         bind_port_forwards(&spec.doors).map_err(|error| SetupStep::PortForwards.failed(error))?;
-        let image = spec.image_dir.as_ref().map(|image| SystemFiles::of_image(image).map_err(|why| mount_failure(image, why)));
+        let image = spec
+            .image_dir
+            .as_ref()
+            .map(|image| SystemFiles::of_image(image).map_err(|why| mount_failure(image, why)));
         let image = image.transpose()?;
         let system = image.as_ref().unwrap_or(&host.system);
         let parts = sources::open_system(system, &spec.tier).map_err(refused(SetupStep::Root))?;
         let requested = sources::open_requested(spec)?; // While we are still the worker's user, who can reach them.
         host.identity.assume().map_err(refused(SetupStep::User))?;
-        // This must follow the change of user, which clears the signal. If the supervisor died before this point, sending `Starting` fails.
-        set_parent_process_death_signal(Some(Signal::KILL)).map_err(|error| SetupStep::Start.failed(error))?;
+        // This must follow the change of user, which clears the signal. If the supervisor died
+        // before this point, sending `Starting` fails.
+        set_parent_process_death_signal(Some(Signal::KILL))
+            .map_err(|error| SetupStep::Start.failed(error))?;
 
         let site = Root::populate(system, &parts, spec).map_err(refused(SetupStep::Root))?;
-        let root = site.mount_proc(&spec.tier).map_err(|error| SetupStep::Proc.failed(error))?;
+        let root = site
+            .mount_proc(&spec.tier)
+            .map_err(|error| SetupStep::Proc.failed(error))?;
         root.enter().map_err(refused(SetupStep::Root))?;
-        requested.iter().try_for_each(|source| source.attach().map_err(|error| mount_failure(&source.target, error)))?;
+        requested.iter().try_for_each(|source| {
+            source
+                .attach()
+                .map_err(|error| mount_failure(&source.target, error))
+        })?;
         chdir(TOOL_DIR).map_err(|error| mount_failure(Path::new(TOOL_DIR), error))?;
         if let Tier::Gvisor { .. } = spec.tier {
             gvisor::write_bundle(spec, &requested)?;
         }
         root.make_read_only().map_err(refused(SetupStep::Root))?;
 
-        let kept = if spec.role == Role::Parent { warm::SETNS_CAPABILITIES } else { CapabilitySet::empty() };
-        let dropped = self.limit_processes().and_then(|()| privileges::drop_all_but(kept));
+        let kept = if spec.role == Role::Parent {
+            warm::SETNS_CAPABILITIES
+        } else {
+            CapabilitySet::empty()
+        };
+        let dropped = self
+            .limit_processes()
+            .and_then(|()| privileges::drop_all_but(kept));
         dropped.map_err(|error| SetupStep::Privileges.failed(error))?;
         requested.iter().try_for_each(DetachedMount::check_usable)?;
         Ok((root, requested))
     }
 
-    fn run_tool(&self, root: &Root, requested: &[DetachedMount], stdio: [OwnedFd; 3]) -> Result<RunEnd, SetupFailure> {
+    fn run_tool(
+        &self,
+        root: &Root,
+        requested: &[DetachedMount],
+        stdio: [OwnedFd; 3],
+    ) -> Result<RunEnd, SetupFailure> {
         let LaunchRequest { host, spec, .. } = self.request;
-        let (landlock, seccomp) = (|error| SetupStep::Landlock.failed(error), |error| SetupStep::Seccomp.failed(error));
+        let landlock = |error| SetupStep::Landlock.failed(error);
+        let seccomp = |error| SetupStep::Seccomp.failed(error);
         let rules = || LandlockRules::new(&root.grants(requested), files::NEWEST_ABI);
         if let Some(parent) = &self.parent {
-            let rules = rules().and_then(LandlockRules::into_descriptor).map_err(landlock)?;
+            let rules = rules()
+                .and_then(LandlockRules::into_descriptor)
+                .map_err(landlock)?;
             self.announce_start(root)?;
             return parent.run_child(rules, stdio, self.events);
         }
         if let Tier::Gvisor { .. } = spec.tier {
-            // gVisor builds a sandbox of its own within this one, which Landlock and our seccomp filter would forbid.
+            // gVisor builds a sandbox of its own within this one, which Landlock and our seccomp
+            // filter would forbid.
             self.announce_start(root)?;
-            return Ok(gvisor::decode_signal_exit(wait_for(self.spawn(gvisor::command(spec, stdio)?)?)));
+            return Ok(gvisor::decode_signal_exit(wait_for(
+                self.spawn(gvisor::command(spec, stdio)?)?,
+            )));
         }
         if spec.role == Role::Parent {
-            // Landlock's rules would follow the parent's children into their own roots, so each child applies its own.
+            // Landlock's rules would follow the parent's children into their own roots, so each
+            // child applies its own.
             warm::send_namespaces().map_err(|error| SetupStep::Start.failed(error))?;
-            SeccompProgram::compile(true).and_then(|filter| filter.install()).map_err(seccomp)?;
+            SeccompProgram::compile(true)
+                .and_then(|filter| filter.install())
+                .map_err(seccomp)?;
         } else {
             rules().and_then(LandlockRules::enforce).map_err(landlock)?;
             host.filter.install().map_err(seccomp)?; // Last: it forbids the calls above.
         }
-        let (mut tool, [stdin, stdout, stderr]) = (command::prepare(spec, &root::tool_paths(), Path::new("."))?, stdio);
+        let mut tool = command::prepare(spec, &root::tool_paths(), Path::new("."))?;
+        let [stdin, stdout, stderr] = stdio;
         tool.stdin(stdin).stdout(stdout).stderr(stderr);
         self.announce_start(root)?;
         Ok(wait_for(self.spawn(tool)?))
@@ -121,12 +169,15 @@ impl Init<'_> {
         if BootInstant::now() >= self.request.spec.lease_until {
             return Err(SetupFailure::LeaseLapsed);
         }
-        let announced = sys::relay_termination().and_then(|()| InitEvent::Starting.send(self.events, &root.supervisor_descriptors()));
+        let announced = sys::relay_termination()
+            .and_then(|()| InitEvent::Starting.send(self.events, &root.supervisor_descriptors()));
         announced.map_err(|error| SetupStep::Start.failed(error))
     }
 
     fn spawn(&self, mut tool: std::process::Command) -> Result<Pid, SetupFailure> {
-        let tool = tool.spawn().map_err(|error| command::explain_spawn_error(self.request.spec, error))?;
+        let tool = tool
+            .spawn()
+            .map_err(|error| command::explain_spawn_error(self.request.spec, error))?;
         if sys::is_terminating() {
             sys::signal_namespace(Signal::TERM); // It may have come when there was nobody to pass it to.
         }
@@ -134,46 +185,68 @@ impl Init<'_> {
     }
 
     /// Keeps a fork bomb small between two polls, and is high enough for a poll to see the excess.
-    /// Since Linux 5.14 this limit counts within the user namespace, so other runs do not use it up.
+    /// Since Linux 5.14 this limit counts within the user namespace, so other runs do not use it
+    /// up.
     fn limit_processes(&self) -> io::Result<()> {
-        let LaunchRequest { spec, has_cgroup, .. } = self.request;
+        let LaunchRequest {
+            spec, has_cgroup, ..
+        } = self.request;
         let processes = spec.limits.processes;
         let most = match (&spec.tier, spec.role) {
             _ if *has_cgroup => return Ok(()),
             (Tier::Gvisor { .. }, _) => gvisor::host_tasks(processes),
-            (_, Role::Parent) => warm::CHILDREN_PER_FORK_CEILING.saturating_mul(sandbox::fork_ceiling(processes)),
+            (_, Role::Parent) => {
+                warm::CHILDREN_PER_FORK_CEILING.saturating_mul(sandbox::fork_ceiling(processes))
+            }
             (_, Role::Program | Role::Server | Role::Child) => sandbox::fork_ceiling(processes),
         };
         privileges::lower_limit(Resource::Nproc, most.into())
     }
 }
 
-/// Cuts the ties to the host that new namespaces start with: session, umask, mount propagation and host name.
+/// Cuts the ties to the host that new namespaces start with: session, umask, mount propagation and
+/// host name.
 fn detach(role: Role) -> io::Result<()> {
     setsid()?; // No terminal, and `kill(0, ..)` cannot reach the runner.
     umask(Mode::from_raw_mode(0o022));
-    // When the host runs out of memory, tools go first. A tool must not inherit a worker's exemption.
+    // When the host runs out of memory, tools go first. A tool must not inherit a worker's
+    // exemption.
     if role != Role::Child {
         fs::write("/proc/self/oom_score_adj", "1000")?;
     }
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    mount_change(
+        "/",
+        MountPropagationFlags::PRIVATE | MountPropagationFlags::REC,
+    )?;
     sethostname(b"sandbox")?;
     Ok(setdomainname(b"")?)
 }
 
-/// Binds each port and sends the listeners to the worker. A socket stays in the network namespace where it was created, whichever process holds it.
+/// Binds each port and sends the listeners to the worker. A socket stays in the network namespace
+/// where it was created, whichever process holds it.
 fn bind_port_forwards(doors: &[PortForward]) -> io::Result<()> {
-    let listeners = doors.iter().map(|door| TcpListener::bind(door.address)).collect::<io::Result<Vec<_>>>()?;
+    let listeners = doors
+        .iter()
+        .map(|door| TcpListener::bind(door.address))
+        .collect::<io::Result<Vec<_>>>()?;
     if listeners.is_empty() {
         return Ok(());
     }
-    packet::send(sys::channel(), b"d", &listeners.iter().map(AsFd::as_fd).collect::<Vec<_>>())
+    packet::send(
+        sys::channel(),
+        b"d",
+        &listeners.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    )
 }
 
 fn wait_for(tool: Pid) -> RunEnd {
     loop {
-        let reaped = retry_on_intr(|| wait(WaitOptions::empty())).expect("the tool is our child until it is reaped");
-        if let Some(end) = reaped.filter(|(pid, _)| *pid == tool).and_then(|(_, how)| sandbox::end_of(how)) {
+        let reaped = retry_on_intr(|| wait(WaitOptions::empty()))
+            .expect("the tool is our child until it is reaped");
+        if let Some(end) = reaped
+            .filter(|(pid, _)| *pid == tool)
+            .and_then(|(_, how)| sandbox::end_of(how))
+        {
             return end;
         }
     }

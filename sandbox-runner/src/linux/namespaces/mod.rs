@@ -1,4 +1,5 @@
-//! The `namespaces` tier, and the `gvisor` tier inside it. This module runs outside the sandbox, and `init` runs inside.
+//! The `namespaces` tier, and the `gvisor` tier inside it. This module runs outside the sandbox,
+//! and `init` runs inside.
 
 mod gvisor;
 mod init;
@@ -22,27 +23,56 @@ use crate::linux::sandbox::{LaunchRequest, Sandbox, SetupStep};
 use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::SetupFailure;
 
-/// Returns the flags for every new namespace but the user namespace, which a warm child shares with its parent.
+/// Returns the flags for every new namespace but the user namespace, which a warm child shares with
+/// its parent.
 fn namespace_flags(with_network: bool) -> i32 {
     let network = if with_network { libc::CLONE_NEWNET } else { 0 };
     libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS | network
 }
 
 /// Starts a sandbox. An error means that the tool never ran, and that no process is left.
-pub(crate) fn launch(order: &LaunchRequest, stdio: [OwnedFd; 3], network: &mut NetworkReuse) -> Result<Sandbox, SetupFailure> {
-    let LaunchRequest { host, cgroup_join: entrance, spec, .. } = order;
+pub(crate) fn launch(
+    order: &LaunchRequest,
+    stdio: [OwnedFd; 3],
+    network: &mut NetworkReuse,
+) -> Result<Sandbox, SetupFailure> {
+    let LaunchRequest {
+        host,
+        cgroup_join: entrance,
+        spec,
+        ..
+    } = order;
     let (events, inner) = packet::pair().map_err(|error| SetupStep::Start.failed(error))?;
     let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
-    let keep = keep.chain(entrance.tasks_files().iter().map(AsRawFd::as_raw_fd)).collect();
+    let keep = keep
+        .chain(entrance.tasks_files().iter().map(AsRawFd::as_raw_fd))
+        .collect();
     let owns_network = !network.is_entered() || !spec.doors.is_empty();
     let namespaces = namespace_flags(owns_network) | libc::CLONE_NEWUSER;
-    let options = ForkOptions { namespaces, cgroup: entrance.clone_target(), keep };
-    let init = init::Init { request: order, events: inner.as_fd(), parent: None, owns_network };
-    let init = sys::fork(options, || init.run(stdio)).map_err(|error| host.restrictions.explain(SetupStep::Start, error))?;
+    let options = ForkOptions {
+        namespaces,
+        cgroup: entrance.clone_target(),
+        keep,
+    };
+    let init = init::Init {
+        request: order,
+        events: inner.as_fd(),
+        parent: None,
+        owns_network,
+    };
+    let init = sys::fork(options, || init.run(stdio))
+        .map_err(|error| host.restrictions.explain(SetupStep::Start, error))?;
 
-    let sandbox = Sandbox { init, events, host_folder: None };
+    let sandbox = Sandbox {
+        init,
+        events,
+        host_folder: None,
+    };
     let process = PathBuf::from(format!("/proc/{}", init.as_raw_pid()));
-    if let Err(error) = network.translate_identity(host.identity).write_id_maps(&process) {
+    if let Err(error) = network
+        .translate_identity(host.identity)
+        .write_id_maps(&process)
+    {
         sandbox.signal(Signal::KILL);
         let _ = sys::reap(init);
         return Err(host.restrictions.explain(SetupStep::User, error));
@@ -53,7 +83,8 @@ pub(crate) fn launch(order: &LaunchRequest, stdio: [OwnedFd; 3], network: &mut N
     Ok(unblock_init(sandbox))
 }
 
-/// Tells init to go on. If init has died, the supervisor finds out in the same way as at any later moment.
+/// Tells init to go on. If init has died, the supervisor finds out in the same way as at any later
+/// moment.
 fn unblock_init(sandbox: Sandbox) -> Sandbox {
     let _ = packet::send(&sandbox.events, b"go", &[]);
     sandbox

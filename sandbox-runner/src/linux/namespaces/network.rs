@@ -1,4 +1,6 @@
-//! Reuses network namespaces. A network namespace is the most expensive part of a sandbox, and most tools never touch theirs. So a supervisor enters its first run's namespace, and later runs inherit it for as long as no packet has crossed it and no socket is left in it.
+//! Reuses network namespaces. A network namespace is the most expensive part of a sandbox, and most
+//! tools never touch theirs. So a supervisor enters its first run's namespace, and later runs
+//! inherit it for as long as no packet has crossed it and no socket is left in it.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +10,7 @@ use std::path::Path;
 
 use rustix::thread::move_into_link_name_space;
 
-use crate::linux::confine::identity::{SANDBOX_USER_ID, Identity};
+use crate::linux::confine::identity::{Identity, SANDBOX_USER_ID};
 use crate::linux::sys;
 
 pub(crate) enum NetworkReuse {
@@ -16,13 +18,15 @@ pub(crate) enum NetworkReuse {
     Disabled,
     /// The supervisor may serve more runs, and has no namespace to reuse yet.
     Pending,
-    /// The current run's namespace may be reused. The files are the namespaces that the supervisor must enter.
+    /// The current run's namespace may be reused. The files are the namespaces that the supervisor
+    /// must enter.
     Candidate(TrafficCounters, Vec<File>),
     /// The supervisor is in the namespace, so its runs inherit it.
     Entered(TrafficCounters),
 }
 
-/// Files in `/proc` that show whether a network namespace has been used. They stay readable after the process that they were opened through has gone.
+/// Files in `/proc` that show whether a network namespace has been used. They stay readable after
+/// the process that they were opened through has gone.
 pub(crate) struct TrafficCounters {
     interfaces: File,
     sockets: File,
@@ -38,24 +42,37 @@ impl NetworkReuse {
     /// Returns `identity` as it is numbered in the supervisor's current user namespace.
     pub(super) fn translate_identity(&self, identity: Identity) -> Identity {
         match identity {
-            Identity::Worker { .. } if self.is_entered() => Identity::Worker { uid: SANDBOX_USER_ID, gid: SANDBOX_USER_ID },
+            Identity::Worker { .. } if self.is_entered() => Identity::Worker {
+                uid: SANDBOX_USER_ID,
+                gid: SANDBOX_USER_ID,
+            },
             unchanged => unchanged,
         }
     }
 
-    /// Remembers a new run's namespace for reuse. `process` is the folder in `/proc` of an init that is still blocked.
+    /// Remembers a new run's namespace for reuse. `process` is the folder in `/proc` of an init
+    /// that is still blocked.
     pub(super) fn record_candidate(&mut self, process: &Path, identity: Identity) {
         let open = |name: &&str| File::open(process.join(name));
         // Only root may enter a network namespace from outside the user namespace that owns it.
-        let way_in: &[_] = if identity == Identity::Nobody { &["ns/net"] } else { &["ns/user", "ns/net"] };
-        let see =
-            || io::Result::Ok(Self::Candidate(TrafficCounters::open(process)?, way_in.iter().map(open).collect::<io::Result<_>>()?));
+        let way_in: &[_] = if identity == Identity::Nobody {
+            &["ns/net"]
+        } else {
+            &["ns/user", "ns/net"]
+        };
+        let see = || {
+            io::Result::Ok(Self::Candidate(
+                TrafficCounters::open(process)?,
+                way_in.iter().map(open).collect::<io::Result<_>>()?,
+            ))
+        };
         if let Self::Pending = self {
             *self = see().unwrap_or(Self::Disabled);
         }
     }
 
-    /// Creates a namespace to reuse, which a supervisor may do once it is in a warm parent's user namespace. Returns whether the supervisor is now in a reusable namespace.
+    /// Creates a namespace to reuse, which a supervisor may do once it is in a warm parent's user
+    /// namespace. Returns whether the supervisor is now in a reusable namespace.
     pub(super) fn create_and_enter(&mut self) -> io::Result<bool> {
         if let Self::Pending = self {
             sys::unshare_network()?;
@@ -65,11 +82,15 @@ impl NetworkReuse {
         Ok(self.is_entered())
     }
 
-    /// Decides the state for the next run. Call this once a run's processes are gone. Returns `None` if the supervisor must serve no further run.
+    /// Decides the state for the next run. Call this once a run's processes are gone. Returns
+    /// `None` if the supervisor must serve no further run.
     pub(crate) fn keep_if_unused(self) -> Option<Self> {
         match self {
             Self::Candidate(counters, way_in) if counters.are_zero() => {
-                way_in.iter().try_for_each(|namespace| move_into_link_name_space(namespace.as_fd(), None)).ok()?;
+                way_in
+                    .iter()
+                    .try_for_each(|namespace| move_into_link_name_space(namespace.as_fd(), None))
+                    .ok()?;
                 Some(Self::Entered(counters))
             }
             Self::Entered(counters) => counters.are_zero().then_some(Self::Entered(counters)),
@@ -93,9 +114,18 @@ impl TrafficCounters {
             let length = file.read_at(&mut bytes, 0).ok()?;
             String::from_utf8(bytes[..length].to_vec()).ok()
         };
-        let is_zero = |interface: &str| interface.split_ascii_whitespace().skip(1).all(|count| count == "0");
+        let is_zero = |interface: &str| {
+            interface
+                .split_ascii_whitespace()
+                .skip(1)
+                .all(|count| count == "0")
+        };
         read(&self.sockets).is_some_and(|text| text.starts_with("sockets: used 0\n"))
-            && self.flow_labels.iter().all(|file| read(file).is_some_and(|text| text.lines().count() <= 1))
-            && read(&self.interfaces).is_some_and(|text| text.contains(" lo: ") && text.lines().skip(2).all(is_zero))
+            && self
+                .flow_labels
+                .iter()
+                .all(|file| read(file).is_some_and(|text| text.lines().count() <= 1))
+            && read(&self.interfaces)
+                .is_some_and(|text| text.contains(" lo: ") && text.lines().skip(2).all(is_zero))
     }
 }

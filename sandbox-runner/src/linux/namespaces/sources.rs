@@ -10,7 +10,9 @@ use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, o
 
 use super::gvisor::RUNSC;
 use super::root::TOOL_DIR;
-use crate::linux::host::{self, DEVICES, SystemFiles, check_target, open_path, open_mount, mount_failure};
+use crate::linux::host::{
+    self, DEVICES, SystemFiles, check_target, mount_failure, open_mount, open_path,
+};
 use crate::linux::sys::{self, MountScope};
 use crate::protocol::{SetupFailure, Spec, Tier};
 
@@ -30,33 +32,58 @@ pub(super) enum MountKind {
 }
 
 pub(super) fn open_system(system: &SystemFiles, tier: &Tier) -> io::Result<Vec<DetachedMount>> {
-    let runsc = if let Tier::Gvisor { runsc } = tier { Some((runsc.as_path(), Path::new(RUNSC))) } else { None };
-    let parts = system.mounts.iter().map(|(path, target)| (path.as_path(), target.as_path())).chain(runsc);
-    let devices = DEVICES.iter().map(|path| (Path::new(path), Path::new(path), MountKind::Device));
-    let all = parts.map(|(path, target)| (path, target, MountKind::ReadOnly)).chain(devices);
-    let opened = all.map(|(path, target, kind)| DetachedMount::clone_tree(&open_path(path)?, target, kind));
+    let runsc = if let Tier::Gvisor { runsc } = tier {
+        Some((runsc.as_path(), Path::new(RUNSC)))
+    } else {
+        None
+    };
+    let parts = system
+        .mounts
+        .iter()
+        .map(|(path, target)| (path.as_path(), target.as_path()))
+        .chain(runsc);
+    let devices = DEVICES
+        .iter()
+        .map(|path| (Path::new(path), Path::new(path), MountKind::Device));
+    let all = parts
+        .map(|(path, target)| (path, target, MountKind::ReadOnly))
+        .chain(devices);
+    let opened =
+        all.map(|(path, target, kind)| DetachedMount::clone_tree(&open_path(path)?, target, kind));
     // A package may have been removed since the runner started.
-    opened.filter(|source| !matches!(source, Err(error) if error.kind() == io::ErrorKind::NotFound)).collect()
+    opened
+        .filter(|source| !matches!(source, Err(error) if error.kind() == io::ErrorKind::NotFound))
+        .collect()
 }
 
-/// Clones the tool's files, runtimes, inputs and mounts, in the order in which they must be attached.
+/// Clones the tool's files, runtimes, inputs and mounts, in the order in which they must be
+/// attached.
 pub(super) fn open_requested(spec: &Spec) -> Result<Vec<DetachedMount>, SetupFailure> {
-    let read_only = |path, target| DetachedMount::clone_tree(&open_path(path)?, target, MountKind::ReadOnly);
+    let read_only =
+        |path, target| DetachedMount::clone_tree(&open_path(path)?, target, MountKind::ReadOnly);
     let mut sources = Vec::new();
     if let Some(files) = &spec.files_dir {
-        sources.push(read_only(files, Path::new(TOOL_DIR)).map_err(|error| mount_failure(files, error))?);
+        sources.push(
+            read_only(files, Path::new(TOOL_DIR)).map_err(|error| mount_failure(files, error))?,
+        );
     }
     for folder in spec.runtime_dirs.iter().chain(&spec.inputs_dir) {
         let source = check_target(folder).and_then(|()| read_only(folder, folder));
         sources.push(source.map_err(|error| mount_failure(folder, error))?);
     }
     for mount in &spec.mounts {
-        let kind = if mount.writable { MountKind::Writable } else { MountKind::ReadOnly };
-        let source = open_mount(mount, &spec.allow_paths).and_then(|found| DetachedMount::clone_tree(&found, &mount.path, kind));
+        let kind = if mount.writable {
+            MountKind::Writable
+        } else {
+            MountKind::ReadOnly
+        };
+        let source = open_mount(mount, &spec.allow_paths)
+            .and_then(|found| DetachedMount::clone_tree(&found, &mount.path, kind));
         sources.push(source.map_err(|error| mount_failure(&mount.path, error))?);
     }
     // Parents come before children. Of two mounts at one path, the read-only one ends up on top.
-    sources.sort_by_cached_key(|source| (source.target.clone(), source.kind == MountKind::ReadOnly));
+    sources
+        .sort_by_cached_key(|source| (source.target.clone(), source.kind == MountKind::ReadOnly));
     Ok(sources)
 }
 
@@ -70,12 +97,22 @@ impl DetachedMount {
         let tree = open_tree(located, "", how)?;
         let mut attributes = MountAttrFlags::MOUNT_ATTR_NOSUID;
         attributes.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != MountKind::Device);
-        attributes.set(MountAttrFlags::MOUNT_ATTR_RDONLY, kind != MountKind::Writable);
+        attributes.set(
+            MountAttrFlags::MOUNT_ATTR_RDONLY,
+            kind != MountKind::Writable,
+        );
         sys::restrict_mount(tree.as_fd(), attributes, MountScope::WholeTree)?;
-        Ok(Self { target: target.into(), tree, kind, is_folder })
+        Ok(Self {
+            target: target.into(),
+            tree,
+            kind,
+            is_folder,
+        })
     }
 
-    /// Attaches the mount beneath the working folder, which is the new root. A target that a manifest chose must wait until the old root is gone, so that no link on the way to it can lead outside.
+    /// Attaches the mount beneath the working folder, which is the new root. A target that a
+    /// manifest chose must wait until the old root is gone, so that no link on the way to it can
+    /// lead outside.
     pub(super) fn attach(&self) -> io::Result<()> {
         let target = self.target.strip_prefix("/").map_err(io::Error::other)?;
         if self.is_folder {
@@ -89,6 +126,10 @@ impl DetachedMount {
     }
 
     pub(super) fn check_usable(&self) -> Result<(), SetupFailure> {
-        host::check_usable(&self.target, self.is_folder, self.kind == MountKind::Writable)
+        host::check_usable(
+            &self.target,
+            self.is_folder,
+            self.kind == MountKind::Writable,
+        )
     }
 }

@@ -1,8 +1,15 @@
-//! Warm starts: a parent that has imported a tool forks each call's process into a sandbox built for that call.
+//! Warm starts: a parent that has imported a tool forks each call's process into a sandbox built
+//! for that call.
 //!
-//! The call's sandbox is built like any other, by an init that the tool's code has never touched. Only its user namespace is the parent's. Its PID namespace lies within the parent's, which is what lets a child enter it.
+//! The call's sandbox is built like any other, by an init that the tool's code has never touched.
+//! Only its user namespace is the parent's. Its PID namespace lies within the parent's, which is
+//! what lets a child enter it.
 //!
-//! Init sends the parent one byte, with the PID namespace and a socket attached. The parent forks. From that socket its child receives the other namespaces, the Landlock rules, descriptors 0 to 3, and the files for joining the cgroup. So a call's parameters never pass through the parent. The child writes a [`ChildExit`] on the same socket just before it exits. If it cannot, the parent does so after reaping it.
+//! Init sends the parent one byte, with the PID namespace and a socket attached. The parent forks.
+//! From that socket its child receives the other namespaces, the Landlock rules, descriptors 0 to
+//! 3, and the files for joining the cgroup. So a call's parameters never pass through the parent.
+//! The child writes a [`ChildExit`] on the same socket just before it exits. If it cannot, the
+//! parent does so after reaping it.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -23,13 +30,17 @@ use super::{NetworkReuse, namespace_flags, unblock_init};
 use crate::linux::packet;
 use crate::linux::sandbox::{InitEvent, LaunchRequest, Sandbox};
 use crate::linux::sys::{self, ForkOptions};
-use crate::protocol::{RunEnd, BootInstant, SetupFailure};
+use crate::protocol::{BootInstant, RunEnd, SetupFailure};
 
-/// The capabilities that a warm parent keeps. They apply only in its own user namespace, where its seccomp filter refuses every other use of them that we know of.
-pub(super) const SETNS_CAPABILITIES: CapabilitySet = CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
-/// Without a cgroup, children share their parent's limit on processes. That limit has room for this many children that each reach their own.
+/// The capabilities that a warm parent keeps. They apply only in its own user namespace, where its
+/// seccomp filter refuses every other use of them that we know of.
+pub(super) const SETNS_CAPABILITIES: CapabilitySet =
+    CapabilitySet::SYS_ADMIN.union(CapabilitySet::SYS_CHROOT);
+/// Without a cgroup, children share their parent's limit on processes. That limit has room for this
+/// many children that each reach their own.
 pub(super) const CHILDREN_PER_FORK_CEILING: u32 = 16;
-/// Bounds the wait for a call's init to start, because the parent can stop any process in its PID namespace.
+/// Bounds the wait for a call's init to start, because the parent can stop any process in its PID
+/// namespace.
 const FORK_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) struct WarmParent<'a> {
@@ -43,16 +54,23 @@ enum ChildExit {
     /// The child could not enter the sandbox, and never read its parameters.
     Refused,
     /// `code` is negative for a signal.
-    Ended { code: i32, cpu_micros: u64, memory_bytes: u64 },
+    Ended {
+        code: i32,
+        cpu_micros: u64,
+        memory_bytes: u64,
+    },
 }
 
-/// Sends the worker the namespaces within which each child's sandbox is built. Call this from a warm parent's init.
+/// Sends the worker the namespaces within which each child's sandbox is built. Call this from a
+/// warm parent's init.
 pub(super) fn send_namespaces() -> io::Result<()> {
-    let (user, pid) = (File::open("/proc/self/ns/user")?, File::open("/proc/self/ns/pid")?);
+    let user = File::open("/proc/self/ns/user")?;
+    let pid = File::open("/proc/self/ns/pid")?;
     packet::send(sys::channel(), b"p", &[user.as_fd(), pid.as_fd()])
 }
 
-/// Starts the sandbox for a warm parent's child. The supervisor stays in the parent's user namespace afterwards, where it has every capability.
+/// Starts the sandbox for a warm parent's child. The supervisor stays in the parent's user
+/// namespace afterwards, where it has every capability.
 pub(crate) fn launch_child(
     order: &LaunchRequest,
     stdio: [OwnedFd; 3],
@@ -60,43 +78,81 @@ pub(crate) fn launch_child(
     cgroup: &[File],
     network: &mut NetworkReuse,
 ) -> Result<Sandbox, SetupFailure> {
-    let [user, pid, channel] = <[OwnedFd; 3]>::try_from(parent).map_err(|_| SetupFailure::ParentGone)?;
+    let [user, pid, channel] =
+        <[OwnedFd; 3]>::try_from(parent).map_err(|_| SetupFailure::ParentGone)?;
     let launch = || {
         if fstat(&user)?.st_ino != stat("/proc/self/ns/user")?.st_ino {
             move_into_link_name_space(user.as_fd(), None)?;
         }
         move_into_link_name_space(pid.as_fd(), None)?;
-        // The parent can see the processes that are forked from here on, and they can still see the host's files, so it must not be able to inspect them.
+        // The parent can see the processes that are forked from here on, and they can still see the
+        // host's files, so it must not be able to inspect them.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
         let owns_network = !(order.spec.doors.is_empty() && network.create_and_enter()?);
         let (events, inner) = packet::pair()?;
-        let keep = stdio.iter().chain([&inner, &channel]).map(AsRawFd::as_raw_fd);
-        let keep: Vec<_> = keep.chain(order.cgroup_join.tasks_files().iter().chain(cgroup).map(AsRawFd::as_raw_fd)).collect();
-        let parent = Some(WarmParent { channel: channel.as_fd(), cgroup });
-        let init = Init { request: order, events: inner.as_fd(), parent, owns_network };
-        let options = ForkOptions { namespaces: namespace_flags(owns_network), cgroup: order.cgroup_join.clone_target(), keep };
+        let keep = stdio
+            .iter()
+            .chain([&inner, &channel])
+            .map(AsRawFd::as_raw_fd);
+        let keep: Vec<_> = keep
+            .chain(
+                order
+                    .cgroup_join
+                    .tasks_files()
+                    .iter()
+                    .chain(cgroup)
+                    .map(AsRawFd::as_raw_fd),
+            )
+            .collect();
+        let parent = Some(WarmParent {
+            channel: channel.as_fd(),
+            cgroup,
+        });
+        let init = Init {
+            request: order,
+            events: inner.as_fd(),
+            parent,
+            owns_network,
+        };
+        let options = ForkOptions {
+            namespaces: namespace_flags(owns_network),
+            cgroup: order.cgroup_join.clone_target(),
+            keep,
+        };
         let live = || _ = send_own_pid(init.events).map(|()| init.run(stdio));
         let deadline = BootInstant::now() + FORK_TIMEOUT;
         sys::fork_via_intermediate(options, events.as_fd(), FORK_TIMEOUT, live)?;
         drop(inner);
-        io::Result::Ok(Sandbox { init: receive_init_pid(&events, deadline)?, events, host_folder: None })
+        io::Result::Ok(Sandbox {
+            init: receive_init_pid(&events, deadline)?,
+            events,
+            host_folder: None,
+        })
     };
-    launch().map(unblock_init).map_err(|_| SetupFailure::ParentGone)
+    launch()
+        .map(unblock_init)
+        .map_err(|_| SetupFailure::ParentGone)
 }
 
-/// Sends a new socket. The kernel tells the receiver which process created it, by that process's id in the receiver's PID namespace.
+/// Sends a new socket. The kernel tells the receiver which process created it, by that process's id
+/// in the receiver's PID namespace.
 fn send_own_pid(events: BorrowedFd) -> io::Result<()> {
     packet::send(events, b"i", &[packet::pair()?.0.as_fd()])
 }
 
 fn receive_init_pid(events: &OwnedFd, deadline: BootInstant) -> io::Result<Pid> {
-    set_socket_timeout(events, Timeout::Recv, Some(deadline.remaining().max(Duration::from_millis(1))))?;
+    set_socket_timeout(
+        events,
+        Timeout::Recv,
+        Some(deadline.remaining().max(Duration::from_millis(1))),
+    )?;
     let (_, sockets) = packet::receive_into(events, &mut [0])?;
     Ok(socket_peercred(sockets.first().ok_or(Errno::PROTO)?)?.pid)
 }
 
 impl WarmParent<'_> {
-    /// Has the parent fork a child into the sandbox, and waits for the child to end. Call this from the call's init, once the sandbox is built.
+    /// Has the parent fork a child into the sandbox, and waits for the child to end. Call this from
+    /// the call's init, once the sandbox is built.
     pub(super) fn run_child(
         &self,
         rules: OwnedFd,
@@ -104,18 +160,36 @@ impl WarmParent<'_> {
         events: BorrowedFd,
     ) -> Result<RunEnd, SetupFailure> {
         sys::ignore_signal(Signal::CHILD); // The kernel reaps the orphans.
-        let socket = self.request_fork(rules, stdio).map_err(|_| SetupFailure::ParentGone)?;
+        let socket = self
+            .request_fork(rules, stdio)
+            .map_err(|_| SetupFailure::ParentGone)?;
         let mut answer = Vec::new();
-        // A reset means that the socket closed with the descriptors unread, so no child has had the parameters.
-        if socket.take(1024).read_to_end(&mut answer).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
+        // A reset means that the socket closed with the descriptors unread, so no child has had the
+        // parameters.
+        if socket
+            .take(1024)
+            .read_to_end(&mut answer)
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionReset)
         {
             return Err(SetupFailure::ParentGone);
         }
         match serde_json::from_slice(&answer) {
             Ok(ChildExit::Refused) => Err(SetupFailure::ParentGone),
-            Ok(ChildExit::Ended { code, cpu_micros, memory_bytes }) => {
-                let _ = InitEvent::Used { cpu: Duration::from_micros(cpu_micros), memory_bytes }.send(events, &[]);
-                Ok(if code < 0 { RunEnd::Signalled(code.saturating_neg()) } else { RunEnd::Exited(code) })
+            Ok(ChildExit::Ended {
+                code,
+                cpu_micros,
+                memory_bytes,
+            }) => {
+                let _ = InitEvent::Used {
+                    cpu: Duration::from_micros(cpu_micros),
+                    memory_bytes,
+                }
+                .send(events, &[]);
+                Ok(if code < 0 {
+                    RunEnd::Signalled(code.saturating_neg())
+                } else {
+                    RunEnd::Exited(code)
+                })
             }
             Err(_) => Ok(RunEnd::Signalled(Signal::KILL.as_raw())),
         }
@@ -123,16 +197,29 @@ impl WarmParent<'_> {
 
     fn request_fork(&self, rules: OwnedFd, stdio: [OwnedFd; 3]) -> io::Result<UnixStream> {
         let open = |name| File::open(format!("/proc/self/ns/{name}"));
-        let (pid, others) = (open("pid")?, [open("mnt")?, open("net")?, open("ipc")?, open("uts")?]);
+        let pid = open("pid")?;
+        let others = [open("mnt")?, open("net")?, open("ipc")?, open("uts")?];
         let (ours, theirs) = UnixStream::pair()?;
-        let mut given: Vec<_> = others.iter().map(AsFd::as_fd).chain([rules.as_fd()]).collect();
-        given.extend(stdio.iter().map(AsFd::as_fd).chain([sys::channel()]).chain(self.cgroup.iter().map(AsFd::as_fd)));
+        let mut given: Vec<_> = others
+            .iter()
+            .map(AsFd::as_fd)
+            .chain([rules.as_fd()])
+            .collect();
+        given.extend(
+            stdio
+                .iter()
+                .map(AsFd::as_fd)
+                .chain([sys::channel()])
+                .chain(self.cgroup.iter().map(AsFd::as_fd)),
+        );
         packet::send(&ours, b"c", &given)?;
         // The worker, which shares this socket, has made it non-blocking.
         loop {
             match packet::send(self.channel, b"f", &[pid.as_fd(), theirs.as_fd()]) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    retry_on_intr(|| poll(&mut [PollFd::new(&self.channel, PollFlags::OUT)], None))?;
+                    retry_on_intr(|| {
+                        poll(&mut [PollFd::new(&self.channel, PollFlags::OUT)], None)
+                    })?;
                 }
                 sent => return sent.map(|()| ours),
             }

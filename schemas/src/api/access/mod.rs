@@ -39,10 +39,16 @@ words! {
 }
 
 impl Feature {
-    const ALL: [Self; 4] = [Self::SemanticSearch, Self::Learning, Self::Recommendations, Self::ResultCache];
+    const ALL: [Self; 4] = [
+        Self::SemanticSearch,
+        Self::Learning,
+        Self::Recommendations,
+        Self::ResultCache,
+    ];
 }
 
-/// Feature switches. A feature that is not listed follows the tenant's setting, and is otherwise on.
+/// Feature switches. A feature that is not listed follows the tenant's setting, and is otherwise
+/// on.
 pub type Features = std::collections::BTreeMap<Feature, bool>;
 
 impl Default for TenantSettings {
@@ -105,7 +111,8 @@ pub struct MintedToken {
 pub struct RevokedToken {
     /// The token's id.
     pub removed: String,
-    /// False if the id could not be checked, because only an outside issuer knows it. In that case a mistyped id has revoked nothing.
+    /// False if the id could not be checked, because only an outside issuer knows it. In that case
+    /// a mistyped id has revoked nothing.
     pub checked: bool,
 }
 
@@ -117,7 +124,8 @@ pub struct ProjectSettings {
     pub daily_quota: Option<u32>,
     /// Works as in a manifest, for each of the project's calls.
     pub mask_results: bool,
-    /// Adding a member sets this, and removing the last member does not clear it. Unchanged when absent.
+    /// Adding a member sets this, and removing the last member does not clear it. Unchanged when
+    /// absent.
     pub members_only: Option<bool>,
     #[serde(skip_serializing_if = "Features::is_empty")]
     pub features: Features,
@@ -178,9 +186,11 @@ pub struct PolicyInfo {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct DryRun {
-    /// The request, as for `POST /v1/executions`. If it has a `capability_token`, that identifies the caller instead of the key that asks.
+    /// The request, as for `POST /v1/executions`. If it has a `capability_token`, that identifies
+    /// the caller instead of the key that asks.
     pub request: Json,
-    /// Policies to apply in addition to the stored ones. They replace stored policies with the same names.
+    /// Policies to apply in addition to the stored ones. They replace stored policies with the same
+    /// names.
     #[serde(default)]
     pub policies: std::collections::BTreeMap<crate::Name, String>,
 }

@@ -6,7 +6,9 @@ use std::io::Read;
 use flate2::read::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use reqwest::Response;
 use reqwest::header::{HeaderMap, HeaderValue};
-use toolbus_core::http_tool::{DecodedBody, BodyFormat, OutgoingRequest, Part, Payload, Reply, UnreadableJson};
+use toolbus_core::http_tool::{
+    BodyFormat, DecodedBody, OutgoingRequest, Part, Payload, Reply, UnreadableJson,
+};
 use toolbus_infra::artifacts::ArtifactOrigin;
 use toolbus_infra::egress::{self, EgressError};
 use toolbus_schemas::json::Tree;
@@ -21,23 +23,39 @@ use crate::sandbox::Scrubber;
 
 impl ApiCall<'_> {
     /// Returns the media type and the bytes of the request's body, if it has one.
-    pub(super) async fn encode_body(&self, request: &OutgoingRequest) -> Result<Option<(String, Vec<u8>)>, CallError> {
+    pub(super) async fn encode_body(
+        &self,
+        request: &OutgoingRequest,
+    ) -> Result<Option<(String, Vec<u8>)>, CallError> {
         Ok(Some(match request.payload()? {
             None => return Ok(None),
             Some(Payload::Bytes { media_type, bytes }) => (media_type.to_owned(), bytes),
-            Some(Payload::Raw(value)) => {
-                self.read_artifact(value).await?.unwrap_or_else(|| ("text/plain; charset=utf-8".to_owned(), value.text().into()))
-            }
+            Some(Payload::Raw(value)) => self
+                .read_artifact(value)
+                .await?
+                .unwrap_or_else(|| ("text/plain; charset=utf-8".to_owned(), value.text().into())),
             Some(Payload::Multipart(parts)) => {
-                let (boundary, mut body) = (uuid::Uuid::new_v4().simple().to_string(), Vec::new());
-                for Part { name, value, media_type } in parts {
+                let boundary = uuid::Uuid::new_v4().simple().to_string();
+                let mut body = Vec::new();
+                for Part {
+                    name,
+                    value,
+                    media_type,
+                } in parts
+                {
                     let (about, content) = match (self.read_artifact(&value).await?, media_type) {
                         (Some((own_type, content)), media_type) => {
                             let file_name = quoted(value.get("name").as_str().unwrap_or(&name));
                             let media_type = media_type.unwrap_or(own_type);
-                            (format!("; filename=\"{file_name}\"\r\nContent-Type: {media_type}"), content)
+                            (
+                                format!("; filename=\"{file_name}\"\r\nContent-Type: {media_type}"),
+                                content,
+                            )
                         }
-                        (None, Some(media_type)) => (format!("\r\nContent-Type: {media_type}"), value.text().into()),
+                        (None, Some(media_type)) => (
+                            format!("\r\nContent-Type: {media_type}"),
+                            value.text().into(),
+                        ),
                         (None, None) => (String::new(), value.text().into()),
                     };
                     let head = format!(
@@ -60,38 +78,79 @@ impl ApiCall<'_> {
     }
 
     async fn read_artifact(&self, value: &Tree) -> Result<Option<(String, Vec<u8>)>, CallError> {
-        let Tree::String(id) = value.get("$artifact") else { return Ok(None) };
+        let Tree::String(id) = value.get("$artifact") else {
+            return Ok(None);
+        };
         artifacts::read(self.worker, self.input, id).await.map(Some)
     }
 
-    pub(super) async fn read_reply(&mut self, response: Response, target: &HostRule) -> Result<Reply, CallFailure> {
+    pub(super) async fn read_reply(
+        &mut self,
+        response: Response,
+        target: &HostRule,
+    ) -> Result<Reply, CallFailure> {
         let status = response.status().as_u16();
         let headers = self.read_headers(response.headers());
-        let header = |name| headers.get(name).as_str().unwrap_or_default().to_lowercase();
-        let (encoding, content_type, most) = (header("content-encoding"), header("content-type"), self.bytes_left);
-        let bytes = egress::read_body(response, most).await.and_then(|bytes| decompress(&encoding, bytes, most));
-        let too_large =
-            |trouble| if let EgressError::TooLarge(_) = trouble { EgressError::TooLarge(MAX_ARTIFACT_BYTES) } else { trouble };
-        let bytes = bytes.map_err(|trouble| self.failure_from_egress(too_large(trouble), target))?;
+        let header = |name| {
+            headers
+                .get(name)
+                .as_str()
+                .unwrap_or_default()
+                .to_lowercase()
+        };
+        let encoding = header("content-encoding");
+        let content_type = header("content-type");
+        let most = self.bytes_left;
+        let bytes = egress::read_body(response, most)
+            .await
+            .and_then(|bytes| decompress(&encoding, bytes, most));
+        let too_large = |trouble| {
+            if let EgressError::TooLarge(_) = trouble {
+                EgressError::TooLarge(MAX_ARTIFACT_BYTES)
+            } else {
+                trouble
+            }
+        };
+        let bytes =
+            bytes.map_err(|trouble| self.failure_from_egress(too_large(trouble), target))?;
         self.bytes_left -= bytes.len();
         self.reserve_parse_memory(JsonSize::of(&bytes)).await;
         let is_success = (200..300).contains(&status);
-        let content = self.run_cpu_bound(|| self.plan.decode_body(&content_type, &bytes, is_success, self.bytes_left));
-        let DecodedBody { body, format, extra_bytes, was_repaired } = content.map_err(unreadable_reply)?;
+        let content = self.run_cpu_bound(|| {
+            self.plan
+                .decode_body(&content_type, &bytes, is_success, self.bytes_left)
+        });
+        let DecodedBody {
+            body,
+            format,
+            extra_bytes,
+            was_repaired,
+        } = content.map_err(unreadable_reply)?;
         self.bytes_left -= extra_bytes;
         self.was_repaired |= was_repaired;
         self.format = format;
         let body = match format {
-            BodyFormat::File if is_success => self.store_as_artifact(&content_type, bytes).await.map_err(rejected)?,
+            BodyFormat::File if is_success => self
+                .store_as_artifact(&content_type, bytes)
+                .await
+                .map_err(rejected)?,
             _ => body,
         };
-        Ok(Reply { status, headers, body })
+        Ok(Reply {
+            status,
+            headers,
+            body,
+        })
     }
 
     fn read_headers(&mut self, received: &HeaderMap) -> Tree {
         let mut headers = Tree::object([]);
         for name in received.keys() {
-            let values: Vec<_> = received.get_all(name).iter().map(HeaderValue::as_bytes).collect();
+            let values: Vec<_> = received
+                .get_all(name)
+                .iter()
+                .map(HeaderValue::as_bytes)
+                .collect();
             let bytes = values.join(&b", "[..]);
             let text = String::from_utf8_lossy(&bytes);
             self.has_broken_header |= matches!(text, Cow::Owned(_));
@@ -101,15 +160,21 @@ impl ApiCall<'_> {
     }
 
     /// Stores a reply's body, and returns the artifact's reference.
-    async fn store_as_artifact(&mut self, content_type: &str, bytes: Vec<u8>) -> Result<Tree, CallError> {
+    async fn store_as_artifact(
+        &mut self,
+        content_type: &str,
+        bytes: Vec<u8>,
+    ) -> Result<Tree, CallError> {
         let media_type = content_type
             .split(';')
             .next()
             .filter(|kind| kind.contains('/') && kind.is_ascii() && kind.len() < 128)
             .unwrap_or(artifacts::BINARY_MEDIA_TYPE);
         let known = mime_guess::get_mime_extensions_str(media_type).unwrap_or_default();
-        let extension =
-            known.iter().find(|known| media_type.ends_with(*known)).or(known.first().filter(|_| known.len() <= 4));
+        let extension = known
+            .iter()
+            .find(|known| media_type.ends_with(*known))
+            .or(known.first().filter(|_| known.len() <= 4));
         let content = match Scrubber::for_credentials(&self.credentials) {
             Some(mut scrubber) => {
                 let scrubbed = self.run_cpu_bound(|| scrubber.scrub_all(&bytes));
@@ -133,12 +198,18 @@ impl ApiCall<'_> {
 }
 
 fn unreadable_reply(why: UnreadableJson) -> CallFailure {
-    rejected(CallError::new(Code::TOO_LARGE, format!("the API's reply {why}")).with_detail("side", "result"))
+    rejected(
+        CallError::new(Code::TOO_LARGE, format!("the API's reply {why}"))
+            .with_detail("side", "result"),
+    )
 }
 
 /// Escapes a name for a multipart header, as browsers do.
 fn quoted(name: &str) -> String {
-    excerpt(name, 255).replace('"', "%22").replace('\r', "%0D").replace('\n', "%0A")
+    excerpt(name, 255)
+        .replace('"', "%22")
+        .replace('\r', "%0D")
+        .replace('\n', "%0A")
 }
 
 fn decompress(encoding: &str, bytes: Vec<u8>, most: usize) -> Result<Vec<u8>, EgressError> {
@@ -148,10 +219,20 @@ fn decompress(encoding: &str, bytes: Vec<u8>, most: usize) -> Result<Vec<u8>, Eg
         ("deflate", Some(0x78)) => Box::new(ZlibDecoder::new(&bytes[..])),
         // Some servers leave out the zlib wrapper.
         ("deflate", _) => Box::new(DeflateDecoder::new(&bytes[..])),
-        _ => return Err(EgressError::Interrupted("its answer has an encoding that was not asked for".to_owned())),
+        _ => {
+            return Err(EgressError::Interrupted(
+                "its answer has an encoding that was not asked for".to_owned(),
+            ));
+        }
     };
     let mut plain = Vec::new();
     let read = tokio::task::block_in_place(|| packed.take(most as u64 + 1).read_to_end(&mut plain));
-    read.map_err(|error| EgressError::Interrupted(format!("its answer cannot be unpacked: {error}")))?;
-    if plain.len() > most { Err(EgressError::TooLarge(most)) } else { Ok(plain) }
+    read.map_err(|error| {
+        EgressError::Interrupted(format!("its answer cannot be unpacked: {error}"))
+    })?;
+    if plain.len() > most {
+        Err(EgressError::TooLarge(most))
+    } else {
+        Ok(plain)
+    }
 }

@@ -1,4 +1,5 @@
-//! Runs one call of an `http`, `graphql` or `webhook` tool. It says of each failure whether the API can have acted.
+//! Runs one call of an `http`, `graphql` or `webhook` tool. It says of each failure whether the API
+//! can have acted.
 
 mod body;
 mod send;
@@ -9,7 +10,10 @@ use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use chrono::Utc;
 use toolbus_budget::{Reservation, SMALL_WEIGHT};
-use toolbus_core::http_tool::{BodyFormat, ResponseClass, OutgoingRequest, Paginator, ApiPlan, Continuation, Reply, retry_after};
+use toolbus_core::http_tool::{
+    ApiPlan, BodyFormat, Continuation, OutgoingRequest, Paginator, Reply, ResponseClass,
+    retry_after,
+};
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_core::resource_limits::ResolvedLimits;
 use toolbus_infra::catalog::Definition;
@@ -29,7 +33,7 @@ use super::AttemptInput;
 use crate::Worker;
 use crate::attempt::masking::OutputMasker;
 use crate::attempt::{artifacts, credentials};
-use crate::sandbox::{self, StopSignal, CallCredential};
+use crate::sandbox::{self, CallCredential, StopSignal};
 
 pub(super) const MAX_PAUSE: Duration = Duration::from_hours(1);
 const MAX_ERROR_MESSAGE_BYTES: usize = 2000;
@@ -50,7 +54,8 @@ struct ApiCall<'a> {
     may_have_acted: bool,
     /// How many more bytes may be read, for the replies of all pages together.
     bytes_left: usize,
-    /// Memory reserved for parsing the parameters and the replies, whose total weight is `parsed_weight`.
+    /// Memory reserved for parsing the parameters and the replies, whose total weight is
+    /// `parsed_weight`.
     parse_reservation: Reservation,
     parsed_weight: usize,
     artifacts: Vec<Artifact>,
@@ -66,14 +71,25 @@ struct ApiCall<'a> {
     was_masked: bool,
 }
 
-/// Returns the key under which a tool's calls share a rate-limit pause. It covers their credential and host, and the tool's bucket if it has one.
+/// Returns the key under which a tool's calls share a rate-limit pause. It covers their credential
+/// and host, and the tool's bucket if it has one.
 fn pause_key(tool: &Definition, call: &StoredCall) -> Option<Vec<u8>> {
-    let bucket = tool.manifest.run.api().and_then(|api| api.rate_limit_bucket.as_deref()).unwrap_or_default();
+    let bucket = tool
+        .manifest
+        .run
+        .api()
+        .and_then(|api| api.rate_limit_bucket.as_deref())
+        .unwrap_or_default();
     Some([call.pause_key.as_deref()?, bucket.as_bytes()].concat())
 }
 
 /// Returns how a call ends without starting, if its API has asked for a pause.
-pub(super) async fn ending_if_paused(worker: &Worker, tool: &Definition, call: &StoredCall, grant: &ResolvedLimits) -> Option<AttemptEnd> {
+pub(super) async fn ending_if_paused(
+    worker: &Worker,
+    tool: &Definition,
+    call: &StoredCall,
+    grant: &ResolvedLimits,
+) -> Option<AttemptEnd> {
     let left = pauses::remaining(&worker.infra.redis, &pause_key(tool, call)?).await?;
     Some(match left.as_secs_f64() <= grant.timeout_seconds {
         true => AttemptEnd::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
@@ -88,7 +104,8 @@ pub(super) async fn run(
     input: &AttemptInput<'_>,
     leash: StopSignal,
 ) -> AttemptEnd {
-    let (began, timeout) = (Instant::now(), Duration::from_secs_f64(input.grant.timeout_seconds));
+    let began = Instant::now();
+    let timeout = Duration::from_secs_f64(input.grant.timeout_seconds);
     let mut exchange = ApiCall {
         worker,
         tool,
@@ -99,7 +116,11 @@ pub(super) async fn run(
         oauth: None,
         may_have_acted: false,
         bytes_left: MAX_ARTIFACT_BYTES,
-        parse_reservation: worker.infra.budget.parsing.force_reserve(&input.execution.tenant_id, 0),
+        parse_reservation: worker
+            .infra
+            .budget
+            .parsing
+            .force_reserve(&input.execution.tenant_id, 0),
         parsed_weight: 0,
         artifacts: Vec::new(),
         format: BodyFormat::Empty,
@@ -114,20 +135,34 @@ pub(super) async fn run(
         ran = tokio::time::timeout(timeout, exchange.run()) => ran,
     };
     let late = |_| {
-        let message = format!("{} did not answer within {} s", plan.origin.host.as_str(), timeout.as_secs_f64());
-        let kind: fn(_) -> _ = if exchange.may_have_acted { AttemptEnd::Faulted } else { AttemptEnd::NoEffect };
-        Err((kind, CallError::new(Code::UPSTREAM_TIMEOUT, message).with_detail("timeout_seconds", timeout.as_secs_f64())))
+        let message = format!(
+            "{} did not answer within {} s",
+            plan.origin.host.as_str(),
+            timeout.as_secs_f64()
+        );
+        let kind: fn(_) -> _ = if exchange.may_have_acted {
+            AttemptEnd::Faulted
+        } else {
+            AttemptEnd::NoEffect
+        };
+        Err((
+            kind,
+            CallError::new(Code::UPSTREAM_TIMEOUT, message)
+                .with_detail("timeout_seconds", timeout.as_secs_f64()),
+        ))
     };
     let ending = match ran.unwrap_or_else(late) {
         Ok(AttemptEnd::Succeeded(_)) if api.await_callback => {
             return AttemptEnd::AwaitingCallback(timeout.saturating_sub(began.elapsed()));
         }
-        Ok(AttemptEnd::Succeeded(outcome)) => {
-            AttemptEnd::Succeeded(Outcome { artifacts: std::mem::take(&mut exchange.artifacts), ..outcome })
-        }
+        Ok(AttemptEnd::Succeeded(outcome)) => AttemptEnd::Succeeded(Outcome {
+            artifacts: std::mem::take(&mut exchange.artifacts),
+            ..outcome
+        }),
         Ok(other) => other,
         Err((kind, error)) => match kind(error.into()) {
-            // An earlier request may have acted, as when a redirect after a POST cannot be followed.
+            // An earlier request may have acted, as when a redirect after a POST cannot be
+            // followed.
             AttemptEnd::NoEffect(outcome) | AttemptEnd::NotStarted(outcome)
                 if exchange.may_have_acted && !tool.manifest.is_repeatable() =>
             {
@@ -152,26 +187,41 @@ pub(super) async fn run(
 
 impl ApiCall<'_> {
     async fn run(&mut self) -> Result<AttemptEnd, CallFailure> {
-        self.reserve_parse_memory(JsonSize::of(self.input.call.parameters.as_str())).await;
+        self.reserve_parse_memory(JsonSize::of(self.input.call.parameters.as_str()))
+            .await;
         let mut scope = self.run_cpu_bound(|| self.scope()).map_err(not_started)?;
-        let mut request = self.run_cpu_bound(|| self.plan.request(&scope)).map_err(not_started)?;
-        let (vault, tenant_id) = (&self.worker.infra.vault, &self.input.execution.tenant_id);
+        let mut request = self
+            .run_cpu_bound(|| self.plan.request(&scope))
+            .map_err(not_started)?;
+        let vault = &self.worker.infra.vault;
+        let tenant_id = &self.input.execution.tenant_id;
         let sign = |first: &str, link: &str| {
-            let hash = vault.hash("next link", &[tenant_id.as_bytes(), first.as_bytes(), link.as_bytes()]);
+            let hash = vault.hash(
+                "next link",
+                &[tenant_id.as_bytes(), first.as_bytes(), link.as_bytes()],
+            );
             BASE64_URL_SAFE_NO_PAD.encode(&hash[..SIGNATURE_BYTES])
         };
-        let pages = self.plan.start_paging(&mut request, &scope, &sign).map_err(not_started)?;
-        for (lent, client) in
-            Box::pin(credentials::load(self.worker, self.tool, self.input)).await.map_err(token_failure)?
+        let pages = self
+            .plan
+            .start_paging(&mut request, &scope, &sign)
+            .map_err(not_started)?;
+        for (lent, client) in Box::pin(credentials::load(self.worker, self.tool, self.input))
+            .await
+            .map_err(token_failure)?
         {
-            (self.credentials, self.oauth) = (vec![lent], client);
+            self.credentials = vec![lent];
+            self.oauth = client;
         }
-        self.request_with_token_refresh(&request, &mut scope).await?;
+        self.request_with_token_refresh(&request, &mut scope)
+            .await?;
         if self.api.await_callback {
             return Ok(AttemptEnd::Succeeded(Outcome::default()));
         }
         let remainder = match pages {
-            None => self.run_cpu_bound(|| self.plan.continuation(&scope)).map_err(rejected)?,
+            None => self
+                .run_cpu_bound(|| self.plan.continuation(&scope))
+                .map_err(rejected)?,
             Some(mut pages) => {
                 if let Some(name) = self.credential_in_query() {
                     pages.strip_from_links(name);
@@ -182,21 +232,28 @@ impl ApiCall<'_> {
         self.finish(scope, remainder).map_err(rejected)
     }
 
-    /// Fetches the remaining pages. On entry `scope` holds the reply to `request`. On return it holds the last page that arrived, and all the `items`.
+    /// Fetches the remaining pages. On entry `scope` holds the reply to `request`. On return it
+    /// holds the last page that arrived, and all the `items`.
     async fn follow_pages(
         &mut self,
         mut pages: Paginator<'_>,
         mut request: OutgoingRequest,
         scope: &mut Tree,
     ) -> Result<Continuation, CallFailure> {
-        while let Some(next) =
-            self.run_cpu_bound(|| pages.add_page(&request, self.redirected_to.as_ref(), scope)).map_err(rejected)?
+        while let Some(next) = self
+            .run_cpu_bound(|| pages.add_page(&request, self.redirected_to.as_ref(), scope))
+            .map_err(rejected)?
         {
             request = next;
-            let (last_page, last_format) = (Reply::take_from_scope(scope), self.format);
-            match (self.request_with_token_refresh(&request, scope).await, last_page) {
+            let last_page = Reply::take_from_scope(scope);
+            let last_format = self.format;
+            match (
+                self.request_with_token_refresh(&request, scope).await,
+                last_page,
+            ) {
                 (Ok(()), _) => {}
-                // Failing would throw the pages away, and another attempt would spend the rate limit on them again.
+                // Failing would throw the pages away, and another attempt would spend the rate
+                // limit on them again.
                 (Err((_, error)), Some(last_page)) if error.code == Code::RATE_LIMITED => {
                     last_page.add_to_scope(scope);
                     self.format = last_format;
@@ -208,15 +265,24 @@ impl ApiCall<'_> {
         Ok(pages.finish(scope))
     }
 
-    fn finish(&self, mut scope: Tree, mut remainder: Continuation) -> Result<AttemptEnd, CallError> {
+    fn finish(
+        &self,
+        mut scope: Tree,
+        mut remainder: Continuation,
+    ) -> Result<AttemptEnd, CallError> {
         if let Some(name) = self.credential_in_query() {
             remainder.strip_from_link(name);
         }
         remainder.add_to_scope(&mut scope);
         let result = self.run_cpu_bound(|| self.plan.result(&scope, self.format))?;
-        let shows_broken_header = self.has_broken_header && result.as_str().contains(char::REPLACEMENT_CHARACTER);
+        let shows_broken_header =
+            self.has_broken_header && result.as_str().contains(char::REPLACEMENT_CHARACTER);
         let mut ending = sandbox::accept_result(result);
-        if let AttemptEnd::Succeeded(Outcome { execution_metadata: metadata, .. }) = &mut ending {
+        if let AttemptEnd::Succeeded(Outcome {
+            execution_metadata: metadata,
+            ..
+        }) = &mut ending
+        {
             metadata.truncated = remainder.is_truncated;
             metadata.next = remainder.next.map(|next| next.to_json());
             metadata.result_repaired = self.was_repaired || shows_broken_header;
@@ -232,10 +298,19 @@ impl ApiCall<'_> {
     }
 
     fn scope(&self) -> Result<Tree, CallError> {
-        let AttemptInput { execution, call, .. } = self.input;
-        let callback_url = call.public_url.as_ref().filter(|_| self.api.await_callback).map(|public_url| {
-            format!("{public_url}/v1/callbacks/{}", webhook::callback_id(&self.worker.infra.vault, execution.id))
-        });
+        let AttemptInput {
+            execution, call, ..
+        } = self.input;
+        let callback_url = call
+            .public_url
+            .as_ref()
+            .filter(|_| self.api.await_callback)
+            .map(|public_url| {
+                format!(
+                    "{public_url}/v1/callbacks/{}",
+                    webhook::callback_id(&self.worker.infra.vault, execution.id)
+                )
+            });
         let mut context = Tree::from(&serde_json::json!({
             "invocation_id": execution.invocation_id,
             "tenant_id": execution.tenant_id,
@@ -248,17 +323,35 @@ impl ApiCall<'_> {
             "created_at": execution.created_at,
             "callback_url": callback_url,
         }));
-        context.set("tool_context", call.tool_context.as_ref().and_then(|json| json.tree().ok()).unwrap_or(Tree::Null));
-        // What the call lacks is absent and not null, so that a field which reads it is left out of the request.
+        context.set(
+            "tool_context",
+            call.tool_context
+                .as_ref()
+                .and_then(|json| json.tree().ok())
+                .unwrap_or(Tree::Null),
+        );
+        // What the call lacks is absent and not null, so that a field which reads it is left out of
+        // the request.
         if let Tree::Object(fields) = &mut context {
             fields.retain(|_, field| *field != Tree::Null);
         }
-        let parameters = call.parameters.tree().map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
-        Ok(Tree::object([("parameters", parameters), ("context", context)]))
+        let parameters = call
+            .parameters
+            .tree()
+            .map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
+        Ok(Tree::object([
+            ("parameters", parameters),
+            ("context", context),
+        ]))
     }
 
-    /// Sends a request, and on success leaves the reply in `scope`. A refused OAuth token is renewed once.
-    async fn request_with_token_refresh(&mut self, request: &OutgoingRequest, scope: &mut Tree) -> Result<(), CallFailure> {
+    /// Sends a request, and on success leaves the reply in `scope`. A refused OAuth token is
+    /// renewed once.
+    async fn request_with_token_refresh(
+        &mut self,
+        request: &OutgoingRequest,
+        scope: &mut Tree,
+    ) -> Result<(), CallFailure> {
         let mut has_renewed = false;
         loop {
             let (reply, was_redirected) = self.send_following_redirects(request).await?;
@@ -268,39 +361,59 @@ impl ApiCall<'_> {
                 ResponseClass::Success => return Ok(()),
                 ResponseClass::RateLimited(asked) => {
                     self.may_have_acted &= was_redirected;
-                    let pause = asked.unwrap_or(Duration::from_secs(self.api.rate_limited_seconds.unwrap_or(1).into()));
+                    let pause = asked.unwrap_or(Duration::from_secs(
+                        self.api.rate_limited_seconds.unwrap_or(1).into(),
+                    ));
                     if let Some(key) = pause_key(self.tool, self.input.call) {
                         // Without Redis each call finds out for itself.
-                        let _ = pauses::extend(&self.worker.infra.redis, &key, pause.min(MAX_PAUSE)).await;
+                        let _ =
+                            pauses::extend(&self.worker.infra.redis, &key, pause.min(MAX_PAUSE))
+                                .await;
                     }
-                    let kind: fn(_) -> _ =
-                        if pause.as_secs_f64() <= timeout_seconds { AttemptEnd::NoEffect } else { AttemptEnd::NotStarted };
+                    let kind: fn(_) -> _ = if pause.as_secs_f64() <= timeout_seconds {
+                        AttemptEnd::NoEffect
+                    } else {
+                        AttemptEnd::NotStarted
+                    };
                     return Err((kind, rate_limited(pause)));
                 }
                 ResponseClass::UpstreamFault(error) => {
                     let asked = retry_after(
-                        &Tree::object([("retry-after", scope.get("headers").get("retry-after").clone())]),
+                        &Tree::object([(
+                            "retry-after",
+                            scope.get("headers").get("retry-after").clone(),
+                        )]),
                         Utc::now(),
                     );
-                    return Err(match asked.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
-                        Some(wait) => (AttemptEnd::Faulted, error.with_detail("retry_after_ms", wait.as_millis() as u64)),
-                        None => (AttemptEnd::Faulted, error),
-                    });
+                    return Err(
+                        match asked.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
+                            Some(wait) => (
+                                AttemptEnd::Faulted,
+                                error.with_detail("retry_after_ms", wait.as_millis() as u64),
+                            ),
+                            None => (AttemptEnd::Faulted, error),
+                        },
+                    );
                 }
                 ResponseClass::Rejected(error) => {
                     let renewable = self.oauth.as_ref().zip(self.credentials.last().cloned());
-                    let Some((client, lent)) =
-                        renewable.filter(|_| error.code == Code::CREDENTIAL_REFUSED && !has_renewed)
+                    let Some((client, lent)) = renewable
+                        .filter(|_| error.code == Code::CREDENTIAL_REFUSED && !has_renewed)
                     else {
                         return Err(rejected(error));
                     };
-                    // A token may be revoked before it expires. The next call needs a new one even if this request may not be repeated.
-                    let token =
-                        credentials::access_token(client, Some(&lent.credential.value)).await.map_err(token_failure)?;
+                    // A token may be revoked before it expires. The next call needs a new one even
+                    // if this request may not be repeated.
+                    let token = credentials::access_token(client, Some(&lent.credential.value))
+                        .await
+                        .map_err(token_failure)?;
                     if !self.tool.manifest.is_repeatable() {
                         return Err(rejected(error));
                     }
-                    self.credentials.push(CallCredential { credential: lent.credential.with_access_token(token), ..lent });
+                    self.credentials.push(CallCredential {
+                        credential: lent.credential.with_access_token(token),
+                        ..lent
+                    });
                     has_renewed = true;
                 }
             }
@@ -315,16 +428,24 @@ impl ApiCall<'_> {
         }
     }
 
-    /// Runs `work` as blocking work if the values are large, so that it cannot hold up the renewal of leases.
+    /// Runs `work` as blocking work if the values are large, so that it cannot hold up the renewal
+    /// of leases.
     fn run_cpu_bound<T>(&self, work: impl FnOnce() -> T) -> T {
-        if self.parsed_weight > SMALL_WEIGHT { tokio::task::block_in_place(work) } else { work() }
+        if self.parsed_weight > SMALL_WEIGHT {
+            tokio::task::block_in_place(work)
+        } else {
+            work()
+        }
     }
 }
 
 fn rate_limited(pause: Duration) -> CallError {
-    let message =
-        format!("the API is limiting this credential's calls: call again in {} s", pause.as_secs_f64().ceil());
-    CallError::new(Code::RATE_LIMITED, message).with_detail("retry_after_ms", pause.as_millis() as u64)
+    let message = format!(
+        "the API is limiting this credential's calls: call again in {} s",
+        pause.as_secs_f64().ceil()
+    );
+    CallError::new(Code::RATE_LIMITED, message)
+        .with_detail("retry_after_ms", pause.as_millis() as u64)
 }
 
 fn not_started(error: CallError) -> CallFailure {

@@ -1,4 +1,5 @@
-//! Finds the connection that a call may use, and checks that its tool is still the one that was registered.
+//! Finds the connection that a call may use, and checks that its tool is still the one that was
+//! registered.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,15 +13,27 @@ use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Json, network};
 use url::Url;
 
-use super::{McpCall, EarlyExit};
+use super::{EarlyExit, McpCall};
 use crate::executors::AttemptInput;
-use crate::mcp::{Connection, RequestFailure, ConnectionKey, Endpoint, FailureKind, RemoteServer, Session};
-use crate::sandbox::{ToolContext, Job, StopSignal, CallCredential};
+use crate::mcp::{
+    Connection, ConnectionKey, Endpoint, FailureKind, RemoteServer, RequestFailure, Session,
+};
+use crate::sandbox::{CallCredential, Job, StopSignal, ToolContext};
 
 impl McpCall<'_> {
     pub(super) fn connection_key(&self) -> ConnectionKey {
-        let AttemptInput { execution, call, grant, .. } = self.input;
-        let is_stateful = self.tool.manifest.run.mcp().is_some_and(|tool| tool.stateful);
+        let AttemptInput {
+            execution,
+            call,
+            grant,
+            ..
+        } = self.input;
+        let is_stateful = self
+            .tool
+            .manifest
+            .run
+            .mcp()
+            .is_some_and(|tool| tool.stateful);
         ConnectionKey {
             tenant_id: execution.tenant_id.clone(),
             server_ref: self.server.definition.id,
@@ -29,31 +42,57 @@ impl McpCall<'_> {
             credentials: call.pause_key.clone(),
             mounts: grant.mounts.clone(),
             network: grant.network.clone(),
-            limits: [grant.memory_mb, grant.cpu_millicores, grant.processes, grant.scratch_mb],
-            session: is_stateful
-                .then(|| [&execution.session_id, &execution.agent_did, &execution.user_id].map(Clone::clone)),
+            limits: [
+                grant.memory_mb,
+                grant.cpu_millicores,
+                grant.processes,
+                grant.scratch_mb,
+            ],
+            session: is_stateful.then(|| {
+                [
+                    &execution.session_id,
+                    &execution.agent_did,
+                    &execution.user_id,
+                ]
+                .map(Clone::clone)
+            }),
         }
     }
 
     pub(super) async fn connect(&self, tool: &McpTool) -> Result<Arc<Connection>, EarlyExit> {
-        let (key, session) = (
-            self.connection_key(),
-            tool.stateful.then(|| {
-                Session::new(self.worker, self.input.execution.id, &tool.server, self.input.call.has_verified_user)
-            }),
-        );
-        // A credential in a process's environment cannot be renewed, so a process with an outdated one is retired.
-        let is_outdated =
-            |(first, now): (&CallCredential, &CallCredential)| now.declared.is_exposed() && first.credential.value != now.credential.value;
+        let key = self.connection_key();
+        let session = tool.stateful.then(|| {
+            Session::new(
+                self.worker,
+                self.input.execution.id,
+                &tool.server,
+                self.input.call.has_verified_user,
+            )
+        });
+        // A credential in a process's environment cannot be renewed, so a process with an outdated
+        // one is retired.
+        let is_outdated = |(first, now): (&CallCredential, &CallCredential)| {
+            now.declared.is_exposed() && first.credential.value != now.credential.value
+        };
         self.worker
             .mcp_connections
             .live(&key)
-            .filter(|live| live.initial_credentials.iter().zip(&self.credentials).any(is_outdated))
+            .filter(|live| {
+                live.initial_credentials
+                    .iter()
+                    .zip(&self.credentials)
+                    .any(is_outdated)
+            })
             .inspect(|live| live.retire());
         if let Some(session) = &session {
             session.check(&key).await?;
         }
-        let found = self.worker.mcp_connections.get(&key, || self.open_connection(!tool.stateful)).await.map_err(AttemptEnd::Deferred)?;
+        let found = self
+            .worker
+            .mcp_connections
+            .get(&key, || self.open_connection(!tool.stateful))
+            .await
+            .map_err(AttemptEnd::Deferred)?;
         let connection = found.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         if let Some(session) = &session {
             session.bind(&connection).await?;
@@ -62,22 +101,45 @@ impl McpCall<'_> {
         Ok(connection)
     }
 
-    /// The connection takes calls for only half of the worker's slots, so a server that hangs cannot hold them all.
+    /// The connection takes calls for only half of the worker's slots, so a server that hangs
+    /// cannot hold them all.
     pub(super) fn open_connection(
         &self,
         is_shared: bool,
     ) -> impl Future<Output = Result<Arc<Connection>, CallError>> + Send + use<> {
-        let (opening, lent) = (self.endpoint(), self.credentials.clone());
-        let (name, turns) = (self.server.name().to_owned(), self.worker.config.concurrency.div_ceil(2));
-        let may_ask = self.server.definition.manifest.run.server().is_some_and(|server| server.may_ask);
+        let opening = self.endpoint();
+        let lent = self.credentials.clone();
+        let name = self.server.name().to_owned();
+        let turns = self.worker.config.concurrency.div_ceil(2);
+        let may_ask = self
+            .server
+            .definition
+            .manifest
+            .run
+            .server()
+            .is_some_and(|server| server.may_ask);
         async move { Connection::open(name, opening?, may_ask, lent, turns.into(), is_shared).await }
     }
 
-    /// Starts the server's process, or prepares to reach its URL. The server's context says nothing of this call, except that a stateful server learns the session and the caller.
+    /// Starts the server's process, or prepares to reach its URL. The server's context says nothing
+    /// of this call, except that a stateful server learns the session and the caller.
     fn endpoint(&self) -> Result<Endpoint, CallError> {
-        let (definition, AttemptInput { execution, call, grant, .. }) = (&self.server.definition, self.input);
-        let Some((program, stage)) = definition.manifest.run.program().zip(self.server.staged.as_ref()) else {
-            return self.remote_server().map(|remote| Endpoint::Http(remote.into()));
+        let definition = &self.server.definition;
+        let AttemptInput {
+            execution,
+            call,
+            grant,
+            ..
+        } = self.input;
+        let Some((program, stage)) = definition
+            .manifest
+            .run
+            .program()
+            .zip(self.server.staged.as_ref())
+        else {
+            return self
+                .remote_server()
+                .map(|remote| Endpoint::Http(remote.into()));
         };
         let [session_id, agent_did, user_id] = self.connection_key().session.unwrap_or_default();
         let context = ToolContext {
@@ -105,46 +167,96 @@ impl McpCall<'_> {
             progress: Default::default(),
             tool_requests: None,
         };
-        self.worker.sandbox.start_resident(&job, self.worker.config.lease).map(Endpoint::Stdio)
+        self.worker
+            .sandbox
+            .start_resident(&job, self.worker.config.lease)
+            .map(Endpoint::Stdio)
     }
 
     fn remote_server(&self) -> Result<RemoteServer, CallError> {
-        let url = self.server.definition.manifest.run.endpoint().and_then(|(url, _)| Url::parse(url).ok());
+        let url = self
+            .server
+            .definition
+            .manifest
+            .run
+            .endpoint()
+            .and_then(|(url, _)| Url::parse(url).ok());
         let is_granted = |url: &Url| {
-            network::target(url).is_some_and(|target| self.input.grant.network.iter().any(|rule| rule.covers(&target)))
+            network::target(url).is_some_and(|target| {
+                self.input
+                    .grant
+                    .network
+                    .iter()
+                    .any(|rule| rule.covers(&target))
+            })
         };
         let url = url.filter(is_granted).ok_or_else(|| {
-            CallError::new(Code::NETWORK_DENIED, "the server's host is not in the call's `permissions.network`")
+            CallError::new(
+                Code::NETWORK_DENIED,
+                "the server's host is not in the call's `permissions.network`",
+            )
         })?;
-        self.credentials.iter().try_for_each(|lent| lent.check_transport(&url))?;
+        self.credentials
+            .iter()
+            .try_for_each(|lent| lent.check_transport(&url))?;
         Ok(RemoteServer::new(self.worker.config.egress.clone(), url))
     }
 
-    /// Checks that the server still lists the tool as it was registered. A changed tool is put on hold only on the evidence of a listing fetched after this check began.
-    pub(super) async fn check_pin(&self, connection: &Connection, tool: &McpTool) -> Result<(), EarlyExit> {
-        let (pinned, began) = (pin_of(&self.tool.manifest, tool.trust_annotations), Instant::now());
+    /// Checks that the server still lists the tool as it was registered. A changed tool is put on
+    /// hold only on the evidence of a listing fetched after this check began.
+    pub(super) async fn check_pin(
+        &self,
+        connection: &Connection,
+        tool: &McpTool,
+    ) -> Result<(), EarlyExit> {
+        let pinned = pin_of(&self.tool.manifest, tool.trust_annotations);
+        let began = Instant::now();
         let mut since = None;
         loop {
             let known = connection.cached_listing(since).await;
             let known = known.map_err(|RequestFailure(reach, error)| {
-                RequestFailure(if reach == FailureKind::StaleConnection { reach } else { FailureKind::NotProcessed }, error)
+                RequestFailure(
+                    if reach == FailureKind::StaleConnection {
+                        reach
+                    } else {
+                        FailureKind::NotProcessed
+                    },
+                    error,
+                )
             })?;
-            let (entry, listed) = known.tools.get(&tool.tool).map(|(entry, listed)| (entry, listed.as_ref())).unzip();
-            if listed.flatten().is_some_and(|listed| listed.pin(tool.trust_annotations) == pinned) {
+            let (entry, listed) = known
+                .tools
+                .get(&tool.tool)
+                .map(|(entry, listed)| (entry, listed.as_ref()))
+                .unzip();
+            if listed
+                .flatten()
+                .is_some_and(|listed| listed.pin(tool.trust_annotations) == pinned)
+            {
                 return Ok(());
             } else if known.listed_at < began {
                 since = Some(began);
                 continue;
             } else if entry.is_none() && !known.is_complete {
-                let message = "the server's list of tools broke off before this one, so it cannot be checked";
-                return Err(RequestFailure(FailureKind::NotProcessed, CallError::new(Code::UPSTREAM_ERROR, message)).into());
+                let message =
+                    "the server's list of tools broke off before this one, so it cannot be checked";
+                return Err(RequestFailure(
+                    FailureKind::NotProcessed,
+                    CallError::new(Code::UPSTREAM_ERROR, message),
+                )
+                .into());
             }
             if self.is_personal {
                 let message = "with this user's credential the server lists the tool otherwise, or not at all. If it has changed for everyone, an admin must register the server again";
-                return Err(AttemptEnd::NotStarted(CallError::new(Code::UPSTREAM_CHANGED, message).into()).into());
+                return Err(AttemptEnd::NotStarted(
+                    CallError::new(Code::UPSTREAM_CHANGED, message).into(),
+                )
+                .into());
             }
             let store = &self.worker.infra.store;
-            let _ = store.retry_until_available(|| servers::mark_held(store, self.tool.id, entry)).await;
+            let _ = store
+                .retry_until_available(|| servers::mark_held(store, self.tool.id, entry))
+                .await;
             metrics::counter!("toolbus_mcp_holds_total").increment(1);
             tracing::warn!(tenant = self.input.execution.tenant_id, tool = %self.tool.manifest.tool_id, "held a tool that its server has changed");
             return ToolStatus::Held

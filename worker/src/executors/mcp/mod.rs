@@ -1,4 +1,5 @@
-//! Runs one call of an MCP server's tool, or lists the server's tools. It says of each failure whether the tool can have acted.
+//! Runs one call of an MCP server's tool, or lists the server's tools. It says of each failure
+//! whether the tool can have acted.
 
 pub(crate) mod connect;
 mod questions;
@@ -26,8 +27,8 @@ use super::api::MAX_PAUSE;
 use super::{AttemptInput, sandboxed};
 use crate::attempt::masking::OutputMasker;
 use crate::attempt::{artifacts, credentials};
-use crate::mcp::{Connection, RequestState, RequestFailure, FailureKind, ConnectionPool};
-use crate::sandbox::{self, StopSignal, CallCredential, StagedTool};
+use crate::mcp::{Connection, ConnectionPool, FailureKind, RequestFailure, RequestState};
+use crate::sandbox::{self, CallCredential, StagedTool, StopSignal};
 use crate::{Worker, staged_tools};
 
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
@@ -41,9 +42,22 @@ pub(crate) struct PreparedServer {
 
 impl PreparedServer {
     /// Returns `None` while the server's packages are being installed.
-    pub(super) async fn prepare(worker: &Arc<Worker>, tool: &Arc<Definition>) -> Option<Result<Self, CallError>> {
-        let (backplane, id) = (&worker.infra, tool.manifest.run.mcp().map_or(tool.id, |tool| tool.server_ref));
-        let definition = match backplane.store.retry_until_available(|| backplane.catalog.get(id)).await.ok()? {
+    pub(super) async fn prepare(
+        worker: &Arc<Worker>,
+        tool: &Arc<Definition>,
+    ) -> Option<Result<Self, CallError>> {
+        let backplane = &worker.infra;
+        let id = tool
+            .manifest
+            .run
+            .mcp()
+            .map_or(tool.id, |tool| tool.server_ref);
+        let definition = match backplane
+            .store
+            .retry_until_available(|| backplane.catalog.get(id))
+            .await
+            .ok()?
+        {
             Ok(definition) => definition,
             Err(error) => return Some(Err(error)),
         };
@@ -51,7 +65,10 @@ impl PreparedServer {
             Some(program) => Some(staged_tools::get(worker, &definition, program).await?),
             None => None,
         };
-        Some(stage.transpose().map(|stage| Self { definition, staged: stage }))
+        Some(stage.transpose().map(|stage| Self {
+            definition,
+            staged: stage,
+        }))
     }
 
     fn name(&self) -> &str {
@@ -81,11 +98,13 @@ struct McpCall<'a> {
     tool: &'a Definition,
     server: &'a PreparedServer,
     input: &'a AttemptInput<'a>,
-    /// Announces that the attempt has started. A call that has only waited for its server has made no attempt.
+    /// Announces that the attempt has started. A call that has only waited for its server has made
+    /// no attempt.
     announce_start: &'a (dyn Fn() + Sync),
     credentials: Vec<CallCredential>,
     oauth: Option<GrantClient>,
-    /// Whether the call uses a user's own credential or OAuth grant, for which the server may list other tools.
+    /// Whether the call uses a user's own credential or OAuth grant, for which the server may list
+    /// other tools.
     is_personal: bool,
     connection: Option<Arc<Connection>>,
     request: Option<Arc<RequestState>>,
@@ -108,7 +127,11 @@ pub(super) async fn run(
         announce_start: begin,
         credentials: Vec::new(),
         oauth: None,
-        is_personal: input.call.credential_owners.iter().any(|owner| !owner.is_empty()),
+        is_personal: input
+            .call
+            .credential_owners
+            .iter()
+            .any(|owner| !owner.is_empty()),
         connection: None,
         request: None,
         awaits_answers: false.into(),
@@ -124,7 +147,8 @@ pub(super) async fn run(
         Ok(Err(EarlyExit::Failure(fault))) => exchange.ending_from_failure(fault).await,
         Err(_) if !exchange.was_sent() => return AttemptEnd::HandedBack,
         Err(stopped) => {
-            // Another worker may take the call or its lock now, so asking the server to stop is not enough.
+            // Another worker may take the call or its lock now, so asking the server to stop is not
+            // enough.
             exchange
                 .connection
                 .iter()
@@ -133,27 +157,39 @@ pub(super) async fn run(
             return stopped;
         }
     };
-    if !matches!(ending, AttemptEnd::Deferred(_) | AttemptEnd::HandedBack | AttemptEnd::NotStarted(_)) {
+    if !matches!(
+        ending,
+        AttemptEnd::Deferred(_) | AttemptEnd::HandedBack | AttemptEnd::NotStarted(_)
+    ) {
         begin();
     }
-    if let Some((outcome, connection)) =
-        ending.outcome_mut().zip(exchange.connection.as_ref().filter(|_| exchange.was_sent()))
+    if let Some((outcome, connection)) = ending
+        .outcome_mut()
+        .zip(exchange.connection.as_ref().filter(|_| exchange.was_sent()))
     {
         outcome.execution_metadata.isolation = connection.isolation().map(|tier| tier.to_string());
     }
     let lent = exchange.all_credentials();
     drop(exchange);
     let masks = OutputMasker::new(input.call, &lent);
-    masks.apply_to_references(artifacts::store_outputs(worker, input, masks.apply(ending.into())).await)
+    masks.apply_to_references(
+        artifacts::store_outputs(worker, input, masks.apply(ending.into())).await,
+    )
 }
 
 impl McpCall<'_> {
-    /// Runs the call. A request is resent only if the server provably did not run it, and at most once for each reason.
+    /// Runs the call. A request is resent only if the server provably did not run it, and at most
+    /// once for each reason.
     async fn run(&mut self) -> Result<AttemptEnd, EarlyExit> {
         let unheard = |error| RequestFailure(FailureKind::NotProcessed, error);
-        for (lent, client) in credentials::load(self.worker, self.tool, self.input).await.map_err(unheard)? {
+        for (lent, client) in credentials::load(self.worker, self.tool, self.input)
+            .await
+            .map_err(unheard)?
+        {
             self.credentials.push(lent);
-            self.is_personal |= client.as_ref().is_some_and(|client| !client.grant.user_id.is_empty());
+            self.is_personal |= client
+                .as_ref()
+                .is_some_and(|client| !client.grant.user_id.is_empty());
             self.oauth = client.filter(|_| self.server.staged.is_none());
         }
         let mut has_reconnected = false;
@@ -164,15 +200,28 @@ impl McpCall<'_> {
                 None => self.list().await,
             };
             match (&ran, self.credentials.last().cloned()) {
-                (Err(EarlyExit::Failure(RequestFailure(FailureKind::StaleConnection, _))), _) if !has_reconnected => has_reconnected = true,
-                (Err(EarlyExit::Failure(RequestFailure(FailureKind::NotProcessed, error))), Some(lent))
-                    if error.code == Code::CREDENTIAL_REFUSED =>
+                (Err(EarlyExit::Failure(RequestFailure(FailureKind::StaleConnection, _))), _)
+                    if !has_reconnected =>
                 {
-                    let Some(client) = self.oauth.take() else { return ran };
-                    let token =
-                        credentials::access_token(&client, Some(&lent.credential.value)).await.map_err(unheard)?;
-                    self.credentials.push(CallCredential { credential: lent.credential.with_access_token(token), ..lent });
-                    self.worker.mcp_connections.clear_start_failure(&self.connection_key());
+                    has_reconnected = true
+                }
+                (
+                    Err(EarlyExit::Failure(RequestFailure(FailureKind::NotProcessed, error))),
+                    Some(lent),
+                ) if error.code == Code::CREDENTIAL_REFUSED => {
+                    let Some(client) = self.oauth.take() else {
+                        return ran;
+                    };
+                    let token = credentials::access_token(&client, Some(&lent.credential.value))
+                        .await
+                        .map_err(unheard)?;
+                    self.credentials.push(CallCredential {
+                        credential: lent.credential.with_access_token(token),
+                        ..lent
+                    });
+                    self.worker
+                        .mcp_connections
+                        .clear_start_failure(&self.connection_key());
                 }
                 _ => return ran,
             }
@@ -180,104 +229,197 @@ impl McpCall<'_> {
         }
     }
 
-    /// Lists the server's tools on a new connection, so that the listing shows what a fresh start gives.
+    /// Lists the server's tools on a new connection, so that the listing shows what a fresh start
+    /// gives.
     async fn list(&mut self) -> Result<AttemptEnd, EarlyExit> {
         (self.announce_start)();
-        let connection = self.open_connection(false).await.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
+        let connection = self
+            .open_connection(false)
+            .await
+            .map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         let late = |_| {
-            RequestFailure(FailureKind::NotProcessed, CallError::new(Code::UPSTREAM_TIMEOUT, "the server did not list its tools in time"))
+            RequestFailure(
+                FailureKind::NotProcessed,
+                CallError::new(
+                    Code::UPSTREAM_TIMEOUT,
+                    "the server did not list its tools in time",
+                ),
+            )
         };
-        let listing = timeout(LISTING_TIMEOUT, connection.list()).await.map_err(late)??;
-        Ok(AttemptEnd::Succeeded(Outcome { result: Json::of(&listing).ok(), ..Outcome::default() }))
+        let listing = timeout(LISTING_TIMEOUT, connection.list())
+            .await
+            .map_err(late)??;
+        Ok(AttemptEnd::Succeeded(Outcome {
+            result: Json::of(&listing).ok(),
+            ..Outcome::default()
+        }))
     }
 
     async fn call(&mut self, tool: &McpTool) -> Result<AttemptEnd, EarlyExit> {
         let connection = self.connect(tool).await?;
         self.connection = Some(Arc::clone(&connection));
-        let _turn = timeout(ConnectionPool::SLOT_HOLD_TIMEOUT, connection.call_slots.acquire())
-            .await
-            .map_err(|_| AttemptEnd::Deferred(ConnectionPool::SLOT_HOLD_TIMEOUT))?;
-        let ((progress, reported), over) = (watch::channel::<Option<Progress>>(None), CancellationToken::new());
-        let schema = self.server.staged.is_none().then(|| self.tool.manifest.parameters_schema.clone());
+        let _turn = timeout(
+            ConnectionPool::SLOT_HOLD_TIMEOUT,
+            connection.call_slots.acquire(),
+        )
+        .await
+        .map_err(|_| AttemptEnd::Deferred(ConnectionPool::SLOT_HOLD_TIMEOUT))?;
+        let (progress, reported) = watch::channel::<Option<Progress>>(None);
+        let over = CancellationToken::new();
+        let schema = self
+            .server
+            .staged
+            .is_none()
+            .then(|| self.tool.manifest.parameters_schema.clone());
         let arguments = self.input.call.parameters.tree().unwrap_or(Tree::Null);
-        let traced = self.input.trace.map(|parent| (traces::HEADER, Tree::String(parent.into())));
+        let traced = self
+            .input
+            .trace
+            .map(|parent| (traces::HEADER, Tree::String(parent.into())));
         let errand = RequestState::new(
-            [("arguments", arguments)].into_iter().chain(traced).collect(),
+            [("arguments", arguments)]
+                .into_iter()
+                .chain(traced)
+                .collect(),
             self.capabilities(),
             schema,
             progress,
         );
         self.request = Some(Arc::clone(&errand));
 
-        let (seconds, lent) = (self.input.grant.timeout_seconds, self.all_credentials());
+        let seconds = self.input.grant.timeout_seconds;
+        let lent = self.all_credentials();
         let masks = OutputMasker::new(self.input.call, &lent);
         let overwrites_before = connection.scrub_count();
         let ask = async {
             self.check_pin(&connection, tool).await?;
             (self.announce_start)();
-            Ok::<_, EarlyExit>(self.call_with_input_rounds(&connection, tool, errand, &masks).await?)
+            Ok::<_, EarlyExit>(
+                self.call_with_input_rounds(&connection, tool, errand, &masks)
+                    .await?,
+            )
         };
         let ask = async {
             let _ends_the_progress = over.clone().drop_guard();
             timeout(Duration::from_secs_f64(seconds), ask).await
         };
-        let pass_on = sandboxed::publish_progress(self.worker, self.input.execution, &masks, reported, &over);
+        let pass_on =
+            sandboxed::publish_progress(self.worker, self.input.execution, &masks, reported, &over);
         let (Ok(answered), _) = tokio::join!(ask, over.run_until_cancelled(pass_on)) else {
             if self.awaits_answers.load(Ordering::Relaxed) {
-                let message = format!("the tool's questions were not answered within its {seconds} s");
-                return Err(RequestFailure(FailureKind::Rejected, CallError::new(Code::TIMEOUT, message)).into());
+                let message =
+                    format!("the tool's questions were not answered within its {seconds} s");
+                return Err(RequestFailure(
+                    FailureKind::Rejected,
+                    CallError::new(Code::TIMEOUT, message),
+                )
+                .into());
             }
             // The server may be stuck, so it is replaced, unless that would lose a session's state.
             if !tool.stateful && self.server.staged.is_some() {
                 connection.retire();
             }
-            let code = if self.server.staged.is_some() { Code::TIMEOUT } else { Code::UPSTREAM_TIMEOUT };
-            let error = CallError::new(code, format!("the server did not answer within {seconds} s"))
-                .with_detail("timeout_seconds", seconds);
-            return Err(RequestFailure(if self.was_sent() { FailureKind::OutcomeUnknown } else { FailureKind::NotProcessed }, error).into());
+            let code = if self.server.staged.is_some() {
+                Code::TIMEOUT
+            } else {
+                Code::UPSTREAM_TIMEOUT
+            };
+            let error = CallError::new(
+                code,
+                format!("the server did not answer within {seconds} s"),
+            )
+            .with_detail("timeout_seconds", seconds);
+            return Err(RequestFailure(
+                if self.was_sent() {
+                    FailureKind::OutcomeUnknown
+                } else {
+                    FailureKind::NotProcessed
+                },
+                error,
+            )
+            .into());
         };
         let (result, was_repaired) = answered?;
-        let mut ending = super::check_result(self.worker, self.tool, self.input, self.ending_from_result(result)).await;
+        let mut ending = super::check_result(
+            self.worker,
+            self.tool,
+            self.input,
+            self.ending_from_result(result),
+        )
+        .await;
         if let Some(outcome) = ending.outcome_mut() {
             outcome.execution_metadata.result_repaired = was_repaired;
-            // Calls share the process, so a credential scrubbed for one of them marks all that ran at the time.
+            // Calls share the process, so a credential scrubbed for one of them marks all that ran
+            // at the time.
             outcome.execution_metadata.masked = connection.scrub_count() > overwrites_before;
         }
         Ok(ending)
     }
 
-    /// An error that the tool itself reports is the caller's fault, and is never checked against the result's schema.
+    /// An error that the tool itself reports is the caller's fault, and is never checked against
+    /// the result's schema.
     fn ending_from_result(&self, result: Tree) -> AttemptEnd {
-        let refuse = |message: &str| AttemptEnd::Rejected(CallError::new(Code::TOOL_FAILED, message).into());
+        let refuse =
+            |message: &str| AttemptEnd::Rejected(CallError::new(Code::TOOL_FAILED, message).into());
         if result.get("isError") == &Tree::Bool(true) {
-            let texts: Vec<_> = result.get("content").items().iter().map(ModelContent::text_of).collect();
+            let texts: Vec<_> = result
+                .get("content")
+                .items()
+                .iter()
+                .map(ModelContent::text_of)
+                .collect();
             return refuse(
-                if texts.is_empty() { "the tool failed, and gave no reason".into() } else { texts.join("\n") }.as_str(),
+                if texts.is_empty() {
+                    "the tool failed, and gave no reason".into()
+                } else {
+                    texts.join("\n")
+                }
+                .as_str(),
             );
         }
-        if result.get("resultType").as_str().is_some_and(|kind| kind != "complete") {
+        if result
+            .get("resultType")
+            .as_str()
+            .is_some_and(|kind| kind != "complete")
+        {
             return refuse("the server gave a kind of result that it was not asked for");
         }
         let mut kept = Tree::object([("content", Tree::Array(Vec::new()))]);
-        let fields = if let Tree::Object(fields) = result { fields } else { Default::default() };
+        let fields = if let Tree::Object(fields) = result {
+            fields
+        } else {
+            Default::default()
+        };
         for (name, field) in fields {
-            if matches!((name.as_str(), &field), ("content", Tree::Array(_)) | ("structuredContent", _)) {
+            if matches!(
+                (name.as_str(), &field),
+                ("content", Tree::Array(_)) | ("structuredContent", _)
+            ) {
                 kept.set(&name, field);
             }
         }
         sandbox::accept_result(kept.to_json())
     }
 
-    async fn ending_from_failure(&self, RequestFailure(reach, mut error): RequestFailure) -> AttemptEnd {
+    async fn ending_from_failure(
+        &self,
+        RequestFailure(reach, mut error): RequestFailure,
+    ) -> AttemptEnd {
         if let Some((key, pause)) = self.input.call.pause_key.as_ref().zip(error.retry_after()) {
             // Without Redis each call finds out for itself.
             let _ = pauses::extend(&self.worker.infra.redis, key, pause.min(MAX_PAUSE)).await;
         }
-        let may_pass = error.retry_after().is_none_or(|pause| pause.as_secs_f64() <= self.input.grant.timeout_seconds)
+        let may_pass = error
+            .retry_after()
+            .is_none_or(|pause| pause.as_secs_f64() <= self.input.grant.timeout_seconds)
             && (error.retryable || error.code == Code::UPSTREAM_ERROR);
         match reach {
-            FailureKind::StaleConnection | FailureKind::NotProcessed if may_pass => AttemptEnd::NoEffect(error.into()),
-            FailureKind::StaleConnection | FailureKind::NotProcessed => AttemptEnd::NotStarted(error.into()),
+            FailureKind::StaleConnection | FailureKind::NotProcessed if may_pass => {
+                AttemptEnd::NoEffect(error.into())
+            }
+            FailureKind::StaleConnection | FailureKind::NotProcessed => {
+                AttemptEnd::NotStarted(error.into())
+            }
             FailureKind::Rejected => AttemptEnd::Rejected(error.into()),
             FailureKind::OutcomeUnknown => {
                 if error.code == Code::CONNECTION_FAILED && !self.tool.manifest.is_repeatable() {
@@ -293,10 +435,17 @@ impl McpCall<'_> {
     }
 
     fn was_sent(&self) -> bool {
-        self.request.as_ref().is_some_and(|errand| errand.was_sent())
+        self.request
+            .as_ref()
+            .is_some_and(|errand| errand.was_sent())
     }
 
     fn all_credentials(&self) -> Vec<CallCredential> {
-        self.connection.iter().flat_map(|connection| &connection.initial_credentials).chain(&self.credentials).cloned().collect()
+        self.connection
+            .iter()
+            .flat_map(|connection| &connection.initial_credentials)
+            .chain(&self.credentials)
+            .cloned()
+            .collect()
     }
 }

@@ -1,6 +1,7 @@
 //! Passes a server's questions to the call's own client, and calls the tool again with the answers.
 //!
-//! Only questions that come in a result are passed on. Under the 2025 revisions a server asks in a request that names no call, and on a shared process that could reach the wrong person.
+//! Only questions that come in a result are passed on. Under the 2025 revisions a server asks in a
+//! request that names no call, and on a shared process that could reach the wrong person.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::atomic::Ordering;
@@ -16,17 +17,21 @@ use toolbus_schemas::{CallError, Code, Json};
 
 use super::McpCall;
 use crate::attempt::masking::OutputMasker;
-use crate::mcp::{Connection, RequestState, RequestFailure, FailureKind};
+use crate::mcp::{Connection, FailureKind, RequestFailure, RequestState};
 
 const MAX_ROUNDS: usize = 16;
 const MAX_QUESTIONS: usize = 16;
 const MAX_ROUND_BYTES: usize = 256 * 1024;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
-const CAPABILITY_BY_METHOD: [(&str, &str); 3] =
-    [("elicitation/create", "elicitation"), ("sampling/createMessage", "sampling"), ("roots/list", "roots")];
+const CAPABILITY_BY_METHOD: [(&str, &str); 3] = [
+    ("elicitation/create", "elicitation"),
+    ("sampling/createMessage", "sampling"),
+    ("roots/list", "roots"),
+];
 
 impl McpCall<'_> {
-    /// Returns what the caller can answer, or `None` if the server may ask nothing. A cached tool may not ask, since a result that rests on answers must not be cached.
+    /// Returns what the caller can answer, or `None` if the server may ask nothing. A cached tool
+    /// may not ask, since a result that rests on answers must not be cached.
     pub(super) fn capabilities(&self) -> Option<Tree> {
         self.server
             .definition
@@ -35,10 +40,12 @@ impl McpCall<'_> {
             .server()
             .filter(|server| server.may_ask && self.tool.manifest.cache.is_none())?;
         let context = self.input.call.tool_context.as_ref()?.tree().ok()?;
-        Some(context.get(CLIENT_CAPABILITIES).clone()).filter(|declared| declared.fields().next().is_some())
+        Some(context.get(CLIENT_CAPABILITIES).clone())
+            .filter(|declared| declared.fields().next().is_some())
     }
 
-    /// Calls the tool until it needs no more input. Returns the last result, and whether it had to be repaired.
+    /// Calls the tool until it needs no more input. Returns the last result, and whether it had to
+    /// be repaired.
     pub(super) async fn call_with_input_rounds(
         &self,
         connection: &Connection,
@@ -47,24 +54,55 @@ impl McpCall<'_> {
         masks: &OutputMasker<'_>,
     ) -> Result<(Tree, bool), RequestFailure> {
         let ask = |errand| connection.request("tools/call", json!({"name": tool.tool}), errand);
-        let (mut answered, mut used) = (ask(first.clone()).await?, HashSet::new());
+        let mut answered = ask(first.clone()).await?;
+        let mut used = HashSet::new();
         for _ in 0..MAX_ROUNDS {
             if answered.0.get("resultType").as_str() != Some("input_required") {
                 return Ok(answered);
             }
             let mut raw = first.raw_params.clone();
-            raw.push(("inputResponses", self.relay_questions(answered.0.get("inputRequests"), &mut used, masks).await?));
-            raw.extend(answered.0.get("requestState").as_str().map(|state| ("requestState", state.into())));
-            let next = RequestState::new(raw, first.capabilities.clone(), first.schema.clone(), first.progress.clone());
-            // The server has processed the first request, so no later failure proves that the tool did nothing.
+            raw.push((
+                "inputResponses",
+                self.relay_questions(answered.0.get("inputRequests"), &mut used, masks)
+                    .await?,
+            ));
+            raw.extend(
+                answered
+                    .0
+                    .get("requestState")
+                    .as_str()
+                    .map(|state| ("requestState", state.into())),
+            );
+            let next = RequestState::new(
+                raw,
+                first.capabilities.clone(),
+                first.schema.clone(),
+                first.progress.clone(),
+            );
+            // The server has processed the first request, so no later failure proves that the tool
+            // did nothing.
             answered = ask(next).await.map_err(|RequestFailure(reach, error)| {
-                RequestFailure(if reach == FailureKind::Rejected { reach } else { FailureKind::OutcomeUnknown }, error)
+                RequestFailure(
+                    if reach == FailureKind::Rejected {
+                        reach
+                    } else {
+                        FailureKind::OutcomeUnknown
+                    },
+                    error,
+                )
             })?;
         }
-        Err(rejection(&format!("the server asked for input {MAX_ROUNDS} times")))
+        Err(rejection(&format!(
+            "the server asked for input {MAX_ROUNDS} times"
+        )))
     }
 
-    async fn relay_questions(&self, requests: &Tree, used: &mut HashSet<String>, masks: &OutputMasker<'_>) -> Result<Tree, RequestFailure> {
+    async fn relay_questions(
+        &self,
+        requests: &Tree,
+        used: &mut HashSet<String>,
+        masks: &OutputMasker<'_>,
+    ) -> Result<Tree, RequestFailure> {
         let declared = self.capabilities().unwrap_or(Tree::Null);
         let is_answerable = |request: &Tree| {
             CAPABILITY_BY_METHOD.iter().any(|(method, needs)| {
@@ -75,12 +113,15 @@ impl McpCall<'_> {
             return Err(rejection(
                 "the server asks for input. That needs its `may_ask`, no `cache`, and an MCP client that can answer",
             ));
-        } else if requests.fields().count() > MAX_QUESTIONS || requests.text().len() > MAX_ROUND_BYTES {
+        } else if requests.fields().count() > MAX_QUESTIONS
+            || requests.text().len() > MAX_ROUND_BYTES
+        {
             return Err(rejection("the server asks too much at once"));
         }
         let (mut asked, mut own_keys) = (BTreeMap::<String, Json>::new(), Vec::new());
         for (own_key, request) in requests.fields() {
-            let (mut key, mut question) = (masks.mask_for_others(own_key), request.to_json());
+            let mut key = masks.mask_for_others(own_key);
+            let mut question = request.to_json();
             while !used.insert(key.clone()) {
                 key.push('+');
             }
@@ -89,19 +130,29 @@ impl McpCall<'_> {
             own_keys.push((own_key.as_str(), key));
         }
         let backplane = &self.worker.infra;
-        let questions = Questions { redis: &backplane.redis, vault: &backplane.vault, execution: self.input.execution };
+        let questions = Questions {
+            redis: &backplane.redis,
+            vault: &backplane.vault,
+            execution: self.input.execution,
+        };
         self.awaits_answers.store(true, Ordering::Relaxed);
         loop {
             let round = questions.latest_round().await.unwrap_or_default();
-            let answer =
-                |(own_key, key): &(_, String)| Some((*own_key, round.get(key)?.1.as_ref()?.lenient_tree().ok()?));
+            let answer = |(own_key, key): &(_, String)| {
+                Some((*own_key, round.get(key)?.1.as_ref()?.lenient_tree().ok()?))
+            };
             if let Some(answers) = own_keys.iter().map(answer).collect::<Option<Vec<_>>>() {
                 self.awaits_answers.store(false, Ordering::Relaxed);
                 return Ok(Tree::object(answers));
             }
             // The questions are stored on the first pass, and again if Redis has lost them.
             if !round.keys().eq(asked.keys()) {
-                let _ = questions.ask(&asked, Duration::from_secs_f64(self.input.grant.timeout_seconds)).await;
+                let _ = questions
+                    .ask(
+                        &asked,
+                        Duration::from_secs_f64(self.input.grant.timeout_seconds),
+                    )
+                    .await;
             }
             tokio::time::sleep(POLL_INTERVAL).await;
         }
@@ -109,5 +160,8 @@ impl McpCall<'_> {
 }
 
 fn rejection(message: &str) -> RequestFailure {
-    RequestFailure(FailureKind::Rejected, CallError::new(Code::TOOL_FAILED, message))
+    RequestFailure(
+        FailureKind::Rejected,
+        CallError::new(Code::TOOL_FAILED, message),
+    )
 }

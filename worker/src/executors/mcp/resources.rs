@@ -9,28 +9,50 @@ use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::{CallError, Code, Outcome};
 
-use super::{McpCall, EarlyExit};
-use crate::mcp::{RequestState, RequestFailure, FailureKind};
+use super::{EarlyExit, McpCall};
+use crate::mcp::{FailureKind, RequestFailure, RequestState};
 
 impl McpCall<'_> {
     pub(super) async fn read_resource(&mut self) -> Result<AttemptEnd, EarlyExit> {
         let key = self.connection_key();
-        let found = self.worker.mcp_connections.get(&key, || self.open_connection(true)).await.map_err(AttemptEnd::Deferred)?;
+        let found = self
+            .worker
+            .mcp_connections
+            .get(&key, || self.open_connection(true))
+            .await
+            .map_err(AttemptEnd::Deferred)?;
         let connection = found.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         connection.set_credentials(&self.credentials);
         let parameters = self.input.call.parameters.tree().unwrap_or(Tree::Null);
         let errand = RequestState::new(Vec::new(), None, None, Default::default());
-        (self.connection, self.request) = (Some(Arc::clone(&connection)), Some(Arc::clone(&errand)));
+        self.connection = Some(Arc::clone(&connection));
+        self.request = Some(Arc::clone(&errand));
         (self.announce_start)();
-        let ask = connection.request("resources/read", json!({"uri": parameters.get("uri").text()}), errand);
+        let ask = connection.request(
+            "resources/read",
+            json!({"uri": parameters.get("uri").text()}),
+            errand,
+        );
         let late = |_| {
-            RequestFailure(FailureKind::OutcomeUnknown, CallError::new(Code::UPSTREAM_TIMEOUT, "the server did not give the resource in time"))
+            RequestFailure(
+                FailureKind::OutcomeUnknown,
+                CallError::new(
+                    Code::UPSTREAM_TIMEOUT,
+                    "the server did not give the resource in time",
+                ),
+            )
         };
-        match timeout(Duration::from_secs_f64(self.input.grant.timeout_seconds), ask).await.map_err(late)? {
+        match timeout(
+            Duration::from_secs_f64(self.input.grant.timeout_seconds),
+            ask,
+        )
+        .await
+        .map_err(late)?
+        {
             Ok((result, _)) => Ok(AttemptEnd::Succeeded(Outcome::success(result.to_json()))),
-            Err(RequestFailure(FailureKind::Rejected, error)) => {
-                Ok(AttemptEnd::Rejected(CallError::new(Code::TOOL_FAILED, error.message).into()))
-            }
+            Err(RequestFailure(FailureKind::Rejected, error)) => Ok(AttemptEnd::Rejected(
+                CallError::new(Code::TOOL_FAILED, error.message).into(),
+            )),
             Err(fault) => Err(fault.into()),
         }
     }

@@ -1,4 +1,5 @@
-//! Routes the calls of a stateful server's session to the one process that has its state, and reports when that state is lost.
+//! Routes the calls of a stateful server's session to the one process that has its state, and
+//! reports when that state is lost.
 
 pub(crate) mod sql;
 
@@ -14,19 +15,45 @@ use super::{Connection, ConnectionKey};
 use crate::Worker;
 use sql::SessionLookup;
 
-/// Forwards the work if another worker owns its session, and returns whether it did. If the message does not arrive, the reconciler sends a new one.
-pub(crate) async fn forward_to_session_owner(worker: &Worker, work: &WorkMessage, tool: &Definition) -> bool {
-    let Some((mcp, ticket)) = tool.manifest.run.mcp().filter(|mcp| mcp.stateful).zip(work.tickets.first()) else {
+/// Forwards the work if another worker owns its session, and returns whether it did. If the message
+/// does not arrive, the reconciler sends a new one.
+pub(crate) async fn forward_to_session_owner(
+    worker: &Worker,
+    work: &WorkMessage,
+    tool: &Definition,
+) -> bool {
+    let Some((mcp, ticket)) = tool
+        .manifest
+        .run
+        .mcp()
+        .filter(|mcp| mcp.stateful)
+        .zip(work.tickets.first())
+    else {
         return false;
     };
-    let (backplane, asked) = (
-        &worker.infra,
-        SessionLookup { execution: ticket.id, server: &mcp.server, has_verified_user: false, worker_id: worker.id },
-    );
-    let home = backplane.store.retry_until_available(|| sql::find_or_claim_owner(&backplane.store, asked)).await.ok().flatten();
-    let Some(home) = home.filter(|home| home.worker_id != worker.id) else { return false };
-    let key = backplane.topology().worker_key(&home.worker_id.to_string(), &tool.manifest.pool);
-    let _ = backplane.publisher.publish(&[work.to_message_with_key(backplane.topology(), &key, worker.config.lease)]).await;
+    let backplane = &worker.infra;
+    let asked = SessionLookup {
+        execution: ticket.id,
+        server: &mcp.server,
+        has_verified_user: false,
+        worker_id: worker.id,
+    };
+    let home = backplane
+        .store
+        .retry_until_available(|| sql::find_or_claim_owner(&backplane.store, asked))
+        .await
+        .ok()
+        .flatten();
+    let Some(home) = home.filter(|home| home.worker_id != worker.id) else {
+        return false;
+    };
+    let key = backplane
+        .topology()
+        .worker_key(&home.worker_id.to_string(), &tool.manifest.pool);
+    let _ = backplane
+        .publisher
+        .publish(&[work.to_message_with_key(backplane.topology(), &key, worker.config.lease)])
+        .await;
     true
 }
 
@@ -37,31 +64,70 @@ pub(crate) struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub(crate) fn new(worker: &'a Worker, execution: Uuid, server: &'a str, has_verified_user: bool) -> Self {
-        Self { worker, query: SessionLookup { execution, server, has_verified_user, worker_id: worker.id } }
+    pub(crate) fn new(
+        worker: &'a Worker,
+        execution: Uuid,
+        server: &'a str,
+        has_verified_user: bool,
+    ) -> Self {
+        Self {
+            worker,
+            query: SessionLookup {
+                execution,
+                server,
+                has_verified_user,
+                worker_id: worker.id,
+            },
+        }
     }
 
-    /// Checks that the session is this worker's and still has its state. Call this before starting any process for it. A loss is reported to one call, and the next call begins a new session.
+    /// Checks that the session is this worker's and still has its state. Call this before starting
+    /// any process for it. A loss is reported to one call, and the next call begins a new session.
     pub(crate) async fn check(&self, key: &ConnectionKey) -> Result<(), AttemptEnd> {
-        let (store, live) = (&self.worker.infra.store, || self.worker.mcp_connections.live(key));
+        let store = &self.worker.infra.store;
+        let live = || self.worker.mcp_connections.live(key);
         let bound = live().filter(|connection| connection.is_bound.load(Ordering::Relaxed));
-        let home = store.retry_until_available(|| sql::find_or_claim_owner(store, self.query)).await.ok().flatten();
-        let home = home.filter(|home| home.worker_id == self.worker.id).ok_or(AttemptEnd::HandedBack)?;
+        let home = store
+            .retry_until_available(|| sql::find_or_claim_owner(store, self.query))
+            .await
+            .ok()
+            .flatten();
+        let home = home
+            .filter(|home| home.worker_id == self.worker.id)
+            .ok_or(AttemptEnd::HandedBack)?;
         // The session has been on another connection since, so this process's state is stale.
-        bound.filter(|bound| Some(bound.id) != home.connection).inspect(|stale| stale.retire());
-        let Some(lost) = home.connection.filter(|id| live().is_none_or(|live| live.id != *id)) else { return Ok(()) };
-        let _ = store.retry_until_available(|| sql::swap_connection(store, self.query, Some(lost), None)).await;
+        bound
+            .filter(|bound| Some(bound.id) != home.connection)
+            .inspect(|stale| stale.retire());
+        let Some(lost) = home
+            .connection
+            .filter(|id| live().is_none_or(|live| live.id != *id))
+        else {
+            return Ok(());
+        };
+        let _ = store
+            .retry_until_available(|| sql::swap_connection(store, self.query, Some(lost), None))
+            .await;
         metrics::counter!("toolbus_mcp_sessions_lost_total").increment(1);
         let message = "the server's session has ended, and what it kept is gone. This call did not run, and the next begins a new session";
-        Err(AttemptEnd::NotStarted(CallError::new(Code::SESSION_LOST, message).into()))
+        Err(AttemptEnd::NotStarted(
+            CallError::new(Code::SESSION_LOST, message).into(),
+        ))
     }
 
     /// Records the connection as the session's. Call this before the process is given any state.
     pub(crate) async fn bind(&self, connection: &Connection) -> Result<(), AttemptEnd> {
         let store = &self.worker.infra.store;
         if !connection.is_bound.load(Ordering::Relaxed) {
-            let bound = store.retry_until_available(|| sql::swap_connection(store, self.query, None, Some(connection.id))).await;
-            bound.ok().filter(|bound| *bound).ok_or(AttemptEnd::HandedBack)?;
+            let bound = store
+                .retry_until_available(|| {
+                    sql::swap_connection(store, self.query, None, Some(connection.id))
+                })
+                .await;
+            bound
+                .ok()
+                .filter(|bound| *bound)
+                .ok_or(AttemptEnd::HandedBack)?;
             connection.is_bound.store(true, Ordering::Relaxed);
         }
         Ok(())

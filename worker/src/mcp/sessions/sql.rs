@@ -18,8 +18,13 @@ pub(crate) struct SessionOwner {
     pub connection: Option<Uuid>,
 }
 
-/// Returns the session's owner. The asking worker becomes the owner if the session is new or its worker is gone. The old connection id is kept, so that the new owner can report the lost session.
-pub(crate) async fn find_or_claim_owner(store: &Store, asked: SessionLookup<'_>) -> Result<Option<SessionOwner>, StoreError> {
+/// Returns the session's owner. The asking worker becomes the owner if the session is new or its
+/// worker is gone. The old connection id is kept, so that the new owner can report the lost
+/// session.
+pub(crate) async fn find_or_claim_owner(
+    store: &Store,
+    asked: SessionLookup<'_>,
+) -> Result<Option<SessionOwner>, StoreError> {
     const HOME: &str = "
         INSERT INTO mcp_sessions AS s (tenant_id, server, session_id, agent_did, user_id, worker_id)
         SELECT tenant_id, $2, coalesce(session_id, ''), coalesce(agent_did, ''), coalesce(user_id, ''), $3
@@ -39,7 +44,8 @@ pub(crate) async fn find_or_claim_owner(store: &Store, asked: SessionLookup<'_>)
         .await
 }
 
-/// Replaces the session's connection `from` with `to`. Returns false if the session is no longer this worker's, or has some other connection.
+/// Replaces the session's connection `from` with `to`. Returns false if the session is no longer
+/// this worker's, or has some other connection.
 pub(crate) async fn swap_connection(
     store: &Store,
     asked: SessionLookup<'_>,
@@ -53,6 +59,17 @@ pub(crate) async fn swap_connection(
             AND (s.tenant_id, s.server, s.session_id, s.agent_did, s.user_id)
                 = (e.tenant_id, $2, coalesce(e.session_id, ''), coalesce(e.agent_did, ''), coalesce(e.user_id, ''))
         RETURNING true";
-    let query = sqlx::query_as(RECONNECT).bind(asked.execution).bind(asked.server).bind(asked.worker_id);
-    Ok(store.fetch_optional::<(bool,)>(query.bind(from).bind(to).bind(i32::from(asked.has_verified_user))).await?.is_some())
+    let query = sqlx::query_as(RECONNECT)
+        .bind(asked.execution)
+        .bind(asked.server)
+        .bind(asked.worker_id);
+    Ok(store
+        .fetch_optional::<(bool,)>(
+            query
+                .bind(from)
+                .bind(to)
+                .bind(i32::from(asked.has_verified_user)),
+        )
+        .await?
+        .is_some())
 }

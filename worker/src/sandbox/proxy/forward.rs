@@ -1,4 +1,5 @@
-//! Forwards a tool's HTTP requests to one host. Credentials are injected into requests, and scrubbed from responses.
+//! Forwards a tool's HTTP requests to one host. Credentials are injected into requests, and
+//! scrubbed from responses.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -16,7 +17,7 @@ use toolbus_schemas::Code;
 use toolbus_schemas::network::HostRule;
 
 use super::authority::CertificateAuthority;
-use super::{Proxy, Refusal, Scrubber, Stream, refusal_response, http1_server};
+use super::{Proxy, Refusal, Scrubber, Stream, http1_server, refusal_response};
 
 /// One connection to a host, which ends when this is dropped.
 pub(super) struct Upstream {
@@ -27,14 +28,28 @@ pub(super) struct Upstream {
 }
 
 impl Upstream {
-    pub(super) async fn open(target: &HostRule, stream: TcpStream, tls: Option<&CertificateAuthority>) -> Result<Self, Refusal> {
-        let is_loopback = stream.peer_addr().is_ok_and(|address| address.ip().is_loopback());
+    pub(super) async fn open(
+        target: &HostRule,
+        stream: TcpStream,
+        tls: Option<&CertificateAuthority>,
+    ) -> Result<Self, Refusal> {
+        let is_loopback = stream
+            .peer_addr()
+            .is_ok_and(|address| address.ip().is_loopback());
         let stream: Box<dyn Stream> = match tls {
-            Some(authority) => Box::new(authority.connect(&target.host, stream).await.map_err(bad_gateway)?),
+            Some(authority) => Box::new(
+                authority
+                    .connect(&target.host, stream)
+                    .await
+                    .map_err(bad_gateway)?,
+            ),
             None => Box::new(stream),
         };
-        let (sender, connection) =
-            Builder::new().preserve_header_case(true).handshake(TokioIo::new(stream)).await.map_err(bad_gateway)?;
+        let (sender, connection) = Builder::new()
+            .preserve_header_case(true)
+            .handshake(TokioIo::new(stream))
+            .await
+            .map_err(bad_gateway)?;
         Ok(Self {
             sender,
             is_tls: tls.is_some(),
@@ -46,7 +61,13 @@ impl Upstream {
 
 impl Proxy {
     /// Serves every request on one of the tool's connections.
-    pub(super) async fn relay(&self, tool: impl Stream, target: &HostRule, first: TcpStream, tls: Option<&CertificateAuthority>) {
+    pub(super) async fn relay(
+        &self,
+        tool: impl Stream,
+        target: &HostRule,
+        first: TcpStream,
+        tls: Option<&CertificateAuthority>,
+    ) {
         let link = Mutex::new((Some(first), None::<Upstream>));
         let pass_on = async |request| {
             let (unused, kept) = &mut *link.lock().await;
@@ -59,12 +80,19 @@ impl Proxy {
                 Some(stream) => stream,
                 None => self.dial(target).await?,
             };
-            self.forward(request, target, kept.insert(Upstream::open(target, stream, tls).await?)).await
+            self.forward(
+                request,
+                target,
+                kept.insert(Upstream::open(target, stream, tls).await?),
+            )
+            .await
         };
         let service = hyper::service::service_fn(|request| async {
             Ok::<_, Infallible>(pass_on(request).await.unwrap_or_else(refusal_response))
         });
-        let _ = http1_server().serve_connection(TokioIo::new(tool), service).await;
+        let _ = http1_server()
+            .serve_connection(TokioIo::new(tool), service)
+            .await;
     }
 
     pub(super) async fn forward(
@@ -73,28 +101,56 @@ impl Proxy {
         target: &HostRule,
         upstream: &mut Upstream,
     ) -> Result<Response<Body>, Refusal> {
-        // The Host header is replaced, or the tool could use it to pick another site at the same address.
+        // The Host header is replaced, or the tool could use it to pick another site at the same
+        // address.
         let authority = target.to_string();
-        let authority = authority.strip_suffix(if upstream.is_tls { ":443" } else { ":80" }).unwrap_or(&authority);
-        request.headers_mut().insert(HOST, HeaderValue::from_str(authority).map_err(bad_gateway)?);
-        ["proxy-connection", "proxy-authorization"].into_iter().for_each(|name| _ = request.headers_mut().remove(name));
-        *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        let authority = authority
+            .strip_suffix(if upstream.is_tls { ":443" } else { ":80" })
+            .unwrap_or(&authority);
+        request
+            .headers_mut()
+            .insert(HOST, HeaderValue::from_str(authority).map_err(bad_gateway)?);
+        ["proxy-connection", "proxy-authorization"]
+            .into_iter()
+            .for_each(|name| _ = request.headers_mut().remove(name));
+        *request.uri_mut() = request
+            .uri()
+            .path_and_query()
+            .cloned()
+            .map(Uri::from)
+            .unwrap_or_default();
         let (mut head, body) = request.into_parts();
-        let (mut was_lent, lendable) = (false, self.credentials_for(target));
-        for lent in lendable.iter().filter(|lent| lent.inject_credential(&mut head)) {
+        let mut was_lent = false;
+        let lendable = self.credentials_for(target);
+        for lent in lendable
+            .iter()
+            .filter(|lent| lent.inject_credential(&mut head))
+        {
             if !(upstream.is_tls || upstream.is_loopback || lent.credential.allow_http) {
-                let reason = format!("the credential `{}` goes to {target} only over HTTPS", lent.declared.name());
+                let reason = format!(
+                    "the credential `{}` goes to {target} only over HTTPS",
+                    lent.declared.name()
+                );
                 return Err(self.deny(Code::CREDENTIAL_DENIED, target, reason));
             }
             was_lent = true;
         }
         let scrubber = Scrubber::for_credentials(&lendable);
         if scrubber.is_some() {
-            head.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            head.headers
+                .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
             head.headers.remove(UPGRADE);
         }
-        let response = upstream.sender.send_request(Request::from_parts(head, body)).await.map_err(bad_gateway)?;
-        let is_compressed = response.headers().get_all(CONTENT_ENCODING).iter().any(|encoding| encoding != "identity");
+        let response = upstream
+            .sender
+            .send_request(Request::from_parts(head, body))
+            .await
+            .map_err(bad_gateway)?;
+        let is_compressed = response
+            .headers()
+            .get_all(CONTENT_ENCODING)
+            .iter()
+            .any(|encoding| encoding != "identity");
         if was_lent && scrubber.is_some() && is_compressed {
             return Err(bad_gateway(
                 "it is compressed, though that was declined, and so cannot be checked for the credential",
@@ -108,5 +164,8 @@ impl Proxy {
 }
 
 fn bad_gateway(error: impl Display) -> Refusal {
-    (StatusCode::BAD_GATEWAY, format!("the host gave no usable answer: {error}"))
+    (
+        StatusCode::BAD_GATEWAY,
+        format!("the host gave no usable answer: {error}"),
+    )
 }

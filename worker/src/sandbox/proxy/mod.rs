@@ -1,4 +1,5 @@
-//! The proxy through which one call reaches the network. It checks each host against the call's rules, and each address just before it dials it.
+//! The proxy through which one call reaches the network. It checks each host against the call's
+//! rules, and each address just before it dials it.
 //!
 //! It reads only the traffic to a credential's hosts, and tunnels the rest.
 
@@ -95,7 +96,11 @@ impl Proxy {
 
     /// Replaces the credentials, which is needed because an MCP server outlives an access token.
     pub(super) fn set_credentials(&self, lent: &[CallCredential]) {
-        *self.credentials.lock() = lent.iter().filter(|each| !each.declared.is_exposed()).cloned().collect();
+        *self.credentials.lock() = lent
+            .iter()
+            .filter(|each| !each.declared.is_exposed())
+            .cloned()
+            .collect();
     }
 
     pub(super) fn denials(&self) -> Vec<Denial> {
@@ -109,31 +114,47 @@ impl Proxy {
 
     /// `listeners` are in the order of [`port_forward::of`]. Dropping this closes every connection.
     pub(super) async fn serve(self: &Arc<Self>, listeners: Vec<OwnedFd>) -> Infallible {
-        let doors = listeners.into_iter().zip(port_forward::for_rules(&self.rules));
-        let serve = |(listener, (door, host)): (_, (toolbus_sandbox_runner::protocol::PortForward, Option<Host>))| {
+        let doors = listeners
+            .into_iter()
+            .zip(port_forward::for_rules(&self.rules));
+        let serve = |(listener, (door, host)): (
+            _,
+            (toolbus_sandbox_runner::protocol::PortForward, Option<Host>),
+        )| {
             self.serve_port(listener, host.map(|host| (host, door.address.port())))
         };
         join_all(doors.map(serve)).await;
         pending().await
     }
 
-    async fn serve_port(self: &Arc<Self>, listener: OwnedFd, leads_to: Option<(Host, u16)>) -> std::io::Result<()> {
+    async fn serve_port(
+        self: &Arc<Self>,
+        listener: OwnedFd,
+        leads_to: Option<(Host, u16)>,
+    ) -> std::io::Result<()> {
         let listener = std::net::TcpListener::from(listener);
         listener.set_nonblocking(true)?;
-        let (listener, mut connections) = (TcpListener::from_std(listener)?, JoinSet::new());
+        let listener = TcpListener::from_std(listener)?;
+        let mut connections = JoinSet::new();
         loop {
             let Ok((tool, _)) = listener.accept().await else {
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let (turn, proxy, leads_to) =
-                (Arc::clone(&self.connections).acquire_owned().await, Arc::clone(self), leads_to.clone());
+            let turn = Arc::clone(&self.connections).acquire_owned().await;
+            let proxy = Arc::clone(self);
+            let leads_to = leads_to.clone();
             let _ = tool.set_nodelay(true);
             while connections.try_join_next().is_some() {}
             connections.spawn(async move {
                 let _turn = turn;
-                let Some((host, port)) = leads_to else { return proxy.serve_http_proxy(tool).await };
-                let target = HostRule { host, port: Some(port) };
+                let Some((host, port)) = leads_to else {
+                    return proxy.serve_http_proxy(tool).await;
+                };
+                let target = HostRule {
+                    host,
+                    port: Some(port),
+                };
                 if let Ok(upstream) = proxy.dial(&target).await {
                     proxy.connect(tool, &target, upstream).await;
                 }
@@ -144,9 +165,16 @@ impl Proxy {
     async fn serve_http_proxy(&self, tool: TcpStream) {
         let afterwards = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
-            Ok::<_, Infallible>(self.handle_request(request, &afterwards).await.unwrap_or_else(refusal_response))
+            Ok::<_, Infallible>(
+                self.handle_request(request, &afterwards)
+                    .await
+                    .unwrap_or_else(refusal_response),
+            )
         });
-        let _ = http1_server().serve_connection(TokioIo::new(tool), service).with_upgrades().await;
+        let _ = http1_server()
+            .serve_connection(TokioIo::new(tool), service)
+            .with_upgrades()
+            .await;
         if let Some(AfterResponse::Tunnel(tool, target, upstream)) = afterwards.into_inner()
             && let Ok(tool) = tool.await
         {
@@ -154,10 +182,15 @@ impl Proxy {
         }
     }
 
-    /// Connects the tool to a host. HTTP and HTTPS to a credential's host are relayed request by request, and anything else is tunnelled.
+    /// Connects the tool to a host. HTTP and HTTPS to a credential's host are relayed request by
+    /// request, and anything else is tunnelled.
     async fn connect(&self, tool: impl Stream, target: &HostRule, mut upstream: TcpStream) {
         let mut tool = BufReader::new(tool);
-        if let Some(authority) = self.authority.as_ref().filter(|_| !self.credentials_for(target).is_empty()) {
+        if let Some(authority) = self
+            .authority
+            .as_ref()
+            .filter(|_| !self.credentials_for(target).is_empty())
+        {
             let first = tokio::select! {
                 read = tool.fill_buf() => read.ok().and_then(|bytes| bytes.first().copied()),
                 // The host never speaks first in HTTP or TLS, so this is some other protocol.
@@ -178,7 +211,12 @@ impl Proxy {
     }
 
     fn credentials_for(&self, target: &HostRule) -> Vec<CallCredential> {
-        self.credentials.lock().iter().filter(|each| each.credential.allows_host(target)).cloned().collect()
+        self.credentials
+            .lock()
+            .iter()
+            .filter(|each| each.credential.allows_host(target))
+            .cloned()
+            .collect()
     }
 
     async fn handle_request(
@@ -187,39 +225,70 @@ impl Proxy {
         afterwards: &Mutex<Option<AfterResponse>>,
     ) -> Result<Response<Body>, Refusal> {
         let is_tunnel = request.method() == Method::CONNECT;
-        let target = HostRule::of_proxied(request.uri(), is_tunnel)
-            .ok_or((StatusCode::BAD_REQUEST, "this proxy takes http:// URLs, and CONNECT for the rest".to_owned()))?;
+        let target = HostRule::of_proxied(request.uri(), is_tunnel).ok_or((
+            StatusCode::BAD_REQUEST,
+            "this proxy takes http:// URLs, and CONNECT for the rest".to_owned(),
+        ))?;
         let stream = self.dial(&target).await?;
         if is_tunnel {
-            *afterwards.lock() = Some(AfterResponse::Tunnel(hyper::upgrade::on(request), target, stream));
+            *afterwards.lock() = Some(AfterResponse::Tunnel(
+                hyper::upgrade::on(request),
+                target,
+                stream,
+            ));
             return Ok(Response::default());
         }
         let mut upstream = Upstream::open(&target, stream, None).await?;
         let response = self.forward(request, &target, &mut upstream).await;
-        *afterwards.lock() = Some(AfterResponse::Body { _upstream: upstream });
+        *afterwards.lock() = Some(AfterResponse::Body {
+            _upstream: upstream,
+        });
         response
     }
 
     /// A name is resolved once, so the address that was checked is the one that is dialled.
     async fn dial(&self, target: &HostRule) -> Result<TcpStream, Refusal> {
         if !self.rules.iter().any(|rule| rule.covers(target)) {
-            let listed = self.rules.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+            let listed = self
+                .rules
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(", ");
             return Err(self.deny(
                 Code::NETWORK_DENIED,
                 target,
                 format!("{target} is not in the tool's `permissions.network`, which allows only {listed}"),
             ));
         }
-        let unreachable =
-            |why: &dyn std::fmt::Display| (StatusCode::BAD_GATEWAY, format!("{target} cannot be reached: {why}"));
-        let found = timeout(DIAL_TIMEOUT, lookup_host((target.host.as_str(), target.port.unwrap_or_default()))).await;
-        let found = found.map_err(|late| unreachable(&late))?.map_err(|error| unreachable(&error))?;
-        let is_allowed = |address: &SocketAddr| may_dial(&self.allow_private, target.host.as_str(), *address);
+        let unreachable = |why: &dyn std::fmt::Display| {
+            (
+                StatusCode::BAD_GATEWAY,
+                format!("{target} cannot be reached: {why}"),
+            )
+        };
+        let found = timeout(
+            DIAL_TIMEOUT,
+            lookup_host((target.host.as_str(), target.port.unwrap_or_default())),
+        )
+        .await;
+        let found = found
+            .map_err(|late| unreachable(&late))?
+            .map_err(|error| unreachable(&error))?;
+        let is_allowed =
+            |address: &SocketAddr| may_dial(&self.allow_private, target.host.as_str(), *address);
         let mut refusal = None;
-        for address in found.filter(is_allowed).take(MAX_ADDRESSES).collect::<Vec<_>>() {
+        for address in found
+            .filter(is_allowed)
+            .take(MAX_ADDRESSES)
+            .collect::<Vec<_>>()
+        {
             match timeout(DIAL_TIMEOUT, TcpStream::connect(address)).await {
                 Ok(Ok(stream)) => {
-                    return stream.set_nodelay(true).map(|()| stream).map_err(|error| unreachable(&error));
+                    return stream
+                        .set_nodelay(true)
+                        .map(|()| stream)
+                        .map_err(|error| unreachable(&error));
                 }
                 Ok(Err(error)) => refusal = Some(unreachable(&error)),
                 Err(late) => refusal = Some(unreachable(&late)),
@@ -236,7 +305,12 @@ impl Proxy {
 
     fn deny(&self, code: Code, target: &HostRule, reason: String) -> Refusal {
         metrics::counter!("toolbus_network_denials_total").increment(1);
-        let (denial, mut denials) = (Denial { code, target: target.to_string(), reason }, self.denials.lock());
+        let denial = Denial {
+            code,
+            target: target.to_string(),
+            reason,
+        };
+        let mut denials = self.denials.lock();
         let refusal = (StatusCode::FORBIDDEN, format!("{code}: {}", denial.reason));
         if denials.len() < MAX_DENIALS && !denials.contains(&denial) {
             denials.push(denial);
@@ -247,11 +321,15 @@ impl Proxy {
 
 fn http1_server() -> hyper::server::conn::http1::Builder {
     let mut server = hyper::server::conn::http1::Builder::new();
-    server.preserve_header_case(true).auto_date_header(false).half_close(true);
+    server
+        .preserve_header_case(true)
+        .auto_date_header(false)
+        .half_close(true);
     server
 }
 
-/// The reason is in the status line too, since that is all that most clients show of a refused tunnel.
+/// The reason is in the status line too, since that is all that most clients show of a refused
+/// tunnel.
 fn refusal_response((status, reason): Refusal) -> Response<Body> {
     let mut response = Response::new(Body::from(format!("{reason}\n")));
     *response.status_mut() = status;

@@ -1,4 +1,5 @@
-//! Overwrites credentials in what a host sends back. The length is unchanged, so every `Content-Length` stays valid.
+//! Overwrites credentials in what a host sends back. The length is unchanged, so every
+//! `Content-Length` stays valid.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -18,34 +19,57 @@ const MASK_BYTE: u8 = b'*';
 
 pub(crate) struct Scrubber {
     secrets: Vec<String>,
-    /// The unscrubbed end of the input so far, which is held back because it may be the start of a secret.
+    /// The unscrubbed end of the input so far, which is held back because it may be the start of a
+    /// secret.
     held_back: Vec<u8>,
-    /// How many bytes at the start of `held_back` are the end of a secret that has already been found.
+    /// How many bytes at the start of `held_back` are the end of a secret that has already been
+    /// found.
     masked_prefix_len: usize,
     /// How many secrets have been overwritten.
     scrub_count: Arc<AtomicU64>,
 }
 
 impl Scrubber {
-    pub(crate) fn for_credentials<'a>(lent: impl IntoIterator<Item = &'a CallCredential>) -> Option<Self> {
-        let secrets: Vec<_> = lent.into_iter().flat_map(|each| each.credential.masked_spellings()).collect();
-        (!secrets.is_empty()).then_some(Self { secrets, held_back: Vec::new(), masked_prefix_len: 0, scrub_count: Arc::default() })
+    pub(crate) fn for_credentials<'a>(
+        lent: impl IntoIterator<Item = &'a CallCredential>,
+    ) -> Option<Self> {
+        let secrets: Vec<_> = lent
+            .into_iter()
+            .flat_map(|each| each.credential.masked_spellings())
+            .collect();
+        (!secrets.is_empty()).then_some(Self {
+            secrets,
+            held_back: Vec::new(),
+            masked_prefix_len: 0,
+            scrub_count: Arc::default(),
+        })
     }
 
     pub(crate) fn scrub_all(&mut self, bytes: &[u8]) -> Vec<u8> {
         self.scrub_chunk(bytes, true)
     }
 
-    /// Adds a chunk, and returns the scrubbed bytes that can no longer turn out to be part of a secret.
+    /// Adds a chunk, and returns the scrubbed bytes that can no longer turn out to be part of a
+    /// secret.
     fn scrub_chunk(&mut self, chunk: &[u8], is_last: bool) -> Vec<u8> {
         self.held_back.extend_from_slice(chunk);
-        let begun =
-            |secret: &String| (1..secret.len()).rev().find(|length| self.held_back.ends_with(&secret.as_bytes()[..*length]));
-        let kept = if is_last { 0 } else { self.secrets.iter().filter_map(begun).max().unwrap_or(0) };
-        let (mut shown, cut, mut covered) = (self.held_back.clone(), self.held_back.len() - kept, self.masked_prefix_len);
+        let begun = |secret: &String| {
+            (1..secret.len())
+                .rev()
+                .find(|length| self.held_back.ends_with(&secret.as_bytes()[..*length]))
+        };
+        let kept = if is_last {
+            0
+        } else {
+            self.secrets.iter().filter_map(begun).max().unwrap_or(0)
+        };
+        let mut shown = self.held_back.clone();
+        let cut = self.held_back.len() - kept;
+        let mut covered = self.masked_prefix_len;
         shown[..covered].fill(MASK_BYTE);
         for secret in &self.secrets {
-            for start in memmem::find_iter(&self.held_back, secret).take_while(|start| *start < cut) {
+            for start in memmem::find_iter(&self.held_back, secret).take_while(|start| *start < cut)
+            {
                 shown[start..start + secret.len()].fill(MASK_BYTE);
                 covered = covered.max(start + secret.len());
                 self.scrub_count.fetch_add(1, Ordering::Relaxed);
@@ -57,13 +81,19 @@ impl Scrubber {
         shown
     }
 
-    /// Scrubs a response's headers and body, and drops its trailers and reason phrase. Each secret is counted in `scrub_count` before the tool can read the bytes that replace it.
-    pub(super) fn scrub_response(mut self, response: Response<Incoming>, overwrites: &Arc<AtomicU64>) -> Response<Body> {
+    /// Scrubs a response's headers and body, and drops its trailers and reason phrase. Each secret
+    /// is counted in `scrub_count` before the tool can read the bytes that replace it.
+    pub(super) fn scrub_response(
+        mut self,
+        response: Response<Incoming>,
+        overwrites: &Arc<AtomicU64>,
+    ) -> Response<Body> {
         self.scrub_count = Arc::clone(overwrites);
         let (mut head, mut body) = response.into_parts();
         head.extensions.remove::<ReasonPhrase>();
         for value in head.headers.values_mut() {
-            *value = HeaderValue::from_bytes(&self.scrub_all(value.as_bytes())).unwrap_or(HeaderValue::from_static(""));
+            *value = HeaderValue::from_bytes(&self.scrub_all(value.as_bytes()))
+                .unwrap_or(HeaderValue::from_static(""));
         }
         if body.is_end_stream() {
             return Response::from_parts(head, Body::empty());
@@ -75,8 +105,12 @@ impl Scrubber {
             }
             let frame = ready!(Pin::new(&mut body).poll_frame(context)).transpose()?;
             is_over = frame.is_none();
-            let chunk: Bytes = frame.and_then(|frame| frame.into_data().ok()).unwrap_or_default();
-            Poll::Ready(Some(Ok::<_, hyper::Error>(self.scrub_chunk(&chunk, is_over))))
+            let chunk: Bytes = frame
+                .and_then(|frame| frame.into_data().ok())
+                .unwrap_or_default();
+            Poll::Ready(Some(Ok::<_, hyper::Error>(
+                self.scrub_chunk(&chunk, is_over),
+            )))
         });
         Response::from_parts(head, Body::from_stream(chunks))
     }
@@ -91,24 +125,36 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let secrets = ["abca", "bcab-long", "ab-l"].map(String::from).to_vec();
-            let text: String =
-                (0..8).map(|_| *random.choice(&["abca", "bcab-long", "ab", "c", " "]).unwrap()).collect();
-            let (mut scrubber, mut shown, mut left) = (
-                Scrubber { secrets, held_back: Vec::new(), masked_prefix_len: 0, scrub_count: Arc::default() },
-                Vec::new(),
-                text.as_bytes(),
-            );
+            let text: String = (0..8)
+                .map(|_| {
+                    *random
+                        .choice(&["abca", "bcab-long", "ab", "c", " "])
+                        .unwrap()
+                })
+                .collect();
+            let mut scrubber = Scrubber {
+                secrets,
+                held_back: Vec::new(),
+                masked_prefix_len: 0,
+                scrub_count: Arc::default(),
+            };
+            let mut shown = Vec::new();
+            let mut left = text.as_bytes();
             while !left.is_empty() {
                 let (chunk, rest) = left.split_at(random.usize(..=left.len().min(6)));
                 shown.extend(scrubber.scrub_chunk(chunk, false));
                 left = rest;
             }
-            let shown = String::from_utf8([shown, scrubber.scrub_chunk(&[], true)].concat()).unwrap();
+            let shown =
+                String::from_utf8([shown, scrubber.scrub_chunk(&[], true)].concat()).unwrap();
             assert!(
                 shown.len() == text.len() && !shown.contains("abca") && !shown.contains(['l', 'g']),
                 "{text}: {shown}"
             );
-            assert_eq!(scrubber.scrub_count.load(Ordering::Relaxed) > 0, shown != text);
+            assert_eq!(
+                scrubber.scrub_count.load(Ordering::Relaxed) > 0,
+                shown != text
+            );
             assert_eq!(shown.matches(' ').count(), text.matches(' ').count());
         }
     }

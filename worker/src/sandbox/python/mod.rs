@@ -1,4 +1,5 @@
-//! The commands that host a `python` tool. The host's source travels as arguments, so it needs no file in any image.
+//! The commands that host a `python` tool. The host's source travels as arguments, so it needs no
+//! file in any image.
 
 use serde_json::json;
 use toolbus_schemas::Manifest;
@@ -17,8 +18,22 @@ pub(super) fn parent_command(handler: &str, manifest: &Manifest) -> Vec<String> 
 
 fn command(handler: &str, manifest: &Manifest, modules: &[&str]) -> Vec<String> {
     let properties = manifest.parameters_schema["properties"].as_object();
-    let names: Vec<_> = properties.into_iter().flat_map(|properties| properties.keys()).take(256).collect();
-    let start =
-        ["python3", "-u", "-B", "-c", include_str!("boot.py"), &json!([handler, names]).to_string()].map(String::from);
-    start.into_iter().chain(modules.iter().map(ToString::to_string)).collect()
+    let names: Vec<_> = properties
+        .into_iter()
+        .flat_map(|properties| properties.keys())
+        .take(256)
+        .collect();
+    let start = [
+        "python3",
+        "-u",
+        "-B",
+        "-c",
+        include_str!("boot.py"),
+        &json!([handler, names]).to_string(),
+    ]
+    .map(String::from);
+    start
+        .into_iter()
+        .chain(modules.iter().map(ToString::to_string))
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! Adds finished executions to the usage statistics. The statement that counts a batch also deletes it, so each execution counts once.
+//! Adds finished executions to the usage statistics. The statement that counts a batch also deletes
+//! it, so each execution counts once.
 
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::execution::{open_outcome, parse_outcome};
@@ -26,12 +27,17 @@ pub(crate) async fn oldest_batch(store: &Store) -> Result<Option<Batch>, StoreEr
     Ok(store.fetch_all(sqlx::query_as(OLDEST)).await?.pop())
 }
 
-/// Returns the age of the oldest finished call that has not been counted, whether or not it is in a batch yet.
+/// Returns the age of the oldest finished call that has not been counted, whether or not it is in a
+/// batch yet.
 pub(crate) async fn lag_seconds(store: &Store) -> Result<f64, StoreError> {
     const LAG: &str = "
         SELECT coalesce(extract(epoch FROM clock_timestamp() - least((SELECT at FROM graph_pending ORDER BY id LIMIT 1),
             (SELECT ready_at FROM audit_pending WHERE execution_id IS NOT NULL ORDER BY id LIMIT 1))), 0)::float8";
-    Ok(store.fetch_all_reporting(sqlx::query_as(LAG)).await?.pop().map_or(0.0, |(seconds,)| seconds))
+    Ok(store
+        .fetch_all_reporting(sqlx::query_as(LAG))
+        .await?
+        .pop()
+        .map_or(0.0, |(seconds,)| seconds))
 }
 
 /// A finished call whose intent or workflow steps can be learned from.
@@ -41,7 +47,8 @@ pub(crate) struct LearnableCall {
     pub tenant_id: String,
     pub tool_id: String,
     pub tool_ref: Uuid,
-    /// The caller's key id if there is one, and otherwise its agent. The key comes first because its holder may name any agent.
+    /// The caller's key id if there is one, and otherwise its agent. The key comes first because
+    /// its holder may name any agent.
     pub caller: String,
     pub created_at: DateTime<Utc>,
     pub teaches: bool,
@@ -53,17 +60,27 @@ pub(crate) struct LearnableCall {
 impl LearnableCall {
     pub fn open(&mut self, store: &Store) -> Option<(StoredCall, Option<Outcome>)> {
         let call = StoredCall::open(&store.vault, self.id, std::mem::take(&mut self.call)).ok()?;
-        Some((call, self.outcome.take().map(|stored| parse_outcome(&open_outcome(&store.vault, self.id, stored)))))
+        Some((
+            call,
+            self.outcome
+                .take()
+                .map(|stored| parse_outcome(&open_outcome(&store.vault, self.id, stored))),
+        ))
     }
 }
 
-pub(crate) async fn read_learnable_calls(store: &Store, ids: &[Uuid]) -> Result<Vec<LearnableCall>, StoreError> {
+pub(crate) async fn read_learnable_calls(
+    store: &Store,
+    ids: &[Uuid],
+) -> Result<Vec<LearnableCall>, StoreError> {
     const READ: &str = "
         SELECT id, tenant_id, tool_id, tool_ref, coalesce(key_id::text, agent_did, '') AS caller, created_at, call,
             teaches AND status = 'success' AS teaches,
             CASE WHEN wait = 'steps' AND octet_length(outcome) <= $2 THEN outcome END AS outcome
         FROM executions WHERE id = ANY($1) AND tool_ref IS NOT NULL AND octet_length(call) <= $2";
-    store.fetch_all_reporting(sqlx::query_as(READ).bind(ids).bind(MAX_READ_BYTES)).await
+    store
+        .fetch_all_reporting(sqlx::query_as(READ).bind(ids).bind(MAX_READ_BYTES))
+        .await
 }
 
 /// In one run of a workflow, `tool_id` waited for `depends_on`.
@@ -73,8 +90,13 @@ pub(crate) struct Dependency {
     pub depends_on: String,
 }
 
-/// Counts a batch and deletes it. A call that was refused, cancelled before it started, or given another call's outcome does not count as a use of its tool.
-pub(crate) async fn count_batch(store: &Store, batch: &Batch, dependencies: &[Dependency]) -> Result<(), StoreError> {
+/// Counts a batch and deletes it. A call that was refused, cancelled before it started, or given
+/// another call's outcome does not count as a use of its tool.
+pub(crate) async fn count_batch(
+    store: &Store,
+    batch: &Batch,
+    dependencies: &[Dependency],
+) -> Result<(), StoreError> {
     const COUNT: &str = r#"
         WITH taken AS (DELETE FROM graph_pending WHERE id = $1 RETURNING executions),
         finished AS (SELECT id, tenant_id, tool_id COLLATE "C", tool_version, agent_did COLLATE "C", session_id COLLATE "C",
@@ -132,8 +154,14 @@ pub(crate) async fn count_batch(store: &Store, batch: &Batch, dependencies: &[De
             weight = e.weight + excluded.weight, weighed_at = CASE WHEN e.weight = 0 THEN now() ELSE e.weighed_at END,
             revision = e.revision + 1, mirror = 0"#;
     let rows: Vec<_> = dependencies.iter().collect();
-    let query = sqlx::query_as(COUNT).bind(batch.id).bind(column(&rows, |row| row.tenant_id.as_str()));
+    let query = sqlx::query_as(COUNT)
+        .bind(batch.id)
+        .bind(column(&rows, |row| row.tenant_id.as_str()));
     store
-        .execute(query.bind(column(&rows, |row| row.tool_id.as_str())).bind(column(&rows, |row| row.depends_on.as_str())))
+        .execute(
+            query
+                .bind(column(&rows, |row| row.tool_id.as_str()))
+                .bind(column(&rows, |row| row.depends_on.as_str())),
+        )
         .await
 }

@@ -1,4 +1,5 @@
-//! The writes of the graph's scheduled jobs: similar tools, decay, and the removal of stale rows. Each statement does a bounded amount of work.
+//! The writes of the graph's scheduled jobs: similar tools, decay, and the removal of stale rows.
+//! Each statement does a bounded amount of work.
 
 use toolbus_infra::postgres::{Store, StoreError};
 
@@ -19,12 +20,22 @@ pub(crate) async fn replace_similar_tools(
         ON CONFLICT (tenant_id, kind, source, target) DO UPDATE
         SET weight = excluded.weight, weighed_at = now(), revision = e.revision + 1, mirror = 0";
     let (targets, weights): (Vec<_>, Vec<_>) = similar.iter().cloned().unzip();
-    store.execute_reporting(sqlx::query_as(RELATE).bind(owner).bind(tool_id).bind(targets).bind(weights)).await
+    store
+        .execute_reporting(
+            sqlx::query_as(RELATE)
+                .bind(owner)
+                .bind(tool_id)
+                .bind(targets)
+                .bind(weights),
+        )
+        .await
 }
 
-/// Updates the weights of a batch of edges that have not been updated for a day, and returns how many.
+/// Updates the weights of a batch of edges that have not been updated for a day, and returns how
+/// many.
 ///
-/// The weight of a counted edge halves every 14 days, and becomes zero once it is under a twentieth of a call. An edge that no manifest declares also gets zero when either of its tools is removed.
+/// The weight of a counted edge halves every 14 days, and becomes zero once it is under a twentieth
+/// of a call. An edge that no manifest declares also gets zero when either of its tools is removed.
 pub(crate) async fn decay(store: &Store) -> Result<i64, StoreError> {
     const DECAY: &str = "
         WITH due AS (SELECT ctid AS place, CASE
@@ -44,7 +55,8 @@ pub(crate) async fn decay(store: &Store) -> Result<i64, StoreError> {
     store.fetch_number_reporting(sqlx::query_as(DECAY)).await
 }
 
-/// Deletes one batch of rows that nothing reads any more, and returns how many. If Neo4j has ever been used, an edge of weight zero is kept for up to 30 days, until Neo4j has been told.
+/// Deletes one batch of rows that nothing reads any more, and returns how many. If Neo4j has ever
+/// been used, an edge of weight zero is kept for up to 30 days, until Neo4j has been told.
 pub(crate) async fn prune(store: &Store) -> Result<i64, StoreError> {
     const PRUNE: &str = "
         WITH ended AS (DELETE FROM edges WHERE ctid = ANY(ARRAY(SELECT ctid FROM edges WHERE weight = 0

@@ -20,7 +20,25 @@ struct EdgeRow {
 }
 
 impl From<EdgeRow> for Edge {
-    fn from(EdgeRow { kind, source, target, calls, failures, duration_ms, weight }: EdgeRow) -> Self {
-        Self { kind, source, target, calls, failures, duration_ms, weight }
+    fn from(
+        EdgeRow {
+            kind,
+            source,
+            target,
+            calls,
+            failures,
+            duration_ms,
+            weight,
+        }: EdgeRow,
+    ) -> Self {
+        Self {
+            kind,
+            source,
+            target,
+            calls,
+            failures,
+            duration_ms,
+            weight,
+        }
     }
 }

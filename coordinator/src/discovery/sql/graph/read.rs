@@ -1,4 +1,5 @@
-//! Reads a tenant's part of the graph. The relations that shared tools declare are part of every tenant's graph.
+//! Reads a tenant's part of the graph. The relations that shared tools declare are part of every
+//! tenant's graph.
 
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Edge, Relation, ToolDay, ToolUsage};
@@ -20,8 +21,18 @@ pub(crate) async fn outgoing_edges(
     const LEAVING: &str = "
         SELECT * FROM edges WHERE tenant_id IN ($1, '') AND kind = $2 AND source = $3 AND weight > 0
             AND (target = ANY($4) OR target ^@ ANY($5)) ORDER BY weight DESC, target LIMIT $6";
-    let query = sqlx::query_as(LEAVING).bind(tenant_id).bind(kind.as_str()).bind(source);
-    let rows: Vec<EdgeRow> = store.fetch_all_reporting(query.bind(&among.names).bind(&among.prefixes).bind(i64::from(limit))).await?;
+    let query = sqlx::query_as(LEAVING)
+        .bind(tenant_id)
+        .bind(kind.as_str())
+        .bind(source);
+    let rows: Vec<EdgeRow> = store
+        .fetch_all_reporting(
+            query
+                .bind(&among.names)
+                .bind(&among.prefixes)
+                .bind(i64::from(limit)),
+        )
+        .await?;
     Ok(rows.into_iter().map(Into::into).collect())
 }
 
@@ -36,9 +47,20 @@ pub(crate) async fn incoming_edges(
     const REACHING: &str = "
         SELECT * FROM edges WHERE tenant_id IN ($1, '') AND kind = ANY($2) AND target = ANY($3) AND weight > 0
             AND (source = ANY($4) OR source ^@ ANY($5)) ORDER BY weight DESC, source LIMIT $6";
-    let query = sqlx::query_as(REACHING).bind(tenant_id).bind(Vec::from_iter(kinds.iter().map(|kind| kind.as_str())));
-    let query = query.bind(targets).bind(&among.names).bind(&among.prefixes).bind(i64::from(limit));
-    Ok(store.fetch_all_reporting::<EdgeRow>(query).await?.into_iter().map(Into::into).collect())
+    let query = sqlx::query_as(REACHING)
+        .bind(tenant_id)
+        .bind(Vec::from_iter(kinds.iter().map(|kind| kind.as_str())));
+    let query = query
+        .bind(targets)
+        .bind(&among.names)
+        .bind(&among.prefixes)
+        .bind(i64::from(limit));
+    Ok(store
+        .fetch_all_reporting::<EdgeRow>(query)
+        .await?
+        .into_iter()
+        .map(Into::into)
+        .collect())
 }
 
 /// A tool's calls in the last 14 days.
@@ -50,15 +72,25 @@ pub(crate) struct RecentToolStats {
     pub mean_ms: Option<f64>,
 }
 
-pub(crate) async fn recent_stats(store: &Store, tenant_id: &str, tool_ids: &[&str]) -> Result<Vec<RecentToolStats>, StoreError> {
+pub(crate) async fn recent_stats(
+    store: &Store,
+    tenant_id: &str,
+    tool_ids: &[&str],
+) -> Result<Vec<RecentToolStats>, StoreError> {
     const RECORDS: &str = "
         SELECT tool_id, sum(calls)::float8 AS calls, sum(failures)::float8 AS failures,
             (sum(duration_ms) / nullif(sum(runs), 0))::float8 AS mean_ms
         FROM tool_days WHERE tenant_id = $1 AND tool_id = ANY($2) AND day > current_date - 14 GROUP BY tool_id";
-    store.fetch_all_reporting(sqlx::query_as(RECORDS).bind(tenant_id).bind(tool_ids)).await
+    store
+        .fetch_all_reporting(sqlx::query_as(RECORDS).bind(tenant_id).bind(tool_ids))
+        .await
 }
 
-pub(crate) async fn usage(store: &Store, tenant_id: &str, tool_id: &str) -> Result<ToolUsage, StoreError> {
+pub(crate) async fn usage(
+    store: &Store,
+    tenant_id: &str,
+    tool_id: &str,
+) -> Result<ToolUsage, StoreError> {
     const DAYS: &str = "SELECT day, version, calls, failures, runs, duration_ms FROM tool_days
         WHERE tenant_id = $1 AND tool_id = $2 AND day > current_date - 30 ORDER BY day, version";
     const EDGES: &str = "
@@ -75,7 +107,17 @@ pub(crate) async fn usage(store: &Store, tenant_id: &str, tool_id: &str) -> Resu
         runs,
         duration_ms,
     };
-    let days = store.fetch_all_reporting(sqlx::query_as(DAYS).bind(tenant_id).bind(tool_id)).await?.into_iter().map(day).collect();
-    let edges: Vec<EdgeRow> = store.fetch_all_reporting(sqlx::query_as(EDGES).bind(tenant_id).bind(tool_id)).await?;
-    Ok(ToolUsage { days, edges: edges.into_iter().map(Into::into).collect() })
+    let days = store
+        .fetch_all_reporting(sqlx::query_as(DAYS).bind(tenant_id).bind(tool_id))
+        .await?
+        .into_iter()
+        .map(day)
+        .collect();
+    let edges: Vec<EdgeRow> = store
+        .fetch_all_reporting(sqlx::query_as(EDGES).bind(tenant_id).bind(tool_id))
+        .await?;
+    Ok(ToolUsage {
+        days,
+        edges: edges.into_iter().map(Into::into).collect(),
+    })
 }

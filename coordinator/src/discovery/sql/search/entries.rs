@@ -1,4 +1,5 @@
-//! Keeps each tool's search entry, and the relations that its manifest declares, in step with the registry.
+//! Keeps each tool's search entry, and the relations that its manifest declares, in step with the
+//! registry.
 
 use serde::Serialize;
 use sqlx::types::Json;
@@ -28,15 +29,28 @@ pub(crate) struct SearchEntry {
     pub requires: Vec<Name>,
 }
 
-/// Returns a batch of the tools whose entries are out of date, ordered by owner. With `tenant_id`, it returns only the tools that the tenant sees.
-pub(crate) async fn stale(store: &Store, tenant_id: Option<&str>) -> Result<Vec<StaleEntry>, StoreError> {
-    const STALE: &str =
-        "SELECT * FROM search_stale WHERE $1::text IS NULL OR owner IN ($1, '') ORDER BY owner LIMIT $2";
-    store.fetch_all_reporting(sqlx::query_as(STALE).bind(tenant_id).bind(BATCH_SIZE as i64)).await
+/// Returns a batch of the tools whose entries are out of date, ordered by owner. With `tenant_id`,
+/// it returns only the tools that the tenant sees.
+pub(crate) async fn stale(
+    store: &Store,
+    tenant_id: Option<&str>,
+) -> Result<Vec<StaleEntry>, StoreError> {
+    const STALE: &str = "SELECT * FROM search_stale WHERE $1::text IS NULL OR owner IN ($1, '') ORDER BY owner LIMIT $2";
+    store
+        .fetch_all_reporting(
+            sqlx::query_as(STALE)
+                .bind(tenant_id)
+                .bind(BATCH_SIZE as i64),
+        )
+        .await
 }
 
-/// Writes each tool's entry, or removes it if the entry is `None`. It skips a tool that has changed again.
-pub(crate) async fn refresh(store: &Store, tools: &[(&StaleEntry, Option<SearchEntry>)]) -> Result<(), StoreError> {
+/// Writes each tool's entry, or removes it if the entry is `None`. It skips a tool that has changed
+/// again.
+pub(crate) async fn refresh(
+    store: &Store,
+    tools: &[(&StaleEntry, Option<SearchEntry>)],
+) -> Result<(), StoreError> {
     const REFRESH: &str = r#"
         WITH given AS (SELECT s.*, e.* FROM jsonb_array_elements($1) AS pair,
             jsonb_to_record(pair -> 0) AS s(owner text COLLATE "C", tool_id text COLLATE "C", mark uuid),
@@ -66,10 +80,13 @@ pub(crate) async fn refresh(store: &Store, tools: &[(&StaleEntry, Option<SearchE
         ON CONFLICT (owner, tool_id) DO UPDATE SET is_callable = excluded.is_callable, side_effects = excluded.side_effects,
             category = excluded.category, tags = excluded.tags, names = excluded.names, text = excluded.text,
             words = excluded.words, tried_model = CASE WHEN e.text = excluded.text THEN e.tried_model ELSE 0 END"#;
-    store.execute_reporting(sqlx::query_as(REFRESH).bind(Json(tools))).await
+    store
+        .execute_reporting(sqlx::query_as(REFRESH).bind(Json(tools)))
+        .await
 }
 
-/// The state of the entries that one tenant sees. Each count stops at the `max_count` that was asked for.
+/// The state of the entries that one tenant sees. Each count stops at the `max_count` that was
+/// asked for.
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct IndexStatus {
     pub has_stale: bool,
@@ -79,28 +96,51 @@ pub(crate) struct IndexStatus {
     pub is_changing: bool,
 }
 
-pub(crate) async fn index_status(store: &Store, tenant_id: &str, model: i32, most: i64) -> Result<IndexStatus, StoreError> {
+pub(crate) async fn index_status(
+    store: &Store,
+    tenant_id: &str,
+    model: i32,
+    most: i64,
+) -> Result<IndexStatus, StoreError> {
     const SURVEY: &str = "
         WITH seen AS NOT MATERIALIZED (SELECT vector_model FROM search_entries WHERE owner IN ($1, ''))
         SELECT EXISTS (SELECT FROM search_stale WHERE owner IN ($1, '')) AS has_stale,
             (SELECT count(*) FROM (SELECT FROM seen LIMIT $3) counted) AS tools,
             (SELECT count(*) FROM (SELECT FROM seen WHERE vector_model < $2 LIMIT $3) counted) AS without_vector,
             EXISTS (SELECT FROM seen WHERE vector_model > 0 AND vector_model < $2) AS is_changing";
-    let found = store.fetch_all_reporting(sqlx::query_as(SURVEY).bind(tenant_id).bind(model).bind(most)).await?.pop();
+    let found = store
+        .fetch_all_reporting(
+            sqlx::query_as(SURVEY)
+                .bind(tenant_id)
+                .bind(model)
+                .bind(most),
+        )
+        .await?
+        .pop();
     Ok(found.ok_or(sqlx::Error::RowNotFound)?)
 }
 
-/// Returns how many tools the tenant has, how many intents, and how many of either `model` has yet to embed.
-pub(crate) async fn embedding_progress(store: &Store, tenant_id: &str, model: i32) -> Result<(i64, i64, i64), StoreError> {
+/// Returns how many tools the tenant has, how many intents, and how many of either `model` has yet
+/// to embed.
+pub(crate) async fn embedding_progress(
+    store: &Store,
+    tenant_id: &str,
+    model: i32,
+) -> Result<(i64, i64, i64), StoreError> {
     const PROGRESS: &str = "
         SELECT e.total, i.total, e.pending + i.pending + (SELECT count(*) FROM search_stale WHERE owner IN ($1, ''))
         FROM (SELECT count(*) AS total, count(*) FILTER (WHERE tried_model < $2) AS pending
                 FROM search_entries WHERE owner IN ($1, '')) e,
             (SELECT count(*) AS total, count(*) FILTER (WHERE model < $2) AS pending FROM intents WHERE tenant_id = $1) i";
-    Ok(store.fetch_all_reporting(sqlx::query_as(PROGRESS).bind(tenant_id).bind(model)).await?.pop().unwrap_or_default())
+    Ok(store
+        .fetch_all_reporting(sqlx::query_as(PROGRESS).bind(tenant_id).bind(model))
+        .await?
+        .pop()
+        .unwrap_or_default())
 }
 
-/// Returns the text of the tool that the tenant sees under this name, and its vector if it has one from `model`.
+/// Returns the text of the tool that the tenant sees under this name, and its vector if it has one
+/// from `model`.
 pub(crate) async fn get(
     store: &Store,
     tenant_id: &str,
@@ -111,5 +151,13 @@ pub(crate) async fn get(
         SELECT text, (SELECT embedding::real[] FROM search_vectors v
             WHERE (v.owner, v.tool_id) = (e.owner, e.tool_id) AND model = $3)
         FROM search_entries e WHERE owner IN ($1, '') AND tool_id = $2 ORDER BY owner DESC LIMIT 1";
-    Ok(store.fetch_all_reporting(sqlx::query_as(GET).bind(tenant_id).bind(tool_id).bind(model)).await?.pop())
+    Ok(store
+        .fetch_all_reporting(
+            sqlx::query_as(GET)
+                .bind(tenant_id)
+                .bind(tool_id)
+                .bind(model),
+        )
+        .await?
+        .pop())
 }

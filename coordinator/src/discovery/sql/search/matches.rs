@@ -20,7 +20,8 @@ pub(crate) struct MatchQuery<'a> {
     pub embedding: Option<(i32, &'a [f32])>,
     /// The tools that have learned from intents, those nearest to the query first.
     pub nearest_by_intent: &'a [&'a str],
-    /// Whether to use the vector index. The index cannot apply filters, so it may return too few tools.
+    /// Whether to use the vector index. The index cannot apply filters, so it may return too few
+    /// tools.
     pub is_approximate: bool,
     /// How many candidates to take from each method of matching.
     pub candidates_per_method: u32,
@@ -57,9 +58,12 @@ pub(crate) struct IntentSimilarity {
 
 /// Returns at least `candidates_per_method` tools, if the filters leave that many.
 pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Match>, StoreError> {
-    let (model, vector) = asked.embedding.map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
+    let (model, vector) = asked
+        .embedding
+        .map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
     let size = vector.map_or(0, <[f32]>::len);
-    // Written this way, the planner expects the test of the owner to pass nearly every row, and so uses the vector index.
+    // Written this way, the planner expects the test of the owner to pass nearly every row, and so
+    // uses the vector index.
     let (vectors, order) = match asked.is_approximate && (1..=MAX_INDEXED_DIMENSIONS).contains(&size) {
         true => (
             format!(
@@ -70,7 +74,8 @@ pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Mat
         ),
         false => ("search_vectors".to_owned(), "ORDER BY v.embedding <#> $10 LIMIT $12"),
     };
-    // Each method of matching has its own candidates, so that no number of intents can crowd a tool out.
+    // Each method of matching has its own candidates, so that no number of intents can crowd a tool
+    // out.
     let statement = format!(
         "WITH allowed AS NOT MATERIALIZED (SELECT owner, tool_id, names, words, vector_model FROM search_entries e
             WHERE owner IN ($1, '') AND is_callable AND (tool_id = ANY($2) OR tool_id ^@ ANY($3))
@@ -101,14 +106,22 @@ pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Mat
         LEFT JOIN LATERAL (SELECT embedding FROM search_vectors
             WHERE (owner, tool_id) = (f.owner, f.tool_id) AND model = $9 OFFSET 0) d ON true"
     );
-    let Search { query, category, tags, side_effects, .. } = asked.search;
+    let Search {
+        query,
+        category,
+        tags,
+        side_effects,
+        ..
+    } = asked.search;
     let statement = sqlx::query_as(AssertSqlSafe(statement))
         .bind(asked.tenant_id)
         .bind(&asked.allowed_tools.names)
         .bind(&asked.allowed_tools.prefixes)
         .bind(category)
         .bind(tags)
-        .bind(Vec::from_iter(side_effects.iter().map(|each| each.as_str())))
+        .bind(Vec::from_iter(
+            side_effects.iter().map(|each| each.as_str()),
+        ))
         .bind(query)
         .bind(asked.name)
         .bind(model)

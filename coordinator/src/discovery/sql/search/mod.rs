@@ -1,4 +1,5 @@
-//! The search index: an entry for each tool, and vectors from one model at a time. All of it can be rebuilt.
+//! The search index: an entry for each tool, and vectors from one model at a time. All of it can be
+//! rebuilt.
 
 pub mod entries;
 pub mod learned;

@@ -10,15 +10,23 @@ pub(crate) struct UnembeddedTool {
     pub text: String,
 }
 
-/// Returns tools that `model` has not embedded. Owners take turns, so that one owner's large import does not hold up another's single tool.
-pub(crate) async fn unembedded(store: &Store, model: i32, limit: i64) -> Result<Vec<UnembeddedTool>, StoreError> {
+/// Returns tools that `model` has not embedded. Owners take turns, so that one owner's large import
+/// does not hold up another's single tool.
+pub(crate) async fn unembedded(
+    store: &Store,
+    model: i32,
+    limit: i64,
+) -> Result<Vec<UnembeddedTool>, StoreError> {
     const DUE: &str = "
         SELECT owner, tool_id, text FROM (SELECT owner, tool_id FROM search_entries WHERE tried_model < $1
             ORDER BY row_number() OVER (PARTITION BY owner) LIMIT $2) due JOIN search_entries USING (owner, tool_id)";
-    store.fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit)).await
+    store
+        .fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit))
+        .await
 }
 
-/// Stores the tools' vectors. A tool for which the model gave no usable vector is found by its words alone. A tool whose text has changed meanwhile stays due.
+/// Stores the tools' vectors. A tool for which the model gave no usable vector is found by its
+/// words alone. A tool whose text has changed meanwhile stays due.
 pub(crate) async fn put(
     store: &Store,
     model: i32,
@@ -38,13 +46,21 @@ pub(crate) async fn put(
         ON CONFLICT (owner, tool_id) DO UPDATE
         SET model = $1, dimensions = excluded.dimensions, embedding = excluded.embedding";
     let tools: Vec<_> = tools.iter().collect();
-    let query = sqlx::query_as(PUT).bind(model).bind(column(&tools, |tool| tool.owner.as_str()));
-    let query =
-        query.bind(column(&tools, |tool| tool.tool_id.as_str())).bind(column(&tools, |tool| tool.text.as_str()));
-    store.execute_reporting(query.bind(Vec::from_iter(vectors.into_iter().map(|vector| vector.map(Vector::from))))).await
+    let query = sqlx::query_as(PUT)
+        .bind(model)
+        .bind(column(&tools, |tool| tool.owner.as_str()));
+    let query = query
+        .bind(column(&tools, |tool| tool.tool_id.as_str()))
+        .bind(column(&tools, |tool| tool.text.as_str()));
+    store
+        .execute_reporting(query.bind(Vec::from_iter(
+            vectors.into_iter().map(|vector| vector.map(Vector::from)),
+        )))
+        .await
 }
 
-/// Returns the next batch of tools, after the owner and id in `after`, whose similar tools have not been computed.
+/// Returns the next batch of tools, after the owner and id in `after`, whose similar tools have not
+/// been computed.
 pub(crate) async fn without_similar_tools(
     store: &Store,
     model: i32,
@@ -52,5 +68,12 @@ pub(crate) async fn without_similar_tools(
 ) -> Result<Vec<(String, String)>, StoreError> {
     const UNRELATED: &str = "SELECT owner, tool_id FROM search_entries
         WHERE (owner, tool_id) > ($2, $3) AND vector_model = $1 AND NOT is_related ORDER BY owner, tool_id LIMIT 100";
-    store.fetch_all_reporting(sqlx::query_as(UNRELATED).bind(model).bind(&after.0).bind(&after.1)).await
+    store
+        .fetch_all_reporting(
+            sqlx::query_as(UNRELATED)
+                .bind(model)
+                .bind(&after.0)
+                .bind(&after.1),
+        )
+        .await
 }

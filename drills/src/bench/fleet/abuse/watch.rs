@@ -1,4 +1,5 @@
-//! The measurements that are taken while an attack runs. Each runs on its own thread, so that the attack's work does not delay it.
+//! The measurements that are taken while an attack runs. Each runs on its own thread, so that the
+//! attack's work does not delay it.
 
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -36,14 +37,16 @@ impl PeakMemorySampler {
         Self { stop, sampler }
     }
 
-    /// Stops sampling, and returns the peak memory in megabytes, including that of the evaluator processes.
+    /// Stops sampling, and returns the peak memory in megabytes, including that of the evaluator
+    /// processes.
     pub(super) fn finish(self) -> anyhow::Result<f64> {
         self.stop.cancel();
         block_in_place(|| self.sampler.join()).map_err(|_| anyhow!("the sampler failed"))?
     }
 }
 
-/// A well-behaved tenant. It calls `echo` at a steady rate over both HTTP and the bus, whether or not earlier calls have been answered.
+/// A well-behaved tenant. It calls `echo` at a steady rate over both HTTP and the bus, whether or
+/// not earlier calls have been answered.
 pub(super) struct QuietTenant {
     stop: CancellationToken,
     caller: JoinHandle<anyhow::Result<[Vec<f64>; 2]>>,
@@ -52,31 +55,47 @@ pub(super) struct QuietTenant {
 impl QuietTenant {
     /// Returns once both of its connections are open.
     pub(super) async fn start(http: Http, bus: Arc<Bus>) -> anyhow::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let (stop, connected) = (CancellationToken::new(), CancellationToken::new());
-        let (stopped, on_connection) = (stop.clone(), connected.clone().drop_guard());
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        let stop = CancellationToken::new();
+        let connected = CancellationToken::new();
+        let stopped = stop.clone();
+        let on_connection = connected.clone().drop_guard();
         let call = async move {
             time_call_ms(http.invoke(echo_request(), CALL_TIMEOUT)).await?;
             time_call_ms(bus.invoke(echo_request(), CALL_TIMEOUT)).await?;
             drop(on_connection);
-            let (mut over_http, mut on_the_bus) = (JoinSet::new(), JoinSet::new());
+            let mut over_http = JoinSet::new();
+            let mut on_the_bus = JoinSet::new();
             let mut pace = tokio::time::interval(CALL_INTERVAL);
             while stopped.run_until_cancelled(pace.tick()).await.is_some() {
-                let (http, bus) = (http.clone(), Arc::clone(&bus));
-                over_http.spawn(async move { time_call_ms(http.submit(&echo_request(), CALL_TIMEOUT)).await });
-                on_the_bus.spawn(async move { time_call_ms(bus.invoke(echo_request(), CALL_TIMEOUT)).await });
+                let http = http.clone();
+                let bus = Arc::clone(&bus);
+                over_http.spawn(async move {
+                    time_call_ms(http.submit(&echo_request(), CALL_TIMEOUT)).await
+                });
+                on_the_bus.spawn(async move {
+                    time_call_ms(bus.invoke(echo_request(), CALL_TIMEOUT)).await
+                });
             }
-            Ok([sorted_latencies(over_http).await?, sorted_latencies(on_the_bus).await?])
+            Ok([
+                sorted_latencies(over_http).await?,
+                sorted_latencies(on_the_bus).await?,
+            ])
         };
         let caller = std::thread::spawn(move || runtime.block_on(call));
         connected.cancelled().await;
         Ok(Self { stop, caller })
     }
 
-    /// Stops calling, and returns the sorted latencies in milliseconds, over HTTP and over the bus. Fails if any call failed.
+    /// Stops calling, and returns the sorted latencies in milliseconds, over HTTP and over the bus.
+    /// Fails if any call failed.
     pub(super) async fn stop(self) -> anyhow::Result<[Vec<f64>; 2]> {
         self.stop.cancel();
-        tokio::task::spawn_blocking(|| self.caller.join()).await?.map_err(|_| anyhow!("the quiet tenant failed"))?
+        tokio::task::spawn_blocking(|| self.caller.join())
+            .await?
+            .map_err(|_| anyhow!("the quiet tenant failed"))?
     }
 }
 
@@ -85,15 +104,25 @@ fn echo_request() -> Request {
 }
 
 /// Returns how many milliseconds a call took. Fails unless the call succeeded.
-pub(super) async fn time_call_ms(call: impl Future<Output = Result<Response, toolbus_client::Error>>) -> anyhow::Result<f64> {
+pub(super) async fn time_call_ms(
+    call: impl Future<Output = Result<Response, toolbus_client::Error>>,
+) -> anyhow::Result<f64> {
     let began = Instant::now();
     let response = call.await?;
-    ensure!(response.error.is_none() && response.status.is_final(), "a valid call failed: {:?}", response.error);
+    ensure!(
+        response.error.is_none() && response.status.is_final(),
+        "a valid call failed: {:?}",
+        response.error
+    );
     Ok(began.elapsed().as_secs_f64() * 1000.0)
 }
 
 async fn sorted_latencies(calls: JoinSet<anyhow::Result<f64>>) -> anyhow::Result<Vec<f64>> {
-    let mut times = calls.join_all().await.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+    let mut times = calls
+        .join_all()
+        .await
+        .into_iter()
+        .collect::<anyhow::Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
     Ok(times)
 }
