@@ -44,7 +44,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     match args.action {
         None | Some(Action::List) => {
             printer.show(&http.approvals(&[("cursor", args.cursor)]).await?, |page| {
-                page.items.iter().for_each(print_approval);
+                for approval in &page.items {
+                    print_approval(approval);
+                }
                 match &page.next_cursor {
                     Some(cursor) => note!("For later calls, add: --cursor {cursor}"),
                     None if page.items.is_empty() => note!("No call waits for approval."),
@@ -92,16 +94,17 @@ fn print_approval(call: &Approval) {
         ("project", &call.project_id),
         ("intent", &call.intent),
     ];
-    labels
-        .into_iter()
-        .filter_map(|(label, text)| Some((label, text.as_ref()?)))
-        .for_each(|(label, text)| say!("  {label}: {}", quoted(text)));
-    call.reasons
-        .iter()
-        .for_each(|reason| say!("  because: {}", quoted(reason)));
-    call.tool_context
-        .iter()
-        .for_each(|context| say!("  context: {}", shown(context)));
+    for (label, text) in labels {
+        if let Some(text) = text {
+            say!("  {label}: {}", quoted(text));
+        }
+    }
+    for reason in &call.reasons {
+        say!("  because: {}", quoted(reason));
+    }
+    if let Some(context) = &call.tool_context {
+        say!("  context: {}", shown(context));
+    }
     say!(
         "  expires: {}\n  parameters: {}\n",
         or_dash(call.expires_at.map(format_time)),

@@ -110,9 +110,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 ["SEQ", "TIME", "ACTION", "SUBJECT", "OUTCOME", "WHO", "WHY"],
                 page.items.iter().map(row),
             );
-            page.next_cursor
-                .iter()
-                .for_each(|cursor| note!("For older entries, add: --cursor {cursor}"));
+            if let Some(cursor) = &page.next_cursor {
+                note!("For older entries, add: --cursor {cursor}");
+            }
         }),
         Action::Export { after } => {
             let mut written = Ok(());

@@ -123,8 +123,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         consent = Some(http.consent(name, None).await?);
     }
     printer.show(&json!({"items": items, "consent": consent}), |_| {
-        items.iter().for_each(|tool| say!("{} {}", tool.tool_id, tool.version));
-        consent.iter().for_each(print_consent_link);
+for tool in &items {
+say!("{} {}", tool.tool_id, tool.version);
+}
+if let Some(consent) = &consent {
+print_consent_link(consent);
+}
         if args.per_user {
             note!("Each user's first call gives a link for consent. `toolbus credential consent {name} --user ID` gives one now.");
         }

@@ -116,12 +116,12 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .await;
     note!("stopping");
     tokio::task::spawn_blocking(move || {
-        members
-            .iter()
-            .for_each(|member| drop(member.process.signal(Signal::TERM)));
-        members
-            .iter()
-            .for_each(|member| _ = member.process.wait(STOP_GRACE));
+        for member in &members {
+            drop(member.process.signal(Signal::TERM));
+        }
+        for member in &members {
+            _ = member.process.wait(STOP_GRACE);
+        }
         drop((members, services));
     })
     .await?;

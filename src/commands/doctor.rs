@@ -132,9 +132,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 "{:4}  {check:11}  {detail}",
                 if *ok { "ok" } else { "FAIL" }
             );
-            remedy
-                .iter()
-                .for_each(|remedy| say!("{:19}remedy: {remedy}", ""));
+            if let Some(remedy) = &remedy {
+                say!("{:19}remedy: {remedy}", "");
+            }
         }
     })?;
     Ok(exit_code(ok))

@@ -77,9 +77,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                     ["ID", "TOOL", "STATUS", "CODE", "ATTEMPTS", "ADMITTED"],
                     page.items.iter().map(row),
                 );
-                page.next_cursor
-                    .iter()
-                    .for_each(|cursor| note!("For older calls, add: --cursor {cursor}"));
+                if let Some(cursor) = &page.next_cursor {
+                    note!("For older calls, add: --cursor {cursor}");
+                }
             })
         }
         Action::Show { id } => printer.show(&http.execution(&id).await?, |found| {
@@ -150,50 +150,43 @@ pub(super) fn print_execution(Execution { response, history }: &Execution, with_
         });
         print_table(["STEP", "STATUS", "CODE", "ID"], rows);
     }
-    history.parameters.iter().for_each(|parameters| {
+    if let Some(parameters) = &history.parameters {
         say!(
             "\nCalled with:\n{}",
             masking::escape_invisible(&pretty_json(parameters))
-        )
-    });
-    history
-        .approval_reasons
-        .iter()
-        .for_each(|reason| say!("Approval needed: {reason}"));
-    response
-        .error
-        .iter()
-        .filter(|_| with_error)
-        .for_each(|error| say!("\n{error}"));
-    response
-        .result
-        .iter()
-        .for_each(|result| say!("\n{}", pretty_json(result)));
-    response
-        .artifacts
-        .iter()
-        .for_each(|artifact| say!("{}", super::artifact::download_hint(artifact)));
-    response
-        .execution_metadata
-        .notices()
-        .iter()
-        .for_each(|notice| say!("{notice}"));
-    history.progress.iter().for_each(|now| {
+        );
+    }
+    for reason in &history.approval_reasons {
+        say!("Approval needed: {reason}");
+    }
+    if with_error && let Some(error) = &response.error {
+        say!("\n{error}");
+    }
+    if let Some(result) = &response.result {
+        say!("\n{}", pretty_json(result));
+    }
+    for artifact in &response.artifacts {
+        say!("{}", super::artifact::download_hint(artifact));
+    }
+    for notice in response.execution_metadata.notices() {
+        say!("{notice}");
+    }
+    if let Some(now) = &history.progress {
         say!(
             "\n{}% {}",
             now.progress,
             now.message.as_deref().unwrap_or_default()
-        )
-    });
+        );
+    }
     let is_in_the_error = |log: &str| {
         response
             .error
             .as_ref()
             .is_some_and(|error| error.message.contains(log.trim()))
     };
-    history
-        .log
-        .iter()
-        .filter(|log| !is_in_the_error(log))
-        .for_each(|log| say!("\nThe end of its log:\n{}", log.trim_end()));
+    if let Some(log) = &history.log
+        && !is_in_the_error(log)
+    {
+        say!("\nThe end of its log:\n{}", log.trim_end());
+    }
 }

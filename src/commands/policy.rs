@@ -65,7 +65,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             },
         ),
         Action::Show { name } => printer.show(&http.policy(&name).await?, |policy| {
-            policy.rego.lines().for_each(|line| say!("{line}"))
+            for line in policy.rego.lines() {
+                say!("{line}");
+            }
         }),
         Action::Remove { name } => printer.show_removed(&http.remove_policy(&name).await?),
         Action::Test {
@@ -104,10 +106,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                         .map(|error| format!(" ({})", error.code))
                         .unwrap_or_default()
                 );
-                judgement
-                    .reasons
-                    .iter()
-                    .for_each(|reason| say!("  {reason}"));
+                for reason in &judgement.reasons {
+                    say!("  {reason}");
+                }
             })?;
             Ok(exit_code(expect.map_or(
                 judgement.decision != Decision::Deny,

@@ -230,18 +230,15 @@ async fn show(http: &Http, id: &str, printer: Printer) -> anyhow::Result<ExitCod
                 tools.join(", ")
             }
         );
-        project
-            .features
-            .iter()
-            .for_each(|(feature, is_on)| say!("{feature}: {}", if *is_on { "on" } else { "off" }));
-        members
-            .iter()
-            .flat_map(|member| &member.agent_did)
-            .for_each(|id| say!("agent: {id}"));
-        members
-            .iter()
-            .flat_map(|member| &member.user_id)
-            .for_each(|id| say!("user: {id}"));
+        for (feature, is_on) in &project.features {
+            say!("{feature}: {}", if *is_on { "on" } else { "off" });
+        }
+        for id in members.iter().flat_map(|member| &member.agent_did) {
+            say!("agent: {id}");
+        }
+        for id in members.iter().flat_map(|member| &member.user_id) {
+            say!("user: {id}");
+        }
     })
 }
 

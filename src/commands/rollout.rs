@@ -52,10 +52,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 next_cursor: None,
             },
             |page| {
-                page.items.iter().for_each(print_rollout);
-                page.items
-                    .is_empty()
-                    .then(|| say!("no version is being rolled out"));
+                for rollout in &page.items {
+                    print_rollout(rollout);
+                }
+                if page.items.is_empty() {
+                    say!("no version is being rolled out");
+                }
             },
         ),
         Action::Start {
@@ -114,9 +116,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             say!("every caller now gets the newest version of {tool}")
         }),
         Action::Back { tool } => printer.show(&http.roll_back(&tool).await?, |back| {
-            back.deprecated
-                .iter()
-                .for_each(|version| say!("{tool} {version} is deprecated"));
+            for version in &back.deprecated {
+                say!("{tool} {version} is deprecated");
+            }
             say!("calls of {tool} now get {}", back.version);
         }),
     }

@@ -78,7 +78,9 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
     printer.show(
         &json!({"problems": problems, "total": total, "pools": pools, "workers": workers, "storage": storage, "breakers": breakers}),
         |_| {
-            problems.iter().for_each(|problem| say!("PROBLEM: {problem}"));
+for problem in &problems {
+say!("PROBLEM: {problem}");
+}
             let p50 = or_dash(total.p50_ms);
             let p95 = or_dash(total.p95_ms);
             say!(
@@ -111,7 +113,9 @@ pub async fn status(args: StatusArgs, printer: Printer) -> anyhow::Result<ExitCo
                 [each.tenant_id.clone(), each.kind.to_string(), format!("{used:.1} MB"), format!("{quota} MB"), full]
             });
             print_table(["TENANT", "STORAGE", "USED", "QUOTA", "FULL"], rows);
-            breakers.iter().for_each(|breaker| say!("The breaker {} is {}.", breaker.name, breaker.state));
+for breaker in &breakers {
+say!("The breaker {} is {}.", breaker.name, breaker.state);
+}
         },
     )?;
     Ok(exit_code(problems.is_empty()))
@@ -189,15 +193,12 @@ pub async fn explain(args: ExplainArgs, printer: Printer) -> anyhow::Result<Exit
         &args.client.http()?.execution(&args.id).await?,
         |found @ Execution { history, .. }| {
             say!("{}", history.explanation.summary);
-            history
-                .explanation
-                .next
-                .iter()
-                .for_each(|next| say!("{next}"));
-            history
-                .trace_id
-                .iter()
-                .for_each(|trace| say!("Its trace is {trace}."));
+            if let Some(next) = &history.explanation.next {
+                say!("{next}");
+            }
+            if let Some(trace) = &history.trace_id {
+                say!("Its trace is {trace}.");
+            }
             say!("");
             super::executions::print_execution(found, false);
         },

@@ -18,9 +18,9 @@ pub fn warn_of_unknown_variables() {
                 .get_arguments()
                 .filter_map(|argument| Some(argument.get_env()?.to_str()?.to_owned())),
         );
-        command
-            .get_subcommands()
-            .for_each(|command| collect_variable_names(command, known));
+        for command in command.get_subcommands() {
+            collect_variable_names(command, known);
+        }
     }
     let mut known = ["TOOLBUS_CACHE_DIR", "TOOLBUS_REGISTRY_AUTH_FILE"]
         .map(String::from)

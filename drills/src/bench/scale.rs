@@ -73,7 +73,9 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
             times.entry(route).or_default().push(elapsed_ms(began));
         }
     }
-    times.values_mut().for_each(|ms| ms.sort_by(f64::total_cmp));
+    for ms in times.values_mut() {
+        ms.sort_by(f64::total_cmp);
+    }
     let report: IndexMap<_, _> = times
         .iter()
         .map(|(name, ms)| {

@@ -62,10 +62,9 @@ pub(super) fn judge(
         let number = serde_json::from_str::<serde_json::Value>(line)
             .ok()
             .and_then(|call| call["n"].as_u64());
-        number
-            .and_then(|number| runs.get_mut(number as usize))
-            .into_iter()
-            .for_each(|count| *count += 1);
+        if let Some(count) = number.and_then(|number| runs.get_mut(number as usize)) {
+            *count += 1;
+        }
     }
     let mut verdict = Verdict {
         seed,
@@ -197,7 +196,9 @@ impl Verdict {
             self.recovery_median_seconds,
             self.recovery_longest_seconds
         );
-        self.examples.iter().for_each(|example| say!("{example}"));
+        for example in &self.examples {
+            say!("{example}");
+        }
         say!("{} violations.", self.violations);
     }
 }

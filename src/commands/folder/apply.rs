@@ -96,16 +96,20 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 .await
                 .with_context(|| format!("cannot {change}; the changes before it were made"))?;
         }
-        (!printer.json).then(|| say!("{}{change}", if args.dry_run { "would " } else { "" }));
+        if !printer.json {
+            say!("{}{change}", if args.dry_run { "would " } else { "" });
+        }
     }
     let words = |changes: &[Change]| Vec::from_iter(changes.iter().map(ToString::to_string));
     printer.show(
         &json!({"changes": words(&changes), "with_prune": words(&extra), "applied": !args.dry_run}),
         |_| {
-            changes.is_empty().then(|| say!("nothing to change"));
-            extra
-                .iter()
-                .for_each(|change| note!("--prune would {change}"));
+            if changes.is_empty() {
+                say!("nothing to change");
+            }
+            for change in &extra {
+                note!("--prune would {change}");
+            }
         },
     )
 }

@@ -290,9 +290,9 @@ impl ImportedServer {
             .partition(|(name, value)| is_secret(name, value));
         if !secret_pairs.is_empty() {
             url.set_query(None);
-            plain
-                .iter()
-                .for_each(|(name, value)| _ = url.query_pairs_mut().append_pair(name, value));
+            for (name, value) in &plain {
+                _ = url.query_pairs_mut().append_pair(name, value);
+            }
         }
         let mut values = Vec::new();
         for (name, value) in secret_pairs {

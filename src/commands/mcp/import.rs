@@ -96,9 +96,13 @@ pub(super) async fn run(
             )?;
             server.stateful = args.stateful.contains(&name);
             toolbus_core::mcp::server_manifest(&server)?;
-            notes.iter().for_each(|text| note!("{name}: {text}"));
+            for text in &notes {
+                note!("{name}: {text}");
+            }
             if args.dry_run {
-                (!printer.json).then(|| say!("{:#}", json!(server)));
+                if !printer.json {
+                    say!("{:#}", json!(server));
+                }
                 return Ok(json!(server));
             }
             let http = http()?;
@@ -115,10 +119,12 @@ pub(super) async fn run(
             })
             .await?;
             let registered = registered?;
-            credentials
-                .iter()
-                .for_each(|(credential, _)| note!("{name}: stored the credential {credential}"));
-            (!printer.json).then(|| print_server(&registered));
+            for (credential, _) in &credentials {
+                note!("{name}: stored the credential {credential}");
+            }
+            if !printer.json {
+                print_server(&registered);
+            }
             anyhow::Ok(json!(registered))
         };
         match import.await {

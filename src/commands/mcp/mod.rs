@@ -213,10 +213,9 @@ fn print_server(server: &ServerInfo) {
         ],
         rows,
     );
-    server
-        .skipped
-        .iter()
-        .for_each(|each| say!("left out {}: {}", each.tool, each.reason));
+    for each in &server.skipped {
+        say!("left out {}: {}", each.tool, each.reason);
+    }
     if server.partial_listing {
         say!("The server's list broke off or went in a circle, so tools may be missing.");
     }

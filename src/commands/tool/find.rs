@@ -104,9 +104,9 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
                     ]
                 });
                 print_table(["TOOL", "SCORE", "DESCRIPTION"], rows);
-                hits.notice
-                    .iter()
-                    .for_each(|notice| note!("note: {notice}"));
+                if let Some(notice) = &hits.notice {
+                    note!("note: {notice}");
+                }
             })
         }
         Action::Recommend {

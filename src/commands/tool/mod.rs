@@ -110,10 +110,9 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     printer.show(
         &http()?.set_tool_status(tool_id, version, status).await?,
         |changed| {
-            changed
-                .versions
-                .iter()
-                .for_each(|each| say!("{} {} is {}", changed.tool_id, each.version, each.status));
+            for each in &changed.versions {
+                say!("{} {} is {}", changed.tool_id, each.version, each.status);
+            }
         },
     )
 }

@@ -70,7 +70,9 @@ pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
             items: &trials,
         },
         |_| {
-            trials.iter().for_each(print_example_result);
+            for example in &trials {
+                print_example_result(example);
+            }
             say!("\n{passed} of {} passed", trials.len());
         },
     )?;
@@ -272,11 +274,13 @@ fn print_example_result(
         .clone()
         .filter(|_| !ok && outcome.error.is_none());
     let files = files.iter().map(|name| format!("artifact: {name}"));
-    problem
+    let lines = problem
         .clone()
         .into_iter()
         .chain(result)
         .chain(log)
-        .chain(files)
-        .for_each(|line| say!("      {}", line.trim_end()));
+        .chain(files);
+    for line in lines {
+        say!("      {}", line.trim_end());
+    }
 }

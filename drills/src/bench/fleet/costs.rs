@@ -122,8 +122,8 @@ impl BenchStack {
 /// Stops workers, so that their slots do not affect the next measurement.
 fn stop_workers(workers: &[ChildNode]) {
     tokio::task::block_in_place(|| {
-        workers
-            .iter()
-            .for_each(|worker| _ = worker.process.stop(IDLE_PERIOD))
+        for worker in workers {
+            _ = worker.process.stop(IDLE_PERIOD);
+        }
     });
 }
