@@ -5,9 +5,9 @@ use clap::{Parser, Subcommand};
 use toolbus_drills::bench;
 
 use crate::commands::{
-    approvals, artifact, audit, cache, connect, credential, dead, doctor, executions, folder,
-    invoke, issuer, key, master_key, mcp, policy, project, rollout, serve, tenant, token, tool,
-    watch,
+    approvals, artifact, audit, cache, connect, console, credential, dead, doctor, events,
+    executions, explain, folder, invoke, issuer, key, master_key, mcp, policy, project, rollout,
+    serve, status, tenant, token, tool,
 };
 
 /// The tool-execution layer for AI agents
@@ -52,13 +52,13 @@ pub enum Command {
     /// Make, test, register, find and retire tools
     Tool(tool::Args),
     /// Print a link that signs in to the console
-    Console(watch::ConsoleArgs),
+    Console(console::Args),
     /// Show recent calls, the backlog and the workers
-    Status(watch::StatusArgs),
+    Status(status::Args),
     /// Follow the lifecycle events
-    Events(watch::EventsArgs),
+    Events(events::Args),
     /// Say why a call waits, failed or was refused
-    Explain(watch::ExplainArgs),
+    Explain(explain::Args),
     /// Make tools, projects and policies match a folder
     Apply(folder::apply::Args),
     /// Write tools, projects and policies to a folder

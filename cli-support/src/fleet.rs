@@ -75,10 +75,8 @@ impl ChildNode {
                 .replace("0.0.0.0", "127.0.0.1")
                 .replace("[::]", "[::1]")
         );
-        let (arguments, variables): (_, Vec<_>) = (
-            vec![role.to_owned(), "--listen".to_owned(), listen],
-            variables.clone().into_iter().collect(),
-        );
+        let arguments = vec![role.to_owned(), "--listen".to_owned(), listen];
+        let variables = Vec::from_iter(variables.clone());
         let executable = std::env::current_exe()?;
         let log = dir.join("logs").join(format!("{name}.log"));
         std::fs::create_dir_all(dir.join("logs"))?;

@@ -12,12 +12,16 @@ use toolbus_schemas::{CallError, Json};
 /// Prints a line of the result to stdout. Unlike `println!`, it ignores a closed pipe.
 #[macro_export]
 macro_rules! say {
-    ($($text:tt)*) => {{ $crate::output::write_line(&mut std::io::stdout(), &format!($($text)*)); }};
+    ($($text:tt)*) => {{
+        $crate::output::write_line(&mut std::io::stdout(), &format!($($text)*));
+    }};
 }
 /// Prints a line that is not part of the result to stderr.
 #[macro_export]
 macro_rules! note {
-    ($($text:tt)*) => {{ $crate::output::write_line(&mut std::io::stderr(), &format!($($text)*)); }};
+    ($($text:tt)*) => {{
+        $crate::output::write_line(&mut std::io::stderr(), &format!($($text)*));
+    }};
 }
 pub use {note, say};
 
@@ -84,10 +88,11 @@ impl Printer {
             _ => error.downcast_ref::<CallError>(),
         };
         if self.json {
-            say!(
-                "{:#}",
-                json!({"error": coded.map_or_else(|| json!({"message": format!("{error:#}")}), |coded| json!(coded))})
-            );
+            let details = match coded {
+                Some(coded) => json!(coded),
+                None => json!({"message": format!("{error:#}")}),
+            };
+            say!("{:#}", json!({"error": details}));
         }
         note!("error: {error:#}");
         match error.downcast_ref() {

@@ -1,5 +1,5 @@
-//! Each parser must take or refuse any bytes, and what it takes must mean the same when it is read
-//! again. `FUZZ_PARSER` picks one.
+//! Fuzzes the parser that `FUZZ_PARSER` names. Each must accept or reject any bytes without a
+//! panic, and what it accepts must mean the same after it is written and read again.
 
 #![no_main]
 
@@ -70,8 +70,8 @@ fn template(bytes: &[u8]) -> Option<()> {
         .map(drop)
 }
 
-/// A schema, a tab and a value. The quick way must agree with the full one, and a report must stay
-/// small.
+/// The input is a schema, a tab and a value. The fast validation path must agree with the full one,
+/// and an error report must stay small.
 fn schema(bytes: &[u8]) -> Option<()> {
     let (schema, value) = str::from_utf8(bytes).ok()?.split_once('\t')?;
     let value = value.parse::<Json>().ok()?.tree().ok()?;
@@ -93,8 +93,8 @@ fn schema(bytes: &[u8]) -> Option<()> {
     None
 }
 
-/// An expression, a tab and the value of `p`. Whatever it gives must be within its budget, and be
-/// JSON.
+/// The input is an expression, a tab and the value of `p`. The result must be within the memory
+/// budget, and must serialize as JSON.
 fn expression(bytes: &[u8]) -> Option<()> {
     let (source, value) = str::from_utf8(bytes).ok()?.split_once('\t')?;
     let scope = Tree::object([("p", value.parse::<Json>().ok()?.tree().ok()?)]);
@@ -108,14 +108,14 @@ fn expression(bytes: &[u8]) -> Option<()> {
 }
 
 fn channel(bytes: &[u8]) -> Option<()> {
-    let ChannelMessage::Progress(said) = ChannelMessage::read(bytes).ok()? else {
+    let ChannelMessage::Progress(update) = ChannelMessage::read(bytes).ok()? else {
         return None;
     };
-    assert!((0.0..=100.0).contains(&said.progress));
+    assert!((0.0..=100.0).contains(&update.progress));
     None
 }
 
-/// The proxy must dial what a URL's reader would, or nothing.
+/// The proxy must connect to the host and port that a URL parser finds, or refuse the request.
 fn proxy(bytes: &[u8]) -> Option<()> {
     let uri = http::Uri::try_from(bytes).ok()?;
     let target = HostRule::of_proxied(&uri, uri.scheme().is_none())?;
@@ -135,7 +135,12 @@ fn proxy(bytes: &[u8]) -> Option<()> {
 
 fn scope() -> &'static Tree {
     static SCOPE: LazyLock<Tree> = LazyLock::new(|| {
-        let text = r#"{"p": {"a": [{"a": 1, "b": [3, [4]]}, null, -2.5], "b": {"a": false}, "s": "é 7", "n": 1e400}}"#;
+        let text = r#"{"p": {
+            "a": [{"a": 1, "b": [3, [4]]}, null, -2.5],
+            "b": {"a": false},
+            "s": "é 7",
+            "n": 1e400
+        }}"#;
         serde_json::from_str::<Json>(text).unwrap().tree().unwrap()
     });
     &SCOPE

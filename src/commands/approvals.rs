@@ -1,4 +1,4 @@
-//! `toolbus approvals`.
+//! `toolbus approvals`: lists, approves and rejects the calls that wait for a decision.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `toolbus artifact`.
+//! `toolbus artifact`: uploads and downloads the files that tools take and produce.
 
 use std::io::{IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};

@@ -1,4 +1,4 @@
-//! `toolbus audit`.
+//! `toolbus audit`: searches, exports and verifies the audit trail.
 
 use std::io::Write;
 use std::process::ExitCode;

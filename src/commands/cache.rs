@@ -1,4 +1,4 @@
-//! `toolbus cache`.
+//! `toolbus cache`: shows or clears the result cache.
 
 use std::process::ExitCode;
 
@@ -25,10 +25,17 @@ enum Action {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        Action::Stats => printer.show(&http.cache_stats().await?, |&CacheStats { entries, bytes, hits, misses, evictions }| {
-            let rate = 100.0 * hits as f64 / (hits + misses).max(1) as f64;
-            say!("{entries} results in {bytes} bytes\n{hits} hits and {misses} misses ({rate:.0}% hit)\n{evictions} evicted for room");
+        Action::Stats => printer.show(&http.cache_stats().await?, print_stats),
+        Action::Clear { tool } => printer.show(&http.clear_cache(&tool).await?, |cleared| {
+            say!("removed {} results", cleared.removed)
         }),
-        Action::Clear { tool } => printer.show(&http.clear_cache(&tool).await?, |cleared| say!("removed {} results", cleared.removed)),
     }
+}
+
+fn print_stats(stats: &CacheStats) {
+    let CacheStats { hits, misses, .. } = *stats;
+    let rate = 100.0 * hits as f64 / (hits + misses).max(1) as f64;
+    say!("{} results in {} bytes", stats.entries, stats.bytes);
+    say!("{hits} hits and {misses} misses ({rate:.0}% hit)");
+    say!("{} evicted for room", stats.evictions);
 }

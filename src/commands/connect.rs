@@ -78,10 +78,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         .get_file(format!("{}.yaml", args.vendor))
         .and_then(|file| file.contents_utf8())
         .unwrap_or_default();
-    let (connector, name): (Connector, _) = (
-        serde_saphyr::from_str(text)?,
-        args.name.as_deref().unwrap_or(&args.vendor),
-    );
+    let connector: Connector = serde_saphyr::from_str(text)?;
+    let name = args.name.as_deref().unwrap_or(&args.vendor);
     let gateway = connector
         .gateway_url
         .as_ref()
@@ -123,14 +121,17 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         consent = Some(http.consent(name, None).await?);
     }
     printer.show(&json!({"items": items, "consent": consent}), |_| {
-for tool in &items {
-say!("{} {}", tool.tool_id, tool.version);
-}
-if let Some(consent) = &consent {
-print_consent_link(consent);
-}
+        for tool in &items {
+            say!("{} {}", tool.tool_id, tool.version);
+        }
+        if let Some(consent) = &consent {
+            print_consent_link(consent);
+        }
         if args.per_user {
-            note!("Each user's first call gives a link for consent. `toolbus credential consent {name} --user ID` gives one now.");
+            note!(
+                "Each user's first call gives a link for consent. \
+                 `toolbus credential consent {name} --user ID` gives one now."
+            );
         }
     })
 }
@@ -213,7 +214,13 @@ impl Connector {
                 json!({"kind": kind, "hosts": [host], "value": secret, "username": args.email}),
             );
         };
-        let mut credential = json!({"kind": "oauth2", "hosts": [host], "value": secret, "client_id": client_id, "per_user": args.per_user});
+        let mut credential = json!({
+            "kind": "oauth2",
+            "hosts": [host],
+            "value": secret,
+            "client_id": client_id,
+            "per_user": args.per_user,
+        });
         let per_user_fields = self.per_user_oauth.iter().filter(|_| args.per_user);
         for (field, value) in self.oauth.iter().chain(per_user_fields) {
             credential[field] = match value.as_str().filter(|_| field.ends_with("_url")) {

@@ -41,7 +41,7 @@ enum Action {
     /// Publish messages again, with their reply addresses, and remove them
     Replay {
         #[command(flatten)]
-        which: MessageSelector,
+        selector: MessageSelector,
         /// Publish this file's content in place of the message's own
         #[arg(long, conflicts_with = "all")]
         body: Option<PathBuf>,
@@ -71,8 +71,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let outcome = match args.action {
         Action::List { limit } => list(reader, limit, printer).await,
         Action::Show { id, reveal } => show(reader, id, reveal, printer).await,
-        Action::Drop(which) => remove(reader, &which, async |_| Ok(()), "dropped", printer).await,
-        Action::Replay { which, body } => {
+        Action::Drop(selector) => {
+            remove(reader, &selector, async |_| Ok(()), "dropped", printer).await
+        }
+        Action::Replay { selector, body } => {
             let body = body
                 .map(|path| {
                     std::fs::read(&path).with_context(|| format!("cannot read {}", path.display()))
@@ -103,7 +105,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 );
                 Ok(())
             };
-            remove(reader, &which, replay, "replayed", printer).await
+            remove(reader, &selector, replay, "replayed", printer).await
         }
     };
     link.close().await;
@@ -116,7 +118,7 @@ async fn list(
     printer: Printer,
 ) -> anyhow::Result<ExitCode> {
     let mut letters = Vec::new();
-    let mut foreign = 0;
+    let mut undecryptable = 0;
     while letters.len() < limit
         && let Some(entry) = reader.next().await?
     {
@@ -125,11 +127,11 @@ async fn list(
                 body: Vec::new(),
                 ..letter
             }),
-            None => foreign += 1,
+            None => undecryptable += 1,
         }
     }
-    if foreign > 0 {
-        note!("warning: this master key does not open {foreign} of the messages");
+    if undecryptable > 0 {
+        note!("warning: this master key does not open {undecryptable} of the messages");
     }
     printer.show(&json!({"items": letters}), |_| {
         let row = |letter: &DeadLetter| {
@@ -178,29 +180,29 @@ async fn show(
 
 async fn remove(
     mut reader: DeadLetterReader,
-    which: &MessageSelector,
-    before: impl AsyncFn(DeadLetter) -> anyhow::Result<()>,
+    selector: &MessageSelector,
+    before_removal: impl AsyncFn(DeadLetter) -> anyhow::Result<()>,
     verb: &str,
     printer: Printer,
 ) -> anyhow::Result<ExitCode> {
     let mut count = 0;
-    while (which.all || count == 0)
+    while (selector.all || count == 0)
         && let Some(mut entry) = reader.next().await?
     {
         if let Some(letter) = entry
             .letter
             .take()
-            .filter(|letter| which.all || which.id == Some(letter.id))
+            .filter(|letter| selector.all || selector.id == Some(letter.id))
         {
-            before(letter).await?;
+            before_removal(letter).await?;
             entry.remove().await?;
             count += 1;
         }
     }
     ensure!(
-        which.all || count > 0,
+        selector.all || count > 0,
         "the dead queue holds no message {}",
-        which.id.unwrap_or_default()
+        selector.id.unwrap_or_default()
     );
     printer.show(&json!({verb: count}), |_| say!("{verb} {count}"))
 }

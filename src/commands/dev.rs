@@ -50,41 +50,45 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
         .mode(0o700)
         .create(&dir);
     made.with_context(|| format!("cannot make {}", dir.display()))?;
-    let mut kept = dev_folder::read_variables(&dir.join("keys"))?;
-    let (services, mut env) = use_or_start_services(&args.services, &dir, &mut kept).await?;
+    let mut saved = dev_folder::read_variables(&dir.join("keys"))?;
+    let (services, mut env) = use_or_start_services(&args.services, &dir, &mut saved).await?;
     let listen = listen_address(args.listen.as_deref())?;
     for (name, generate) in [
         ("TOOLBUS_ADMIN_KEY", vault::new_api_key as fn() -> String),
         ("TOOLBUS_MASTER_KEY", vault::new_master_key),
     ] {
-        let key = std::env::var(name)
-            .unwrap_or_else(|_| kept.entry(name.to_owned()).or_insert_with(generate).clone());
+        let key = std::env::var(name).unwrap_or_else(|_| {
+            saved
+                .entry(name.to_owned())
+                .or_insert_with(generate)
+                .clone()
+        });
         env.insert(name.to_owned(), key);
     }
-    dev_folder::write_variables(&dir.join("keys"), &kept)?;
+    dev_folder::write_variables(&dir.join("keys"), &saved)?;
 
-    let inherited = child_environment(&args.sandbox.for_development().await?, &env);
-    let mut members = vec![ChildNode::start(
+    let child_env = child_environment(&args.sandbox.for_development().await?, &env);
+    let mut nodes = vec![ChildNode::start(
         "coordinator",
         "coordinator".to_owned(),
         listen,
-        &inherited,
+        &child_env,
         &dir,
     )?];
-    members[0].wait_until_ready().await?;
+    nodes[0].wait_until_ready().await?;
     for number in 1..=args.workers {
-        members.push(ChildNode::start(
+        nodes.push(ChildNode::start(
             "worker",
             format!("worker-{number}"),
             None,
-            &inherited,
+            &child_env,
             &dir,
         )?);
     }
-    let url = members[0].url.clone();
-    let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], kept.get("TOOLBUS_KEY")).await?;
-    kept.insert("TOOLBUS_KEY".to_owned(), key.clone());
-    dev_folder::write_variables(&dir.join("keys"), &kept)?;
+    let url = nodes[0].url.clone();
+    let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], saved.get("TOOLBUS_KEY")).await?;
+    saved.insert("TOOLBUS_KEY".to_owned(), key.clone());
+    dev_folder::write_variables(&dir.join("keys"), &saved)?;
     register_examples(&Http::new(&url, &key)?).await?;
     if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config())
         .tiers
@@ -92,7 +96,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     {
         note!("warning: sandboxed tools will be refused with {error}");
     }
-    for worker in &members[1..] {
+    for worker in &nodes[1..] {
         worker.wait_until_ready().await?;
     }
     if let Some(services) = services.as_ref().filter(|_| !dir.join("env").exists()) {
@@ -112,17 +116,16 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let stop = serve::cancel_on_signal()?;
     print_welcome(&url, &link, &dir, args.dir.is_some())?;
-    stop.run_until_cancelled(run_restart_loop(&mut members))
-        .await;
+    stop.run_until_cancelled(run_restart_loop(&mut nodes)).await;
     note!("stopping");
     tokio::task::spawn_blocking(move || {
-        for member in &members {
-            drop(member.process.signal(Signal::TERM));
+        for node in &nodes {
+            _ = node.process.signal(Signal::TERM);
         }
-        for member in &members {
-            _ = member.process.wait(STOP_GRACE);
+        for node in &nodes {
+            _ = node.process.wait(STOP_GRACE);
         }
-        drop((members, services));
+        drop((nodes, services));
     })
     .await?;
     Ok(ExitCode::SUCCESS)
@@ -133,7 +136,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn use_or_start_services(
     args: &ServiceArgs,
     dir: &Path,
-    kept: &mut Variables,
+    saved: &mut Variables,
 ) -> anyhow::Result<(Option<Services>, Variables)> {
     let named = [
         ("AMQP_URL", &args.amqp_url),
@@ -143,12 +146,14 @@ async fn use_or_start_services(
     let mut env = defined_variables(named);
     // In a shell that has sourced this folder's `env` file, the URLs point to the private services,
     // which still have to be started.
-    let are_own = args.amqp_url.is_some() && args.amqp_url.as_ref() == kept.get("PRIVATE_AMQP_URL");
+    let urls_are_private =
+        args.amqp_url.is_some() && args.amqp_url.as_ref() == saved.get("PRIVATE_AMQP_URL");
     let mut private = None;
-    if env.len() < named.len() || are_own {
-        if !env.is_empty() && !are_own {
+    if env.len() < named.len() || urls_are_private {
+        if !env.is_empty() && !urls_are_private {
             note!(
-                "warning: using private services, since only some of AMQP_URL, POSTGRES_URL and REDIS_URL are set"
+                "warning: using private services, since only some of AMQP_URL, POSTGRES_URL and \
+                 REDIS_URL are set"
             );
         }
         note!(
@@ -160,7 +165,7 @@ async fn use_or_start_services(
                 .insert(fleet::start_services(dir, false, true).await?)
                 .urls(),
         );
-        kept.insert("PRIVATE_AMQP_URL".to_owned(), env["AMQP_URL"].clone());
+        saved.insert("PRIVATE_AMQP_URL".to_owned(), env["AMQP_URL"].clone());
     }
     env.extend(defined_variables([
         ("TOOLBUS_NAMESPACE", &args.namespace),
@@ -214,8 +219,8 @@ fn child_environment(sandbox: &SandboxArgs, env: &Variables) -> Variables {
 
 /// Returns the key from the previous start, or a new one if that key has been revoked or belongs to
 /// another database.
-async fn tenant_key(url: &str, admin_key: &str, kept: Option<&String>) -> anyhow::Result<String> {
-    match kept {
+async fn tenant_key(url: &str, admin_key: &str, saved: Option<&String>) -> anyhow::Result<String> {
+    match saved {
         Some(key) if Http::new(url, key)?.tool("echo", None).await.is_ok() => Ok(key.clone()),
         _ => fleet::new_admin_key(&Http::new(url, admin_key)?, TENANT).await,
     }
@@ -256,27 +261,40 @@ fn print_welcome(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyh
     if is_chosen_dir {
         setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));
     }
-    let snippet = serde_json::json!({"mcpServers": {"toolbus": {"command": executable.to_string_lossy(), "args": ["mcp", "serve", "--dir", dir.to_string_lossy()]}}});
+    let snippet = serde_json::json!({
+        "mcpServers": {
+            "toolbus": {
+                "command": executable.to_string_lossy(),
+                "args": ["mcp", "serve", "--dir", dir.to_string_lossy()],
+            },
+        },
+    });
     say!(
-        "ready at {url}\n\nThis link signs in to the console once, and `toolbus console` prints another:\n  {link}\n\n\
-        Try, in another terminal:\n{setup}  toolbus invoke csv_parser text=$'name,city\\nAda,London'\n  \
-        toolbus tool list\n  toolbus tool init my_tool && toolbus tool add my_tool\n\n\
-        To give these tools to an MCP client, paste this into its settings, or point it at {url}/mcp with a key:\n  {snippet}\n\n\
-        Addresses and keys are in {}, and logs in {}.\nCtrl-C stops everything and keeps the data.",
+        "ready at {url}\n\n\
+         This link signs in to the console once, and `toolbus console` prints another:\n  \
+         {link}\n\n\
+         Try, in another terminal:\n\
+         {setup}  toolbus invoke csv_parser text=$'name,city\\nAda,London'\n  \
+         toolbus tool list\n  \
+         toolbus tool init my_tool && toolbus tool add my_tool\n\n\
+         To give these tools to an MCP client, paste this into its settings, or point it at \
+         {url}/mcp with a key:\n  \
+         {snippet}\n\n\
+         Addresses and keys are in {}, and logs in {}.\n\
+         Ctrl-C stops everything and keeps the data.",
         dir.join("env").display(),
         dir.join("logs").display(),
     );
     Ok(())
 }
 
-async fn run_restart_loop(members: &mut [ChildNode]) {
+async fn run_restart_loop(nodes: &mut [ChildNode]) {
     loop {
         tokio::time::sleep(Duration::from_secs(1)).await;
-        for member in &mut *members {
-            if let Some(status) = member.process.try_wait() {
-                note!("the {} ended ({status}); starting it again", member.name);
-                member
-                    .restart()
+        for node in &mut *nodes {
+            if let Some(status) = node.process.try_wait() {
+                note!("the {} ended ({status}); starting it again", node.name);
+                node.restart()
                     .unwrap_or_else(|error| note!("warning: {error:#}"));
             }
         }

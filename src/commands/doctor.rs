@@ -1,4 +1,4 @@
-//! `toolbus doctor`.
+//! `toolbus doctor`: checks the services and the sandbox, and suggests a remedy for each problem.
 
 use std::process::ExitCode;
 
@@ -220,8 +220,8 @@ fn degradations(readiness: &Readiness) -> Vec<Finding> {
     let describe = |(name, state): (&String, &String)| {
         let remedy = match name.as_str() {
             "events" => {
-                "find the full queue with `rabbitmqctl list_queues name messages arguments`, and give it a \
-                consumer or `x-overflow: drop-head`"
+                "find the full queue with `rabbitmqctl list_queues name messages \
+                 arguments`, and give it a consumer or `x-overflow: drop-head`"
             }
             "redis" => "bring Redis back, and check the coordinator's REDIS_URL",
             // This is already reported as the `eviction` finding.
@@ -242,7 +242,7 @@ async fn check_workers_and_quotas(client: &ClientArgs) -> Vec<Finding> {
     let Ok(overview) = async { anyhow::Ok(client.http()?.overview(1).await?) }.await else {
         return Vec::new();
     };
-    let unfit = overview.workers.iter().filter_map(|worker| {
+    let without_sandbox = overview.workers.iter().filter_map(|worker| {
         let problem = anyhow!(
             "{} runs no sandboxed tool: {}",
             worker.id,
@@ -271,7 +271,7 @@ async fn check_workers_and_quotas(client: &ClientArgs) -> Vec<Finding> {
                 "remove what is not needed, or raise the tenant's TOOLBUS_*_QUOTA_MB",
             )
         });
-    unfit.chain(full).collect()
+    without_sandbox.chain(full).collect()
 }
 
 async fn check_echo_call(client: &ClientArgs) -> anyhow::Result<String> {
@@ -319,7 +319,8 @@ fn check_sandbox(args: &SandboxArgs) -> anyhow::Result<Vec<Finding>> {
         Enforcement::Polled => (
             "limits polled",
             Some(
-                "for exact limits give the worker a writable cgroup, as systemd's Delegate=yes does",
+                "for exact limits give the worker a writable cgroup, as systemd's Delegate=yes \
+                 does",
             ),
         ),
         Enforcement::Nothing => ("no confinement, and no limit but time and output", None),

@@ -1,4 +1,4 @@
-//! `toolbus executions`.
+//! `toolbus executions`: lists, shows, cancels and reruns calls.
 
 use std::process::ExitCode;
 

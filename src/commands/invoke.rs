@@ -1,4 +1,4 @@
-//! `toolbus invoke`.
+//! `toolbus invoke`: calls a tool and prints its result.
 
 use std::convert::Infallible;
 use std::io::Read;
@@ -95,7 +95,7 @@ impl CallArgs {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let is_named = args.id.is_some();
+    let has_explicit_id = args.id.is_some();
     let id = args.id.unwrap_or_else(|| uuid::Uuid::now_v7().to_string());
     let documents = DocumentContext {
         document_refs: args.document,
@@ -118,7 +118,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         ..args.call.into_request()?
     };
     let http = args.client.http()?;
-    if is_named
+    if has_explicit_id
         && http
             .execution(&id)
             .await
@@ -182,7 +182,8 @@ async fn print_wait_reason(http: &Http, id: &str) -> Infallible {
         match reason.as_str() {
             "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
             "approval" => note!(
-                "{id} is waiting for approval: with another key, run `toolbus approvals approve {id}`"
+                "{id} is waiting for approval: with another key, run \
+                 `toolbus approvals approve {id}`"
             ),
             "steps" => {}
             _ => note!("{id} is waiting for: {reason}"),
@@ -238,11 +239,11 @@ pub fn read_text(path: &str) -> anyhow::Result<String> {
     };
     // Allow twice the request limit, since UTF-16 can shrink by half when it is converted to UTF-8.
     let mut bytes = Vec::new();
-    let most = 2 * MAX_REQUEST_BYTES;
+    let max_bytes = 2 * MAX_REQUEST_BYTES;
     open()
-        .and_then(|file| file.take(most as u64 + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take(max_bytes as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("cannot read {path}"))?;
-    if bytes.len() > most {
+    if bytes.len() > max_bytes {
         bail!(
             "E3404: {path} is over the {} MiB that a request may hold",
             MAX_REQUEST_BYTES / MIB

@@ -1,4 +1,4 @@
-//! `toolbus issuer`.
+//! `toolbus issuer`: manages the outside issuers whose tokens the tenant accepts.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `toolbus key`.
+//! `toolbus key`: creates, lists and revokes keys.
 
 use std::process::ExitCode;
 
@@ -33,7 +33,7 @@ enum Action {
         #[arg(long)]
         act_for_users: bool,
         #[command(flatten)]
-        grant: Box<RestrictionArgs>,
+        restrictions: Box<RestrictionArgs>,
     },
     /// List the keys
     List,
@@ -78,7 +78,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::Create {
             role,
             act_for_users,
-            grant,
+            restrictions,
         } => {
             let RestrictionArgs {
                 agent,
@@ -88,7 +88,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 expires_in,
                 limits,
                 permissions,
-            } = *grant;
+            } = *restrictions;
             let new = NewKey {
                 tenant_id: args.tenant,
                 role,

@@ -43,14 +43,21 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                 )
                 .await?;
             printer.show(&json!({"added": true}), |_| {
-                say!("Both keys work now. Restart each process with the new one, then run `toolbus master-key rotate` with it.");
+                say!(
+                    "Both keys work now. Restart each process with the new one, then run \
+                     `toolbus master-key rotate` with it."
+                );
             })
         }
         Action::Rotate => {
             note!("This takes about ten seconds, and calls go on meanwhile.");
             let (generation, credentials) = keyring.rotate().await?;
-            printer.show(&json!({"generation": generation, "credentials": credentials}), |_| {
-                say!("Only this master key works now. Data key {generation} is in use, and holds {credentials} credentials.");
+            let report = json!({"generation": generation, "credentials": credentials});
+            printer.show(&report, |_| {
+                say!(
+                    "Only this master key works now. Data key {generation} is in use, and holds \
+                     {credentials} credentials."
+                );
             })
         }
     }

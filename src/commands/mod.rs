@@ -1,14 +1,19 @@
+//! One module for each command, and the dispatch to them.
+
 pub mod approvals;
 pub mod artifact;
 pub mod audit;
 pub mod cache;
 pub mod connect;
+pub mod console;
 pub mod credential;
 pub mod dead;
 #[cfg(target_os = "linux")]
 pub mod dev;
 pub mod doctor;
+pub mod events;
 pub mod executions;
+pub mod explain;
 pub mod folder;
 pub mod invoke;
 pub mod issuer;
@@ -19,11 +24,11 @@ pub mod policy;
 pub mod project;
 pub mod rollout;
 pub mod serve;
+pub mod status;
 pub mod tenant;
 pub mod token;
 pub mod tool;
 mod tool_files;
-pub mod watch;
 
 use std::process::ExitCode;
 
@@ -56,10 +61,10 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Artifact(args) => artifact::run(args, printer).await,
         Command::Cache(args) => cache::run(args, printer).await,
         Command::Dead(args) => dead::run(args, printer).await,
-        Command::Status(args) => watch::status(args, printer).await,
-        Command::Events(args) => watch::events(args, printer).await,
-        Command::Explain(args) => watch::explain(args, printer).await,
-        Command::Console(args) => watch::console(args, printer).await,
+        Command::Status(args) => status::run(args, printer).await,
+        Command::Events(args) => events::run(args, printer).await,
+        Command::Explain(args) => explain::run(args, printer).await,
+        Command::Console(args) => console::run(args, printer).await,
         Command::Apply(args) => folder::apply::run(args, printer).await,
         Command::Export(args) => folder::export::run(args, printer).await,
         Command::Rollout(args) => rollout::run(args, printer).await,

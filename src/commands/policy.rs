@@ -1,4 +1,4 @@
-//! `toolbus policy`.
+//! `toolbus policy`: stores and tests Rego policies.
 
 use std::path::Path;
 use std::process::ExitCode;

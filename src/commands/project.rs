@@ -1,4 +1,4 @@
-//! `toolbus project`.
+//! `toolbus project`: manages projects, with their tools, members, limits and usage.
 
 use std::process::ExitCode;
 
@@ -76,10 +76,18 @@ struct SettingsArgs {
     #[command(flatten)]
     features: FeatureArgs,
     /// As 100/60, or `none`
-    #[arg(long, value_name = "CALLS/SECONDS", value_parser = |text: &str| parse_or_none(text, parse_rate_limit))]
+    #[arg(
+        long,
+        value_name = "CALLS/SECONDS",
+        value_parser = |text: &str| parse_or_none(text, parse_rate_limit)
+    )]
     rate_limit: Option<Limit<RateLimit>>,
     /// Calls in a day of UTC, or `none`
-    #[arg(long, value_name = "CALLS", value_parser = |text: &str| parse_or_none(text, |text| text.parse::<u32>().ok()))]
+    #[arg(
+        long,
+        value_name = "CALLS",
+        value_parser = |text: &str| parse_or_none(text, |text| text.parse::<u32>().ok())
+    )]
     daily_quota: Option<Limit<u32>>,
     /// Whether personal data is masked in its calls' results
     #[arg(long, value_name = "true|false", hide_possible_values = true)]
@@ -214,10 +222,8 @@ async fn set(http: &Http, given: SettingsArgs) -> Result<ProjectInfo, Error> {
 async fn show(http: &Http, id: &str, printer: Printer) -> anyhow::Result<ExitCode> {
     let (project, tools, members) =
         tokio::try_join!(http.project(id), http.project_tools(id), http.members(id))?;
-    let (tools, mut shown): (Vec<_>, _) = (
-        tools.iter().map(|tool| tool.tool_id.to_string()).collect(),
-        json!(project),
-    );
+    let tools: Vec<_> = tools.iter().map(|tool| tool.tool_id.to_string()).collect();
+    let mut shown = json!(project);
     shown["tools"] = json!(tools);
     shown["members"] = json!(members);
     printer.show(&shown, |_| {

@@ -1,4 +1,4 @@
-//! `toolbus rollout`.
+//! `toolbus rollout`: gives a new version to some callers first, or rolls it back.
 
 use std::path::Path;
 use std::process::ExitCode;
@@ -28,7 +28,11 @@ enum Action {
         /// NAME@VERSION, or a manifest or a tool's folder, which is then registered
         tool: String,
         /// The percentage of callers that get it
-        #[arg(long, required_unless_present_any = ["projects", "no_projects"], value_parser = clap::value_parser!(u8).range(..=100))]
+        #[arg(
+            long,
+            required_unless_present_any = ["projects", "no_projects"],
+            value_parser = clap::value_parser!(u8).range(..=100)
+        )]
         percent: Option<u8>,
         /// Give it to all of this project's calls; repeat it for more
         #[arg(long = "project", value_name = "PROJECT")]
@@ -106,7 +110,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             let started = http.change_rollout(&tool_id, &change).await?;
             if let Some(manifest) = manifest {
                 let remedy = format!(
-                    "the version is not registered. Mend it and start again, or `toolbus rollout finish {tool_id}`"
+                    "the version is not registered. Mend it and start again, or \
+                     `toolbus rollout finish {tool_id}`"
                 );
                 http.register(&manifest).await.context(remedy)?;
             }

@@ -1,4 +1,5 @@
-//! `toolbus coordinator` and `toolbus worker`.
+//! `toolbus coordinator` and `toolbus worker`: read the settings, and run until a signal stops
+//! them.
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -36,17 +37,32 @@ pub struct SharedArgs {
     #[arg(long, env = "TOOLBUS_MASTER_KEY", hide_env_values = true)]
     master_key: Option<String>,
     /// How long a silent worker keeps a call, a lock or a slot
-    #[arg(long, env = "TOOLBUS_LEASE_SECONDS", default_value = "15", value_parser = parse_seconds::<1>)]
+    #[arg(
+        long,
+        env = "TOOLBUS_LEASE_SECONDS",
+        default_value = "15",
+        value_parser = parse_seconds::<1>
+    )]
     lease_seconds: Duration,
     /// How long running calls may take to finish after SIGTERM
-    #[arg(long, env = "TOOLBUS_DRAIN_SECONDS", default_value = "30", value_parser = parse_seconds::<0>)]
+    #[arg(
+        long,
+        env = "TOOLBUS_DRAIN_SECONDS",
+        default_value = "30",
+        value_parser = parse_seconds::<0>
+    )]
     drain_seconds: Duration,
     /// s3://BUCKET/PREFIX, with the usual AWS_* variables [default: artifacts are kept in
     /// PostgreSQL]
     #[arg(long, env = "TOOLBUS_ARTIFACT_URL")]
     artifact_url: Option<String>,
     /// How long an artifact is kept after it was last stored or passed to a tool
-    #[arg(long, env = "TOOLBUS_ARTIFACT_DAYS", default_value_t = 7, value_parser = value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_ARTIFACT_DAYS",
+        default_value_t = 7,
+        value_parser = value_parser!(u16).range(1..)
+    )]
     artifact_days: u16,
     /// The artifacts that one tenant may store, and then any tenants that differ: 10240,acme=50000
     #[arg(long, env = "TOOLBUS_ARTIFACT_QUOTA_MB", default_value = "10240")]
@@ -86,20 +102,45 @@ pub struct CoordinatorArgs {
     #[arg(long, env = "TOOLBUS_DEFAULT_TENANT", default_value = "default")]
     default_tenant: Name,
     /// The unfinished calls that one tenant may have
-    #[arg(long, env = "TOOLBUS_MAX_OUTSTANDING", default_value_t = 200_000, value_parser = value_parser!(u32).range(1..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_MAX_OUTSTANDING",
+        default_value_t = 200_000,
+        value_parser = value_parser!(u32).range(1..)
+    )]
     max_outstanding: u32,
     /// How long a finished call is kept
-    #[arg(long, env = "TOOLBUS_RETENTION_DAYS", default_value_t = 30, value_parser = value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_RETENTION_DAYS",
+        default_value_t = 30,
+        value_parser = value_parser!(u16).range(1..)
+    )]
     retention_days: u16,
     /// How long an entry of the audit trail is kept
-    #[arg(long, env = "TOOLBUS_AUDIT_DAYS", default_value_t = 400, value_parser = value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_AUDIT_DAYS",
+        default_value_t = 400,
+        value_parser = value_parser!(u16).range(1..)
+    )]
     audit_days: u16,
     /// The memory for requests, replies, workflows and tools' definitions, of which each tenant
     /// gets a fair share
-    #[arg(long, env = "TOOLBUS_COORDINATOR_MEMORY_MB", default_value_t = 512, value_parser = value_parser!(u32).range(128..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_COORDINATOR_MEMORY_MB",
+        default_value_t = 512,
+        value_parser = value_parser!(u32).range(128..)
+    )]
     memory_mb: u32,
     /// The most connections to PostgreSQL that it opens
-    #[arg(long, env = "TOOLBUS_COORDINATOR_CONNECTIONS", default_value_t = 16, value_parser = value_parser!(u32).range(10..=1000))]
+    #[arg(
+        long,
+        env = "TOOLBUS_COORDINATOR_CONNECTIONS",
+        default_value_t = 16,
+        value_parser = value_parser!(u32).range(10..=1000)
+    )]
     connections: u32,
     #[command(flatten)]
     shared: SharedArgs,
@@ -121,7 +162,12 @@ pub struct WorkerArgs {
     )]
     pools: Vec<Name>,
     /// Calls at once, in each pool
-    #[arg(long, env = "TOOLBUS_CONCURRENCY", default_value_t = 16, value_parser = value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_CONCURRENCY",
+        default_value_t = 16,
+        value_parser = value_parser!(u16).range(1..)
+    )]
     concurrency: u16,
     /// Serve /healthz, /readyz and /metrics here
     #[arg(long, env = "TOOLBUS_WORKER_LISTEN")]
@@ -133,19 +179,39 @@ pub struct WorkerArgs {
     #[arg(long, env = "TOOLBUS_EVICT_DAYS", default_value_t = 7)]
     evict_days: u16,
     /// The processes of MCP servers that are kept at once
-    #[arg(long, env = "TOOLBUS_MCP_SERVERS", default_value_t = 32, value_parser = value_parser!(u16).range(1..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_MCP_SERVERS",
+        default_value_t = 32,
+        value_parser = value_parser!(u16).range(1..)
+    )]
     mcp_servers: u16,
     /// How long an MCP server is kept after its last call. A stateful one's session is kept six
     /// times as long
-    #[arg(long, env = "TOOLBUS_MCP_IDLE_SECONDS", default_value = "600", value_parser = parse_seconds::<1>)]
+    #[arg(
+        long,
+        env = "TOOLBUS_MCP_IDLE_SECONDS",
+        default_value = "600",
+        value_parser = parse_seconds::<1>
+    )]
     mcp_idle_seconds: Duration,
     /// The memory for parsed parameters and replies, and for tools' definitions. Sandboxes have
     /// their own
-    #[arg(long, env = "TOOLBUS_WORKER_MEMORY_MB", default_value_t = 1024, value_parser = value_parser!(u32).range(128..))]
+    #[arg(
+        long,
+        env = "TOOLBUS_WORKER_MEMORY_MB",
+        default_value_t = 1024,
+        value_parser = value_parser!(u32).range(128..)
+    )]
     memory_mb: u32,
     /// The most connections to PostgreSQL that it opens. Writes are batched, so a few serve any
     /// number of slots
-    #[arg(long, env = "TOOLBUS_WORKER_CONNECTIONS", default_value_t = 6, value_parser = value_parser!(u32).range(4..=1000))]
+    #[arg(
+        long,
+        env = "TOOLBUS_WORKER_CONNECTIONS",
+        default_value_t = 6,
+        value_parser = value_parser!(u32).range(4..=1000)
+    )]
     connections: u32,
     #[command(flatten)]
     shared: SharedArgs,
@@ -165,23 +231,24 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
         .then(|| format!("TOOLBUS_ADMIN_KEY must be set to {MIN_KEY_LENGTH} characters or more"));
     let embedding = args.discovery.embedding();
     let neo4j = args.discovery.neo4j();
-    let more = [embedding.as_ref().err(), neo4j.as_ref().err()]
+    let discovery_problems = [embedding.as_ref().err(), neo4j.as_ref().err()]
         .into_iter()
         .flatten()
         .map(ToString::to_string);
-    let (endpoints, vault, keeping) = args
-        .shared
-        .validate_and_start_telemetry("coordinator", problem.into_iter().chain(more).collect())?;
+    let (endpoints, vault, artifact_store) = args.shared.validate_and_start_telemetry(
+        "coordinator",
+        problem.into_iter().chain(discovery_problems).collect(),
+    )?;
     let listener = bind(&args.listen).await?;
     let stop = cancel_on_signal()?;
     let limits = args.shared.limits(
         args.memory_mb,
         args.connections - toolbus_coordinator::OTHER_CONNECTIONS,
     );
-    let (backplane, connections) = Infra::start(
+    let (infra, connections) = Infra::start(
         &endpoints,
         vault,
-        keeping,
+        artifact_store,
         limits,
         Some(embedded::migrations()),
     )?;
@@ -204,14 +271,14 @@ pub async fn coordinator(args: CoordinatorArgs) -> anyhow::Result<ExitCode> {
             .map_or_else(|| listener.local_addr().map(default_public_url), Ok)?,
     };
     run_until_stopped(
-        toolbus_coordinator::run(config, backplane, listener, stop),
+        toolbus_coordinator::run(config, infra, listener, stop),
         connections,
     )
     .await
 }
 
 pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
-    let (endpoints, vault, keeping) = args
+    let (endpoints, vault, artifact_store) = args
         .shared
         .validate_and_start_telemetry("worker", Vec::new())?;
     let stop = cancel_on_signal()?;
@@ -219,7 +286,7 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         args.memory_mb,
         args.connections - toolbus_worker::OTHER_CONNECTIONS,
     );
-    let (backplane, connections) = Infra::start(&endpoints, vault, keeping, limits, None)?;
+    let (infra, connections) = Infra::start(&endpoints, vault, artifact_store, limits, None)?;
     let listener = match &args.listen {
         Some(listen) => Some(bind(listen).await?),
         None => None,
@@ -246,7 +313,7 @@ pub async fn worker(mut args: WorkerArgs) -> anyhow::Result<ExitCode> {
         },
     };
     run_until_stopped(
-        toolbus_worker::run(config, backplane, listener, stop),
+        toolbus_worker::run(config, infra, listener, stop),
         connections,
     )
     .await
@@ -303,16 +370,16 @@ impl SharedArgs {
                 "TOOLBUS_METRICS_KEY must have {MIN_KEY_LENGTH} characters or more"
             ));
         }
-        let keeping =
+        let artifact_store =
             ArtifactStoreConfig::new(self.artifact_url.as_deref(), days(self.artifact_days));
-        problems.extend(keeping.as_ref().err().map(ToString::to_string));
-        let (Ok(endpoints), Some(vault), Ok(keeping), true) =
-            (endpoints, vault, keeping, problems.is_empty())
+        problems.extend(artifact_store.as_ref().err().map(ToString::to_string));
+        let (Ok(endpoints), Some(vault), Ok(artifact_store), true) =
+            (endpoints, vault, artifact_store, problems.is_empty())
         else {
             bail!("the settings cannot be used:\n  {}", problems.join("\n  "));
         };
         telemetry::start(role, &self.log, metrics_key);
-        Ok((endpoints, vault, keeping))
+        Ok((endpoints, vault, artifact_store))
     }
 }
 

@@ -1,4 +1,4 @@
-//! `toolbus tenant`.
+//! `toolbus tenant`: shows or changes the tenant's settings.
 
 use std::process::ExitCode;
 

@@ -1,4 +1,4 @@
-//! `toolbus token`.
+//! `toolbus token`: mints and revokes capability tokens.
 
 use std::process::ExitCode;
 
@@ -27,15 +27,15 @@ enum Action {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let http = args.client.http()?;
     match args.action {
-        Action::Mint(grant) => {
+        Action::Mint(restrictions) => {
             let new = NewToken {
-                agent_did: grant.agent,
-                user_id: grant.user,
-                project_id: grant.project,
-                tools: grant.tools,
-                expires_in_seconds: grant.expires_in,
-                limits: grant.limits.unwrap_or_default(),
-                permissions: grant.permissions.unwrap_or_default(),
+                agent_did: restrictions.agent,
+                user_id: restrictions.user,
+                project_id: restrictions.project,
+                tools: restrictions.tools,
+                expires_in_seconds: restrictions.expires_in,
+                limits: restrictions.limits.unwrap_or_default(),
+                permissions: restrictions.permissions.unwrap_or_default(),
             };
             printer.show(&http.mint_token(&new).await?, |minted| {
                 note!(
@@ -50,7 +50,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Action::Revoke { id } => printer.show(&http.revoke_token(&id).await?, |revoked| {
             say!("any token with the id {id} is refused from now on");
             if !revoked.checked {
-                note!("warning: only its issuer knows whether a token has this id, so check its spelling");
+                note!(
+                    "warning: only its issuer knows whether a token has this id, so check its \
+                     spelling"
+                );
             }
         }),
     }

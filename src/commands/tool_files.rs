@@ -90,7 +90,8 @@ pub fn load_manifest(path: &Path) -> anyhow::Result<Manifest> {
             .filter(|_| !is_tool_manifest(path))
         {
             bail!(
-                "its command needs {name}, and only a manifest called tool.yaml brings the files beside it"
+                "its command needs {name}, and only a manifest called tool.yaml brings the \
+                 files beside it"
             );
         }
     }

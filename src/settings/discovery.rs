@@ -20,7 +20,13 @@ pub struct DiscoveryArgs {
     )]
     embedding_model: String,
     /// The hub that a named model is fetched from
-    #[arg(long, env = "HF_ENDPOINT", hide_env_values = true, default_value = "https://huggingface.co", value_parser = parse_base_url)]
+    #[arg(
+        long,
+        env = "HF_ENDPOINT",
+        hide_env_values = true,
+        default_value = "https://huggingface.co",
+        value_parser = parse_base_url
+    )]
     hub_url: String,
     /// Embed with this Ollama, and not in the process
     #[arg(long, env = "OLLAMA_URL", hide_env_values = true)]

@@ -17,11 +17,21 @@ use toolbus_worker::sandbox::SandboxConfig;
 #[command(next_help_heading = "Sandbox")]
 pub struct HostAccessArgs {
     /// Host folders beneath which a manifest may ask for mounts or an image's archive
-    #[arg(long, env = "TOOLBUS_ALLOW_PATHS", value_delimiter = ',', value_parser = parse_absolute_path)]
+    #[arg(
+        long,
+        env = "TOOLBUS_ALLOW_PATHS",
+        value_delimiter = ',',
+        value_parser = parse_absolute_path
+    )]
     allow_paths: Vec<String>,
     /// Names, addresses and ranges that are not public and may still be reached, each with an
     /// optional port
-    #[arg(long, env = "TOOLBUS_ALLOW_PRIVATE", value_delimiter = ',', value_parser = validate_entry::<PrivateRule>)]
+    #[arg(
+        long,
+        env = "TOOLBUS_ALLOW_PRIVATE",
+        value_delimiter = ',',
+        value_parser = validate_entry::<PrivateRule>
+    )]
     allow_private: Option<Vec<String>>,
 }
 
@@ -47,10 +57,20 @@ pub struct SandboxArgs {
     #[command(flatten)]
     reach: HostAccessArgs,
     /// The hosts that a manifest may list, as HOST, HOST:PORT or *.NAME [default: any]
-    #[arg(long, env = "TOOLBUS_ALLOW_HOSTS", value_delimiter = ',', value_parser = validate_entry::<HostRule>)]
+    #[arg(
+        long,
+        env = "TOOLBUS_ALLOW_HOSTS",
+        value_delimiter = ',',
+        value_parser = validate_entry::<HostRule>
+    )]
     allow_hosts: Option<Vec<String>>,
     /// Host folders that every tool sees read-only, with their `bin` first on its PATH
-    #[arg(long, env = "TOOLBUS_RUNTIME_DIRS", value_delimiter = ',', value_parser = parse_absolute_path)]
+    #[arg(
+        long,
+        env = "TOOLBUS_RUNTIME_DIRS",
+        value_delimiter = ',',
+        value_parser = parse_absolute_path
+    )]
     runtime_dirs: Vec<String>,
     /// The longest timeout that a call may have
     #[arg(long, env = "TOOLBUS_MAX_TIMEOUT_SECONDS", value_parser = parse_seconds::<1>)]

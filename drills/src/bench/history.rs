@@ -23,14 +23,19 @@ const EXECUTIONS: u32 = 1_000_000;
 pub(super) const AGENTS: u32 = 1000;
 const CALLS_PER_SESSION: u32 = 10;
 const INSERT_BATCH_SIZE: usize = 1000;
-const VERBS: &str = "create list update delete search export archive approve summarise translate schedule validate \
-    merge import compare publish assign cancel restore forecast";
-const NOUNS: &str = "invoices tickets orders contacts meetings documents shipments payments reports alerts \
-    contracts photos recipes flights playlists repositories surveys leads prescriptions dashboards \
-    subscriptions receipts warranties bookings courses mortgages podcasts patents sensors donations \
-    campaigns payslips refunds licences routes menus grades claims tenders backups";
-const DOMAINS: &str = "sales support finance legal warehouse clinic school airline hotel factory bank museum farm studio \
-    library laboratory harbour charity pharmacy garage stadium council newsroom kitchen mine";
+const VERBS: &str = "\
+    create list update delete search export archive approve summarise translate schedule \
+    validate merge import compare publish assign cancel restore forecast";
+const NOUNS: &str = "\
+    invoices tickets orders contacts meetings documents shipments payments reports alerts \
+    contracts photos recipes flights playlists repositories surveys leads prescriptions \
+    dashboards subscriptions receipts warranties bookings courses mortgages podcasts patents \
+    sensors donations campaigns payslips refunds licences routes menus grades claims tenders \
+    backups";
+const DOMAINS: &str = "\
+    sales support finance legal warehouse clinic school airline hotel factory bank museum farm \
+    studio library laboratory harbour charity pharmacy garage stadium council newsroom kitchen \
+    mine";
 
 /// Returns the verb, noun and domain that name tool `number`. They repeat after 20,000 tools.
 fn tool_words(number: u32) -> [&'static str; 3] {
@@ -69,7 +74,7 @@ pub(super) async fn populate(
         database_connections: 3,
         quotas: QuotaSettings::default(),
     };
-    let (backplane, _connections) = Infra::start(
+    let (infra, _connections) = Infra::start(
         endpoints,
         vault,
         ArtifactStoreConfig::new(None, Duration::ZERO)?,
@@ -87,13 +92,13 @@ pub(super) async fn populate(
     };
     register_echo_tools(http, (0..args.catalogue).map(described)).await?;
     note!("storing {executions} executions");
-    let mut any_tool = skewed_tool_picker(args.catalogue);
+    let mut pick_tool = skewed_tool_picker(args.catalogue);
     for first in (0..executions).step_by(INSERT_BATCH_SIZE) {
         let rows: Vec<_> = (first..executions)
             .take(INSERT_BATCH_SIZE)
-            .map(|number| finished_execution(tenant_id, number, any_tool()))
+            .map(|number| finished_execution(tenant_id, number, pick_tool()))
             .collect();
-        let store = &backplane.store;
+        let store = &infra.store;
         let rows = Vec::from_iter(&rows);
         store
             .retry_until_available(|| insert::insert_all(store, &rows, Duration::ZERO))

@@ -11,8 +11,8 @@ use toolbus_cli_support::output::{Printer, note, percentile, print_table, say};
 use toolbus_infra::Endpoints;
 use toolbus_schemas::mcp::NewServer;
 
+use super::load_generator::{BenchTool, LoadGenerator};
 use super::relay::Relay;
-use super::subject::{BenchTool, LoadGenerator};
 use super::{Args, ECHO_TOOL, SEQUENTIAL_CALLS, column_medians};
 
 const SERVER_SCRIPT: &str = include_str!("server.py");
@@ -68,7 +68,13 @@ pub(super) async fn run(
 
     let [through, direct, relay] = measured?;
     let times = (through - direct) / relay;
-    let report = json!({"through_ms": through, "direct_ms": direct, "added_ms": through - direct, "relay_ms": relay, "times_relay": times});
+    let report = json!({
+        "through_ms": through,
+        "direct_ms": direct,
+        "added_ms": through - direct,
+        "relay_ms": relay,
+        "times_relay": times,
+    });
     printer.show(&report, |_| {
         let rows = [
             ("the server, through toolbus", through),
@@ -108,7 +114,12 @@ async fn median_direct_latency_ms(calls: u32) -> anyhow::Result<f64> {
         } else {
             "tools/call"
         };
-        let request = json!({"jsonrpc": "2.0", "id": number, "method": method, "params": {"name": "echo", "arguments": {"n": number}}});
+        let request = json!({
+            "jsonrpc": "2.0",
+            "id": number,
+            "method": method,
+            "params": {"name": "echo", "arguments": {"n": number}},
+        });
         let began = Instant::now();
         stdin.write_all(format!("{request}\n").as_bytes()).await?;
         let answer: Value =

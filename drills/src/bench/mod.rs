@@ -1,16 +1,16 @@
-//! `toolbus bench`: `echo` through a running system, and the same load through a bare relay on the
-//! same broker.
+//! `toolbus bench`: the arguments of every suite, and the default one, which sends `echo` through a
+//! running system and the same load through a bare relay on the same broker.
 
 #[cfg(target_os = "linux")]
 mod fleet;
 mod governed;
 mod history;
+mod load_generator;
 mod mcp;
 mod relay;
 mod sandbox;
 mod scale;
 mod search;
-mod subject;
 mod workflow;
 
 use std::process::ExitCode;
@@ -24,8 +24,8 @@ use toolbus_client::Topology;
 use toolbus_infra::Endpoints;
 
 use self::governed::GovernedProject;
+use self::load_generator::{BenchTool, LoadGenerator, Measurement};
 use self::relay::Relay;
-use self::subject::{BenchTool, LoadGenerator, Measurement};
 
 const ECHO_TOOL: BenchTool = BenchTool {
     tool_id: "echo",
@@ -166,7 +166,13 @@ async fn run_echo_suite(
     }
     let [toolbus, relay] = measured?;
     let share = toolbus.calls_per_second / relay.calls_per_second;
-    let report = json!({"toolbus": toolbus, "relay": relay, "share_of_relay": share, "calls": calls, "in_flight": args.in_flight});
+    let report = json!({
+        "toolbus": toolbus,
+        "relay": relay,
+        "share_of_relay": share,
+        "calls": calls,
+        "in_flight": args.in_flight,
+    });
     printer.show(&report, |_| {
         let row = |name: &str, figures: Measurement| {
             let [p50, p99, alone] =
@@ -198,26 +204,26 @@ async fn compare_with_relay(
     key: &str,
     relay: Topology,
 ) -> anyhow::Result<[Measurement; 2]> {
-    let subjects = [
+    let generators = [
         LoadGenerator::new(endpoints, endpoints.topology.clone(), key).await?,
         LoadGenerator::new(endpoints, relay, key).await?,
     ];
     let mut rounds = [Vec::new(), Vec::new()];
-    for subject in &subjects {
-        subject.measure(ECHO_TOOL, 1, 1).await?;
-        subject
+    for generator in &generators {
+        generator.measure(ECHO_TOOL, 1, 1).await?;
+        generator
             .measure(ECHO_TOOL, calls.min(WARM_UP_CALLS), args.in_flight)
             .await?;
     }
     for round in 1..=args.rounds {
-        for (subject, rounds) in subjects.iter().zip(&mut rounds) {
-            let alone_ms = subject
+        for (generator, rounds) in generators.iter().zip(&mut rounds) {
+            let alone_ms = generator
                 .measure(ECHO_TOOL, calls.min(SEQUENTIAL_CALLS), 1)
                 .await?
                 .p50_ms;
             rounds.push(Measurement {
                 alone_ms,
-                ..subject.measure(ECHO_TOOL, calls, args.in_flight).await?
+                ..generator.measure(ECHO_TOOL, calls, args.in_flight).await?
             });
         }
         let [toolbus, relay] = rounds

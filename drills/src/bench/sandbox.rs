@@ -10,7 +10,7 @@ use toolbus_cli_support::output::{Printer, note, print_table, say};
 use toolbus_infra::Endpoints;
 use toolbus_schemas::Json;
 
-use super::subject::{BenchTool, LoadGenerator};
+use super::load_generator::{BenchTool, LoadGenerator};
 use super::{Args, column_medians};
 
 const DEFAULT_CALLS: u32 = 2000;
@@ -41,20 +41,20 @@ pub(super) async fn run(
         .inspect_err(|error| note!("warning: {error:#}"))
         .is_ok();
     let [nothing, warm, cold] = register_tools(args).await?;
-    let subject = LoadGenerator::new(
+    let generator = LoadGenerator::new(
         endpoints,
         endpoints.topology.clone(),
         &args.system.client.key()?,
     )
     .await?;
-    for load in [nothing, warm, cold] {
-        subject.measure(load, 8, 8).await?;
+    for tool in [nothing, warm, cold] {
+        generator.measure(tool, 8, 8).await?;
     }
     let calls = args.calls.unwrap_or(DEFAULT_CALLS);
     let mut rounds = Vec::new();
     for number in 1..=args.rounds {
         let round = [
-            subject
+            generator
                 .measure(nothing, calls, args.in_flight)
                 .await?
                 .calls_per_second,
@@ -63,11 +63,11 @@ pub(super) async fn run(
             } else {
                 f64::NAN
             },
-            subject
+            generator
                 .measure(warm, calls.min(PYTHON_CALLS), 1)
                 .await?
                 .p50_ms,
-            subject
+            generator
                 .measure(cold, calls.min(PYTHON_CALLS), 1)
                 .await?
                 .p50_ms,
@@ -76,7 +76,12 @@ pub(super) async fn run(
         rounds.push(round);
     }
     let [ours, bwrap, warm_ms, process_ms] = column_medians(&rounds);
-    let report = json!({"true_per_second": ours, "bwrap_per_second": bwrap, "warm_ms": warm_ms, "process_ms": process_ms});
+    let report = json!({
+        "true_per_second": ours,
+        "bwrap_per_second": bwrap,
+        "warm_ms": warm_ms,
+        "process_ms": process_ms,
+    });
     printer.show(&report, |_| {
         let rows = [
             ("calls of a sandboxed `true`", format!("{ours:.0} a second")),
@@ -124,7 +129,12 @@ async fn register_tools(args: &Args) -> anyhow::Result<[BenchTool; 3]> {
     ];
     let http = args.system.client.http()?;
     for (tool_id, run) in &tools {
-        let manifest = json!({"tool_id": tool_id, "description": "For `toolbus bench`.", "side_effects": "pure", "run": run});
+        let manifest = json!({
+            "tool_id": tool_id,
+            "description": "For `toolbus bench`.",
+            "side_effects": "pure",
+            "run": run,
+        });
         http.register(&toolbus_core::manifest::read(
             Json::from(manifest).as_str().as_bytes(),
         )?)
@@ -146,16 +156,17 @@ fn run_bwrap() -> anyhow::Result<()> {
 }
 
 fn bwrap_runs_per_second(runs: u32) -> anyhow::Result<f64> {
-    let at_once = std::thread::available_parallelism()?.get() as u32 * BWRAP_CONCURRENCY_PER_CORE;
-    let each = runs.div_ceil(at_once);
+    let concurrency =
+        std::thread::available_parallelism()?.get() as u32 * BWRAP_CONCURRENCY_PER_CORE;
+    let each = runs.div_ceil(concurrency);
     let began = Instant::now();
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..at_once)
+        let threads: Vec<_> = (0..concurrency)
             .map(|_| scope.spawn(|| (0..each).try_for_each(|_| run_bwrap())))
             .collect();
         threads
             .into_iter()
             .try_for_each(|thread| thread.join().ok().context("a thread failed")?)
     })?;
-    Ok(f64::from(each * at_once) / began.elapsed().as_secs_f64())
+    Ok(f64::from(each * concurrency) / began.elapsed().as_secs_f64())
 }

@@ -45,10 +45,10 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
     let (endpoints, vault) = args.system.endpoints_and_vault()?;
     history::populate(args, (&endpoints, vault), &http, &tenant_id).await?;
 
-    let mut any_tool = history::skewed_tool_picker(args.catalogue);
+    let mut pick_tool = history::skewed_tool_picker(args.catalogue);
     let mut times: IndexMap<&str, Vec<f64>> = IndexMap::new();
     for sample in 0..SAMPLES {
-        for (name, ms) in time_discovery_routes(&http, any_tool(), sample % AGENTS).await? {
+        for (name, ms) in time_discovery_routes(&http, pick_tool(), sample % AGENTS).await? {
             times.entry(name).or_default().push(ms);
         }
     }

@@ -101,7 +101,14 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         wait_until_indexed(&http).await?;
         learned = Some(measure_recall(&http, &queries).await?);
     }
-    let report = json!({"mode": status.mode, "model": status.model, "tools": ids.len(), "queries": queries.len(), "cold": cold, "learned": learned});
+    let report = json!({
+        "mode": status.mode,
+        "model": status.model,
+        "tools": ids.len(),
+        "queries": queries.len(),
+        "cold": cold,
+        "learned": learned,
+    });
     printer.show(&report, |_| {
         let rows = [("cold", Some(&cold)), ("after the usage", learned.as_ref())].into_iter();
         let rows = rows.filter_map(|(name, recall)| {
@@ -185,7 +192,12 @@ pub(super) async fn register_echo_tools(
 ) -> anyhow::Result<()> {
     let register = async |(tool_id, description): (String, String)| {
         let run = json!({"kind": "builtin", "name": "echo"});
-        let manifest = json!({"tool_id": tool_id, "description": description, "side_effects": "pure", "run": run});
+        let manifest = json!({
+            "tool_id": tool_id,
+            "description": description,
+            "side_effects": "pure",
+            "run": run,
+        });
         http.register(
             &toolbus_core::manifest::read(manifest.to_string().as_bytes()).context(tool_id)?,
         )

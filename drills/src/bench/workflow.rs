@@ -48,12 +48,29 @@ pub(super) async fn run(
         rounds.push(times);
     }
     let times @ [singles, chained, small, large] = column_medians(&rounds);
-    let report = json!({"single_calls_ms": singles, "chain_ms": chained, "for_each_1000_ms": small, "for_each_10000_ms": large});
+    let report = json!({
+        "single_calls_ms": singles,
+        "chain_ms": chained,
+        "for_each_1000_ms": small,
+        "for_each_10000_ms": large,
+    });
     printer.show(&report, |_| {
-        let names = ["40 single calls", "a chain of 40 steps", "for_each over 1,000", "for_each over 10,000"];
-        print_table(["", "TIME"], names.into_iter().zip(times).map(|(name, ms)| [name.to_owned(), format!("{ms:.0} ms")]));
+        let names = [
+            "40 single calls",
+            "a chain of 40 steps",
+            "for_each over 1,000",
+            "for_each over 10,000",
+        ];
+        print_table(
+            ["", "TIME"],
+            names
+                .into_iter()
+                .zip(times)
+                .map(|(name, ms)| [name.to_owned(), format!("{ms:.0} ms")]),
+        );
         say!(
-            "\nThe chain takes {:.2} times the single calls, and ten times the items {:.1} times as long.",
+            "\nThe chain takes {:.2} times the single calls, and ten times the items {:.1} \
+             times as long.",
             chained / singles,
             large / small
         );
@@ -62,7 +79,11 @@ pub(super) async fn run(
 
 async fn time_for_each_ms(bus: &Bus, count: usize) -> anyhow::Result<f64> {
     let items = Vec::from_iter(0..count);
-    let step = json!({"tool_id": "echo", "parameters": {"n": "${item}"}, "for_each": {"items": items, "concurrency": 256}});
+    let step = json!({
+        "tool_id": "echo",
+        "parameters": {"n": "${item}"},
+        "for_each": {"items": items, "concurrency": 256},
+    });
     time_call_ms(
         bus,
         "workflow",

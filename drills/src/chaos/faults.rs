@@ -14,8 +14,8 @@ use tokio::time::sleep;
 use toolbus_devstack::{Cluster, Service};
 use toolbus_schemas::topology::Topology;
 
-use super::load::Workload;
 use super::stack::{COORDINATORS, Stack, WORKERS};
+use super::workload::Workload;
 use super::{Args, response_recorder};
 
 const DUPLICATE_APP_ID: &str = "copy";
@@ -82,31 +82,31 @@ impl Fault {
     /// so far.
     pub(super) async fn inject(
         self,
-        length: Duration,
+        duration: Duration,
         stack: &mut Stack,
-        load: &Workload,
+        workload: &Workload,
         sent: usize,
     ) -> anyhow::Result<()> {
         match self {
             Self::Kill(node) => {
-                stack.nodes[node].member.process.signal(Signal::KILL)?;
-                sleep(length).await;
-                block_in_place(|| stack.nodes[node].member.restart())?;
+                stack.nodes[node].child.process.signal(Signal::KILL)?;
+                sleep(duration).await;
+                block_in_place(|| stack.nodes[node].child.restart())?;
             }
             Self::Freeze(node) => {
-                stack.nodes[node].member.process.signal(Signal::STOP)?;
-                sleep(length).await;
-                stack.nodes[node].member.process.signal(Signal::CONT)?;
+                stack.nodes[node].child.process.signal(Signal::STOP)?;
+                sleep(duration).await;
+                stack.nodes[node].child.process.signal(Signal::CONT)?;
             }
             Self::Restart(service) => {
                 block_in_place(|| stack.services.kill(service));
-                sleep(length).await;
+                sleep(duration).await;
                 block_in_place(|| stack.services.revive(service))?;
             }
             Self::KillBrokerNode(node) => {
                 let cluster = stack.cluster.as_mut().context("the stack has no cluster")?;
                 block_in_place(|| cluster.revive().map(|()| cluster.kill(node)))?;
-                sleep(length).await;
+                sleep(duration).await;
             }
             Self::FlushRedis => {
                 let mut redis = redis::Client::open(stack.services.urls().redis.as_str())?
@@ -120,29 +120,29 @@ impl Fault {
                     .await?;
             }
             Self::CutLink(node, service) | Self::StallLink(node, service) => {
-                let wire = &stack.nodes[node].wires[service as usize];
+                let proxy = &stack.nodes[node].proxies[service as usize];
                 if matches!(self, Self::CutLink(..)) {
-                    wire.cut()
+                    proxy.cut()
                 } else {
-                    wire.stall()
+                    proxy.stall()
                 }
-                sleep(length).await;
-                wire.restore();
+                sleep(duration).await;
+                proxy.restore();
             }
             Self::DuplicateMessages => {
                 let requests = futures::future::join_all(
                     (sent.saturating_sub(DUPLICATED_REQUESTS)..sent)
-                        .map(|number| load.send(number)),
+                        .map(|number| workload.send(number)),
                 );
-                tokio::join!(duplicate_work_messages(&stack.amqp_url, length), requests).0?;
+                tokio::join!(duplicate_work_messages(&stack.amqp_url, duration), requests).0?;
             }
         }
         Ok(())
     }
 }
 
-/// Publishes every work message a second time, until `length` has passed.
-async fn duplicate_work_messages(amqp_url: &str, length: Duration) -> anyhow::Result<()> {
+/// Publishes every work message a second time, until `duration` has passed.
+async fn duplicate_work_messages(amqp_url: &str, duration: Duration) -> anyhow::Result<()> {
     let channel = response_recorder::open_channel(amqp_url).await?;
     let topology = Topology::default();
     let exclusive = QueueDeclareOptions {
@@ -172,7 +172,7 @@ async fn duplicate_work_messages(amqp_url: &str, length: Duration) -> anyhow::Re
     let messages = channel
         .basic_consume(tap, "".into(), no_ack, FieldTable::default())
         .await?;
-    let mut messages = std::pin::pin!(messages.take_until(sleep(length)));
+    let mut messages = std::pin::pin!(messages.take_until(sleep(duration)));
     while let Some(message) = messages.next().await.transpose()? {
         if message.properties.app_id().is_none() {
             let properties = message.properties.with_app_id(DUPLICATE_APP_ID.into());

@@ -63,16 +63,27 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
     let shares = ["first", "second"].map(|tenant_id| slots_used(&events, tenant_id, together).0);
     let [p50, p95, longest] = [50, 95, 100].map(|percent| percentile(&waits, percent));
     let report = json!({
-        "calls": args.calls, "slots": slots, "alone": {"mean_slots": mean, "peak_slots": peak}, "together_mean_slots": shares,
+        "calls": args.calls,
+        "slots": slots,
+        "alone": {"mean_slots": mean, "peak_slots": peak},
+        "together_mean_slots": shares,
         "quiet_start_seconds": {"p50": p50, "p95": p95, "longest": longest},
     });
     printer.show(&report, |_| {
         say!(
-            "A flood of {} calls alone used {mean:.1} of {slots} slots on average, and {peak} at its peak.",
+            "A flood of {} calls alone used {mean:.1} of {slots} slots on average, and {peak} \
+             at its peak.",
             args.calls
         );
-        say!("A quiet tenant's calls started after {p50:.3} s at p50, {p95:.3} s at p95 and {longest:.3} s at most.");
-        say!("Two floods used {:.1} and {:.1} slots.", shares[0], shares[1]);
+        say!(
+            "A quiet tenant's calls started after {p50:.3} s at p50, {p95:.3} s at p95 and \
+             {longest:.3} s at most."
+        );
+        say!(
+            "Two floods used {:.1} and {:.1} slots.",
+            shares[0],
+            shares[1]
+        );
     })?;
     Ok(exit_code(p95 <= MAX_P95_START_SECONDS && peak >= slots))
 }

@@ -8,8 +8,8 @@ use serde::Serialize;
 use toolbus_cli_support::output::{percentile, print_table, say};
 use toolbus_schemas::{Code, Status};
 
-use super::load::{CallKind, parameters};
 use super::response_recorder::ObservedCall;
+use super::workload::{CallKind, parameters};
 
 const MAX_EXAMPLES: usize = 10;
 
@@ -53,7 +53,7 @@ pub(super) fn judge(
     kinds: &[CallKind],
     calls: &[ObservedCall],
     effects: &str,
-    struck: &[InjectedFault],
+    injected: &[InjectedFault],
     seed: u64,
     seconds: f64,
 ) -> Verdict {
@@ -70,7 +70,7 @@ pub(super) fn judge(
         seed,
         seconds,
         calls: calls.len(),
-        faults: struck.len(),
+        faults: injected.len(),
         ..Verdict::default()
     };
     let mut saved = HashSet::new();
@@ -79,19 +79,19 @@ pub(super) fn judge(
         .filter(|line| line.starts_with(r#"{"saved""#) && !saved.insert(*line))
         .count();
     verdict.violations = verdict.checkpoints_lost;
-    for (number, ((kind, seen), runs)) in kinds.iter().zip(calls).zip(runs).enumerate() {
-        verdict.check_call(number, *kind, seen, runs, struck);
+    for (number, ((kind, observed), runs)) in kinds.iter().zip(calls).zip(runs).enumerate() {
+        verdict.check_call(number, *kind, observed, runs, injected);
     }
     let recovery = |fault: &InjectedFault| {
         let earlier = calls
             .iter()
-            .filter(|seen| seen.sent_at.is_some_and(|at| at <= fault.healed));
+            .filter(|observed| observed.sent_at.is_some_and(|at| at <= fault.healed));
         earlier
-            .filter_map(|seen| seen.answered_at)
+            .filter_map(|observed| observed.answered_at)
             .max()
             .map_or(0.0, |at| (at - fault.healed).as_secs_f64())
     };
-    let mut recoveries: Vec<_> = struck.iter().map(recovery).collect();
+    let mut recoveries: Vec<_> = injected.iter().map(recovery).collect();
     recoveries.sort_by(f64::total_cmp);
     Verdict {
         recovery_median_seconds: percentile(&recoveries, 50),
@@ -105,35 +105,36 @@ impl Verdict {
         &mut self,
         number: usize,
         kind: CallKind,
-        seen: &ObservedCall,
+        observed: &ObservedCall,
         runs: u32,
-        struck: &[InjectedFault],
+        injected: &[InjectedFault],
     ) {
-        let is_once_only = matches!(
+        let is_unrepeatable = matches!(
             kind,
             CallKind::Unrepeatable | CallKind::Locked | CallKind::Workflow
         );
-        let has_succeeded = seen.ended_as(Status::Success, None);
-        let met = |fault: &InjectedFault| {
+        let has_succeeded = observed.ended_as(Status::Success, None);
+        let overlaps_call = |fault: &InjectedFault| {
             !fault.is_harmless
-                && seen.sent_at <= Some(fault.healed)
-                && seen.answered_at >= Some(fault.began)
+                && observed.sent_at <= Some(fault.healed)
+                && observed.answered_at >= Some(fault.began)
         };
-        let is_unknown = seen.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN))
-            || seen.step_errors == [Code::OUTCOME_UNKNOWN];
-        let is_excused = is_once_only && is_unknown && struck.iter().any(met);
-        let is_right =
-            is_excused || (has_succeeded && seen.results.contains(&parameters(number).to_string()));
+        let is_unknown = observed.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN))
+            || observed.step_errors == [Code::OUTCOME_UNKNOWN];
+        let is_excused = is_unrepeatable && is_unknown && injected.iter().any(overlaps_call);
+        let is_right = is_excused
+            || (has_succeeded && observed.results.contains(&parameters(number).to_string()));
         self.succeeded += usize::from(has_succeeded);
         self.outcome_unknown += usize::from(is_excused);
-        self.run_again += usize::from(!is_once_only && runs > 1);
-        let has_two =
-            seen.endings.len() > 1 || seen.results.len() > 1 || seen.final_event_ids.len() > 1;
+        self.run_again += usize::from(!is_unrepeatable && runs > 1);
+        let has_two_outcomes = observed.outcomes.len() > 1
+            || observed.results.len() > 1
+            || observed.final_event_ids.len() > 1;
         for (is_broken, count, what) in [
-            (!seen.is_complete(), &mut self.lost, "lost"),
-            (has_two, &mut self.two_outcomes, "two outcomes"),
+            (!observed.is_complete(), &mut self.lost, "lost"),
+            (has_two_outcomes, &mut self.two_outcomes, "two outcomes"),
             (
-                is_once_only && runs > 1,
+                is_unrepeatable && runs > 1,
                 &mut self.effects_repeated,
                 "effect repeated",
             ),
@@ -143,7 +144,7 @@ impl Verdict {
                 "success without an effect",
             ),
             (
-                seen.is_complete() && !is_right,
+                observed.is_complete() && !is_right,
                 &mut self.wrong_outcomes,
                 "wrong outcome",
             ),
@@ -153,7 +154,7 @@ impl Verdict {
             if is_broken && self.examples.len() < MAX_EXAMPLES {
                 self.examples.push(format!(
                     "call {number} ({kind:?}): {what}; ran {runs} times; ended as {:?}",
-                    seen.endings
+                    observed.outcomes
                 ));
             }
         }
@@ -210,10 +211,10 @@ mod tests {
     #[test]
     fn each_broken_promise_is_counted() {
         let now = Instant::now();
-        let ended = |number, endings: &[(&'static str, Option<&str>)]| ObservedCall {
+        let ended = |number, outcomes: &[(&'static str, Option<&str>)]| ObservedCall {
             sent_at: Some(now),
             answered_at: Some(now),
-            endings: endings
+            outcomes: outcomes
                 .iter()
                 .map(|(status, code)| (*status, code.map(str::to_owned)))
                 .collect(),
@@ -234,12 +235,12 @@ mod tests {
         let effects = [0, 2, 3, 3]
             .map(|number| parameters(number).to_string())
             .join("\n");
-        let counts = |struck: &[InjectedFault]| {
+        let counts = |injected: &[InjectedFault]| {
             let verdict = judge(
                 &[CallKind::Unrepeatable; 6],
                 &calls,
                 &effects,
-                struck,
+                injected,
                 0,
                 0.0,
             );

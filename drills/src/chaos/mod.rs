@@ -1,13 +1,13 @@
 //! `toolbus chaos`: drills on a private stack, judged from outside by what callers and tools saw.
 
 mod faults;
+mod faults_drill;
 mod flood;
 mod judge;
-mod load;
 mod response_recorder;
 mod stack;
-mod storm;
 mod takeover;
+mod workload;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -55,7 +55,7 @@ enum Drill {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let mut stack = stack::Stack::start(&args).await?;
     let outcome = match args.drill {
-        Drill::Faults => storm::run(&mut stack, &args, printer).await,
+        Drill::Faults => faults_drill::run(&mut stack, &args, printer).await,
         Drill::Flood => flood::run(&stack, &args, printer).await,
         Drill::Takeover => takeover::run(&mut stack, &args, printer).await,
     };

@@ -23,7 +23,7 @@ pub(super) struct ObservedCall {
     pub answered_at: Option<Instant>,
     /// Each distinct outcome that a response or a final event reported, as a status and an optional
     /// error code.
-    pub endings: BTreeSet<(&'static str, Option<String>)>,
+    pub outcomes: BTreeSet<(&'static str, Option<String>)>,
     pub results: BTreeSet<String>,
     pub final_event_ids: BTreeSet<String>,
     /// For a workflow, the error codes of its failed steps.
@@ -36,7 +36,7 @@ impl ObservedCall {
     }
 
     pub(super) fn ended_as(&self, status: Status, code: Option<Code>) -> bool {
-        self.endings
+        self.outcomes
             .contains(&(status.as_str(), code.map(String::from)))
     }
 }
@@ -48,7 +48,7 @@ pub(super) struct Observations {
 }
 
 pub(super) struct ResponseRecorder {
-    pub ledger: Arc<Mutex<Observations>>,
+    pub observations: Arc<Mutex<Observations>>,
     _reader: JoinSet<()>,
 }
 
@@ -88,13 +88,13 @@ impl ResponseRecorder {
                 )
                 .await?;
         }
-        let ledger = Arc::new(Mutex::new(Observations {
+        let observations = Arc::new(Mutex::new(Observations {
             calls: vec![ObservedCall::default(); calls],
             answered: 0,
         }));
         let mut reader = JoinSet::new();
         let url = amqp_url.to_owned();
-        let kept = Arc::clone(&ledger);
+        let kept = Arc::clone(&observations);
         reader.spawn(async move {
             // Consuming fails whenever the broker is killed, so reconnect.
             while consume(&url, &kept).await.is_err() {
@@ -102,7 +102,7 @@ impl ResponseRecorder {
             }
         });
         Ok(Self {
-            ledger,
+            observations,
             _reader: reader,
         })
     }
@@ -118,7 +118,7 @@ pub(super) async fn open_channel(amqp_url: &str) -> anyhow::Result<Channel> {
     Ok(tokio::time::timeout(Duration::from_secs(10), connect).await??)
 }
 
-async fn consume(amqp_url: &str, ledger: &Mutex<Observations>) -> anyhow::Result<()> {
+async fn consume(amqp_url: &str, observations: &Mutex<Observations>) -> anyhow::Result<()> {
     let channel = open_channel(amqp_url).await?;
     channel.basic_qos(1000, Default::default()).await?;
     let mut batches = channel
@@ -135,7 +135,7 @@ async fn consume(amqp_url: &str, ledger: &Mutex<Observations>) -> anyhow::Result
         for delivery in batch {
             let delivery = delivery?;
             // A message that cannot be parsed counts as never having arrived.
-            ledger
+            observations
                 .lock()
                 .record(delivery.routing_key.as_str(), &delivery.data);
             last_tag = delivery.delivery_tag;
@@ -151,32 +151,33 @@ impl Observations {
     fn record(&mut self, key: &str, body: &[u8]) -> Option<()> {
         if key == RESPONSE_KEY {
             let response: Response = serde_json::from_slice(body).ok()?;
-            let seen = self
+            let observed = self
                 .calls
                 .get_mut(response.invocation_id?.parse::<usize>().ok()?)?;
-            self.answered += usize::from(seen.answered_at.is_none());
-            seen.answered_at.get_or_insert_with(Instant::now);
-            seen.endings.insert((
+            self.answered += usize::from(observed.answered_at.is_none());
+            observed.answered_at.get_or_insert_with(Instant::now);
+            observed.outcomes.insert((
                 response.status.as_str(),
                 response.error.map(|error| error.code.into()),
             ));
-            seen.step_errors = response
+            observed.step_errors = response
                 .steps
                 .values()
                 .filter_map(|step| step.error_code)
                 .collect();
-            seen.results
+            observed
+                .results
                 .extend(response.result.map(|result| result.as_str().to_owned()));
         } else {
             let Event { id, data, .. } = serde_json::from_slice(body).ok()?;
-            let seen = self
+            let observed = self
                 .calls
                 .get_mut(data.invocation_id.parse::<usize>().ok()?)?;
-            seen.endings.insert((
+            observed.outcomes.insert((
                 data.status.as_str(),
                 data.error.map(|error| error.code.into()),
             ));
-            seen.final_event_ids.insert(id);
+            observed.final_event_ids.insert(id);
         }
         Some(())
     }

@@ -22,9 +22,9 @@ pub(super) const WORKERS: usize = 2;
 pub(super) const SLOTS_PER_WORKER: usize = 8;
 
 pub(super) struct Node {
-    pub member: ChildNode,
+    pub child: ChildNode,
     /// The proxies between this process and the services, in the order of [`Service::ALL`].
-    pub wires: [FaultProxy; 3],
+    pub proxies: [FaultProxy; 3],
 }
 
 pub(super) struct Stack {
@@ -70,7 +70,7 @@ impl Stack {
         let direct = services.urls();
         let amqp_url = balancer
             .as_ref()
-            .map_or_else(|| direct.amqp.clone(), |wire| wire.url(&direct.amqp));
+            .map_or_else(|| direct.amqp.clone(), |proxy| proxy.url(&direct.amqp));
         // A worker that runs as root runs its tools as another user, so the effects folder is
         // world-writable. Its private parent keeps other users out.
         let private = tempfile::Builder::new()
@@ -100,11 +100,11 @@ impl Stack {
             for number in 1..=count {
                 let [amqp, postgres, redis] =
                     Service::ALL.map(|service| start_proxy(&services, cluster.as_ref(), service));
-                let wires = [amqp.await?, postgres.await?, redis.await?];
+                let proxies = [amqp.await?, postgres.await?, redis.await?];
                 let urls = Urls {
-                    amqp: wires[0].url(&direct.amqp),
-                    postgres: wires[1].url(&direct.postgres),
-                    redis: wires[2].url(&direct.redis),
+                    amqp: proxies[0].url(&direct.amqp),
+                    postgres: proxies[1].url(&direct.postgres),
+                    redis: proxies[2].url(&direct.redis),
                 };
                 let mut variables = fleet::url_variables(&urls);
                 variables.extend(
@@ -113,18 +113,18 @@ impl Stack {
                         .map(|(name, value)| (name.to_owned(), value)),
                 );
                 nodes.push(Node {
-                    member: ChildNode::start(
+                    child: ChildNode::start(
                         role,
                         format!("{role}-{number}"),
                         None,
                         &variables,
                         &dir,
                     )?,
-                    wires,
+                    proxies,
                 });
             }
         }
-        let operator = Http::new(&nodes[0].member.url, admin_key)?;
+        let operator = Http::new(&nodes[0].child.url, admin_key)?;
         let stack = Self {
             operator,
             nodes,
@@ -141,7 +141,7 @@ impl Stack {
 
     pub(super) async fn wait_until_ready(&self) -> anyhow::Result<()> {
         for node in &self.nodes {
-            node.member.wait_until_ready().await?;
+            node.child.wait_until_ready().await?;
         }
         Ok(())
     }
@@ -187,9 +187,9 @@ async fn start_proxy(
     cluster: Option<&Cluster>,
     service: Service,
 ) -> std::io::Result<FaultProxy> {
-    let wire = FaultProxy::start(services.port(service)).await?;
+    let proxy = FaultProxy::start(services.port(service)).await?;
     if let (Some(cluster), Service::RabbitMq) = (cluster, service) {
-        wire.set_targets(&cluster.ports());
+        proxy.set_targets(&cluster.ports());
     }
-    Ok(wire)
+    Ok(proxy)
 }

@@ -35,23 +35,23 @@ pub(super) async fn run(
     let bus = stack.bus(&stack.create_tenant("drill").await?)?;
     let lease = args.lease_seconds;
     let mut events = bus.events(None).await?;
-    let [victim, heir] = [COORDINATORS, COORDINATORS + 1];
+    let [victim, successor] = [COORDINATORS, COORDINATORS + 1];
     // Expired leases are not reclaimed until the database has been up for one lease.
     tokio::time::sleep(lease).await;
     let mut times = Vec::new();
     for round in 0..ROUNDS {
-        block_in_place(|| stack.nodes[heir].member.process.stop(STEP_TIMEOUT));
+        block_in_place(|| stack.nodes[successor].child.process.stop(STEP_TIMEOUT));
         let mut ids = Vec::new();
         for _ in 0..SLOTS_PER_WORKER {
             ids.push(bus.submit(Request::new("long", json!({}))).await?);
         }
         wait_for_event_of_each_call(&mut events, event::STARTED, STEP_TIMEOUT).await?;
-        block_in_place(|| stack.nodes[heir].member.restart())?;
+        block_in_place(|| stack.nodes[successor].child.restart())?;
         stack.wait_until_ready().await?;
         // Each round kills the worker at a different point between two lease renewals.
         tokio::time::sleep(lease / 4 * round / ROUNDS).await;
 
-        stack.nodes[victim].member.process.signal(Signal::KILL)?;
+        stack.nodes[victim].child.process.signal(Signal::KILL)?;
         let killed = Instant::now();
         wait_for_event_of_each_call(&mut events, event::STARTED, lease + STEP_TIMEOUT).await?;
         times.push(killed.elapsed().as_secs_f64());
@@ -65,13 +65,15 @@ pub(super) async fn run(
             bus.cancel(id, AgentContext::default()).await?;
         }
         wait_for_event_of_each_call(&mut events, event::FAILED, STEP_TIMEOUT).await?;
-        block_in_place(|| stack.nodes[victim].member.restart())?;
+        block_in_place(|| stack.nodes[victim].child.restart())?;
         stack.wait_until_ready().await?;
     }
     let longest = times.iter().copied().fold(0.0, f64::max);
-    printer.show(&json!({"lease_seconds": lease.as_secs_f64(), "seconds": times}), |_| {
+    let report = json!({"lease_seconds": lease.as_secs_f64(), "seconds": times});
+    printer.show(&report, |_| {
         say!(
-            "With a lease of {} s, a killed worker's calls were all running elsewhere within {longest:.2} s.",
+            "With a lease of {} s, a killed worker's calls were all running elsewhere within \
+             {longest:.2} s.",
             lease.as_secs_f64()
         );
     })?;
@@ -84,13 +86,13 @@ pub(super) async fn run(
 async fn wait_for_event_of_each_call(
     events: &mut (impl Stream<Item = Event> + Unpin),
     kind: &str,
-    patience: Duration,
+    timeout: Duration,
 ) -> anyhow::Result<()> {
     let wanted = events
         .filter(|event| std::future::ready(event.kind == kind))
         .take(SLOTS_PER_WORKER)
         .count();
-    let count = tokio::time::timeout(patience, wanted).await.ok();
+    let count = tokio::time::timeout(timeout, wanted).await.ok();
     count
         .filter(|count| *count == SLOTS_PER_WORKER)
         .map(drop)

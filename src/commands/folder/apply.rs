@@ -76,7 +76,7 @@ impl std::fmt::Display for Change {
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let folder = read::read_folder(&args.folder)?;
     let http = args.client.http()?;
-    let (mut changes, mut extra) = plan(&http, folder).await?;
+    let (mut changes, mut prune_changes) = plan(&http, folder).await?;
     // Somebody deactivated that version on purpose, and the folder may just be out of date.
     if let Some(change) = changes
         .iter()
@@ -84,11 +84,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     {
         ensure!(
             args.reactivate,
-            "nothing was changed, since the folder would {change} again: revert its file, or pass --reactivate"
+            "nothing was changed, since the folder would {change} again: revert its file, or \
+             pass --reactivate"
         );
     }
     if args.prune {
-        changes.append(&mut extra);
+        changes.append(&mut prune_changes);
     }
     for change in &changes {
         if !args.dry_run {
@@ -100,18 +101,20 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             say!("{}{change}", if args.dry_run { "would " } else { "" });
         }
     }
-    let words = |changes: &[Change]| Vec::from_iter(changes.iter().map(ToString::to_string));
-    printer.show(
-        &json!({"changes": words(&changes), "with_prune": words(&extra), "applied": !args.dry_run}),
-        |_| {
-            if changes.is_empty() {
-                say!("nothing to change");
-            }
-            for change in &extra {
-                note!("--prune would {change}");
-            }
-        },
-    )
+    let descriptions = |changes: &[Change]| Vec::from_iter(changes.iter().map(ToString::to_string));
+    let report = json!({
+        "changes": descriptions(&changes),
+        "with_prune": descriptions(&prune_changes),
+        "applied": !args.dry_run,
+    });
+    printer.show(&report, |_| {
+        if changes.is_empty() {
+            say!("nothing to change");
+        }
+        for change in &prune_changes {
+            note!("--prune would {change}");
+        }
+    })
 }
 
 /// Returns the changes to make, and separately those that only `--prune` makes. Policies are added
@@ -125,7 +128,7 @@ async fn plan(
     }: Folder,
 ) -> anyhow::Result<(Vec<Change>, Vec<Change>)> {
     let mut changes = Vec::new();
-    let mut extra = Vec::new();
+    let mut prune_changes = Vec::new();
     let mut old_policies: BTreeMap<_, _> = http
         .policies()
         .await?
@@ -151,7 +154,8 @@ async fn plan(
         .await?
         .into_iter()
         .filter(|tool| !tools.contains_key(&tool.tool_id));
-    extra.extend(unlisted.map(|tool| Change::SetStatus(tool.tool_id, None, ToolStatus::Disabled)));
+    prune_changes
+        .extend(unlisted.map(|tool| Change::SetStatus(tool.tool_id, None, ToolStatus::Disabled)));
     for (tool_id, manifest) in tools {
         changes.extend(
             plan_tool(http, manifest)
@@ -164,7 +168,7 @@ async fn plan(
             Some(new) => {
                 changes.extend((new != old).then(|| Change::PutProject(id, [old, new].into())))
             }
-            None => extra.push(Change::RemoveProject(id)),
+            None => prune_changes.push(Change::RemoveProject(id)),
         }
     }
     changes.extend(
@@ -172,8 +176,8 @@ async fn plan(
             .into_iter()
             .map(|(id, new)| Change::PutProject(id, [ProjectFile::default(), new].into())),
     );
-    extra.extend(old_policies.into_keys().map(Change::RemovePolicy));
-    Ok((changes, extra))
+    prune_changes.extend(old_policies.into_keys().map(Change::RemovePolicy));
+    Ok((changes, prune_changes))
 }
 
 /// Plans the changes that make calls use the manifest's version. If the file was reverted to an
@@ -265,12 +269,18 @@ async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
         Change::RemovePolicy(name) => drop(http.remove_policy(name).await?),
         Change::PutProject(id, pair) => {
             let [old, new] = &**pair;
-            let [had, has] = pair.each_ref().map(ProjectFile::members);
+            let [old_members, new_members] = pair.each_ref().map(ProjectFile::members);
             http.put_project(id, &new.settings()).await?;
-            for member in had.iter().filter(|member| !has.contains(member)) {
+            for member in old_members
+                .iter()
+                .filter(|member| !new_members.contains(member))
+            {
                 http.remove_member(id, member).await?;
             }
-            for member in has.iter().filter(|member| !had.contains(member)) {
+            for member in new_members
+                .iter()
+                .filter(|member| !old_members.contains(member))
+            {
                 http.add_member(id, member).await?;
             }
             // Add before removing, so that the tool stays allowed while its version range changes.

@@ -97,7 +97,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 /// Writes a tool's manifest with its files beside it. A file that `tool add` would not pick up from
 /// the folder stays inline in the manifest.
 fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
-    let is_plain = |part: Component| matches!(part, Component::Normal(name) if !tool_files::is_ignored(&name.to_string_lossy()));
+    let is_plain = |part: Component| match part {
+        Component::Normal(name) => !tool_files::is_ignored(&name.to_string_lossy()),
+        _ => false,
+    };
     if let Some(files) = manifest.run.files_mut() {
         for (name, content) in std::mem::take(files) {
             if Path::new(&name).components().all(is_plain)

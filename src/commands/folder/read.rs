@@ -20,12 +20,13 @@ pub(super) struct Folder {
 
 pub(super) fn read_folder(path: &Path) -> anyhow::Result<Folder> {
     let [tools, projects, policies] = ["tools", "projects", "policies"].map(|name| path.join(name));
-    let is_one = [&tools, &projects, &policies]
+    let has_subfolder = [&tools, &projects, &policies]
         .iter()
         .any(|part| part.is_dir());
     ensure!(
-        is_one,
-        "{} holds none of the folders tools, projects and policies: `toolbus export` writes an example",
+        has_subfolder,
+        "{} holds none of the folders tools, projects and policies: `toolbus export` writes an \
+         example",
         path.display()
     );
     let mut folder = Folder::default();
@@ -62,9 +63,9 @@ fn read_each_into<K: Ord, T>(
     read: impl Fn(&Path) -> anyhow::Result<(K, T)>,
 ) -> anyhow::Result<()> {
     for file in files {
-        let (name, thing) = read(&file).with_context(|| file.display().to_string())?;
+        let (name, item) = read(&file).with_context(|| file.display().to_string())?;
         ensure!(
-            into.insert(name, thing).is_none(),
+            into.insert(name, item).is_none(),
             "{}: another file has the same id",
             file.display()
         );

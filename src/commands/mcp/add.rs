@@ -92,7 +92,8 @@ impl Args {
             .find(|(name, value)| secrets::is_secret(name, value))
         {
             bail!(
-                "the URL's {name} would be stored in the clear: use `toolbus credential set --kind query --name {name}` and --credential"
+                "the URL's {name} would be stored in the clear: use `toolbus credential set \
+                 --kind query --name {name}` and --credential"
             );
         }
         if !self.command.is_empty() {

@@ -10,9 +10,9 @@ use serde_json::json;
 use toolbus_cli_support::output::{Printer, exit_code, note, say};
 use toolbus_client::{Error, Http};
 
-use super::config::{self, ImportedServer};
+use super::convert::{self, ImportedServer};
 use super::settings::ClientSettings;
-use super::{add, narrowing, print_server, register, remove_imported_credentials};
+use super::{add, print_server, register, remove_imported_credentials, restrictions};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -70,7 +70,7 @@ pub(super) async fn run(
         .filter(|entry| args.only.is_empty() || args.only.contains(&entry.name))
     {
         let name = entry.name.clone();
-        if narrowing::is_server_disabled(&settings, entry) {
+        if restrictions::is_server_disabled(&settings, entry) {
             note!("{name}: left out, since it is switched off");
             continue;
         }
@@ -88,7 +88,7 @@ pub(super) async fn run(
                 mut server,
                 credentials,
                 notes,
-            } = config::convert(
+            } = convert::convert(
                 &settings,
                 entry,
                 hosts.collect::<Result<_, _>>()?,

@@ -58,12 +58,14 @@ pub(super) fn extract_packages(command: &mut Vec<String>) -> anyhow::Result<Vec<
                 _,
             ) => {}
             ("-p" | "--package", true) | ("--from", false) => {
-                (packages, names_program) = ([packages, vec![entry(&{ value }()?)]].concat(), true)
+                packages.push(entry(&value()?));
+                names_program = true;
             }
-            ("--with", false) => packages.push(entry(&{ value }()?)),
-            ("-p" | "--python", false) => packages.push(format!("python={}", { value }()?)),
+            ("--with", false) => packages.push(entry(&value()?)),
+            ("-p" | "--python", false) => packages.push(format!("python={}", value()?)),
             _ if flag.starts_with('-') => bail!(
-                "the launcher's option {flag} has no counterpart here: name the packages and the command yourself"
+                "the launcher's option {flag} has no counterpart here: name the packages and \
+                 the command yourself"
             ),
             _ => break word,
         }

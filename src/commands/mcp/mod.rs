@@ -1,10 +1,10 @@
 //! `toolbus mcp`.
 
 mod add;
-mod config;
+mod convert;
 mod import;
 mod launcher;
-mod narrowing;
+mod restrictions;
 mod secrets;
 mod serve;
 mod settings;
@@ -112,7 +112,8 @@ async fn register(
     let name = &server.name;
     ensure!(
         may_replace || http.mcp_server(name).await.is_err(),
-        "{name} is already registered. --replace replaces all of its settings, which `toolbus mcp show {name} --json` prints"
+        "{name} is already registered. --replace replaces all of its settings, which \
+         `toolbus mcp show {name} --json` prints"
     );
     note!("{name}: starting it to list its tools. Packages can take a minute");
     Ok(http.add_mcp_server(server).await?)
@@ -123,10 +124,10 @@ async fn register(
 async fn remove_imported_credentials(
     http: &Http,
     server: &str,
-    is_meant: impl Fn(&str) -> bool,
+    should_remove: impl Fn(&str) -> bool,
 ) -> anyhow::Result<()> {
     for each in http.credentials().await?.iter().filter(|each| {
-        each.name.starts_with(&config::credential_prefix(server)) && is_meant(&each.name)
+        each.name.starts_with(&convert::credential_prefix(server)) && should_remove(&each.name)
     }) {
         http.remove_credential(&each.name, each.user_id.as_deref())
             .await?;

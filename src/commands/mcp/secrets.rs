@@ -41,8 +41,10 @@ const SECRET_SUBSTRINGS: [&str; 7] = [
 ];
 /// A name that ends in one of these words describes a secret, and its value is not the secret
 /// itself: `AUTH_MODE`, `KEY_FILE`.
-const NON_SECRET_SUFFIXES: &str = "algorithm dir directory domain email endpoint file format header host id level method mode model \
-    name path prefix provider region scheme scope scopes strategy tokenizer type uri url user username version";
+const NON_SECRET_SUFFIXES: &str = "\
+    algorithm dir directory domain email endpoint file format header host id level method mode \
+    model name path prefix provider region scheme scope scopes strategy tokenizer type uri url \
+    user username version";
 /// A random-looking run of characters counts as a token from this length on.
 const MIN_TOKEN_LENGTH: usize = 20;
 
@@ -63,7 +65,7 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
         && Path::new(value)
             .parent()
             .is_some_and(|folder| folder != "/" && folder.exists());
-    let describes =
+    let has_non_secret_suffix =
         NON_SECRET_SUFFIXES.split(' ').any(|word| word == last_word) && !name.contains("session");
     // Find the names inside the value, as in a connection string, a query string or JSON.
     let mut labels = value.match_indices(['=', ':']).filter_map(|(end, _)| {
@@ -72,16 +74,16 @@ pub(super) fn is_secret(name: &str, value: &str) -> bool {
             .rsplit(['"', ';', '?', '&', ' ', '/'])
             .next()
     });
-    let is_telling_url = Url::parse(value).is_ok_and(|url| {
+    let is_secret_url = Url::parse(value).is_ok_and(|url| {
         let is_webhook = name.contains("webhook");
         is_webhook
             || url.password().is_some()
             || url.username().len() >= MIN_TOKEN_LENGTH
             || has_token_in_path(&url)
     });
-    (!is_path && !describes && (has_secret_name(&name) || looks_random(value)))
+    (!is_path && !has_non_secret_suffix && (has_secret_name(&name) || looks_random(value)))
         || labels.any(has_secret_name)
-        || is_telling_url
+        || is_secret_url
         || value.contains("Bearer ")
         || masking::mask_api_keys(value) != value
 }

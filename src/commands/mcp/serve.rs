@@ -147,20 +147,23 @@ impl StdioBridge {
             params.set("_meta", meta);
             self.calls.lock().insert(key.clone(), invocation_id);
         }
-        let is_wanted = || {
+        let is_still_awaited = || {
             !is_call || self.calls.lock().contains_key(&key) || message.get("params") == &Tree::Null
         };
-        let mut away_since = None;
-        while let Err((problem, was_reached)) = self.post_once(&message, &is_wanted).await {
-            away_since = away_since.filter(|_| !was_reached).or(Some(Instant::now()));
-            if id == Tree::Null || !is_wanted() {
+        let mut unreachable_since = None;
+        while let Err((problem, was_reached)) = self.post_once(&message, &is_still_awaited).await {
+            unreachable_since = unreachable_since
+                .filter(|_| !was_reached)
+                .or(Some(Instant::now()));
+            if id == Tree::Null || !is_still_awaited() {
                 break;
-            } else if away_since.is_some_and(|since| since.elapsed() > COORDINATOR_TIMEOUT) {
+            } else if unreachable_since.is_some_and(|since| since.elapsed() > COORDINATOR_TIMEOUT) {
                 write_error(
                     &id,
                     -32603,
                     &format!(
-                        "E3901: no coordinator answers ({problem}): start `toolbus dev`, or set TOOLBUS_URL"
+                        "E3901: no coordinator answers ({problem}): start `toolbus dev`, or set \
+                         TOOLBUS_URL"
                     ),
                 );
                 break;
@@ -175,7 +178,7 @@ impl StdioBridge {
     async fn post_once(
         &self,
         message: &Tree,
-        is_wanted: &impl Fn() -> bool,
+        is_still_awaited: &impl Fn() -> bool,
     ) -> Result<(), (String, bool)> {
         let id = message.get("id");
         let method = message.get("method").text();
@@ -225,14 +228,14 @@ impl StdioBridge {
                 is_answered |= events
                     .feed(&chunk)
                     .iter()
-                    .filter(|event| is_wanted() && self.relay_to_client(event))
+                    .filter(|event| is_still_awaited() && self.relay_to_client(event))
                     .count()
                     > 0;
             } else {
                 body.extend(chunk);
             }
         }
-        if is_answered || *id == Tree::Null || !is_wanted() || self.relay_to_client(&body) {
+        if is_answered || *id == Tree::Null || !is_still_awaited() || self.relay_to_client(&body) {
             return Ok(());
         }
         let refusal: Value = serde_json::from_slice(&body).unwrap_or_default();

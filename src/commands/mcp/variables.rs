@@ -85,7 +85,8 @@ impl<'a> ServerVariables<'a> {
             }
             Some(("env" | "localEnv", name)) => (name.to_owned(), None),
             Some(_) => bail!(
-                "it needs ${{{variable}}}, which only its client knows: write the value in its place"
+                "it needs ${{{variable}}}, which only its client knows: write the value in its \
+                 place"
             ),
             None if name == "workspaceFolder" => return Ok(self.workspace.display().to_string()),
             None if name == "userHome" => ("HOME".to_owned(), None),
@@ -131,7 +132,8 @@ fn read_dotenv(text: &str) -> anyhow::Result<Vec<(String, String)>> {
         })?;
         ensure!(
             is_written_literally(&text, &name, &value),
-            "{name} holds a `$`, a backslash or quotes, which clients read in different ways: put its value in single quotes"
+            "{name} holds a `$`, a backslash or quotes, which clients read in different ways: \
+             put its value in single quotes"
         );
         variables.push((name, value));
     }

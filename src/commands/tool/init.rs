@@ -58,14 +58,23 @@ pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
         ],
     };
     write_new_files(folder, &files)?;
-    printer.show(&json!({"tool_id": tool_id, "folder": folder.to_string_lossy()}), |_| {
+    let report = json!({"tool_id": tool_id, "folder": folder.to_string_lossy()});
+    printer.show(&report, |_| {
         let folder = shell_quote(&folder.to_string_lossy());
         match handler {
-            Some(_) => say!("Wrote tool.yaml. Check its `side_effects`, `packages` and example. Next:"),
+            Some(_) => {
+                say!("Wrote tool.yaml. Check its `side_effects`, `packages` and example. Next:")
+            }
             None => say!("Made {folder} with tool.yaml and main.py. Next:"),
         }
-        let parameters = if handler.is_some() { "NAME=VALUE" } else { "name=world" };
-        say!("  toolbus tool test {folder}\n  toolbus tool add {folder}\n  toolbus invoke {tool_id} {parameters}");
+        let parameters = if handler.is_some() {
+            "NAME=VALUE"
+        } else {
+            "name=world"
+        };
+        say!("  toolbus tool test {folder}");
+        say!("  toolbus tool add {folder}");
+        say!("  toolbus invoke {tool_id} {parameters}");
     })
 }
 
@@ -110,7 +119,8 @@ pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<
             };
             let name = found["properties"].as_object()?.keys().find(is_refused)?;
             note!(
-                "warning: `{function}` takes `{name}`, which {} refuses: add it to `parameters_schema`",
+                "warning: `{function}` takes `{name}`, which {} refuses: add it to \
+                 `parameters_schema`",
                 source.display()
             );
             None

@@ -1,6 +1,6 @@
 //! `toolbus tool`.
 
-mod find;
+mod discovery;
 mod import;
 mod init;
 mod test;
@@ -52,7 +52,7 @@ enum Action {
     /// List the tools
     List,
     #[command(flatten)]
-    Find(find::Action),
+    Find(discovery::Action),
     /// Print a tool's manifest and versions
     Show(ToolSelector),
     /// Keep it running, but prefer any other version that a range allows
@@ -88,25 +88,25 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         ),
         false => args.client.http(),
     };
-    let (which, status) = match &args.action {
+    let (selector, status) = match &args.action {
         Action::Init { target } => return init::run(target, printer).await,
         Action::Test(args) => return test::run(args, printer).await,
         Action::Add { paths } => return add(&http()?, paths, printer).await,
         Action::Import(source) => return import::run(source, http, printer).await,
         Action::List => return list(&http()?, printer).await,
-        Action::Find(action) => return find::run(action, &http()?, printer).await,
-        Action::Show(which) => {
-            let (tool_id, version) = which.id_and_version();
+        Action::Find(action) => return discovery::run(action, &http()?, printer).await,
+        Action::Show(selector) => {
+            let (tool_id, version) = selector.id_and_version();
             return printer.show(&http()?.tool(tool_id, version).await?, |tool| {
                 say!("{}", pretty_json(tool))
             });
         }
-        Action::Deprecate(which) => (which, ToolStatus::Deprecated),
-        Action::Disable(which) => (which, ToolStatus::Disabled),
-        Action::Enable(which) => (which, ToolStatus::Active),
-        Action::Remove(which) => (which, ToolStatus::Removed),
+        Action::Deprecate(selector) => (selector, ToolStatus::Deprecated),
+        Action::Disable(selector) => (selector, ToolStatus::Disabled),
+        Action::Enable(selector) => (selector, ToolStatus::Active),
+        Action::Remove(selector) => (selector, ToolStatus::Removed),
     };
-    let (tool_id, version) = which.id_and_version();
+    let (tool_id, version) = selector.id_and_version();
     printer.show(
         &http()?.set_tool_status(tool_id, version, status).await?,
         |changed| {

@@ -53,12 +53,12 @@ pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
         &std::env::current_exe()?,
         args.sandbox.for_development().await?.config(),
     );
-    let mut trials = Vec::new();
+    let mut results = Vec::new();
     for source in tool_files::find_manifests(&args.path)? {
         let tried = async { run_examples(&sandbox, &tool_files::load_manifest(&source)?).await };
-        trials.extend(tried.await.with_context(|| source.display().to_string())?);
+        results.extend(tried.await.with_context(|| source.display().to_string())?);
     }
-    let passed = trials.iter().filter(|trial| trial.ok).count();
+    let passed = results.iter().filter(|result| result.ok).count();
     #[derive(Serialize)]
     struct Report<'a> {
         ok: bool,
@@ -66,17 +66,17 @@ pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     printer.show(
         &Report {
-            ok: passed == trials.len(),
-            items: &trials,
+            ok: passed == results.len(),
+            items: &results,
         },
         |_| {
-            for example in &trials {
+            for example in &results {
                 print_example_result(example);
             }
-            say!("\n{passed} of {} passed", trials.len());
+            say!("\n{passed} of {} passed", results.len());
         },
     )?;
-    Ok(exit_code(passed == trials.len()))
+    Ok(exit_code(passed == results.len()))
 }
 
 async fn run_examples(
@@ -104,18 +104,18 @@ async fn run_examples(
         .stage(program, program.files.clone(), pinned.as_ref())
         .await?
         .into();
-    let subject = ToolUnderTest {
+    let tool = ToolUnderTest {
         sandbox,
         manifest,
         compiled: toolbus_core::manifest::compile(&manifest)?,
         program,
         stage,
     };
-    let mut trials = Vec::new();
+    let mut results = Vec::new();
     for (number, example) in examples {
-        let (outcome, files) = subject.call(example).await?;
+        let (outcome, files) = tool.call(example).await?;
         let problem = find_mismatch(example, &outcome);
-        trials.push(ExampleResult {
+        results.push(ExampleResult {
             tool_id: manifest.tool_id.to_string(),
             example: number,
             ok: problem.is_none(),
@@ -124,7 +124,7 @@ async fn run_examples(
             files,
         });
     }
-    Ok(trials)
+    Ok(results)
 }
 
 impl ToolUnderTest<'_> {

@@ -35,12 +35,12 @@ impl BenchStack {
         let rested = cpu()?;
         let resident = memory("VmRSS:")?;
         let private = memory("RssAnon:")?;
-        self.subject
+        self.generator
             .measure(ECHO_TOOL, WARM_UP_CALLS, args.in_flight)
             .await?;
         let warm = cpu()?;
         let began = Instant::now();
-        self.subject
+        self.generator
             .measure(ECHO_TOOL, calls, args.in_flight)
             .await?;
         let worked = cpu()?;
@@ -62,13 +62,13 @@ impl BenchStack {
                 (rested[at] - before[at]) / IDLE_PERIOD.as_secs_f64() * 100.0,
             );
         }
-        self.subject
+        self.generator
             .measure(CACHED_TOOL, SEQUENTIAL_CALLS, SLOTS_PER_WORKER)
             .await?;
         let mut rounds = Vec::new();
         for _ in 0..args.rounds {
             let mut latencies = self
-                .subject
+                .generator
                 .send_calls(CACHED_TOOL, SEQUENTIAL_CALLS, 1)
                 .await?;
             latencies.sort_by(f64::total_cmp);
@@ -87,12 +87,12 @@ impl BenchStack {
             }
             let slots = count * SLOTS_PER_WORKER;
             let mut rounds = Vec::new();
-            self.subject
+            self.generator
                 .measure(SLOW_TOOL, slots * SLOW_CALLS_PER_SLOT / 2, args.in_flight)
                 .await?;
             for _ in 0..args.rounds {
                 rounds.push([self
-                    .subject
+                    .generator
                     .measure(SLOW_TOOL, slots * SLOW_CALLS_PER_SLOT, args.in_flight)
                     .await?
                     .calls_per_second]);
@@ -108,7 +108,7 @@ impl BenchStack {
 
     async fn measure_many_in_flight(&mut self) -> anyhow::Result<()> {
         let worker = self.start_worker(BARRIER_CALLS).await?;
-        self.subject
+        self.generator
             .measure(BARRIER_TOOL, BARRIER_CALLS, BARRIER_CALLS)
             .await?;
         self.record_figure(

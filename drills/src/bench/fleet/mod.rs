@@ -25,7 +25,7 @@ use toolbus_client::{Http, Json, Topology};
 use toolbus_infra::Endpoints;
 use toolbus_infra::crypto::vault;
 
-use super::subject::{BenchTool, LoadGenerator};
+use super::load_generator::{BenchTool, LoadGenerator};
 use super::{Args, Suite};
 
 const SLOTS_PER_WORKER: u32 = 16;
@@ -57,7 +57,7 @@ struct BenchStack {
     /// A tenant admin's key, which the HTTP client and the load generator use.
     key: String,
     http: Http,
-    subject: LoadGenerator,
+    generator: LoadGenerator,
     figures: IndexMap<String, f64>,
 }
 
@@ -100,7 +100,7 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         trusted_roots: None,
         topology: Topology::default(),
     };
-    let subject = LoadGenerator::new(&endpoints, Topology::default(), &key).await?;
+    let generator = LoadGenerator::new(&endpoints, Topology::default(), &key).await?;
     let figures = IndexMap::new();
     let mut fleet = BenchStack {
         dir,
@@ -110,7 +110,7 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
         operator,
         key,
         http,
-        subject,
+        generator,
         figures,
     };
     match args.suite {

@@ -8,7 +8,7 @@ use toolbus_cli_support::output::note;
 
 use super::process::{memory_mb, open_descriptors};
 use super::{BenchStack, CACHED_TOOL, SLOTS_PER_WORKER, SLOW_TOOL, register_tool};
-use crate::bench::subject::BenchTool;
+use crate::bench::load_generator::BenchTool;
 use crate::bench::{Args, ECHO_TOOL, column_medians};
 
 const SANDBOXED_TOOL: BenchTool = BenchTool {
@@ -70,7 +70,7 @@ impl BenchStack {
             }
         }
         let mut all = 0.0;
-        let mut from_the_record = 0.0;
+        let mut from_postgres = 0.0;
         for member in workers.iter().chain([&self.coordinator]) {
             let metrics = reqwest::get(format!("{}/metrics", member.url))
                 .await?
@@ -82,17 +82,17 @@ impl BenchStack {
             {
                 let count: f64 = line.rsplit(' ').next().unwrap_or_default().parse()?;
                 all += count;
-                from_the_record += if line.contains("postgres") {
+                from_postgres += if line.contains("postgres") {
                     count
                 } else {
                     0.0
                 };
             }
         }
-        note!("{from_the_record} of {all} definitions came from PostgreSQL");
+        note!("{from_postgres} of {all} definitions came from PostgreSQL");
         self.record_figure(
             "definitions from a cache, %",
-            100.0 - from_the_record / all * 100.0,
+            100.0 - from_postgres / all * 100.0,
         );
         Ok(())
     }
@@ -103,9 +103,9 @@ impl BenchStack {
         worker: &ChildNode,
     ) -> anyhow::Result<[f64; FIGURE_NAMES.len()]> {
         let began = Instant::now();
-        futures::future::try_join_all(CALLS_PER_ROUND.map(|(load, calls)| {
-            self.subject
-                .send_calls(load, calls, args.in_flight.div_ceil(5))
+        futures::future::try_join_all(CALLS_PER_ROUND.map(|(tool, calls)| {
+            self.generator
+                .send_calls(tool, calls, args.in_flight.div_ceil(5))
         }))
         .await?;
         let rate = f64::from(CALLS_PER_ROUND.iter().map(|(_, calls)| calls).sum::<u32>())

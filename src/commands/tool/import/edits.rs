@@ -94,11 +94,11 @@ async fn registered_content(http: &Http, tool_id: &str) -> anyhow::Result<Option
         }
     };
     // For a tool that the caller cannot replace, the coordinator shows only `run.kind`.
-    let is_anothers = shown
+    let is_not_ours = shown
         .get("run")
         .and_then(Value::as_object)
         .is_some_and(|run| run.len() == 1);
-    if is_anothers
+    if is_not_ours
         || shown
             .get("status")
             .is_some_and(|status| status == "removed")

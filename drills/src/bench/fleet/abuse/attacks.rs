@@ -20,7 +20,7 @@ use toolbus_infra::amqp::Broker;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::topology::tenant_key;
 
-use super::watch::time_call_ms;
+use super::measurements::time_call_ms;
 use crate::bench::fleet::register_tool;
 
 pub(super) const LARGE_REQUEST_BYTES: usize = 7_000_000;
@@ -75,7 +75,11 @@ pub(super) fn filter_schema() -> Value {
         json!({"type": "object", "properties": fields, "required": ["op", "args"]})
     };
     let choices = json!([operation("and"), operation("or"), operation("not"), {"type": "string"}]);
-    json!({"type": "object", "properties": {"filter": filter}, "$defs": {"filter": {"anyOf": choices}}})
+    json!({
+        "type": "object",
+        "properties": {"filter": filter},
+        "$defs": {"filter": {"anyOf": choices}},
+    })
 }
 
 pub(super) fn large_text_request() -> Request {
@@ -84,7 +88,9 @@ pub(super) fn large_text_request() -> Request {
 
 pub(super) fn rows_parameters(bytes: usize) -> Value {
     let row = |id| json!({"id": id, "name": "a name", "tags": ["a", "b"]});
-    json!({"rows": Vec::from_iter((100_000..).take(bytes / (row(100_000).to_string().len() + 1)).map(row))})
+    let row_bytes = row(100_000).to_string().len() + 1;
+    let rows = Vec::from_iter((100_000..).take(bytes / row_bytes).map(row));
+    json!({"rows": rows})
 }
 
 pub(super) fn large_rows_request() -> Request {
@@ -200,7 +206,10 @@ impl AbusiveTenant {
     pub(super) async fn flood_http(&self, request: Request) -> anyhow::Result<Timings> {
         let body = to_bytes(&request);
         let head = format!(
-            "POST /v1/executions?wait=0 HTTP/1.1\r\nHost: toolbus\r\nAuthorization: Bearer {}\r\nContent-Length: {}\r\n\r\n",
+            "POST /v1/executions?wait=0 HTTP/1.1\r\n\
+             Host: toolbus\r\n\
+             Authorization: Bearer {}\r\n\
+             Content-Length: {}\r\n\r\n",
             self.key,
             body.len()
         );
@@ -220,8 +229,8 @@ impl AbusiveTenant {
         self.wait_for_calls_to_finish().await.map(|()| timings)
     }
 
-    /// Floods the bus from one publisher, which keeps up to `at_once` messages unconfirmed.
-    pub(super) async fn flood_bus(&self, at_once: usize) -> anyhow::Result<Timings> {
+    /// Floods the bus from one publisher, which keeps up to `concurrency` messages unconfirmed.
+    pub(super) async fn flood_bus(&self, concurrency: usize) -> anyhow::Result<Timings> {
         let request = large_text_request();
         let submit = async |_| {
             let began = Instant::now();
@@ -232,7 +241,7 @@ impl AbusiveTenant {
         };
         let submitted: Vec<_> = stream::iter(0..FLOOD_REQUESTS)
             .map(&submit)
-            .buffer_unordered(at_once)
+            .buffer_unordered(concurrency)
             .try_collect()
             .await?;
         let (ids, queued_ms): (Vec<_>, _) = submitted.into_iter().unzip();

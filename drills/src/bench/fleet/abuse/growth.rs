@@ -10,7 +10,7 @@ use toolbus_client::Request;
 
 use super::BenchStack;
 use super::attacks::{self, CALL_TIMEOUT, LARGE_REQUEST_BYTES};
-use super::watch::{PeakMemorySampler, time_call_ms};
+use super::measurements::{PeakMemorySampler, time_call_ms};
 use crate::bench::fleet::process::memory_mb_with_children;
 
 const ROUNDS: usize = 5;
@@ -18,7 +18,10 @@ const ROUND_PAUSE: Duration = Duration::from_millis(500);
 
 impl BenchStack {
     pub(super) async fn measure_growth(&mut self) -> anyhow::Result<()> {
-        let row = json!({"type": "object", "properties": {"id": {"type": "integer"}, "name": {"pattern": "^a"}}});
+        let row = json!({
+            "type": "object",
+            "properties": {"id": {"type": "integer"}, "name": {"pattern": "^a"}},
+        });
         let schema =
             json!({"type": "object", "properties": {"rows": {"type": "array", "items": row}}});
         attacks::register_sink_tool(&self.http, "rows", schema).await?;
@@ -37,7 +40,11 @@ impl BenchStack {
             .await?;
         }
         for items in [1000, 10_000] {
-            let step = json!({"tool_id": "echo", "for_each": "${parameters.items}", "parameters": {"n": "${item}"}});
+            let step = json!({
+                "tool_id": "echo",
+                "for_each": "${parameters.items}",
+                "parameters": {"n": "${item}"},
+            });
             let plan =
                 json!({"steps": {"each": step}, "parameters": {"items": Vec::from_iter(0..items)}});
             self.measure_request(
@@ -74,7 +81,7 @@ impl BenchStack {
         .await?;
         tokio::time::sleep(ROUND_PAUSE).await;
         let pid = coordinator.process.pid();
-        let at_rest = memory_mb_with_children(pid)?;
+        let idle_mb = memory_mb_with_children(pid)?;
         let memory = PeakMemorySampler::start(pid);
         let mut times = Vec::new();
         for _ in 0..ROUNDS {
@@ -83,7 +90,7 @@ impl BenchStack {
         }
         times.sort_by(f64::total_cmp);
         self.record_figure(format!("{name}: median ms"), percentile(&times, 50));
-        self.record_figure(format!("{name}: MB above rest"), memory.finish()? - at_rest);
+        self.record_figure(format!("{name}: MB above rest"), memory.finish()? - idle_mb);
         Ok(())
     }
 }
@@ -93,7 +100,10 @@ fn balanced_filter(terms: usize) -> Value {
     match terms {
         1 => json!("a term"),
         _ => {
-            json!({"op": "or", "args": [balanced_filter(terms / 2), balanced_filter(terms - terms / 2)]})
+            json!({
+                "op": "or",
+                "args": [balanced_filter(terms / 2), balanced_filter(terms - terms / 2)],
+            })
         }
     }
 }

@@ -3,7 +3,7 @@
 
 mod attacks;
 mod growth;
-mod watch;
+mod measurements;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use toolbus_cli_support::output::percentile;
 use toolbus_client::{Bus, Http, Topology};
 
 use self::attacks::{AbusiveTenant, Timings};
-use self::watch::{PeakMemorySampler, QuietTenant};
+use self::measurements::{PeakMemorySampler, QuietTenant};
 use super::{BenchStack, SLOTS_PER_WORKER};
 
 /// The only setting that differs from the defaults, since reaching the default quota would take 10
@@ -32,7 +32,7 @@ impl BenchStack {
             self.endpoints.clone(),
         )
         .await?;
-        let hoarder = Http::new(
+        let over_quota_tenant = Http::new(
             &self.coordinator.url,
             fleet::new_admin_key(&self.operator, "hoarder").await?,
         )?;
@@ -71,7 +71,7 @@ impl BenchStack {
             .await?;
         self.measure_attack(
             "artifacts past the quota",
-            attacks::upload_past_quota(&hoarder),
+            attacks::upload_past_quota(&over_quota_tenant),
         )
         .await?;
         self.measure_attack("a full queue of events", abuser.overflow_event_queue())

@@ -18,7 +18,7 @@ use url::Url;
 use super::secrets::{has_token_in_path, is_secret};
 use super::settings::{ClientSettings, ServerEntry, slug};
 use super::variables::ServerVariables;
-use super::{launcher, narrowing};
+use super::{launcher, restrictions};
 
 /// A server that has a variable with one of these prefixes is allowed to reach the matching host.
 const HOSTS_BY_VARIABLE_PREFIX: [(&str, &str); 5] = [
@@ -66,7 +66,7 @@ pub(super) fn convert(
         .context("its `command`, `args`, `env`, `url` or `headers` has the wrong type")?;
     let mut imported = ImportedServer::default();
     imported.server.name = entry.name.clone();
-    let unused = narrowing::apply(settings, entry, &mut imported.server)?;
+    let unused = restrictions::apply(settings, entry, &mut imported.server)?;
     imported.notes.extend(
         unused
             .iter()
@@ -256,11 +256,12 @@ impl ImportedServer {
                         .context("its --header must be NAME:VALUE")?;
                     headers.push((name.trim().to_owned(), value.trim().to_owned()));
                 }
-                "--ignore-tool" => narrowing::disable_tool(&mut self.server, value()?)?,
+                "--ignore-tool" => restrictions::disable_tool(&mut self.server, value()?)?,
                 "--transport" => check_transport(value()?)?,
                 "--allow-http" | "--debug" | "--silent" => {}
                 _ => bail!(
-                    "the option {flag} of mcp-remote has no counterpart here: remove it, or use `mcp add`"
+                    "the option {flag} of mcp-remote has no counterpart here: remove it, or use \
+                     `mcp add`"
                 ),
             }
         }
@@ -280,7 +281,8 @@ impl ImportedServer {
             .to_string();
         ensure!(
             !has_token_in_path(&url) && !contains_secret(url.path(), known),
-            "its address seems to hold a secret, which no credential can stand for. `mcp add` stores it as it is"
+            "its address seems to hold a secret, which no credential can stand for. `mcp add` \
+             stores it as it is"
         );
         let is_secret =
             |name: &str, value: &str| is_secret(name, value) || contains_secret(value, known);
@@ -291,7 +293,7 @@ impl ImportedServer {
         if !secret_pairs.is_empty() {
             url.set_query(None);
             for (name, value) in &plain {
-                _ = url.query_pairs_mut().append_pair(name, value);
+                url.query_pairs_mut().append_pair(name, value);
             }
         }
         let mut values = Vec::new();
@@ -312,7 +314,13 @@ impl ImportedServer {
                 Some(token) => json!({"kind": "bearer", "value": token}),
                 None => {
                     let is_setting = !is_secret(&name, &value);
-                    json!({"kind": "header", "name": name, "value": value, "setting": is_setting, "allow_http": is_setting})
+                    json!({
+                        "kind": "header",
+                        "name": name,
+                        "value": value,
+                        "setting": is_setting,
+                        "allow_http": is_setting,
+                    })
                 }
             };
             values.push((name, credential));
@@ -417,7 +425,13 @@ impl ImportedServer {
             )
         }));
         for (variable, value, is_setting) in variables {
-            let credential = json!({"kind": "env", "name": variable, "hosts": hosts, "value": value, "setting": is_setting});
+            let credential = json!({
+                "kind": "env",
+                "name": variable,
+                "hosts": hosts,
+                "value": value,
+                "setting": is_setting,
+            });
             let name = self.add_credential(&variable, credential)?;
             self.server
                 .permissions

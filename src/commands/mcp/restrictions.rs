@@ -59,7 +59,9 @@ const AUTO_APPROVE_FIELDS: [&str; 5] = [
 ];
 /// An unknown field whose name contains one of these may be a restriction, so its server is not
 /// imported.
-const RESTRICTION_KEYWORDS: &str = "allow approv block confirm deny denied disab enab exclu filter inclu only permi polic restrict root sandbox tool write";
+const RESTRICTION_KEYWORDS: &str = "\
+    allow approv block confirm deny denied disab enab exclu filter inclu only permi polic \
+    restrict root sandbox tool write";
 const ALLOWED_SERVERS_POINTERS: [&str; 3] =
     ["/mcp/allowed", "/allowMCPServers", "/allowedMcpServers"];
 const DENIED_SERVERS_POINTERS: [&str; 5] = [
@@ -77,7 +79,7 @@ const DENIED_TOOLS_POINTERS: [&str; 4] = [
 ];
 
 pub(super) fn is_server_disabled(settings: &ClientSettings, entry: &ServerEntry) -> bool {
-    let own = entry
+    let disabled_by_entry = entry
         .fields
         .as_object()
         .into_iter()
@@ -87,21 +89,23 @@ pub(super) fn is_server_disabled(settings: &ClientSettings, entry: &ServerEntry)
                 .contains(&value.to_string().trim_matches('"').to_lowercase().as_str());
             DISABLING_FIELDS.contains(&(normalize_field_name(name).as_str(), is_true))
         });
-    let names_it = |list: &Vec<Value>| {
+    let lists_server = |list: &Vec<Value>| {
         list.iter()
             .any(|each| *each.get("serverName").unwrap_or(each) == entry.name_in_file)
     };
     let list_at = |place: &&str| settings.file.pointer(place)?.as_array();
-    let whole = format!("mcp__{}", entry.name_in_file);
-    own || ALLOWED_SERVERS_POINTERS
-        .iter()
-        .filter_map(list_at)
-        .any(|list| !names_it(list))
+    let whole_server_rule = format!("mcp__{}", entry.name_in_file);
+    disabled_by_entry
+        || ALLOWED_SERVERS_POINTERS
+            .iter()
+            .filter_map(list_at)
+            .any(|list| !lists_server(list))
         || DENIED_SERVERS_POINTERS
             .iter()
             .filter_map(list_at)
-            .any(names_it)
-        || file_wide_deny_rules(settings).any(|rule| rule.trim_end_matches("__*") == whole)
+            .any(lists_server)
+        || file_wide_deny_rules(settings)
+            .any(|rule| rule.trim_end_matches("__*") == whole_server_rule)
 }
 
 /// Applies the file's restrictions to `server`. Returns the names of the fields that toolbus
@@ -149,7 +153,8 @@ pub(super) fn apply(
                 .any(|word| name.contains(word)) =>
             {
                 bail!(
-                    "its `{field}` may narrow it, and has no counterpart here: remove that, or use `mcp add`"
+                    "its `{field}` may narrow it, and has no counterpart here: remove that, or \
+                     use `mcp add`"
                 )
             }
             name => match suggest_field(name) {

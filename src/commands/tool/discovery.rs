@@ -23,7 +23,7 @@ pub enum Action {
         #[arg(long, value_delimiter = ',')]
         side_effects: Vec<SideEffects>,
         #[command(flatten)]
-        asker: CallerArgs,
+        caller: CallerArgs,
     },
     /// Recommend tools, each with its reason. With no flag, those that the tenant uses most
     Recommend {
@@ -39,7 +39,7 @@ pub enum Action {
         #[arg(long)]
         ranking: Option<Ranking>,
         #[command(flatten)]
-        asker: CallerArgs,
+        caller: CallerArgs,
     },
     /// Show a tool's calls by day and version, its agents and its related tools
     Usage { tool: String },
@@ -82,7 +82,7 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
             category,
             tags,
             side_effects,
-            asker,
+            caller,
         } => {
             let query = query.join(" ");
             let category = category.clone();
@@ -90,12 +90,12 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
             let side_effects = side_effects.clone();
             let search = Search {
                 query,
-                limit: asker.limit,
+                limit: caller.limit,
                 category,
                 tags,
                 side_effects,
             };
-            printer.show(&http.search(&search, &asker.query()).await?, |hits| {
+            printer.show(&http.search(&search, &caller.query()).await?, |hits| {
                 let rows = hits.items.iter().map(|hit| {
                     [
                         hit.tool_id.clone(),
@@ -114,17 +114,17 @@ pub async fn run(action: &Action, http: &Http, printer: Printer) -> anyhow::Resu
             similar_to,
             context,
             ranking,
-            asker,
+            caller,
         } => {
             let [after, similar_to, context] = [after, similar_to, context].map(Clone::clone);
-            let occasion = Occasion {
+            let request = Occasion {
                 after,
                 similar_to,
                 context,
                 ranking: *ranking,
-                limit: asker.limit,
+                limit: caller.limit,
             };
-            printer.show(&http.recommend(&occasion, &asker.query()).await?, |found| {
+            printer.show(&http.recommend(&request, &caller.query()).await?, |found| {
                 let rows = found.items.iter().map(|each| {
                     let success = or_dash(
                         each.success_rate

@@ -14,9 +14,9 @@ use toolbus_cli_support::output::{Printer, exit_code, note};
 use super::Args;
 use super::faults::{self, Fault};
 use super::judge::{self, InjectedFault};
-use super::load::Workload;
 use super::response_recorder::{Observations, ResponseRecorder};
 use super::stack::Stack;
+use super::workload::Workload;
 
 const MAX_IN_FLIGHT: usize = 200;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
@@ -33,37 +33,37 @@ pub(super) async fn run(
 ) -> anyhow::Result<ExitCode> {
     let mut random = fastrand::Rng::with_seed(args.seed);
     let calls = args.calls as usize;
-    let load = Workload::prepare(stack, args.calls, &mut random).await?;
+    let workload = Workload::prepare(stack, args.calls, &mut random).await?;
     let plan = faults::plan(args, &mut random);
-    let witness = ResponseRecorder::start(&stack.amqp_url, calls).await?;
+    let recorder = ResponseRecorder::start(&stack.amqp_url, calls).await?;
     if !args.cluster {
         block_in_place(|| stack.services.flush_queue_names())?;
     }
 
-    let patience = STALL_TIMEOUT + 3 * args.lease_seconds;
-    let pace = Arc::new(Pacing {
+    let stall_timeout = STALL_TIMEOUT + 3 * args.lease_seconds;
+    let pacing = Arc::new(Pacing {
         sent: AtomicUsize::new(0),
         allowed: AtomicUsize::new(0),
-        patience,
+        stall_timeout,
     });
     let began = Instant::now();
     let mut sender = JoinSet::new();
     sender.spawn(send_calls(
-        Arc::clone(&load),
-        Arc::clone(&witness.ledger),
-        Arc::clone(&pace),
+        Arc::clone(&workload),
+        Arc::clone(&recorder.observations),
+        Arc::clone(&pacing),
     ));
-    let struck = inject_faults(stack, &load, &plan, &pace).await?;
+    let injected = inject_faults(stack, &workload, &plan, &pacing).await?;
     sender.join_all().await;
     let seconds = began.elapsed().as_secs_f64();
     sleep(LATE_DUPLICATE_WAIT).await;
 
     let effects = std::fs::read_to_string(stack.effects_log()).unwrap_or_default();
     let verdict = judge::judge(
-        &load.kinds,
-        &witness.ledger.lock().calls,
+        &workload.kinds,
+        &recorder.observations.lock().calls,
         &effects,
-        &struck,
+        &injected,
         args.seed,
         seconds,
     );
@@ -77,32 +77,32 @@ struct Pacing {
     sent: AtomicUsize,
     /// The sender may send up to this many calls, and then waits until the current fault is over.
     allowed: AtomicUsize,
-    patience: Duration,
+    stall_timeout: Duration,
 }
 
 async fn inject_faults(
     stack: &mut Stack,
-    load: &Workload,
+    workload: &Workload,
     plan: &[(Fault, Duration)],
-    pace: &Pacing,
+    pacing: &Pacing,
 ) -> anyhow::Result<Vec<InjectedFault>> {
-    let calls = load.kinds.len();
-    let mut struck = Vec::new();
-    let mark = |half_steps: usize| calls * half_steps / (2 * plan.len()).max(1);
-    for (index, (fault, length)) in plan.iter().enumerate() {
-        pace.allowed.store(mark(2 * index + 2), Relaxed);
-        while pace.sent.load(Relaxed) < mark(2 * index + 1) {
+    let calls = workload.kinds.len();
+    let mut injected = Vec::new();
+    let calls_at = |half_steps: usize| calls * half_steps / (2 * plan.len()).max(1);
+    for (index, (fault, duration)) in plan.iter().enumerate() {
+        pacing.allowed.store(calls_at(2 * index + 2), Relaxed);
+        while pacing.sent.load(Relaxed) < calls_at(2 * index + 1) {
             sleep(POLL_INTERVAL).await;
         }
         note!(
             "fault {} of {}, after {} calls: {fault}",
             index + 1,
             plan.len(),
-            pace.sent.load(Relaxed)
+            pacing.sent.load(Relaxed)
         );
         let began = Instant::now();
         fault
-            .inject(*length, stack, load, pace.sent.load(Relaxed))
+            .inject(*duration, stack, workload, pacing.sent.load(Relaxed))
             .await?;
         let is_harmless = matches!(
             fault,
@@ -110,52 +110,60 @@ async fn inject_faults(
                 | Fault::FlushRedis
                 | Fault::Restart(toolbus_devstack::Service::Redis)
         );
-        struck.push(InjectedFault {
+        injected.push(InjectedFault {
             began,
             healed: Instant::now(),
             is_harmless,
         });
         stack.wait_until_ready().await?;
     }
-    pace.allowed.store(calls, Relaxed);
-    Ok(struck)
+    pacing.allowed.store(calls, Relaxed);
+    Ok(injected)
 }
 
 /// Sends all the calls. This must run in its own task, since healing a fault blocks the task that
 /// injects it.
-async fn send_calls(load: Arc<Workload>, ledger: Arc<Mutex<Observations>>, pace: Arc<Pacing>) {
-    let calls = load.kinds.len();
+async fn send_calls(
+    workload: Arc<Workload>,
+    observations: Arc<Mutex<Observations>>,
+    pacing: Arc<Pacing>,
+) {
+    let calls = workload.kinds.len();
     let mut sending = JoinSet::new();
     let mut answered = 0;
     let mut last_progress = Instant::now();
-    let mut written_off = 0;
+    let mut presumed_lost = 0;
     loop {
         while sending.try_join_next().is_some() {}
         {
-            let mut ledger = ledger.lock();
-            let sent = pace.sent.load(Relaxed);
-            if ledger.answered > answered {
-                answered = ledger.answered;
+            let mut observations = observations.lock();
+            let sent = pacing.sent.load(Relaxed);
+            if observations.answered > answered {
+                answered = observations.answered;
                 last_progress = Instant::now();
             }
-            let is_stuck = last_progress.elapsed() > pace.patience;
+            let is_stuck = last_progress.elapsed() > pacing.stall_timeout;
             if sent == calls
                 && (is_stuck
-                    || (answered == calls && ledger.calls.iter().all(|seen| seen.is_complete())))
+                    || (answered == calls
+                        && observations
+                            .calls
+                            .iter()
+                            .all(|observed| observed.is_complete())))
             {
                 return;
             }
             if is_stuck {
-                written_off = sent.saturating_sub(answered);
+                presumed_lost = sent.saturating_sub(answered);
                 last_progress = Instant::now();
             }
             for number in
-                sent..(answered + written_off + MAX_IN_FLIGHT).min(pace.allowed.load(Relaxed))
+                sent..(answered + presumed_lost + MAX_IN_FLIGHT).min(pacing.allowed.load(Relaxed))
             {
-                ledger.calls[number].sent_at = Some(Instant::now());
-                let load = Arc::clone(&load);
-                sending.spawn(async move { load.send(number).await });
-                pace.sent.store(number + 1, Relaxed);
+                observations.calls[number].sent_at = Some(Instant::now());
+                let workload = Arc::clone(&workload);
+                sending.spawn(async move { workload.send(number).await });
+                pacing.sent.store(number + 1, Relaxed);
             }
         }
         sleep(POLL_INTERVAL).await;

@@ -11,13 +11,20 @@ use super::stack::Stack;
 
 /// A script that appends its parameters to the effects log, and returns them. One call in a hundred
 /// is slow, so that some are always running when a fault is injected.
-const EFFECT_SCRIPT: &str = r#"read -r call; echo "$call" >> "$EFFECTS"; case $call in *00}) sleep 0.5;; esac; echo "$call""#;
+const EFFECT_SCRIPT: &str = r#"read -r call
+echo "$call" >> "$EFFECTS"
+case $call in *00}) sleep 0.5;; esac
+echo "$call""#;
 /// A script that counts to three, with a checkpoint at each number. It logs a number only after the
 /// checkpoint is saved, so a number that is logged twice means a lost checkpoint.
-const CHECKPOINT_SCRIPT: &str = r#"read -r call; at=$(sed -n 's/.*"checkpoint":\([0-9]\).*/\1/p' "$TOOLBUS_CONTEXT"); at=${at:-0}
+const CHECKPOINT_SCRIPT: &str = r#"read -r call
+at=$(sed -n 's/.*"checkpoint":\([0-9]\).*/\1/p' "$TOOLBUS_CONTEXT")
+at=${at:-0}
 while [ $at -lt 3 ]; do
     echo "{\"checkpoint\":$((at + 1))}" >&3; read -r answer <&3 || exit 1
-    case $answer in *'"ok":true'*) at=$((at + 1)); echo "{\"saved\":$at,\"call\":$call}" >> "$EFFECTS";; esac
+    case $answer in
+        *'"ok":true'*) at=$((at + 1)); echo "{\"saved\":$at,\"call\":$call}" >> "$EFFECTS";;
+    esac
     sleep 0.05
 done
 echo "$call" >> "$EFFECTS"; echo "$call""#;

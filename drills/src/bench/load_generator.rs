@@ -68,7 +68,7 @@ impl LoadGenerator {
     /// Sends the calls, checks every response, and returns each call's latency in milliseconds.
     pub(super) async fn send_calls(
         &self,
-        load: BenchTool,
+        tool: BenchTool,
         calls: u32,
         in_flight: u32,
     ) -> anyhow::Result<Vec<f64>> {
@@ -78,7 +78,7 @@ impl LoadGenerator {
         for _ in 0..in_flight {
             callers.spawn(run_caller(
                 Arc::clone(&self.bus),
-                load,
+                tool,
                 Arc::clone(&next),
                 calls,
             ));
@@ -93,13 +93,13 @@ impl LoadGenerator {
     /// arrived too.
     pub(super) async fn measure(
         &self,
-        load: BenchTool,
+        tool: BenchTool,
         calls: u32,
         in_flight: u32,
     ) -> anyhow::Result<Measurement> {
         self.events.store(0, Ordering::Relaxed);
         let began = Instant::now();
-        let mut latencies = self.send_calls(load, calls, in_flight).await?;
+        let mut latencies = self.send_calls(tool, calls, in_flight).await?;
         let answered = Instant::now();
         while self.events.load(Ordering::Relaxed) < 2 * calls {
             ensure!(
@@ -121,7 +121,7 @@ impl LoadGenerator {
 
 async fn run_caller(
     bus: Arc<Bus>,
-    load: BenchTool,
+    tool: BenchTool,
     next: Arc<AtomicU32>,
     calls: u32,
 ) -> anyhow::Result<Vec<f64>> {
@@ -134,14 +134,14 @@ async fn run_caller(
         let parameters = Json::from(json!({"n": number}));
         let began = Instant::now();
         let response = bus
-            .invoke(Request::new(load.tool_id, parameters.clone()), CALL_TIMEOUT)
+            .invoke(Request::new(tool.tool_id, parameters.clone()), CALL_TIMEOUT)
             .await?;
         latencies.push(began.elapsed().as_secs_f64() * 1000.0);
         response.error.map_or(Ok(()), Err)?;
         ensure!(
-            !load.echoes || response.result.is_some_and(|result| result == parameters),
+            !tool.echoes || response.result.is_some_and(|result| result == parameters),
             "`{}` gave a wrong result",
-            load.tool_id
+            tool.tool_id
         );
     }
 }
