@@ -17,6 +17,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::value_parser;
+use futures::future::LocalBoxFuture;
 use serde_json::json;
 use toolbus_cli_support::options::{DirectAccessArgs, OperatorArgs};
 use toolbus_cli_support::output::{Printer, note, percentile, print_table, say};
@@ -122,7 +123,13 @@ impl Args {
     }
 }
 
-pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+/// Runs `toolbus bench`. The future is boxed so that its code is generated in this crate, which
+/// builds in parallel with others, and not in the root crate, which builds alone.
+pub fn run(args: Args, printer: Printer) -> LocalBoxFuture<'static, anyhow::Result<ExitCode>> {
+    Box::pin(run_suite(args, printer))
+}
+
+async fn run_suite(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let endpoints = || args.system.endpoints();
     match args.suite {
         Suite::Echo | Suite::Governed => run_echo_suite(&args, &endpoints()?, printer).await,

@@ -14,6 +14,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::value_parser;
+use futures::future::LocalBoxFuture;
 use toolbus_cli_support::options::parse_seconds;
 use toolbus_cli_support::output::Printer;
 
@@ -52,7 +53,13 @@ enum Drill {
     Takeover,
 }
 
-pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
+/// Runs `toolbus chaos`. The future is boxed so that its code is generated in this crate, which
+/// builds in parallel with others, and not in the root crate, which builds alone.
+pub fn run(args: Args, printer: Printer) -> LocalBoxFuture<'static, anyhow::Result<ExitCode>> {
+    Box::pin(run_drill(args, printer))
+}
+
+async fn run_drill(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let mut stack = stack::Stack::start(&args).await?;
     let outcome = match args.drill {
         Drill::Faults => faults_drill::run(&mut stack, &args, printer).await,
