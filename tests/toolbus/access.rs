@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use serde_json::json;
-use toolbus_client::{Bus, Request};
+use toolbus_client::{Bus, Code, Request, Status};
 
 use crate::support::{
-    Amqp, OPERATOR_KEY, Stack, TEST_TIMEOUT, blocking, code_or_status, eventually, merge,
+    Amqp, OPERATOR_KEY, Stack, TEST_TIMEOUT, blocking, code, code_or_status, eventually, merge,
 };
 
 #[tokio::test]
@@ -37,17 +37,13 @@ async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
     ] {
         let response = ask(context).await;
         assert_eq!(
-            (
-                code_or_status(&response),
-                response.status.as_str(),
-                response.recorded
-            ),
-            ("E3201".into(), "permission_denied", false)
+            (code(&response), response.status.as_str(), response.recorded),
+            (Code::INVALID_TOKEN, "permission_denied", false)
         );
     }
     assert_eq!(
         code_or_status(&ask(json!({"capability_token": bound})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert_eq!(
         stack
@@ -59,7 +55,7 @@ async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
 
     let brief = stack.new_key(json!({"expires_in_seconds": 1})).await;
     eventually("the key expires", async || {
-        code_or_status(&ask(json!({"capability_token": brief})).await) == "E3202"
+        code_or_status(&ask(json!({"capability_token": brief})).await) == Err(Code::EXPIRED_TOKEN)
     })
     .await;
 }
@@ -185,7 +181,7 @@ async fn tenants_and_agents_see_only_their_own() {
     }
     assert_eq!(
         call(&two, "private", json!({})).await.1["error"]["code"],
-        "E3406"
+        json!(Code::ID_REUSED)
     );
     assert_eq!(
         call(&other, "echo", json!({"parameters": {"mine": 1}}))
@@ -197,7 +193,7 @@ async fn tenants_and_agents_see_only_their_own() {
         call(&other, "private", json!({"invocation_id": "y"}))
             .await
             .1["error"]["code"],
-        "E3001"
+        json!(Code::TOOL_NOT_FOUND)
     );
     assert_eq!(
         stack
@@ -214,8 +210,8 @@ async fn tenants_and_agents_see_only_their_own() {
         .new_key(json!({"agent_did": "one", "tools": ["private@^9"]}))
         .await;
     for (more, refusal) in [
-        (json!({}), "E3209"),
-        (json!({"tool_version": "99"}), "E3406"),
+        (json!({}), Code::NOT_ALLOWED),
+        (json!({"tool_version": "99"}), Code::ID_REUSED),
     ] {
         let hidden = call(&ranged, "private", more).await.1;
         assert_eq!(
@@ -240,7 +236,7 @@ async fn tenants_and_agents_see_only_their_own() {
     );
     assert_eq!(
         call(&one, "private", for_user).await.1["error"]["code"],
-        "E3406"
+        json!(Code::ID_REUSED)
     );
     let (status, denied) = call(&lesser, "private", json!({})).await;
     assert_eq!(
@@ -302,7 +298,7 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
     let other = stack.new_key(json!({"tenant_id": "other"})).await;
     assert_eq!(
         code_or_status(&stack.call_as(&other, "echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert!(
         may_publish(
@@ -319,7 +315,7 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
                 .await
                 .unwrap()
         ),
-        "success"
+        Ok(Status::Success)
     );
     for _ in 0..4 {
         assert_eq!(events.next().await.unwrap().data.tenant_id, "acme");

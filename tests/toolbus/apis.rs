@@ -4,10 +4,9 @@ use std::io::Write;
 
 use flate2::{Compression, write::GzEncoder};
 use serde_json::json;
+use toolbus_client::Code;
 
-use crate::support::{
-    MockUpstream, Stack, TlsEchoServer, code_or_status, http_response, json_ok, result,
-};
+use crate::support::{MockUpstream, Stack, TlsEchoServer, code, http_response, json_ok, result};
 
 #[tokio::test]
 async fn a_parameter_stays_text_in_the_path_the_query_the_headers_and_the_body() {
@@ -71,8 +70,8 @@ async fn a_parameter_stays_text_in_the_path_the_query_the_headers_and_the_body()
         json!({"text": "a", "note": "a\r\nX-Evil: 1"}),
     ] {
         assert_eq!(
-            code_or_status(&stack.call("t", bad.clone()).await),
-            "E3401",
+            code(&stack.call("t", bad.clone()).await),
+            Code::SCHEMA_VIOLATION,
             "{bad}"
         );
     }
@@ -97,12 +96,12 @@ async fn forms_and_files_go_out_and_a_file_comes_back_as_an_artifact() {
             .await;
     }
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .call("form", json!({" ".repeat(256): vec![0; 100_000]}))
                 .await
         ),
-        "E3404"
+        Code::TOO_LARGE
     );
     let response = stack.call("form", json!({"a": "1&b=2", "n": 3})).await;
     assert_eq!(
@@ -196,13 +195,13 @@ async fn a_compressed_reply_is_unpacked_within_a_bound() {
     );
     for path in ["huge", "dense"] {
         assert_eq!(
-            code_or_status(&stack.call("t", json!({"p": path})).await),
-            "E3404"
+            code(&stack.call("t", json!({"p": path})).await),
+            Code::TOO_LARGE
         );
     }
     assert_eq!(
-        code_or_status(&stack.call("t", json!({"p": "cut"})).await),
-        "E3304"
+        code(&stack.call("t", json!({"p": "cut"})).await),
+        Code::CONNECTION_FAILED
     );
 }
 
@@ -328,8 +327,8 @@ async fn each_redirect_obeys_the_address_rules_and_leaves_the_credential_behind(
         ("private", ""),
     ] {
         assert_eq!(
-            code_or_status(&stack.call(tool_id, json!({"to": to})).await),
-            "E3204",
+            code(&stack.call(tool_id, json!({"to": to})).await),
+            Code::NETWORK_DENIED,
             "{tool_id} {to}"
         );
     }
@@ -379,10 +378,10 @@ async fn a_credential_goes_over_tls_and_is_masked_where_the_api_repeats_it() {
         .await;
     assert_eq!(
         (
-            code_or_status(&stack.call("t", json!({})).await),
+            code(&stack.call("t", json!({})).await),
             vendor.take_request_heads()
         ),
-        ("E3205".into(), String::new())
+        (Code::CREDENTIAL_DENIED, String::new())
     );
 }
 
@@ -434,7 +433,7 @@ async fn graphql_errors_fail_the_call_whatever_the_status() {
         for _ in 0..2 {
             let error = stack.call("t", json!({"case": case})).await.error.unwrap();
             assert!(
-                error.code.to_string() == "E3308" && error.message.ends_with(said),
+                error.code == Code::UPSTREAM_ERROR && error.message.ends_with(said),
                 "{error:?}"
             );
             assert_eq!(error.details.get("partial"), partial.as_ref());

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use serde_json::json;
-use toolbus_client::{Request, Status};
+use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::Service;
 
-use crate::support::{Stack, blocking, code_or_status, eventually, result};
+use crate::support::{Stack, blocking, code, code_or_status, eventually, result};
 
 const REQUIRED: &str = "tool.execution.approval_required";
 
@@ -96,7 +96,7 @@ async fn a_call_waits_through_a_restart_of_everything_and_then_runs_once_as_appr
             ),
             stack.effects().len()
         ),
-        ("success".into(), 1)
+        (Ok(Status::Success), 1)
     );
 }
 
@@ -226,17 +226,13 @@ async fn a_call_that_is_rejected_expired_cancelled_or_no_longer_allowed_never_ru
         .admin_request("POST", "/v1/executions/revoked/approve", json!({}))
         .await;
     for (id, expected) in [
-        ("rejected", "E3210"),
-        ("cancelled", "E3110"),
-        ("expired", "E3210"),
-        ("denied", "E3209"),
-        ("revoked", "E3201"),
+        ("rejected", Code::NOT_APPROVED),
+        ("cancelled", Code::CANCELLED),
+        ("expired", Code::NOT_APPROVED),
+        ("denied", Code::NOT_ALLOWED),
+        ("revoked", Code::INVALID_TOKEN),
     ] {
-        assert_eq!(
-            code_or_status(&stack.wait_for_outcome(id).await),
-            expected,
-            "{id}"
-        );
+        assert_eq!(code(&stack.wait_for_outcome(id).await), expected, "{id}");
         stack
             .events
             .assert_event_kinds(id, &["approval_required", "failed"])

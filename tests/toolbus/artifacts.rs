@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use toolbus_client::{Error, Request};
+use toolbus_client::{Code, Error, Request};
 use toolbus_devstack::{Cache, Port, Progress, SupervisedProcess};
 
-use crate::support::{BINARY, LOG_CALL, Stack, WAIT_FOR_GATE, code_or_status, eventually, result};
+use crate::support::{BINARY, LOG_CALL, Stack, WAIT_FOR_GATE, code, eventually, result};
 
 const SHOUT: &str =
     r#"file=$(cut -d'"' -f4); tr a-z A-Z < "$file" > "$TOOLBUS_OUT/loud.csv"; ! touch "$file""#;
@@ -73,17 +73,17 @@ async fn artifacts_stay_within_their_tenant_and_expire() {
     assert_eq!(rows(&stack, "artifacts").await, 2);
     let stranger = stack.http_as(&stack.new_key(json!({"tenant_id": "other"})).await);
     assert!(
-        matches!(stranger.artifact(&output).await, Err(Error::Refused(error)) if error.code.to_string() == "E3152")
+        matches!(stranger.artifact(&output).await, Err(Error::Refused(error)) if error.code == Code::ARTIFACT_NOT_FOUND)
     );
     expire_all(&stack).await;
     assert_eq!(rows(&stack, "artifact_parts").await, 0);
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .call("shout", json!({"file": {"$artifact": input}}))
                 .await
         ),
-        "E3152"
+        Code::ARTIFACT_NOT_FOUND
     );
 }
 
@@ -161,16 +161,13 @@ async fn a_result_past_the_inline_limit_is_a_reference_and_is_never_cached() {
         );
     }
     assert_eq!(
-        code_or_status(&stack.call("big", json!({"bytes": 51 << 20})).await),
-        "E3404"
+        code(&stack.call("big", json!({"bytes": 51 << 20})).await),
+        Code::TOO_LARGE
     );
     stack
         .add_shell_tool("many", "cd $TOOLBUS_OUT; seq 101 | xargs touch", json!({}))
         .await;
-    assert_eq!(
-        code_or_status(&stack.call("many", json!({})).await),
-        "E3404"
-    );
+    assert_eq!(code(&stack.call("many", json!({})).await), Code::TOO_LARGE);
 }
 
 #[tokio::test]

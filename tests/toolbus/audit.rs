@@ -1,9 +1,9 @@
 //! The audit trail, and what its database's owner cannot do to it unnoticed.
 
 use serde_json::{Value, json};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request};
 
-use crate::support::{Stack, eventually};
+use crate::support::{Stack, code, eventually};
 
 #[tokio::test]
 async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
@@ -56,12 +56,12 @@ async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
         .await;
     for _ in 0..2 {
         assert_eq!(
-            crate::support::code_or_status(
+            code(
                 &stack
                     .call_as(key, "dies", json!({"idempotency_key": "k"}))
                     .await
             ),
-            "E3107"
+            Code::SIGNALLED
         );
     }
     stack.http_request(key, "PUT", "/v1/projects/p", "{}").await;
@@ -93,8 +93,11 @@ async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
             "--id x --outcome success --agent clerk --since 2020-01-01",
             1,
         ),
-        ("--code E3001 --text absent", 1),
-        ("--code E3406", 1),
+        (
+            format!("--code {} --text absent", Code::TOOL_NOT_FOUND).as_str(),
+            1,
+        ),
+        (format!("--code {}", Code::ID_REUSED).as_str(), 1),
         ("--action project.put --outcome refused", 1),
         ("--action key.create --actor operator", 1),
         ("--action tool.register --subject pay", 1),

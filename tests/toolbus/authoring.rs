@@ -7,6 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use toolbus_client::Code;
 
 use crate::support::{BINARY, python_prefix};
 
@@ -83,9 +84,13 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
         (r#"Forecasts the "weather"."#, &properties)
     );
 
-    let examples = r#"examples: [{parameters: {city: Oslo, days: "2"}, result: {days: 2}}, {parameters: {}, error: E3401},
-  {parameters: {city: Oslo}, result: {days: 4}}, "#;
-    desk.write("t/tool.yaml", &text.replace("examples: [", examples));
+    let examples = format!(
+        r#"examples: [{{parameters: {{city: Oslo, days: "2"}}, result: {{days: 2}}}},
+  {{parameters: {{}}, error: {}}},
+  {{parameters: {{city: Oslo}}, result: {{days: 4}}}}, "#,
+        Code::SCHEMA_VIOLATION
+    );
+    desk.write("t/tool.yaml", &text.replace("examples: [", &examples));
     let (ok, report) = desk.toolbus(&[
         "tool",
         "test",
@@ -148,7 +153,7 @@ fn an_image_is_the_read_only_root() {
     desk.write_manifest(json!({"run": run}));
     assert_eq!(
         desk.toolbus(&["tool", "test", "t"]).1["error"]["code"],
-        "E3203"
+        json!(Code::FILESYSTEM_DENIED)
     );
     let (_, report) = desk.toolbus(&[
         "tool",
@@ -234,7 +239,7 @@ fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
             .1["error"]
             .clone();
         assert!(
-            refusal["code"] == "E3101"
+            refusal["code"] == json!(Code::NO_SANDBOX)
                 && refusal["details"]["remedy"]
                     .to_string()
                     .contains("seccomp.json"),
@@ -245,7 +250,7 @@ fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
         );
         assert_eq!(
             desk.toolbus(&["tool", "test", "t"]).1["items"][0]["error"]["code"],
-            "E3101"
+            json!(Code::NO_SANDBOX)
         );
     });
     filtered.join().unwrap();

@@ -4,11 +4,11 @@ use std::fs;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request};
 
 use crate::checkpoints::{python_tool, with_python};
 use crate::mcp::official::package;
-use crate::support::{code_or_status, eventually, result};
+use crate::support::{code, eventually, result};
 
 /// With `flaky` its first attempt fails once the gate opens.
 const READER: &str = r#"
@@ -110,23 +110,26 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         assert_eq!(result(&fresh), json!(["second"]));
     }
     let pinned = json!({"document_refs": [a], "version_pinning": {&a: response.sources[0].sha256}});
-    assert_eq!(code_or_status(&read(&stack.key, pinned).await), "E3502");
     assert_eq!(
-        code_or_status(
+        code(&read(&stack.key, pinned).await),
+        Code::DOCUMENT_CHANGED
+    );
+    assert_eq!(
+        code(
             &read(
                 &stack.key,
                 json!({"document_refs": [format!("{dir}/none.md")]})
             )
             .await
         ),
-        "E3501"
+        Code::DOCUMENT_NOT_FOUND
     );
     let narrow = stack
         .new_key(json!({"role": "agent", "tools": ["reader"]}))
         .await;
     assert_eq!(
-        code_or_status(&read(&narrow, json!({"document_refs": [a]})).await),
-        "E3206"
+        code(&read(&narrow, json!({"document_refs": [a]})).await),
+        Code::DOCUMENT_DENIED
     );
     let query = json!({"parameters": {"query": "*.txt"}});
     assert_eq!(
@@ -140,15 +143,15 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
             .error
             .unwrap()
             .message
-            .contains("E3206")
+            .contains(&Code::DOCUMENT_DENIED.to_string())
     );
     stack
         .admin_request("POST", "/v1/tools/files__read_text_file/disable", json!({}))
         .await;
     let away = read(&stack.key, json!({"document_refs": [a]})).await;
     assert_eq!(
-        (code_or_status(&away), away.error.unwrap().retryable),
-        ("E3504".into(), true)
+        (code(&away), away.error.unwrap().retryable),
+        (Code::DOCUMENTS_UNAVAILABLE, true)
     );
     stack
         .put_policy(
@@ -160,12 +163,12 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         .admin_request("POST", "/v1/tools/files__read_text_file/enable", json!({}))
         .await;
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .call_as(&stack.key, "reader", json!({"resume_from": id}))
                 .await
         ),
-        "E3206"
+        Code::DOCUMENT_DENIED
     );
 }
 
@@ -210,9 +213,12 @@ async fn a_servers_resources_are_documents() {
             .unwrap()
             .starts_with("Resource 7")
     );
-    assert_eq!(code_or_status(&read(&key, "demo://none").await), "E3501");
     assert_eq!(
-        code_or_status(
+        code(&read(&key, "demo://none").await),
+        Code::DOCUMENT_NOT_FOUND
+    );
+    assert_eq!(
+        code(
             &read(
                 &stack
                     .new_key(json!({"role": "agent", "tools": ["reader"]}))
@@ -221,7 +227,7 @@ async fn a_servers_resources_are_documents() {
             )
             .await
         ),
-        "E3206"
+        Code::DOCUMENT_DENIED
     );
 }
 
@@ -294,13 +300,19 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
         result(&resume(&stack.key, "first").await),
         json!({"at": "three"})
     );
-    assert_eq!(code_or_status(&resume(&stack.key, "other").await), "E3603");
     assert_eq!(
-        code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, "first").await),
-        "E3603"
+        code(&resume(&stack.key, "other").await),
+        Code::CHECKPOINT_NOT_FOUND
+    );
+    assert_eq!(
+        code(&resume(&stack.new_key(json!({"role": "agent"})).await, "first").await),
+        Code::CHECKPOINT_NOT_FOUND
     );
     stack
         .admin_request("POST", "/v1/tools/memory__search_nodes/disable", json!({}))
         .await;
-    assert_eq!(code_or_status(&resume(&stack.key, "first").await), "E3602");
+    assert_eq!(
+        code(&resume(&stack.key, "first").await),
+        Code::RESTORE_FAILED
+    );
 }

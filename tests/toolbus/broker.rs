@@ -4,9 +4,9 @@ use lapin::BasicProperties;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::FieldTable;
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
-use crate::support::{Stack, code_or_status, eventually, python_prefix, result};
+use crate::support::{Stack, code, code_or_status, eventually, python_prefix, result};
 
 const REQUEST: &str = "tool.execute.request";
 
@@ -24,10 +24,7 @@ async fn a_malformed_message_is_kept_and_can_be_inspected_mended_and_replayed() 
         )
         .await;
     let refusal = inbox.responses(1).await.remove(0);
-    assert_eq!(
-        (code_or_status(&refusal), refusal.recorded),
-        ("E3405".into(), false)
-    );
+    assert_eq!((code(&refusal), refusal.recorded), (Code::MALFORMED, false));
     stack
         .amqp
         .publish_to(
@@ -39,7 +36,7 @@ async fn a_malformed_message_is_kept_and_can_be_inspected_mended_and_replayed() 
         .await;
     assert_eq!(
         code_or_status(&stack.call("echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
 
     let list = async || {
@@ -175,7 +172,7 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
             code_or_status(&stack.amqp.request(REQUEST, body("gone")).await),
             stack.count_executions("true").await
         ),
-        ("success".into(), 3)
+        (Ok(Status::Success), 3)
     );
 }
 
@@ -233,7 +230,7 @@ for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c', 'nul\\0']):
     stack.wait_until_ready().await;
     assert_eq!(
         code_or_status(&stack.call("echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     stack.run_job("retire").await;
     assert_eq!(
@@ -280,7 +277,7 @@ async fn a_request_that_is_delivered_again_and_again_ends_in_one_failed_event() 
     })
     .await;
     let _coordinator = stack.add_node("coordinator", &[]).await;
-    assert_eq!(code_or_status(&inbox.responses(1).await[0]), "E3113");
+    assert_eq!(code(&inbox.responses(1).await[0]), Code::LOST_TOO_OFTEN);
     stack.events.assert_event_kinds("poison", &["failed"]).await;
     eventually("it is in the dead queue", async || {
         stack
@@ -317,7 +314,7 @@ async fn work_that_no_queue_takes_is_noticed_and_sent_again() {
     }
     assert_eq!(
         code_or_status(&stack.call("echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert!(
         stack
@@ -346,7 +343,7 @@ async fn a_queue_deleted_under_its_consumer_comes_back_with_one_consumer() {
         .await;
         assert_eq!(
             code_or_status(&stack.call("echo", json!({})).await),
-            "success"
+            Ok(Status::Success)
         );
         assert_eq!(stack.amqp.message_and_consumer_counts(&queue).await.1, 1);
     }
@@ -367,7 +364,7 @@ async fn no_setting_changes_a_queue_and_a_foreign_one_is_named_and_kept() {
     );
     assert_eq!(
         code_or_status(&stack.send(Request::new("echo", json!({}))).await),
-        "success"
+        Ok(Status::Success)
     );
 
     let queue = stack.topology.work_queue("odd", true);

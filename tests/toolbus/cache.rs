@@ -1,9 +1,9 @@
 //! The result cache.
 
 use serde_json::{Value, json};
-use toolbus_client::{Json, Request};
+use toolbus_client::{Code, Json, Request};
 
-use crate::support::{Stack, TEST_TIMEOUT, code_or_status, eventually, result};
+use crate::support::{Stack, TEST_TIMEOUT, code, eventually, result};
 
 fn cached(policy: Value) -> Value {
     json!({"side_effects": "pure", "cache": policy})
@@ -56,13 +56,13 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
             .await,
     );
     assert_eq!(
-        code_or_status(
+        code(
             &unlisted
                 .invoke(Request::new("whoami", json!({})), TEST_TIMEOUT)
                 .await
                 .unwrap()
         ),
-        "E3209"
+        Code::NOT_ALLOWED
     );
     let keys = stack.http.keys().await.unwrap();
     stack
@@ -77,12 +77,12 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
         .await
         .unwrap();
     assert_eq!(
-        code_or_status(
+        code(
             &a.invoke(Request::new("whoami", json!({})), TEST_TIMEOUT)
                 .await
                 .unwrap()
         ),
-        "E3201"
+        Code::INVALID_TOKEN
     );
 }
 
@@ -182,7 +182,7 @@ async fn identical_calls_share_one_run_and_outlive_the_first_callers_cancel() {
     stack.wait_until_waiting_for("29", "identical_call").await;
     assert_eq!(stack.effects().len(), 1);
     stack.http.cancel("0").await.unwrap();
-    assert_eq!(code_or_status(&stack.wait_for_outcome("0").await), "E3110");
+    assert_eq!(code(&stack.wait_for_outcome("0").await), Code::CANCELLED);
     stack.wait_for_effects(2).await;
     stack.open_gate();
 

@@ -3,9 +3,9 @@
 use futures::StreamExt;
 use lapin::BasicProperties;
 use serde_json::{Value, json};
-use toolbus_client::{Request, Status};
+use toolbus_client::{Code, Request, Status};
 
-use crate::support::{Stack, TEST_TIMEOUT, code_or_status, eventually, merge, result};
+use crate::support::{Stack, TEST_TIMEOUT, code, code_or_status, eventually, merge, result};
 
 const REQUEST: &str = "tool.execute.request";
 
@@ -131,14 +131,14 @@ async fn without_reply_to_the_response_goes_to_the_exchange_and_to_its_tenant_al
             )
             .await;
     }
-    let mut codes: Vec<_> = sandboxed
+    let mut outcomes: Vec<_> = sandboxed
         .responses(2)
         .await
         .iter()
         .map(code_or_status)
         .collect();
-    codes.sort();
-    assert_eq!(codes, ["E3101", "success"]);
+    outcomes.sort_by_key(Result::is_ok);
+    assert_eq!(outcomes, [Err(Code::NO_SANDBOX), Ok(Status::Success)]);
     assert_eq!(
         [
             all.responses(3).await.len(),
@@ -173,17 +173,17 @@ async fn with_broker_auth_existing_publishers_forms_need_no_token() {
     let response = stack.amqp.request(REQUEST, event).await;
     assert_eq!(
         (code_or_status(&response), response.tenant_id),
-        ("success".into(), Some("home".into()))
+        (Ok(Status::Success), Some("home".into()))
     );
     assert_ne!(response.invocation_id.unwrap(), "envelope");
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .amqp
                 .request(REQUEST, json!({"toolId": "echo", "tenantId": "a.#"}))
                 .await
         ),
-        "E3201"
+        Code::INVALID_TOKEN
     );
 }
 
@@ -212,7 +212,7 @@ async fn http_answers_200_202_or_the_refusal() {
             &failed["error"]["code"],
             &failed["error"]["details"]["exit_code"]
         ),
-        (200, &json!("E3108"), &json!(3))
+        (200, &json!(Code::TOOL_FAILED), &json!(3))
     );
     assert!(
         failed["error"]["message"]
@@ -221,26 +221,26 @@ async fn http_answers_200_202_or_the_refusal() {
             .ends_with("no such order")
     );
     for (query, body, status, code) in [
-        ("", json!({"tool_id": "ecko"}), 404, "E3001"),
+        ("", json!({"tool_id": "ecko"}), 404, Code::TOOL_NOT_FOUND),
         (
             "",
             json!({"tool_id": "echo", "parameters": []}),
             422,
-            "E3401",
+            Code::SCHEMA_VIOLATION,
         ),
         (
             "",
             json!({"tool_id": "echo", "resource_limits": {"memory_mb": 9999}}),
             422,
-            "E3102",
+            Code::RESOURCE_LIMIT,
         ),
-        ("", json!({"parameters": {}}), 400, "E3405"),
-        ("?wait=-1", json!({"tool_id": "echo"}), 400, "E3405"),
+        ("", json!({"parameters": {}}), 400, Code::MALFORMED),
+        ("?wait=-1", json!({"tool_id": "echo"}), 400, Code::MALFORMED),
         (
             "",
             json!({"tool_id": "echo", "parameters": {"a": "x".repeat(9 << 20)}}),
             413,
-            "E3404",
+            Code::TOO_LARGE,
         ),
     ] {
         let (given, body) = post(query, body).await;
@@ -328,23 +328,22 @@ async fn http_answers_200_202_or_the_refusal() {
 #[tokio::test]
 async fn a_flood_of_unknown_tools_adds_no_metric_series() {
     let stack = Stack::start().await;
-    let flood = async |numbers: std::ops::Range<u32>| {
-        let calls = futures::stream::iter(numbers)
-            .map(async |n| code_or_status(&stack.call(&format!("unknown_{n}"), json!({})).await));
-        assert!(
-            calls
-                .buffer_unordered(200)
-                .all(async |code| code == "E3001")
-                .await
-        );
-        let metrics = stack.coordinator.get("/metrics").await;
-        assert!(
-            metrics.lines().all(|line| line.is_empty()
+    let flood =
+        async |numbers: std::ops::Range<u32>| {
+            let calls = futures::stream::iter(numbers)
+                .map(async |n| code(&stack.call(&format!("unknown_{n}"), json!({})).await));
+            assert!(
+                calls
+                    .buffer_unordered(200)
+                    .all(async |code| code == Code::TOOL_NOT_FOUND)
+                    .await
+            );
+            let metrics = stack.coordinator.get("/metrics").await;
+            assert!(metrics.lines().all(|line| line.is_empty()
                 || line.starts_with('#')
-                || line.starts_with("toolbus_"))
-        );
-        metrics
-    };
+                || line.starts_with("toolbus_")));
+            metrics
+        };
     let before = flood(0..10).await;
     let after = flood(10..5000).await;
     // Background loops add series of their own whenever they first run.

@@ -1,9 +1,9 @@
 //! Cancelling a call that waits, runs, or has not arrived.
 
 use serde_json::json;
-use toolbus_client::{AgentContext, Request, Status};
+use toolbus_client::{AgentContext, Code, Request, Status};
 
-use crate::support::{Stack, code_or_status, eventually};
+use crate::support::{Stack, code, code_or_status, eventually};
 
 fn as_agent(agent: &str) -> AgentContext {
     AgentContext {
@@ -33,8 +33,8 @@ async fn a_waiting_or_running_call_is_cancelled_from_every_entrance() {
             }
             let response = stack.wait_for_outcome(id).await;
             assert_eq!(
-                (response.status, code_or_status(&response)),
-                (Status::Cancelled, "E3110".into())
+                (response.status, code(&response)),
+                (Status::Cancelled, Code::CANCELLED)
             );
             assert_eq!(
                 response
@@ -57,7 +57,7 @@ async fn a_waiting_or_running_call_is_cancelled_from_every_entrance() {
                 )
                 .await
                 .1["error"]["code"],
-            "E3151"
+            json!(Code::ALREADY_FINISHED)
         );
     }
     assert_eq!(stack.effects().len(), 3);
@@ -82,9 +82,9 @@ async fn a_cancel_that_overtakes_its_request_binds_only_the_same_caller() {
     };
     eventually("the cancels are kept", async || kept().await.unwrap() == 3).await;
     for (id, agent, expected) in [
-        ("mine", "a", "E3110"),
-        ("theirs", "b", "success"),
-        ("cached", "a", "E3110"),
+        ("mine", "a", Err(Code::CANCELLED)),
+        ("theirs", "b", Ok(Status::Success)),
+        ("cached", "a", Err(Code::CANCELLED)),
     ] {
         let response = stack
             .send(Request {
@@ -126,12 +126,12 @@ async fn an_agent_cannot_cancel_anothers_call() {
         .request("tool.execute.cancel", json!({"invocation_id": id}))
         .await;
     assert_eq!(
-        (code_or_status(&refused), refused.recorded),
-        ("E3201".into(), false)
+        (code(&refused), refused.recorded),
+        (Code::INVALID_TOKEN, false)
     );
     stack.open_gate();
     assert_eq!(
         code_or_status(&stack.wait_for_outcome(&id).await),
-        "success"
+        Ok(Status::Success)
     );
 }

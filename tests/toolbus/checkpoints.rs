@@ -2,12 +2,10 @@
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request};
 
 use crate::recovery::LEASE_SECONDS;
-use crate::support::{
-    Stack, StackBuilder, WAIT_FOR_GATE, code_or_status, eventually, python_prefix, result,
-};
+use crate::support::{Stack, StackBuilder, WAIT_FOR_GATE, code, eventually, python_prefix, result};
 
 /// Logs each step, and stops at the 80th until the gate opens.
 const COUNTER: &str = r#"
@@ -88,24 +86,27 @@ async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can
         50
     );
     assert_eq!(
-        code_or_status(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await),
-        "E3603"
+        code(&resume(&stack.new_key(json!({"role": "agent"})).await, json!(id)).await),
+        Code::CHECKPOINT_NOT_FOUND
     );
     assert_eq!(
-        code_or_status(&resume(&stack.key, json!("unknown")).await),
-        "E3603"
+        code(&resume(&stack.key, json!("unknown")).await),
+        Code::CHECKPOINT_NOT_FOUND
     );
     stack
         .admin_request("DELETE", &format!("{path}?name=half"), json!({}))
         .await;
-    assert_eq!(code_or_status(&resume(&stack.key, half).await), "E3603");
+    assert_eq!(
+        code(&resume(&stack.key, half).await),
+        Code::CHECKPOINT_NOT_FOUND
+    );
     assert_eq!(result(&resume(&stack.key, json!(id)).await), 100);
     stack
         .execute_sql("UPDATE checkpoints SET content = 'damaged'")
         .await;
     assert_eq!(
-        code_or_status(&resume(&stack.key, json!(id)).await),
-        "E3602"
+        code(&resume(&stack.key, json!(id)).await),
+        Code::RESTORE_FAILED
     );
 }
 
@@ -152,7 +153,7 @@ async fn a_stale_attempts_checkpoint_is_refused() {
         stack
             .effects()
             .last()
-            .is_some_and(|answer| answer.contains("E3601"))
+            .is_some_and(|answer| answer.contains(&Code::CHECKPOINT_NOT_SAVED.to_string()))
     })
     .await;
     assert_eq!(

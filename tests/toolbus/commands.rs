@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
 use crate::support::{BINARY, Stack, python_prefix};
 
@@ -38,11 +39,17 @@ async fn a_new_tool_goes_from_init_to_invoke_and_on_to_retirement() {
     let refused = stack.command(&["invoke", "greet"]).await;
     assert!(
         !refused.status.success()
-            && text(&refused.stderr).contains("E3401: correct the parameters")
+            && text(&refused.stderr).contains(&format!(
+                "{}: correct the parameters",
+                Code::SCHEMA_VIOLATION
+            ))
     );
 
     assert!(text(&stack.command(&["tool", "list"]).await.stdout).contains("Greets somebody"));
-    assert!(text(&stack.command(&["executions"]).await.stdout).contains("E3401"));
+    assert!(
+        text(&stack.command(&["executions"]).await.stdout)
+            .contains(&Code::SCHEMA_VIOLATION.to_string())
+    );
     assert!(
         text(&stack.command(&["executions", "show", "x"]).await.stdout).contains("Hello, Zoë!")
     );
@@ -121,7 +128,7 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
     );
     let complaint = text(&added.stderr);
     assert!(
-        complaint.contains("bad.yaml: E3008: line 2")
+        complaint.contains(&format!("bad.yaml: {}: line 2", Code::INVALID_MANIFEST))
             && complaint.contains("did you mean `description`?"),
         "{complaint}"
     );

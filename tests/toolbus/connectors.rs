@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use serde::Deserialize;
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
 use crate::support::{
-    MockUpstream, RecordedRequest, Stack, code_or_status, github_openapi_path, http_response,
-    json_ok, result,
+    MockUpstream, RecordedRequest, Stack, code, github_openapi_path, http_response, json_ok, result,
 };
 
 /// One entry of a file in `connectors/`.
@@ -24,7 +24,7 @@ struct Case {
     #[serde(default)]
     is_truncated: bool,
     /// The error's code, and part of its message.
-    fails: Option<(String, String)>,
+    fails: Option<(Code, String)>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -135,7 +135,7 @@ async fn play(
         }
         match fails {
             Some((expected, said)) => {
-                assert_eq!(code_or_status(&response), expected, "{call}");
+                assert_eq!(code(&response), expected, "{call}");
                 assert!(
                     response.error.as_ref().unwrap().message.contains(&said),
                     "{response:?}"

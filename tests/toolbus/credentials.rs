@@ -1,10 +1,11 @@
 //! Credentials on their way from the record to a vendor, past a tool that never holds them.
 
 use serde_json::{Value, json};
+use toolbus_client::{Code, Status};
 use toolbus_infra::crypto::vault::new_master_key;
 
 use crate::support::{
-    Stack, TlsEchoServer, client_tools_prefix, code_or_status, eventually, merge, result,
+    Stack, TlsEchoServer, client_tools_prefix, code, code_or_status, eventually, merge, result,
 };
 
 const VALUE: &str = "real-value-1";
@@ -108,7 +109,7 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
             code_or_status(&warm),
             warm.execution_metadata.start.as_deref()
         ),
-        ("success".into(), Some("warm"))
+        (Ok(Status::Success), Some("warm"))
     );
     assert!(vendor.take_request_heads().contains(VALUE));
 }
@@ -119,7 +120,10 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
     let stack = start(&vendor).await;
     let everywhere = r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
     register(&stack, &vendor, everywhere, json!({})).await;
-    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3305");
+    assert_eq!(
+        code(&stack.call("t", json!({})).await),
+        Code::CREDENTIAL_MISSING
+    );
     for (kind, expected) in [
         (
             json!({"kind": "header", "name": "X-Key"}),
@@ -191,13 +195,16 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
     register(&stack, &untrusted, FETCH, json!({})).await;
     assert_eq!(
         (
-            code_or_status(&stack.call("t", json!({})).await),
+            code(&stack.call("t", json!({})).await),
             untrusted.take_request_heads()
         ),
-        ("E3108".into(), String::new())
+        (Code::TOOL_FAILED, String::new())
     );
     put(&stack, json!({"hosts": ["api.example"]})).await;
-    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3205");
+    assert_eq!(
+        code(&stack.call("t", json!({})).await),
+        Code::CREDENTIAL_DENIED
+    );
 }
 
 #[tokio::test]
@@ -282,8 +289,8 @@ async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result()
         .await;
     stack.command_json(&["credential", "remove", "api"]).await;
     assert_eq!(
-        code_or_status(&stack.call_as(&acting, "t", json!({"user_id": "u8"})).await),
-        "E3305",
+        code(&stack.call_as(&acting, "t", json!({"user_id": "u8"})).await),
+        Code::CREDENTIAL_MISSING,
         "a moved row does not open"
     );
 }
@@ -323,7 +330,7 @@ async fn the_master_key_rotates_while_calls_go_on() {
         loop {
             assert_eq!(
                 code_or_status(&stack.call_as(&token, "t", json!({})).await),
-                "success"
+                Ok(Status::Success)
             );
             calls += 1;
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;

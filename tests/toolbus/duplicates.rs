@@ -3,9 +3,9 @@
 use futures::future::join_all;
 use lapin::options::{BasicGetOptions, BasicRejectOptions};
 use serde_json::json;
-use toolbus_client::{Request, Response};
+use toolbus_client::{Code, Request, Response, Status};
 
-use crate::support::{Stack, TEST_TIMEOUT, code_or_status, eventually, merge, result};
+use crate::support::{Stack, TEST_TIMEOUT, code, code_or_status, eventually, merge, result};
 
 const REQUEST: &str = "tool.execute.request";
 
@@ -88,7 +88,7 @@ async fn a_repeated_work_message_changes_nothing_during_the_run_or_after_it() {
     repeat().await;
     assert_eq!(
         (code_or_status(&outcome), stack.effects().len()),
-        ("success".into(), 1)
+        (Ok(Status::Success), 1)
     );
     assert_eq!(stack.wait_for_outcome(&id).await, outcome);
     stack
@@ -111,10 +111,7 @@ async fn an_id_reused_for_another_call_is_refused_and_leaves_the_first() {
         as_another,
     ] {
         let refused = stack.send(other.with_id("x")).await;
-        assert_eq!(
-            (code_or_status(&refused), refused.recorded),
-            ("E3406".into(), false)
-        );
+        assert_eq!((code(&refused), refused.recorded), (Code::ID_REUSED, false));
     }
     assert_eq!(
         stack
@@ -136,8 +133,8 @@ async fn an_idempotency_key_shares_one_run_across_ids() {
         ..Request::new("pay", parameters).with_id(id)
     };
     assert_eq!(
-        code_or_status(&stack.send(keyed("early", "k", json!({}))).await),
-        "E3001"
+        code(&stack.send(keyed("early", "k", json!({}))).await),
+        Code::TOOL_NOT_FOUND
     );
     stack
         .add_gated_tool("pay", json!({"side_effects": "read"}))
@@ -154,19 +151,16 @@ async fn an_idempotency_key_shares_one_run_across_ids() {
         })
         .await;
     assert_eq!(
-        (
-            code_or_status(&timed_out),
-            timed_out.error.unwrap().retryable
-        ),
-        ("E3103".into(), true)
+        (code(&timed_out), timed_out.error.unwrap().retryable),
+        (Code::TIMEOUT, true)
     );
 
     stack.submit(keyed("a", "k", json!({"n": 2}))).await;
     stack.submit(keyed("b", "k", json!({"n": 2}))).await;
     stack.wait_until_waiting_for("b", "idempotency_key").await;
     assert_eq!(
-        code_or_status(&stack.send(keyed("c", "k", json!({"n": 3}))).await),
-        "E3406"
+        code(&stack.send(keyed("c", "k", json!({"n": 3}))).await),
+        Code::ID_REUSED
     );
     stack.open_gate();
     for id in ["a", "b", "c"] {
@@ -196,7 +190,7 @@ async fn an_idempotency_key_shares_one_run_across_ids() {
             code_or_status(&stack.send(keyed("d", "k", json!({"n": 2}))).await),
             runs()
         ),
-        ("success".into(), 2)
+        (Ok(Status::Success), 2)
     );
 }
 
@@ -222,7 +216,7 @@ async fn an_id_or_a_key_with_another_context_version_or_project_is_refused() {
             json!({"tool_context": {"b": 2, "a": 1}}),
             json!({"tool_version": "^1"}),
         ] {
-            assert_eq!(send(same).await, "success");
+            assert_eq!(send(same).await, Ok(Status::Success));
         }
         for other in [
             json!({"tool_context": {"a": 2, "b": 2}}),
@@ -231,7 +225,11 @@ async fn an_id_or_a_key_with_another_context_version_or_project_is_refused() {
             json!({"tool_version": null}),
             json!({"project_id": "q"}),
         ] {
-            assert_eq!(send(other.clone()).await, "E3406", "{name}: {other}");
+            assert_eq!(
+                send(other.clone()).await,
+                Err(Code::ID_REUSED),
+                "{name}: {other}"
+            );
         }
     }
     // A retry that spans a deployment is still the same call.

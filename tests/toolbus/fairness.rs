@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
 use crate::support::{LOG_CALL, OPERATOR_KEY, Stack, WAIT_FOR_GATE, code_or_status, eventually};
 
@@ -129,7 +129,7 @@ async fn a_full_pool_holds_up_no_other() {
             code_or_status(&stack.call("echo", json!({})).await),
             stack.effects().len()
         ),
-        ("success".into(), 1)
+        (Ok(Status::Success), 1)
     );
     let stuck = stack
         .command(&["invoke", "nowhere", "--wait", "6", "--id", "stuck"])
@@ -184,7 +184,7 @@ async fn a_tenant_at_its_limit_of_unfinished_calls_is_refused_and_others_are_not
             &refused["error"]["code"],
             &refused["error"]["retryable"]
         ),
-        (429, &json!("E3106"), &json!(true))
+        (429, &json!(Code::TOO_MANY_CALLS), &json!(true))
     );
     stack
         .submit(Request::new("t", json!({})).with_id(&ids[0]))

@@ -2,10 +2,10 @@
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
 use crate::recovery::LEASE_SECONDS;
-use crate::support::{LOG_CALL, Stack, WAIT_FOR_GATE, code_or_status, eventually, result};
+use crate::support::{LOG_CALL, Stack, WAIT_FOR_GATE, code, code_or_status, eventually, result};
 
 #[tokio::test]
 async fn calls_with_one_lock_name_run_one_at_a_time_with_rising_tokens() {
@@ -73,7 +73,7 @@ async fn a_call_that_waits_for_a_lock_holds_no_slot_and_gives_up_in_time() {
     let waiting = [begin().await, begin().await, begin().await];
     assert_eq!(
         code_or_status(&stack.call("hasty", json!({"name": "b"})).await),
-        "success"
+        Ok(Status::Success)
     );
     let error = stack
         .call("hasty", json!({"name": "a"}))
@@ -81,8 +81,8 @@ async fn a_call_that_waits_for_a_lock_holds_no_slot_and_gives_up_in_time() {
         .error
         .unwrap();
     assert_eq!(
-        (error.code.to_string(), error.retryable),
-        ("E3111".into(), true)
+        (error.code, error.retryable),
+        (Code::LOCK_NOT_OBTAINED, true)
     );
 
     // The record alone must now keep a second holder out.
@@ -93,16 +93,16 @@ async fn a_call_that_waits_for_a_lock_holds_no_slot_and_gives_up_in_time() {
         .unwrap();
     assert_eq!(
         (
-            code_or_status(&stack.call("hasty", json!({"name": "a"})).await),
+            code(&stack.call("hasty", json!({"name": "a"})).await),
             stack.effects().len()
         ),
-        ("E3111".into(), 2)
+        (Code::LOCK_NOT_OBTAINED, 2)
     );
     stack.open_gate();
     for id in waiting {
         assert_eq!(
             code_or_status(&stack.wait_for_outcome(&id).await),
-            "success"
+            Ok(Status::Success)
         );
     }
 }
@@ -212,12 +212,12 @@ async fn breakable(stack: &Stack, open_seconds: f64) {
 async fn trip(stack: &Stack) {
     for n in 0..4 {
         assert_eq!(
-            code_or_status(
+            code(
                 &stack
                     .send(Request::new("t", json!({})).with_id(format!("trip-{n}")))
                     .await
             ),
-            "E3108"
+            Code::TOOL_FAILED
         );
     }
     stack
@@ -235,7 +235,7 @@ async fn an_open_breaker_refuses_on_every_worker_and_leads_to_the_fallback() {
         let refused = stack.call("t", json!({})).await;
         let error = refused.error.unwrap();
         assert!(
-            error.code.to_string() == "E3301"
+            error.code == Code::BREAKER_OPEN
                 && error.retryable
                 && error.details["retry_after_ms"].as_u64() > Some(0)
         );
@@ -250,7 +250,7 @@ async fn an_open_breaker_refuses_on_every_worker_and_leads_to_the_fallback() {
             json!({"circuit_breaker": {"window": 1, "open_seconds": 3600}, "fallback": "echo"}),
         )
         .await;
-    assert_eq!(code_or_status(&stack.call("pay", json!({})).await), "E3108");
+    assert_eq!(code(&stack.call("pay", json!({})).await), Code::TOOL_FAILED);
     assert_eq!(
         result(&stack.call("pay", json!({"n": 1})).await),
         json!({"n": 1})
@@ -269,8 +269,8 @@ async fn the_one_probe_is_released_however_it_ends() {
         let id = stack.submit(Request::new("t", json!({"hang": 1}))).await;
         stack.wait_for_effects(effects).await;
         assert_eq!(
-            code_or_status(&stack.call("t", json!({})).await),
-            "E3301",
+            code(&stack.call("t", json!({})).await),
+            Code::BREAKER_OPEN,
             "there is one probe at a time"
         );
         id
@@ -282,8 +282,8 @@ async fn the_one_probe_is_released_however_it_ends() {
         .wait_for_event("tool.execution.failed", &cancelled)
         .await;
     assert_eq!(
-        code_or_status(&stack.call("t", json!({"bad": 1})).await),
-        "E3108"
+        code(&stack.call("t", json!({"bad": 1})).await),
+        Code::TOOL_FAILED
     );
 
     let lost = hanging_probe(7).await;
@@ -300,7 +300,7 @@ async fn the_one_probe_is_released_however_it_ends() {
                 .send(Request::new("t", json!({})).with_id("healer"))
                 .await
         ),
-        "success"
+        Ok(Status::Success)
     );
     stack
         .events
@@ -325,11 +325,11 @@ async fn a_callers_own_mistakes_do_not_open_the_breaker() {
     };
     for _ in 0..10 {
         assert_eq!(
-            code_or_status(&stack.call("t", json!({"bad": 1})).await),
-            "E3108"
+            code(&stack.call("t", json!({"bad": 1})).await),
+            Code::TOOL_FAILED
         );
         assert_eq!(
-            code_or_status(
+            code(
                 &stack
                     .send(Request {
                         resource_limits: Some(hurried),
@@ -337,8 +337,11 @@ async fn a_callers_own_mistakes_do_not_open_the_breaker() {
                     })
                     .await
             ),
-            "E3103"
+            Code::TIMEOUT
         );
     }
-    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "success");
+    assert_eq!(
+        code_or_status(&stack.call("t", json!({})).await),
+        Ok(Status::Success)
+    );
 }

@@ -2,8 +2,9 @@
 //! switches a guard off.
 
 use serde_json::{Value, json};
+use toolbus_client::{Code, Status};
 
-use crate::support::{Stack, code_or_status, http_client, merge};
+use crate::support::{Stack, code, code_or_status, http_client, merge};
 
 #[tokio::test]
 async fn a_misspelt_field_is_refused_at_each_entrance_and_the_idempotency_header_is_honoured() {
@@ -51,20 +52,20 @@ async fn a_misspelt_field_is_refused_at_each_entrance_and_the_idempotency_header
     };
     assert_eq!(
         post("order-7", json!({"trace_id": "foreign"})).await,
-        "success"
+        Ok(Status::Success)
     );
-    assert_eq!(post(r#""order-7""#, json!({})).await, "success");
+    assert_eq!(post(r#""order-7""#, json!({})).await, Ok(Status::Success));
     assert_eq!(
         code_or_status(
             &stack
                 .call_as(&stack.key, "pays", json!({"idempotency_key": "order-7"}))
                 .await
         ),
-        "success"
+        Ok(Status::Success)
     );
     assert_eq!(
         post("order-8", json!({"idempotency_key": "order-9"})).await,
-        "E3405"
+        Err(Code::MALFORMED)
     );
     assert_eq!(stack.effects(), ["{}"]);
 }
@@ -199,7 +200,7 @@ async fn an_admins_slip_is_refused_and_not_answered_as_done() {
     }
     assert_eq!(
         code_or_status(&stack.call_as(&minted.token, "echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert!(
         stack
@@ -210,8 +211,8 @@ async fn an_admins_slip_is_refused_and_not_answered_as_done() {
             .checked
     );
     assert_eq!(
-        code_or_status(&stack.call_as(&minted.token, "echo", json!({})).await),
-        "E3201"
+        code(&stack.call_as(&minted.token, "echo", json!({})).await),
+        Code::INVALID_TOKEN
     );
 
     assert_eq!(
@@ -240,7 +241,7 @@ async fn an_admins_slip_is_refused_and_not_answered_as_done() {
     assert_eq!(status("GET", "/v1/tools/kept?_=1").await, 200);
     assert_eq!(
         code_or_status(&stack.call("kept", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
 
     let rego = "package toolbus\ndeny if false\nrequires_approval if true";

@@ -1,6 +1,7 @@
 //! Tools and tool calls in the shapes of the model APIs, and the examples that use them.
 
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
 use crate::support::{MockUpstream, RecordedRequest, Stack, json_ok, python_with_wheels};
 
@@ -37,8 +38,8 @@ async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_does()
     for (index, begins) in [
         r#"{"n":18446744073709551617}"#,
         "{}",
-        "E3405: the arguments are not JSON",
-        "E3001",
+        &format!("{}: the arguments are not JSON", Code::MALFORMED),
+        &Code::TOOL_NOT_FOUND.to_string(),
     ]
     .into_iter()
     .enumerate()
@@ -151,7 +152,7 @@ async fn each_api_has_its_own_shapes() {
         parts[1]["functionResponse"]["response"]["error"]
             .as_str()
             .unwrap()
-            .starts_with("E3001")
+            .starts_with(&Code::TOOL_NOT_FOUND.to_string())
     );
 }
 

@@ -1,8 +1,9 @@
 //! Operator, agent, tool and request: each can only narrow the one around it.
 
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
-use crate::support::{Stack, code_or_status, merge, result};
+use crate::support::{Stack, code, merge, result};
 
 #[tokio::test]
 async fn asking_for_more_than_an_outer_level_allows_names_both_values() {
@@ -20,56 +21,56 @@ async fn asking_for_more_than_an_outer_level_allows_names_both_values() {
             none(),
             memory(600),
             none(),
-            "E3102",
+            Code::RESOURCE_LIMIT,
             "600, and the worker allows 512",
         ),
         (
             memory(100),
             memory(200),
             none(),
-            "E3102",
+            Code::RESOURCE_LIMIT,
             "200, and the caller's key allows 100",
         ),
         (
             none(),
             memory(200),
             json!({"resource_limits": {"memory_mb": 300}}),
-            "E3102",
+            Code::RESOURCE_LIMIT,
             "300, and the tool allows 200",
         ),
         (
             none(),
             host("a.test"),
             none(),
-            "E3204",
+            Code::NETWORK_DENIED,
             "a.test, and the worker allows only *.example",
         ),
         (
             host("a.example"),
             host("b.example"),
             none(),
-            "E3204",
+            Code::NETWORK_DENIED,
             "b.example, and the caller's key allows only a.example",
         ),
         (
             folder("ro"),
             folder("rw"),
             none(),
-            "E3203",
+            Code::FILESYSTEM_DENIED,
             "(rw), and the caller's key allows only",
         ),
         (
             none(),
             folder("ro"),
             folder("rw"),
-            "E3203",
+            Code::FILESYSTEM_DENIED,
             "(rw), and the tool allows only",
         ),
         (
             none(),
             folder("rw"),
             folder("ro"),
-            "E3108",
+            Code::TOOL_FAILED,
             "Read-only file system",
         ),
     ] {
@@ -82,8 +83,7 @@ async fn asking_for_more_than_an_outer_level_allows_names_both_values() {
         );
         let response = stack.amqp.request("tool.execute.request", request).await;
         assert!(
-            code_or_status(&response) == expected
-                && response.error.as_ref().unwrap().message.contains(said),
+            code(&response) == expected && response.error.as_ref().unwrap().message.contains(said),
             "{said}: {response:?}"
         );
     }
@@ -114,11 +114,8 @@ async fn each_limit_ends_the_call_with_its_own_reason() {
             .await;
         let response = stack.call("t", json!({})).await;
         assert_eq!(
-            (
-                code_or_status(&response),
-                &response.error.unwrap().details["limit"]
-            ),
-            ("E3102".into(), &json!(limit))
+            (code(&response), &response.error.unwrap().details["limit"]),
+            (Code::RESOURCE_LIMIT, &json!(limit))
         );
     }
     stack

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
-use crate::support::{Stack, client_tools_prefix, code_or_status, result};
+use crate::support::{Stack, client_tools_prefix, code, result};
 
 /// Answers each request with its path and its `Host`.
 struct Mock {
@@ -158,11 +159,8 @@ async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
             .await;
             let response = stack.call("t", json!({})).await;
             assert_eq!(
-                (
-                    code_or_status(&response),
-                    &response.execution_metadata.network_denied
-                ),
-                ("E3204".into(), &vec![format!("{host}:{port}")])
+                (code(&response), &response.execution_metadata.network_denied),
+                (Code::NETWORK_DENIED, &vec![format!("{host}:{port}")])
             );
             assert!(
                 response.error.as_ref().unwrap().message.contains(reason),

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use toolbus_client::Response;
+use toolbus_client::{Code, Response};
 
 use crate::support::{
-    MockUpstream, Stack, ThirdPartyServer, code_or_status, eventually, http_response, json_ok,
-    merge, result,
+    MockUpstream, Stack, ThirdPartyServer, code, eventually, http_response, json_ok, merge, result,
 };
 
 /// With the tool `t`, which asks the provider's `path` who is calling.
@@ -50,7 +49,7 @@ async fn with_provider(path: &str, more: Value) -> (Stack, ThirdPartyServer) {
 
 #[track_caller]
 fn consent_url(response: &Response) -> String {
-    assert_eq!(code_or_status(response), "E3305", "{response:?}");
+    assert_eq!(code(response), Code::CREDENTIAL_MISSING, "{response:?}");
     response.error.as_ref().unwrap().details["consent_url"]
         .as_str()
         .unwrap()
@@ -177,7 +176,7 @@ async fn each_user_consents_for_themselves() {
             json!({"user_id": "u-1"}),
         )
         .await;
-    assert_eq!(code_or_status(&unverified), "E3305");
+    assert_eq!(code(&unverified), Code::CREDENTIAL_MISSING);
 }
 
 /// With the tool `t`, and a grant that starts from the refresh token `refresh-0`.
@@ -206,7 +205,10 @@ fn refreshes(api: &MockUpstream) -> Vec<Value> {
 async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_nothing() {
     let api = MockUpstream::start(|_| http_response(503, &[], "away")).await;
     let stack = with_mock(&api).await;
-    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3308");
+    assert_eq!(
+        code(&stack.call("t", json!({})).await),
+        Code::UPSTREAM_ERROR
+    );
     assert_eq!(refreshes(&api), ["refresh-0"]);
 
     let mut round = 0;
@@ -249,7 +251,10 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
             http_response(401, &[], ())
         }
     });
-    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3307");
+    assert_eq!(
+        code(&stack.call("t", json!({})).await),
+        Code::CREDENTIAL_REFUSED
+    );
     assert_eq!(
         refreshes(&api),
         ["refresh-1"],
@@ -279,11 +284,8 @@ async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
         .command_json(&["credential", "disconnect", "api"])
         .await;
     assert_eq!(
-        (
-            code_or_status(&stack.call("t", json!({})).await),
-            api.request_count()
-        ),
-        ("E3305".into(), 0)
+        (code(&stack.call("t", json!({})).await), api.request_count()),
+        (Code::CREDENTIAL_MISSING, 0)
     );
 }
 
@@ -349,16 +351,20 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
     assert_eq!(page, "`api` is connected. You can close this page.\n");
 
     for (status, error, expected) in [
-        (200, "incorrect_client_credentials", "E3307"),
-        (400, "unauthorized_client", "E3307"),
-        (400, "invalid_scope", "E3307"),
-        (400, "temporarily_unavailable", "E3308"),
-        (200, "bad_refresh_token", "E3305"),
-        (400, "invalid_grant", "E3305"),
+        (
+            200,
+            "incorrect_client_credentials",
+            Code::CREDENTIAL_REFUSED,
+        ),
+        (400, "unauthorized_client", Code::CREDENTIAL_REFUSED),
+        (400, "invalid_scope", Code::CREDENTIAL_REFUSED),
+        (400, "temporarily_unavailable", Code::UPSTREAM_ERROR),
+        (200, "bad_refresh_token", Code::CREDENTIAL_MISSING),
+        (400, "invalid_grant", Code::CREDENTIAL_MISSING),
     ] {
         revoke_and_answer(&api, status, json!({"error": error}));
         let response = stack.call("t", json!({})).await;
-        assert_eq!(code_or_status(&response), expected, "{error}");
+        assert_eq!(code(&response), expected, "{error}");
         assert!(response.error.unwrap().message.contains(error));
     }
 

@@ -1,10 +1,10 @@
 //! Tools that are imported from OpenAPI descriptions.
 
 use serde_json::{Value, json};
-use toolbus_schemas::Code;
+use toolbus_client::Code;
 
 use crate::support::{
-    MockUpstream, Stack, code_or_status, github_openapi_path, http_response, json_ok, result,
+    MockUpstream, Stack, code, github_openapi_path, http_response, json_ok, result,
 };
 
 #[tokio::test]
@@ -69,8 +69,8 @@ async fn the_coordinators_own_description_gives_tools_that_work_against_it() {
     let missing = call("get_project", json!({"id": "p"})).await.error.unwrap();
     assert_eq!(missing.details["http_status"], 404);
     assert_eq!(
-        code_or_status(&call("list_tools", json!({"limit": "many"})).await),
-        "E3401"
+        code(&call("list_tools", json!({"limit": "many"})).await),
+        Code::SCHEMA_VIOLATION
     );
 }
 
@@ -264,8 +264,8 @@ async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
         )
     });
     assert_eq!(
-        code_or_status(&stack.call("shop__list", json!({})).await),
-        "E3308"
+        code(&stack.call("shop__list", json!({})).await),
+        Code::UPSTREAM_ERROR
     );
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::{ExtraRedis, Service};
 
 use crate::recovery::LEASE_SECONDS;
@@ -41,7 +41,7 @@ async fn every_service_can_be_killed_under_a_running_call() {
         restart(&stack, service, check).await;
         assert_eq!(
             code_or_status(&stack.call("echo", json!({})).await),
-            "success"
+            Ok(Status::Success)
         );
         for queue in [
             stack.topology.requests_queue(),
@@ -59,7 +59,7 @@ async fn every_service_can_be_killed_under_a_running_call() {
             code_or_status(&stack.wait_for_outcome(&id).await),
             stack.effects().len()
         ),
-        ("success".into(), 1)
+        (Ok(Status::Success), 1)
     );
 }
 
@@ -93,7 +93,7 @@ async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_
     worker.wait_for_failing_check("blocked").await;
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("first").await),
-        "success"
+        Ok(Status::Success)
     );
     stack
         .rabbitmqctl(&["set_vm_memory_high_watermark", "0.6"])
@@ -134,7 +134,7 @@ async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
             &refusal["error"]["code"],
             &refusal["error"]["retryable"]
         ),
-        (503, &json!("E3901"), &json!(true))
+        (503, &json!(Code::UNAVAILABLE), &json!(true))
     );
     eventually("the request is back in its queue", async || {
         stack.amqp.message_and_consumer_counts(&queue).await == (1, 0)
@@ -155,7 +155,10 @@ async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
         .await
         .unwrap();
     stack.wire(Service::Postgres).restore();
-    assert_eq!(code_or_status(&inbox.responses(1).await[0]), "success");
+    assert_eq!(
+        code_or_status(&inbox.responses(1).await[0]),
+        Ok(Status::Success)
+    );
 }
 
 #[tokio::test]
@@ -189,7 +192,7 @@ async fn processes_start_in_any_order_and_before_their_services() {
                 .request("tool.execute.request", json!({"tool_id": "echo"}))
                 .await
         ),
-        "success"
+        Ok(Status::Success)
     );
 }
 
@@ -210,7 +213,7 @@ async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
         };
         assert_eq!(
             code_or_status(&tokio::join!(stack.call("pay", json!({})), heal).0),
-            "success"
+            Ok(Status::Success)
         );
         stack.wait_until_ready().await;
     }
@@ -238,7 +241,7 @@ async fn a_result_is_kept_through_a_database_outage_longer_than_the_lease() {
     stack.wire(Service::Postgres).restore();
     assert_eq!(
         code_or_status(&stack.wait_for_outcome(&id).await),
-        "success"
+        Ok(Status::Success)
     );
 }
 
@@ -283,11 +286,11 @@ async fn without_redis_only_calls_that_need_a_lock_or_limit_wait() {
     let limited = stack.submit(Request::new("limited", json!({}))).await;
     stack.wait_until_waiting_for(&limited, "redis").await;
     for (tool_id, expected) in [
-        ("cached", "success"),
-        ("cached", "success"),
-        ("failing", "E3108"),
-        ("failing", "E3108"),
-        ("failing", "E3301"),
+        ("cached", Ok(Status::Success)),
+        ("cached", Ok(Status::Success)),
+        ("failing", Err(Code::TOOL_FAILED)),
+        ("failing", Err(Code::TOOL_FAILED)),
+        ("failing", Err(Code::BREAKER_OPEN)),
     ] {
         assert_eq!(
             code_or_status(&stack.call(tool_id, json!({})).await),
@@ -298,7 +301,7 @@ async fn without_redis_only_calls_that_need_a_lock_or_limit_wait() {
     stack.wire(Service::Redis).restore();
     assert_eq!(
         code_or_status(&stack.wait_for_outcome(&limited).await),
-        "success"
+        Ok(Status::Success)
     );
 }
 
@@ -316,7 +319,7 @@ async fn after_a_redis_failover_the_new_primary_is_used() {
     stack.add_gated_tool("gated", json!({"lock": "one"})).await;
     assert_eq!(
         code_or_status(&stack.call("quick", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
 
     let mut demoted = redis_at(&old.url()).await;
@@ -358,7 +361,7 @@ async fn a_slow_redis_still_grants_a_lock_and_a_write_that_timed_out_blocks_nobo
         .set_delay(Duration::from_millis(300));
     assert_eq!(
         code_or_status(&stack.call("pay", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert_eq!(
         stack.workers[0]
@@ -377,6 +380,6 @@ async fn a_slow_redis_still_grants_a_lock_and_a_write_that_timed_out_blocks_nobo
             code_or_status(&stack.wait_for_outcome(&id).await),
             stack.effects().len()
         ),
-        ("success".into(), 3)
+        (Ok(Status::Success), 3)
     );
 }

@@ -2,11 +2,9 @@
 
 use axum::response::Response as HttpResponse;
 use serde_json::{Value, json};
-use toolbus_client::Response;
+use toolbus_client::{Code, Response};
 
-use crate::support::{
-    MockUpstream, RecordedRequest, code_or_status, http_response, json_ok, merge, result,
-};
+use crate::support::{MockUpstream, RecordedRequest, code, http_response, json_ok, merge, result};
 
 /// Seven rows, three to a page, of which the even ones are active. Its links repeat the request's
 /// `key`.
@@ -119,8 +117,8 @@ async fn a_cut_list_is_flagged_whatever_its_result_and_next_leads_to_each_row_on
         .call("t", json!({"cursor": format!("{}/keys", api.url)}))
         .await;
     assert_eq!(
-        (code_or_status(&made_up), api.request_count()),
-        ("E3401".into(), 0)
+        (code(&made_up), api.request_count()),
+        (Code::SCHEMA_VIOLATION, 0)
     );
 }
 
@@ -165,13 +163,13 @@ async fn a_limit_on_a_later_page_keeps_the_pages_so_far_and_any_other_failure_fa
 
     fail_later(|| http_response(500, &[], ()));
     assert_eq!(
-        code_or_status(&stack.call("list", json!({})).await),
-        "E3308"
+        code(&stack.call("list", json!({})).await),
+        Code::UPSTREAM_ERROR
     );
     fail_later(|| json_ok(json!({"error": "no"})));
     assert_eq!(
-        code_or_status(&stack.call("list", json!({})).await),
-        "E3308"
+        code(&stack.call("list", json!({})).await),
+        Code::UPSTREAM_ERROR
     );
 
     fail_later(|| http_response(429, &[("retry-after", "3000")], ()));
@@ -181,8 +179,8 @@ async fn a_limit_on_a_later_page_keeps_the_pages_so_far_and_any_other_failure_fa
         (so_far, true, json!("6"))
     );
     assert_eq!(
-        code_or_status(&stack.call("same", json!({})).await),
-        "E3302"
+        code(&stack.call("same", json!({})).await),
+        Code::RATE_LIMITED
     );
     for tool_id in ["other", "usual"] {
         result(&stack.call(tool_id, json!({})).await);

@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::{Json, Request};
+use toolbus_client::{Code, Json, Request, Status};
 
 use crate::support::{Stack, code_or_status, result};
 
@@ -120,8 +120,8 @@ async fn what_a_model_typed_is_repaired_before_the_cache_sees_it() {
     assert!(stack.call("find", meant).await.cached);
     let error = stack.call("strict", typed).await.error.unwrap();
     assert_eq!(
-        (error.code.to_string(), &error.details["side"]),
-        ("E3401".into(), &json!("parameters"))
+        (error.code, &error.details["side"]),
+        (Code::SCHEMA_VIOLATION, &json!("parameters"))
     );
     assert!(
         error
@@ -231,31 +231,31 @@ async fn what_is_too_large_is_refused_once_and_others_go_on() {
     stack.register(swelling).await;
     let nested = |depth: usize| format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
     for (request, expected, attempts) in [
-        (raw("huge", "{}"), "E3404", 1),
-        (raw("swelling", "{}"), "E3404", 1),
+        (raw("huge", "{}"), Err(Code::TOO_LARGE), 1),
+        (raw("swelling", "{}"), Err(Code::TOO_LARGE), 1),
         (
             Request::new("echo", json!({"a": "x".repeat(9 << 20)})),
-            "E3404",
+            Err(Code::TOO_LARGE),
             0,
         ),
         (
             Request::new("echo", json!({"a": "x".repeat(5 << 20)})),
-            "success",
+            Ok(Status::Success),
             1,
         ),
         (
             Request::new("echo", json!({"a": "x".repeat(3 << 20)})),
-            "success",
+            Ok(Status::Success),
             1,
         ),
-        (raw("echo", &nested(101)), "E3404", 0),
-        (raw("echo", &nested(100_000)), "E3404", 0),
-        (raw("echo", &nested(100)), "success", 1),
-        (raw("echo", r#"{"a":1,"a":2}"#), "E3405", 0),
+        (raw("echo", &nested(101)), Err(Code::TOO_LARGE), 0),
+        (raw("echo", &nested(100_000)), Err(Code::TOO_LARGE), 0),
+        (raw("echo", &nested(100)), Ok(Status::Success), 1),
+        (raw("echo", r#"{"a":1,"a":2}"#), Err(Code::MALFORMED), 0),
     ] {
         let response = stack.send(request).await;
         assert_eq!(
-            (code_or_status(&response).as_str(), response.attempts),
+            (code_or_status(&response), response.attempts),
             (expected, attempts)
         );
         assert!(!response.error.is_some_and(|error| error.retryable));

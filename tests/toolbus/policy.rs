@@ -1,8 +1,9 @@
 //! Rego policies, at every entrance.
 
 use serde_json::json;
+use toolbus_client::{Code, Status};
 
-use crate::support::{Stack, code_or_status, eventually};
+use crate::support::{Stack, code, code_or_status, eventually};
 
 #[tokio::test]
 async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_first() {
@@ -24,7 +25,7 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
     let large = json!({"amount": "500"});
     assert_eq!(
         code_or_status(&stack.call("refund", large.clone()).await),
-        "success"
+        Ok(Status::Success)
     );
 
     let rego = "package toolbus\r\n\r\ndeny contains sprintf(\"%d is too much\", [input.parameters.amount]) if {\r\n  \"money\" in input.tool.tags\r\n  input.parameters.amount > 100\r\n}\r\n";
@@ -64,10 +65,10 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
     let denied = stack.call("refund", large.clone()).await;
     assert_eq!(
         (
-            code_or_status(&denied),
+            code(&denied),
             denied.error.unwrap().details["reasons"].clone()
         ),
-        ("E3209".into(), json!(["500 is too much"]))
+        (Code::NOT_ALLOWED, json!(["500 is too much"]))
     );
     let request = json!({"tool_id": "refund", "parameters": large, "capability_token": stack.key});
     assert_eq!(
@@ -78,8 +79,8 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
         403
     );
     assert_eq!(
-        code_or_status(&stack.amqp.request("sandbox.execute.tool", &request).await),
-        "E3209"
+        code(&stack.amqp.request("sandbox.execute.tool", &request).await),
+        Code::NOT_ALLOWED
     );
     assert!(
         stack
@@ -88,11 +89,11 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
             .error
             .unwrap()
             .message
-            .contains("fallback was refused with E3209")
+            .contains(&format!("fallback was refused with {}", Code::NOT_ALLOWED))
     );
     assert_eq!(
         code_or_status(&stack.call("refund", json!({"amount": 5})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert_eq!(stack.effects().len(), 2);
 
@@ -142,11 +143,11 @@ async fn a_policy_that_fails_or_never_ends_denies_and_spares_other_tenants() {
             .contains("took longer")
     );
     eventually("the tenant has used its share", async || {
-        code_or_status(&stack.call("echo", json!({})).await) == "E3106"
+        code_or_status(&stack.call("echo", json!({})).await) == Err(Code::TOO_MANY_CALLS)
     })
     .await;
     assert_eq!(
         code_or_status(&stack.call_as(&other, "echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
 }

@@ -1,10 +1,10 @@
 //! Sandboxed programs, as a call meets them. The sandbox's own tests are with the runner.
 
 use serde_json::{Value, json};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
 use crate::support::{
-    LOG_CALL, Stack, code_or_status, count_processes_with, eventually, python_prefix, result,
+    LOG_CALL, Stack, code, code_or_status, count_processes_with, eventually, python_prefix, result,
 };
 
 #[tokio::test]
@@ -50,10 +50,10 @@ async fn a_mount_must_lie_beneath_the_allowed_paths_once_links_are_resolved() {
     let link = stack.effects.path().join("link");
     std::os::unix::fs::symlink(stack.dir.path(), &link).unwrap();
     for (path, mode, expected) in [
-        (inside, "rw", "success"),
-        (inside, "ro", "E3108"),
-        (stack.dir.path(), "ro", "E3203"),
-        (&link, "ro", "E3203"),
+        (inside, "rw", Ok(Status::Success)),
+        (inside, "ro", Err(Code::TOOL_FAILED)),
+        (stack.dir.path(), "ro", Err(Code::FILESYSTEM_DENIED)),
+        (&link, "ro", Err(Code::FILESYSTEM_DENIED)),
     ] {
         stack
             .add_shell_tool(
@@ -78,31 +78,27 @@ async fn each_way_of_failing_has_its_code() {
         (
             "sleep 300",
             json!({"limits": {"timeout_seconds": 0.2}}),
-            "E3103",
+            Code::TIMEOUT,
             "within 0.2 s",
         ),
-        ("kill -SEGV $$", json!({}), "E3107", "signal 11"),
-        ("echo hello", json!({}), "E3108", "not JSON"),
+        ("kill -SEGV $$", json!({}), Code::SIGNALLED, "signal 11"),
+        ("echo hello", json!({}), Code::TOOL_FAILED, "not JSON"),
         (
             "head -c 204800 /dev/zero | tr '\\0' x >&2; echo end >&2; exit 2",
             json!({}),
-            "E3108",
+            Code::TOOL_FAILED,
             "xxend",
         ),
         (
             "",
             json!({"run": {"kind": "process", "command": ["no-such-program"]}}),
-            "E3108",
+            Code::TOOL_FAILED,
             "no-such-program",
         ),
     ] {
         stack.add_shell_tool("t", script, more).await;
         let error = stack.call("t", json!({})).await.error.unwrap();
-        assert_eq!(
-            (error.code.to_string().as_str(), error.retryable),
-            (expected, false),
-            "{error}"
-        );
+        assert_eq!((error.code, error.retryable), (expected, false), "{error}");
         assert!(
             error.message.contains(said) && error.message.len() < 10_000,
             "{error}"
@@ -121,15 +117,15 @@ async fn without_the_isolation_that_the_operator_demands_nothing_runs() {
     let error = stack.call("t", json!({})).await.error.unwrap();
     assert_eq!(
         (
-            error.code.to_string(),
+            error.code,
             error.details["remedy"].is_string(),
             stack.effects().len()
         ),
-        ("E3101".into(), true, 0)
+        (Code::NO_SANDBOX, true, 0)
     );
     assert_eq!(
         code_or_status(&stack.call("echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
 }
 
@@ -176,7 +172,7 @@ async fn a_cancel_ends_the_whole_tree_even_where_it_ignores_sigterm() {
     })
     .await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
+    assert_eq!(code(&stack.wait_for_outcome(&id).await), Code::CANCELLED);
     assert_eq!(count_processes_with(&child), 0);
 }
 
@@ -249,7 +245,7 @@ async fn the_examples_work_and_csv_parser_reads_what_spreadsheets_write() {
         0.1
     );
     assert_eq!(
-        code_or_status(&stack.call("fail", json!({})).await),
-        "E3108"
+        code(&stack.call("fail", json!({})).await),
+        Code::TOOL_FAILED
     );
 }

@@ -1,8 +1,9 @@
 //! Projects: their tools, members, limits and usage.
 
 use serde_json::json;
+use toolbus_client::{Code, Status};
 
-use crate::support::{Stack, code_or_status, result};
+use crate::support::{Stack, code, code_or_status, result};
 
 #[tokio::test]
 async fn a_project_allows_its_tools_to_its_members_before_the_cache() {
@@ -21,23 +22,23 @@ async fn a_project_allows_its_tools_to_its_members_before_the_cache() {
     let billing = || json!({"project_id": "billing"});
     assert_eq!(
         outcome(&bound, json!({})).await,
-        "E3209",
+        Err(Code::NOT_ALLOWED),
         "a key's project must exist"
     );
     assert_eq!(
         outcome(&key, billing()).await,
-        "success",
+        Ok(Status::Success),
         "without any project, a name is a label"
     );
     stack.command_json(&["project", "set", "billing"]).await;
     assert_eq!(
         outcome(&key, json!({"project_id": "biling"})).await,
-        "E3209",
+        Err(Code::NOT_ALLOWED),
         "a mistyped name escapes no rule"
     );
     assert_eq!(
         outcome(&key, billing()).await,
-        "E3209",
+        Err(Code::NOT_ALLOWED),
         "a new project allows no tool"
     );
     stack
@@ -48,8 +49,8 @@ async fn a_project_allows_its_tools_to_its_members_before_the_cache() {
         "billing"
     );
     assert_eq!(
-        code_or_status(&stack.call_as(&key, "echo", billing()).await),
-        "E3209"
+        code(&stack.call_as(&key, "echo", billing()).await),
+        Code::NOT_ALLOWED
     );
 
     stack
@@ -63,25 +64,29 @@ async fn a_project_allows_its_tools_to_its_members_before_the_cache() {
         .await
         .1;
     for (key, more, expected) in [
-        (key.as_str(), billing(), "E3209"),
+        (key.as_str(), billing(), Err(Code::NOT_ALLOWED)),
         (
             &key,
             json!({"project_id": "billing", "agent_did": "clerk"}),
-            "success",
+            Ok(Status::Success),
         ),
         (
             &key,
             json!({"project_id": "billing", "user_id": "u7"}),
-            "E3209",
+            Err(Code::NOT_ALLOWED),
         ),
         (
             &acting,
             json!({"project_id": "billing", "user_id": "u7"}),
-            "success",
+            Ok(Status::Success),
         ),
-        (&bound, json!({}), "success"),
-        (minted["token"].as_str().unwrap(), json!({}), "E3209"),
-        (&key, json!({}), "success"),
+        (&bound, json!({}), Ok(Status::Success)),
+        (
+            minted["token"].as_str().unwrap(),
+            json!({}),
+            Err(Code::NOT_ALLOWED),
+        ),
+        (&key, json!({}), Ok(Status::Success)),
     ] {
         assert_eq!(outcome(key, more.clone()).await, expected, "{more}");
     }
@@ -93,12 +98,12 @@ async fn a_project_allows_its_tools_to_its_members_before_the_cache() {
             outcome(&key, json!({})).await,
             outcome(&key, json!({"project_id": "a label"})).await
         ],
-        ["E3209"; 2]
+        [Err(Code::NOT_ALLOWED); 2]
     );
     stack
         .command_json(&["project", "disallow", "billing", "github__*"])
         .await;
-    assert_eq!(outcome(&bound, json!({})).await, "E3209");
+    assert_eq!(outcome(&bound, json!({})).await, Err(Code::NOT_ALLOWED));
 }
 
 #[tokio::test]
@@ -124,12 +129,8 @@ async fn a_rate_limit_and_a_quota_hold_across_coordinators_and_usage_is_counted_
         .filter_map(|response| response.error.as_ref())
         .collect();
     assert_eq!(
-        (
-            refused.len(),
-            refused[0].code.to_string(),
-            refused[0].retryable
-        ),
-        (20, "E3302".into(), true)
+        (refused.len(), refused[0].code, refused[0].retryable),
+        (20, Code::RATE_LIMITED, true)
     );
     assert!(refused[0].details["retry_after_ms"].as_u64().unwrap() > 3_000_000);
     let granted = answers
@@ -138,7 +139,7 @@ async fn a_rate_limit_and_a_quota_hold_across_coordinators_and_usage_is_counted_
         .unwrap();
     assert_eq!(
         code_or_status(&call(granted as u32).await),
-        "success",
+        Ok(Status::Success),
         "a repeat is no new call"
     );
 

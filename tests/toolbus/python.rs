@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use toolbus_client::{Request, Response};
+use toolbus_client::{Code, Request, Response, Status};
 
-use crate::support::{Stack, code_or_status, eventually, merge, python_prefix, result};
+use crate::support::{Stack, code, code_or_status, eventually, merge, python_prefix, result};
 
 async fn start() -> Stack {
     Stack::builder()
@@ -112,7 +112,7 @@ def run():
         let id = stack.submit(Request::new("t", json!({}))).await;
         stack.wait_for_effects(before + 1).await;
         stack.http.cancel(&id).await.unwrap();
-        assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
+        assert_eq!(code(&stack.wait_for_outcome(&id).await), Code::CANCELLED);
         stack.effects().len() == before + 2
     })
     .await;
@@ -126,34 +126,38 @@ def run(code): exec(code)";
     let more = json!({"limits": {"memory_mb": 100, "processes": 8, "scratch_mb": 1, "timeout_seconds": 300}, "parameters_schema": {"properties": {"code": {}}}});
     register(&stack, source, json!({}), more).await;
     for (line, expected, said) in [
-        ("raise KeyError('lost')", "E3108", "KeyError: 'lost'"),
-        ("sys.exit('no good')", "E3108", "no good"),
-        ("os.kill(0, 9)", "E3107", "signal 9"),
+        (
+            "raise KeyError('lost')",
+            Code::TOOL_FAILED,
+            "KeyError: 'lost'",
+        ),
+        ("sys.exit('no good')", Code::TOOL_FAILED, "no good"),
+        ("os.kill(0, 9)", Code::SIGNALLED, "signal 9"),
         (
             "held = b'x' * (400 << 20); time.sleep(60)",
-            "E3102",
+            Code::RESOURCE_LIMIT,
             "memory_mb",
         ),
         (
             "[os.fork() or time.sleep(60) for _ in range(20)]; time.sleep(60)",
-            "E3102",
+            Code::RESOURCE_LIMIT,
             "processes",
         ),
         (
             "open('/tmp/a', 'wb').write(bytes(9 << 20))",
-            "E3102",
+            Code::RESOURCE_LIMIT,
             "scratch_mb",
         ),
         (
             "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(467); sys.exit(os.strerror(ctypes.get_errno()))",
-            "E3108",
+            Code::TOOL_FAILED,
             "not implemented",
         ),
-        ("open('/tool/main.py', 'w')", "E3108", "Read-only"),
+        ("open('/tool/main.py', 'w')", Code::TOOL_FAILED, "Read-only"),
     ] {
         let response = stack.call("t", json!({"code": line})).await;
         assert_eq!(
-            (code_or_status(&response).as_str(), started(&response)),
+            (code(&response), started(&response)),
             (expected, "warm"),
             "{response:?}"
         );
@@ -168,7 +172,7 @@ def run(code): exec(code)";
         .await;
     stack.wait_for_effects(1).await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
+    assert_eq!(code(&stack.wait_for_outcome(&id).await), Code::CANCELLED);
     let unclosed =
         "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
     assert_eq!(
@@ -229,12 +233,16 @@ def run(code, context):
         (
             "held = b'x' * (200 << 20); time.sleep(60)",
             json!({"memory_mb": 100}),
-            "E3102",
+            Err(Code::RESOURCE_LIMIT),
         ),
-        ("time.sleep(60)", json!({"timeout_seconds": 0.5}), "E3103"),
-        ("held = b'x' * (200 << 20)", json!({}), "success"),
-        ("os._exit(3)", json!({}), "E3108"),
-        ("raise SystemExit(3)", json!({}), "E3108"),
+        (
+            "time.sleep(60)",
+            json!({"timeout_seconds": 0.5}),
+            Err(Code::TIMEOUT),
+        ),
+        ("held = b'x' * (200 << 20)", json!({}), Ok(Status::Success)),
+        ("os._exit(3)", json!({}), Err(Code::TOOL_FAILED)),
+        ("raise SystemExit(3)", json!({}), Err(Code::TOOL_FAILED)),
     ] {
         assert_eq!(
             code_or_status(&call(line, json!({"resource_limits": limits})).await),
@@ -282,7 +290,7 @@ def run(code):
         assert!(!used.contains(&network("").await));
     }
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .call(
                     "t",
@@ -290,7 +298,7 @@ def run(code):
                 )
                 .await
         ),
-        "E3102"
+        Code::RESOURCE_LIMIT
     );
 }
 

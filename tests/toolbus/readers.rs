@@ -2,10 +2,9 @@
 //! flag where it is less.
 
 use serde_json::{Value, json};
-use toolbus_client::{Error, Request};
-use toolbus_schemas::Code;
+use toolbus_client::{Code, Error, Request};
 
-use crate::support::{MockUpstream, Stack, code_or_status, eventually, http_response, result};
+use crate::support::{MockUpstream, Stack, code, eventually, http_response, result};
 
 fn with_a_sensitive_pin() -> Value {
     json!({"parameters_schema": {"properties": {"pin": {"x-sensitive": true}}}})
@@ -266,8 +265,8 @@ async fn an_artifact_that_holds_a_result_has_the_rights_and_the_lifetime_of_its_
         );
         let passed = json!({"parameters": {"file": {"$artifact": id}}});
         assert_eq!(
-            code_or_status(&stack.call_as(&stranger, "head", passed.clone()).await),
-            "E3152"
+            code(&stack.call_as(&stranger, "head", passed.clone()).await),
+            Code::ARTIFACT_NOT_FOUND
         );
         let read = stack.call_as(&maker, "head", passed).await;
         assert_eq!(

@@ -2,10 +2,10 @@
 
 use rustix::process::Signal;
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::Service;
 
-use crate::support::{Stack, WAIT_FOR_GATE, code_or_status, eventually, result};
+use crate::support::{Stack, WAIT_FOR_GATE, code, code_or_status, eventually, result};
 
 /// Short, yet long enough that a busy machine does not lose one by accident.
 pub const LEASE_SECONDS: u32 = 4;
@@ -41,11 +41,11 @@ async fn after_its_worker_dies_a_repeatable_call_runs_again_and_any_other_does_n
     let pay = stack.wait_for_outcome("pay").await;
     assert_eq!(
         (code_or_status(&read), read.attempts),
-        ("success".into(), 2)
+        (Ok(Status::Success), 2)
     );
     assert_eq!(
-        (code_or_status(&pay), pay.error.unwrap().retryable),
-        ("E3109".into(), false)
+        (code(&pay), pay.error.unwrap().retryable),
+        (Code::OUTCOME_UNKNOWN, false)
     );
     assert_eq!(
         stack
@@ -83,13 +83,13 @@ async fn a_call_that_keeps_killing_its_worker_fails_once_and_the_next_runs() {
     }
     let response = stack.wait_for_outcome(&id).await;
     assert_eq!(
-        (code_or_status(&response), response.attempts),
-        ("E3113".into(), 6)
+        (code(&response), response.attempts),
+        (Code::LOST_TOO_OFTEN, 6)
     );
     let _worker = stack.add_node("worker", &[]).await;
     assert_eq!(
         code_or_status(&stack.call("echo", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert_eq!(
         stack
@@ -186,7 +186,7 @@ async fn an_outcome_that_was_recorded_but_never_announced_is_announced() {
             code_or_status(&inbox.responses(1).await[0]),
             stack.effects().len()
         ),
-        ("success".into(), 1)
+        (Ok(Status::Success), 1)
     );
     stack
         .events
@@ -253,7 +253,7 @@ async fn at_the_drains_deadline_a_repeatable_call_moves_and_any_other_is_unknown
             code_or_status(&stack.wait_for_outcome("read").await),
             code_or_status(&stack.wait_for_outcome("pay").await)
         ],
-        ["success", "E3109"]
+        [Ok(Status::Success), Err(Code::OUTCOME_UNKNOWN)]
     );
 }
 
@@ -267,7 +267,7 @@ async fn a_rolling_restart_under_load_fails_no_call() {
         while is_rolling.get() {
             assert_eq!(
                 code_or_status(&stack.call("pay", json!({})).await),
-                "success"
+                Ok(Status::Success)
             );
             calls += 1;
         }
@@ -318,6 +318,6 @@ async fn a_finished_call_is_forgotten_after_the_retention() {
     .await;
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("new").await),
-        "success"
+        Ok(Status::Success)
     );
 }

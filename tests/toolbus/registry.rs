@@ -3,9 +3,9 @@
 use futures::future::join_all;
 use serde_json::{Value, json};
 use toolbus_client::schemas::version::ToolStatus;
-use toolbus_client::{Http, Request};
+use toolbus_client::{Code, Http, Request};
 
-use crate::support::{OPERATOR_KEY, Stack, TEST_TIMEOUT, code_or_status, eventually, result};
+use crate::support::{OPERATOR_KEY, Stack, TEST_TIMEOUT, code, eventually, result};
 
 async fn post(stack: &Stack, manifest: &Value) -> (u16, Value) {
     let (status, body) = stack
@@ -49,7 +49,7 @@ async fn a_version_never_changes() {
     );
     assert_eq!(
         post(&stack, &manifest("echo 3", json!({"version": "1.0.1"}))).await,
-        (409, json!("E3007"))
+        (409, json!(Code::VERSION_EXISTS))
     );
     assert_eq!(
         post(&stack, &manifest("echo 3", json!({"version": 2.0}))).await,
@@ -57,7 +57,10 @@ async fn a_version_never_changes() {
     );
     let mut with_a_file = manifest("echo 3", json!({"version": "2.0.0"}));
     with_a_file["run"]["files"] = json!({"a": "b"});
-    assert_eq!(post(&stack, &with_a_file).await, (409, json!("E3007")));
+    assert_eq!(
+        post(&stack, &with_a_file).await,
+        (409, json!(Code::VERSION_EXISTS))
+    );
 
     let rivals = ["echo 4", "echo 5", "echo 6"].map(|script| manifest(script, json!({})));
     let mut versions: Vec<_> = join_all(rivals.iter().map(|each| post(&stack, each)))
@@ -80,17 +83,19 @@ async fn every_coordinator_follows_registration_and_retirement() {
             ..Request::new("t", json!({}))
         };
         let response = elsewhere.invoke(request, TEST_TIMEOUT).await.unwrap();
-        if response.error.is_some() {
-            code_or_status(&response)
-        } else {
-            result(&response).to_string()
+        match &response.error {
+            Some(error) => Err(error.code),
+            None => Ok(result(&response).as_u64().unwrap()),
         }
     };
-    assert_eq!(call(None).await, "E3001");
+    assert_eq!(call(None).await, Err(Code::TOOL_NOT_FOUND));
     stack
         .add_shell_tool("t", "echo 1", json!({"version": "1.0.0"}))
         .await;
-    assert_eq!([call(None).await, call(Some("^2")).await], ["1", "E3002"]);
+    assert_eq!(
+        [call(None).await, call(Some("^2")).await],
+        [Ok(1), Err(Code::VERSION_NOT_FOUND)]
+    );
     stack
         .add_shell_tool("t", "echo 2", json!({"version": "2.0.0"}))
         .await;
@@ -100,14 +105,22 @@ async fn every_coordinator_follows_registration_and_retirement() {
             call(Some("^1")).await,
             call(None).await
         ],
-        ["2", "1", "2"]
+        [Ok(2), Ok(1), Ok(2)]
     );
 
     for (version, status, expected) in [
-        (Some("2.0.0"), ToolStatus::Deprecated, ["1", "2"]),
-        (None, ToolStatus::Disabled, ["E3003", "E3003"]),
-        (None, ToolStatus::Active, ["2", "2"]),
-        (Some("2.0.0"), ToolStatus::Removed, ["1", "E3004"]),
+        (Some("2.0.0"), ToolStatus::Deprecated, [Ok(1), Ok(2)]),
+        (
+            None,
+            ToolStatus::Disabled,
+            [Err(Code::TOOL_DISABLED), Err(Code::TOOL_DISABLED)],
+        ),
+        (None, ToolStatus::Active, [Ok(2), Ok(2)]),
+        (
+            Some("2.0.0"),
+            ToolStatus::Removed,
+            [Ok(1), Err(Code::TOOL_REMOVED)],
+        ),
     ] {
         stack
             .http
@@ -141,10 +154,10 @@ async fn disabling_a_tool_stops_the_calls_that_wait_for_it() {
     let _worker = stack.add_node("worker", &[]).await;
     assert_eq!(
         (
-            code_or_status(&stack.wait_for_outcome(&id).await),
+            code(&stack.wait_for_outcome(&id).await),
             stack.effects().len()
         ),
-        ("E3003".into(), 0)
+        (Code::TOOL_DISABLED, 0)
     );
     stack.events.assert_event_kinds(&id, &["failed"]).await;
 }

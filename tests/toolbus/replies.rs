@@ -1,9 +1,10 @@
 //! A reply arrives as the API sent it, or the call fails, or the response says what is missing.
 
 use serde_json::json;
+use toolbus_client::Code;
 
 use crate::support::{
-    MockUpstream, Stack, code_or_status, http_response, json_ok, merge, python_prefix, result,
+    MockUpstream, Stack, code, http_response, json_ok, merge, python_prefix, result,
 };
 
 #[tokio::test]
@@ -75,15 +76,15 @@ async fn a_reply_is_read_as_its_type_declares_and_a_login_page_is_no_answer() {
         b"<html><title>Sign in</title></html>",
     )
     .await;
-    assert_eq!(code_or_status(&login), "E3308");
+    assert_eq!(code(&login), Code::UPSTREAM_ERROR);
     assert!(login.error.unwrap().message.ends_with("Sign in"));
     assert_eq!(
-        code_or_status(&call("titles", "application/json", b"{\"error\": \"no\"}").await),
-        "E3308"
+        code(&call("titles", "application/json", b"{\"error\": \"no\"}").await),
+        Code::UPSTREAM_ERROR
     );
     assert_eq!(
-        code_or_status(&call("whole", "application/json", b"{\"items\": [").await),
-        "E3308"
+        code(&call("whole", "application/json", b"{\"items\": [").await),
+        Code::UPSTREAM_ERROR
     );
 
     assert!(
@@ -118,14 +119,14 @@ async fn a_request_names_only_a_verified_user_as_its_user() {
         .await;
     assert_eq!(
         (
-            code_or_status(
+            code(
                 &stack
                     .call_as(&plain, "mine", json!({"user_id": "u7"}))
                     .await
             ),
             api.request_count()
         ),
-        ("E3209".into(), 0)
+        (Code::NOT_ALLOWED, 0)
     );
 
     let bound = stack.new_key(json!({"user_id": "u7"})).await;
@@ -171,8 +172,8 @@ async fn a_sandboxed_tools_output_is_never_changed_to_make_it_text() {
         )
         .await;
     assert_eq!(
-        code_or_status(&stack.call("checked", json!({})).await),
-        "E3108"
+        code(&stack.call("checked", json!({})).await),
+        Code::TOOL_FAILED
     );
 
     let files = json!({"main.py": "def run(parameters):\n    return eval(parameters['value'])\n"});

@@ -1,9 +1,9 @@
 //! Retries, fallbacks and expiry.
 
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
-use crate::support::{LOG_CALL, Stack, TEST_TIMEOUT, code_or_status, result};
+use crate::support::{LOG_CALL, Stack, TEST_TIMEOUT, code, code_or_status, result};
 
 const THIRD_TIME_LUCKY: &str = r#"[ "$(wc -l < "$DIR/log")" -ge 3 ] && echo 1"#;
 
@@ -42,7 +42,7 @@ async fn a_repeatable_failure_is_retried_with_events_and_a_timeline() {
             .events
             .wait_for_event("tool.execution.retrying", "x")
             .await["data"]["error"]["code"],
-        "E3108"
+        json!(Code::TOOL_FAILED)
     );
     let timeline: Vec<_> = stack
         .http
@@ -65,8 +65,8 @@ async fn a_repeatable_failure_is_retried_with_events_and_a_timeline() {
         stack.add_shell_tool("hopeless", script, retried(2)).await;
         let response = stack.call("hopeless", json!({})).await;
         assert_eq!(
-            (code_or_status(&response), response.attempts),
-            ("E3108".into(), attempts)
+            (code(&response), response.attempts),
+            (Code::TOOL_FAILED, attempts)
         );
     }
 }
@@ -76,12 +76,12 @@ async fn a_tool_that_may_have_acted_gets_neither_retry_nor_fallback() {
     let stack = Stack::start().await;
     let more =
         json!({"retry": {"backoff_base": 0}, "fallback": "echo", "limits": {"timeout_seconds": 2}});
-    for (script, expected) in [("exit 1", "E3108"), ("sleep 300", "E3103")] {
+    for (script, expected) in [("exit 1", Code::TOOL_FAILED), ("sleep 300", Code::TIMEOUT)] {
         stack.add_shell_tool("pay", script, more.clone()).await;
         let response = stack.call("pay", json!({})).await;
         assert_eq!(
             (
-                code_or_status(&response).as_str(),
+                code(&response),
                 response.attempts,
                 response.error.unwrap().retryable
             ),
@@ -104,10 +104,7 @@ async fn a_short_retry_does_not_wait_behind_a_long_one_and_neither_holds_a_slot(
         "{short:?}"
     );
     stack.http.cancel(&long).await.unwrap();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome(&long).await),
-        "E3110"
-    );
+    assert_eq!(code(&stack.wait_for_outcome(&long).await), Code::CANCELLED);
 }
 
 #[tokio::test]
@@ -154,11 +151,11 @@ async fn a_fallback_answers_only_with_the_callers_own_rights() {
         .error
         .unwrap();
     assert!(
-        error.code.to_string() == "E3108"
+        error.code == Code::TOOL_FAILED
             && error.details["fallback_refused"]
                 .as_str()
                 .unwrap()
-                .starts_with("E3209")
+                .starts_with(&Code::NOT_ALLOWED.to_string())
     );
     assert_eq!(stack.effects().len(), 1);
 
@@ -192,10 +189,7 @@ async fn a_call_that_has_not_started_in_time_expires_and_one_that_has_does_not()
     ];
     for id in waiting {
         let error = stack.wait_for_outcome(&id).await.error.unwrap();
-        assert_eq!(
-            (error.code.to_string(), error.retryable),
-            ("E3112".into(), true)
-        );
+        assert_eq!((error.code, error.retryable), (Code::EXPIRED, true));
     }
     stack.open_gate();
     assert_eq!(
@@ -203,6 +197,6 @@ async fn a_call_that_has_not_started_in_time_expires_and_one_that_has_does_not()
             code_or_status(&stack.wait_for_outcome(&running).await),
             stack.effects().len()
         ),
-        ("success".into(), 1)
+        (Ok(Status::Success), 1)
     );
 }

@@ -1,7 +1,7 @@
 //! Where secrets and personal data must never be found.
 
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
 use crate::support::{
     OPERATOR_KEY, Stack, TlsEchoServer, blocking, client_tools_prefix, code_or_status, eventually,
@@ -69,10 +69,10 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
     let mut shown = String::new();
     for (secret, tool_id) in [(&stack.key, "lent"), (&token, "exposed")] {
         for (mode, repeats, expected) in [
-            (0, 1, "success"),
-            (1, 1, "E3108"),
-            (9, 1, "E3209"),
-            (0, 2, "E3401"),
+            (0, 1, Ok(Status::Success)),
+            (1, 1, Err(Code::TOOL_FAILED)),
+            (9, 1, Err(Code::NOT_ALLOWED)),
+            (0, 2, Err(Code::SCHEMA_VIOLATION)),
         ] {
             let parameters = json!({"password": PASSWORD.repeat(repeats), "mode": mode});
             let response = stack
@@ -81,12 +81,12 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
             assert_eq!(code_or_status(&response), expected, "{response:?}");
             assert_eq!(
                 json!(response).to_string().contains(PASSWORD),
-                expected == "success",
+                expected == Ok(Status::Success),
                 "only its caller's result has it"
             );
             assert_eq!(
                 vendor.take_request_heads().contains(CREDENTIAL),
-                ["success", "E3108"].contains(&expected)
+                [Ok(Status::Success), Err(Code::TOOL_FAILED)].contains(&expected)
             );
             shown += &json!(response).to_string().replace(PASSWORD, "");
             for artifact in json!(response.artifacts).as_array().unwrap() {

@@ -5,9 +5,9 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
 use rcgen::KeyPair;
 use serde_json::{Value, json};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
-use crate::support::{Stack, TlsEchoServer, code_or_status, eventually, merge, result};
+use crate::support::{Stack, TlsEchoServer, code, code_or_status, eventually, merge, result};
 
 struct Signer(Algorithm, KeyPair);
 
@@ -83,22 +83,34 @@ async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocatio
         let signer = Signer::new(algorithm);
         signer.register(&stack).await;
         for (more, expected) in [
-            (json!({}), "success"),
+            (json!({}), Ok(Status::Success)),
             (
                 json!({"aud": ["another", "toolbus:acme"], "exp": 4e9, "unknown": 1}),
-                "success",
+                Ok(Status::Success),
             ),
-            (json!({"aud": "another", "tenant_id": "acme"}), "E3201"),
-            (json!({"aud": null, "tenant_id": "acme"}), "E3201"),
-            (json!({"aud": "toolbus:other"}), "E3201"),
-            (json!({"iss": "https://another.example"}), "E3201"),
-            (json!({"nbf": 4_000_000_000_u64}), "E3201"),
-            (json!({"exp": null}), "E3201"),
-            (json!({"sub": "a\0"}), "E3201"),
-            (json!({"projectId": "billing"}), "E3201"),
-            (json!({"limit": {"memory_mb": 64}}), "E3201"),
-            (json!({"exp": 1}), "E3202"),
-            (json!({"tools": []}), "E3209"),
+            (
+                json!({"aud": "another", "tenant_id": "acme"}),
+                Err(Code::INVALID_TOKEN),
+            ),
+            (
+                json!({"aud": null, "tenant_id": "acme"}),
+                Err(Code::INVALID_TOKEN),
+            ),
+            (json!({"aud": "toolbus:other"}), Err(Code::INVALID_TOKEN)),
+            (
+                json!({"iss": "https://another.example"}),
+                Err(Code::INVALID_TOKEN),
+            ),
+            (json!({"nbf": 4_000_000_000_u64}), Err(Code::INVALID_TOKEN)),
+            (json!({"exp": null}), Err(Code::INVALID_TOKEN)),
+            (json!({"sub": "a\0"}), Err(Code::INVALID_TOKEN)),
+            (json!({"projectId": "billing"}), Err(Code::INVALID_TOKEN)),
+            (
+                json!({"limit": {"memory_mb": 64}}),
+                Err(Code::INVALID_TOKEN),
+            ),
+            (json!({"exp": 1}), Err(Code::EXPIRED_TOKEN)),
+            (json!({"tools": []}), Err(Code::NOT_ALLOWED)),
         ] {
             assert_eq!(
                 outcome(&signer.sign(None, more.clone())).await,
@@ -123,7 +135,7 @@ async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocatio
             unsigned.concat(),
             "a.b.c".into(),
         ] {
-            assert_eq!(outcome(&forged).await, "E3201");
+            assert_eq!(outcome(&forged).await, Err(Code::INVALID_TOKEN));
         }
     }
 
@@ -201,16 +213,16 @@ async fn keys_behind_an_address_can_rotate_and_outlast_its_outage() {
                 .await,
         )
     };
-    assert_eq!(outcome(&old, "old").await, "success");
+    assert_eq!(outcome(&old, "old").await, Ok(Status::Success));
     *vendor.jwks.lock() = json!({"keys": [new.jwk("new")]}).to_string();
     eventually("the new key is fetched", async || {
-        outcome(&new, "new").await == "success"
+        outcome(&new, "new").await == Ok(Status::Success)
     })
     .await;
     *vendor.jwks.lock() = "out of order".into();
     assert_eq!(
         [outcome(&old, "old").await, outcome(&new, "new").await],
-        ["E3201", "success"]
+        [Err(Code::INVALID_TOKEN), Ok(Status::Success)]
     );
 }
 
@@ -231,18 +243,22 @@ async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
     let key = made["key"].as_str().unwrap();
     let plain = stack.new_key(json!({"agent_did": "bound"})).await;
     for (key, asked, expected) in [
-        (key, json!({"tools": ["*"]}), "E3209"),
-        (key, json!({"limits": {"memory_mb": 512}}), "E3102"),
-        (key, json!({"expires_in_seconds": 100_000}), "E3405"),
-        (&plain, json!({"user_id": "u7"}), "E3209"),
-        (&plain, json!({"agent_did": "another"}), "E3209"),
+        (key, json!({"tools": ["*"]}), Code::NOT_ALLOWED),
+        (
+            key,
+            json!({"limits": {"memory_mb": 512}}),
+            Code::RESOURCE_LIMIT,
+        ),
+        (key, json!({"expires_in_seconds": 100_000}), Code::MALFORMED),
+        (&plain, json!({"user_id": "u7"}), Code::NOT_ALLOWED),
+        (&plain, json!({"agent_did": "another"}), Code::NOT_ALLOWED),
     ] {
         assert_eq!(
             stack
                 .http_request(key, "POST", "/v1/tokens", &asked)
                 .await
                 .1["error"]["code"],
-            expected,
+            json!(expected),
             "{asked}"
         );
     }
@@ -276,19 +292,16 @@ async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
         json!(["sub", "u7", "1.0.0"])
     );
     for (tool_id, more, expected) in [
-        ("echo", json!({}), "E3209"),
-        ("whoami", json!({"tool_version": "2"}), "E3209"),
-        ("whoami", json!({"user_id": "u8"}), "E3201"),
+        ("echo", json!({}), Code::NOT_ALLOWED),
+        ("whoami", json!({"tool_version": "2"}), Code::NOT_ALLOWED),
+        ("whoami", json!({"user_id": "u8"}), Code::INVALID_TOKEN),
         (
             "whoami",
             json!({"resource_limits": {"memory_mb": 200}}),
-            "E3102",
+            Code::RESOURCE_LIMIT,
         ),
     ] {
-        assert_eq!(
-            code_or_status(&stack.call_as(token, tool_id, more).await),
-            expected
-        );
+        assert_eq!(code(&stack.call_as(token, tool_id, more).await), expected);
     }
     stack
         .call_as(
@@ -319,8 +332,8 @@ async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
         .await
         .unwrap();
     assert_eq!(
-        code_or_status(&stack.call_as(token, "whoami", json!({})).await),
-        "E3201"
+        code(&stack.call_as(token, "whoami", json!({})).await),
+        Code::INVALID_TOKEN
     );
 }
 
@@ -360,6 +373,6 @@ async fn an_agents_running_calls_share_its_memory() {
     stack.open_gate();
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("c").await),
-        "success"
+        Ok(Status::Success)
     );
 }

@@ -8,12 +8,10 @@ use std::time::{Duration, Instant};
 use chrono::Utc;
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request};
 use toolbus_devstack::Port;
 
-use crate::support::{
-    MockUpstream, Stack, code_or_status, eventually, http_response, json_ok, result,
-};
+use crate::support::{MockUpstream, Stack, code, eventually, http_response, json_ok, result};
 
 #[tokio::test]
 async fn a_write_whose_reply_is_lost_is_not_sent_again() {
@@ -47,8 +45,8 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
         .await;
     let response = stack.call("pay", json!({})).await;
     assert_eq!(
-        (code_or_status(&response), counter.swap(0, Ordering::SeqCst)),
-        ("E3109".into(), 1)
+        (code(&response), counter.swap(0, Ordering::SeqCst)),
+        (Code::OUTCOME_UNKNOWN, 1)
     );
     assert!(
         response
@@ -68,10 +66,10 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
         .await;
     assert_eq!(
         (
-            code_or_status(&stack.call("read", json!({})).await),
+            code(&stack.call("read", json!({})).await),
             counter.load(Ordering::SeqCst)
         ),
-        ("E3304".into(), 3)
+        (Code::CONNECTION_FAILED, 3)
     );
 
     stack
@@ -84,8 +82,8 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
         .await;
     let response = stack.call("unsent", json!({})).await;
     assert_eq!(
-        (code_or_status(&response), response.attempts),
-        ("E3304".into(), 3)
+        (code(&response), response.attempts),
+        (Code::CONNECTION_FAILED, 3)
     );
 }
 
@@ -99,8 +97,8 @@ async fn a_failed_write_is_retried_only_where_it_is_idempotent_and_under_one_key
         .add_http_tool("once", &api.url, run.clone(), json!({"retry": retry}))
         .await;
     assert_eq!(
-        code_or_status(&stack.call("once", json!({})).await),
-        "E3308"
+        code(&stack.call("once", json!({})).await),
+        Code::UPSTREAM_ERROR
     );
     let first = api.take_only_request();
 
@@ -113,8 +111,8 @@ async fn a_failed_write_is_retried_only_where_it_is_idempotent_and_under_one_key
         )
         .await;
     assert_eq!(
-        code_or_status(&stack.call("keyed", json!({})).await),
-        "E3308"
+        code(&stack.call("keyed", json!({})).await),
+        Code::UPSTREAM_ERROR
     );
     let keys: Vec<_> = api
         .take_requests()
@@ -151,8 +149,8 @@ async fn a_silent_api_ends_in_a_timeout_or_a_cancel() {
         )
         .await;
     assert_eq!(
-        code_or_status(&stack.call("hasty", json!({})).await),
-        "E3303"
+        code(&stack.call("hasty", json!({})).await),
+        Code::UPSTREAM_TIMEOUT
     );
 }
 
@@ -194,8 +192,8 @@ async fn retry_after_is_obeyed_in_both_forms_and_junk_gives_the_usual_wait() {
     api.answer_with(|_| http_response(429, &[("retry-after", "999999999")], ()));
     let error = stack.call("t", json!({})).await.error.unwrap();
     assert_eq!(
-        (error.code.to_string(), error.retry_after()),
-        ("E3302".into(), Some(Duration::from_secs(999_999_999)))
+        (error.code, error.retry_after()),
+        (Code::RATE_LIMITED, Some(Duration::from_secs(999_999_999)))
     );
     assert_eq!(api.request_count(), 1);
 }
@@ -225,8 +223,8 @@ async fn a_limit_pauses_every_tool_of_its_credential_on_every_worker() {
             .await;
     }
     assert_eq!(
-        code_or_status(&stack.call("first", json!({})).await),
-        "E3302"
+        code(&stack.call("first", json!({})).await),
+        Code::RATE_LIMITED
     );
     let refused = api.take_only_request();
     api.answer_with(|_| json_ok(json!("done")));
@@ -242,8 +240,8 @@ async fn a_limit_pauses_every_tool_of_its_credential_on_every_worker() {
     api.answer_with(|_| http_response(429, &[("retry-after", "3000")], ()));
     for tool_id in ["first", "second"] {
         assert_eq!(
-            code_or_status(&stack.call(tool_id, json!({})).await),
-            "E3302"
+            code(&stack.call(tool_id, json!({})).await),
+            Code::RATE_LIMITED
         );
     }
     api.take_only_request();
@@ -304,7 +302,7 @@ async fn three_workers_open_one_breaker_and_send_one_probe() {
             burst(tool_id)
                 .await
                 .iter()
-                .all(|response| code_or_status(response) == "E3301"),
+                .all(|response| code(response) == Code::BREAKER_OPEN),
             "{tool_id}"
         );
     }
@@ -348,7 +346,10 @@ async fn a_key_in_the_query_is_in_no_error_event_log_or_row() {
         )
         .await;
     let mut shown = String::new();
-    for (host, expected) in [(&api.host, "E3308"), (&stopped_host, "E3304")] {
+    for (host, expected) in [
+        (&api.host, Code::UPSTREAM_ERROR),
+        (&stopped_host, Code::CONNECTION_FAILED),
+    ] {
         stack
             .add_http_tool(
                 "t",
@@ -358,7 +359,7 @@ async fn a_key_in_the_query_is_in_no_error_event_log_or_row() {
             )
             .await;
         let response = stack.call("t", json!({})).await;
-        assert_eq!(code_or_status(&response), expected);
+        assert_eq!(code(&response), expected);
         let id = response.invocation_id.as_ref().unwrap();
         stack
             .events

@@ -1,11 +1,10 @@
 //! Webhooks and their callbacks, against the reference library of Standard Webhooks.
 
 use serde_json::{Value, json};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request};
 
 use crate::support::{
-    MockUpstream, Stack, ThirdPartyServer, code_or_status, eventually, http_client, http_response,
-    result,
+    MockUpstream, Stack, ThirdPartyServer, code, eventually, http_client, http_response, result,
 };
 
 const SECRET: &str = "whsec_AAECAwQFBgcICQoLDA0ODxAREhMUFRYXGBkaGxwdHh8=";
@@ -69,8 +68,8 @@ async fn a_webhook_verifies_under_its_own_secret_alone() {
         )
         .await;
     assert_eq!(
-        code_or_status(&stack.call("hook", json!({})).await),
-        "E3307"
+        code(&stack.call("hook", json!({})).await),
+        Code::CREDENTIAL_REFUSED
     );
 }
 
@@ -97,8 +96,8 @@ async fn a_call_waits_without_a_worker_for_one_signed_callback_or_its_deadline()
             .await;
     }
     assert_eq!(
-        code_or_status(&stack.call("hasty", json!({})).await),
-        "E3303"
+        code(&stack.call("hasty", json!({})).await),
+        Code::UPSTREAM_TIMEOUT
     );
     stack.workers[0].kill().await;
 

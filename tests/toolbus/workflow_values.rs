@@ -1,8 +1,7 @@
 //! A step gets the value that its expression names, or the workflow fails and says why.
 
 use serde_json::{Value, json};
-use toolbus_client::{Request, Response};
-use toolbus_schemas::Code;
+use toolbus_client::{Code, Request, Response};
 
 use crate::support::{LOG_CALL, Stack, WAIT_FOR_GATE, eventually, result};
 

@@ -1,9 +1,9 @@
 //! Workflows and batches.
 
 use serde_json::{Value, json};
-use toolbus_client::{Request, Response, Status};
+use toolbus_client::{Code, Request, Response, Status};
 
-use crate::support::{Stack, code_or_status, eventually, result};
+use crate::support::{Stack, code, eventually, result};
 
 fn steps(response: &Response) -> Value {
     response
@@ -72,10 +72,7 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
     let claimed = stack
         .send(Request::new("echo", json!({})).with_id(id + ".x"))
         .await;
-    assert_eq!(
-        (code_or_status(&claimed), claimed.recorded),
-        ("E3405".into(), false)
-    );
+    assert_eq!((code(&claimed), claimed.recorded), (Code::MALFORMED, false));
 
     let digits =
         r#"{"steps": {"a": {"tool_id": "echo", "parameters": {"n": 18446744073709551617.10}}}}"#;
@@ -102,13 +99,16 @@ async fn an_invalid_workflow_is_refused_before_anything_runs_and_nesting_ends() 
     ] {
         let steps = json!({"a": {"tool_id": "act"}, "b": bad});
         assert_eq!(
-            code_or_status(&stack.call("workflow", json!({"steps": steps})).await),
-            "E3701"
+            code(&stack.call("workflow", json!({"steps": steps})).await),
+            Code::INVALID_WORKFLOW
         );
         let (status, body) = stack
             .http_request(&stack.key, "POST", "/v1/tools", registered("w", steps))
             .await;
-        assert_eq!((status, &body["error"]["code"]), (422, &json!("E3701")));
+        assert_eq!(
+            (status, &body["error"]["code"]),
+            (422, &json!(Code::INVALID_WORKFLOW))
+        );
     }
     assert!(stack.effects().is_empty());
     stack
@@ -116,7 +116,7 @@ async fn an_invalid_workflow_is_refused_before_anything_runs_and_nesting_ends() 
         .await;
     let response = stack.call("again", json!({})).await;
     assert!(
-        code_or_status(&response) == "E3702"
+        code(&response) == Code::STEP_FAILED
             && response.error.unwrap().message.contains("nested 5 deep")
     );
     assert_eq!(stack.count_executions("tool_id = 'again'").await, 6);
@@ -143,15 +143,15 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
     };
     let failed = run(json!("fail")).await;
     assert_eq!(
-        (code_or_status(&failed), steps(&failed)),
+        (code(&failed), steps(&failed)),
         (
-            "E3702".into(),
+            Code::STEP_FAILED,
             json!({"each": "failed", "after": "not_run"})
         )
     );
     assert_eq!(
         json!(failed.error.unwrap().details),
-        json!({"step": "each", "cause": "E3108", "may_have_acted": true})
+        json!({"step": "each", "cause": Code::TOOL_FAILED, "may_have_acted": true})
     );
     assert_eq!(
         (
@@ -165,15 +165,18 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
         run(json!({"tool_id": "act", "parameters": {"undo": "${item}", "why": "${error.code}"}}))
             .await;
     assert_eq!(
-        (code_or_status(&undone), undone.steps["each"].compensated),
-        ("E3702".into(), Some(true))
+        (code(&undone), undone.steps["each"].compensated),
+        (Code::STEP_FAILED, Some(true))
     );
-    assert_eq!(stack.effects(), [r#"{"undo":2,"why":"E3108"}"#]);
+    assert_eq!(
+        stack.effects(),
+        [format!(r#"{{"undo":2,"why":"{}"}}"#, Code::TOOL_FAILED)]
+    );
 
     let partial = run(json!("continue")).await;
     assert_eq!(
         result(&partial)["after"],
-        json!({"got": [{"n": 1}, null, {"n": 3}], "why": "E3108"})
+        json!({"got": [{"n": 1}, null, {"n": 3}], "why": Code::TOOL_FAILED})
     );
     assert_eq!(partial.steps["each"].failed_items, [1]);
 }
@@ -203,7 +206,10 @@ async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
             json!({"parameters": {"steps": {"a": {"tool_id": "echo"}}}}),
         )
         .await;
-    assert_eq!(denied.error.unwrap().details["cause"], "E3209");
+    assert_eq!(
+        denied.error.unwrap().details["cause"],
+        json!(Code::NOT_ALLOWED)
+    );
 
     let approver = stack.new_key(json!({"role": "approver"})).await;
     let id = stack
@@ -287,8 +293,8 @@ async fn a_cancel_and_the_deadline_reach_nested_steps() {
         .await;
     let cancelled = stack.wait_for_outcome(&id).await;
     assert_eq!(
-        (code_or_status(&cancelled), steps(&cancelled)),
-        ("E3110".into(), json!({"a": "cancelled", "b": "not_run"}))
+        (code(&cancelled), steps(&cancelled)),
+        (Code::CANCELLED, json!({"a": "cancelled", "b": "not_run"}))
     );
     let late = stack
         .call_as(
@@ -297,7 +303,7 @@ async fn a_cancel_and_the_deadline_reach_nested_steps() {
             json!({"parameters": workflow, "resource_limits": {"timeout_seconds": 2}}),
         )
         .await;
-    assert_eq!(code_or_status(&late), "E3103");
+    assert_eq!(code(&late), Code::TIMEOUT);
     assert_eq!(stack.count_executions("status IS NULL").await, 0);
     stack.wait_until_no_tool_runs().await;
 }
@@ -323,5 +329,8 @@ async fn a_batch_answers_each_call_in_order() {
             (&json!("success"), &json!({"n": n, "text": "${n}"}))
         );
     }
-    assert_eq!(answer["items"][7]["error"]["code"], "E3001");
+    assert_eq!(
+        answer["items"][7]["error"]["code"],
+        json!(Code::TOOL_NOT_FOUND)
+    );
 }

@@ -2,9 +2,10 @@
 
 use lapin::BasicProperties;
 use serde_json::{Value, json};
+use toolbus_client::{Code, Status};
 
 use super::{echoing, ids, with_ollama};
-use crate::support::{Stack, code_or_status};
+use crate::support::{Stack, code, code_or_status};
 
 impl Stack {
     /// Each as `SOURCE KIND TARGET CALLS`.
@@ -45,9 +46,12 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
                 .call_as(&stack.key, "workflow", workflow.clone())
                 .await
         ),
-        "success"
+        Ok(Status::Success)
     );
-    assert_eq!(code_or_status(&stack.call("b", json!(7)).await), "E3401");
+    assert_eq!(
+        code(&stack.call("b", json!(7)).await),
+        Code::SCHEMA_VIOLATION
+    );
     stack
         .add_shell_tool(
             "fails",
@@ -59,7 +63,7 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
         let repeated = json!({"invocation_id": id, "idempotency_key": "k"});
         assert_eq!(
             code_or_status(&stack.call_as(&stack.key, "fails", repeated).await),
-            "success"
+            Ok(Status::Success)
         );
     }
     stack.until_counted().await;
@@ -199,14 +203,14 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
         ["flaky"]
     );
     for (query, expected) in [
-        ("after=good", "E3001"),
-        ("after=absent", "E3001"),
-        ("agent_did=ann", "E3201"),
-        ("limit=x", "E3405"),
+        ("after=good", Code::TOOL_NOT_FOUND),
+        ("after=absent", Code::TOOL_NOT_FOUND),
+        ("agent_did=ann", Code::INVALID_TOKEN),
+        ("limit=x", Code::MALFORMED),
     ] {
         assert_eq!(
             stack.recommended(&narrow, query).await["error"]["code"],
-            expected,
+            json!(expected),
             "{query}"
         );
     }
@@ -299,7 +303,7 @@ async fn a_project_sees_which_of_two_rankings_is_followed_more() {
         .await;
     assert_eq!(
         stack.recommended(&stack.key, "project_id=p").await["error"]["code"],
-        "E3209"
+        json!(Code::NOT_ALLOWED)
     );
 }
 

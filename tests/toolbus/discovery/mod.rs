@@ -7,7 +7,7 @@ mod search;
 use serde_json::{Value, json};
 
 use crate::support::{
-    MockUpstream, OPERATOR_KEY, RecordedRequest, Stack, code_or_status, eventually, json_ok, merge,
+    MockUpstream, OPERATOR_KEY, RecordedRequest, Stack, eventually, json_ok, merge,
 };
 
 /// The mock's dimensions. A text has 1 in each whose word it holds.
@@ -107,7 +107,7 @@ impl Stack {
                     json!({"agent_context": {"agent_did": agent, "session_id": session}}),
                 )
                 .await;
-            assert!(response.attempts > 0, "{}", code_or_status(&response));
+            assert!(response.attempts > 0, "{response:?}");
         }
     }
 

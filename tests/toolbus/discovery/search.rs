@@ -1,6 +1,7 @@
 //! Search, with the real model, with a mock of Ollama, and with none.
 
 use serde_json::json;
+use toolbus_client::{Code, Status};
 
 use super::{echoing, embeddings, ids, with_ollama};
 use crate::support::{
@@ -175,7 +176,7 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
     ] {
         assert_eq!(
             stack.search(&stack.key, query, more).await["error"]["code"],
-            "E3405"
+            json!(Code::MALFORMED)
         );
     }
 
@@ -222,7 +223,7 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
     );
     assert_eq!(
         code_or_status(&stack.call("inbox", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     assert!(stack.coordinator.log().contains("cannot load a BERT model"));
 }
@@ -266,17 +267,25 @@ async fn two_tools_stand_for_the_catalogue_over_mcp() {
             .await;
         assert_eq!(called["structuredContent"], json!({"a": 1}), "{called}");
         for (tool, arguments, expected) in [
-            ("call_tool", json!({"tool_id": "hidden"}), "E3209"),
+            (
+                "call_tool",
+                json!({"tool_id": "hidden"}),
+                Code::NOT_ALLOWED.to_string(),
+            ),
             (
                 "call_tool",
                 json!({"tool_id": "send", "a": 1}),
-                "put \\\"a\\\" in",
+                "put \\\"a\\\" in".to_owned(),
             ),
-            ("search_tools", json!({}), "E3401"),
+            (
+                "search_tools",
+                json!({}),
+                Code::SCHEMA_VIOLATION.to_string(),
+            ),
         ] {
             let refused = speaker.call(tool, arguments).await;
             assert!(
-                refused["isError"] == true && refused.to_string().contains(expected),
+                refused["isError"] == true && refused.to_string().contains(&expected),
                 "{refused}"
             );
         }
@@ -385,7 +394,7 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
     stack.describe(&[("late", "Plays music.")]).await;
     assert_eq!(
         code_or_status(&stack.call("late", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     let found = stack.search(&stack.key, "plays", json!({})).await;
     assert_eq!((ids(&found)[0], &found["mode"]), ("late", &json!("text")));

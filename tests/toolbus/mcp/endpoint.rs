@@ -1,6 +1,7 @@
 //! `/mcp`, message by message.
 
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
 use super::pins::each;
 use crate::support::{LOG_CALL, McpClient, Stack, WAIT_FOR_GATE, eventually, http_client};
@@ -77,9 +78,12 @@ async fn a_caller_sees_only_what_it_may_call_and_reads_each_failure() {
         "{text}"
     );
     for (name, begins) in [
-        ("mine", "E3401: correct the parameters"),
-        ("outside", "E3209"),
-        ("disabled", "E3003"),
+        (
+            "mine",
+            format!("{}: correct the parameters", Code::SCHEMA_VIOLATION),
+        ),
+        ("outside", Code::NOT_ALLOWED.to_string()),
+        ("disabled", Code::TOOL_DISABLED.to_string()),
     ] {
         let failure = speaker.call(name, json!({})).await;
         assert!(
@@ -87,7 +91,7 @@ async fn a_caller_sees_only_what_it_may_call_and_reads_each_failure() {
                 && failure["content"][0]["text"]
                     .as_str()
                     .unwrap()
-                    .starts_with(begins),
+                    .starts_with(&begins),
             "{failure}"
         );
     }
@@ -222,7 +226,13 @@ async fn a_client_without_tasks_gets_progress_and_cancels_in_the_way_of_its_revi
             .status(),
         202
     );
-    assert!(stream.text().await.unwrap().contains("E3110"));
+    assert!(
+        stream
+            .text()
+            .await
+            .unwrap()
+            .contains(&Code::CANCELLED.to_string())
+    );
 
     drop(begin(&older, "slow", "going").await);
     stack.open_gate();

@@ -2,9 +2,10 @@
 
 use futures::future::join_all;
 use serde_json::json;
+use toolbus_client::Code;
 
 use super::stdio::said;
-use crate::support::{Stack, code_or_status, result};
+use crate::support::{Stack, code, result};
 
 pub fn package(name: &str) -> String {
     format!("@modelcontextprotocol/server-{name}@2026.8.31")
@@ -116,12 +117,12 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
         "kept"
     );
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .call("files__read_text_file", json!({"path": "/etc/passwd"}))
                 .await
         ),
-        "E3108"
+        Code::TOOL_FAILED
     );
 
     let call = async |session: &str, tool, parameters| {

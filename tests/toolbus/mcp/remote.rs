@@ -4,11 +4,13 @@ use axum::body::Body;
 use axum::response::Response;
 use futures::future::join_all;
 use serde_json::{Value, json};
+use toolbus_client::{Code, Status};
 
 use super::pins::each;
 use super::stdio::said;
 use crate::support::{
-    MockUpstream, RecordedRequest, Stack, code_or_status, http_response, json_ok, tool_listing,
+    MockUpstream, RecordedRequest, Stack, code, code_or_status, http_response, json_ok,
+    tool_listing,
 };
 
 const TOKEN: &str = "the remote server's token";
@@ -161,7 +163,7 @@ async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again
 
     upstream.answer_with(older("two", json!({"first": page(&["t"], None)})));
     for response in join_all((0..10).map(|_| stack.call("r__t", json!({})))).await {
-        assert_eq!(code_or_status(&response), "success");
+        assert_eq!(code_or_status(&response), Ok(Status::Success));
     }
     let seen = upstream.take_requests();
     let count = |method, session| {
@@ -192,11 +194,11 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
         2 << 20
     );
     for (status, expected, may_have_acted) in [
-        (200, "E3404", true),
-        (401, "E3307", false),
-        (500, "E3308", true),
-        (307, "E3308", true),
-        (429, "E3302", false),
+        (200, Code::TOO_LARGE, true),
+        (401, Code::CREDENTIAL_REFUSED, false),
+        (500, Code::UPSTREAM_ERROR, true),
+        (307, Code::UPSTREAM_ERROR, true),
+        (429, Code::RATE_LIMITED, false),
     ] {
         upstream.take_requests();
         let error = stack
@@ -205,10 +207,7 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
             .error
             .unwrap();
         assert_eq!(
-            (
-                error.code.to_string().as_str(),
-                error.details.contains_key("may_have_acted")
-            ),
+            (error.code, error.details.contains_key("may_have_acted")),
             (expected, may_have_acted)
         );
         assert_eq!(
@@ -222,13 +221,13 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
     }
     assert_eq!(
         (
-            code_or_status(&stack.call("r__t", json!({})).await),
+            code(&stack.call("r__t", json!({})).await),
             upstream.request_count()
         ),
-        ("E3302".into(), 0)
+        (Code::RATE_LIMITED, 0)
     );
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .amqp
                 .request(
@@ -237,7 +236,7 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
                 )
                 .await
         ),
-        "E3101"
+        Code::NO_SANDBOX
     );
 
     let unlisted = MockUpstream::start(|_| http_response(200, &[], "")).await;
@@ -251,7 +250,7 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
         .await;
     assert_eq!(
         (status, &refusal["error"]["code"], unlisted.request_count()),
-        (403, &json!("E3204"), 0)
+        (403, &json!(Code::NETWORK_DENIED), 0)
     );
 }
 
@@ -304,7 +303,7 @@ async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
             code_or_status(&stack.call_as(&key, "r__t", json!({})).await),
             code_or_status(&stack.call("r__t", json!({})).await)
         ],
-        ["E3009", "success"]
+        [Err(Code::UPSTREAM_CHANGED), Ok(Status::Success)]
     );
 }
 
@@ -322,7 +321,7 @@ async fn an_imported_server_gets_every_one_of_its_headers() {
     );
     assert_eq!(
         code_or_status(&stack.call("r__t", json!({})).await),
-        "success"
+        Ok(Status::Success)
     );
     let requests = upstream.take_requests();
     assert!(

@@ -2,9 +2,9 @@
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
-use toolbus_client::{Request, Response};
+use toolbus_client::{Code, Request, Response};
 
-use crate::support::{Stack, code_or_status, eventually, result, tool_listing};
+use crate::support::{Stack, code, eventually, result, tool_listing};
 
 #[track_caller]
 pub(super) fn said(response: &Response) -> Value {
@@ -78,8 +78,8 @@ async fn noise_floods_long_lines_and_the_servers_own_requests_cost_no_call() {
     let large = stack.call_scripted_tool(json!([["long", 5 << 20]])).await;
     assert_eq!(result(&large)["$artifact"], json!(large.artifacts[0].id));
     assert_eq!(
-        code_or_status(&stack.call_scripted_tool(json!([["endless"]])).await),
-        "E3404"
+        code(&stack.call_scripted_tool(json!([["endless"]])).await),
+        Code::TOO_LARGE
     );
     assert_ne!(
         said(&stack.call_scripted_tool(json!([])).await)["process"],
@@ -105,11 +105,11 @@ async fn a_server_that_closes_its_stdout_fails_its_calls_and_is_replaced() {
     ] {
         assert_eq!(
             (
-                code_or_status(&response),
+                code(&response),
                 response.attempts,
                 response.error.unwrap().retryable
             ),
-            ("E3109".into(), 1, false)
+            (Code::OUTCOME_UNKNOWN, 1, false)
         );
     }
     stack.wait_until_no_tool_runs().await;
@@ -147,11 +147,8 @@ async fn a_tools_own_error_fails_the_call_and_is_neither_validated_nor_cached() 
             .call_scripted_tool(json!([["log", "ran"], ["result", failure]]))
             .await;
         assert_eq!(
-            (
-                code_or_status(&response).as_str(),
-                response.error.unwrap().message.as_str()
-            ),
-            ("E3108", "no such order")
+            (code(&response), response.error.unwrap().message.as_str()),
+            (Code::TOOL_FAILED, "no such order")
         );
         stack
             .events
@@ -160,12 +157,12 @@ async fn a_tools_own_error_fails_the_call_and_is_neither_validated_nor_cached() 
     }
     assert_eq!(stack.effects().len(), 2);
     assert_eq!(
-        code_or_status(
+        code(
             &stack
                 .call_scripted_tool(json!([["result", {"content": [], "structuredContent": {}}]]))
                 .await
         ),
-        "E3401"
+        Code::SCHEMA_VIOLATION
     );
     assert_eq!(
         [
@@ -193,7 +190,7 @@ async fn progress_and_cancels_pass_through_and_a_timeout_replaces_the_process() 
     })
     .await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3110");
+    assert_eq!(code(&stack.wait_for_outcome(&id).await), Code::CANCELLED);
     eventually("the server is told", async || {
         stack.effects() == ["cancelled"]
     })
@@ -206,8 +203,8 @@ async fn progress_and_cancels_pass_through_and_a_timeout_replaces_the_process() 
     let hurried =
         json!({"parameters": {"steps": [["gate"]]}, "resource_limits": {"timeout_seconds": 1}});
     assert_eq!(
-        code_or_status(&stack.call_as(&stack.key, "s__t", hurried).await),
-        "E3103"
+        code(&stack.call_as(&stack.key, "s__t", hurried).await),
+        Code::TIMEOUT
     );
     assert_ne!(
         said(&stack.call_scripted_tool(json!([])).await)["process"],
@@ -231,7 +228,10 @@ async fn a_frozen_workers_server_is_stopped_and_its_call_is_not_run_again() {
     stack.wait_for_effects(1).await;
     stack.workers[0].signal(Signal::STOP);
     stack.wait_until_no_tool_runs().await;
-    assert_eq!(code_or_status(&stack.wait_for_outcome(&id).await), "E3109");
+    assert_eq!(
+        code(&stack.wait_for_outcome(&id).await),
+        Code::OUTCOME_UNKNOWN
+    );
     stack.workers[0].signal(Signal::CONT);
     assert_eq!(said(&stack.call_scripted_tool(json!([])).await)["calls"], 1);
     assert_eq!(stack.effects(), ["once"]);

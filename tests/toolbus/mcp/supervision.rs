@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
 use super::stdio::said;
-use crate::support::{Stack, code_or_status, count_processes_with, eventually, merge};
+use crate::support::{Stack, code, code_or_status, count_processes_with, eventually, merge};
 
 #[tokio::test]
 async fn a_session_stays_with_one_process_across_three_workers_and_its_loss_is_told_once() {
@@ -39,17 +39,17 @@ async fn a_session_stays_with_one_process_across_three_workers_and_its_loss_is_t
     assert_eq!(processes.len(), 2);
 
     assert_eq!(
-        code_or_status(&call("one", json!([["exit"]])).await),
-        "E3109"
+        code(&call("one", json!([["exit"]])).await),
+        Code::OUTCOME_UNKNOWN
     );
     let lost = call("one", json!([])).await;
-    assert_eq!((code_or_status(&lost), lost.attempts), ("E3114".into(), 0));
+    assert_eq!((code(&lost), lost.attempts), (Code::SESSION_LOST, 0));
     assert_eq!(said(&call("one", json!([])).await)["calls"], 1);
     assert_eq!(said(&call("two", json!([])).await)["calls"], 14);
 
     join_all(stack.workers.iter().map(|worker| worker.kill())).await;
     let _successor = stack.add_node("worker", &[]).await;
-    assert_eq!(code_or_status(&call("two", json!([])).await), "E3114");
+    assert_eq!(code(&call("two", json!([])).await), Code::SESSION_LOST);
     assert_eq!(said(&call("two", json!([])).await)["calls"], 1);
 }
 
@@ -114,7 +114,7 @@ async fn processes_are_bounded_never_shared_between_tenants_and_stopped_when_idl
         .await;
     assert_eq!(
         code_or_status(&stack.call_scripted_tool(json!([])).await),
-        "success"
+        Ok(Status::Success)
     );
     stack.wait_until_no_tool_runs().await;
 }
@@ -132,7 +132,7 @@ async fn a_server_that_hangs_or_cannot_start_holds_up_no_other() {
     stack.wait_until_waiting_for(&waiting[0], "upstream").await;
     assert_eq!(
         code_or_status(&stack.call_scripted_tool(json!([])).await),
-        "success"
+        Ok(Status::Success)
     );
     assert_eq!(stack.http.tools().await.unwrap().len(), 6);
     std::fs::remove_file(stack.effects.path().join("hang")).unwrap();

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::json;
 use tokio::process::Command;
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 
 use super::succeeds;
 use crate::support::{MockUpstream, OPERATOR_KEY, TEST_TIMEOUT, code_or_status, json_ok, result};
@@ -72,7 +72,10 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     .await;
     stack.open_gate();
     for id in ["writes", "reads"] {
-        assert_eq!(code_or_status(&stack.wait_for_outcome(id).await), "success");
+        assert_eq!(
+            code_or_status(&stack.wait_for_outcome(id).await),
+            Ok(Status::Success)
+        );
     }
     stack.workers.clear();
     stack.coordinator.kill().await;
@@ -97,12 +100,12 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     stack.http = stack.http_as(&stack.key);
     stack.operator = stack.http_as(OPERATOR_KEY);
     for (id, expected) in [
-        ("writes", "E3109"),
-        ("waits", "E3109"),
-        ("asks", "E3109"),
-        ("workflow", "E3109"),
-        ("reads", "success"),
-        ("done", "success"),
+        ("writes", Err(Code::OUTCOME_UNKNOWN)),
+        ("waits", Err(Code::OUTCOME_UNKNOWN)),
+        ("asks", Err(Code::OUTCOME_UNKNOWN)),
+        ("workflow", Err(Code::OUTCOME_UNKNOWN)),
+        ("reads", Ok(Status::Success)),
+        ("done", Ok(Status::Success)),
     ] {
         assert_eq!(
             code_or_status(&stack.wait_for_outcome(id).await),
@@ -147,6 +150,6 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         .unwrap();
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("later").await),
-        "success"
+        Ok(Status::Success)
     );
 }

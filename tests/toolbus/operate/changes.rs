@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
+use toolbus_client::Code;
 
-use crate::support::{Stack, code_or_status};
+use crate::support::{Stack, code};
 
 impl Stack {
     fn write(&self, path: &str, content: impl AsRef<[u8]>) {
@@ -53,14 +54,17 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
         "set project p"
     ]);
     assert_eq!(stack.applied(&["git", "--dry-run"]).await, all);
-    assert_eq!(code_or_status(&stack.call("t", json!({})).await), "E3001");
+    assert_eq!(
+        code(&stack.call("t", json!({})).await),
+        Code::TOOL_NOT_FOUND
+    );
     assert_eq!(
         (stack.applied(&["git"]).await, stack.applied(&["git"]).await),
         (all, json!([]))
     );
     assert_eq!(
-        code_or_status(&stack.call("t", json!({"n": 10})).await),
-        "E3209"
+        code(&stack.call("t", json!({"n": 10})).await),
+        Code::NOT_ALLOWED
     );
     assert_eq!(
         stack.applied(&["git", "--prune"]).await,
@@ -192,7 +196,7 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
         stack
             .printed(&["rollout", "start", "t@3.0.0", "--percent", "1"])
             .await
-            .contains("E3007")
+            .contains(&Code::VERSION_EXISTS.to_string())
     );
     stack.until_counted().await;
     let versions = stack.command_json(&["rollout"]).await["items"][0]["versions"].take();
@@ -224,7 +228,7 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
         stack
             .printed(&["rollout", "start", "t.json", "--percent", "0"])
             .await
-            .contains("E3007")
+            .contains(&Code::VERSION_EXISTS.to_string())
     );
     assert_eq!(stack.version_for("t", json!({})).await, "2.0.1");
     stack.write("t.json", broken.to_string().replace("2.0.0", "3.0.0-rc.1"));

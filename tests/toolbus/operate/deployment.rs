@@ -6,6 +6,7 @@ use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::process::Command;
+use toolbus_client::Status;
 use toolbus_devstack::{Cache, Progress};
 
 use super::{in_repository, succeeds};
@@ -155,7 +156,7 @@ async fn composes_workers_go_from_2_to_20_and_back_under_load_within_a_default_p
         while !is_over.get() {
             assert_eq!(
                 code_or_status(&stack.call("works", json!({"caller": number})).await),
-                "success"
+                Ok(Status::Success)
             );
             calls.set(calls.get() + 1);
         }

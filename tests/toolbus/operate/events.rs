@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use tokio::time::timeout;
-use toolbus_client::{EventStreamItem, Events, Request};
+use toolbus_client::{Code, EventStreamItem, Events, Request, Status};
 
 use crate::support::{Stack, TEST_TIMEOUT, code_or_status, eventually, http_client};
 
@@ -55,7 +55,7 @@ async fn a_reader_resumes_on_any_coordinator_and_sees_only_what_it_may() {
         assert!(
             http.events(Some(id.to_owned()))
                 .await
-                .is_err_and(|error| error.to_string().contains("E3405")),
+                .is_err_and(|error| error.to_string().contains(&Code::MALFORMED.to_string())),
             "{id}"
         );
     }
@@ -78,7 +78,7 @@ async fn a_reader_resumes_on_any_coordinator_and_sees_only_what_it_may() {
         timeout(TEST_TIMEOUT, own.next())
             .await
             .unwrap()
-            .is_err_and(|error| error.to_string().contains("E3201"))
+            .is_err_and(|error| error.to_string().contains(&Code::INVALID_TOKEN.to_string()))
     );
     eventually("no reader is left", async || {
         stack.coordinator.metric("toolbus_event_readers").await == 0.0
@@ -103,7 +103,7 @@ async fn a_reader_that_reads_nothing_holds_up_nobody_and_loses_nothing() {
     for _ in 0..3 {
         assert_eq!(
             code_or_status(&stack.call_as(&stack.key, "batch", calls.clone()).await),
-            "success"
+            Ok(Status::Success)
         );
     }
     let heard = finals(&mut brisk, 3003).await;
@@ -142,14 +142,15 @@ async fn the_terminal_says_what_is_wrong_and_why() {
         printed
             .lines()
             .next()
-            .is_some_and(|line| line.contains(r#""subject":"f""#) && line.contains("E3108")),
+            .is_some_and(|line| line.contains(r#""subject":"f""#)
+                && line.contains(&Code::TOOL_FAILED.to_string())),
         "{printed}"
     );
     assert!(
         stack
             .printed(&["explain", "f"])
             .await
-            .starts_with("It failed with E3108")
+            .starts_with(&format!("It failed with {}", Code::TOOL_FAILED))
     );
     assert!(stack.command(&["status"]).await.status.success());
 
@@ -172,7 +173,7 @@ async fn the_terminal_says_what_is_wrong_and_why() {
             .contains("2 calls, 2 failed")
     );
     for (filter, expected) in [
-        ("error_code=E3108", "f"),
+        (format!("error_code={}", Code::TOOL_FAILED).as_str(), "f"),
         ("session_id=s&status=error", "f"),
         ("id_prefix=f", "f"),
         ("status=pending", &waiting),
@@ -225,7 +226,7 @@ async fn a_call_is_run_again_with_its_makers_rights_and_shows_no_more_than_befor
         .to_owned();
     assert_eq!(
         code_or_status(&stack.wait_for_outcome(&again).await),
-        "success"
+        Ok(Status::Success)
     );
     let shown = stack
         .admin_request("GET", &format!("/v1/executions/{again}"), json!({}))
@@ -249,13 +250,16 @@ async fn a_call_is_run_again_with_its_makers_rights_and_shows_no_more_than_befor
         .unwrap()
         .id;
     stack.http.revoke_key(&id).await.unwrap();
-    for (id, expected) in [("refused", "E3151"), ("first", "E3209")] {
+    for (id, expected) in [
+        ("refused", Code::ALREADY_FINISHED),
+        ("first", Code::NOT_ALLOWED),
+    ] {
         assert!(
             stack
                 .http
                 .rerun(id)
                 .await
-                .is_err_and(|error| error.to_string().contains(expected)),
+                .is_err_and(|error| error.to_string().contains(&expected.to_string())),
             "{id}"
         );
     }

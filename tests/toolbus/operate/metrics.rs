@@ -1,6 +1,7 @@
 //! Who may read the metrics that name tenants' tools.
 
 use serde_json::json;
+use toolbus_client::Status;
 
 use crate::support::{Node, OPERATOR_KEY, Stack, code_or_status, http_client};
 
@@ -36,7 +37,7 @@ async fn only_a_reader_with_the_metrics_key_sees_the_names_of_tools() {
         stack.add_logging_tool(tool_id, json!({"pool": pool})).await;
         assert_eq!(
             code_or_status(&stack.call(tool_id, json!({})).await),
-            "success"
+            Ok(Status::Success)
         );
     }
     for node in [&stack.coordinator, &stack.workers[0], &keyed] {

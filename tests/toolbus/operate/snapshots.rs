@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use serde_json::json;
 use sqlx::{Connection, PgConnection};
-use toolbus_client::Request;
+use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::{PostgresCopy, Service, Services};
 
-use crate::support::{Stack, blocking, code_or_status, eventually};
+use crate::support::{Stack, blocking, code, code_or_status, eventually};
 
 impl Stack {
     async fn copy_postgres(
@@ -84,7 +84,7 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     stack.start_processes(&[]).await;
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("crash").await),
-        "success"
+        Ok(Status::Success)
     );
 
     // A synchronous standby takes over, on a new timeline.
@@ -117,15 +117,15 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     stack.start_processes(&[]).await;
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("failover").await),
-        "success"
+        Ok(Status::Success)
     );
 
     // In each snapshot the first call still waits. The first is put beneath processes that go on
     // running.
     stack.switch_to(&snapshots[0]);
     assert_eq!(
-        code_or_status(&stack.wait_for_outcome("crash").await),
-        "E3109"
+        code(&stack.wait_for_outcome("crash").await),
+        Code::OUTCOME_UNKNOWN
     );
 
     // The second gets new processes, and the broker as it was.
@@ -133,8 +133,8 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     stack.switch_to(&snapshots[1]);
     stack.start_processes(&[]).await;
     assert_eq!(
-        code_or_status(&stack.wait_for_outcome("crash").await),
-        "E3109"
+        code(&stack.wait_for_outcome("crash").await),
+        Code::OUTCOME_UNKNOWN
     );
 
     // With the third, Redis and the broker are empty too.
@@ -145,15 +145,15 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
         .start_processes(&[("TOOLBUS_NAMESPACE", &namespace)])
         .await;
     assert_eq!(
-        code_or_status(&stack.wait_for_outcome("crash").await),
-        "E3109"
+        code(&stack.wait_for_outcome("crash").await),
+        Code::OUTCOME_UNKNOWN
     );
     stack
         .submit(Request::new("pays", json!({"for": "later"})).with_id("later"))
         .await;
     assert_eq!(
         code_or_status(&stack.wait_for_outcome("later").await),
-        "success"
+        Ok(Status::Success)
     );
 
     assert_eq!(

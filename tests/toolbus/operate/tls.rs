@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
-use toolbus_client::{Http, Request};
+use toolbus_client::{Http, Request, Status};
 use toolbus_devstack::{Port, Service};
 
 use crate::support::{Stack, TEST_TIMEOUT, blocking, code_or_status};
@@ -97,7 +97,7 @@ async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate()
                 .await
                 .unwrap()
         ),
-        "success"
+        Ok(Status::Success)
     );
 
     let untrusting = stack.spawn_node("worker", &settings[..3]);

@@ -5,6 +5,7 @@ use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::{Value, json};
+use toolbus_client::Status;
 
 use crate::support::{
     MockUpstream, Stack, code_or_status, eventually, http_client, http_response, json_ok,
@@ -109,7 +110,10 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
             inbox.reply_properties().with_headers(headers),
         )
         .await;
-    assert_eq!(code_or_status(&inbox.responses(1).await[0]), "success");
+    assert_eq!(
+        code_or_status(&inbox.responses(1).await[0]),
+        Ok(Status::Success)
+    );
     let (spans, text) = received(&collector, 5).await;
     let process = format!(
         "process {}:tool.execute.request",

@@ -10,12 +10,10 @@ use lapin::options::BasicGetOptions;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::process::Command;
-use toolbus_client::{Request, Topology};
+use toolbus_client::{Code, Request, Topology};
 
 use super::{in_repository, succeeds};
-use crate::support::{
-    OPERATOR_KEY, Stack, StackBuilder, TEST_TIMEOUT, code_or_status, eventually, result,
-};
+use crate::support::{OPERATOR_KEY, Stack, StackBuilder, TEST_TIMEOUT, code, eventually, result};
 
 /// Its keys belong to that database alone.
 #[derive(Serialize, Deserialize)]
@@ -238,7 +236,7 @@ async fn open(folder: &Path) {
         )
         .await
         .unwrap();
-    assert_eq!(code_or_status(&forbidden), "E3209");
+    assert_eq!(code(&forbidden), Code::NOT_ALLOWED);
     assert_eq!(
         stack
             .admin_request("GET", "/v1/projects/p", json!({}))

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
 use toolbus_client::schemas::api::Readiness;
-use toolbus_client::{Bus, Http, Request, Response, Topology};
+use toolbus_client::{Bus, Code, Http, Request, Response, Status, Topology};
 use toolbus_devstack::{
     Cache, Config, FaultProxy, Port, Progress, Service, Services, SupervisedProcess,
 };
@@ -92,12 +92,21 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     }
 }
 
+/// Asserts that the call has an error, and returns its code.
+#[track_caller]
+pub fn code(response: &Response) -> Code {
+    let Some(error) = &response.error else {
+        panic!("expected an error: {response:?}");
+    };
+    error.code
+}
+
 /// Returns the response's error code, or its status if it has no error.
-pub fn code_or_status(response: &Response) -> String {
-    response.error.as_ref().map_or_else(
-        || response.status.to_string(),
-        |error| error.code.to_string(),
-    )
+pub fn code_or_status(response: &Response) -> Result<Status, Code> {
+    match &response.error {
+        Some(error) => Err(error.code),
+        None => Ok(response.status),
+    }
 }
 
 /// Asserts that the call has no error, and returns its result.
