@@ -1,4 +1,6 @@
-local tool, cursor = ARGV[2], ARGV[3]
+-- Removes one page of a tool's results. Runs after results.lua.
+local tool = ARGV[2]
+local cursor = ARGV[3]
 if cursor == '0' then
   redis.call('HINCRBY', counts, 'generation:' .. tool, 1)
 end

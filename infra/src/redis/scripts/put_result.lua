@@ -1,4 +1,10 @@
-local tool, name, value, lifetime, budget, generation = ARGV[2], ARGV[3], ARGV[4], ARGV[5], tonumber(ARGV[6]), ARGV[7]
+-- Caches one result, evicting others to stay within the tenant's budget. Runs after results.lua.
+local tool = ARGV[2]
+local name = ARGV[3]
+local value = ARGV[4]
+local lifetime = ARGV[5]
+local budget = tonumber(ARGV[6])
+local generation = ARGV[7]
 -- An entry also costs its key, and its place in the index.
 local size = #value + 256
 if size > budget or (redis.call('HGET', counts, 'generation:' .. tool) or '0') ~= generation then

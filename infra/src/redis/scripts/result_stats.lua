@@ -1,3 +1,4 @@
+-- Returns a tenant's number of entries, and its counts. Runs after results.lua.
 local found = {}
 for _, name in ipairs({ 'bytes', 'hits', 'misses', 'evictions' }) do
   table.insert(found, name)

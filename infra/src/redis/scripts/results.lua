@@ -1,6 +1,9 @@
--- The start of each script that keeps a tenant's index of results. The index is scored by expiry. The hash of counts
--- also holds each entry's size under "size:NAME" and each tool's generation under "generation:TOOL".
-local index, counts, prefix = KEYS[1], KEYS[2], ARGV[1]
+-- The shared prelude of the scripts that maintain a tenant's index of cached results.
+-- The index is scored by expiry. The hash of counts also holds each entry's size under
+-- "size:NAME", and each tool's generation under "generation:TOOL".
+local index = KEYS[1]
+local counts = KEYS[2]
+local prefix = ARGV[1]
 local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 
@@ -14,6 +17,8 @@ local function remove(name)
   return redis.call('DEL', prefix .. name)
 end
 
-for _, name in ipairs(redis.call('ZRANGEBYSCORE', index, '-inf', string.format('%d', now), 'LIMIT', 0, 500)) do
+local now_text = string.format('%d', now)
+local expired = redis.call('ZRANGEBYSCORE', index, '-inf', now_text, 'LIMIT', 0, 500)
+for _, name in ipairs(expired) do
   remove(name)
 end
