@@ -52,9 +52,12 @@ impl ArtifactStoreConfig {
             problem,
         };
         let open = |url: &str| {
-            let place = url.strip_prefix("s3://").filter(|place| !place.is_empty());
-            let place = place.ok_or_else(|| bad("must look like s3://BUCKET/PREFIX".into()))?;
-            let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+            let location = url
+                .strip_prefix("s3://")
+                .filter(|location| !location.is_empty());
+            let location =
+                location.ok_or_else(|| bad("must look like s3://BUCKET/PREFIX".into()))?;
+            let (bucket, prefix) = location.split_once('/').unwrap_or((location, ""));
             let retry = RetryConfig {
                 max_retries: 3,
                 retry_timeout: Duration::from_secs(10),
@@ -153,10 +156,10 @@ pub struct Artifacts {
 }
 
 impl Artifacts {
-    pub(crate) fn new(store: Store, keeping: ArtifactStoreConfig, quotas: Quotas) -> Self {
+    pub(crate) fn new(store: Store, config: ArtifactStoreConfig, quotas: Quotas) -> Self {
         Self {
             store,
-            config: keeping,
+            config,
             quotas,
         }
     }
@@ -190,7 +193,7 @@ impl Artifacts {
             }
             ArtifactOrigin::Upload(_) | ArtifactOrigin::File(..) => self.config.lifetime,
         };
-        let mut known = None;
+        let mut existing = None;
         if owner.is_none()
             && let Some(found) = self
                 .find(
@@ -203,11 +206,11 @@ impl Artifacts {
                 .await?
             && found.execution_id.is_none()
         {
-            known = rows::extend_lifetime(store, &[found.copy], lifetime)
+            existing = rows::extend_lifetime(store, &[found.copy], lifetime)
                 .await?
                 .pop();
         }
-        let stored = match known {
+        let stored = match existing {
             Some(stored) => stored,
             None => {
                 let new = StoredArtifact {

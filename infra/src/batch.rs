@@ -36,22 +36,22 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     /// `write` must return one output for each item, in order. At most `concurrency` writes run at
     /// a time.
     pub fn new<F>(
-        at_once: usize,
+        concurrency: usize,
         bytes: fn(&I) -> usize,
         write: impl Fn(Vec<I>) -> F + Clone + Send + 'static,
     ) -> Self
     where
         F: Future<Output = Vec<O>> + Send + 'static,
     {
-        Self::with_linger(at_once, bytes, |_| Duration::ZERO, write)
+        Self::with_linger(concurrency, bytes, |_| Duration::ZERO, write)
     }
 
     /// Like [`Self::new`], but a batch may wait for more items. Given the number of items so far,
     /// `linger` returns how long after its first item the batch stops waiting.
     pub fn with_linger<F>(
-        at_once: usize,
+        concurrency: usize,
         bytes: fn(&I) -> usize,
-        patience: impl Fn(usize) -> Duration + Clone + Send + Sync + 'static,
+        linger: impl Fn(usize) -> Duration + Clone + Send + Sync + 'static,
         write: impl Fn(Vec<I>) -> F + Clone + Send + 'static,
     ) -> Self
     where
@@ -59,14 +59,14 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     {
         let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
         let queue = Arc::new(Mutex::new(queue));
-        for _ in 0..at_once {
+        for _ in 0..concurrency {
             let queue = Arc::clone(&queue);
-            let patience = patience.clone();
+            let linger = linger.clone();
             let write = write.clone();
             tokio::spawn(async move {
-                while let Some((items, waiting)) = next_batch(&queue, bytes, &patience).await {
+                while let Some((items, waiters)) = next_batch(&queue, bytes, &linger).await {
                     let mut outputs = write(items).await.into_iter();
-                    for (count, done) in waiting {
+                    for (count, done) in waiters {
                         // A submitter that has stopped waiting needs no answer.
                         let _ = done.send(outputs.by_ref().take(count).collect());
                     }
@@ -118,28 +118,28 @@ type Waiters<O> = Vec<(usize, oneshot::Sender<Vec<O>>)>;
 async fn next_batch<I, O>(
     queue: &Mutex<mpsc::Receiver<Job<I, O>>>,
     bytes: fn(&I) -> usize,
-    patience: impl Fn(usize) -> Duration,
+    linger: impl Fn(usize) -> Duration,
 ) -> Option<(Vec<I>, Waiters<O>)> {
     let mut queue = queue.lock().await;
     let mut items = Vec::new();
-    let mut waiting = Vec::new();
-    let mut total = 0;
+    let mut waiters = Vec::new();
+    let mut total_bytes = 0;
     let mut next = Some(queue.recv().await?);
     let began = Instant::now();
     while let Some(job) = next {
-        total += job.items.iter().map(bytes).sum::<usize>();
-        waiting.push((job.items.len(), job.done));
+        total_bytes += job.items.iter().map(bytes).sum::<usize>();
+        waiters.push((job.items.len(), job.done));
         items.extend(job.items);
-        if items.len() >= MAX_BATCH_ITEMS || total >= MAX_BATCH_BYTES {
+        if items.len() >= MAX_BATCH_ITEMS || total_bytes >= MAX_BATCH_BYTES {
             break;
         }
         next = queue.try_recv().ok();
         if next.is_none()
-            && let wait = patience(items.len())
+            && let wait = linger(items.len())
             && !wait.is_zero()
         {
             next = timeout_at(began + wait, queue.recv()).await.ok().flatten();
         }
     }
-    Some((items, waiting))
+    Some((items, waiters))
 }

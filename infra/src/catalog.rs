@@ -51,7 +51,7 @@ pub struct Catalog {
 }
 
 impl Catalog {
-    pub(crate) fn new(store: Store, state: RedisClient, memory_bytes: usize) -> Self {
+    pub(crate) fn new(store: Store, redis: RedisClient, memory_bytes: usize) -> Self {
         let memory = Cache::builder().max_capacity(memory_bytes as u64);
         // Cap the weight. A definition heavier than the whole cache would never be kept, and every
         // call would load a copy of its own.
@@ -61,16 +61,15 @@ impl Catalog {
             memory: memory.weigher(weigh).build(),
             load_locks: std::array::from_fn(|_| Mutex::new(())),
             store,
-            redis: state,
+            redis,
         }
     }
 
     pub async fn get(&self, id: Uuid) -> Result<LoadedDefinition, StoreError> {
-        let count = |source: &'static str| metrics::counter!("toolbus_definition_lookups_total", "source" => source);
         let mut found = self.memory.get(&id);
-        let mut _turn = None;
+        let mut _load_lock = None;
         if found.is_none() {
-            _turn = Some(
+            _load_lock = Some(
                 self.load_locks[id.as_u128() as usize % self.load_locks.len()]
                     .lock()
                     .await,
@@ -78,16 +77,16 @@ impl Catalog {
             found = self.memory.get(&id);
         }
         if let Some(definition) = found {
-            count("memory").increment(1);
+            count_lookup("memory");
             return Ok(Ok(definition));
         }
         if let Ok(Some(text)) = definitions::get(&self.redis, &self.store.vault, id).await
             && let Ok(definition) = self.load_into_memory(id, &text)
         {
-            count("redis").increment(1);
+            count_lookup("redis");
             return Ok(Ok(definition));
         }
-        count("postgres").increment(1);
+        count_lookup("postgres");
         let Some(text) = tools::definition(&self.store, id).await? else {
             return Ok(Err(CallError::new(
                 Code::TOOL_NOT_FOUND,
@@ -182,4 +181,8 @@ impl Catalog {
         self.memory.insert(id, Arc::clone(&definition));
         Ok(definition)
     }
+}
+
+fn count_lookup(source: &'static str) {
+    metrics::counter!("toolbus_definition_lookups_total", "source" => source).increment(1);
 }

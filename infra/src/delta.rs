@@ -51,14 +51,14 @@ impl DeltaChain {
         encoder.include_checksum(true)?;
         encoder.set_pledged_src_size(Some(state.len() as u64))?;
         encoder.write_all(&state)?;
-        let link = CompressedCheckpoint {
+        let checkpoint = CompressedCheckpoint {
             number,
             base,
             state_bytes: state.len() as i32,
             content: encoder.finish()?,
         };
         self.last = Some((base, state));
-        Ok(link)
+        Ok(checkpoint)
     }
 
     /// Makes the next checkpoint a full state. Call this when the last one may not have been
@@ -90,7 +90,7 @@ mod tests {
         let mut chain = DeltaChain::new(1);
         let mut restored = Vec::new();
         let mut stored = 0;
-        let mut whole = 0;
+        let mut uncompressed = 0;
         for _ in 0..steps {
             for edit in 0..size / 100 / record {
                 let at = random.usize(..state.len() - record);
@@ -102,30 +102,30 @@ mod tests {
                 let new: Vec<_> = (0..length).map(|_| random.alphanumeric() as u8).collect();
                 state.splice(at..at + record, new);
             }
-            let link = chain.push(state.clone()).unwrap();
-            assert!(link.number - link.base <= MAX_DELTAS);
+            let checkpoint = chain.push(state.clone()).unwrap();
+            assert!(checkpoint.number - checkpoint.base <= MAX_DELTAS);
             restored = apply(
-                if link.base == link.number {
+                if checkpoint.base == checkpoint.number {
                     &[]
                 } else {
                     &restored
                 },
-                &link.content,
+                &checkpoint.content,
             )
             .unwrap();
             assert!(restored == state, "seed {seed}");
-            stored = stored + link.content.len();
-            whole = whole + state.len();
+            stored = stored + checkpoint.content.len();
+            uncompressed = uncompressed + state.len();
         }
-        stored as f64 / whole as f64
+        stored as f64 / uncompressed as f64
     }
 
     #[test]
     fn ten_megabytes_that_change_by_a_hundredth_take_under_a_tenth_and_restore_exactly() {
         for (seed, record) in [(1, 100), (2, 10_000)] {
-            let share = compression_ratio(seed, 10_000_000, record, 34);
-            println!("records of {record} bytes: {share:.3}");
-            assert!(share < 0.1, "{share} with records of {record} bytes");
+            let ratio = compression_ratio(seed, 10_000_000, record, 34);
+            println!("records of {record} bytes: {ratio:.3}");
+            assert!(ratio < 0.1, "{ratio} with records of {record} bytes");
         }
     }
 

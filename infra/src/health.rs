@@ -44,12 +44,12 @@ impl Health {
     }
 
     pub fn readiness(&self) -> Readiness {
-        let findings = self.0.lock();
+        let statuses = self.0.lock();
         Readiness {
-            ready: findings.values().all(|finding| finding.allows_readiness),
-            checks: findings
+            ready: statuses.values().all(|status| status.allows_readiness),
+            checks: statuses
                 .iter()
-                .map(|(name, finding)| (name.clone(), finding.state.clone()))
+                .map(|(name, status)| (name.clone(), status.state.clone()))
                 .collect(),
         }
     }
@@ -75,13 +75,21 @@ impl HealthCheck {
 
     pub fn fail(&self, problem: impl Display) {
         if self.set(problem.to_string(), !self.is_required) {
-            tracing::warn!(check = self.name, %problem, "{}", if self.is_required { "not ready" } else { "degraded" });
+            let effect = if self.is_required {
+                "not ready"
+            } else {
+                "degraded"
+            };
+            tracing::warn!(check = self.name, %problem, "{effect}");
         }
     }
 
     /// Fails the check if there is a problem, and passes it otherwise.
     pub fn report(&self, problem: Option<impl Display>) {
-        problem.map_or_else(|| self.pass(), |problem| self.fail(problem));
+        match problem {
+            Some(problem) => self.fail(problem),
+            None => self.pass(),
+        }
     }
 
     /// Makes the process unready because it is shutting down, without logging a warning.
@@ -92,13 +100,13 @@ impl HealthCheck {
     /// Records the check's status, and returns whether it changed.
     fn set(&self, state: String, allows_readiness: bool) -> bool {
         metrics::gauge!("toolbus_ready", "check" => self.name.clone()).set(u8::from(state == OK));
-        let finding = CheckStatus {
+        let status = CheckStatus {
             state,
             allows_readiness,
         };
-        let mut findings = self.health.0.lock();
-        let is_news = findings.get(&self.name) != Some(&finding);
-        findings.insert(self.name.clone(), finding);
-        is_news
+        let mut statuses = self.health.0.lock();
+        let has_changed = statuses.get(&self.name) != Some(&status);
+        statuses.insert(self.name.clone(), status);
+        has_changed
     }
 }

@@ -20,9 +20,11 @@ pub mod quota;
 pub mod redis;
 pub mod telemetry;
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::task::JoinSet;
 use toolbus_budget::Budget;
 use toolbus_core::delay;
@@ -114,69 +116,79 @@ impl Infra {
     pub fn start(
         endpoints: &Endpoints,
         vault: Vault,
-        keeping: ArtifactStoreConfig,
+        artifact_config: ArtifactStoreConfig,
         limits: InfraLimits,
         migrations: Option<Vec<Migration>>,
     ) -> Result<(Arc<Self>, ConnectionTasks), BadSetting> {
         let health = Health::default();
         let store = Store::new(endpoints, limits.database_connections, vault.clone())?;
-        let state = RedisClient::new(endpoints)?;
+        let redis = RedisClient::new(endpoints)?;
         let broker = Broker::new(endpoints)?;
         let publisher = Publisher::default();
-        let marks = HighWaterMark::new(broker.clone(), publisher.clone());
-        let mut tasks = JoinSet::new();
-        tasks.spawn(store.clone().run_monitor(
-            health.required_check("postgres"),
-            migrations,
-            marks.clone(),
-        ));
-        let forever = |never| match never {};
-        tasks.spawn(futures::FutureExt::map(
-            store.clone().run_high_water_mark_loop(marks.clone()),
-            forever,
-        ));
-        // These checks are optional: calls are admitted, run and recorded without Redis and without
-        // publishing, and only some calls have to wait.
-        let watching = state.clone().run_monitor(
-            health.optional_check("redis"),
-            health.optional_check("redis_eviction"),
-        );
-        tasks.spawn(futures::FutureExt::map(watching, forever));
-        let publishing = publisher
-            .clone()
-            .run_connection_loop(broker.clone(), health.optional_check("publishing"));
-        tasks.spawn(futures::FutureExt::map(publishing, forever));
+        let high_water_mark = HighWaterMark::new(broker.clone(), publisher.clone());
         let budget = Budget::new(limits.memory_bytes);
-        let catalog = Catalog::new(store.clone(), state.clone(), budget.catalog_bytes());
+        let catalog = Catalog::new(store.clone(), redis.clone(), budget.catalog_bytes());
         let announcer = Announcer::new(
             &endpoints.topology,
             publisher.clone(),
             store.clone(),
-            state.clone(),
+            redis.clone(),
         );
-        tasks.spawn(futures::FutureExt::map(
-            announcer
-                .clone()
-                .run_refusal_monitor(health.optional_check("events")),
-            forever,
-        ));
         let quotas = Quotas::new(store.clone(), limits.quotas);
-        let artifacts = Artifacts::new(store.clone(), keeping, quotas.clone());
-        let backplane = Self {
+        let artifacts = Artifacts::new(store.clone(), artifact_config, quotas.clone());
+        let infra = Self {
             budget,
             quotas,
             health,
             vault,
             store,
-            redis: state,
+            redis,
             broker,
             publisher,
-            high_water_mark: marks,
+            high_water_mark,
             catalog,
             announcer,
             artifacts,
         };
-        Ok((Arc::new(backplane), ConnectionTasks(tasks)))
+        let tasks = infra.spawn_connection_tasks(migrations);
+        Ok((Arc::new(infra), tasks))
+    }
+
+    fn spawn_connection_tasks(&self, migrations: Option<Vec<Migration>>) -> ConnectionTasks {
+        let health = &self.health;
+        let postgres_monitor = self.store.clone().run_monitor(
+            health.required_check("postgres"),
+            migrations,
+            self.high_water_mark.clone(),
+        );
+        let mark_raiser = self
+            .store
+            .clone()
+            .run_high_water_mark_loop(self.high_water_mark.clone());
+        // These checks are optional: calls are admitted, run and recorded without Redis and without
+        // publishing, and only some calls have to wait.
+        let redis_monitor = self.redis.clone().run_monitor(
+            health.optional_check("redis"),
+            health.optional_check("redis_eviction"),
+        );
+        let publisher = self
+            .publisher
+            .clone()
+            .run_connection_loop(self.broker.clone(), health.optional_check("publishing"));
+        let refusal_monitor = self
+            .announcer
+            .clone()
+            .run_refusal_monitor(health.optional_check("events"));
+
+        // Only the PostgreSQL monitor can end. The other tasks return `Infallible`.
+        let never_ends = |never: Infallible| -> FatalError { match never {} };
+        let mut tasks = JoinSet::new();
+        tasks.spawn(postgres_monitor);
+        tasks.spawn(mark_raiser.map(never_ends));
+        tasks.spawn(redis_monitor.map(never_ends));
+        tasks.spawn(publisher.map(never_ends));
+        tasks.spawn(refusal_monitor.map(never_ends));
+        ConnectionTasks(tasks)
     }
 
     pub fn topology(&self) -> &Topology {

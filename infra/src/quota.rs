@@ -24,11 +24,11 @@ impl FromStr for Quota {
         const EXPECTED: &str =
             "expected megabytes, and then any tenants that differ, like 10240,acme=50000";
         let mut parts = text.split(',').map(str::trim);
-        let usual_mb = parts
+        let default_mb = parts
             .next()
-            .and_then(|usual| usual.parse().ok())
+            .and_then(|default| default.parse().ok())
             .ok_or(EXPECTED)?;
-        let of_tenant = |part: &str| {
+        let parse_override = |part: &str| {
             let (tenant_id, megabytes) = part
                 .split_once('=')
                 .filter(|(name, _)| Name::is_valid(name.trim()))?;
@@ -36,11 +36,11 @@ impl FromStr for Quota {
         };
         let by_tenant = parts
             .filter(|part| !part.is_empty())
-            .map(of_tenant)
+            .map(parse_override)
             .collect::<Option<_>>()
             .ok_or(EXPECTED)?;
         Ok(Self {
-            default_mb: usual_mb,
+            default_mb,
             by_tenant,
         })
     }
@@ -103,7 +103,8 @@ impl Quotas {
         };
         metrics::counter!("toolbus_limits_reached_total", "limit" => limit).increment(1);
         let message = format!(
-            "this would take the tenant's {} past their quota of {} MB: {remedy}, or ask the operator to raise {setting}",
+            "this would take the tenant's {} past their quota of {} MB: \
+             {remedy}, or ask the operator to raise {setting}",
             kind.as_str().replace('_', " "),
             quota_bytes / MIB as u64,
         );

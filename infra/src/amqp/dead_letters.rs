@@ -90,12 +90,13 @@ impl DeadLetter {
 /// Deletes the messages whose AMQP properties no consumer can decode, and returns how many there
 /// were. Each may hold an API key, and no process can read one in order to encrypt it.
 pub async fn purge_undecodable(
-    link: &BrokerConnection,
+    connection: &BrokerConnection,
     topology: &Topology,
 ) -> Result<u32, BusError> {
     let queue = topology.undecodable_queue();
     with_broker_timeout(
-        link.channel()
+        connection
+            .channel()
             .await?
             .queue_purge(queue.as_str().into(), QueuePurgeOptions::default()),
     )
@@ -127,11 +128,11 @@ impl DeadLetterEntry {
 
 impl DeadLetterReader {
     pub async fn new(
-        link: &BrokerConnection,
+        connection: &BrokerConnection,
         topology: &Topology,
         vault: Vault,
     ) -> Result<Self, BusError> {
-        let channel = link.channel().await?;
+        let channel = connection.channel().await?;
         let queue = topology.dead_queue();
         let options = QueueDeclareOptions {
             passive: true,

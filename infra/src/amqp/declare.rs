@@ -8,7 +8,6 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, ExchangeKind};
 use toolbus_schemas::topology::{CANCEL_KEY, REQUEST_KEY, SANDBOX_REQUEST_KEY, Topology};
 
-use super::high_water_mark::MAX_QUEUED_MARKS;
 use super::{BusError, with_broker_timeout};
 
 /// After this many deliveries a message moves to the suspects queue, where it is handled on its own
@@ -24,6 +23,9 @@ const UNLIMITED_DELIVERIES: i32 = i32::MAX;
 /// Past this size the oldest dead letters are dropped, so that bad input cannot fill the broker's
 /// disk.
 const MAX_DEAD_QUEUE_BYTES: i64 = 1 << 30;
+/// The high-water mark's queue keeps several marks, since those of different processes can arrive
+/// out of order.
+pub(super) const MAX_QUEUED_MARKS: i32 = 8;
 
 /// Declares everything but the worker pools' queues.
 pub(super) async fn base_topology(channel: &Channel, topology: &Topology) -> Result<(), BusError> {
@@ -68,14 +70,14 @@ pub(super) async fn base_topology(channel: &Channel, topology: &Topology) -> Res
     )
     .await?;
 
-    let entrances = [
+    let ingress_queues = [
         (
             topology.requests_queue(),
             &[REQUEST_KEY, SANDBOX_REQUEST_KEY][..],
         ),
         (topology.cancels_queue(), &[CANCEL_KEY]),
     ];
-    for (name, keys) in entrances {
+    for (name, keys) in ingress_queues {
         declare_quorum_queue(
             channel,
             &name,
@@ -134,15 +136,15 @@ async fn declare_exchange(
 async fn declare_quorum_queue(
     channel: &Channel,
     name: &str,
-    deliveries: i32,
-    more: Arguments,
+    max_deliveries: i32,
+    extra_arguments: Arguments,
 ) -> Result<(), BusError> {
     let mut arguments = FieldTable::default();
     let always = [
         ("x-queue-type", long_string("quorum")),
-        ("x-delivery-limit", AMQPValue::LongInt(deliveries)),
+        ("x-delivery-limit", AMQPValue::LongInt(max_deliveries)),
     ];
-    for (key, value) in always.into_iter().chain(more) {
+    for (key, value) in always.into_iter().chain(extra_arguments) {
         arguments.insert(key.into(), value);
     }
     let options = QueueDeclareOptions {

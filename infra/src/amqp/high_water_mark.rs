@@ -12,12 +12,11 @@ use lapin::options::BasicGetOptions;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::declare::MAX_QUEUED_MARKS;
 use super::{
     BROKER_TIMEOUT, Broker, BrokerConnection, BusError, Message, Publisher, with_broker_timeout,
 };
 
-/// The queue keeps several marks, since those of different processes can arrive out of order.
-pub(super) const MAX_QUEUED_MARKS: i32 = 8;
 /// An empty queue is read again, because a reader that has just died may still hold every mark
 /// unacknowledged.
 const MAX_EMPTY_READS: usize = 4;
@@ -79,15 +78,15 @@ impl HighWaterMark {
             BrokerConnection::open(&self.0.broker, "high-water mark"),
         )
         .await;
-        let link = opened.map_err(|_| BusError::TimedOut)??;
-        let highest = timeout(BROKER_TIMEOUT, self.read_highest(&link)).await;
+        let connection = opened.map_err(|_| BusError::TimedOut)??;
+        let highest = timeout(BROKER_TIMEOUT, self.read_highest(&connection)).await;
         // Nothing was acknowledged, so closing the connection requeues the marks.
-        link.close().await;
+        connection.close().await;
         highest.map_err(|_| BusError::TimedOut)?
     }
 
-    async fn read_highest(&self, link: &BrokerConnection) -> Result<Option<i64>, BusError> {
-        let channel = link.channel().await?;
+    async fn read_highest(&self, connection: &BrokerConnection) -> Result<Option<i64>, BusError> {
+        let channel = connection.channel().await?;
         let queue = self.0.broker.topology().marks_queue();
         let mut highest = None;
         for _ in 0..MAX_EMPTY_READS {

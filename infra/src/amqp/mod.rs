@@ -3,6 +3,7 @@
 //! Publishing and consuming never share a connection: a broker that is short of memory stops
 //! reading from publishers, and would stop reading their acknowledgements too.
 
+mod connection;
 mod consumer;
 pub mod dead_letters;
 mod declare;
@@ -26,7 +27,8 @@ use self::read_limit::ReadAheadLimiter;
 use crate::telemetry::traces;
 use crate::{BadSetting, Endpoints};
 
-pub use consumer::{BrokerConnection, QueueConsumer};
+pub use connection::BrokerConnection;
+pub use consumer::QueueConsumer;
 pub use high_water_mark::HighWaterMark;
 pub use lapin::message::Delivery;
 pub use message::{Message, ReplyTo};
@@ -143,7 +145,7 @@ impl Broker {
 
     async fn connect_with_limiter(
         &self,
-        valve: &ReadAheadLimiter,
+        limiter: &ReadAheadLimiter,
         purpose: &str,
     ) -> Result<Connection, BusError> {
         let properties = ConnectionProperties::default()
@@ -156,7 +158,7 @@ impl Broker {
             self.0.uri.clone(),
             properties,
             tls,
-            valve.runtime(),
+            limiter.runtime(),
         ))
         .await
     }

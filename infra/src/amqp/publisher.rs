@@ -46,14 +46,14 @@ impl Publisher {
     /// Like [`Self::publish`], but keeps retrying through an outage or a resource alarm. Messages
     /// that keep breaking the channel count as not confirmed.
     pub async fn publish_with_retries(&self, messages: &[Message]) -> Vec<bool> {
-        let mut pacer = ReconnectBackoff::default();
+        let mut backoff = ReconnectBackoff::default();
         let mut refusals = 0;
         while refusals < MAX_REFUSALS {
             match self.publish(messages).await {
-                Ok(taken) => return taken,
+                Ok(confirmations) => return confirmations,
                 Err(error) => refusals += u32::from(matches!(error, BusError::Broker(_))),
             }
-            pacer.wait().await;
+            backoff.wait().await;
         }
         vec![false; messages.len()]
     }
@@ -61,7 +61,7 @@ impl Publisher {
     /// Like [`Self::publish_mandatory`], but keeps retrying through an outage or a resource alarm.
     /// It gives up after a few refusals.
     pub async fn publish_mandatory_with_retries(&self, messages: &[Message]) -> bool {
-        let mut pacer = ReconnectBackoff::default();
+        let mut backoff = ReconnectBackoff::default();
         let mut refusals = 0;
         while refusals < MAX_REFUSALS {
             match self.publish_mandatory(&[], messages).await {
@@ -70,7 +70,7 @@ impl Publisher {
                     refusals += u32::from(matches!(refused, Ok(false) | Err(BusError::Broker(_))))
                 }
             }
-            pacer.wait().await;
+            backoff.wait().await;
         }
         false
     }
@@ -82,19 +82,19 @@ impl Publisher {
         pools: &[&str],
         messages: &[Message],
     ) -> Result<bool, BusError> {
-        let outlet = self.channels()?;
+        let channels = self.channels()?;
         for &pool in pools {
-            if !outlet.declared_pools.lock().contains(pool) {
-                outlet.connection.declare_pool(pool).await?;
-                outlet.declared_pools.lock().insert(pool.to_owned());
+            if !channels.declared_pools.lock().contains(pool) {
+                channels.connection.declare_pool(pool).await?;
+                channels.declared_pools.lock().insert(pool.to_owned());
             }
         }
-        let all_taken = !outlet.send(messages, true).await?.contains(&false);
-        if !all_taken {
-            outlet.declared_pools.lock().clear();
-            outlet.connection.declare_base_topology().await?;
+        let all_routed = !channels.send(messages, true).await?.contains(&false);
+        if !all_routed {
+            channels.declared_pools.lock().clear();
+            channels.connection.declare_base_topology().await?;
         }
-        Ok(all_taken)
+        Ok(all_routed)
     }
 
     pub fn is_ready(&self) -> bool {
@@ -106,54 +106,54 @@ impl Publisher {
     }
 
     fn channels(&self) -> Result<Arc<PublishChannels>, BusError> {
-        let outlet = self.0.borrow().clone().ok_or(BusError::Closed)?;
-        if outlet.connection.is_blocked() {
+        let channels = self.0.borrow().clone().ok_or(BusError::Closed)?;
+        if channels.connection.is_blocked() {
             Err(BusError::Blocked)
         } else {
-            Ok(outlet)
+            Ok(channels)
         }
     }
 
     /// Keeps the publishing connection open, reconnecting after every failure.
     pub async fn run_connection_loop(self, broker: Broker, check: HealthCheck) -> Infallible {
-        let mut pacer = ReconnectBackoff::default();
+        let mut backoff = ReconnectBackoff::default();
         loop {
             match PublishChannels::open(&broker).await {
                 Err(error) => check.fail(error),
-                Ok(outlet) => {
-                    pacer = ReconnectBackoff::default();
-                    self.0.send_replace(Some(Arc::clone(&outlet)));
-                    while outlet.is_open() {
-                        if outlet.connection.is_blocked() {
+                Ok(channels) => {
+                    backoff = ReconnectBackoff::default();
+                    self.0.send_replace(Some(Arc::clone(&channels)));
+                    while channels.is_open() {
+                        if channels.connection.is_blocked() {
                             check.fail(BusError::Blocked)
                         } else {
                             check.pass()
                         }
-                        outlet
+                        channels
                             .broken
                             .run_until_cancelled(tokio::time::sleep(STATUS_POLL_INTERVAL))
                             .await;
                     }
                     self.0.send_replace(None);
                     check.fail(BusError::Closed);
-                    outlet.connection.close().await;
+                    channels.connection.close().await;
                 }
             }
-            pacer.wait().await;
+            backoff.wait().await;
         }
     }
 }
 
 impl PublishChannels {
     async fn open(broker: &Broker) -> Result<Arc<Self>, BusError> {
-        let link = BrokerConnection::open(broker, "publishing").await?;
-        let plain = link.channel().await?;
-        let mandatory = link.channel().await?;
+        let connection = BrokerConnection::open(broker, "publishing").await?;
+        let plain = connection.channel().await?;
+        let mandatory = connection.channel().await?;
         for channel in [&plain, &mandatory] {
             with_broker_timeout(channel.confirm_select(ConfirmSelectOptions::default())).await?;
         }
         Ok(Arc::new(Self {
-            connection: link,
+            connection,
             plain,
             mandatory,
             declared_pools: Mutex::default(),
@@ -195,11 +195,11 @@ impl PublishChannels {
                 .await?;
             Ok(matches!(sent.await?, Confirmation::Ack(None)))
         }));
-        let taken = with_broker_timeout(confirmed).await;
+        let confirmations = with_broker_timeout(confirmed).await;
         // A blocked connection recovers by itself, and a new one would be blocked as well.
-        if taken.is_err() && !self.connection.is_blocked() {
+        if confirmations.is_err() && !self.connection.is_blocked() {
             self.broken.cancel();
         }
-        taken
+        confirmations
     }
 }

@@ -40,7 +40,9 @@ impl ReadAheadLimiter {
         let mut state = self.0.lock();
         state.bytes_left = Some(READ_AHEAD_BYTES);
         state.consumer = Some(consumer.clone());
-        state.reader.take().into_iter().for_each(Waker::wake);
+        if let Some(reader) = state.reader.take() {
+            reader.wake();
+        }
     }
 
     /// Notes that the consumer has gone, so that the connection fails where it would have waited
@@ -48,7 +50,9 @@ impl ReadAheadLimiter {
     pub(super) fn abandon(&self) {
         let mut state = self.0.lock();
         state.is_abandoned = true;
-        state.reader.take().into_iter().for_each(Waker::wake);
+        if let Some(reader) = state.reader.take() {
+            reader.wake();
+        }
     }
 
     /// Returns a runtime whose sockets obey this limiter. Use it for one connection only.
@@ -71,7 +75,9 @@ impl ReadAheadLimiter {
             return Poll::Ready(Err(io::ErrorKind::ConnectionAborted.into()));
         }
         state.reader = Some(context.waker().clone());
-        state.consumer.take().into_iter().for_each(Waker::wake);
+        if let Some(consumer) = state.consumer.take() {
+            consumer.wake();
+        }
         Poll::Pending
     }
 }
@@ -106,11 +112,11 @@ impl Reactor for LimitedReactor {
         address: SocketAddr,
     ) -> impl Future<Output = io::Result<LimitedSocket>> + Send + 'static {
         let connecting = self.inner.tcp_connect_addr(address);
-        let valve = self.limiter.clone();
+        let limiter = self.limiter.clone();
         async move {
             Ok(LimitedSocket {
                 socket: connecting.await?,
-                limiter: valve,
+                limiter,
             })
         }
     }

@@ -36,12 +36,12 @@ pub struct StreamReader {
 
 impl StreamReader {
     pub async fn open(
-        link: &BrokerConnection,
+        connection: &BrokerConnection,
         topology: &Topology,
         (tenant_id, epoch): (&str, i64),
         start: StreamStart,
     ) -> Result<Self, BusError> {
-        let channel = link.channel().await?;
+        let channel = connection.channel().await?;
         let name = topology.event_stream(tenant_id, epoch);
         let mut arguments = FieldTable::default();
         arguments.insert(
@@ -73,8 +73,8 @@ impl StreamReader {
         )
         .await?;
         with_broker_timeout(channel.basic_qos(PREFETCH, BasicQosOptions::default())).await?;
-        let mut from = FieldTable::default();
-        from.insert(
+        let mut consumer_arguments = FieldTable::default();
+        consumer_arguments.insert(
             OFFSET_KEY.into(),
             match start {
                 StreamStart::Now => AMQPValue::LongString("next".into()),
@@ -86,7 +86,7 @@ impl StreamReader {
             name.as_str().into(),
             "".into(),
             BasicConsumeOptions::default(),
-            from,
+            consumer_arguments,
         ))
         .await?;
         Ok(Self {
@@ -109,13 +109,14 @@ impl StreamReader {
 }
 
 pub async fn delete(
-    link: &BrokerConnection,
+    connection: &BrokerConnection,
     topology: &Topology,
     (tenant_id, epoch): (&str, i64),
 ) -> Result<(), BusError> {
     let name = topology.event_stream(tenant_id, epoch);
     with_broker_timeout(
-        link.channel()
+        connection
+            .channel()
             .await?
             .queue_delete(name.as_str().into(), QueueDeleteOptions::default()),
     )

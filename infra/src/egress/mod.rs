@@ -144,7 +144,7 @@ impl EgressClient {
                 read_body(response, MAX_DOCUMENT_BYTES).await?,
             ))
         };
-        match get.await.map_err(|trouble| trouble.to_string())? {
+        match get.await.map_err(|error| error.to_string())? {
             (status, _) if !status.is_success() => Err(format!("answered {status}")),
             (_, body) => String::from_utf8(body)
                 .ok()
@@ -154,11 +154,11 @@ impl EgressClient {
     }
 }
 
-pub async fn read_body(mut response: Response, most: usize) -> Result<Vec<u8>, EgressError> {
+pub async fn read_body(mut response: Response, max_bytes: usize) -> Result<Vec<u8>, EgressError> {
     let mut body = Vec::new();
     while let Some(chunk) = response.chunk().await? {
-        if body.len() + chunk.len() > most {
-            return Err(EgressError::TooLarge(most));
+        if body.len() + chunk.len() > max_bytes {
+            return Err(EgressError::TooLarge(max_bytes));
         }
         body.extend_from_slice(&chunk);
     }

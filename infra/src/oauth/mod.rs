@@ -74,8 +74,8 @@ pub enum GrantLifetime {
 impl GrantClient {
     /// Returns `None` for a credential that is not `oauth2`. `user_id` must be verified.
     pub fn new(
-        (store, outside): (&Store, &EgressClient),
-        (place, stored): (&CredentialKey, &StoredCredential),
+        (store, egress): (&Store, &EgressClient),
+        (credential_key, stored): (&CredentialKey, &StoredCredential),
         user_id: Option<&str>,
         public_url: &str,
     ) -> Result<Option<Self>, CallError> {
@@ -85,15 +85,15 @@ impl GrantClient {
         let Some(user_id) = (if settings.per_user { user_id } else { Some("") }) else {
             let message = format!(
                 "the credential `{}` is each user's own, and this call has no verified user",
-                place.name
+                credential_key.name
             );
             return Err(CallError::new(Code::CREDENTIAL_MISSING, message)
-                .with_detail("credential", place.name.as_str()));
+                .with_detail("credential", credential_key.name.as_str()));
         };
         Ok(Some(Self {
             store: store.clone(),
-            egress: outside.clone(),
-            credential_key: place.clone(),
+            egress: egress.clone(),
+            credential_key: credential_key.clone(),
             grant: GrantId {
                 credential_id: stored.id,
                 user_id: user_id.to_owned(),
@@ -258,7 +258,8 @@ impl GrantClient {
         let message = match &link {
             Some(link) => {
                 format!(
-                    "the credential `{name}` needs consent{why}: have a person open {link} and then call again"
+                    "the credential `{name}` needs consent{why}: \
+                     have a person open {link} and then call again"
                 )
             }
             None => format!(
@@ -387,13 +388,13 @@ impl GrantClient {
                 &egress::read_body(response, MAX_REPLY_BYTES).await?,
             ))
         };
-        send.await.map_err(|trouble: EgressError| {
-            let code = if matches!(trouble, EgressError::NotPublic) {
+        send.await.map_err(|error: EgressError| {
+            let code = if matches!(error, EgressError::NotPublic) {
                 Code::NETWORK_DENIED
             } else {
                 Code::CONNECTION_FAILED
             };
-            self.token_endpoint_error(code, &trouble.to_string())
+            self.token_endpoint_error(code, &error.to_string())
         })
     }
 }
@@ -415,7 +416,7 @@ impl ConsentState {
     pub async fn redeem(
         &self,
         store: &Store,
-        outside: &EgressClient,
+        egress: &EgressClient,
         code: &str,
     ) -> Result<GrantLifetime, CallError> {
         let stored = credentials::get(store, &self.place)
@@ -425,7 +426,7 @@ impl ConsentState {
             .filter(|stored| stored.id == self.grant.credential_id)
             .ok_or_else(spent_link_error)?;
         let client = GrantClient::new(
-            (store, outside),
+            (store, egress),
             (&self.place, &stored),
             Some(&self.grant.user_id),
             &self.public_url,

@@ -53,7 +53,8 @@ impl<'a> ArtifactReader<'a> {
 
 macro_rules! columns {
     () => {
-        "copy, tenant_id, id, bytes, media_type, in_bucket, execution_id, holds_result, is_sensitive, expires_at"
+        "copy, tenant_id, id, bytes, media_type, in_bucket, execution_id, holds_result,
+        is_sensitive, expires_at"
     };
 }
 
@@ -67,11 +68,22 @@ pub(crate) async fn find(
     const FIND: &str = concat!(
         "SELECT DISTINCT ON (id) ",
         columns!(),
-        ", execution_id IS NULL OR has_key AND (has_agent AND has_user OR $3 IS NOT NULL AND NOT $4) AS is_usable
-        FROM artifacts a LEFT JOIN LATERAL (SELECT e.key_id IS NOT DISTINCT FROM $3::uuid AS has_key,
-                e.agent_did IS NOT DISTINCT FROM $5::text AS has_agent, e.user_id IS NOT DISTINCT FROM $6::text AS has_user
-            FROM executions e WHERE e.id = a.execution_id OFFSET 0) made ON true
-        WHERE tenant_id = $1 AND id = ANY($2) AND is_whole AND (holds_result OR expires_at > now())
+        ",
+            execution_id IS NULL
+                OR has_key AND (has_agent AND has_user OR $3 IS NOT NULL AND NOT $4) AS is_usable
+        FROM artifacts a
+        -- Compares the reader with the caller of the call that the copy belongs to.
+        LEFT JOIN LATERAL (
+            SELECT e.key_id IS NOT DISTINCT FROM $3::uuid AS has_key,
+                e.agent_did IS NOT DISTINCT FROM $5::text AS has_agent,
+                e.user_id IS NOT DISTINCT FROM $6::text AS has_user
+            FROM executions e
+            WHERE e.id = a.execution_id
+            OFFSET 0
+        ) made ON true
+        WHERE tenant_id = $1 AND id = ANY($2) AND is_whole
+            AND (holds_result OR expires_at > now())
+            -- A copy whose call has been deleted is not found.
             AND (execution_id IS NULL OR has_key IS NOT NULL)
         ORDER BY id, is_usable DESC, has_agent DESC, has_user DESC, is_sensitive, copy DESC"
     );
@@ -91,15 +103,18 @@ pub(crate) async fn extend_lifetime(
     copies: &[Uuid],
     lifetime: Duration,
 ) -> Result<Vec<StoredArtifact>, StoreError> {
-    const PROLONG: &str = concat!(
-        "UPDATE artifacts SET expires_at = greatest(expires_at, now() + $2 * interval '1 s')
-        WHERE copy = ANY(ARRAY(SELECT copy FROM artifacts WHERE copy = ANY($1) ORDER BY copy FOR NO KEY UPDATE))
+    const EXTEND: &str = concat!(
+        "UPDATE artifacts
+        SET expires_at = greatest(expires_at, now() + $2 * interval '1 s')
+        -- Locks the rows in a fixed order, so that two of these cannot deadlock.
+        WHERE copy = ANY(ARRAY(
+            SELECT copy FROM artifacts WHERE copy = ANY($1) ORDER BY copy FOR NO KEY UPDATE))
         RETURNING ",
         columns!()
     );
     store
         .fetch_all(
-            sqlx::query_as(PROLONG)
+            sqlx::query_as(EXTEND)
                 .bind(copies)
                 .bind(lifetime.as_secs_f64()),
         )
@@ -112,12 +127,12 @@ pub(crate) async fn insert_incomplete(
     store: &Store,
     new: &StoredArtifact,
 ) -> Result<(), StoreError> {
-    const BEGIN: &str = concat!(
+    const INSERT: &str = concat!(
         "INSERT INTO artifacts (",
         columns!(),
         ") VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, now() + interval '1 h')"
     );
-    let query = sqlx::query_as(BEGIN)
+    let query = sqlx::query_as(INSERT)
         .bind(new.copy)
         .bind(&new.tenant_id)
         .bind(&new.id)
@@ -135,13 +150,16 @@ pub(crate) async fn mark_complete(
     copy: Uuid,
     lifetime: Duration,
 ) -> Result<StoredArtifact, StoreError> {
-    const FINISH: &str = concat!(
-        "UPDATE artifacts SET is_whole = true, expires_at = now() + $2 * interval '1 s' WHERE copy = $1 RETURNING ",
+    const MARK_COMPLETE: &str = concat!(
+        "UPDATE artifacts
+        SET is_whole = true, expires_at = now() + $2 * interval '1 s'
+        WHERE copy = $1
+        RETURNING ",
         columns!()
     );
     store
         .fetch_optional(
-            sqlx::query_as(FINISH)
+            sqlx::query_as(MARK_COMPLETE)
                 .bind(copy)
                 .bind(lifetime.as_secs_f64()),
         )
@@ -189,9 +207,14 @@ pub(crate) async fn expired(
     const EXPIRED: &str = concat!(
         "SELECT ",
         columns!(),
-        " FROM artifacts a WHERE expires_at < now() - interval '10 min' AND ($1 OR NOT in_bucket)
-            AND NOT (holds_result AND is_whole AND EXISTS (SELECT FROM executions e WHERE e.id = a.execution_id))
-        ORDER BY expires_at LIMIT 100"
+        " FROM artifacts a
+        WHERE expires_at < now() - interval '10 min'
+            AND ($1 OR NOT in_bucket)
+            -- A result is kept for as long as its call.
+            AND NOT (holds_result AND is_whole
+                AND EXISTS (SELECT FROM executions e WHERE e.id = a.execution_id))
+        ORDER BY expires_at
+        LIMIT 100"
     );
     store
         .fetch_all(sqlx::query_as(EXPIRED).bind(with_bucket))

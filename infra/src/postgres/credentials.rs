@@ -66,20 +66,24 @@ impl From<CredentialRow> for CredentialInfo {
 /// the new one.
 pub async fn put(
     store: &Store,
-    place: &CredentialKey,
+    key: &CredentialKey,
     credential: &Credential,
 ) -> Result<CredentialInfo, StoreError> {
     const PUT: &str = "
         WITH ended AS (
             DELETE FROM grants
-            WHERE credential_id = (SELECT id FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3)
-              -- Where nobody can consent, to store the credential again is the way to undo a disconnection.
-              AND (credential_id <> $4 OR sealed IS NULL AND NOT $8))
-        INSERT INTO credentials (tenant_id, name, user_id, id, kind, hosts, sealed) VALUES ($1, $2, $3, $4, $5, $6, $7)
-        ON CONFLICT (tenant_id, name, user_id) DO UPDATE SET id = $4, kind = $5, hosts = $6, sealed = $7, updated_at = now()
+            WHERE credential_id = (
+                    SELECT id FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3)
+                -- Without a consent flow, storing the credential again undoes a disconnection.
+                AND (credential_id <> $4 OR sealed IS NULL AND NOT $8)
+        )
+        INSERT INTO credentials (tenant_id, name, user_id, id, kind, hosts, sealed)
+        VALUES ($1, $2, $3, $4, $5, $6, $7)
+        ON CONFLICT (tenant_id, name, user_id) DO UPDATE
+        SET id = $4, kind = $5, hosts = $6, sealed = $7, updated_at = now()
         RETURNING name, user_id, kind, hosts, updated_at";
     let hosts: Vec<_> = credential.hosts.iter().map(ToString::to_string).collect();
-    let kept = get(store, place)
+    let kept = get(store, key)
         .await?
         .filter(|old| can_keep_grants(&old.credential, credential));
     let id = kept.map_or_else(Uuid::now_v7, |old| old.id);
@@ -88,14 +92,14 @@ pub async fn put(
         .as_ref()
         .is_some_and(|client| client.authorize_url.is_some());
     let query = sqlx::query_as(PUT)
-        .bind(&place.tenant_id)
-        .bind(&place.name)
-        .bind(&place.user_id)
+        .bind(&key.tenant_id)
+        .bind(&key.name)
+        .bind(&key.user_id)
         .bind(id);
     let query = query.bind(credential.kind.as_str()).bind(hosts).bind(
         store
             .vault
-            .seal(&place.encryption_context(), to_bytes(credential)),
+            .seal(&key.encryption_context(), to_bytes(credential)),
     );
     Ok(store
         .fetch_optional::<CredentialRow>(query.bind(takes_consent))
@@ -128,7 +132,7 @@ fn can_keep_grants(old: &Credential, new: &Credential) -> bool {
 /// Returns `None` if there is no such credential, and also if its row was tampered with or moved.
 pub async fn get(
     store: &Store,
-    place: &CredentialKey,
+    key: &CredentialKey,
 ) -> Result<Option<StoredCredential>, StoreError> {
     let query = sqlx::query_as(
         "SELECT id, sealed FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3",
@@ -136,9 +140,9 @@ pub async fn get(
     let Some((id, sealed)) = store
         .fetch_optional(
             query
-                .bind(&place.tenant_id)
-                .bind(&place.name)
-                .bind(&place.user_id),
+                .bind(&key.tenant_id)
+                .bind(&key.name)
+                .bind(&key.user_id),
         )
         .await?
     else {
@@ -146,13 +150,13 @@ pub async fn get(
     };
     let opened = store
         .vault
-        .open(&place.encryption_context(), sealed)
+        .open(&key.encryption_context(), sealed)
         .ok()
         .and_then(|plain| serde_json::from_slice(&plain).ok());
     if opened.is_none() {
         tracing::error!(
-            tenant = place.tenant_id,
-            credential = place.name,
+            tenant = key.tenant_id,
+            credential = key.name,
             "a stored credential cannot be opened"
         );
     }
@@ -179,17 +183,21 @@ pub async fn list(
         .collect())
 }
 
-pub async fn remove(store: &Store, place: &CredentialKey) -> Result<bool, StoreError> {
+pub async fn remove(store: &Store, key: &CredentialKey) -> Result<bool, StoreError> {
     let query = sqlx::query_as(
-        "WITH gone AS (DELETE FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3 RETURNING id),
-        ended AS (DELETE FROM grants WHERE credential_id = (SELECT id FROM gone)) SELECT FROM gone",
+        "WITH gone AS (
+            DELETE FROM credentials WHERE tenant_id = $1 AND name = $2 AND user_id = $3
+            RETURNING id
+        ),
+        ended AS (DELETE FROM grants WHERE credential_id = (SELECT id FROM gone))
+        SELECT FROM gone",
     );
     Ok(store
         .fetch_optional::<()>(
             query
-                .bind(&place.tenant_id)
-                .bind(&place.name)
-                .bind(&place.user_id),
+                .bind(&key.tenant_id)
+                .bind(&key.name)
+                .bind(&key.user_id),
         )
         .await?
         .is_some())
@@ -199,8 +207,10 @@ pub async fn remove(store: &Store, place: &CredentialKey) -> Result<bool, StoreE
 pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx::Result<usize> {
     const NEXT: &str = "SELECT tenant_id, name, user_id, sealed FROM credentials
         WHERE (tenant_id, name, user_id) > ($1, $2, $3) ORDER BY tenant_id, name, user_id LIMIT 1";
-    const SWAP: &str = "UPDATE credentials SET sealed = $5 WHERE tenant_id = $1 AND name = $2 AND user_id = $3 AND sealed = $4";
-    let mut place = CredentialKey {
+    const SWAP: &str = "
+        UPDATE credentials SET sealed = $5
+        WHERE tenant_id = $1 AND name = $2 AND user_id = $3 AND sealed = $4";
+    let mut key = CredentialKey {
         tenant_id: String::new(),
         name: String::new(),
         user_id: String::new(),
@@ -208,28 +218,28 @@ pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx
     let mut count = 0;
     loop {
         let next = sqlx::query_as(NEXT)
-            .bind(&place.tenant_id)
-            .bind(&place.name)
-            .bind(&place.user_id);
+            .bind(&key.tenant_id)
+            .bind(&key.name)
+            .bind(&key.user_id);
         let Some((tenant_id, name, user_id, sealed)): Option<(_, _, _, Vec<u8>)> =
             next.fetch_optional(&mut *connection).await?
         else {
             return Ok(count);
         };
-        place = CredentialKey {
+        key = CredentialKey {
             tenant_id,
             name,
             user_id,
         };
-        let Ok(plain) = vault.open(&place.encryption_context(), sealed.clone()) else {
+        let Ok(plain) = vault.open(&key.encryption_context(), sealed.clone()) else {
             continue;
         };
         let swap = sqlx::query(SWAP)
-            .bind(&place.tenant_id)
-            .bind(&place.name)
-            .bind(&place.user_id)
+            .bind(&key.tenant_id)
+            .bind(&key.name)
+            .bind(&key.user_id)
             .bind(sealed);
-        swap.bind(vault.seal(&place.encryption_context(), plain))
+        swap.bind(vault.seal(&key.encryption_context(), plain))
             .execute(&mut *connection)
             .await?;
         count += 1;

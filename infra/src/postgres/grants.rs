@@ -69,11 +69,14 @@ pub async fn acquire_lease(
     holder: Uuid,
     lease: Duration,
 ) -> Result<bool, StoreError> {
-    const HOLD: &str = "
-        INSERT INTO grants AS g (credential_id, user_id, id, holder, held_until) VALUES ($1, $2, $6, $4, now() + $5 * interval '1 s')
-        ON CONFLICT (credential_id, user_id) DO UPDATE SET holder = $4, held_until = excluded.held_until
-        WHERE g.revision = $3 AND (g.holder IS NULL OR g.holder = $4 OR g.held_until < now()) RETURNING 1";
-    let query = sqlx::query_as(HOLD)
+    const ACQUIRE: &str = "
+        INSERT INTO grants AS g (credential_id, user_id, id, holder, held_until)
+        VALUES ($1, $2, $6, $4, now() + $5 * interval '1 s')
+        ON CONFLICT (credential_id, user_id) DO UPDATE
+        SET holder = $4, held_until = excluded.held_until
+        WHERE g.revision = $3 AND (g.holder IS NULL OR g.holder = $4 OR g.held_until < now())
+        RETURNING 1";
+    let query = sqlx::query_as(ACQUIRE)
         .bind(grant.credential_id)
         .bind(&grant.user_id)
         .bind(revision)
@@ -131,11 +134,14 @@ pub async fn put_consented_tokens(
     (replaced, id): (Uuid, Uuid),
     tokens: &Tokens,
 ) -> Result<bool, StoreError> {
-    const BEGIN: &str = "
-        INSERT INTO grants AS g (credential_id, user_id, id, revision, sealed) VALUES ($1, $2, $4, 1, $5)
-        ON CONFLICT (credential_id, user_id) DO UPDATE SET id = $4, revision = g.revision + 1, sealed = $5, holder = NULL
-        WHERE g.id IN ($3, $4) RETURNING 1";
-    let query = sqlx::query_as(BEGIN)
+    const PUT: &str = "
+        INSERT INTO grants AS g (credential_id, user_id, id, revision, sealed)
+        VALUES ($1, $2, $4, 1, $5)
+        ON CONFLICT (credential_id, user_id) DO UPDATE
+        SET id = $4, revision = g.revision + 1, sealed = $5, holder = NULL
+        WHERE g.id IN ($3, $4)
+        RETURNING 1";
+    let query = sqlx::query_as(PUT)
         .bind(grant.credential_id)
         .bind(&grant.user_id)
         .bind(replaced)
@@ -169,8 +175,11 @@ pub async fn remove(store: &Store, grant: &GrantId) -> Result<bool, StoreError> 
 
 /// Re-encrypts each grant under the current generation, unless it is replaced meanwhile.
 pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx::Result<()> {
-    const NEXT: &str = "SELECT credential_id, user_id, sealed FROM grants
-        WHERE (credential_id, user_id) > ($1, $2) AND sealed IS NOT NULL ORDER BY credential_id, user_id LIMIT 1";
+    const NEXT: &str = "
+        SELECT credential_id, user_id, sealed FROM grants
+        WHERE (credential_id, user_id) > ($1, $2) AND sealed IS NOT NULL
+        ORDER BY credential_id, user_id
+        LIMIT 1";
     const SWAP: &str =
         "UPDATE grants SET sealed = $4 WHERE credential_id = $1 AND user_id = $2 AND sealed = $3";
     let mut grant = GrantId {

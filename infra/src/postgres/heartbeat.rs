@@ -15,7 +15,8 @@ use super::{QUERY_TIMEOUT, Store, StoreError, connect, connect_options};
 use crate::Endpoints;
 use crate::health::HealthCheck;
 
-/// A longer gap between two heartbeats is a stall. The SQL here and in `due` repeats this value.
+/// A longer gap between two heartbeats is a stall. The SQL here and the reconciler's query for
+/// due executions repeat this value.
 const STALL_THRESHOLD: Duration = Duration::from_secs(3);
 const STALL_POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub(super) const DISK_FULL: &str = "53100";
@@ -26,17 +27,24 @@ const DISK_PROBLEM: &str = "PostgreSQL has no disk space left for new rows";
 /// One process in a fleet writes the heartbeat, and the others find it fresh and write nothing. In
 /// a stall they all wait for the row's lock.
 const WRITE_HEARTBEAT: &str = "
-    UPDATE heartbeat SET beat_at = clock_timestamp(),
-        steady_since = CASE WHEN beat_at < clock_timestamp() - interval '3 s' THEN clock_timestamp() ELSE steady_since END
+    UPDATE heartbeat
+    SET beat_at = clock_timestamp(),
+        steady_since = CASE
+            WHEN beat_at < clock_timestamp() - interval '3 s' THEN clock_timestamp()
+            ELSE steady_since
+        END
     WHERE beat_at < clock_timestamp() - interval '500 ms'";
 const RESET_STEADY_SINCE: &str = "UPDATE heartbeat SET steady_since = clock_timestamp()";
 /// The heartbeat row is updated within its own page, so only creating a table shows whether the
 /// disk has space. The table is rolled back.
 const PROBE_DISK_SPACE: &str = "
     DO $$ BEGIN
-        PERFORM set_config('default_tablespace', coalesce((SELECT spcname FROM pg_tablespace t, pg_class c
+        -- Probes the tablespace that holds the executions.
+        PERFORM set_config('default_tablespace', coalesce((
+            SELECT spcname FROM pg_tablespace t, pg_class c
             WHERE t.oid = c.reltablespace AND c.oid = 'executions'::regclass), ''), true);
-        EXECUTE format('CREATE UNLOGGED TABLE %I AS SELECT repeat(''x'', 1000) FROM generate_series(1, 4000)',
+        EXECUTE format(
+            'CREATE UNLOGGED TABLE %I AS SELECT repeat(''x'', 1000) FROM generate_series(1, 4000)',
             'space_probe_' || pg_backend_pid());
         RAISE 'undo';
     EXCEPTION WHEN raise_exception OR insufficient_privilege THEN NULL;
@@ -97,12 +105,12 @@ impl Store {
     ) -> Result<(), StoreError> {
         let began = Instant::now();
         let mut committed = connection.execute(sql);
-        let mut patience = STALL_THRESHOLD;
+        let mut wait = STALL_THRESHOLD;
         loop {
-            if let Ok(done) = timeout(patience, &mut committed).await {
+            if let Ok(done) = timeout(wait, &mut committed).await {
                 return Ok(done.map(drop)?);
             }
-            patience = STALL_POLL_INTERVAL;
+            wait = STALL_POLL_INTERVAL;
             let asked_at = Instant::now();
             let stall = timeout(STALL_THRESHOLD, diagnose_stall(self.pool.options()))
                 .await
@@ -132,12 +140,16 @@ impl Store {
 }
 
 async fn diagnose_stall(options: &PgConnectOptions) -> Result<StallDiagnosis, StoreError> {
-    const LOOK: &str = "
-        SELECT coalesce(bool_or(wait_event = 'SyncRep' AND query_start < now() - interval '1 s'), false) AS waits_for_standby,
+    const DIAGNOSE: &str = "
+        SELECT
+            coalesce(
+                bool_or(wait_event = 'SyncRep' AND query_start < now() - interval '1 s'),
+                false) AS waits_for_standby,
             coalesce(bool_or(query ~ '^\\s*UPDATE heartbeat'), false) AS is_beat_under_way,
             (SELECT beat_at < now() - interval '6 s' FROM heartbeat) AS is_certain
-        FROM pg_stat_activity WHERE datname = current_database() AND state = 'active'";
-    Ok(sqlx::query_as(LOOK)
+        FROM pg_stat_activity
+        WHERE datname = current_database() AND state = 'active'";
+    Ok(sqlx::query_as(DIAGNOSE)
         .fetch_one(&mut connect(options).await?)
         .await?)
 }

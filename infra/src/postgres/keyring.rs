@@ -20,11 +20,13 @@ pub enum RotationError {
     #[error("TOOLBUS_MASTER_KEY is not a master key of this database")]
     UnknownKey,
     #[error(
-        "{0} coordinators or workers still run with another master key: restart them with this one first"
+        "{0} coordinators or workers still run with another master key: \
+         restart them with this one first"
     )]
     OthersInUse(i64),
     #[error(
-        "TOOLBUS_MASTER_KEY is the old key, and this would end the one that was added: run it with the new key"
+        "TOOLBUS_MASTER_KEY is the old key, and this would end the one that was added: \
+         run it with the new key"
     )]
     OldKey,
     #[error("another rotation is under way")]
@@ -82,9 +84,9 @@ impl KeyRotation {
     /// Lets processes run with the master key of `new` as well as the current one.
     pub async fn add_master_key(&mut self, new: &Vault) -> Result<(), RotationError> {
         self.acquire_lock().await?;
-        let own = self.vault.clone();
+        let current = self.vault.clone();
         let ring = self.vault.ring();
-        self.store_ring(&own, &ring).await?;
+        self.store_ring(&current, &ring).await?;
         self.store_ring(new, &ring).await?;
         self.audit_action("master_key.add").await
     }
@@ -93,23 +95,27 @@ impl KeyRotation {
     /// re-encrypts the credentials under it. Returns the new generation and the number of
     /// credentials. It is safe to repeat after an interruption.
     pub async fn rotate(&mut self) -> Result<(u16, usize), RotationError> {
-        const OTHERS: &str = "SELECT count(*) FROM pg_stat_activity
-            WHERE datname = current_database() AND application_name LIKE 'toolbus master %' AND application_name <> $1";
+        const OTHERS: &str = "
+            SELECT count(*) FROM pg_stat_activity
+            WHERE datname = current_database()
+                AND application_name LIKE 'toolbus master %' AND application_name <> $1";
         const RETIRE: &str = "WITH retired AS (DELETE FROM keyring WHERE master_check <> $1)
             UPDATE installation SET master_check = $1";
         self.acquire_lock().await?;
-        let own = self.vault.clone();
+        let current = self.vault.clone();
         let mut ring = self.vault.ring();
-        const IS_OLD: &str = "SELECT master_check = $1 AND EXISTS (SELECT FROM keyring WHERE master_check <> $1) FROM installation";
+        const IS_OLD: &str = "
+            SELECT master_check = $1 AND EXISTS (SELECT FROM keyring WHERE master_check <> $1)
+            FROM installation";
         if sqlx::query_scalar(IS_OLD)
-            .bind(own.master_key_check())
+            .bind(current.master_key_check())
             .fetch_one(&mut self.connection)
             .await?
         {
             return Err(RotationError::OldKey);
         }
         match sqlx::query_scalar(OTHERS)
-            .bind(application_name(&own.master_key_check()))
+            .bind(application_name(&current.master_key_check()))
             .fetch_one(&mut self.connection)
             .await?
         {
@@ -117,19 +123,19 @@ impl KeyRotation {
             others => return Err(RotationError::OthersInUse(others)),
         }
         sqlx::query(RETIRE)
-            .bind(own.master_key_check())
+            .bind(current.master_key_check())
             .execute(&mut self.connection)
             .await?;
         // Every process must be able to open the new generation before any process seals under it.
         ring.add_generation();
-        self.store_ring(&own, &ring).await?;
+        self.store_ring(&current, &ring).await?;
         tokio::time::sleep(PROPAGATION_DELAY).await;
         let generation = ring.activate_newest_generation();
-        self.store_ring(&own, &ring).await?;
+        self.store_ring(&current, &ring).await?;
         tokio::time::sleep(PROPAGATION_DELAY).await;
         self.refresh().await?;
-        let resealed = credentials::reseal(&mut self.connection, &own).await?;
-        grants::reseal(&mut self.connection, &own).await?;
+        let resealed = credentials::reseal(&mut self.connection, &current).await?;
+        grants::reseal(&mut self.connection, &current).await?;
         self.audit_action("master_key.rotate")
             .await
             .map(|()| (generation, resealed))
@@ -154,7 +160,8 @@ impl KeyRotation {
 
     async fn store_ring(&mut self, master: &Vault, ring: &KeyRing) -> sqlx::Result<()> {
         let write = sqlx::query(
-            "INSERT INTO keyring VALUES ($1, $2) ON CONFLICT (master_check) DO UPDATE SET sealed = $2",
+            "INSERT INTO keyring VALUES ($1, $2)
+            ON CONFLICT (master_check) DO UPDATE SET sealed = $2",
         );
         write
             .bind(master.master_key_check())

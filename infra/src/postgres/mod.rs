@@ -1,4 +1,5 @@
-//! All SQL.
+//! The connection to PostgreSQL, and the SQL that coordinators and workers share. SQL that only a
+//! coordinator runs is kept beside the feature that it serves.
 //!
 //! Every write is one statement that carries its own guard, so no transaction is ever open between
 //! two round trips and a dropped future cannot leave one behind. Losing a race is a return value.
@@ -112,14 +113,18 @@ impl Store {
         vault: Vault,
     ) -> Result<Self, BadSetting> {
         let options = connect_options(endpoints)?;
-        let kept = (connections / 3).max(2).min(connections - 1);
-        let pool = Pool::new(&options, PlanMode::Custom, connections - kept);
-        let hot = Pool::new(&options, PlanMode::Generic, kept);
-        let side = Pool::new(&options, PlanMode::Unrestricted, REPORTING_CONNECTIONS);
+        let hot_path_connections = (connections / 3).max(2).min(connections - 1);
+        let pool = Pool::new(
+            &options,
+            PlanMode::Custom,
+            connections - hot_path_connections,
+        );
+        let hot_path_pool = Pool::new(&options, PlanMode::Generic, hot_path_connections);
+        let reporting_pool = Pool::new(&options, PlanMode::Unrestricted, REPORTING_CONNECTIONS);
         Ok(Self {
             pool,
-            hot_path_pool: hot,
-            reporting_pool: side,
+            hot_path_pool,
+            reporting_pool,
             availability: watch::Sender::new(Availability::Starting),
             suspects_disk_full: Arc::default(),
             stall_seen_at: Arc::default(),
@@ -129,10 +134,10 @@ impl Store {
     }
 
     /// Returns a store with one connection of its own, which no other work can hold up.
-    pub fn with_dedicated_connection(&self, deadline: Duration) -> Self {
+    pub fn with_dedicated_connection(&self, query_timeout: Duration) -> Self {
         Self {
             pool: Pool::new(self.pool.options(), PlanMode::Custom, 1),
-            query_timeout: deadline,
+            query_timeout,
             ..self.clone()
         }
     }
@@ -144,7 +149,11 @@ impl Store {
     /// Returns whether PostgreSQL has been available without a break for `span`, or ever since this
     /// process first reached it.
     pub fn has_been_up_for(&self, span: Duration) -> bool {
-        matches!(*self.availability.borrow(), Availability::Up { since_outage } if since_outage.is_none_or(|at| at.elapsed() >= span))
+        let availability = *self.availability.borrow();
+        match availability {
+            Availability::Up { since_outage } => since_outage.is_none_or(|at| at.elapsed() >= span),
+            Availability::Starting | Availability::Down => false,
+        }
     }
 
     fn mark_down(&self) {
@@ -157,7 +166,7 @@ impl Store {
         let _ = self
             .availability
             .subscribe()
-            .wait_for(|reach| matches!(reach, Availability::Up { .. }))
+            .wait_for(|availability| matches!(availability, Availability::Up { .. }))
             .await;
     }
 
@@ -166,7 +175,7 @@ impl Store {
             let _ = self
                 .availability
                 .subscribe()
-                .wait_for(|reach| *reach == Availability::Down)
+                .wait_for(|availability| *availability == Availability::Down)
                 .await;
             if timeout(span, self.until_up()).await.is_err() {
                 return;
@@ -182,14 +191,14 @@ impl Store {
     where
         F: Future<Output = Result<T, StoreError>>,
     {
-        let mut pacer = ReconnectBackoff::default();
+        let mut backoff = ReconnectBackoff::default();
         loop {
             match operation().await {
                 Err(error) if !error.is_data_error() => {
                     if self.is_up() {
                         tracing::warn!(%error, "trying a statement again");
                     }
-                    pacer.wait().await;
+                    backoff.wait().await;
                     self.until_up().await;
                 }
                 done => return done,

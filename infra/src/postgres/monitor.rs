@@ -66,22 +66,22 @@ impl Store {
         self,
         check: HealthCheck,
         mut migrations: Option<Vec<Migration>>,
-        marks: HighWaterMark,
+        high_water_mark: HighWaterMark,
     ) -> FatalError {
-        let mut pacer = ReconnectBackoff::default();
+        let mut backoff = ReconnectBackoff::default();
         loop {
-            let Err(trouble) = self
-                .connect_and_watch(&check, &mut migrations, &marks)
+            let Err(error) = self
+                .connect_and_watch(&check, &mut migrations, &high_water_mark)
                 .await;
             if self.is_up() {
                 self.mark_down();
-                pacer = ReconnectBackoff::default();
+                backoff = ReconnectBackoff::default();
             }
-            match trouble {
+            match error {
                 MonitorError::Transient(problem) => check.fail(problem),
                 MonitorError::Fatal(failure) => return failure,
             }
-            pacer.wait().await;
+            backoff.wait().await;
         }
     }
 
@@ -89,7 +89,7 @@ impl Store {
         &self,
         check: &HealthCheck,
         migrations: &mut Option<Vec<Migration>>,
-        marks: &HighWaterMark,
+        high_water_mark: &HighWaterMark,
     ) -> Result<std::convert::Infallible, MonitorError> {
         let master = &self.vault.master_key_check();
         let mut connection = connect(
@@ -108,12 +108,13 @@ impl Store {
         }
         let checked = timeout(
             RESTORE_CHECK_TIMEOUT,
-            restore_detection::check_for_restore(&mut connection, marks),
+            restore_detection::check_for_restore(&mut connection, high_water_mark),
         )
         .await;
         if let Err(error) = checked.map_err(|_| StoreError::TimedOut)?? {
             let problem = format!(
-                "PostgreSQL has restarted, and only the broker can tell whether from a backup: {error}"
+                "PostgreSQL has restarted, and only the broker can tell whether from a backup: \
+                 {error}"
             );
             return Err(MonitorError::Transient(problem));
         }
@@ -198,7 +199,7 @@ async fn migrate(
         .await
         .map_err(|error| match error {
             MigrateError::Execute(error) | MigrateError::ExecuteMigration(error, _) => error.into(),
-            lasting => MonitorError::Fatal(FatalError::Migration(lasting)),
+            fatal => MonitorError::Fatal(FatalError::Migration(fatal)),
         })?;
     let first_key =
         sqlx::query("INSERT INTO installation (master_check) VALUES ($1) ON CONFLICT DO NOTHING");

@@ -19,8 +19,14 @@ const PING_AFTER_IDLE: Duration = Duration::from_millis(1500);
 /// mislead. Every statement here is written for index lookups in nested loops, and these settings
 /// leave the planner no other choice. The last two settings free the locks of a client that has
 /// frozen.
-const SESSION_SETTINGS: &str = "SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
-    SET enable_mergejoin = off; SET jit = off; SET statement_timeout = '10s'; SET tcp_user_timeout = '15s'";
+const SESSION_SETTINGS: &str = "
+    SET enable_seqscan = off;
+    SET enable_bitmapscan = off;
+    SET enable_hashjoin = off;
+    SET enable_mergejoin = off;
+    SET jit = off;
+    SET statement_timeout = '10s';
+    SET tcp_user_timeout = '15s'";
 
 /// How the connections of a pool plan their statements.
 #[derive(Clone, Copy)]
@@ -45,18 +51,24 @@ impl Manager for Connector {
     type Error = StoreError;
 
     async fn create(&self) -> Result<PgConnection, StoreError> {
-        let plans = match self.1 {
+        let plan_mode = match self.1 {
             PlanMode::Custom => "SET plan_cache_mode = force_custom_plan",
             PlanMode::Generic => "SET plan_cache_mode = force_generic_plan",
             PlanMode::Unrestricted => {
-                "SET plan_cache_mode = force_custom_plan; RESET enable_bitmapscan; RESET enable_hashjoin;
-                RESET enable_mergejoin; SET max_parallel_workers_per_gather = 0; SET hnsw.ef_search = 100;
-                SELECT set_config('hnsw.iterative_scan', 'relaxed_order', false) FROM pg_extension
+                "SET plan_cache_mode = force_custom_plan;
+                RESET enable_bitmapscan;
+                RESET enable_hashjoin;
+                RESET enable_mergejoin;
+                SET max_parallel_workers_per_gather = 0;
+                SET hnsw.ef_search = 100;
+                -- pgvector has iterative scans from version 0.8 on.
+                SELECT set_config('hnsw.iterative_scan', 'relaxed_order', false)
+                FROM pg_extension
                 WHERE extname = 'vector' AND extversion !~ '^0[.][0-7][.]'"
             }
         };
         let mut connection = connect(&self.0).await?;
-        for settings in [SESSION_SETTINGS, plans] {
+        for settings in [SESSION_SETTINGS, plan_mode] {
             connection.execute(settings).await?;
         }
         if restore_detection::is_checked(&mut connection).await? {
@@ -69,9 +81,9 @@ impl Manager for Connector {
     async fn recycle(
         &self,
         connection: &mut PgConnection,
-        about: &Metrics,
+        metrics: &Metrics,
     ) -> RecycleResult<StoreError> {
-        let is_alive = about.last_used() < PING_AFTER_IDLE
+        let is_alive = metrics.last_used() < PING_AFTER_IDLE
             || matches!(
                 tokio::time::timeout(PING_TIMEOUT, connection.ping()).await,
                 Ok(Ok(()))
@@ -85,8 +97,8 @@ impl Manager for Connector {
 }
 
 impl Pool {
-    pub(super) fn new(options: &PgConnectOptions, plans: PlanMode, connections: u32) -> Self {
-        let pool = managed::Pool::builder(Connector(options.clone(), plans))
+    pub(super) fn new(options: &PgConnectOptions, plan_mode: PlanMode, connections: u32) -> Self {
+        let pool = managed::Pool::builder(Connector(options.clone(), plan_mode))
             .max_size(connections as usize)
             .queue_mode(QueueMode::Lifo);
         Self(
@@ -104,15 +116,15 @@ impl Pool {
     where
         T: for<'r> FromRow<'r, PgRow> + Send + Unpin,
     {
-        let lent = self.0.get().await.map_err(|error| {
+        let borrowed = self.0.get().await.map_err(|error| {
             if let PoolError::Backend(error) = error {
                 error
             } else {
                 StoreError::Unavailable
             }
         })?;
-        let mut lent = CloseOnDrop(Some(lent));
-        let Some(connection) = &mut lent.0 else {
+        let mut borrowed = CloseOnDrop(Some(borrowed));
+        let Some(connection) = &mut borrowed.0 else {
             return Err(StoreError::Unavailable);
         };
         let rows = query
@@ -123,7 +135,8 @@ impl Pool {
         connection.shrink_buffers();
         // Keep the connection only after success or a data error. Any other error may come from a
         // demoted server, and only a new connection reaches the new primary.
-        lent.0
+        borrowed
+            .0
             .take_if(|_| rows.as_ref().err().is_none_or(StoreError::is_data_error));
         rows
     }

@@ -18,9 +18,14 @@ pub async fn add_waiter(
     reply_to: Option<&ReplyTo>,
 ) -> Result<(), StoreError> {
     const WAIT: &str = "
-        WITH awaited AS (UPDATE executions SET awaited = true WHERE id = $1 RETURNING status IS NOT NULL AS is_over),
-        added AS (INSERT INTO replies (execution_id, reply, due_at)
-            SELECT $1, $2, now() + interval '5 s' FROM awaited WHERE $2::bytea IS NOT NULL)
+        WITH awaited AS (
+            UPDATE executions SET awaited = true WHERE id = $1
+            RETURNING status IS NOT NULL AS is_over
+        ),
+        added AS (
+            INSERT INTO replies (execution_id, reply, due_at)
+            SELECT $1, $2, now() + interval '5 s' FROM awaited WHERE $2::bytea IS NOT NULL
+        )
         SELECT is_over FROM awaited";
     let is_over = store
         .fetch_optional(
@@ -39,10 +44,14 @@ pub async fn add_waiter(
 /// Makes everything that waits for these finished executions due now.
 pub async fn wake_waiters(store: &Store, finished: &[Uuid]) -> Result<(), StoreError> {
     const WAKE: &str = "
-        WITH senders AS (UPDATE replies SET due_at = now()
-            WHERE id = ANY(ARRAY(SELECT id FROM replies WHERE execution_id = ANY($1) FOR UPDATE SKIP LOCKED)))
+        WITH senders AS (
+            UPDATE replies SET due_at = now()
+            WHERE id = ANY(ARRAY(
+                SELECT id FROM replies WHERE execution_id = ANY($1) FOR UPDATE SKIP LOCKED))
+        )
         UPDATE executions SET due_at = now()
-        WHERE id = ANY(ARRAY(SELECT id FROM executions WHERE waits_on = ANY($2) FOR UPDATE SKIP LOCKED))";
+        WHERE id = ANY(ARRAY(
+            SELECT id FROM executions WHERE waits_on = ANY($2) FOR UPDATE SKIP LOCKED))";
     if finished.is_empty() {
         return Ok(());
     }
@@ -69,7 +78,11 @@ impl PendingReply {
 pub async fn take_due(store: &Store) -> Result<Vec<PendingReply>, StoreError> {
     const TAKE: &str = "
         UPDATE replies SET due_at = now() + interval '5 s'
-        WHERE id = ANY(ARRAY(SELECT id FROM replies WHERE due_at <= now() ORDER BY due_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+        WHERE id = ANY(ARRAY(
+            SELECT id FROM replies WHERE due_at <= now()
+            ORDER BY due_at
+            LIMIT $1
+            FOR UPDATE SKIP LOCKED))
         RETURNING id, execution_id, reply";
     store
         .fetch_all(sqlx::query_as(TAKE).bind(BATCH_SIZE as i64))

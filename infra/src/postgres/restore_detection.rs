@@ -22,7 +22,8 @@ const MIN_RAISE_INTERVAL: Duration = Duration::from_millis(250);
 
 macro_rules! read_own_mark {
     () => {
-        "SELECT mark, server_started_at IS NOT DISTINCT FROM pg_postmaster_start_time() AS is_checked
+        "SELECT mark,
+            server_started_at IS NOT DISTINCT FROM pg_postmaster_start_time() AS is_checked
         FROM high_water_mark"
     };
 }
@@ -46,11 +47,11 @@ enum RestoreVerdict {
 /// read, and `Some(None)` if it has no mark.
 fn compare_marks(
     own: i64,
-    remembered: Option<i64>,
+    in_memory: Option<i64>,
     in_broker: Option<Option<i64>>,
 ) -> RestoreVerdict {
-    match remembered.max(in_broker.flatten()) {
-        Some(outside) if outside > own => RestoreVerdict::Restored,
+    match in_memory.max(in_broker.flatten()) {
+        Some(external_mark) if external_mark > own => RestoreVerdict::Restored,
         Some(_) => RestoreVerdict::Current,
         // No process has used this database yet.
         None if own == 0 => RestoreVerdict::Current,
@@ -64,14 +65,14 @@ fn compare_marks(
 /// that the database must not be used yet, and says why the broker cannot vouch for it.
 pub(super) async fn check_for_restore(
     connection: &mut PgConnection,
-    marks: &HighWaterMark,
+    high_water_mark: &HighWaterMark,
 ) -> sqlx::Result<Result<(), BusError>> {
     // Read this before the database's mark, which can then only be the same or higher.
-    let remembered = marks.in_memory();
+    let in_memory = high_water_mark.in_memory();
     let own: DatabaseMark = sqlx::query_as(read_own_mark!())
         .fetch_one(&mut *connection)
         .await?;
-    if own.is_checked && remembered <= Some(own.mark) {
+    if own.is_checked && in_memory <= Some(own.mark) {
         return mark_calls_if_restored(connection, false).await.map(Ok);
     }
 
@@ -88,16 +89,18 @@ pub(super) async fn check_for_restore(
     let in_broker = if own.is_checked {
         Ok(Some(own.mark))
     } else {
-        marks.read_from_broker().await
+        high_water_mark.read_from_broker().await
     };
     let readable = in_broker.as_ref().ok().copied();
-    let verdict = compare_marks(own.mark, remembered, readable);
+    let verdict = compare_marks(own.mark, in_memory, readable);
     if verdict == RestoreVerdict::Undecided {
         return Ok(in_broker.map(drop));
     }
-    const RECORD: &str = "UPDATE high_water_mark SET mark = greatest(mark, $1), server_started_at = pg_postmaster_start_time()";
+    const RECORD: &str = "
+        UPDATE high_water_mark
+        SET mark = greatest(mark, $1), server_started_at = pg_postmaster_start_time()";
     sqlx::query(RECORD)
-        .bind(remembered.max(readable.flatten()))
+        .bind(in_memory.max(readable.flatten()))
         .execute(&mut *transaction)
         .await?;
     mark_calls_if_restored(&mut transaction, verdict == RestoreVerdict::Restored).await?;
@@ -121,13 +124,22 @@ async fn mark_calls_if_restored(
     is_older_copy: bool,
 ) -> sqlx::Result<()> {
     const MARK: &str = "
-        WITH restored AS (UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid
+        WITH restored AS (
+            UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid
+            -- Loading a dump gives the table a new id, or the row a new writing transaction.
             WHERE $1 OR relation <> tableoid OR written_by <> xmin
-            RETURNING setval('fencing_tokens', nextval('fencing_tokens') + 1e9::bigint)),
-        leap AS (UPDATE high_water_mark SET mark = mark + 1e9::bigint WHERE EXISTS (SELECT FROM restored)),
+            RETURNING setval('fencing_tokens', nextval('fencing_tokens') + 1e9::bigint)
+        ),
+        leap AS (
+            UPDATE high_water_mark SET mark = mark + 1e9::bigint
+            WHERE EXISTS (SELECT FROM restored)
+        ),
         streams AS (DELETE FROM event_streams WHERE EXISTS (SELECT FROM restored)),
-        marked AS (UPDATE executions SET is_restored = true, due_at = now()
-            WHERE due_at IS NOT NULL AND status IS NULL AND EXISTS (SELECT FROM restored) RETURNING 1)
+        marked AS (
+            UPDATE executions SET is_restored = true, due_at = now()
+            WHERE due_at IS NOT NULL AND status IS NULL AND EXISTS (SELECT FROM restored)
+            RETURNING 1
+        )
         SELECT (SELECT count(*) FROM marked) FROM restored";
     let query = sqlx::query_scalar::<_, i64>(MARK).bind(is_older_copy);
     if let Some(unfinished) = query.fetch_optional(connection).await? {
@@ -140,17 +152,20 @@ async fn mark_calls_if_restored(
 }
 
 impl Store {
-    pub(crate) async fn run_high_water_mark_loop(self, marks: HighWaterMark) -> Infallible {
+    pub(crate) async fn run_high_water_mark_loop(
+        self,
+        high_water_mark: HighWaterMark,
+    ) -> Infallible {
         loop {
             self.until_up().await;
             let raise = sqlx::query_as("UPDATE high_water_mark SET mark = mark + 1 RETURNING mark");
-            let is_kept = match self.fetch_optional::<(i64,)>(raise).await {
-                Ok(Some((mark,))) => marks.record(mark).await,
+            let is_recorded = match self.fetch_optional::<(i64,)>(raise).await {
+                Ok(Some((mark,))) => high_water_mark.record(mark).await,
                 Ok(None) | Err(_) => false,
             };
             sleep(MIN_RAISE_INTERVAL).await;
-            if is_kept {
-                let _ = timeout(MAX_RAISE_INTERVAL, marks.until_raise_requested()).await;
+            if is_recorded {
+                let _ = timeout(MAX_RAISE_INTERVAL, high_water_mark.until_raise_requested()).await;
             }
         }
     }
@@ -162,25 +177,25 @@ mod tests {
 
     #[test]
     fn a_database_is_current_only_where_something_outside_it_says_so() {
-        let away = None;
+        let unavailable = None;
         let empty = Some(None);
-        for (own, remembered, in_broker, expected) in [
+        for (own, in_memory, in_broker, expected) in [
             (9, None, Some(Some(9)), RestoreVerdict::Current),
             (9, None, Some(Some(10)), RestoreVerdict::Restored),
             (9, Some(8), Some(Some(10)), RestoreVerdict::Restored),
             (9, Some(10), Some(Some(8)), RestoreVerdict::Restored),
-            (9, Some(9), away, RestoreVerdict::Current),
+            (9, Some(9), unavailable, RestoreVerdict::Current),
             (9, Some(9), empty, RestoreVerdict::Current),
             (9, None, empty, RestoreVerdict::Restored),
-            (9, None, away, RestoreVerdict::Undecided),
+            (9, None, unavailable, RestoreVerdict::Undecided),
             (0, None, empty, RestoreVerdict::Current),
-            (0, None, away, RestoreVerdict::Current),
+            (0, None, unavailable, RestoreVerdict::Current),
             (0, None, Some(Some(1)), RestoreVerdict::Restored),
         ] {
             assert_eq!(
-                compare_marks(own, remembered, in_broker),
+                compare_marks(own, in_memory, in_broker),
                 expected,
-                "{own} {remembered:?} {in_broker:?}"
+                "{own} {in_memory:?} {in_broker:?}"
             );
         }
     }

@@ -66,8 +66,10 @@ pub(crate) async fn replacement(store: &Store, id: Uuid) -> Result<Option<Uuid>,
 /// Holds a version because its server has changed the tool. `listed` is what the server now says
 /// about the tool. A disabled version stays disabled.
 pub async fn mark_held(store: &Store, id: Uuid, listed: Option<&Json>) -> Result<(), StoreError> {
-    const HOLD: &str = "UPDATE tools SET status = 'held', upstream = $2
-        WHERE id = $1 AND status IN ('active', 'deprecated', 'held') RETURNING pg_notify('toolbus_changes', '')::text";
+    const HOLD: &str = "
+        UPDATE tools SET status = 'held', upstream = $2
+        WHERE id = $1 AND status IN ('active', 'deprecated', 'held')
+        RETURNING pg_notify('toolbus_changes', '')::text";
     store
         .execute(
             sqlx::query_as(HOLD)

@@ -47,7 +47,9 @@ pub async fn versions(
     owner: &str,
     tool_id: &str,
 ) -> Result<Vec<ToolVersion>, StoreError> {
-    const VERSIONS: &str = "SELECT id, owner, tool_id, version, status, files_hash FROM tools WHERE owner IN ($1, '') AND tool_id = $2";
+    const VERSIONS: &str = "
+        SELECT id, owner, tool_id, version, status, files_hash FROM tools
+        WHERE owner IN ($1, '') AND tool_id = $2";
     store
         .fetch_all(sqlx::query_as(VERSIONS).bind(owner).bind(tool_id))
         .await
@@ -105,9 +107,11 @@ pub struct NewVersion<'a> {
 /// Inserts a version. Returns false if that version was registered meanwhile.
 pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreError> {
     const INSERT: &str = "
-        INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash, pinned, server)
+        INSERT INTO tools
+            (id, owner, tool_id, version, definition, files, files_hash, pinned, server)
         VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
-        ON CONFLICT DO NOTHING RETURNING pg_notify('toolbus_changes', '')::text";
+        ON CONFLICT DO NOTHING
+        RETURNING pg_notify('toolbus_changes', '')::text";
     let query = sqlx::query_as(INSERT)
         .bind(new.id)
         .bind(new.owner)
@@ -130,7 +134,8 @@ pub async fn insert(store: &Store, new: &NewVersion<'_>) -> Result<bool, StoreEr
 pub async fn set_status(store: &Store, ids: &[Uuid], status: ToolStatus) -> Result<(), StoreError> {
     const SET: &str = "
         UPDATE tools SET status = $2, files = CASE WHEN $2 = 'removed' THEN '{}' ELSE files END
-        WHERE id = ANY($1) AND status <> 'removed' RETURNING pg_notify('toolbus_changes', '')::text";
+        WHERE id = ANY($1) AND status <> 'removed'
+        RETURNING pg_notify('toolbus_changes', '')::text";
     store
         .execute(sqlx::query_as(SET).bind(ids).bind(status.as_str()))
         .await

@@ -27,11 +27,14 @@ pub async fn heartbeat(
     presence: &WorkerPresence,
     lease: Duration,
 ) -> Result<(), StoreError> {
-    const BEAT: &str = "
-        INSERT INTO worker_pools (worker_id, pool, slots, isolation, alive_until, refuses_from, problem)
-        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s', $6, $7 FROM unnest($2::text[]) AS pool
-        ON CONFLICT (worker_id, pool) DO UPDATE SET alive_until = excluded.alive_until, refuses_from = $6, problem = $7";
-    let query = sqlx::query_as(BEAT)
+    const HEARTBEAT: &str = "
+        INSERT INTO worker_pools
+            (worker_id, pool, slots, isolation, alive_until, refuses_from, problem)
+        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s', $6, $7
+        FROM unnest($2::text[]) AS pool
+        ON CONFLICT (worker_id, pool) DO UPDATE
+        SET alive_until = excluded.alive_until, refuses_from = $6, problem = $7";
+    let query = sqlx::query_as(HEARTBEAT)
         .bind(presence.worker_id)
         .bind(&presence.pools)
         .bind(i32::from(presence.slots));
@@ -52,8 +55,11 @@ pub async fn has_other_capable_worker(
     pool: &str,
     tier: Isolation,
 ) -> Result<bool, StoreError> {
-    const FIND: &str = "SELECT 1 FROM worker_pools
-        WHERE pool = $1 AND worker_id <> $2 AND alive_until > now() AND coalesce(refuses_from > $3, true) LIMIT 1";
+    const FIND: &str = "
+        SELECT 1 FROM worker_pools
+        WHERE pool = $1 AND worker_id <> $2 AND alive_until > now()
+            AND coalesce(refuses_from > $3, true)
+        LIMIT 1";
     Ok(store
         .fetch_optional::<()>(
             sqlx::query_as(FIND)
@@ -90,10 +96,16 @@ pub async fn capacity(store: &Store) -> Result<Vec<PoolCapacity>, StoreError> {
 /// Returns the load of the first 1,000 live workers.
 pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
     const LOADS: &str = "
-        SELECT worker_id::text, pool, slots, coalesce(busy, 0), isolation, problem FROM worker_pools LEFT JOIN (
-            SELECT worker_id, pool, count(claim) AS busy FROM executions WHERE state IN ('queued', 'running') GROUP BY 1, 2) b
-            USING (worker_id, pool)
-        WHERE alive_until > now() ORDER BY pool, worker_id LIMIT 1000";
+        SELECT worker_id::text, pool, slots, coalesce(busy, 0), isolation, problem
+        FROM worker_pools
+        LEFT JOIN (
+            SELECT worker_id, pool, count(claim) AS busy FROM executions
+            WHERE state IN ('queued', 'running')
+            GROUP BY 1, 2
+        ) b USING (worker_id, pool)
+        WHERE alive_until > now()
+        ORDER BY pool, worker_id
+        LIMIT 1000";
     let load = |(id, pool, slots, busy, isolation, problem)| WorkerLoad {
         id,
         pool,
@@ -113,8 +125,10 @@ pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
 /// Returns an execution's pool, and whether that pool has a live worker.
 pub async fn pool_of(store: &Store, execution_id: Uuid) -> Result<(String, bool), StoreError> {
     const POOL: &str = "
-        SELECT pool, (SELECT count(*) FROM worker_pools w WHERE w.pool = e.pool AND alive_until > now()) > 0
-        FROM executions e WHERE id = $1";
+        SELECT pool,
+            (SELECT count(*) FROM worker_pools w WHERE w.pool = e.pool AND alive_until > now()) > 0
+        FROM executions e
+        WHERE id = $1";
     Ok(store
         .fetch_optional(sqlx::query_as(POOL).bind(execution_id))
         .await?

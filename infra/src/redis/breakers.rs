@@ -8,22 +8,22 @@ use super::{RedisClient, RedisClientError};
 
 const MAX_LISTED: u32 = 200;
 
-fn opened_set_key(state: &RedisClient, tenant_id: &str) -> String {
-    state.key(format_args!("breakers:{tenant_id}"))
+fn opened_set_key(redis: &RedisClient, tenant_id: &str) -> String {
+    redis.key(format_args!("breakers:{tenant_id}"))
 }
 
-fn breaker_key(state: &RedisClient, tenant_id: &str, name: &str) -> String {
-    state.key(format_args!("breaker:{tenant_id}:{name}"))
+fn breaker_key(redis: &RedisClient, tenant_id: &str, name: &str) -> String {
+    redis.key(format_args!("breaker:{tenant_id}:{name}"))
 }
 
 /// Adds a breaker to the tenant's list, which keeps only the most recently opened.
 pub(super) async fn note_opened(
-    state: &RedisClient,
+    redis: &RedisClient,
     tenant_id: &str,
     name: &str,
 ) -> Result<(), RedisClientError> {
-    let key = opened_set_key(state, tenant_id);
-    state
+    let key = opened_set_key(redis, tenant_id);
+    redis
         .command::<()>(
             redis::cmd("ZADD")
                 .arg(&key)
@@ -31,7 +31,7 @@ pub(super) async fn note_opened(
                 .arg(name),
         )
         .await?;
-    state
+    redis
         .command::<()>(
             redis::cmd("ZREMRANGEBYRANK")
                 .arg(&key)
@@ -39,31 +39,29 @@ pub(super) async fn note_opened(
                 .arg(-i64::from(MAX_LISTED) - 1),
         )
         .await?;
-    state
+    redis
         .command(redis::cmd("EXPIRE").arg(&key).arg(2 * 86_400))
         .await
 }
 
 pub async fn list(
-    state: &RedisClient,
+    redis: &RedisClient,
     tenant_id: &str,
 ) -> Result<Vec<BreakerInfo>, RedisClientError> {
-    let (names, mut all): (Vec<String>, _) = (
-        state
-            .command(
-                redis::cmd("ZREVRANGE")
-                    .arg(opened_set_key(state, tenant_id))
-                    .arg(0)
-                    .arg(-1),
-            )
-            .await?,
-        Vec::new(),
-    );
+    let names: Vec<String> = redis
+        .command(
+            redis::cmd("ZREVRANGE")
+                .arg(opened_set_key(redis, tenant_id))
+                .arg(0)
+                .arg(-1),
+        )
+        .await?;
+    let mut all = Vec::new();
     for name in names {
-        let until: Option<i64> = state
+        let until: Option<i64> = redis
             .command(
                 redis::cmd("HGET")
-                    .arg(breaker_key(state, tenant_id, &name))
+                    .arg(breaker_key(redis, tenant_id, &name))
                     .arg("open_until"),
             )
             .await?;
@@ -84,11 +82,11 @@ pub async fn list(
 }
 
 pub async fn close(
-    state: &RedisClient,
+    redis: &RedisClient,
     tenant_id: &str,
     name: &str,
 ) -> Result<bool, RedisClientError> {
-    state
-        .command(redis::cmd("DEL").arg(breaker_key(state, tenant_id, name)))
+    redis
+        .command(redis::cmd("DEL").arg(breaker_key(redis, tenant_id, name)))
         .await
 }

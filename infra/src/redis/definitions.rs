@@ -10,30 +10,30 @@ use crate::crypto::vault::Vault;
 
 const LIFETIME_SECONDS: u32 = 3600;
 
-fn key(state: &RedisClient, id: Uuid) -> String {
-    state.key(format_args!("definition:{id}"))
+fn key(redis: &RedisClient, id: Uuid) -> String {
+    redis.key(format_args!("definition:{id}"))
 }
 
 pub(crate) async fn get(
-    state: &RedisClient,
+    redis: &RedisClient,
     vault: &Vault,
     id: Uuid,
 ) -> Result<Option<String>, RedisClientError> {
-    let sealed: Option<Vec<u8>> = state.command(redis::cmd("GET").arg(key(state, id))).await?;
+    let sealed: Option<Vec<u8>> = redis.command(redis::cmd("GET").arg(key(redis, id))).await?;
     Ok(sealed.and_then(|sealed| String::from_utf8(vault.open(id.as_bytes(), sealed).ok()?).ok()))
 }
 
 pub(crate) async fn put(
-    state: &RedisClient,
+    redis: &RedisClient,
     vault: &Vault,
     id: Uuid,
     text: &str,
 ) -> Result<(), RedisClientError> {
     let sealed = vault.seal(id.as_bytes(), text.into());
-    state
+    redis
         .command(
             redis::cmd("SET")
-                .arg(key(state, id))
+                .arg(key(redis, id))
                 .arg(sealed)
                 .arg("EX")
                 .arg(LIFETIME_SECONDS),
@@ -41,6 +41,6 @@ pub(crate) async fn put(
         .await
 }
 
-pub(crate) async fn delete(state: &RedisClient, id: Uuid) -> Result<(), RedisClientError> {
-    state.command(redis::cmd("DEL").arg(key(state, id))).await
+pub(crate) async fn delete(redis: &RedisClient, id: Uuid) -> Result<(), RedisClientError> {
+    redis.command(redis::cmd("DEL").arg(key(redis, id))).await
 }

@@ -150,14 +150,14 @@ impl<'a> Guards<'a> {
     /// Wakes the calls that wait for the guards that this call held. A waiter that is missed
     /// retries by itself.
     pub async fn wake_waiters(&self, store: &Store) {
-        for (reason, most) in [
+        for (reason, max_calls) in [
             (Wait::Lock, 1),
             (Wait::Concurrency, 1),
             (Wait::AgentLimits, MAX_AGENT_CALLS_WOKEN),
             (Wait::IdenticalCall, MAX_IDENTICAL_CALLS_WOKEN),
         ] {
             if let Some(key) = self.wake_key(reason) {
-                let _ = steps::wake_waiters(store, &key, most).await;
+                let _ = steps::wake_waiters(store, &key, max_calls).await;
             }
         }
     }
@@ -165,7 +165,7 @@ impl<'a> Guards<'a> {
     /// Takes all the guards, or none. It is safe to repeat with the same token.
     pub async fn acquire(
         &self,
-        state: &RedisClient,
+        redis: &RedisClient,
         token: Uuid,
         lease: Duration,
         had_turn: bool,
@@ -174,23 +174,23 @@ impl<'a> Guards<'a> {
         let rate = manifest
             .rate_limit
             .map_or((0, 0.0), |rate| (rate.calls, rate.per_seconds * 1000.0));
-        let mut script = self.prepare_script(&ACQUIRE, state, token, lease);
+        let mut script = self.prepare_script(&ACQUIRE, redis, token, lease);
         script.key(
             self.result_cache_key()
-                .map(|slot| slot.key(state))
+                .map(|slot| slot.key(redis))
                 .unwrap_or_default(),
         );
-        script.key(results::counts_key(state, self.tenant_id));
+        script.key(results::counts_key(redis, self.tenant_id));
         script
             .arg(manifest.max_concurrency.unwrap_or(0))
             .arg(rate)
             .arg(had_turn)
             .arg(manifest.tool_id.as_str());
-        let most = self.share.map_or([None; 2], |share| {
+        let agent_limits = self.share.map_or([None; 2], |share| {
             [share.most_memory_mb, share.most_cpu_millicores]
         });
-        script.arg(&most.map(|most| most.unwrap_or(u32::MAX)));
-        let (answer, detail): (String, Vec<u8>) = state.script(&script).await?;
+        script.arg(&agent_limits.map(|limit| limit.unwrap_or(u32::MAX)));
+        let (answer, detail): (String, Vec<u8>) = redis.script(&script).await?;
         let text = || String::from_utf8_lossy(&detail).into_owned();
         let span = || text().parse().ok().map(Duration::from_millis);
         Ok(match answer.as_str() {
@@ -209,35 +209,35 @@ impl<'a> Guards<'a> {
     /// Extends the leases. It also recreates them if Redis has lost its data.
     pub async fn renew(
         &self,
-        state: &RedisClient,
+        redis: &RedisClient,
         token: Uuid,
         lease: Duration,
     ) -> Result<(), RedisClientError> {
-        state
-            .script(&self.prepare_script(&RENEW, state, token, lease))
+        redis
+            .script(&self.prepare_script(&RENEW, redis, token, lease))
             .await
     }
 
     /// Releases the guards that `token` still holds, and tells the breaker how the run went.
     pub async fn release(
         &self,
-        state: &RedisClient,
+        redis: &RedisClient,
         token: Uuid,
         verdict: BreakerVerdict,
     ) -> Result<Option<BreakerChange>, RedisClientError> {
         let breaker = self.tool.manifest.breaker().unwrap_or_default();
-        let mut script = self.prepare_script(&RELEASE, state, token, Duration::ZERO);
+        let mut script = self.prepare_script(&RELEASE, redis, token, Duration::ZERO);
         script
             .arg(format!("{verdict:?}"))
             .arg(breaker.window)
             .arg(breaker.runs_needed())
             .arg(breaker.failure_rate);
-        let change: String = state
+        let change: String = redis
             .script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds))))
             .await?;
         if let Some(name) = self.breaker_name().filter(|_| change == "opened") {
             // A failure is harmless: the breaker is open whether or not it is listed.
-            let _ = super::breakers::note_opened(state, self.tenant_id, &name).await;
+            let _ = super::breakers::note_opened(redis, self.tenant_id, &name).await;
         }
         Ok(match change.as_str() {
             "opened" => Some(BreakerChange::Opened),
@@ -249,14 +249,14 @@ impl<'a> Guards<'a> {
     fn prepare_script(
         &self,
         script: &'static Script,
-        state: &RedisClient,
+        redis: &RedisClient,
         token: Uuid,
         lease: Duration,
     ) -> ScriptInvocation<'static> {
         let tenant_id = self.tenant_id;
         let manifest = &self.tool.manifest;
         let key = |kind: &str, name: Option<String>| {
-            name.map(|name| state.key(format_args!("{kind}:{tenant_id}:{name}")))
+            name.map(|name| redis.key(format_args!("{kind}:{tenant_id}:{name}")))
                 .unwrap_or_default()
         };
         let tool_if = |is_set: bool| is_set.then(|| manifest.tool_id.to_string());

@@ -81,14 +81,14 @@ impl RedisClient {
         let policy: String = info.get("maxmemory_policy")?;
         (info.get::<u64>("maxmemory")? > 0 && policy != "noeviction").then(|| {
             format!(
-                "Redis has `maxmemory-policy {policy}`, so when it is full it drops guards, and calls may pass their \
-                `max_concurrency` or `rate_limit`"
+                "Redis has `maxmemory-policy {policy}`, so when it is full it drops guards, \
+                and calls may pass their `max_concurrency` or `rate_limit`"
             )
         })
     }
 
     pub(crate) async fn run_monitor(self, check: HealthCheck, eviction: HealthCheck) -> Infallible {
-        let mut pacer = ReconnectBackoff::default();
+        let mut backoff = ReconnectBackoff::default();
         loop {
             let probed = self.probe().await;
             if probed.is_ok() {
@@ -102,13 +102,13 @@ impl RedisClient {
                         .await
                         .is_err()
                     {
-                        pacer = ReconnectBackoff::default();
+                        backoff = ReconnectBackoff::default();
                         continue;
                     }
                 }
                 Err(error) => check.fail(error),
             }
-            sleep(pacer.next_delay()).await;
+            sleep(backoff.next_delay()).await;
         }
     }
 

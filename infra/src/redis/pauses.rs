@@ -5,33 +5,36 @@ use std::time::Duration;
 use super::{RedisClient, RedisClientError, milliseconds};
 
 /// Sets a pause, unless a longer one is already set.
-const EXTEND: &str = "if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then redis.call('SET', KEYS[1], 1, 'PX', ARGV[1]) end";
+const EXTEND_SCRIPT: &str = "
+    if redis.call('PTTL', KEYS[1]) < tonumber(ARGV[1]) then
+        redis.call('SET', KEYS[1], 1, 'PX', ARGV[1])
+    end";
 
 pub async fn extend(
-    state: &RedisClient,
+    redis: &RedisClient,
     key: &[u8],
     pause: Duration,
 ) -> Result<(), RedisClientError> {
-    state
+    redis
         .command(
             redis::cmd("EVAL")
-                .arg(EXTEND)
+                .arg(EXTEND_SCRIPT)
                 .arg(1)
-                .arg(redis_key(state, key))
+                .arg(redis_key(redis, key))
                 .arg(milliseconds(pause)),
         )
         .await
 }
 
 /// Returns the time left of a pause, or `None` if there is none or Redis is unavailable.
-pub async fn remaining(state: &RedisClient, key: &[u8]) -> Option<Duration> {
-    let left: i64 = state
-        .command(redis::cmd("PTTL").arg(redis_key(state, key)))
+pub async fn remaining(redis: &RedisClient, key: &[u8]) -> Option<Duration> {
+    let remaining_ms: i64 = redis
+        .command(redis::cmd("PTTL").arg(redis_key(redis, key)))
         .await
         .ok()?;
-    left.try_into().ok().map(Duration::from_millis)
+    remaining_ms.try_into().ok().map(Duration::from_millis)
 }
 
-fn redis_key(state: &RedisClient, key: &[u8]) -> String {
-    state.key(format_args!("pause:{}", hex::encode(key)))
+fn redis_key(redis: &RedisClient, key: &[u8]) -> String {
+    redis.key(format_args!("pause:{}", hex::encode(key)))
 }

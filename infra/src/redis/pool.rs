@@ -33,12 +33,12 @@ impl Manager for Connector {
     async fn recycle(
         &self,
         connection: &mut Self::Type,
-        about: &Metrics,
+        metrics: &Metrics,
     ) -> RecycleResult<RedisError> {
-        if about.last_used() < PING_AFTER_IDLE {
+        if metrics.last_used() < PING_AFTER_IDLE {
             Ok(())
         } else {
-            Box::pin(self.0.recycle(connection, about)).await
+            Box::pin(self.0.recycle(connection, metrics)).await
         }
     }
 }

@@ -15,7 +15,9 @@ const QUESTIONS_FIELD: &str = "asked";
 const ASK_SCRIPT: &str =
     "redis.call('HSET', KEYS[1], ARGV[1], ARGV[2]) redis.call('PEXPIRE', KEYS[1], ARGV[3])";
 /// The first answer wins, and no answer outlives its question.
-const ANSWER_SCRIPT: &str = "if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end return redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])";
+const ANSWER_SCRIPT: &str = "
+    if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
+    return redis.call('HSETNX', KEYS[1], ARGV[1], ARGV[2])";
 
 /// The questions of one attempt. Questions and answers are both encrypted.
 pub struct Questions<'a> {

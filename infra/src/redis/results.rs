@@ -43,8 +43,8 @@ impl ResultCacheKey<'_> {
         format!("{}:{}", self.tool_id, hex::encode(self.cache_key))
     }
 
-    pub(super) fn key(&self, state: &RedisClient) -> String {
-        prefix(state, self.tenant_id) + &self.name()
+    pub(super) fn key(&self, redis: &RedisClient) -> String {
+        prefix(redis, self.tenant_id) + &self.name()
     }
 
     /// Decrypts a cached result. Results are encrypted and bound to their key, so somebody who can
@@ -56,43 +56,43 @@ impl ResultCacheKey<'_> {
     }
 }
 
-fn prefix(state: &RedisClient, tenant_id: &str) -> String {
-    state.key(format_args!("result:{tenant_id}:"))
+fn prefix(redis: &RedisClient, tenant_id: &str) -> String {
+    redis.key(format_args!("result:{tenant_id}:"))
 }
 
-pub(super) fn counts_key(state: &RedisClient, tenant_id: &str) -> String {
-    state.key(format_args!("result-counts:{tenant_id}"))
+pub(super) fn counts_key(redis: &RedisClient, tenant_id: &str) -> String {
+    redis.key(format_args!("result-counts:{tenant_id}"))
 }
 
 fn prepare_script<'a>(
     script: &'a Script,
-    state: &RedisClient,
+    redis: &RedisClient,
     tenant_id: &str,
 ) -> redis::ScriptInvocation<'a> {
-    let mut invocation = script.key(state.key(format_args!("result-index:{tenant_id}")));
+    let mut invocation = script.key(redis.key(format_args!("result-index:{tenant_id}")));
     invocation
-        .key(counts_key(state, tenant_id))
-        .arg(prefix(state, tenant_id));
+        .key(counts_key(redis, tenant_id))
+        .arg(prefix(redis, tenant_id));
     invocation
 }
 
 /// Looks up each key, and counts the hit or the miss.
 pub async fn get(
-    state: &RedisClient,
+    redis: &RedisClient,
     vault: &Vault,
-    slots: &[ResultCacheKey<'_>],
+    entries: &[ResultCacheKey<'_>],
 ) -> Result<Vec<Option<Outcome>>, RedisClientError> {
     let mut script = GET.prepare_invoke();
-    for slot in slots {
+    for entry in entries {
         script
-            .key(slot.key(state))
-            .key(counts_key(state, slot.tenant_id));
+            .key(entry.key(redis))
+            .key(counts_key(redis, entry.tenant_id));
     }
-    let found: Vec<Option<Vec<u8>>> = state.script(&script).await?;
-    Ok(slots
+    let found: Vec<Option<Vec<u8>>> = redis.script(&script).await?;
+    Ok(entries
         .iter()
         .zip(found)
-        .map(|(slot, sealed)| slot.open(vault, sealed?))
+        .map(|(entry, sealed)| entry.open(vault, sealed?))
         .collect())
 }
 
@@ -107,11 +107,11 @@ pub struct CacheWriteOptions<'a> {
 /// Caches an outcome. If that exceeds the tenant's budget, the entries nearest to expiry are
 /// evicted first.
 pub async fn put(
-    state: &RedisClient,
+    redis: &RedisClient,
     vault: &Vault,
-    slot: ResultCacheKey<'_>,
+    entry: ResultCacheKey<'_>,
     outcome: &Outcome,
-    terms: CacheWriteOptions<'_>,
+    options: CacheWriteOptions<'_>,
 ) -> Result<(), RedisClientError> {
     let Some(result) = outcome
         .for_cache()
@@ -119,17 +119,17 @@ pub async fn put(
     else {
         return Ok(());
     };
-    let mut script = prepare_script(&PUT, state, slot.tenant_id);
+    let mut script = prepare_script(&PUT, redis, entry.tenant_id);
     script
-        .arg(slot.tool_id)
-        .arg(slot.name())
-        .arg(vault.seal(slot.cache_key, result.as_str().into()));
-    state
+        .arg(entry.tool_id)
+        .arg(entry.name())
+        .arg(vault.seal(entry.cache_key, result.as_str().into()));
+    redis
         .script(
             script
-                .arg(milliseconds(terms.lifetime))
-                .arg(terms.max_tenant_bytes)
-                .arg(terms.generation),
+                .arg(milliseconds(options.lifetime))
+                .arg(options.max_tenant_bytes)
+                .arg(options.generation),
         )
         .await
 }
@@ -137,16 +137,16 @@ pub async fn put(
 /// Removes a tool's results, a page at a time so that Redis stays responsive. Returns how many it
 /// removed.
 pub async fn clear(
-    state: &RedisClient,
+    redis: &RedisClient,
     tenant_id: &str,
     tool_id: &str,
 ) -> Result<u64, RedisClientError> {
     let mut cursor = "0".to_owned();
     let mut removed = 0;
     loop {
-        let (next, count): (String, u64) = state
+        let (next, count): (String, u64) = redis
             .script(
-                prepare_script(&CLEAR, state, tenant_id)
+                prepare_script(&CLEAR, redis, tenant_id)
                     .arg(tool_id)
                     .arg(&cursor),
             )
@@ -159,9 +159,9 @@ pub async fn clear(
     }
 }
 
-pub async fn stats(state: &RedisClient, tenant_id: &str) -> Result<CacheStats, RedisClientError> {
-    let (entries, counts): (u64, HashMap<String, i64>) = state
-        .script(&prepare_script(&STATS, state, tenant_id))
+pub async fn stats(redis: &RedisClient, tenant_id: &str) -> Result<CacheStats, RedisClientError> {
+    let (entries, counts): (u64, HashMap<String, i64>) = redis
+        .script(&prepare_script(&STATS, redis, tenant_id))
         .await?;
     let count = |name| {
         counts

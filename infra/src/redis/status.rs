@@ -42,12 +42,12 @@ impl StatusEntry {
     }
 }
 
-fn key(state: &RedisClient, tenant_id: &str, invocation_id: &str) -> String {
-    state.key(format_args!("status:{tenant_id}:{invocation_id}"))
+fn key(redis: &RedisClient, tenant_id: &str, invocation_id: &str) -> String {
+    redis.key(format_args!("status:{tenant_id}:{invocation_id}"))
 }
 
 pub(crate) async fn put(
-    state: &RedisClient,
+    redis: &RedisClient,
     entries: &[StatusEntry],
 ) -> Result<(), RedisClientError> {
     let mut script = PUT.prepare_invoke();
@@ -63,27 +63,27 @@ pub(crate) async fn put(
             UNFINISHED_TTL_SECONDS
         };
         script
-            .key(key(state, &entry.tenant_id, &entry.invocation_id))
+            .key(key(redis, &entry.tenant_id, &entry.invocation_id))
             .arg(value)
             .arg(seconds);
     }
-    state.script(&script).await
+    redis.script(&script).await
 }
 
 pub async fn get(
-    state: &RedisClient,
+    redis: &RedisClient,
     tenant_id: &str,
     invocation_id: &str,
 ) -> Result<Option<CachedStatus>, RedisClientError> {
-    let value: Option<Vec<u8>> = state
-        .command(redis::cmd("GET").arg(key(state, tenant_id, invocation_id)))
+    let value: Option<Vec<u8>> = redis
+        .command(redis::cmd("GET").arg(key(redis, tenant_id, invocation_id)))
         .await?;
     Ok(value.and_then(|value| serde_json::from_slice(value.get(10..)?).ok()))
 }
 
 /// Each attempt has its own key, so a new attempt never shows the previous one's progress.
-fn progress_key(state: &RedisClient, execution: &Execution) -> String {
-    state.key(format_args!(
+fn progress_key(redis: &RedisClient, execution: &Execution) -> String {
+    redis.key(format_args!(
         "progress:{}:{}",
         execution.id, execution.attempts
     ))
@@ -91,16 +91,16 @@ fn progress_key(state: &RedisClient, execution: &Execution) -> String {
 
 /// Stores an attempt's progress. It is encrypted, since its message is a tool's output.
 pub async fn put_progress(
-    state: &RedisClient,
+    redis: &RedisClient,
     vault: &Vault,
     execution: &Execution,
     progress: &Progress,
 ) -> Result<(), RedisClientError> {
     let sealed = vault.seal(execution.id.as_bytes(), to_bytes(progress));
-    state
+    redis
         .command(
             redis::cmd("SET")
-                .arg(progress_key(state, execution))
+                .arg(progress_key(redis, execution))
                 .arg(sealed)
                 .arg("EX")
                 .arg(PROGRESS_TTL_SECONDS),
@@ -109,12 +109,12 @@ pub async fn put_progress(
 }
 
 pub async fn progress(
-    state: &RedisClient,
+    redis: &RedisClient,
     vault: &Vault,
     execution: &Execution,
 ) -> Option<Progress> {
-    let sealed: Option<Vec<u8>> = state
-        .command(redis::cmd("GET").arg(progress_key(state, execution)))
+    let sealed: Option<Vec<u8>> = redis
+        .command(redis::cmd("GET").arg(progress_key(redis, execution)))
         .await
         .ok()?;
     serde_json::from_slice(&vault.open(execution.id.as_bytes(), sealed?).ok()?).ok()

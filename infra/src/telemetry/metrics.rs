@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use parking_lot::Mutex;
+use toolbus_schemas::event::BREAKER_OPENED;
 
 use crate::crypto::vault::{Hash, sha256};
 
@@ -116,15 +117,15 @@ pub(super) fn start(key: Option<&str>) {
         // The exporter keeps descriptions by name, whatever the kind.
         metrics::describe_gauge!(format!("toolbus_{name}"), help);
     }
-    ZERO_INITIALIZED_COUNTERS
-        .iter()
-        .for_each(|name| metrics::counter!(format!("toolbus_{name}")).increment(0));
-    INTERNAL_ERROR_CODES.iter().for_each(|code| {
-        metrics::counter!("toolbus_call_errors_total", "code" => *code).increment(0)
-    });
+    for name in ZERO_INITIALIZED_COUNTERS {
+        metrics::counter!(format!("toolbus_{name}")).increment(0);
+    }
+    for code in INTERNAL_ERROR_CODES {
+        metrics::counter!("toolbus_call_errors_total", "code" => code).increment(0);
+    }
     metrics::counter!("toolbus_requests_refused_total", "code" => "E3901").increment(0);
     metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(0);
-    metrics::counter!("toolbus_breaker_changes_total", "change" => toolbus_schemas::event::BREAKER_OPENED).increment(0);
+    metrics::counter!("toolbus_breaker_changes_total", "change" => BREAKER_OPENED).increment(0);
     tokio::spawn(async {
         loop {
             tokio::time::sleep(Duration::from_secs(5)).await;

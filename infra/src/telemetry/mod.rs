@@ -1,6 +1,7 @@
 //! Logs, metrics, traces, and the routes that coordinators and workers both serve without an API
 //! key.
 
+mod attempt_span;
 pub mod metrics;
 pub mod traces;
 
@@ -59,8 +60,8 @@ impl Write for MaskedStderr {
     }
 }
 
-pub fn routes(backplane: Arc<Infra>) -> Router {
-    let health = backplane.health.clone();
+pub fn routes(infra: Arc<Infra>) -> Router {
+    let health = infra.health.clone();
     let ready = async move || {
         let readiness = health.readiness();
         (
@@ -73,7 +74,7 @@ pub fn routes(backplane: Arc<Infra>) -> Router {
         )
     };
     let render = async move |headers: HeaderMap| {
-        backplane.budget.report_metrics();
+        infra.budget.report_metrics();
         (
             [(CONTENT_TYPE, "text/plain; version=0.0.4")],
             metrics::render(bearer_key(&headers)),

@@ -13,8 +13,6 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 use serde::{Deserialize, Serialize};
 
-use crate::postgres::Execution;
-
 pub use opentelemetry::KeyValue;
 pub use opentelemetry::trace::SpanKind;
 
@@ -45,7 +43,11 @@ pub(super) fn start(role: &'static str) {
     {
         Ok(exporter) => exporter,
         Err(error) => {
-            return tracing::error!(%error, "no traces will be sent: only OTLP over HTTP with protobuf, uncompressed, is spoken");
+            tracing::error!(
+                %error,
+                "no traces will be sent: only OTLP over HTTP with protobuf, uncompressed, is spoken"
+            );
+            return;
         }
     };
     let mut resource = Resource::builder()
@@ -101,6 +103,19 @@ impl TraceParent {
         })
     }
 
+    /// Returns an OpenTelemetry context in which this is the remote parent span.
+    fn to_context(self) -> opentelemetry::Context {
+        let flags = TraceFlags::default().with_sampled(self.is_sampled);
+        let remote = SpanContext::new(
+            TraceId::from(self.trace),
+            SpanId::from(self.span),
+            flags,
+            true,
+            TraceState::NONE,
+        );
+        opentelemetry::Context::new().with_remote_span_context(remote)
+    }
+
     pub fn trace_id(self) -> String {
         format!("{:032x}", self.trace)
     }
@@ -148,81 +163,38 @@ impl Span {
                 context: parent,
             };
         };
-        let within = parent.map_or_else(
-            opentelemetry::Context::new,
-            |TraceParent {
-                 trace,
-                 span,
-                 is_sampled,
-             }| {
-                let flags = TraceFlags::default().with_sampled(is_sampled);
-                let remote = SpanContext::new(
-                    TraceId::from(trace),
-                    SpanId::from(span),
-                    flags,
-                    true,
-                    TraceState::NONE,
-                );
-                opentelemetry::Context::new().with_remote_span_context(remote)
-            },
-        );
+        let parent_context =
+            parent.map_or_else(opentelemetry::Context::new, TraceParent::to_context);
         let (name, attributes) = describe();
-        let open = tracer
+        let inner = tracer
             .span_builder(name)
             .with_kind(kind)
             .with_attributes(attributes)
-            .start_with_context(tracer, &within);
-        let made = open.span_context();
-        let trace = u128::from_be_bytes(made.trace_id().to_bytes());
-        let span = u64::from_be_bytes(made.span_id().to_bytes());
+            .start_with_context(tracer, &parent_context);
+        let span_context = inner.span_context();
+        let trace = u128::from_be_bytes(span_context.trace_id().to_bytes());
+        let span = u64::from_be_bytes(span_context.span_id().to_bytes());
         Self {
             context: Some(TraceParent {
                 trace,
                 span,
-                is_sampled: made.is_sampled(),
+                is_sampled: span_context.is_sampled(),
             }),
-            inner: Some(open.into()),
+            inner: Some(inner.into()),
         }
     }
 
-    /// Starts the span of one attempt, following the GenAI semantic conventions.
-    pub fn for_attempt(parent: Option<TraceParent>, execution: &Execution) -> Self {
-        Self::start(parent, SpanKind::Internal, || {
-            let mut attributes = vec![
-                KeyValue::new("gen_ai.operation.name", "execute_tool"),
-                KeyValue::new("gen_ai.tool.name", execution.tool_id.clone()),
-                KeyValue::new("gen_ai.tool.type", "extension"),
-                KeyValue::new("gen_ai.tool.call.id", masked(&execution.invocation_id)),
-                KeyValue::new("toolbus.tenant_id", execution.tenant_id.clone()),
-                KeyValue::new("toolbus.attempt", i64::from(execution.attempts)),
-            ];
-            attributes.extend(
-                execution
-                    .tool_version
-                    .clone()
-                    .map(|version| KeyValue::new("toolbus.tool_version", version)),
-            );
-            attributes.extend(
-                execution
-                    .agent_did
-                    .as_deref()
-                    .map(|agent| KeyValue::new("gen_ai.agent.id", masked(agent))),
-            );
-            (format!("execute_tool {}", execution.tool_id), attributes)
-        })
-    }
-
     pub fn set_attribute(&mut self, attribute: impl FnOnce() -> KeyValue) {
-        if let Some(open) = &mut self.inner {
-            open.set_attribute(attribute());
+        if let Some(inner) = &mut self.inner {
+            inner.set_attribute(attribute());
         }
     }
 
     /// Marks the span as failed. `kind` must be a code or a status, and never a message.
     pub fn set_error(&mut self, kind: impl ToString) {
-        if let Some(open) = &mut self.inner {
-            open.set_attribute(KeyValue::new("error.type", kind.to_string()));
-            open.set_status(Status::error(""));
+        if let Some(inner) = &mut self.inner {
+            inner.set_attribute(KeyValue::new("error.type", kind.to_string()));
+            inner.set_status(Status::error(""));
         }
     }
 }
