@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 
 use rattler::package_cache::PackageCache;
 
-use crate::lock::short_digest;
+use crate::lockfile::short_digest;
 use crate::{Error, Lockfile, Progress, Result, install, resolve};
 
 pub(crate) const DIR_LOCK_FILE: &str = ".turn";
@@ -75,16 +75,16 @@ impl Cache {
             .join(short_digest(request.into_iter()))
             .with_extension("json");
         // An unreadable lockfile is harmless: the request is resolved again.
-        if let Ok(Some(lock)) = Lockfile::read(&path) {
-            return Ok(lock);
+        if let Ok(Some(lockfile)) = Lockfile::read(&path) {
+            return Ok(lockfile);
         }
-        let _turn = lock_dir(&self.root.join("locks")).await?;
-        if let Ok(Some(lock)) = Lockfile::read(&path) {
-            return Ok(lock);
+        let _dir_lock = lock_dir(&self.root.join("locks")).await?;
+        if let Ok(Some(lockfile)) = Lockfile::read(&path) {
+            return Ok(lockfile);
         }
-        let lock = self.resolve(specs).await?;
-        lock.write(&path)?;
-        Ok(lock)
+        let lockfile = self.resolve(specs).await?;
+        lockfile.write(&path)?;
+        Ok(lockfile)
     }
 
     /// Asks the channel for the newest packages that satisfy `specs`.
@@ -97,22 +97,22 @@ impl Cache {
         .await
     }
 
-    /// Installs `lock` unless it is installed already, and returns its prefix, which callers must
-    /// not change.
-    pub async fn install(&self, lock: &Lockfile, progress: Progress) -> Result<PathBuf> {
-        let prefix = self.root.join("prefixes").join(lock.id());
+    /// Installs `lockfile` unless it is installed already, and returns its prefix, which callers
+    /// must not change.
+    pub async fn install(&self, lockfile: &Lockfile, progress: Progress) -> Result<PathBuf> {
+        let prefix = self.root.join("prefixes").join(lockfile.id());
         if install::is_installed(&prefix).await {
             return Ok(prefix);
         }
-        let turn = lock_dir(&self.root.join("prefixes")).await?;
-        let lock = lock.clone();
+        let dir_lock = lock_dir(&self.root.join("prefixes")).await?;
+        let lockfile = lockfile.clone();
         let packages_dir = self.root.join("packages");
         // Install in a separate task: a caller that gives up must not release the directory's lock
         // while files are still being written.
         let task = tokio::spawn(async move {
-            let _turn = turn;
+            let _dir_lock = dir_lock;
             if !install::is_installed(&prefix).await {
-                install::install(&lock, &prefix, &packages_dir, progress).await?;
+                install::install(&lockfile, &prefix, &packages_dir, progress).await?;
             }
             Ok(prefix)
         });

@@ -1,28 +1,12 @@
 //! Installs a tool's environment once, and holds it while it is in use.
-//!
-//! ```text
-//! environments/ID/files/     the prefix or the root, and the only part that a tool sees
-//! environments/ID/held       locked by every user, shared; its modification time is the last use
-//! environments/ID/ready      written last; holds the path of `files`, so that a moved cache is installed again
-//! environments/ID/scratch/   the installer's working files
-//! ```
 
-use std::fs::{self, File, Permissions};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use crate::cache::{lock_dir, run_blocking, wait_for_lock};
-use crate::{Cache, DialRule, Error, PinnedEnvironment, Result, prefix, tree};
-
-pub(crate) const FILES_DIR: &str = "files";
-pub(crate) const IN_USE_FILE: &str = "held";
-pub(crate) const READY_FILE: &str = "ready";
-pub(crate) const SCRATCH_DIR: &str = "scratch";
-const MAX_LOCK_ATTEMPTS: usize = 10;
+use crate::cache::{lock_dir, run_blocking};
+use crate::environment_dir::{FILES_DIR, InUseLock, InstallDir, READY_FILE, clear};
+use crate::{Cache, DialRule, Error, PinnedEnvironment, Result, prefix};
 
 /// Installed files, which callers must not change. They are not evicted while this lives.
 #[derive(Debug)]
@@ -41,16 +25,6 @@ pub enum EnvironmentKind {
     Root,
 }
 
-/// The directories and locks of an install in progress. Whatever writes there keeps this alive, so
-/// that the lock outlasts the writing.
-pub(crate) struct InstallDir {
-    pub files: PathBuf,
-    pub scratch: PathBuf,
-    pub dir_lock: File,
-    dir: PathBuf,
-    _in_use: Arc<InUseLock>,
-}
-
 impl Cache {
     /// Installs `pinned` unless it is installed already, in which case it needs no network.
     pub async fn ensure_environment(
@@ -60,23 +34,17 @@ impl Cache {
     ) -> Result<Environment> {
         let dir = self.path().join("environments").join(pinned.id());
         let path = dir.join(FILES_DIR);
-        let hold = Arc::new(InUseLock::acquire(&dir).await.map_err(Error::file(&dir))?);
+        let in_use = Arc::new(InUseLock::acquire(&dir).await.map_err(Error::file(&dir))?);
         if !is_ready(&dir).await {
-            let turn = lock_dir(&dir).await?;
+            let dir_lock = lock_dir(&dir).await?;
             if !is_ready(&dir).await {
-                let site = InstallDir {
-                    files: path.clone(),
-                    scratch: dir.join(SCRATCH_DIR),
-                    dir_lock: turn,
-                    dir,
-                    _in_use: hold.clone(),
-                };
+                let install_dir = InstallDir::new(dir, dir_lock, in_use.clone());
                 // Install in a separate task, so that the next caller benefits from an install that
                 // this one gave up waiting for.
                 let task = tokio::spawn(install(
                     self.clone(),
                     pinned.clone(),
-                    Arc::new(site),
+                    Arc::new(install_dir),
                     may_dial.clone(),
                 ));
                 task.await.map_err(|error| Error::Install(error.into()))??;
@@ -97,7 +65,7 @@ impl Cache {
             kind,
             path,
             env,
-            _in_use: hold,
+            _in_use: in_use,
         })
     }
 }
@@ -113,103 +81,29 @@ async fn is_ready(dir: &Path) -> bool {
 async fn install(
     cache: Cache,
     pinned: PinnedEnvironment,
-    site: Arc<InstallDir>,
+    install_dir: Arc<InstallDir>,
     may_dial: DialRule,
 ) -> Result<()> {
-    site.run_blocking(|site| site.begin().map_err(Error::file(&site.dir)))
+    install_dir
+        .run_blocking(|install_dir| install_dir.begin().map_err(Error::file(&install_dir.dir)))
         .await?;
     let built = match pinned {
-        PinnedEnvironment::Packages(packages) => packages.install(&cache, &site).await,
-        PinnedEnvironment::Image(image) => image.install(&site, &may_dial).await,
+        PinnedEnvironment::Packages(packages) => packages.install(&cache, &install_dir).await,
+        PinnedEnvironment::Image(image) => image.install(&install_dir, &may_dial).await,
         PinnedEnvironment::ImageArchive(archive) => {
-            site.run_blocking(move |site| archive.install(site)).await
+            install_dir
+                .run_blocking(move |install_dir| archive.install(install_dir))
+                .await
         }
     };
-    site.run_blocking(|site| {
-        built
-            .and_then(|()| site.finish().map_err(Error::file(&site.dir)))
-            .inspect_err(|_| {
-                // What cannot be removed now is removed by the next install or by eviction.
-                let _ = clear(&site.dir);
-            })
-    })
-    .await
-}
-
-/// Removes an environment's files. The `ready` marker goes first, so that half an environment never
-/// counts as installed.
-pub(crate) fn clear(dir: &Path) -> io::Result<()> {
-    [READY_FILE, FILES_DIR, SCRATCH_DIR]
-        .into_iter()
-        .try_for_each(|name| tree::remove(&dir.join(name)))
-}
-
-impl InstallDir {
-    pub async fn run_blocking<T: Send + 'static>(
-        self: &Arc<Self>,
-        work: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let site = Arc::clone(self);
-        run_blocking(move || work(&site)).await
-    }
-
-    fn begin(&self) -> io::Result<()> {
-        clear(&self.dir)?;
-        fs::create_dir(&self.files)?;
-        fs::create_dir(&self.scratch)
-    }
-
-    fn finish(&self) -> io::Result<()> {
-        tree::remove(&self.scratch)?;
-        tree::make_world_readable(&self.files)?;
-        for dir in self.dir.ancestors().take(2) {
-            fs::set_permissions(dir, Permissions::from_mode(0o755))?;
-        }
-        fs::write(self.dir.join(READY_FILE), self.files.as_os_str().as_bytes())
-    }
-}
-
-/// A shared lock that keeps an environment from being evicted.
-#[derive(Debug)]
-struct InUseLock(File);
-
-impl InUseLock {
-    async fn acquire(dir: &Path) -> io::Result<Self> {
-        for _ in 0..MAX_LOCK_ATTEMPTS {
-            let file = match fs::create_dir_all(dir).and_then(|()| open_in_use_file(dir)) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
-                file => file?,
-            };
-            wait_for_lock(|| file.try_lock_shared()).await?;
-            if is_still_linked(&file, dir) {
-                file.set_modified(SystemTime::now())?;
-                return Ok(Self(file));
-            }
-        }
-        Err(io::Error::other("it was evicted again and again"))
-    }
-}
-
-impl Drop for InUseLock {
-    fn drop(&mut self) {
-        let _ = self.0.set_modified(SystemTime::now());
-        // Closing is not enough while a child that another thread has forked still shares the
-        // descriptor.
-        let _ = self.0.unlock();
-    }
-}
-
-pub(crate) fn open_in_use_file(dir: &Path) -> io::Result<File> {
-    File::options()
-        .create(true)
-        .truncate(false)
-        .write(true)
-        .mode(0o600)
-        .open(dir.join(IN_USE_FILE))
-}
-
-/// Returns whether the open file is still the one in `dir`. Eviction removes the file that it has
-/// locked, and a lock on a removed file protects nothing.
-pub(crate) fn is_still_linked(held: &File, dir: &Path) -> bool {
-    matches!((held.metadata(), fs::metadata(dir.join(IN_USE_FILE))), (Ok(ours), Ok(named)) if ours.ino() == named.ino())
+    install_dir
+        .run_blocking(|install_dir| {
+            built
+                .and_then(|()| install_dir.finish().map_err(Error::file(&install_dir.dir)))
+                .inspect_err(|_| {
+                    // What cannot be removed now is removed by the next install or by eviction.
+                    let _ = clear(&install_dir.dir);
+                })
+        })
+        .await
 }

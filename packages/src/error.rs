@@ -1,3 +1,5 @@
+//! Why packages or an image could not be pinned or installed, and whether a retry may help.
+
 use std::io;
 use std::path::{Path, PathBuf};
 

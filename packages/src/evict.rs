@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use crate::cache::{DIR_LOCK_FILE, run_blocking};
-use crate::environment::{self, FILES_DIR, IN_USE_FILE};
+use crate::environment_dir::{self, FILES_DIR, IN_USE_FILE};
 use crate::{Cache, Error, Result, tree};
 
 /// This is far longer than pinning may take.
@@ -26,11 +26,15 @@ impl Cache {
                 match evict_environment(&dir, unused_for) {
                     Ok(gone) => evicted += usize::from(gone),
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                    Err(error) => tracing::warn!(%error, dir = %dir.display(), "could not evict an environment"),
+                    Err(error) => {
+                        let dir = dir.display();
+                        tracing::warn!(%error, %dir, "could not evict an environment");
+                    }
                 }
             }
             remove_abandoned_scratch(&root.join("scratch"));
-            remove_unused_packages(&root, unused_for).map_err(Error::file(&root.join("packages")))?;
+            remove_unused_packages(&root, unused_for)
+                .map_err(Error::file(&root.join("packages")))?;
             Ok(evicted)
         })
         .await
@@ -38,19 +42,21 @@ impl Cache {
 }
 
 fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
-    let held = environment::open_in_use_file(dir)?;
-    if !try_lock(&held)? {
+    let in_use_file = environment_dir::open_in_use_file(dir)?;
+    if !try_lock(&in_use_file)? {
         // The environment is in use. Record that now, since a user that is killed cannot record
         // when it stopped.
-        held.set_modified(SystemTime::now())?;
+        in_use_file.set_modified(SystemTime::now())?;
         return Ok(false);
     }
-    if !environment::is_still_linked(&held, dir) || !is_older(&dir.join(IN_USE_FILE), unused_for) {
-        held.unlock()?;
+    if !environment_dir::is_still_linked(&in_use_file, dir)
+        || !is_older(&dir.join(IN_USE_FILE), unused_for)
+    {
+        in_use_file.unlock()?;
         return Ok(false);
     }
     let was_installed = dir.join(FILES_DIR).exists();
-    environment::clear(dir)?;
+    environment_dir::clear(dir)?;
     tree::remove(&dir.join(DIR_LOCK_FILE))?;
     fs::remove_file(dir.join(IN_USE_FILE))?;
     // Fails if somebody has just begun to install it again.
@@ -61,11 +67,11 @@ fn evict_environment(dir: &Path, unused_for: Duration) -> io::Result<bool> {
 /// A prefix has hard links to a package's files, or copies, so it stays whole whatever is removed
 /// here. Only an install in progress needs the package itself, and that holds the lock.
 fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
-    let turn = match File::open(root.join("prefixes").join(DIR_LOCK_FILE)) {
+    let dir_lock = match File::open(root.join("prefixes").join(DIR_LOCK_FILE)) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        turn => turn?,
+        dir_lock => dir_lock?,
     };
-    if !try_lock(&turn)? {
+    if !try_lock(&dir_lock)? {
         return Ok(());
     }
     let used: HashSet<OsString> = children(&root.join("environments"))
@@ -76,15 +82,15 @@ fn remove_unused_packages(root: &Path, unused_for: Duration) -> io::Result<()> {
         .collect();
     // Each package is renamed before it is removed, or half a package under its own name could be
     // mistaken for a whole one.
-    let doomed = root.join("packages/.evicted");
-    tree::remove(&doomed)?;
+    let trash = root.join("packages/.evicted");
+    tree::remove(&trash)?;
     for package in children(&root.join("packages")).filter(|path| path.is_dir()) {
         if package.file_name().is_some_and(|name| !used.contains(name))
             && is_older(&package, unused_for)
         {
-            fs::rename(&package, &doomed)?;
+            fs::rename(&package, &trash)?;
             tree::remove(&package.with_added_extension("lock"))?;
-            tree::remove(&doomed)?;
+            tree::remove(&trash)?;
         }
     }
     Ok(())

@@ -35,13 +35,13 @@ pub(crate) async fn is_installed(prefix: &Path) -> bool {
 
 /// The caller must be the only one installing into this cache.
 pub(crate) async fn install(
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     prefix: &Path,
     packages_dir: &Path,
     progress: Progress,
 ) -> Result<()> {
     link(
-        lock,
+        lockfile,
         prefix,
         packages_dir,
         progress,
@@ -55,13 +55,14 @@ pub(crate) async fn install(
 
 /// Like [`install`], but does not write the marker.
 pub(crate) async fn link(
-    lock: &Lockfile,
+    lockfile: &Lockfile,
     prefix: &Path,
     packages_dir: &Path,
     progress: Progress,
     links_out: ExternalSymlinkPolicy,
 ) -> Result<()> {
-    tracing::info!(packages = lock.records().len(), prefix = %prefix.display(), "installing packages");
+    let packages = lockfile.records().len();
+    tracing::info!(packages, prefix = %prefix.display(), "installing packages");
     if prefix.exists() {
         fs::remove_dir_all(prefix)
             .await
@@ -82,7 +83,7 @@ pub(crate) async fn link(
         installer.set_reporter(IndicatifReporter::builder().clear_when_done(true).finish());
     }
     installer
-        .install(prefix, lock.records().to_vec())
+        .install(prefix, lockfile.records().to_vec())
         .await
         .map_err(|error| Error::Install(error.into()))?;
     Ok(())

@@ -54,10 +54,10 @@ impl Cache {
     /// Resolves `spec` to exact files. It runs no code of any package that the spec names.
     pub async fn pin_environment(
         &self,
-        wanted: EnvironmentSpec<'_>,
+        spec: EnvironmentSpec<'_>,
         may_dial: &DialRule,
     ) -> Result<PinnedEnvironment> {
-        match wanted {
+        match spec {
             EnvironmentSpec::Packages(entries) => PinnedPackages::pin(self, entries)
                 .await
                 .map(PinnedEnvironment::Packages),

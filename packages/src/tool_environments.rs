@@ -43,7 +43,7 @@ impl Environments {
         &self,
         program: Option<&Program>,
     ) -> Result<Option<PinnedEnvironment>, CallError> {
-        let (field, wanted) =
+        let (field, spec) =
             match program.map(|program| (program.image.as_deref(), &program.packages[..])) {
                 None | Some((None, [])) => return Ok(None),
                 Some((None, packages)) => ("run.packages", EnvironmentSpec::Packages(packages)),
@@ -54,17 +54,19 @@ impl Environments {
                 Some((Some(image), _)) => ("run.image", EnvironmentSpec::Image(image)),
             };
         let pin = async {
-            let _turn = self.pin_permits.acquire().await;
-            self.cache.pin_environment(wanted, &self.may_dial).await
+            let _permit = self.pin_permits.acquire().await;
+            self.cache.pin_environment(spec, &self.may_dial).await
         };
-        let late = |_| {
+        let timed_out = |_| {
             CallError::for_field(
                 Code::UNAVAILABLE,
                 field,
                 "took too long to resolve: try again",
             )
         };
-        let pinned = tokio::time::timeout(PIN_TIMEOUT, pin).await.map_err(late)?;
+        let pinned = tokio::time::timeout(PIN_TIMEOUT, pin)
+            .await
+            .map_err(timed_out)?;
         pinned.map(Some).map_err(|error| {
             let code = if error.is_transient() {
                 Code::UNAVAILABLE
@@ -86,12 +88,11 @@ impl Environments {
         program: &Program,
         pinned: &PinnedEnvironment,
     ) -> Result<Environment, CallError> {
-        program
-            .image
-            .as_deref()
-            .filter(|image| image.starts_with('/'))
-            .map(|path| self.check_archive_path(path))
-            .transpose()?;
+        if let Some(image) = &program.image
+            && image.starts_with('/')
+        {
+            self.check_archive_path(image)?;
+        }
         self.cache
             .ensure_environment(pinned, &self.may_dial)
             .await

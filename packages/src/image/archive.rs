@@ -13,8 +13,8 @@ use super::layer;
 use super::manifest::{self, Config, Document, MAX_DOCUMENT_BYTES, MAX_LAYERS, MAX_NESTING};
 use super::reference::Digest;
 use super::tarball::UnpackBudget;
-use crate::environment::InstallDir;
-use crate::lock::short_digest;
+use crate::environment_dir::InstallDir;
+use crate::lockfile::short_digest;
 use crate::{Error, Result, tree};
 
 const MAX_SAVED_IMAGES: usize = 64;
@@ -46,15 +46,19 @@ impl PinnedArchive {
         })
     }
 
-    pub(crate) fn install(&self, site: &InstallDir) -> Result<()> {
+    pub(crate) fn install(&self, install_dir: &InstallDir) -> Result<()> {
         self.config.check_platform()?;
         tracing::info!(image = %self, "unpacking an image");
-        unpack(&self.path, &site.scratch, Some(&self.digest))?;
+        unpack(&self.path, &install_dir.scratch, Some(&self.digest))?;
         let mut budget = UnpackBudget::default();
-        let layers = Image::find(&site.scratch)?.layers;
-        layers
-            .iter()
-            .try_for_each(|name| layer::apply(open(&site.scratch, name)?, &site.files, &mut budget))
+        let layers = Image::find(&install_dir.scratch)?.layers;
+        layers.iter().try_for_each(|name| {
+            layer::apply(
+                open(&install_dir.scratch, name)?,
+                &install_dir.files,
+                &mut budget,
+            )
+        })
     }
 
     /// Returns the archive's path, for a caller that limits which paths may be read.

@@ -26,18 +26,18 @@ pub(super) fn apply(source: impl Read, root: &Path, budget: &mut UnpackBudget) -
         written: HashSet::new(),
         hasher: RandomState::new(),
     };
-    let mut culprit = String::new();
+    let mut failed_entry = String::new();
     let applied = tarball::for_each_entry(source, budget, |entry, budget| {
         let name = entry.path()?.into_owned();
         layer
             .add(&name, entry, budget)
-            .inspect_err(|_| culprit = format!("`{:.200}`: ", name.to_string_lossy()))
+            .inspect_err(|_| failed_entry = format!("`{:.200}`: ", name.to_string_lossy()))
     });
     applied.map_err(|error| {
         if is_local_disk_error(&error) {
             Error::file(root)(error)
         } else {
-            Error::BadImage(format!("{culprit}{error}"))
+            Error::BadImage(format!("{failed_entry}{error}"))
         }
     })
 }

@@ -64,9 +64,9 @@ impl Document {
                     .map(|layer| layer.size)
                     .fold(0, u64::saturating_add);
                 if layers.len() > MAX_LAYERS || size > tree::MAX_BYTES {
-                    let most = tree::MAX_BYTES >> 30;
+                    let max_gib = tree::MAX_BYTES >> 30;
                     return Err(Error::BadImage(format!(
-                        "it has more than {MAX_LAYERS} layers or {most} GiB"
+                        "it has more than {MAX_LAYERS} layers or {max_gib} GiB"
                     )));
                 }
                 Ok(Self::Manifest(Manifest { config, layers }))

@@ -22,8 +22,8 @@ use self::manifest::{Config, Document, MAX_NESTING, Manifest};
 use self::reference::{Digest, Reference, Repository};
 use self::registry::Registry;
 use self::tarball::UnpackBudget;
-use crate::environment::InstallDir;
-use crate::lock::short_digest;
+use crate::environment_dir::InstallDir;
+use crate::lockfile::short_digest;
 use crate::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,7 +52,11 @@ impl PinnedImage {
         })
     }
 
-    pub(crate) async fn install(&self, site: &Arc<InstallDir>, may_dial: &DialRule) -> Result<()> {
+    pub(crate) async fn install(
+        &self,
+        install_dir: &Arc<InstallDir>,
+        may_dial: &DialRule,
+    ) -> Result<()> {
         self.config.check_platform()?;
         tracing::info!(image = %self, "fetching an image");
         let mut registry = Registry::new(&self.repository, may_dial).await?;
@@ -61,17 +65,17 @@ impl PinnedImage {
         for layer in &manifest.layers {
             // Download to a file, so that nothing is unpacked before its digest is known to be
             // right.
-            let path = site.scratch.join("layer");
+            let path = install_dir.scratch.join("layer");
             registry.download(layer, &path).await?;
-            let apply = move |site: &InstallDir| {
+            let apply = move |install_dir: &InstallDir| {
                 layer::apply(
                     File::open(&path).map_err(Error::file(&path))?,
-                    &site.files,
+                    &install_dir.files,
                     &mut budget,
                 )?;
                 Ok(budget)
             };
-            budget = site.run_blocking(apply).await?;
+            budget = install_dir.run_blocking(apply).await?;
         }
         Ok(())
     }

@@ -145,7 +145,7 @@ impl Registry {
         let json = read_document(self.check_status(response, "a token")?).await?;
         let token = serde_json::from_slice(&json)
             .ok()
-            .and_then(|grant: TokenResponse| grant.token.or(grant.access_token));
+            .and_then(|response: TokenResponse| response.token.or(response.access_token));
         let header = token.and_then(|token| credentials::header("Bearer", &token));
         header
             .map(Some)

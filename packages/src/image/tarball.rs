@@ -34,9 +34,9 @@ impl UnpackBudget {
             self.entries.checked_sub(entries),
             self.bytes.checked_sub(bytes),
         ) else {
-            let most = tree::MAX_BYTES >> 30;
+            let max_gib = tree::MAX_BYTES >> 30;
             return Err(io::Error::other(format!(
-                "it unpacks to more than {MAX_ENTRIES} files or {most} GiB"
+                "it unpacks to more than {MAX_ENTRIES} files or {max_gib} GiB"
             )));
         };
         *self = Self { bytes, entries };

@@ -18,8 +18,23 @@ pub(super) const RESOLVE_TIMEOUT: Duration = Duration::from_secs(300);
 pub(super) const UNPACK_TIMEOUT: Duration = Duration::from_secs(20 * 60);
 const SIZE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 const MAX_MESSAGE_BYTES: u64 = 16 << 10;
-const INHERITED_VARIABLES: &str = "ALL_PROXY HTTPS_PROXY HTTP_PROXY NO_PROXY all_proxy https_proxy http_proxy no_proxy SSL_CERT_DIR \
-    SSL_CERT_FILE UV_DEFAULT_INDEX UV_INDEX NODE_EXTRA_CA_CERTS NPM_CONFIG_REGISTRY npm_config_registry";
+const INHERITED_VARIABLES: &[&str] = &[
+    "ALL_PROXY",
+    "HTTPS_PROXY",
+    "HTTP_PROXY",
+    "NO_PROXY",
+    "all_proxy",
+    "https_proxy",
+    "http_proxy",
+    "no_proxy",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "UV_DEFAULT_INDEX",
+    "UV_INDEX",
+    "NODE_EXTRA_CA_CERTS",
+    "NPM_CONFIG_REGISTRY",
+    "npm_config_registry",
+];
 /// The errors of npm that a retry would only repeat.
 const NPM_PERMANENT_ERRORS: [&str; 6] = [
     "code E404",
@@ -41,7 +56,7 @@ pub(super) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
         .env("TMPDIR", dir);
     command.envs(
         INHERITED_VARIABLES
-            .split(' ')
+            .iter()
             .filter_map(|name| Some((name, env::var_os(name)?))),
     );
     command
@@ -50,14 +65,14 @@ pub(super) fn command(program: impl AsRef<OsStr>, dir: &Path) -> Command {
 pub(super) async fn run(
     mut command: Command,
     dir: &Path,
-    limit: Duration,
-    trouble: fn(Box<dyn std::error::Error + Send + Sync>) -> Error,
+    timeout: Duration,
+    wrap_error: fn(Box<dyn std::error::Error + Send + Sync>) -> Error,
 ) -> Result<()> {
     command
         .stdout(Stdio::null())
         .stderr(Stdio::piped())
         .kill_on_drop(true);
-    let mut child = command.spawn().map_err(|error| trouble(error.into()))?;
+    let mut child = command.spawn().map_err(|error| wrap_error(error.into()))?;
     let ended = async {
         let mut message = Vec::new();
         if let Some(mut stderr) = child.stderr.take() {
@@ -76,15 +91,27 @@ pub(super) async fn run(
         ended = ended => match ended {
             Ok((status, _)) if status.success() => return Ok(()),
             Ok((_, message)) if message.contains("No solution found") => Error::NoWheels(message),
-            Ok((_, message)) if NPM_PERMANENT_ERRORS.iter().any(|code| message.contains(code)) => Error::NoNpmPackages(message),
-            Ok((status, message)) => trouble(format!("the installer ended with {status}: {message}").into()),
-            Err(error) => trouble(error.into()),
+            Ok((_, message)) if is_permanent_npm_error(&message) => Error::NoNpmPackages(message),
+            Ok((status, message)) => {
+                wrap_error(format!("the installer ended with {status}: {message}").into())
+            }
+            Err(error) => wrap_error(error.into()),
         },
-        () = tokio::time::sleep(limit) => trouble(format!("the installer took more than {} s", limit.as_secs()).into()),
-        () = until_cache_too_large(dir) => Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30)),
+        () = tokio::time::sleep(timeout) => {
+            wrap_error(format!("the installer took more than {} s", timeout.as_secs()).into())
+        }
+        () = until_cache_too_large(dir) => {
+            Error::Unsatisfiable(format!("they come to more than {} GiB", tree::MAX_BYTES >> 30))
+        }
     };
     let _ = child.kill().await;
     Err(error)
+}
+
+fn is_permanent_npm_error(message: &str) -> bool {
+    NPM_PERMANENT_ERRORS
+        .iter()
+        .any(|code| message.contains(code))
 }
 
 /// Returns once the installer's cache is over the size limit. Measuring the cache is enough, since

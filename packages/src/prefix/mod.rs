@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use self::python::Python;
 use self::requirement::{Requirement, Wheel};
 use crate::cache::lock_dir;
-use crate::environment::InstallDir;
-use crate::lock::short_digest;
+use crate::environment_dir::InstallDir;
+use crate::lockfile::short_digest;
 use crate::{Cache, Error, Lockfile, Progress, Result, install, resolve, tree};
 
 const DEFAULT_PYTHON: &str = "python=3.12";
@@ -68,7 +68,7 @@ impl PinnedPackages {
         Ok(Self { conda, wheels, npm })
     }
 
-    pub(crate) async fn install(&self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
+    pub(crate) async fn install(&self, cache: &Cache, install_dir: &Arc<InstallDir>) -> Result<()> {
         let platform = resolve::platform()?.to_string();
         let mut subdirs = self
             .conda
@@ -81,32 +81,32 @@ impl PinnedPackages {
             ));
         }
 
-        let turn = lock_dir(&cache.path().join("prefixes")).await?;
+        let dir_lock = lock_dir(&cache.path().join("prefixes")).await?;
         let packages_dir = cache.path().join("packages");
         install::link(
             &self.conda,
-            &site.files,
+            &install_dir.files,
             &packages_dir,
             Progress::Silent,
             ExternalSymlinkPolicy::Deny,
         )
         .await?;
-        drop(turn);
+        drop(dir_lock);
 
         if !self.wheels.is_empty() {
             wheels::install(
                 cache,
                 Python::from_lockfile(&self.conda)?,
                 &self.wheels,
-                site,
+                install_dir,
             )
             .await?;
         }
         if let Some(locked) = &self.npm {
-            locked.install(cache, site).await?;
+            locked.install(cache, install_dir).await?;
         }
         if let Ok(python) = Python::from_lockfile(&self.conda)
-            && let Err(error) = python.compile(cache, site).await
+            && let Err(error) = python.compile(cache, install_dir).await
         {
             tracing::warn!(
                 error = error.message_with_causes(),
@@ -170,12 +170,16 @@ fn parse(entries: &[String]) -> Result<Entries<'_>> {
             return Err(refuse("it is too long"));
         } else if let Some(text) = entry.strip_prefix("pip:") {
             requirements.push(Requirement::parse(text).ok_or_else(|| {
-                refuse("give a name, extras and versions, as in `pip:name[extra]>=1.2`, and no address, path or option")
+                refuse(
+                    "give a name, extras and versions, as in `pip:name[extra]>=1.2`, \
+                     and no address, path or option",
+                )
             })?);
         } else if let Some(text) = entry.strip_prefix("npm:") {
             let wrong = || {
                 refuse(
-                    "give a name and a version or a range, as in `npm:@scope/name@1.2`, and no address or path",
+                    "give a name and a version or a range, as in `npm:@scope/name@1.2`, \
+                     and no address or path",
                 )
             };
             modules.extend([npm::parse(text).ok_or_else(wrong)?]);

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::installer::{self, RESOLVE_TIMEOUT, UNPACK_TIMEOUT, run};
-use crate::environment::InstallDir;
+use crate::environment_dir::InstallDir;
 use crate::{Cache, Error, Progress, Result, tree};
 
 /// The default Node.js for tools, which also provides the `npm` that installs packages.
@@ -111,25 +111,33 @@ impl NpmLockfile {
         })
     }
 
-    pub(super) async fn install(&self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
-        let mut command = npm(cache, &self.wanted, &site.scratch).await?;
-        tokio::fs::write(site.scratch.join(LOCK_FILE), self.text())
+    pub(super) async fn install(&self, cache: &Cache, install_dir: &Arc<InstallDir>) -> Result<()> {
+        let mut command = npm(cache, &self.wanted, &install_dir.scratch).await?;
+        tokio::fs::write(install_dir.scratch.join(LOCK_FILE), self.text())
             .await
-            .map_err(Error::file(&site.scratch))?;
+            .map_err(Error::file(&install_dir.scratch))?;
         // With the directory's lock file as its stdin, an `npm` that outlives a killed worker keeps
         // the next installer waiting.
         command.arg("ci").stdin(
-            site.dir_lock
+            install_dir
+                .dir_lock
                 .try_clone()
-                .map_err(Error::file(&site.scratch))?,
+                .map_err(Error::file(&install_dir.scratch))?,
         );
-        run(command, &site.scratch, UNPACK_TIMEOUT, Error::Install).await?;
+        run(
+            command,
+            &install_dir.scratch,
+            UNPACK_TIMEOUT,
+            Error::Install,
+        )
+        .await?;
         let programs = self.programs();
-        site.run_blocking(move |site| {
-            move_into_prefix(&site.scratch, &site.files, &programs)
-                .map_err(Error::file(&site.files))
-        })
-        .await
+        install_dir
+            .run_blocking(move |install_dir| {
+                move_into_prefix(&install_dir.scratch, &install_dir.files, &programs)
+                    .map_err(Error::file(&install_dir.files))
+            })
+            .await
     }
 
     /// Returns each name to put on the `PATH`, and the program that it starts. As with `npx`, a

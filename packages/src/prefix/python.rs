@@ -12,7 +12,7 @@ use std::time::Duration;
 use tokio::process::Command;
 use walkdir::WalkDir;
 
-use crate::environment::InstallDir;
+use crate::environment_dir::InstallDir;
 use crate::{Cache, Error, Lockfile, Progress, Result};
 
 const OLDEST_MINOR: u64 = 8;
@@ -26,8 +26,11 @@ pub(super) struct Python {
 }
 
 impl Python {
-    pub fn from_lockfile(lock: &Lockfile) -> Result<Self> {
-        let mut records = lock.records().iter().map(|record| &record.package_record);
+    pub fn from_lockfile(lockfile: &Lockfile) -> Result<Self> {
+        let mut records = lockfile
+            .records()
+            .iter()
+            .map(|record| &record.package_record);
         let python = records
             .find(|record| record.name.as_normalized() == "python")
             .and_then(|record| {
@@ -60,11 +63,14 @@ impl Python {
 
     /// Writes the `.pyc` files that a read-only prefix could not get later. Compiling a module does
     /// not run it.
-    pub async fn compile(self, cache: &Cache, site: &Arc<InstallDir>) -> Result<()> {
-        let list = site
-            .run_blocking(move |site| {
-                let list = site.scratch.join("sources");
-                let sources = sources(&site.files, &site.files.join("lib").join(self.name()));
+    pub async fn compile(self, cache: &Cache, install_dir: &Arc<InstallDir>) -> Result<()> {
+        let list = install_dir
+            .run_blocking(move |install_dir| {
+                let list = install_dir.scratch.join("sources");
+                let sources = sources(
+                    &install_dir.files,
+                    &install_dir.files.join("lib").join(self.name()),
+                );
                 fs::write(&list, sources).map_err(Error::file(&list))?;
                 Ok(list)
             })
@@ -85,12 +91,12 @@ impl Python {
             .arg(list);
         command
             .env_clear()
-            .current_dir(&site.scratch)
+            .current_dir(&install_dir.scratch)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
         let run = async {
             let mut child = command
-                .stdin(site.dir_lock.try_clone()?)
+                .stdin(install_dir.dir_lock.try_clone()?)
                 .kill_on_drop(true)
                 .spawn()?;
             // Its status is of no interest: packages often hold templates and Python 2 that do not

@@ -12,7 +12,7 @@ use tokio::process::Command;
 use super::installer::{self, RESOLVE_TIMEOUT, UNPACK_TIMEOUT, run};
 use super::python::Python;
 use super::requirement::{self, Requirement, Wheel};
-use crate::environment::InstallDir;
+use crate::environment_dir::InstallDir;
 use crate::{Cache, Error, Lockfile, Progress, Result};
 
 const MAX_WHEELS: usize = 1000;
@@ -79,16 +79,16 @@ pub(super) async fn unpack(
     cache: &Cache,
     python: Python,
     wheels: &[Wheel],
-    site: &InstallDir,
+    install_dir: &InstallDir,
     stage: &Path,
 ) -> Result<()> {
     write(
-        &site.scratch,
+        &install_dir.scratch,
         "locked.txt",
         wheels.iter().cloned().map(String::from),
     )
     .await?;
-    let mut command = uv(cache, python, &site.scratch, "install").await?;
+    let mut command = uv(cache, python, &install_dir.scratch, "install").await?;
     command
         .args([
             "--requirement",
@@ -101,11 +101,18 @@ pub(super) async fn unpack(
     // With the directory's lock file as its stdin, a `uv` that outlives a killed worker keeps the
     // next installer waiting.
     command.stdin(
-        site.dir_lock
+        install_dir
+            .dir_lock
             .try_clone()
-            .map_err(Error::file(&site.scratch))?,
+            .map_err(Error::file(&install_dir.scratch))?,
     );
-    run(command, &site.scratch, UNPACK_TIMEOUT, Error::Install).await
+    run(
+        command,
+        &install_dir.scratch,
+        UNPACK_TIMEOUT,
+        Error::Install,
+    )
+    .await
 }
 
 /// Returns the Python libraries in a lockfile, on the assumption that PyPI knows them by the same

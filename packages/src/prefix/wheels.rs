@@ -13,7 +13,7 @@ use walkdir::WalkDir;
 use super::python::Python;
 use super::requirement::{self, Wheel};
 use super::uv;
-use crate::environment::InstallDir;
+use crate::environment_dir::InstallDir;
 use crate::{Cache, Error, Result, tree};
 
 /// Older kernels read no more of a `#!` line.
@@ -24,10 +24,10 @@ pub(super) async fn install(
     cache: &Cache,
     python: Python,
     wheels: &[Wheel],
-    site: &Arc<InstallDir>,
+    install_dir: &Arc<InstallDir>,
 ) -> Result<()> {
-    let present = site
-        .run_blocking(move |site| Ok(installed_distributions(&site.files, python)))
+    let present = install_dir
+        .run_blocking(move |install_dir| Ok(installed_distributions(&install_dir.files, python)))
         .await?;
     wheels
         .iter()
@@ -40,15 +40,17 @@ pub(super) async fn install(
     if wheels.is_empty() {
         return Ok(());
     }
-    let stage = site.scratch.join("stage");
-    uv::unpack(cache, python, &wheels, site, &stage).await?;
-    let stand_in = python.trusted_interpreter(cache).await?;
-    site.run_blocking(move |site| {
-        let own = site.files.join("bin").join(python.name());
-        rewrite_shebangs(&stage.join("bin"), &stand_in, &own).map_err(Error::file(&stage))?;
-        move_into_prefix(&stage, &site.files).map_err(Error::file(&site.files))
-    })
-    .await
+    let stage = install_dir.scratch.join("stage");
+    uv::unpack(cache, python, &wheels, install_dir, &stage).await?;
+    let trusted_python = python.trusted_interpreter(cache).await?;
+    install_dir
+        .run_blocking(move |install_dir| {
+            let tool_python = install_dir.files.join("bin").join(python.name());
+            rewrite_shebangs(&stage.join("bin"), &trusted_python, &tool_python)
+                .map_err(Error::file(&stage))?;
+            move_into_prefix(&stage, &install_dir.files).map_err(Error::file(&install_dir.files))
+        })
+        .await
 }
 
 /// A conda package may hold a wheel's library under another name, as `pytorch` holds `torch`. The
@@ -97,10 +99,10 @@ fn installed_distributions(prefix: &Path, python: Python) -> HashMap<String, Opt
     .collect()
 }
 
-fn rewrite_shebangs(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
+fn rewrite_shebangs(bin: &Path, trusted_python: &Path, tool_python: &Path) -> io::Result<()> {
     // Recognise the interpreter by its prefix's folder name, the only part that is sure to appear
     // unchanged: uv quotes the path, and may follow links in it.
-    let mark = stand_in
+    let mark = trusted_python
         .ancestors()
         .nth(2)
         .and_then(Path::file_name)
@@ -131,7 +133,7 @@ fn rewrite_shebangs(bin: &Path, stand_in: &Path, own: &Path) -> io::Result<()> {
         if head.starts_with(b"#!") && String::from_utf8_lossy(head).contains(&*mark) {
             fs::write(
                 entry.path(),
-                [shebang(&own.to_string_lossy()).as_bytes(), body].concat(),
+                [shebang(&tool_python.to_string_lossy()).as_bytes(), body].concat(),
             )?;
         }
     }

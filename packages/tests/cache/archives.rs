@@ -103,23 +103,23 @@ fn layers_are_applied_in_order() -> Result<(), Failed> {
         File("shared", b"3"),
         File(".wh.shared", b""),
     ]);
-    let bench = Fixture::new();
-    let pinned = bench.pin(&docker_archive(&[
+    let fixture = Fixture::new();
+    let pinned = fixture.pin(&docker_archive(&[
         lower,
         gzip(&middle),
         zstd::encode_all(&upper[..], 1)?,
     ]))?;
-    let root = prefix_from(worker(&bench.cache, &pinned).spawn()?);
+    let root = prefix_from(worker(&fixture.cache, &pinned).spawn()?);
 
-    let expected = "bin->usr/bin opaque/ opaque/deep/ opaque/deep/new=2 opaque/new=2 shared=3 twin=1 \
-        usr/ usr/bin/ usr/bin/su= usr/bin/tool=2 was-dir=3 was-file/";
+    let expected = "bin->usr/bin opaque/ opaque/deep/ opaque/deep/new=2 opaque/new=2 \
+        shared=3 twin=1 usr/ usr/bin/ usr/bin/su= usr/bin/tool=2 was-dir=3 was-file/";
     assert_eq!(listing(&root).join(" "), expected);
     assert_world_readable(&root);
     let su = fs::metadata(root.join("bin/su"))?;
     assert_eq!((su.mode() & 0o7777, su.mtime()), (0o755, MODIFIED as i64));
 
-    fs::remove_file(&bench.archive)?;
-    let environment = install(&bench.cache, &pinned)?;
+    fs::remove_file(&fixture.archive)?;
+    let environment = install(&fixture.cache, &pinned)?;
     assert_eq!(
         (environment.kind, &environment.path),
         (EnvironmentKind::Root, &root)
@@ -135,11 +135,9 @@ fn layers_are_applied_in_order() -> Result<(), Failed> {
 }
 
 fn an_oci_archive_gives_this_platforms_image() -> Result<(), Failed> {
-    let (layer, config, other_config) = (
-        gzip(&tar(&[File("a", b"ours")])),
-        images::config(ARCHITECTURE),
-        images::config("mips"),
-    );
+    let layer = gzip(&tar(&[File("a", b"ours")]));
+    let config = images::config(ARCHITECTURE);
+    let other_config = images::config("mips");
     let ours = images::manifest(OCI, &config, std::slice::from_ref(&layer));
     let other = images::manifest(OCI, &other_config, &[]);
     let inner = images::index(OCI, &[(Some("mips"), &other), (Some(ARCHITECTURE), &ours)]);
@@ -148,82 +146,87 @@ fn an_oci_archive_gives_this_platforms_image() -> Result<(), Failed> {
         gzip(&oci_archive(&images::index(OCI, entries), &blobs))
     };
 
-    let bench = Fixture::new();
+    let fixture = Fixture::new();
     let bytes = archive(&[(None, &inner)]);
-    let pinned = bench.pin(&bytes)?;
+    let pinned = fixture.pin(&bytes)?;
     assert_eq!(
         pinned.summary(),
         [format!(
             "{}@{}",
-            bench.archive.display(),
+            fixture.archive.display(),
             images::digest(&bytes)
         )]
     );
-    assert_eq!(listing(&install(&bench.cache, &pinned)?.path), ["a=ours"]);
+    assert_eq!(listing(&install(&fixture.cache, &pinned)?.path), ["a=ours"]);
     assert_permanent_error(
-        bench.pin(&archive(&[(Some("mips"), &other)])),
+        fixture.pin(&archive(&[(Some("mips"), &other)])),
         "no build for linux/",
     );
-    assert_permanent_error(bench.pin(&archive(&[(None, &other)])), "is for linux/mips");
     assert_permanent_error(
-        bench.pin(&archive(&[(None, &ours), (None, &other)])),
+        fixture.pin(&archive(&[(None, &other)])),
+        "is for linux/mips",
+    );
+    assert_permanent_error(
+        fixture.pin(&archive(&[(None, &ours), (None, &other)])),
         "several images",
     );
     Ok(())
 }
 
 fn a_changed_or_malformed_archive_is_refused() -> Result<(), Failed> {
-    let bench = Fixture::new();
-    let pinned = bench.pin(&docker_archive(&[tar(&[File("a", b"1")])]))?;
+    let fixture = Fixture::new();
+    let pinned = fixture.pin(&docker_archive(&[tar(&[File("a", b"1")])]))?;
     assert_ne!(
-        bench.pin(&docker_archive(&[tar(&[File("a", b"2")])]))?.id(),
+        fixture
+            .pin(&docker_archive(&[tar(&[File("a", b"2")])]))?
+            .id(),
         pinned.id()
     );
-    assert_permanent_error(install(&bench.cache, &pinned), "has changed");
+    assert_permanent_error(install(&fixture.cache, &pinned), "has changed");
 
-    assert_permanent_error(bench.pin(&[b'x'; 2000]), "not a well-formed tar archive");
-    assert_permanent_error(bench.pin(&tar(&[File("a", b"1")])), "has no `index.json`");
+    assert_permanent_error(fixture.pin(&[b'x'; 2000]), "not a well-formed tar archive");
+    assert_permanent_error(fixture.pin(&tar(&[File("a", b"1")])), "has no `index.json`");
     assert_permanent_error(
-        bench.pin(&tar(&[Symlink(
+        fixture.pin(&tar(&[Symlink(
             "manifest.json",
-            &format!("{}/a", bench.outside),
+            &format!("{}/a", fixture.outside),
         )])),
         "has no",
     );
     assert_permanent_error(
         pin(
-            &bench.cache,
-            EnvironmentSpec::ImageArchive(bench.dir.path()),
+            &fixture.cache,
+            EnvironmentSpec::ImageArchive(fixture.dir.path()),
         ),
         "is not a file",
     );
     assert_permanent_error(
         pin(
-            &bench.cache,
-            EnvironmentSpec::ImageArchive(&bench.dir.path().join("no")),
+            &fixture.cache,
+            EnvironmentSpec::ImageArchive(&fixture.dir.path().join("no")),
         ),
         "does not exist",
     );
 
     let with_layer = |layer: &[u8]| {
         install(
-            &bench.cache,
-            &bench.pin(&docker_archive(&[layer.to_vec()]))?,
+            &fixture.cache,
+            &fixture.pin(&docker_archive(&[layer.to_vec()]))?,
         )
     };
     let whole = tar(&[File("a", &[0; 4096])]);
     assert_permanent_error(with_layer(&whole[..3000]), "cut short");
     assert_permanent_error(with_layer(&gzip(&whole)[..40]), "cannot be used");
     assert_permanent_error(
-        bench.unpack(&[&[File(&"a".repeat(2 << 20), b"")]]),
+        fixture.unpack(&[&[File(&"a".repeat(2 << 20), b"")]]),
         "header of a file is too long",
     );
     assert_permanent_error(
-        bench.unpack(&[&[File(&("a/".repeat(200) + "a"), b"")]]),
+        fixture.unpack(&[&[File(&("a/".repeat(200) + "a"), b"")]]),
         "too deep",
     );
     assert_permanent_error(
-        bench.unpack(&[&[Symlink("a", "a"), File("a/b", b"")]]),
+        fixture.unpack(&[&[Symlink("a", "a"), File("a/b", b"")]]),
         "too many links",
     );
 
@@ -236,55 +239,56 @@ fn a_changed_or_malformed_archive_is_refused() -> Result<(), Failed> {
 }
 
 fn links_resolve_inside_the_root() -> Result<(), Failed> {
-    let bench = Fixture::new();
-    let (outside, above) = (bench.outside.as_str(), format!("{UP}/outside"));
+    let fixture = Fixture::new();
+    let outside = fixture.outside.as_str();
+    let above = format!("{UP}/outside");
     let absolute = format!("{outside}/a");
     let relative = format!("{above}/a");
     for (target, inside) in [(outside, &outside[1..]), (&above, "outside")] {
-        let root = bench.unpack(&[&[Symlink("out", target)], &[File("out/a", b"in")]])?;
+        let root = fixture.unpack(&[&[Symlink("out", target)], &[File("out/a", b"in")]])?;
         assert_eq!(fs::read(root.path.join(inside).join("a"))?, b"in");
-        bench.unpack(&[
+        fixture.unpack(&[
             &[Symlink("out", target)],
             &[File("out/.wh.a", b""), File("out/.wh..wh..opq", b"")],
         ])?;
         assert_permanent_error(
-            bench.unpack(&[&[Symlink("out", target), HardLink("b", "out/a")]]),
+            fixture.unpack(&[&[Symlink("out", target), HardLink("b", "out/a")]]),
             "hard link",
         );
     }
     assert_eq!(
         listing(
-            &bench
+            &fixture
                 .unpack(&[&[Symlink("b", &absolute), File("b", b"in")]])?
                 .path
         ),
         ["b=in"]
     );
     assert!(
-        bench
+        fixture
             .unpack(&[&[File(&absolute, b"in")]])?
             .path
             .join(&absolute[1..])
             .exists()
     );
-    assert_permanent_error(bench.unpack(&[&[File(&relative, b"in")]]), "`..`");
-    assert_permanent_error(bench.unpack(&[&[HardLink("b", &relative)]]), "`..`");
-    assert_permanent_error(bench.unpack(&[&[HardLink("b", &absolute)]]), "hard link");
-    assert_permanent_error(bench.unpack(&[&[File(".wh...", b"")]]), "names no file");
-    assert!(bench.is_contained());
+    assert_permanent_error(fixture.unpack(&[&[File(&relative, b"in")]]), "`..`");
+    assert_permanent_error(fixture.unpack(&[&[HardLink("b", &relative)]]), "`..`");
+    assert_permanent_error(fixture.unpack(&[&[HardLink("b", &absolute)]]), "hard link");
+    assert_permanent_error(fixture.unpack(&[&[File(".wh...", b"")]]), "names no file");
+    assert!(fixture.is_contained());
     Ok(())
 }
 
 fn no_random_layer_reaches_outside_the_root() -> Result<(), Failed> {
-    let bench = Fixture::new();
+    let fixture = Fixture::new();
     let above = format!("{UP}/outside");
-    let file = format!("{}/a", bench.outside);
+    let file = format!("{}/a", fixture.outside);
     let targets = [
         "a",
         "b",
         "a/b",
         ".",
-        &bench.outside,
+        &fixture.outside,
         &file,
         &above,
         "b/a",
@@ -312,7 +316,7 @@ fn no_random_layer_reaches_outside_the_root() -> Result<(), Failed> {
                 _ => Symlink(name, random.choice(targets).unwrap()),
             })
             .collect();
-        match bench.unpack(&[&items[..4], &items[4..]]) {
+        match fixture.unpack(&[&items[..4], &items[4..]]) {
             Ok(_) => unpacked += 1,
             Err(error) => assert!(
                 !error.is_transient(),
@@ -320,33 +324,33 @@ fn no_random_layer_reaches_outside_the_root() -> Result<(), Failed> {
                 error.message_with_causes()
             ),
         }
-        assert!(bench.is_contained(), "seed {seed}: {items:?}");
+        assert!(fixture.is_contained(), "seed {seed}: {items:?}");
     }
     assert!(unpacked > 50, "only {unpacked} images were well formed");
     Ok(())
 }
 
 fn a_killed_unpacking_is_redone_once() -> Result<(), Failed> {
-    let bench = Fixture::new();
+    let fixture = Fixture::new();
     let names: Vec<_> = (0..5000).map(|n| n.to_string()).collect();
-    let pinned = bench.pin(&docker_archive(&[tar(&names
+    let pinned = fixture.pin(&docker_archive(&[tar(&names
         .iter()
         .map(|name| File(name, b""))
         .collect::<Vec<_>>())]))?;
-    let root = bench
+    let root = fixture
         .cache
         .path()
         .join("environments")
         .join(pinned.id())
         .join("files");
-    let mut victim = worker(&bench.cache, &pinned).spawn()?;
+    let mut victim = worker(&fixture.cache, &pinned).spawn()?;
     wait_until(|| root.join("0").exists() || victim.try_wait().unwrap().is_some());
     victim.kill()?;
     victim.wait()?;
 
     let rivals = [
-        worker(&bench.cache, &pinned).spawn()?,
-        worker(&bench.cache, &pinned).spawn()?,
+        worker(&fixture.cache, &pinned).spawn()?,
+        worker(&fixture.cache, &pinned).spawn()?,
     ];
     assert_eq!(rivals.map(prefix_from), [root.clone(), root.clone()]);
     assert_eq!(listing(&root).len(), names.len());

@@ -87,27 +87,28 @@ pub fn config(architecture: &str) -> Vec<u8> {
         .into_bytes()
 }
 
-pub fn manifest(dialect: MediaTypes, config: &[u8], layers: &[Vec<u8>]) -> Vec<u8> {
+pub fn manifest(media_types: MediaTypes, config: &[u8], layers: &[Vec<u8>]) -> Vec<u8> {
     let layers: Vec<_> = layers
         .iter()
-        .map(|layer| descriptor(dialect[3], layer))
+        .map(|layer| descriptor(media_types[3], layer))
         .collect();
-    let config = descriptor(dialect[2], config);
-    json!({"schemaVersion": 2, "mediaType": dialect[1], "config": config, "layers": layers})
+    let config = descriptor(media_types[2], config);
+    json!({"schemaVersion": 2, "mediaType": media_types[1], "config": config, "layers": layers})
         .to_string()
         .into_bytes()
 }
 
 /// Takes each manifest with its architecture, if that is to be stated.
-pub fn index(dialect: MediaTypes, manifests: &[(Option<&str>, &[u8])]) -> Vec<u8> {
+pub fn index(media_types: MediaTypes, manifests: &[(Option<&str>, &[u8])]) -> Vec<u8> {
     let entries = manifests.iter().map(|(architecture, manifest)| {
-        let mut entry = descriptor(dialect[1], manifest);
+        let mut entry = descriptor(media_types[1], manifest);
         if let Some(architecture) = architecture {
             entry["platform"] = json!({"os": "linux", "architecture": architecture});
         }
         entry
     });
-    json!({"schemaVersion": 2, "mediaType": dialect[0], "manifests": entries.collect::<Vec<_>>()})
+    let entries: Vec<_> = entries.collect();
+    json!({"schemaVersion": 2, "mediaType": media_types[0], "manifests": entries})
         .to_string()
         .into()
 }

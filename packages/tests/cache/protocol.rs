@@ -50,7 +50,8 @@ impl Server {
                 seen.lock().unwrap().push(head);
                 let length = body.len();
                 let head = format!(
-                    "HTTP/1.1 {status} -\r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n"
+                    "HTTP/1.1 {status} -\r\n{headers}content-length: {length}\r\n\
+                     connection: close\r\n\r\n"
                 );
                 let _ = stream.write_all(&[head.as_bytes(), &body].concat());
             }

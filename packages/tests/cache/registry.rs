@@ -24,27 +24,27 @@ pub fn all() -> Vec<Trial> {
 }
 
 fn a_pinned_image_outlives_its_tag_and_its_registry() -> Result<(), Failed> {
-    for dialect in [DOCKER, OCI] {
+    for media_types in [DOCKER, OCI] {
         let dir = tempfile::tempdir()?;
         let cache = Cache::at(dir.path());
         let registry = Registry::start();
         let name = format!("{}/team/tool", registry.address);
         let tagged = format!("{name}:stable");
 
-        let ours = registry.push_image(dialect, ARCHITECTURE, b"first");
-        let other = registry.push_image(dialect, "mips", b"other");
+        let ours = registry.push_image(media_types, ARCHITECTURE, b"first");
+        let other = registry.push_image(media_types, "mips", b"other");
         let index = images::index(
-            dialect,
+            media_types,
             &[(Some("mips"), &other), (Some(ARCHITECTURE), &ours)],
         );
-        registry.push_manifest("stable", dialect[0], &index);
+        registry.push_manifest("stable", media_types[0], &index);
         let pinned = pin(&cache, EnvironmentSpec::Image(&tagged))?;
         assert_eq!(pinned.summary(), [format!("{name}@{}", digest(&ours))]);
 
         registry.push_manifest(
             "stable",
-            dialect[1],
-            &registry.push_image(dialect, ARCHITECTURE, b"second"),
+            media_types[1],
+            &registry.push_image(media_types, ARCHITECTURE, b"second"),
         );
         let moved = pin(&cache, EnvironmentSpec::Image(&tagged))?;
         assert_ne!(moved.id(), pinned.id());
@@ -137,7 +137,7 @@ impl Registry {
     }
 
     /// Returns its manifest.
-    fn push_image(&self, dialect: MediaTypes, architecture: &str, version: &[u8]) -> Vec<u8> {
+    fn push_image(&self, media_types: MediaTypes, architecture: &str, version: &[u8]) -> Vec<u8> {
         let lower = gzip(&tar(&[Item::File("gone", b"")]));
         let upper = gzip(&tar(&[
             Item::File(".wh.gone", b""),
@@ -153,8 +153,8 @@ impl Registry {
             );
             self.send(|client| client.put(url).body(blob.clone()));
         }
-        let manifest = images::manifest(dialect, &config, &[lower, upper]);
-        self.push_manifest(&digest(&manifest), dialect[1], &manifest);
+        let manifest = images::manifest(media_types, &config, &[lower, upper]);
+        self.push_manifest(&digest(&manifest), media_types[1], &manifest);
         manifest
     }
 

@@ -12,7 +12,7 @@ use crate::{
 pub fn all() -> Vec<Trial> {
     trials![
         wheels_and_conda_packages_share_a_compiled_prefix,
-        a_library_that_conda_holds_under_another_name_must_have_the_locked_version,
+        a_library_with_another_name_in_conda_must_have_the_locked_version,
         only_named_wheels_are_accepted,
         a_wheel_with_another_hash_is_not_installed,
     ]
@@ -86,8 +86,7 @@ fn wheels_and_conda_packages_share_a_compiled_prefix() -> Result<(), Failed> {
     Ok(())
 }
 
-fn a_library_that_conda_holds_under_another_name_must_have_the_locked_version() -> Result<(), Failed>
-{
+fn a_library_with_another_name_in_conda_must_have_the_locked_version() -> Result<(), Failed> {
     let dir = tempfile::tempdir()?;
     let cache = Cache::at(dir.path());
     let differing = pin_packages(&["msgpack-python=1.1.0", "pip:msgpack==1.0.8"])?;
