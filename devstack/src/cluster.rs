@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use crate::service::LaunchContext;
 use crate::service::rabbitmq::Node;
-use crate::{Port, Result, Services, SupervisedProcess, home};
+use crate::{Port, Result, Services, SupervisedProcess, files};
 
 const NODE_NAMES: [&str; Cluster::NODES] = [
     "toolbus-1@localhost",
@@ -34,14 +34,14 @@ impl Cluster {
     pub const NODES: usize = 3;
 
     pub fn start(services: &Services) -> Result<Self> {
-        let place = |_| {
+        let member = |_| {
             Ok(ClusterMember {
                 server: None,
                 amqp: Port::reserve()?,
                 distribution: Port::reserve()?,
             })
         };
-        let nodes = (0..Self::NODES).map(place).collect::<Result<_>>()?;
+        let nodes = (0..Self::NODES).map(member).collect::<Result<_>>()?;
         let mut cluster = Self {
             context: Arc::clone(services.context()),
             nodes,
@@ -49,7 +49,7 @@ impl Cluster {
             epmd: None,
         };
         for index in 0..Self::NODES {
-            home::create_private_dir(&cluster.node(index).data)?;
+            files::create_private_dir(&cluster.node(index).data)?;
         }
         cluster.epmd = Some(cluster.node(0).start_epmd()?);
         cluster.revive()?;
@@ -62,7 +62,10 @@ impl Cluster {
     }
 
     pub fn ports(&self) -> Vec<u16> {
-        self.nodes.iter().map(|place| place.amqp.number()).collect()
+        self.nodes
+            .iter()
+            .map(|member| member.amqp.number())
+            .collect()
     }
 
     /// Sends `SIGKILL` to one node, and returns when it is gone.

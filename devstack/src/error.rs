@@ -1,3 +1,5 @@
+//! Why the services could not be started or controlled.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -5,7 +7,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("{} is in use, most likely by a `toolbus dev` that is running; stop that one, or name another folder with --dir", dir.display())]
+    #[error(
+        "{} is in use, most likely by a `toolbus dev` that is running; \
+         stop that one, or name another folder with --dir",
+        dir.display()
+    )]
     InUse { dir: PathBuf },
     #[error("could not get the services' packages")]
     Packages(#[from] toolbus_packages::Error),

@@ -3,8 +3,8 @@
 use tempfile::TempDir;
 
 use crate::error::IoContext;
-use crate::home::Endpoint;
 use crate::service::{RunningService, redis};
+use crate::stack_dir::Endpoint;
 use crate::{Port, Result, Services};
 
 /// An empty Redis with the same password as the first. Dropping it kills it and removes its data.
@@ -17,18 +17,18 @@ pub struct ExtraRedis {
 
 impl ExtraRedis {
     pub fn start(services: &Services) -> Result<Self> {
-        let site = services.context();
+        let context = services.context();
         let endpoint = Endpoint {
             port: Port::reserve()?,
-            password: site.settings.redis.password.clone(),
+            password: context.settings.redis.password.clone(),
         };
-        let parent = site.stack_dir.services_dir();
+        let parent = context.stack_dir.services_dir();
         let data = TempDir::with_prefix_in("redis-", &parent)
             .path_context("create a directory in", &parent)?;
-        let log = site
+        let log = context
             .stack_dir
             .log_file(&format!("redis-{}", endpoint.port.number()));
-        let running = redis::start_in(site, &endpoint, data.path(), &log)?;
+        let running = redis::start_in(context, &endpoint, data.path(), &log)?;
         Ok(Self {
             _running: running,
             _data: data,

@@ -3,8 +3,8 @@
 use tempfile::TempDir;
 
 use crate::error::IoContext;
-use crate::home::Endpoint;
 use crate::service::{RunningService, postgres};
+use crate::stack_dir::Endpoint;
 use crate::{Port, Result, Services};
 
 /// A second server with the first one's data and password. Dropping it kills it and removes its
@@ -28,15 +28,15 @@ impl PostgresCopy {
     }
 
     fn start(services: &Services, is_standby: bool) -> Result<Self> {
-        let site = services.context();
+        let context = services.context();
         let endpoint = Endpoint {
             port: Port::reserve()?,
-            password: site.settings.postgres.password.clone(),
+            password: context.settings.postgres.password.clone(),
         };
-        let parent = site.stack_dir.services_dir();
+        let parent = context.stack_dir.services_dir();
         let data = TempDir::with_prefix_in("postgres-", &parent)
             .path_context("create a directory in", &parent)?;
-        let running = postgres::start_copy(site, &endpoint, data.path(), is_standby)?;
+        let running = postgres::start_copy(context, &endpoint, data.path(), is_standby)?;
         Ok(Self {
             _running: running,
             _data: data,

@@ -12,9 +12,9 @@ use parking_lot::Mutex;
 use toolbus_packages::{Cache, Lockfile, Progress};
 
 use crate::error::IoContext;
-use crate::home::StackDir;
 use crate::launcher::Janitor;
 use crate::service::{LaunchContext, RunningService, postgres, rabbitmq, redis};
+use crate::stack_dir::StackDir;
 use crate::supervisor::ServiceSupervisor;
 use crate::{Error, Result, Service};
 
@@ -69,46 +69,49 @@ impl Services {
     /// Installs whatever is missing, and returns once all three answer.
     pub fn start(config: Config) -> Result<Self> {
         let launcher = path::absolute(&config.launcher).path_context("find", &config.launcher)?;
-        let (home, ownership) = StackDir::claim(&config.dir)?;
+        let (stack_dir, dir_lock) = StackDir::claim(&config.dir)?;
         let janitor = config
             .remove_on_exit
-            .then(|| Janitor::spawn(&launcher, home.dir(), &ownership))
+            .then(|| Janitor::spawn(&launcher, stack_dir.dir(), &dir_lock))
             .transpose()?;
         let prefix = install(
             &config.cache,
-            &home.services_dir().join("packages.json"),
+            &stack_dir.services_dir().join("packages.json"),
             config.progress,
         )?;
-        let settings = home.settings()?;
+        let settings = stack_dir.settings()?;
         let urls = Urls {
             amqp: rabbitmq::url(&settings.rabbitmq),
             postgres: postgres::url(&settings.postgres),
             redis: redis::url(&settings.redis),
         };
-        let site = Arc::new(LaunchContext {
-            stack_dir: home,
+        let context = Arc::new(LaunchContext {
+            stack_dir,
             settings,
             launcher,
             prefix,
             stopping: AtomicBool::new(false),
         });
-        let keepers = Service::ALL
-            .map(|service| Arc::new(ServiceSupervisor::new(service, Arc::clone(&site))));
+        let supervisors = Service::ALL
+            .map(|service| Arc::new(ServiceSupervisor::new(service, Arc::clone(&context))));
 
-        let watched = keepers.iter().filter(|_| config.restart_on_crash).cloned();
-        let restarters = watched
-            .map(|keeper| thread::spawn(move || keeper.run_restart_loop()))
+        let watched = supervisors
+            .iter()
+            .filter(|_| config.restart_on_crash)
+            .cloned();
+        let restart_threads = watched
+            .map(|supervisor| thread::spawn(move || supervisor.run_restart_loop()))
             .collect();
-        let tenure = Mutex::new(Some(HeldResources {
-            restart_threads: restarters,
+        let resources = Mutex::new(Some(HeldResources {
+            restart_threads,
             janitor,
-            _dir_lock: ownership,
+            _dir_lock: dir_lock,
         }));
         let services = Self {
-            context: site,
+            context,
             urls,
-            supervisors: keepers,
-            resources: tenure,
+            supervisors,
+            resources,
         };
         services.start_all()?;
         Ok(services)
@@ -159,20 +162,20 @@ impl Services {
 
     /// Shuts the services down for good, and gives up the directory.
     pub fn stop(&self) {
-        let mut tenure = self.resources.lock();
+        let mut resources = self.resources.lock();
         let Some(HeldResources {
-            restart_threads: restarters,
+            restart_threads,
             janitor,
-            _dir_lock: _ownership,
-        }) = tenure.take()
+            _dir_lock,
+        }) = resources.take()
         else {
             return;
         };
         self.context.stopping.store(true, Ordering::SeqCst);
         // Data that is about to be removed is not worth a clean shutdown.
         let worth_keeping = janitor.is_none();
-        self.in_parallel(|keeper| {
-            keeper.bring_down(|running| {
+        self.in_parallel(|supervisor| {
+            supervisor.bring_down(|running| {
                 if worth_keeping {
                     running.stop(STOP_GRACE)
                 } else {
@@ -180,8 +183,8 @@ impl Services {
                 }
             });
         });
-        for restarter in restarters {
-            let _ = restarter.join();
+        for restart_thread in restart_threads {
+            let _ = restart_thread.join();
         }
         drop(janitor);
     }
@@ -193,8 +196,9 @@ impl Services {
     /// Starts the services in parallel. The first failure cancels the other starts, and is the one
     /// reported.
     fn start_all(&self) -> Result<()> {
-        let call_off = |_: &Error| self.context.stopping.store(true, Ordering::SeqCst);
-        let outcomes = self.in_parallel(|keeper| keeper.ensure_up().inspect_err(call_off));
+        let cancel_others = |_: &Error| self.context.stopping.store(true, Ordering::SeqCst);
+        let outcomes =
+            self.in_parallel(|supervisor| supervisor.ensure_up().inspect_err(cancel_others));
         let cause = outcomes
             .into_iter()
             .filter_map(Result::err)
@@ -206,7 +210,7 @@ impl Services {
         thread::scope(|scope| {
             self.supervisors
                 .each_ref()
-                .map(|keeper| scope.spawn(|| act(keeper)))
+                .map(|supervisor| scope.spawn(|| act(supervisor)))
                 .map(join)
         })
     }

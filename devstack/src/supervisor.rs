@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::service::{LaunchContext, RunningService};
+use crate::service::{self, LaunchContext, RunningService};
 use crate::{Error, Result, Service, wait};
 
 const INITIAL_RESTART_PAUSE: Duration = Duration::from_millis(250);
@@ -28,10 +28,10 @@ pub(crate) struct ServiceSupervisor {
 }
 
 impl ServiceSupervisor {
-    pub(crate) fn new(service: Service, site: Arc<LaunchContext>) -> Self {
+    pub(crate) fn new(service: Service, context: Arc<LaunchContext>) -> Self {
         Self {
             service,
-            context: site,
+            context,
             state: Mutex::new(State::Down),
         }
     }
@@ -42,9 +42,7 @@ impl ServiceSupervisor {
             _ if self.context.is_stopping() => Err(Error::Stopped),
             State::Up(running) if !running.has_crashed() => Ok(()),
             State::Up(_) | State::Crashed => self.restart(&mut state),
-            State::Down => self
-                .service
-                .start(&self.context)
+            State::Down => service::start(self.service, &self.context)
                 .map(|running| *state = State::Up(running)),
         }
     }
@@ -85,7 +83,7 @@ impl ServiceSupervisor {
     fn restart(&self, state: &mut State) -> Result<()> {
         // Dropping the old state first kills what is left of the old process tree.
         *state = State::Crashed;
-        *state = State::Up(self.service.start(&self.context)?);
+        *state = State::Up(service::start(self.service, &self.context)?);
         Ok(())
     }
 }

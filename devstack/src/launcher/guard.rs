@@ -45,16 +45,16 @@ fn start(kind: ProgramKind, command: &[OsString]) -> io::Result<Pid> {
         .stdout(Stdio::piped())
         .process_group(0)
         .spawn()?;
-    let mut complaint = String::new();
+    let mut start_error = String::new();
     child
         .stdout
         .take()
         .expect("stdout is piped")
-        .read_to_string(&mut complaint)?;
-    if complaint.is_empty() {
+        .read_to_string(&mut start_error)?;
+    if start_error.is_empty() {
         Ok(Pid::from_child(&child))
     } else {
-        Err(io::Error::other(complaint))
+        Err(io::Error::other(start_error))
     }
 }
 

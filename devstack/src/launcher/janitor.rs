@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::JANITOR_FLAG;
 use crate::error::IoContext;
-use crate::{Result, home, wait};
+use crate::{Result, stack_dir, wait};
 
 const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -19,8 +19,8 @@ pub(crate) struct Janitor(Child);
 impl Janitor {
     /// Starts the janitor. It shares the directory's lock, so that no new owner moves in during the
     /// removal.
-    pub(crate) fn spawn(launcher: &Path, dir: &Path, ownership: &File) -> Result<Self> {
-        let ownership = ownership
+    pub(crate) fn spawn(launcher: &Path, dir: &Path, dir_lock: &File) -> Result<Self> {
+        let dir_lock = dir_lock
             .try_clone()
             .path_context("share the lock of", dir)?;
         let mut command = Command::new(launcher);
@@ -28,7 +28,7 @@ impl Janitor {
             .arg(JANITOR_FLAG)
             .arg(dir)
             .stdin(Stdio::piped())
-            .stdout(ownership)
+            .stdout(dir_lock)
             .stderr(Stdio::null());
         command.spawn().map(Self).path_context("start", launcher)
     }
@@ -37,7 +37,7 @@ impl Janitor {
 impl Drop for Janitor {
     fn drop(&mut self) {
         drop(self.0.stdin.take());
-        wait::until(home::EXIT_TIMEOUT + REMOVAL_TIMEOUT, || {
+        wait::until(stack_dir::EXIT_TIMEOUT + REMOVAL_TIMEOUT, || {
             !matches!(self.0.try_wait(), Ok(None))
         });
     }
@@ -46,7 +46,7 @@ impl Drop for Janitor {
 pub(super) fn run(dir: &Path) -> io::Result<()> {
     super::detach()?;
     super::wait_for_owner_to_close_pipe();
-    home::wait_for_services_to_exit(dir);
+    stack_dir::wait_for_services_to_exit(dir);
     // The owner's other children are dying too, and may write a last file.
     wait::until(REMOVAL_TIMEOUT, || {
         fs::remove_dir_all(dir).is_ok() || !dir.exists()

@@ -11,74 +11,45 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
-use std::{env, fmt, fs};
+use std::{env, fs};
 
 use rustix::process::Signal;
 
 use crate::error::IoContext;
-use crate::home::{self, Settings, StackDir};
+use crate::files;
 use crate::launcher::ProgramKind;
-use crate::{Error, Port, Result, SupervisedProcess, wait};
+use crate::stack_dir::{Settings, StackDir};
+use crate::{Error, Port, Result, Service, SupervisedProcess, wait};
 
 /// This is generous, because a busy machine may be recovering a large database.
 const START_TIMEOUT: Duration = Duration::from_secs(180);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub enum Service {
-    RabbitMq,
-    Postgres,
-    Redis,
-}
-
-impl Service {
-    pub const ALL: [Self; 3] = [Self::RabbitMq, Self::Postgres, Self::Redis];
-
-    /// Returns the service's name as it appears in file names.
-    pub(crate) fn id(self) -> &'static str {
-        match self {
-            Self::RabbitMq => "rabbitmq",
-            Self::Postgres => "postgres",
-            Self::Redis => "redis",
-        }
+/// Starts a service, and returns once it answers.
+pub(crate) fn start(service: Service, context: &LaunchContext) -> Result<RunningService> {
+    // Until a first start has succeeded, the data holds nothing of value and may be half
+    // created, so start again from nothing.
+    let data = context.stack_dir.data_dir(service);
+    let unfinished = data.with_extension("unfinished");
+    let first_start = unfinished.exists() || !data.exists();
+    if first_start {
+        files::write_private(&unfinished, "")?;
+        files::ignore_not_found(fs::remove_dir_all(&data)).path_context("remove", &data)?;
+        files::create_private_dir(&data)?;
     }
-
-    /// Returns once the service answers.
-    pub(crate) fn start(self, site: &LaunchContext) -> Result<RunningService> {
-        // Until a first start has succeeded, the data holds nothing of value and may be half
-        // created, so start again from nothing.
-        let data = site.stack_dir.data_dir(self);
-        let unfinished = data.with_extension("unfinished");
-        let first_start = unfinished.exists() || !data.exists();
-        if first_start {
-            home::write_private(&unfinished, "")?;
-            home::ignore_not_found(fs::remove_dir_all(&data)).path_context("remove", &data)?;
-            home::create_private_dir(&data)?;
-        }
-        let running = match self {
-            Self::RabbitMq => rabbitmq::start(site),
-            Self::Postgres => postgres::start(site, first_start),
-            Self::Redis => redis::start(site),
-        }?;
-        if first_start {
-            // Sync the removal, or a power cut could bring the marker back and have real data
-            // deleted.
-            let synced = fs::remove_file(&unfinished)
-                .and_then(|()| fs::File::open(site.stack_dir.services_dir())?.sync_all());
-            synced.path_context("remove", &unfinished)?;
-        }
-        Ok(running)
+    let running = match service {
+        Service::RabbitMq => rabbitmq::start(context),
+        Service::Postgres => postgres::start(context, first_start),
+        Service::Redis => redis::start(context),
+    }?;
+    if first_start {
+        // Sync the removal, or a power cut could bring the marker back and have real data
+        // deleted.
+        let synced = fs::remove_file(&unfinished)
+            .and_then(|()| fs::File::open(context.stack_dir.services_dir())?.sync_all());
+        synced.path_context("remove", &unfinished)?;
     }
-}
-
-impl fmt::Display for Service {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.pad(match self {
-            Self::RabbitMq => "RabbitMQ",
-            Self::Postgres => "PostgreSQL",
-            Self::Redis => "Redis",
-        })
-    }
+    Ok(running)
 }
 
 /// The processes of a service that has become ready. Dropping it kills them.

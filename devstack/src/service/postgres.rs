@@ -10,8 +10,9 @@ use rustix::process::{Signal, geteuid};
 
 use super::{LaunchContext, RunningService, START_TIMEOUT, Service};
 use crate::error::IoContext;
-use crate::home::{self, Endpoint};
+use crate::files;
 use crate::launcher::{NOBODY, ProgramKind};
+use crate::stack_dir::Endpoint;
 use crate::{Result, SupervisedProcess};
 
 const SETTINGS: [&str; 6] = [
@@ -32,16 +33,16 @@ pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
     )
 }
 
-pub(super) fn start(site: &LaunchContext, first_start: bool) -> Result<RunningService> {
-    let data = site.stack_dir.data_dir(Service::Postgres);
-    let endpoint = &site.settings.postgres;
+pub(super) fn start(context: &LaunchContext, first_start: bool) -> Result<RunningService> {
+    let data = context.stack_dir.data_dir(Service::Postgres);
+    let endpoint = &context.settings.postgres;
     let port = format!("--port={}", endpoint.port.number());
     if first_start {
-        initialise(site, &data)?;
+        initialise(context, &data)?;
     }
-    let running = serve(site, endpoint, &data)?;
+    let running = serve(context, endpoint, &data)?;
     if first_start {
-        let createdb = launch(site, "createdb", |command| {
+        let createdb = launch(context, "createdb", |command| {
             command.args(["--host=127.0.0.1", &port, "--username=toolbus", "toolbus"]);
             command.env("PGPASSWORD", &endpoint.password);
         })?;
@@ -53,16 +54,16 @@ pub(super) fn start(site: &LaunchContext, first_start: bool) -> Result<RunningSe
 /// Copies the running server's files into the empty folder `data`, and starts another server on
 /// them.
 pub(crate) fn start_copy(
-    site: &LaunchContext,
+    context: &LaunchContext,
     endpoint: &Endpoint,
     data: &Path,
     is_standby: bool,
 ) -> Result<RunningService> {
     set_data_dir_owner(data)?;
-    let backup = launch(site, "pg_basebackup", |command| {
+    let backup = launch(context, "pg_basebackup", |command| {
         command
             .arg("--dbname")
-            .arg(url(&site.settings.postgres))
+            .arg(url(&context.settings.postgres))
             .arg("--pgdata")
             .arg(data);
         command
@@ -70,24 +71,24 @@ pub(crate) fn start_copy(
             .args(is_standby.then_some("--write-recovery-conf"));
     })?;
     backup.wait_for_success(START_TIMEOUT)?;
-    serve(site, endpoint, data)
+    serve(context, endpoint, data)
 }
 
-fn serve(site: &LaunchContext, endpoint: &Endpoint, data: &Path) -> Result<RunningService> {
+fn serve(context: &LaunchContext, endpoint: &Endpoint, data: &Path) -> Result<RunningService> {
     // No server runs here, but after a crash this file names a process id that may be somebody
     // else's by now.
     let pid_file = data.join("postmaster.pid");
-    home::ignore_not_found(fs::remove_file(&pid_file)).path_context("remove", &pid_file)?;
+    files::ignore_not_found(fs::remove_file(&pid_file)).path_context("remove", &pid_file)?;
 
     let port = format!("--port={}", endpoint.port.number());
-    let server = launch(site, "postgres", |command| {
+    let server = launch(context, "postgres", |command| {
         command
             .arg("-D")
             .arg(data)
             .arg(port)
             .args(SETTINGS.iter().flat_map(|setting| ["-c", setting]));
     })?;
-    site.wait_until_ready(&server, || pid_file_says_ready(&pid_file))?;
+    context.wait_until_ready(&server, || pid_file_says_ready(&pid_file))?;
     // `SIGTERM` would wait for every client to leave.
     Ok(RunningService {
         server,
@@ -105,11 +106,11 @@ fn set_data_dir_owner(data: &Path) -> Result<()> {
     Ok(())
 }
 
-fn initialise(site: &LaunchContext, data: &Path) -> Result<()> {
+fn initialise(context: &LaunchContext, data: &Path) -> Result<()> {
     set_data_dir_owner(data)?;
     let password_file = data.with_extension("password");
-    home::write_private(&password_file, &site.settings.postgres.password)?;
-    let initdb = launch(site, "initdb", |command| {
+    files::write_private(&password_file, &context.settings.postgres.password)?;
+    let initdb = launch(context, "initdb", |command| {
         command.args([
             "--username=toolbus",
             "--auth=scram-sha-256",
@@ -132,16 +133,16 @@ fn initialise(site: &LaunchContext, data: &Path) -> Result<()> {
 }
 
 fn launch(
-    site: &LaunchContext,
+    context: &LaunchContext,
     program: &str,
     prepare: impl FnOnce(&mut Command),
 ) -> Result<SupervisedProcess> {
     let service = Service::Postgres;
-    site.launch(
+    context.launch(
         ProgramKind::Postgres,
         program,
-        &site.stack_dir.data_dir(service),
-        &site.stack_dir.log_file(service.id()),
+        &context.stack_dir.data_dir(service),
+        &context.stack_dir.log_file(service.id()),
         prepare,
     )
 }

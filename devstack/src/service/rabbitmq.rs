@@ -11,8 +11,9 @@ use rustix::process::Signal;
 
 use super::{LaunchContext, RunningService, Service, responds_with};
 use crate::error::IoContext;
-use crate::home::{self, Endpoint};
+use crate::files;
 use crate::launcher::ProgramKind;
+use crate::stack_dir::Endpoint;
 use crate::{Port, Result, SupervisedProcess};
 
 /// The data is stored under this name, so it must never change. The private port mapper keeps it
@@ -20,13 +21,15 @@ use crate::{Port, Result, SupervisedProcess};
 const NODE_NAME: &str = "toolbus@localhost";
 /// Flags for every Erlang node that we start: UTF-8 paths, no busy-waiting, loopback only, and no
 /// port mapper but ours.
-const ERLANG_FLAGS: &str = "+fnu +sbwt none +sbwtdcpu none +sbwtdio none -noinput -start_epmd false \
-    -kernel inet_dist_use_interface {127,0,0,1}";
+const ERLANG_FLAGS: &str = "+fnu +sbwt none +sbwtdcpu none +sbwtdio none \
+    -noinput -start_epmd false -kernel inet_dist_use_interface {127,0,0,1}";
 /// What `rabbitmq-server` passes, except that schedulers are not bound to cores, which other
 /// programs share here.
-const SERVER_FLAGS: &str = "-s rabbit boot -boot start_sasl +W w +B i +pc unicode +P 1048576 +t 5000000 +Q 65536 \
+const SERVER_FLAGS: &str = "-s rabbit boot -boot start_sasl +W w +B i +pc unicode \
+    +P 1048576 +t 5000000 +Q 65536 \
     +MBas ageffcbf +MHas ageffcbf +MBlmbcs 512 +MHlmbcs 512 +MMmcs 30 \
-    -syslog logger [] -syslog syslog_error_logger false -kernel prevent_overlapping_partitions false";
+    -syslog logger [] -syslog syslog_error_logger false \
+    -kernel prevent_overlapping_partitions false";
 const RABBITMQCTL_TIMEOUT: Duration = Duration::from_secs(120);
 
 const EPMD_LIST_NAMES: &[u8] = b"\0\x01n";
@@ -37,8 +40,8 @@ pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
     format!("amqp://toolbus:{password}@127.0.0.1:{}/%2f", port.number())
 }
 
-pub(super) fn start(site: &LaunchContext) -> Result<RunningService> {
-    let node = Node::standalone(site);
+pub(super) fn start(context: &LaunchContext) -> Result<RunningService> {
+    let node = Node::standalone(context);
     let epmd = node.start_epmd()?;
     Ok(RunningService {
         server: node.start()?,
@@ -58,15 +61,15 @@ pub(crate) struct Node<'a> {
 }
 
 impl<'a> Node<'a> {
-    pub(crate) fn standalone(site: &'a LaunchContext) -> Self {
+    pub(crate) fn standalone(context: &'a LaunchContext) -> Self {
         Self {
-            context: site,
+            context,
             name: NODE_NAME,
-            data: site.stack_dir.data_dir(Service::RabbitMq),
-            log: site.stack_dir.log_file(Service::RabbitMq.id()),
-            amqp: &site.settings.rabbitmq.port,
-            distribution: &site.settings.erlang_distribution,
-            epmd: &site.settings.epmd,
+            data: context.stack_dir.data_dir(Service::RabbitMq),
+            log: context.stack_dir.log_file(Service::RabbitMq.id()),
+            amqp: &context.settings.rabbitmq.port,
+            distribution: &context.settings.erlang_distribution,
+            epmd: &context.settings.epmd,
         }
     }
 
@@ -79,11 +82,11 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn start(&self) -> Result<SupervisedProcess> {
-        home::write_private(
+        files::write_private(
             &self.data.join(".erlang.cookie"),
             &self.context.settings.erlang_cookie,
         )?;
-        home::write_private(&self.data.join("rabbitmq.conf"), &self.configuration())?;
+        files::write_private(&self.data.join("rabbitmq.conf"), &self.configuration())?;
         let server = self.launch("erl", &self.log, |command| {
             command.args(SERVER_FLAGS.split_whitespace());
         })?;

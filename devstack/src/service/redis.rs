@@ -7,36 +7,37 @@ use rustix::process::Signal;
 
 use super::{LaunchContext, RunningService, Service, responds_with};
 use crate::Result;
-use crate::home::{self, Endpoint};
+use crate::files;
 use crate::launcher::ProgramKind;
+use crate::stack_dir::Endpoint;
 
 pub(crate) fn url(Endpoint { port, password }: &Endpoint) -> String {
     format!("redis://:{password}@127.0.0.1:{}", port.number())
 }
 
-pub(super) fn start(site: &LaunchContext) -> Result<RunningService> {
+pub(super) fn start(context: &LaunchContext) -> Result<RunningService> {
     start_in(
-        site,
-        &site.settings.redis,
-        &site.stack_dir.data_dir(Service::Redis),
-        &site.stack_dir.log_file(Service::Redis.id()),
+        context,
+        &context.settings.redis,
+        &context.stack_dir.data_dir(Service::Redis),
+        &context.stack_dir.log_file(Service::Redis.id()),
     )
 }
 
 pub(crate) fn start_in(
-    site: &LaunchContext,
+    context: &LaunchContext,
     endpoint: &Endpoint,
     data: &Path,
     log: &Path,
 ) -> Result<RunningService> {
     let file = data.join("redis.conf");
-    home::write_private(&file, &configuration(endpoint))?;
-    let server = site.launch(ProgramKind::Plain, "redis-server", data, log, |command| {
+    files::write_private(&file, &configuration(endpoint))?;
+    let server = context.launch(ProgramKind::Plain, "redis-server", data, log, |command| {
         command.arg(&file);
     })?;
     // While it loads its data it accepts the password but refuses the ping.
     let request = format!("AUTH {}\r\nPING\r\n", endpoint.password);
-    site.wait_until_ready(&server, || {
+    context.wait_until_ready(&server, || {
         responds_with(&endpoint.port, request.as_bytes(), b"+OK\r\n+PONG")
     })?;
     Ok(RunningService {

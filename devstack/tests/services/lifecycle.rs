@@ -132,7 +132,9 @@ pub fn a_killed_owner_leaves_no_process_and_loses_no_data() {
         "Ctrl-C could reach one of {tree:?}"
     );
 
-    tree.iter().for_each(|process| process.signal(Signal::STOP));
+    for process in &tree {
+        process.signal(Signal::STOP);
+    }
     owner.kill();
     let services = Services::start(Config {
         remove_on_exit: true,
@@ -161,9 +163,9 @@ pub fn a_killed_first_start_is_redone_and_a_temporary_directory_is_removed() {
     eventually("initdb is under way", || {
         dir.path().join("services/postgres/PG_VERSION").exists()
     });
-    descendants(owner.pid())
-        .iter()
-        .for_each(|process| process.signal(Signal::KILL));
+    for process in descendants(owner.pid()) {
+        process.signal(Signal::KILL);
+    }
     owner.kill();
 
     // Meanwhile something else has moved into a remembered port.

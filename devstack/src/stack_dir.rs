@@ -8,15 +8,15 @@
 //! ```
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{self, File, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
 use crate::error::IoContext;
+use crate::files::{create_private_dir, write_private};
 use crate::{Error, Port, Result, Service, logs, wait};
 
 /// How long the services of an owner that has just died may take to exit.
@@ -33,24 +33,24 @@ impl StackDir {
     /// Locks the directory, which is the caller's for as long as the returned file is open.
     pub(crate) fn claim(dir: &Path) -> Result<(Self, File)> {
         create_private_dir(dir)?;
-        let home = Self {
+        let stack_dir = Self {
             dir: dir.canonicalize().path_context("find", dir)?,
         };
-        let ownership = File::open(&home.dir).path_context("open", dir)?;
-        let attempt = wait::for_value(HANDOVER_TIMEOUT, || match ownership.try_lock() {
+        let dir_lock = File::open(&stack_dir.dir).path_context("open", dir)?;
+        let attempt = wait::for_value(HANDOVER_TIMEOUT, || match dir_lock.try_lock() {
             Err(TryLockError::WouldBlock) => None,
-            settled => Some(settled),
+            result => Some(result),
         });
         attempt
             .ok_or_else(|| Error::InUse {
-                dir: home.dir.clone(),
+                dir: stack_dir.dir.clone(),
             })?
             .path_context("lock", dir)?;
-        if !wait_for_services_to_exit(&home.dir) {
-            return Err(Error::InUse { dir: home.dir });
+        if !wait_for_services_to_exit(&stack_dir.dir) {
+            return Err(Error::InUse { dir: stack_dir.dir });
         }
-        create_private_dir(&home.services_dir())?;
-        Ok((home, ownership))
+        create_private_dir(&stack_dir.services_dir())?;
+        Ok((stack_dir, dir_lock))
     }
 
     pub(crate) fn dir(&self) -> &Path {
@@ -140,43 +140,12 @@ impl SavedSettings {
 /// Waits for every process of every service in `dir` to exit, and returns whether they did in time.
 pub(crate) fn wait_for_services_to_exit(dir: &Path) -> bool {
     let began = Instant::now();
-    let patience = || EXIT_TIMEOUT.saturating_sub(began.elapsed());
+    let time_left = || EXIT_TIMEOUT.saturating_sub(began.elapsed());
     Service::ALL
         .iter()
-        .all(|service| logs::wait_for_writers(&log_path(dir, service.id()), patience()))
+        .all(|service| logs::wait_for_writers(&log_path(dir, service.id()), time_left()))
 }
 
 fn log_path(dir: &Path, name: &str) -> PathBuf {
     dir.join("logs").join(format!("{name}.log"))
-}
-
-pub(crate) fn create_private_dir(dir: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(dir)
-        .path_context("create", dir)
-}
-
-/// Atomically replaces `path` with a file of mode 0600.
-pub(crate) fn write_private(path: &Path, text: &str) -> Result<()> {
-    let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        io::Result::Ok(())
-    };
-    write().path_context("write", path)
-}
-
-/// Treats the removal of something that does not exist as a success.
-pub(crate) fn ignore_not_found(removal: io::Result<()>) -> io::Result<()> {
-    removal.or_else(|error| {
-        if error.kind() == io::ErrorKind::NotFound {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
 }

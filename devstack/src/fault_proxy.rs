@@ -90,17 +90,17 @@ impl Drop for FaultProxy {
 
 async fn run_accept_loop(listener: TcpListener, state: watch::Receiver<State>) {
     let mut connections = JoinSet::new();
-    let mut turn = 0;
+    let mut connection_number = 0;
     while let Ok((client, _)) = listener.accept().await {
         while connections.try_join_next().is_some() {}
-        connections.spawn(proxy_connection(client, turn, state.clone()));
-        turn += 1;
+        connections.spawn(proxy_connection(client, connection_number, state.clone()));
+        connection_number += 1;
     }
 }
 
 async fn proxy_connection(
     mut client: TcpStream,
-    turn: usize,
+    connection_number: usize,
     mut state: watch::Receiver<State>,
 ) -> io::Result<()> {
     let State {
@@ -112,9 +112,14 @@ async fn proxy_connection(
     if is_cut {
         return Ok(());
     }
-    let in_turn = (0..targets.len())
-        .map(|index| (Ipv4Addr::LOCALHOST, targets[(turn + index) % targets.len()]).into());
-    let mut server = TcpStream::connect(&*in_turn.collect::<Vec<SocketAddr>>()).await?;
+    let rotated = (0..targets.len()).map(|index| {
+        (
+            Ipv4Addr::LOCALHOST,
+            targets[(connection_number + index) % targets.len()],
+        )
+            .into()
+    });
+    let mut server = TcpStream::connect(&*rotated.collect::<Vec<SocketAddr>>()).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
     let (from_client, to_client) = client.split();
