@@ -20,7 +20,7 @@ mod bus;
 mod http;
 
 pub use bus::Bus;
-pub use http::{EventStreamItem, Events, Http};
+pub use http::{EndpointRequest, EventStreamItem, Events, Http};
 pub use toolbus_schemas::topology::Topology;
 pub use toolbus_schemas::{
     self as schemas, AgentContext, CallError, Code, Event, Json, Request, Response, Status,

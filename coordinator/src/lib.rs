@@ -55,7 +55,7 @@ use crate::registry::Registry;
 
 pub use access::BusAuth;
 pub use discovery::neo4j::Neo4jConfig as Neo4jAddress;
-pub use ingress::http::routes::{Route, routes};
+pub use ingress::router::routes;
 pub use toolbus_embedding::ModelSource as EmbeddingSource;
 
 /// The database connections that a coordinator opens beside its pool: one watches the database's
@@ -181,7 +181,7 @@ pub async fn run(
     let serve = async {
         let from_the_bus = ingress::amqp::serve(&coordinator, sources, &stop);
         tokio::join!(
-            ingress::http::serve(&coordinator, listener, stop.clone()),
+            ingress::router::serve(&coordinator, listener, stop.clone()),
             from_the_bus
         );
         tokio::join!(backplane.announcer.flush(), coordinator.auditor.flush());

@@ -1,5 +1,6 @@
 //! The audit trail's entries.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -49,7 +50,7 @@ pub fn format_time(at: chrono::DateTime<chrono::Utc>) -> String {
 }
 
 /// An entry in its tenant's chain, and one line of an export.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct SealedEntry {
     /// The entry's position in the chain, counted from 1 without gaps.
     pub seq: i64,
@@ -60,7 +61,7 @@ pub struct SealedEntry {
 }
 
 /// The result of verifying a tenant's audit chain.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Verification {
     pub ok: bool,
     /// How many entries were found intact.

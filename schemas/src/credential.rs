@@ -80,7 +80,7 @@ words! {
 }
 
 /// A link at which a person authorises an `oauth2` credential.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Consent {
     pub consent_url: String,
     /// The redirect URI that must be registered with the provider.
@@ -88,7 +88,7 @@ pub struct Consent {
 }
 
 /// The parts of a credential that can be read back. The value is never among them.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CredentialInfo {
     pub name: String,
     pub user_id: Option<String>,

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use reqwest::Method;
 use serde::Serialize;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{
     Approval, DryRun, DryRunResult, IssuerInfo, Member, MintedToken, NewIssuer, NewPolicy,
     NewToken, Page, PolicyInfo, ProjectChange, ProjectInfo, ProjectSettings, ProjectTool, Removed,
@@ -12,7 +12,8 @@ use toolbus_schemas::api::{
 use toolbus_schemas::audit::{SealedEntry, Verification};
 use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 
-use super::{Http, error_from_response, send};
+use super::Http;
+use super::request::open;
 use crate::{Error, Response};
 
 /// Long enough to read a whole audit trail.
@@ -20,31 +21,30 @@ const AUDIT_TIMEOUT: Duration = Duration::from_secs(6 * 3600);
 
 impl Http {
     pub async fn mint_token(&self, token: &NewToken) -> Result<MintedToken, Error> {
-        send(self.request(Method::POST, &["v1", "tokens"]).json(token)).await
+        self.request(endpoints::MintToken).body(token).send().await
     }
 
     pub async fn revoke_token(&self, id: &str) -> Result<RevokedToken, Error> {
-        send(self.request(Method::DELETE, &["v1", "tokens", id])).await
+        self.request(endpoints::RevokeToken { id }).send().await
     }
 
     pub async fn issuers(&self) -> Result<Vec<IssuerInfo>, Error> {
-        self.fetch_all_pages(&["issuers"], &()).await
+        self.request(endpoints::ListIssuers).all_pages().await
     }
 
     pub async fn put_issuer(&self, name: &str, issuer: &NewIssuer) -> Result<IssuerInfo, Error> {
-        send(
-            self.request(Method::PUT, &["v1", "issuers", name])
-                .json(issuer),
-        )
-        .await
+        self.request(endpoints::PutIssuer { name })
+            .body(issuer)
+            .send()
+            .await
     }
 
     pub async fn remove_issuer(&self, name: &str) -> Result<Removed, Error> {
-        send(self.request(Method::DELETE, &["v1", "issuers", name])).await
+        self.request(endpoints::RemoveIssuer { name }).send().await
     }
 
     pub async fn tenant_settings(&self) -> Result<TenantSettings, Error> {
-        send(self.request(Method::GET, &["v1", "tenant"])).await
+        self.request(endpoints::GetTenant).send().await
     }
 
     /// Replaces every setting.
@@ -60,15 +60,15 @@ impl Http {
         &self,
         change: &TenantChange,
     ) -> Result<TenantSettings, Error> {
-        send(self.request(Method::PUT, &["v1", "tenant"]).json(change)).await
+        self.request(endpoints::PutTenant).body(change).send().await
     }
 
     pub async fn projects(&self) -> Result<Vec<ProjectInfo>, Error> {
-        self.fetch_all_pages(&["projects"], &()).await
+        self.request(endpoints::ListProjects).all_pages().await
     }
 
     pub async fn project(&self, id: &str) -> Result<ProjectInfo, Error> {
-        send(self.request(Method::GET, &["v1", "projects", id])).await
+        self.request(endpoints::GetProject { id }).send().await
     }
 
     /// Makes the project, or replaces every setting of it.
@@ -86,19 +86,20 @@ impl Http {
         id: &str,
         change: &ProjectChange,
     ) -> Result<ProjectInfo, Error> {
-        send(
-            self.request(Method::PUT, &["v1", "projects", id])
-                .json(change),
-        )
-        .await
+        self.request(endpoints::PutProject { id })
+            .body(change)
+            .send()
+            .await
     }
 
     pub async fn remove_project(&self, id: &str) -> Result<Removed, Error> {
-        send(self.request(Method::DELETE, &["v1", "projects", id])).await
+        self.request(endpoints::RemoveProject { id }).send().await
     }
 
     pub async fn project_tools(&self, id: &str) -> Result<Vec<ProjectTool>, Error> {
-        self.fetch_all_pages(&["projects", id, "tools"], &()).await
+        self.request(endpoints::ListProjectTools { id })
+            .all_pages()
+            .await
     }
 
     pub async fn add_project_tool(
@@ -106,100 +107,96 @@ impl Http {
         id: &str,
         tool: &ProjectTool,
     ) -> Result<ProjectTool, Error> {
-        send(
-            self.request(Method::POST, &["v1", "projects", id, "tools"])
-                .json(tool),
-        )
-        .await
+        self.request(endpoints::AddProjectTool { id })
+            .body(tool)
+            .send()
+            .await
     }
 
     pub async fn remove_project_tool(&self, id: &str, tool: &str) -> Result<Removed, Error> {
-        send(self.request(Method::DELETE, &["v1", "projects", id, "tools", tool])).await
+        self.request(endpoints::RemoveProjectTool { id, tool_id: tool })
+            .send()
+            .await
     }
 
     pub async fn members(&self, project: &str) -> Result<Vec<Member>, Error> {
-        self.fetch_all_pages(&["projects", project, "members"], &())
+        self.request(endpoints::ListMembers { id: project })
+            .all_pages()
             .await
     }
 
     pub async fn add_member(&self, project: &str, member: &Member) -> Result<Member, Error> {
-        send(
-            self.request(Method::POST, &["v1", "projects", project, "members"])
-                .json(member),
-        )
-        .await
+        self.request(endpoints::AddMember { id: project })
+            .body(member)
+            .send()
+            .await
     }
 
     pub async fn remove_member(&self, project: &str, member: &Member) -> Result<Removed, Error> {
-        send(
-            self.request(Method::DELETE, &["v1", "projects", project, "members"])
-                .query(member),
-        )
-        .await
+        self.request(endpoints::RemoveMember { id: project })
+            .query(member)
+            .send()
+            .await
     }
 
     /// `since` is a day, as `2030-01-31`.
     pub async fn usage(&self, project: &str, since: Option<&str>) -> Result<Vec<Usage>, Error> {
-        self.fetch_all_pages(
-            &["projects", project, "tools", "usage"],
-            &[("since", since)],
-        )
-        .await
+        self.request(endpoints::GetUsage { id: project })
+            .query_pairs(&[("since", since)])
+            .all_pages()
+            .await
     }
 
     pub async fn policies(&self) -> Result<Vec<PolicyInfo>, Error> {
-        self.fetch_all_pages(&["policies"], &()).await
+        self.request(endpoints::ListPolicies).all_pages().await
     }
 
     pub async fn policy(&self, name: &str) -> Result<PolicyInfo, Error> {
-        send(self.request(Method::GET, &["v1", "policies", name])).await
+        self.request(endpoints::GetPolicy { name }).send().await
     }
 
     pub async fn put_policy(&self, name: &str, rego: String) -> Result<PolicyInfo, Error> {
-        send(
-            self.request(Method::PUT, &["v1", "policies", name])
-                .json(&NewPolicy { rego }),
-        )
-        .await
+        self.request(endpoints::PutPolicy { name })
+            .body(&NewPolicy { rego })
+            .send()
+            .await
     }
 
     pub async fn remove_policy(&self, name: &str) -> Result<Removed, Error> {
-        send(self.request(Method::DELETE, &["v1", "policies", name])).await
+        self.request(endpoints::RemovePolicy { name }).send().await
     }
 
     pub async fn dry_run(&self, call: &DryRun) -> Result<DryRunResult, Error> {
-        send(self.request(Method::POST, &["v1", "dry-run"]).json(call)).await
+        self.request(endpoints::DryRun).body(call).send().await
     }
 
     /// Lists the calls that are waiting for approval, oldest first. `query` takes `limit` and
     /// `cursor`.
     pub async fn approvals(&self, query: &impl Serialize) -> Result<Page<Approval>, Error> {
-        send(self.request(Method::GET, &["v1", "approvals"]).query(query)).await
+        self.request(endpoints::ListApprovals)
+            .query_pairs(query)
+            .send()
+            .await
     }
 
     /// Approves a call. If its caller is no longer allowed to make it, the response is final and
     /// has an error.
     pub async fn approve(&self, invocation_id: &str, ruling: &Ruling) -> Result<Response, Error> {
-        send(
-            self.request(
-                Method::POST,
-                &["v1", "executions", invocation_id, "approve"],
-            )
-            .json(ruling),
-        )
-        .await
+        self.request(endpoints::ApproveExecution { id: invocation_id })
+            .body(ruling)
+            .send()
+            .await
     }
 
     pub async fn reject(&self, invocation_id: &str, ruling: &Ruling) -> Result<Response, Error> {
-        send(
-            self.request(Method::POST, &["v1", "executions", invocation_id, "reject"])
-                .json(ruling),
-        )
-        .await
+        self.request(endpoints::RejectExecution { id: invocation_id })
+            .body(ruling)
+            .send()
+            .await
     }
 
     pub async fn credentials(&self) -> Result<Vec<CredentialInfo>, Error> {
-        self.fetch_all_pages(&["credentials"], &()).await
+        self.request(endpoints::ListCredentials).all_pages().await
     }
 
     pub async fn put_credential(
@@ -207,11 +204,10 @@ impl Http {
         name: &str,
         credential: &NewCredential,
     ) -> Result<CredentialInfo, Error> {
-        send(
-            self.request(Method::PUT, &["v1", "credentials", name])
-                .json(credential),
-        )
-        .await
+        self.request(endpoints::PutCredential { name })
+            .body(credential)
+            .send()
+            .await
     }
 
     pub async fn remove_credential(
@@ -219,44 +215,43 @@ impl Http {
         name: &str,
         user_id: Option<&str>,
     ) -> Result<Removed, Error> {
-        send(
-            self.request(Method::DELETE, &["v1", "credentials", name])
-                .query(&[("user_id", user_id)]),
-        )
-        .await
+        self.request(endpoints::RemoveCredential { name })
+            .query_pairs(&[("user_id", user_id)])
+            .send()
+            .await
     }
 
     /// Creates a link at which a person authorises an `oauth2` credential.
     pub async fn consent(&self, name: &str, user_id: Option<&str>) -> Result<Consent, Error> {
-        send(
-            self.request(Method::POST, &["v1", "credentials", name, "consent"])
-                .query(&[("user_id", user_id)]),
-        )
-        .await
+        self.request(endpoints::AskConsent { name })
+            .query_pairs(&[("user_id", user_id)])
+            .send()
+            .await
     }
 
     pub async fn disconnect(&self, name: &str, user_id: Option<&str>) -> Result<Removed, Error> {
-        send(
-            self.request(Method::DELETE, &["v1", "credentials", name, "consent"])
-                .query(&[("user_id", user_id)]),
-        )
-        .await
+        self.request(endpoints::Disconnect { name })
+            .query_pairs(&[("user_id", user_id)])
+            .send()
+            .await
     }
 
     /// Lists audit entries, newest first. `query` takes an entry's fields, and `text`, `since`,
     /// `until`, `limit` and `cursor`.
     pub async fn audit(&self, query: &impl Serialize) -> Result<Page<SealedEntry>, Error> {
-        send(self.request(Method::GET, &["v1", "audit"]).query(query)).await
+        self.request(endpoints::SearchAudit)
+            .query_pairs(query)
+            .send()
+            .await
     }
 
     /// Verifies the audit trail. `head` comes from an earlier verification.
     pub async fn verify_audit(&self, head: Option<&str>) -> Result<Verification, Error> {
-        send(
-            self.request(Method::GET, &["v1", "audit", "verify"])
-                .query(&[("head", head)])
-                .timeout(AUDIT_TIMEOUT),
-        )
-        .await
+        self.request(endpoints::VerifyAudit)
+            .query_pairs(&[("head", head)])
+            .timeout(AUDIT_TIMEOUT)
+            .send()
+            .await
     }
 
     /// Streams the entries after sequence number `after` to `write`, as chunks of JSON Lines, until
@@ -267,16 +262,10 @@ impl Http {
         mut write: impl FnMut(&[u8]) -> bool,
     ) -> Result<(), Error> {
         let get = self
-            .request(Method::GET, &["v1", "audit", "export"])
-            .query(&[("after", after)])
+            .request(endpoints::ExportAudit)
+            .query_pairs(&[("after", after)])
             .timeout(AUDIT_TIMEOUT);
-        let mut response = get.send().await.map_err(Error::Http)?;
-        if !response.status().is_success() {
-            return Err(error_from_response(
-                response.status().as_u16(),
-                &response.bytes().await.map_err(Error::Http)?,
-            ));
-        }
+        let mut response = open(get.untyped()).await?;
         while response
             .chunk()
             .await

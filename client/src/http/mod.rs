@@ -4,11 +4,12 @@ mod access;
 mod discovery;
 mod mcp;
 mod operations;
+mod request;
 
 use std::time::{Duration, Instant};
 
 use reqwest::{Method, RequestBuilder};
-use serde::de::DeserializeOwned;
+use toolbus_schemas::api::endpoints::{self, Endpoint};
 use toolbus_schemas::api::{
     CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page,
     Readiness, Registered, StatusChanged, ToolSummary,
@@ -20,6 +21,8 @@ use toolbus_schemas::{Manifest, api};
 use url::Url;
 
 pub use self::operations::{EventStreamItem, Events};
+pub use self::request::EndpointRequest;
+use self::request::{fetch, fetch_json, open};
 use crate::{Code, Error, Json, RETRY_DELAY, Request, Response, ensure_invocation_id};
 
 /// Short enough for the idle timeout of a load balancer.
@@ -81,6 +84,34 @@ impl Http {
         })
     }
 
+    /// Starts a request to any route of the API. The other methods are shorthands for this.
+    ///
+    /// ```no_run
+    /// # async fn example(http: toolbus_client::Http) -> Result<(), toolbus_client::Error> {
+    /// use toolbus_client::schemas::api::endpoints::{ListJobs, RunJob};
+    ///
+    /// for job in http.request(ListJobs).all_pages().await? {
+    ///     http.request(RunJob { name: &job.name }).send().await?;
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn request<E: Endpoint>(&self, endpoint: E) -> EndpointRequest<E> {
+        let route = E::ROUTE;
+        let parameters = Vec::from_iter(endpoint.path_parameters());
+        let mut parameters = parameters.iter().map(AsRef::<str>::as_ref);
+        let segments = route.path.split('/').skip(1).map(|segment| {
+            if segment.starts_with('{') {
+                parameters
+                    .next()
+                    .expect("an endpoint has a field for each parameter of its path")
+            } else {
+                segment
+            }
+        });
+        EndpointRequest::new(self.request_to(route.method, &Vec::from_iter(segments)))
+    }
+
     /// Waits up to `max_wait` for the final response. It survives a coordinator's restart by
     /// sending the same id again, which never runs the tool twice.
     pub async fn invoke(
@@ -140,9 +171,13 @@ impl Http {
     /// Sends the request once. The response is not final if the call outlasts `wait`.
     pub async fn submit(&self, request: &Request, wait: Duration) -> Result<Response, Error> {
         let post = self
-            .request(Method::POST, &["v1", "executions"])
-            .query(&[("wait", wait.as_secs_f64())]);
-        let (status, body) = fetch(post.timeout(wait + REQUEST_TIMEOUT).json(request)).await?;
+            .request(endpoints::CallTool)
+            .query(&endpoints::WaitQuery {
+                wait: Some(wait.as_secs_f64()),
+            })
+            .timeout(wait + REQUEST_TIMEOUT)
+            .body(request);
+        let (status, body) = fetch(post.untyped()).await?;
         serde_json::from_slice(&body).or_else(|_| {
             match serde_json::from_slice::<ErrorBody>(&body) {
                 Ok(ErrorBody { error }) => {
@@ -154,8 +189,11 @@ impl Http {
     }
 
     pub async fn execution(&self, invocation_id: &str) -> Result<api::Execution, Error> {
-        let body: Json =
-            send(self.request(Method::GET, &["v1", "executions", invocation_id])).await?;
+        let body: Json = fetch_json(
+            self.request(endpoints::GetExecution { id: invocation_id })
+                .untyped(),
+        )
+        .await?;
         let parts = body
             .parse::<Response>()
             .and_then(|response| Ok((response, body.parse::<History>()?)));
@@ -170,11 +208,10 @@ impl Http {
         &self,
         query: &[(&str, String)],
     ) -> Result<Page<ExecutionSummary>, Error> {
-        send(
-            self.request(Method::GET, &["v1", "executions"])
-                .query(query),
-        )
-        .await
+        self.request(endpoints::ListExecutions)
+            .query_pairs(query)
+            .send()
+            .await
     }
 
     /// The response is not final if the call has not stopped within two seconds.
@@ -189,20 +226,18 @@ impl Http {
         invocation_id: &str,
         caller: &[(&str, String)],
     ) -> Result<Response, Error> {
-        send(
-            self.request(Method::POST, &["v1", "executions", invocation_id, "cancel"])
-                .query(caller),
-        )
-        .await
+        self.request(endpoints::CancelExecution { id: invocation_id })
+            .query_pairs(caller)
+            .send()
+            .await
     }
 
     pub async fn register(&self, manifest: &Manifest) -> Result<Registered, Error> {
-        send(
-            self.request(Method::POST, &["v1", "tools"])
-                .timeout(REGISTRATION_TIMEOUT)
-                .json(manifest),
-        )
-        .await
+        self.request(endpoints::RegisterTool)
+            .timeout(REGISTRATION_TIMEOUT)
+            .body(manifest)
+            .send()
+            .await
     }
 
     /// Uploads an artifact. The returned reference can be a parameter of any sandboxed tool.
@@ -213,32 +248,31 @@ impl Http {
         content: Vec<u8>,
     ) -> Result<Artifact, Error> {
         let post = self
-            .request(Method::POST, &["v1", "artifacts"])
-            .query(&[("name", name)]);
-        send(
-            post.header(reqwest::header::CONTENT_TYPE, media_type)
+            .request(endpoints::UploadArtifact)
+            .query_pairs(&[("name", name)]);
+        fetch_json(
+            post.untyped()
+                .header(reqwest::header::CONTENT_TYPE, media_type)
                 .body(content),
         )
         .await
     }
 
     pub async fn artifact(&self, id: &str) -> Result<Vec<u8>, Error> {
-        fetch_successful(self.request(Method::GET, &["v1", "artifacts", id]))
-            .await
-            .map(|(_, body)| body)
+        let response = open(self.request(endpoints::GetArtifact { id }).untyped()).await?;
+        Ok(response.bytes().await.map_err(Error::Http)?.into())
     }
 
     pub async fn tools(&self) -> Result<Vec<ToolSummary>, Error> {
-        self.fetch_all_pages(&["tools"], &()).await
+        self.request(endpoints::ListTools).all_pages().await
     }
 
     /// Returns the manifest's fields, with `status`, `shared` and `versions`.
     pub async fn tool(&self, tool_id: &str, version: Option<&str>) -> Result<Json, Error> {
-        send(
-            self.request(Method::GET, &["v1", "tools", tool_id])
-                .query(&[("version", version)]),
-        )
-        .await
+        let get = self
+            .request(endpoints::GetTool { id: tool_id })
+            .query_pairs(&[("version", version)]);
+        fetch_json(get.untyped()).await
     }
 
     /// Sets the status of one version, or of all versions if `version` is `None`.
@@ -249,78 +283,62 @@ impl Http {
         status: ToolStatus,
     ) -> Result<StatusChanged, Error> {
         let request = match status {
-            ToolStatus::Active => self.request(Method::POST, &["v1", "tools", tool_id, "enable"]),
+            ToolStatus::Active => self
+                .request(endpoints::EnableTool { id: tool_id })
+                .untyped(),
             ToolStatus::Held => {
                 return Err(Error::Refused(crate::CallError::new(
                     Code::MALFORMED,
                     "only a change of its server holds a tool",
                 )));
             }
-            ToolStatus::Deprecated => {
-                self.request(Method::POST, &["v1", "tools", tool_id, "deprecate"])
-            }
-            ToolStatus::Disabled => {
-                self.request(Method::POST, &["v1", "tools", tool_id, "disable"])
-            }
-            ToolStatus::Removed => self.request(Method::DELETE, &["v1", "tools", tool_id]),
+            ToolStatus::Deprecated => self
+                .request(endpoints::DeprecateTool { id: tool_id })
+                .untyped(),
+            ToolStatus::Disabled => self
+                .request(endpoints::DisableTool { id: tool_id })
+                .untyped(),
+            ToolStatus::Removed => self
+                .request(endpoints::RemoveTool { id: tool_id })
+                .untyped(),
         };
-        send(request.query(&[("version", version)])).await
+        fetch_json(request.query(&[("version", version)])).await
     }
 
     pub async fn clear_cache(&self, tool_id: &str) -> Result<CacheCleared, Error> {
-        send(self.request(Method::DELETE, &["v1", "tools", tool_id, "cache"])).await
+        self.request(endpoints::ClearCache { id: tool_id })
+            .send()
+            .await
     }
 
     pub async fn cache_stats(&self) -> Result<CacheStats, Error> {
-        send(self.request(Method::GET, &["v1", "cache"])).await
+        self.request(endpoints::GetCacheStats).send().await
     }
 
     pub async fn create_key(&self, key: &NewKey) -> Result<KeyInfo, Error> {
-        send(self.request(Method::POST, &["v1", "keys"]).json(key)).await
+        self.request(endpoints::CreateKey).body(key).send().await
     }
 
     pub async fn keys(&self) -> Result<Vec<KeyInfo>, Error> {
-        self.fetch_all_pages(&["keys"], &()).await
+        self.request(endpoints::ListKeys).all_pages().await
     }
 
     pub async fn revoke_key(&self, id: &str) -> Result<KeyInfo, Error> {
-        send(self.request(Method::DELETE, &["v1", "keys", id])).await
+        self.request(endpoints::RevokeKey { id }).send().await
     }
 
     pub async fn readiness(&self) -> Result<Readiness, Error> {
         let (status, body) = fetch(
-            self.request(Method::GET, &["readyz"])
+            self.request_to(Method::GET, &["readyz"])
                 .timeout(Duration::from_secs(5)),
         )
         .await?;
         serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
     }
 
-    async fn fetch_all_pages<T: DeserializeOwned>(
-        &self,
-        segments: &[&str],
-        query: &impl serde::Serialize,
-    ) -> Result<Vec<T>, Error> {
-        let mut items = Vec::new();
-        let mut cursor = None;
-        loop {
-            let page: Page<T> = send(
-                self.request(Method::GET, &[&["v1"], segments].concat())
-                    .query(query)
-                    .query(&[("cursor", &cursor)]),
-            )
-            .await?;
-            items.extend(page.items);
-            if page.next_cursor.is_none() || page.next_cursor == cursor {
-                return Ok(items);
-            }
-            cursor = page.next_cursor;
-        }
-    }
-
     /// Starts an authenticated request. Each segment is escaped, so an id stays one segment
     /// whatever it holds.
-    fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+    fn request_to(&self, method: Method, segments: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut path) = url.path_segments_mut() {
             path.pop_if_empty().extend(segments);
@@ -329,31 +347,4 @@ impl Http {
             .request(method, url)
             .bearer_auth(self.key.reveal())
     }
-}
-
-async fn fetch(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
-    let response = request.send().await.map_err(Error::Http)?;
-    Ok((
-        response.status().as_u16(),
-        response.bytes().await.map_err(Error::Http)?.into(),
-    ))
-}
-
-async fn send<T: DeserializeOwned>(request: RequestBuilder) -> Result<T, Error> {
-    let (status, body) = fetch_successful(request).await?;
-    serde_json::from_slice(&body).map_err(|_| Error::Unexpected(status))
-}
-
-async fn fetch_successful(request: RequestBuilder) -> Result<(u16, Vec<u8>), Error> {
-    let (status, body) = fetch(request).await?;
-    if (200..300).contains(&status) {
-        return Ok((status, body));
-    }
-    Err(error_from_response(status, &body))
-}
-
-fn error_from_response(status: u16, body: &[u8]) -> Error {
-    serde_json::from_slice(body).map_or(Error::Unexpected(status), |ErrorBody { error }| {
-        error.into()
-    })
 }

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use reqwest::Method;
 use toolbus_schemas::Manifest;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{
     BreakerInfo, ConsoleKeys, Overview, Removed, RolledBack, Rollout, RolloutChange, RolloutStatus,
     SignInLink,
 };
 
-use super::{Http, error_from_response, send};
+use super::Http;
+use super::request::open;
 use crate::{Code, Error, Event, RETRY_DELAY, Response};
 
 /// The coordinator ends a stream after an hour, and sends a keep-alive every 15 seconds.
@@ -19,33 +20,33 @@ const MAX_FRAME_BYTES: usize = 1 << 20;
 
 impl Http {
     pub async fn overview(&self, minutes: u32) -> Result<Overview, Error> {
-        send(
-            self.request(Method::GET, &["v1", "overview"])
-                .query(&[("minutes", minutes)]),
-        )
-        .await
+        self.request(endpoints::GetOverview)
+            .query_pairs(&[("minutes", minutes)])
+            .send()
+            .await
     }
 
     pub async fn breakers(&self) -> Result<Vec<BreakerInfo>, Error> {
-        self.fetch_all_pages(&["breakers"], &()).await
+        self.request(endpoints::ListBreakers).all_pages().await
     }
 
     /// Runs a call again, and returns the new call's response so far.
     pub async fn rerun(&self, invocation_id: &str) -> Result<Response, Error> {
-        send(self.request(Method::POST, &["v1", "executions", invocation_id, "rerun"])).await
+        self.request(endpoints::RerunExecution { id: invocation_id })
+            .send()
+            .await
     }
 
     /// Returns a tool's manifest, including its files.
     pub async fn manifest(&self, tool_id: &str, version: Option<&str>) -> Result<Manifest, Error> {
-        send(
-            self.request(Method::GET, &["v1", "tools", tool_id, "manifest"])
-                .query(&[("version", version)]),
-        )
-        .await
+        self.request(endpoints::GetManifest { id: tool_id })
+            .query_pairs(&[("version", version)])
+            .send()
+            .await
     }
 
     pub async fn rollouts(&self) -> Result<Vec<RolloutStatus>, Error> {
-        self.fetch_all_pages(&["rollouts"], &()).await
+        self.request(endpoints::ListRollouts).all_pages().await
     }
 
     /// Starts the rollout, or replaces who gets it.
@@ -63,32 +64,34 @@ impl Http {
         tool_id: &str,
         change: &RolloutChange,
     ) -> Result<RolloutStatus, Error> {
-        send(
-            self.request(Method::PUT, &["v1", "tools", tool_id, "rollout"])
-                .json(change),
-        )
-        .await
+        self.request(endpoints::PutRollout { id: tool_id })
+            .body(change)
+            .send()
+            .await
     }
 
     pub async fn finish_rollout(&self, tool_id: &str) -> Result<Removed, Error> {
-        send(self.request(Method::DELETE, &["v1", "tools", tool_id, "rollout"])).await
+        self.request(endpoints::FinishRollout { id: tool_id })
+            .send()
+            .await
     }
 
     pub async fn roll_back(&self, tool_id: &str) -> Result<RolledBack, Error> {
-        send(self.request(Method::POST, &["v1", "tools", tool_id, "rollback"])).await
+        self.request(endpoints::RollBack { id: tool_id })
+            .send()
+            .await
     }
 
     /// Creates a link that signs in to the console with this client's key, and also with the
     /// operator's key if that is given.
     pub async fn sign_in_link(&self, operator_key: Option<String>) -> Result<SignInLink, Error> {
-        send(
-            self.request(Method::POST, &["v1", "console", "links"])
-                .json(&ConsoleKeys {
-                    key: None,
-                    operator_key,
-                }),
-        )
-        .await
+        self.request(endpoints::MakeSignInLink)
+            .body(&ConsoleKeys {
+                key: None,
+                operator_key,
+            })
+            .send()
+            .await
     }
 
     /// Follows the tenant's events from now on, or from just after the one with the id `after`.
@@ -104,17 +107,11 @@ impl Http {
 
     async fn open_events(&self, after: Option<&str>) -> Result<reqwest::Response, Error> {
         let get = self
-            .request(Method::GET, &["v1", "events"])
+            .request(endpoints::FollowEvents)
             .timeout(STREAM_TIMEOUT)
+            .untyped()
             .header("last-event-id", after.unwrap_or_default());
-        let response = get.send().await.map_err(Error::Http)?;
-        if !response.status().is_success() {
-            return Err(error_from_response(
-                response.status().as_u16(),
-                &response.bytes().await.map_err(Error::Http)?,
-            ));
-        }
-        Ok(response)
+        open(get).await
     }
 }
 

@@ -7,6 +7,7 @@ use semver::Version;
 use toolbus_infra::artifacts::ArtifactReader;
 use toolbus_infra::postgres::Execution;
 use toolbus_schemas::api::Role;
+use toolbus_schemas::api::endpoints::Access;
 use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{AgentContext, CallError, Code};
@@ -16,7 +17,7 @@ use super::invalid_context;
 use super::sql::keys::ApiKey;
 
 /// The roles that may call tools.
-pub(crate) const CALLER_ROLES: &[Role] = &[Role::Agent, Role::Admin];
+pub(crate) const CALLER_ROLES: &[Role] = Access::CALLER.roles;
 
 /// An authenticated credential: a key, an issuer's token, or a minted token together with the key
 /// that it was minted from. Where there are both, whatever either forbids is forbidden.

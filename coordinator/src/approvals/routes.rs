@@ -2,13 +2,12 @@
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use serde::Deserialize;
 use toolbus_core::redaction::masking;
 use toolbus_infra::postgres;
+use toolbus_schemas::api::endpoints::{self, ApprovalListQuery};
 use toolbus_schemas::api::{self, Approval, Page};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code, Response};
-use uuid::Uuid;
 
 use super::sql::{self, PendingApproval};
 use crate::access::Bearer;
@@ -16,27 +15,35 @@ use crate::approvals::{self, ApprovalDecision};
 use crate::executions::routes::history;
 use crate::ingress::http::authorize::{AuditDetails, Audited};
 use crate::ingress::http::extract::{JsonBody, PathId, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, page, page_size};
 
 /// A page ends once its size exceeds this.
 const MAX_PAGE_BYTES: usize = 4 << 20;
 const MAX_REASON_BYTES: usize = 1024;
 
-#[derive(Deserialize)]
-pub(crate) struct ListQuery {
-    #[serde(default)]
-    cursor: Uuid,
-    limit: Option<u32>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListApprovals::handled_by(list),
+        endpoints::ApproveExecution::handled_by(approve),
+        endpoints::RejectExecution::handled_by(reject),
+    ]
 }
 
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     TenantMember(approver): TenantMember,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<ApprovalListQuery>,
 ) -> ApiResult<Json<Page<Approval>>> {
     let store = &app.coordinator.infra.store;
     let size = page_size(query.limit);
-    let rows = sql::list(store, &approver.tenant_id, query.cursor, size + 1).await?;
+    let rows = sql::list(
+        store,
+        &approver.tenant_id,
+        query.cursor.unwrap_or_default(),
+        size + 1,
+    )
+    .await?;
     let Page {
         items: rows,
         mut next_cursor,
@@ -85,7 +92,7 @@ pub(crate) async fn list(
     Ok(Json(Page { items, next_cursor }))
 }
 
-pub(crate) async fn approve(
+async fn approve(
     State(app): State<App>,
     TenantMember(approver): TenantMember,
     PathId(id): PathId,
@@ -94,7 +101,7 @@ pub(crate) async fn approve(
     decide(&app, &approver, id, ApprovalDecision::Approve, &given).await
 }
 
-pub(crate) async fn reject(
+async fn reject(
     State(app): State<App>,
     TenantMember(approver): TenantMember,
     PathId(id): PathId,

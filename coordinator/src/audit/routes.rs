@@ -5,12 +5,12 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::CONTENT_TYPE;
-use axum::response::{IntoResponse, Response};
-use chrono::{DateTime, Utc};
-use serde::Deserialize;
 use serde_json::Value;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::Page;
+use toolbus_schemas::api::endpoints::{
+    self, AuditExportQuery, AuditSearchQuery, AuditVerifyQuery, JsonLines,
+};
 use toolbus_schemas::audit::{SealedEntry, Verification, format_time};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code};
@@ -19,35 +19,24 @@ use super::sql::{self, AuditFilter, AuditRow};
 use crate::access::Principal;
 use crate::ingress::http::authorize::audit_chain;
 use crate::ingress::http::extract::Query;
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App, acquire_permit, page, page_size};
 
 /// One page scans at most this many entries, so it may be short or empty and still have a cursor.
 const MAX_ENTRIES_SCANNED: i64 = 20_000;
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SearchQuery {
-    action: Option<String>,
-    outcome: Option<String>,
-    code: Option<String>,
-    actor: Option<String>,
-    agent_did: Option<String>,
-    user_id: Option<String>,
-    project_id: Option<String>,
-    #[serde(alias = "tool_id")]
-    subject: Option<String>,
-    invocation_id: Option<String>,
-    text: Option<String>,
-    since: Option<DateTime<Utc>>,
-    until: Option<DateTime<Utc>>,
-    cursor: Option<i64>,
-    limit: Option<u32>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::SearchAudit::handled_by(search),
+        endpoints::ExportAudit::handled_by(export),
+        endpoints::VerifyAudit::handled_by(verify),
+    ]
 }
 
-pub(crate) async fn search(
+async fn search(
     State(app): State<App>,
     reader: Principal,
-    Query(query): Query<SearchQuery>,
+    Query(query): Query<AuditSearchQuery>,
 ) -> ApiResult<Json<Page<SealedEntry>>> {
     let auditor = &app.coordinator.auditor;
     let size = page_size(query.limit);
@@ -95,19 +84,12 @@ pub(crate) async fn search(
     }))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ExportQuery {
-    #[serde(default)]
-    after: i64,
-}
-
 /// Streams the trail as JSON Lines, oldest first. A failure midway breaks the connection.
-pub(crate) async fn export(
+async fn export(
     State(app): State<App>,
     reader: Principal,
-    Query(ExportQuery { after }): Query<ExportQuery>,
-) -> ApiResult<Response> {
+    Query(AuditExportQuery { after }): Query<AuditExportQuery>,
+) -> ApiResult<RawReply<JsonLines<SealedEntry>>> {
     let head = app.coordinator.auditor.head(audit_chain(&reader)).await?;
     let parts = futures::stream::try_unfold((app, head, after), |(app, head, after)| async move {
         let rows = sql::range(
@@ -126,23 +108,14 @@ pub(crate) async fn export(
             .collect();
         Ok(Some((lines, (app, head, last))))
     });
-    Ok((
-        [(CONTENT_TYPE, "application/jsonl")],
-        Body::from_stream(parts),
-    )
-        .into_response())
+    let headers = [(CONTENT_TYPE, "application/jsonl")];
+    Ok(RawReply::new((headers, Body::from_stream(parts))))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct VerifyQuery {
-    head: Option<String>,
-}
-
-pub(crate) async fn verify(
+async fn verify(
     State(app): State<App>,
     reader: Principal,
-    Query(query): Query<VerifyQuery>,
+    Query(query): Query<AuditVerifyQuery>,
 ) -> ApiResult<Json<Verification>> {
     let read = |head: String| {
         let parts = head.split_once(':').and_then(|(seq, hash)| {

@@ -4,26 +4,33 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use serde::Deserialize;
-use serde_json::{Value, json};
 use toolbus_infra::crypto::webhook;
 use toolbus_infra::oauth::{self, GrantLifetime};
+use toolbus_schemas::api::CallbackAccepted;
+use toolbus_schemas::api::endpoints::{self, ConsentQuery, PlainText};
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code, excerpt};
 
 use crate::ingress::http::body::{BodyKind, UnreadBody};
 use crate::ingress::http::extract::{PathId, Query};
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiError, ApiResult, App};
 use crate::{audit, callbacks};
 
-pub(crate) async fn webhook(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::FinishConsent::handled_by(consent),
+        endpoints::CallBack::handled_by(webhook),
+    ]
+}
+
+async fn webhook(
     State(app): State<App>,
     PathId(id): PathId,
     headers: HeaderMap,
     body: UnreadBody,
-) -> ApiResult<Json<Value>> {
+) -> ApiResult<Json<CallbackAccepted>> {
     // The id is checked before the body is read, so that a stranger's body never takes memory.
     webhook::verify_callback_id(&app.coordinator.infra.vault, &id)
         .ok_or_else(|| crate::ingress::http::no_such("call that awaits a callback"))?;
@@ -41,19 +48,11 @@ pub(crate) async fn webhook(
         &body.bytes,
     ))
     .await?;
-    Ok(Json(json!({"accepted": true})))
-}
-
-#[derive(Deserialize)]
-pub(crate) struct ConsentQuery {
-    #[serde(default)]
-    state: String,
-    code: Option<String>,
-    error: Option<String>,
+    Ok(Json(CallbackAccepted { accepted: true }))
 }
 
 /// Completes an OAuth consent. A person reads the response, so it is plain text.
-pub(crate) async fn consent(State(app): State<App>, Query(query): Query<ConsentQuery>) -> Response {
+async fn consent(State(app): State<App>, Query(query): Query<ConsentQuery>) -> RawReply<PlainText> {
     // A code works only once, so it is redeemed in a task that a disconnect cannot cancel.
     let redeemed = tokio::spawn(redeem(app, query))
         .await
@@ -65,15 +64,11 @@ pub(crate) async fn consent(State(app): State<App>, Query(query): Query<ConsentQ
             format!("Nothing was connected. {error}\n"),
         ),
     };
-    (
-        status,
-        [
-            (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-            (header::REFERRER_POLICY, "no-referrer"),
-        ],
-        text,
-    )
-        .into_response()
+    let headers = [
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::REFERRER_POLICY, "no-referrer"),
+    ];
+    RawReply::new((status, headers, text))
 }
 
 fn connected_message(name: &str, life: &GrantLifetime) -> String {

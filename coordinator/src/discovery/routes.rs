@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use axum::Json;
 use axum::extract::State;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use toolbus_schemas::api::IntentsForgotten;
+use toolbus_schemas::api::endpoints::{self, ToolQuery};
 use toolbus_schemas::api::{
     Advice, Experiment, Hits, NewExperiment, Occasion, Page, Recommendations, Relation, Removed,
     Search, SearchStatus, ToolUsage,
@@ -20,8 +20,23 @@ use crate::discovery::experiments::report;
 use crate::discovery::{recommend, search};
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{CallerContext, JsonBody, PathId, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 use crate::projects::sql::ProjectId;
+
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::SearchTools::handled_by(search),
+        endpoints::GetSearchStatus::handled_by(status),
+        endpoints::ForgetIntents::handled_by(forget),
+        endpoints::Recommend::handled_by(recommend),
+        endpoints::GetToolUsage::handled_by(usage),
+        endpoints::ListAdvice::handled_by(advice),
+        endpoints::GetExperiment::handled_by(experiment),
+        endpoints::StartExperiment::handled_by(start_experiment),
+        endpoints::EndExperiment::handled_by(end_experiment),
+    ]
+}
 
 async fn caller(
     app: &App,
@@ -35,7 +50,7 @@ async fn caller(
         .await?)
 }
 
-pub(crate) async fn search(
+async fn search(
     State(app): State<App>,
     member: TenantMember,
     context: CallerContext,
@@ -51,7 +66,7 @@ pub(crate) async fn search(
     ))
 }
 
-pub(crate) async fn status(
+async fn status(
     State(app): State<App>,
     member: TenantMember,
     context: CallerContext,
@@ -62,17 +77,11 @@ pub(crate) async fn status(
     ))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ToolQuery {
-    tool_id: Option<String>,
-}
-
-pub(crate) async fn forget(
+async fn forget(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     Query(query): Query<ToolQuery>,
-) -> ApiResult<Audited<Value>> {
+) -> ApiResult<Audited<IntentsForgotten>> {
     let removed = intents::forget(
         &app.coordinator.infra.store,
         &admin.tenant_id,
@@ -87,11 +96,11 @@ pub(crate) async fn forget(
     }
     Ok(with_audit(
         query.tool_id.unwrap_or_else(|| admin.tenant_id.clone()),
-        json!({"removed": removed}),
+        IntentsForgotten { removed },
     ))
 }
 
-pub(crate) async fn recommend(
+async fn recommend(
     State(app): State<App>,
     member: TenantMember,
     context: CallerContext,
@@ -107,7 +116,7 @@ pub(crate) async fn recommend(
     ))
 }
 
-pub(crate) async fn usage(
+async fn usage(
     State(app): State<App>,
     member: TenantMember,
     context: CallerContext,
@@ -133,7 +142,7 @@ pub(crate) async fn usage(
     Ok(Json(usage))
 }
 
-pub(crate) async fn advice(
+async fn advice(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
 ) -> ApiResult<Json<Page<Advice>>> {
@@ -144,7 +153,7 @@ pub(crate) async fn advice(
     ))
 }
 
-pub(crate) async fn experiment(
+async fn experiment(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
@@ -163,7 +172,7 @@ pub(crate) async fn experiment(
 }
 
 /// Starts an experiment. If one with the same two rankings is running, it continues.
-pub(crate) async fn start_experiment(
+async fn start_experiment(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
@@ -194,7 +203,7 @@ pub(crate) async fn start_experiment(
     Ok(with_audit(project.id, report(&arms)))
 }
 
-pub(crate) async fn end_experiment(
+async fn end_experiment(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,

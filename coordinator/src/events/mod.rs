@@ -1,6 +1,7 @@
 //! `/v1/events`: a tenant's lifecycle events as server-sent events. An event's id is its position
 //! in the tenant's stream.
 
+pub(crate) mod readers;
 pub(crate) mod sql;
 
 use std::convert::Infallible;
@@ -9,45 +10,29 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::HeaderMap;
-use axum::response::IntoResponse;
 use axum::response::sse::{Event as Frame, KeepAlive, Sse};
 use futures::{StreamExt, stream};
-use moka::sync::Cache;
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::sleep;
 use toolbus_infra::amqp::BrokerConnection;
 use toolbus_infra::amqp::stream::{StreamReader, StreamStart};
 use toolbus_infra::postgres;
+use toolbus_schemas::api::endpoints::{self, EventStream};
 use toolbus_schemas::{CallError, Code, Event};
 
+use self::readers::{MAX_READERS, MAX_READERS_PER_TENANT};
 use crate::access::Bearer;
 use crate::ingress::http::extract::{BearerSecret, TenantMember};
-use crate::ingress::http::{ApiResult, App, MAX_TRACKED_TENANTS, acquire_permit};
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
+use crate::ingress::http::{ApiResult, App, acquire_permit};
 
-const MAX_READERS: usize = 1024;
-const MAX_READERS_PER_TENANT: usize = 64;
 const FRAME_BUFFER: usize = 32;
 const KEY_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 /// After this long the client must reconnect, which also records that the stream is still in use.
 const MAX_STREAM_DURATION: Duration = Duration::from_hours(1);
 
-pub(crate) struct EventReaders {
-    link: Mutex<Option<BrokerConnection>>,
-    slots: Arc<Semaphore>,
-    /// Limits the database lookups for readers that may see only their own calls.
-    lookups: Semaphore,
-    tenant_slots: Cache<String, Arc<Semaphore>>,
-}
-
-impl Default for EventReaders {
-    fn default() -> Self {
-        Self {
-            link: Mutex::default(),
-            slots: Semaphore::new(MAX_READERS).into(),
-            lookups: Semaphore::new(1),
-            tenant_slots: Cache::new(MAX_TRACKED_TENANTS),
-        }
-    }
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![endpoints::FollowEvents::handled_by(follow)]
 }
 
 struct Subscription {
@@ -60,12 +45,12 @@ struct Subscription {
     _slots: [OwnedSemaphorePermit; 2],
 }
 
-pub(crate) async fn follow(
+async fn follow(
     State(app): State<App>,
     TenantMember(bearer): TenantMember,
     BearerSecret(secret): BearerSecret,
     headers: HeaderMap,
-) -> ApiResult<impl IntoResponse> {
+) -> ApiResult<RawReply<EventStream<Event>>> {
     let backplane = &app.coordinator.infra;
     let readers = &app.event_readers;
     let tenant_id = &bearer.tenant_id;
@@ -140,10 +125,8 @@ pub(crate) async fn follow(
     });
     let frames = stream::iter([Frame::default().comment("following")])
         .chain(stream::poll_fn(move |context| to_send.poll_recv(context)));
-    Ok((
-        [("x-accel-buffering", "no")],
-        Sse::new(frames.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default()),
-    ))
+    let stream = Sse::new(frames.map(Ok::<_, Infallible>)).keep_alive(KeepAlive::default());
+    Ok(RawReply::new(([("x-accel-buffering", "no")], stream)))
 }
 
 async fn until_refused(app: &App, secret: &str) {

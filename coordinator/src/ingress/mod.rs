@@ -5,4 +5,5 @@ pub(crate) mod amqp;
 pub(crate) mod http;
 pub(crate) mod mcp;
 pub(crate) mod model_api;
+pub(crate) mod router;
 pub(crate) mod search_and_call;

@@ -8,12 +8,12 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use futures::future::join_all;
-use serde::Deserialize;
 use serde_json::Value;
 use toolbus_core::model_api;
 use toolbus_core::model_api::{ModelReply, ToolCall};
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::api::Page;
+use toolbus_schemas::api::endpoints::{self, ListingMode, ToolCallsQuery};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::model_api::{Format, ToolResults};
 use toolbus_schemas::size::JsonSize;
@@ -22,15 +22,20 @@ use toolbus_schemas::{CallError, Code, Name, Request, Response};
 use super::http::body::{CALL_BODY, UnreadBody};
 use super::http::extract::{CallerContext, Query, RequestOrigin, TenantMember, parse};
 use super::http::{ApiResult, App, MAX_PAGE_SIZE, call, page_size};
-use super::search_and_call::{self, CallTarget, ListingMode};
+use super::search_and_call::{self, CallTarget};
 use crate::Coordinator;
 use crate::access::Caller;
 use crate::admission::callable_tools::CallableTools;
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::memory::SMALL_BYTES;
 
 const DEFAULT_WAIT_SECONDS: f64 = 50.0;
 /// The limit for all the results of one reply together. It is more than any model can read.
 const MAX_RESULT_BYTES: usize = 8 << 20;
+
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![endpoints::RunToolCalls::handled_by(run)]
+}
 
 /// Lists the caller's tools in a model API's format. If there are too many for one request, it
 /// lists only `search_tools` and `call_tool`, unless the caller asks for pages.
@@ -92,18 +97,12 @@ pub(crate) async fn list(
     })
 }
 
-#[derive(Deserialize)]
-pub(crate) struct ReplyQuery {
-    wait: Option<f64>,
-    reply_id: Option<String>,
-}
-
-pub(crate) async fn run(
+async fn run(
     State(app): State<App>,
     TenantMember(bearer): TenantMember,
     entrance: RequestOrigin,
     CallerContext(context): CallerContext,
-    Query(query): Query<ReplyQuery>,
+    Query(query): Query<ToolCallsQuery>,
     body: UnreadBody,
 ) -> ApiResult<(StatusCode, Json<ToolResults>)> {
     let coordinator = &app.coordinator;

@@ -1,7 +1,6 @@
 //! The mode in which a catalogue of any size is two tools: one finds a tool, and the other calls
 //! it. `/mcp` and the model APIs both have it.
 
-use serde::Deserialize;
 use serde_json::{Value, json};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MAX_INTENT_BYTES;
@@ -13,14 +12,6 @@ use crate::discovery::{SEARCH_TOOLS, search};
 
 pub(crate) const SEARCH: &str = "search_tools";
 pub(crate) const CALL: &str = "call_tool";
-
-#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum ListingMode {
-    #[default]
-    All,
-    Search,
-}
 
 /// Returns the definitions of the two tools, as MCP lists them.
 pub(crate) fn list() -> Result<Vec<Value>, CallError> {

@@ -4,13 +4,22 @@ use axum::Json;
 use axum::extract::State;
 use toolbus_infra::redis::breakers;
 use toolbus_schemas::CallError;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{BreakerInfo, Page, Removed};
 
 use crate::ingress::http::authorize::Audited;
 use crate::ingress::http::extract::{PathId, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, removed, single_page};
 
-pub(crate) async fn list(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListBreakers::handled_by(list),
+        endpoints::CloseBreaker::handled_by(close),
+    ]
+}
+
+async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
 ) -> ApiResult<Json<Page<BreakerInfo>>> {
@@ -21,7 +30,7 @@ pub(crate) async fn list(
     ))
 }
 
-pub(crate) async fn close(
+async fn close(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(name): PathId,

@@ -5,11 +5,13 @@ use axum::extract::State;
 use toolbus_core::redaction::masking;
 use toolbus_infra::amqp::dead_letters::{DeadLetter, DeadLetterReader};
 use toolbus_infra::amqp::{BrokerConnection, BusError};
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{DeadMessage, Page, Removed};
 use toolbus_schemas::{CallError, excerpt};
 
 use crate::ingress::http::authorize::Audited;
 use crate::ingress::http::extract::PathId;
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiError, ApiResult, App, acquire_permit, removed, single_page};
 
 /// A queue can only be read from its oldest message on. `toolbus dead` reaches the messages beyond
@@ -18,6 +20,14 @@ const MAX_MESSAGES_READ: usize = 100;
 const MAX_BYTES_READ: usize = 64 << 20;
 const PREVIEW_BYTES: usize = 2048;
 
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListDead::handled_by(list),
+        endpoints::ReplayDead::handled_by(replay),
+        endpoints::DropDead::handled_by(discard),
+    ]
+}
+
 impl From<BusError> for ApiError {
     fn from(error: BusError) -> Self {
         tracing::warn!(%error, "a route cannot use the broker");
@@ -25,7 +35,7 @@ impl From<BusError> for ApiError {
     }
 }
 
-pub(crate) async fn list(State(app): State<App>) -> ApiResult<Json<Page<DeadMessage>>> {
+async fn list(State(app): State<App>) -> ApiResult<Json<Page<DeadMessage>>> {
     let mut all = Vec::new();
     scan(&app, |letter| {
         let DeadLetter {
@@ -56,12 +66,20 @@ pub(crate) async fn list(State(app): State<App>) -> ApiResult<Json<Page<DeadMess
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Disposition {
+enum Disposition {
     Replay,
     Drop,
 }
 
-pub(crate) async fn remove(
+async fn replay(app: State<App>, id: PathId) -> ApiResult<Audited<Removed>> {
+    remove(app, id, Disposition::Replay).await
+}
+
+async fn discard(app: State<App>, id: PathId) -> ApiResult<Audited<Removed>> {
+    remove(app, id, Disposition::Drop).await
+}
+
+async fn remove(
     State(app): State<App>,
     PathId(id): PathId,
     fate: Disposition,

@@ -5,13 +5,14 @@ pub(crate) mod sql;
 use axum::Json;
 use axum::extract::State;
 use chrono::{DateTime, TimeDelta, Utc};
-use serde::Deserialize;
 use toolbus_infra::postgres::workers;
+use toolbus_schemas::api::endpoints::{self, OverviewQuery};
 use toolbus_schemas::api::{Identity, Overview, Point};
 use toolbus_schemas::{CallError, Code};
 
 use crate::access::Principal;
 use crate::ingress::http::extract::Query;
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App};
 use sql::LatencyBucket;
 
@@ -19,7 +20,14 @@ const MAX_STORAGE_ROWS: usize = 20;
 const MAX_POINTS: u32 = 90;
 const MIN_STEP_SECONDS: u32 = 10;
 
-pub(crate) async fn identity(asker: Principal) -> Json<Identity> {
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::GetIdentity::handled_by(identity),
+        endpoints::GetOverview::handled_by(overview),
+    ]
+}
+
+async fn identity(asker: Principal) -> Json<Identity> {
     let role = if let Principal::Member(bearer) = &asker {
         Some(bearer.role())
     } else {
@@ -31,16 +39,10 @@ pub(crate) async fn identity(asker: Principal) -> Json<Identity> {
     })
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct SpanQuery {
-    minutes: Option<u32>,
-}
-
-pub(crate) async fn overview(
+async fn overview(
     State(app): State<App>,
     reader: Principal,
-    Query(query): Query<SpanQuery>,
+    Query(query): Query<OverviewQuery>,
 ) -> ApiResult<Json<Overview>> {
     let store = &app.coordinator.infra.store;
     let tenant_id = reader.tenant_id();

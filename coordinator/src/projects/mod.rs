@@ -6,13 +6,14 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use chrono::{Days, NaiveDate, Utc};
-use serde::Deserialize;
+use toolbus_schemas::api::endpoints::{self, ProjectListQuery, UsageQuery};
 use toolbus_schemas::api::{self, Page, ProjectChange, ProjectInfo, ProjectTool, Removed, Usage};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::{CallError, Code, check_id};
 
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, PathIds, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, no_such, page, page_size, removed, single_page};
 use sql::{Project, ProjectId, ProjectList};
 
@@ -20,19 +21,27 @@ use sql::{Project, ProjectId, ProjectList};
 const MAX_ENTRIES: usize = 10_000;
 const DEFAULT_USAGE_DAYS: Days = Days::new(30);
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ListQuery {
-    cursor: Option<String>,
-    limit: Option<u32>,
-    /// The first day of usage to report.
-    since: Option<NaiveDate>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListProjects::handled_by(list),
+        endpoints::GetProject::handled_by(show),
+        endpoints::PutProject::handled_by(put),
+        endpoints::RemoveProject::handled_by(remove),
+        endpoints::ListProjectTools::handled_by(tools),
+        endpoints::AddProjectTool::handled_by(add_tool),
+        endpoints::RemoveProjectTool::handled_by(remove_tool),
+        endpoints::RemoveProjectToolUsage::handled_by(remove_tool_named_usage),
+        endpoints::GetUsage::handled_by(usage),
+        endpoints::ListMembers::handled_by(members),
+        endpoints::AddMember::handled_by(add_member),
+        endpoints::RemoveMember::handled_by(remove_member),
+    ]
 }
 
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     reader: TenantMember,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<ProjectListQuery>,
 ) -> ApiResult<Json<Page<ProjectInfo>>> {
     let after = project_id(&reader, query.cursor.unwrap_or_default());
     let size = page_size(query.limit);
@@ -43,7 +52,7 @@ pub(crate) async fn list(
     )))
 }
 
-pub(crate) async fn show(
+async fn show(
     State(app): State<App>,
     reader: TenantMember,
     PathId(id): PathId,
@@ -52,7 +61,7 @@ pub(crate) async fn show(
     Ok(Json(sql::info(id, project.settings)))
 }
 
-pub(crate) async fn put(
+async fn put(
     State(app): State<App>,
     admin: TenantMember,
     PathId(id): PathId,
@@ -77,7 +86,7 @@ pub(crate) async fn put(
     ))
 }
 
-pub(crate) async fn remove(
+async fn remove(
     State(app): State<App>,
     admin: TenantMember,
     PathId(id): PathId,
@@ -93,7 +102,7 @@ pub(crate) async fn remove(
     )
 }
 
-pub(crate) async fn tools(
+async fn tools(
     State(app): State<App>,
     reader: TenantMember,
     PathId(id): PathId,
@@ -107,7 +116,7 @@ pub(crate) async fn tools(
     ))
 }
 
-pub(crate) async fn add_tool(
+async fn add_tool(
     State(app): State<App>,
     admin: TenantMember,
     PathId(id): PathId,
@@ -123,7 +132,7 @@ pub(crate) async fn add_tool(
     Ok((StatusCode::CREATED, with_audit(id, tool)))
 }
 
-pub(crate) async fn remove_tool(
+async fn remove_tool(
     State(app): State<App>,
     admin: TenantMember,
     PathIds(id, rule): PathIds,
@@ -132,7 +141,16 @@ pub(crate) async fn remove_tool(
     remove_entry(&app, project_id(&admin, id), ProjectList::Tools, rule).await
 }
 
-pub(crate) async fn members(
+/// The path of a project's usage would otherwise hide a tool of that name.
+async fn remove_tool_named_usage(
+    app: State<App>,
+    admin: TenantMember,
+    PathId(id): PathId,
+) -> ApiResult<Audited<Removed>> {
+    remove_tool(app, admin, PathIds(id, "usage".into())).await
+}
+
+async fn members(
     State(app): State<App>,
     reader: TenantMember,
     PathId(id): PathId,
@@ -150,7 +168,7 @@ pub(crate) async fn members(
     }))))
 }
 
-pub(crate) async fn add_member(
+async fn add_member(
     State(app): State<App>,
     admin: TenantMember,
     PathId(id): PathId,
@@ -161,7 +179,7 @@ pub(crate) async fn add_member(
     Ok((StatusCode::CREATED, with_audit(id, member)))
 }
 
-pub(crate) async fn remove_member(
+async fn remove_member(
     State(app): State<App>,
     admin: TenantMember,
     PathId(id): PathId,
@@ -171,11 +189,11 @@ pub(crate) async fn remove_member(
     remove_entry(&app, project_id(&admin, id), list, entry).await
 }
 
-pub(crate) async fn usage(
+async fn usage(
     State(app): State<App>,
     reader: TenantMember,
     PathId(id): PathId,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<UsageQuery>,
 ) -> ApiResult<Json<Page<Usage>>> {
     let project = project_id(&reader, id);
     let size = page_size(query.limit);

@@ -88,6 +88,12 @@ pub struct SearchStatus {
     pub lag_seconds: f64,
 }
 
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct IntentsForgotten {
+    /// How many intents were deleted.
+    pub removed: i64,
+}
+
 /// What to recommend for. Several may be given.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

@@ -1,7 +1,8 @@
-//! The bodies of the HTTP routes, other than requests, responses and manifests.
+//! The HTTP API: its [`endpoints`], and their bodies other than requests, responses and manifests.
 
 mod access;
 mod discovery;
+pub mod endpoints;
 mod explain;
 mod operations;
 
@@ -27,6 +28,7 @@ pub struct ErrorBody {
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "{T}Page")]
 pub struct Page<T> {
     pub items: Vec<T>,
     /// Pass it as `cursor` for the next page. Null on the last.
@@ -128,6 +130,21 @@ pub struct VersionInfo {
     pub status: ToolStatus,
 }
 
+/// A tool's manifest without its files, and the state of its versions.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ToolDetails {
+    /// The manifest's fields. Only those who manage the tool get more of `run` than its `kind`, and
+    /// `locked`, its pinned packages.
+    #[serde(flatten)]
+    #[schemars(with = "endpoints::JsonObject")]
+    pub manifest: serde_json::Value,
+    pub status: ToolStatus,
+    /// Registered by the operator for every tenant.
+    pub shared: bool,
+    /// Newest first.
+    pub versions: Vec<VersionInfo>,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct StatusChanged {
     pub tool_id: String,
@@ -215,6 +232,11 @@ pub struct Moment {
 pub struct StatusOnly {
     pub invocation_id: String,
     pub status: Status,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CallbackAccepted {
+    pub accepted: bool,
 }
 
 /// One tenant's result cache.

@@ -2,26 +2,36 @@
 
 use axum::Json;
 use axum::extract::State;
-use serde::Deserialize;
-use serde_json::Value;
 use toolbus_infra::oauth;
 use toolbus_infra::postgres::credentials::{self, CredentialKey};
 use toolbus_infra::postgres::grants;
+use toolbus_schemas::api::endpoints::{self, OwnerQuery, PageQuery};
 use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::credential::{Consent, CredentialInfo, NewCredential};
 use toolbus_schemas::{CallError, Code};
 
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{
-    JsonBody, PageQuery, PathId, PathName, Query, TenantMember, parse,
+    PathId, PathName, Query, TenantMember, UntypedJsonBody, parse,
 };
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, no_such, page, page_size, removed};
 
-pub(crate) async fn put(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListCredentials::handled_by(list),
+        endpoints::PutCredential::handled_by(put),
+        endpoints::RemoveCredential::handled_by(remove),
+        endpoints::AskConsent::handled_by(consent),
+        endpoints::Disconnect::handled_by(disconnect),
+    ]
+}
+
+async fn put(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
-    JsonBody(body): JsonBody<Value>,
+    UntypedJsonBody(body): UntypedJsonBody,
 ) -> ApiResult<Audited<CredentialInfo>> {
     // Types are checked here because serde's own error would quote the secret value.
     let wrong = [
@@ -55,7 +65,7 @@ pub(crate) async fn put(
     Ok(with_audit(place.name, stored))
 }
 
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     Query(query): Query<PageQuery>,
@@ -77,14 +87,7 @@ pub(crate) async fn list(
     })))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct OwnerQuery {
-    #[serde(default)]
-    user_id: String,
-}
-
-pub(crate) async fn remove(
+async fn remove(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(name): PathId,
@@ -103,7 +106,7 @@ pub(crate) async fn remove(
 }
 
 /// Returns a consent link. Completing it replaces any existing grant.
-pub(crate) async fn consent(
+async fn consent(
     State(app): State<App>,
     admin: TenantMember,
     PathId(name): PathId,
@@ -124,7 +127,7 @@ pub(crate) async fn consent(
     ))
 }
 
-pub(crate) async fn disconnect(
+async fn disconnect(
     State(app): State<App>,
     admin: TenantMember,
     PathId(name): PathId,

@@ -3,22 +3,30 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use serde::Deserialize;
 use toolbus_infra::crypto::vault;
+use toolbus_schemas::api::endpoints::{self, KeyListQuery};
 use toolbus_schemas::api::{KeyInfo, NewKey, Page};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::{CallError, Code, Name, check_id};
-use uuid::Uuid;
+use toolbus_schemas::{CallError, Code, check_id};
 
 use crate::access::Principal;
 use crate::access::sql::keys::{self, ApiKey};
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, Query};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, no_such, page, page_size};
+
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::CreateKey::handled_by(create),
+        endpoints::ListKeys::handled_by(list),
+        endpoints::RevokeKey::handled_by(revoke),
+    ]
+}
 
 /// Creates a key. An admin can change any tool and key of its tenant, so the new key is restricted
 /// only to that tenant.
-pub(crate) async fn create(
+async fn create(
     State(app): State<App>,
     admin: Principal,
     JsonBody(new): JsonBody<NewKey>,
@@ -102,17 +110,10 @@ fn audited_key(key: ApiKey) -> Audited<KeyInfo> {
     (change, key)
 }
 
-#[derive(Deserialize)]
-pub(crate) struct ListQuery {
-    tenant_id: Option<Name>,
-    cursor: Option<Uuid>,
-    limit: Option<u32>,
-}
-
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     admin: Principal,
-    Query(query): Query<ListQuery>,
+    Query(query): Query<KeyListQuery>,
 ) -> ApiResult<Json<Page<KeyInfo>>> {
     let tenant_id = admin.tenant_id().or(query.tenant_id.as_deref());
     let size = page_size(query.limit);
@@ -130,7 +131,7 @@ pub(crate) async fn list(
     )))
 }
 
-pub(crate) async fn revoke(
+async fn revoke(
     State(app): State<App>,
     admin: Principal,
     PathId(id): PathId,

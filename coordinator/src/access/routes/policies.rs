@@ -2,6 +2,7 @@
 
 use axum::Json;
 use axum::extract::State;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{Decision, DryRun, DryRunResult, NewPolicy, Page, PolicyInfo, Removed};
 use toolbus_schemas::{CallError, Code, Request};
 
@@ -11,9 +12,20 @@ use crate::admission::{self, ProposedCall};
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::body::{CALL_BODY, UnreadBody};
 use crate::ingress::http::extract::{JsonBody, PathId, PathName, TenantMember, parse};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 
-pub(crate) async fn list(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListPolicies::handled_by(list),
+        endpoints::GetPolicy::handled_by(show),
+        endpoints::PutPolicy::handled_by(put),
+        endpoints::RemovePolicy::handled_by(remove),
+        endpoints::DryRun::handled_by(dry_run),
+    ]
+}
+
+async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
 ) -> ApiResult<Json<Page<PolicyInfo>>> {
@@ -22,7 +34,7 @@ pub(crate) async fn list(
     ))
 }
 
-pub(crate) async fn show(
+async fn show(
     app: State<App>,
     reader: TenantMember,
     PathId(name): PathId,
@@ -37,7 +49,7 @@ pub(crate) async fn show(
         .ok_or_else(|| no_such("policy"))
 }
 
-pub(crate) async fn put(
+async fn put(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
@@ -66,7 +78,7 @@ pub(crate) async fn put(
     ))
 }
 
-pub(crate) async fn remove(
+async fn remove(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(name): PathId,
@@ -79,7 +91,7 @@ pub(crate) async fn remove(
 }
 
 /// Makes every check of a call, without recording or counting it.
-pub(crate) async fn dry_run(
+async fn dry_run(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     body: UnreadBody,

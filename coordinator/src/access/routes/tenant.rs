@@ -3,17 +3,26 @@
 use axum::Json;
 use axum::extract::State;
 use toolbus_core::bridge::{check_documents, check_state};
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{TenantChange, TenantSettings};
 use toolbus_schemas::{CallError, Code};
 
 use crate::access::sql::tenants;
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App};
 
 const MAX_APPROVAL_SECONDS: u32 = 30 * 86_400;
 
-pub(crate) async fn settings(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::GetTenant::handled_by(settings),
+        endpoints::PutTenant::handled_by(put_settings),
+    ]
+}
+
+async fn settings(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
 ) -> ApiResult<Json<TenantSettings>> {
@@ -22,7 +31,7 @@ pub(crate) async fn settings(
     ))
 }
 
-pub(crate) async fn put_settings(
+async fn put_settings(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     JsonBody(change): JsonBody<TenantChange>,

@@ -5,6 +5,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use serde_json::json;
 use toolbus_core::redaction::masking;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{
     IssuerInfo, MintedToken, NewIssuer, NewToken, Page, Removed, RevokedToken,
 };
@@ -15,9 +16,20 @@ use crate::access::sql::issuers;
 use crate::access::tokens;
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, PathName, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, no_such, removed, single_page};
 
-pub(crate) async fn mint(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::MintToken::handled_by(mint),
+        endpoints::RevokeToken::handled_by(revoke),
+        endpoints::ListIssuers::handled_by(issuers),
+        endpoints::PutIssuer::handled_by(put_issuer),
+        endpoints::RemoveIssuer::handled_by(remove_issuer),
+    ]
+}
+
+async fn mint(
     State(app): State<App>,
     TenantMember(bearer): TenantMember,
     JsonBody(new): JsonBody<NewToken>,
@@ -32,7 +44,7 @@ pub(crate) async fn mint(
 
 /// Revokes a token. An issuer's tokens are not known until they are used, so their ids cannot be
 /// checked.
-pub(crate) async fn revoke(
+async fn revoke(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
@@ -73,7 +85,7 @@ pub(crate) async fn revoke(
     ))
 }
 
-pub(crate) async fn issuers(
+async fn issuers(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
 ) -> ApiResult<Json<Page<IssuerInfo>>> {
@@ -85,7 +97,7 @@ pub(crate) async fn issuers(
     ))
 }
 
-pub(crate) async fn put_issuer(
+async fn put_issuer(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
@@ -101,7 +113,7 @@ pub(crate) async fn put_issuer(
     ))
 }
 
-pub(crate) async fn remove_issuer(
+async fn remove_issuer(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(name): PathId,

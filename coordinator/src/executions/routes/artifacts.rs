@@ -6,18 +6,18 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt, stream};
-use serde::Deserialize;
 use toolbus_core::redaction::masking;
 use toolbus_infra::artifacts::{ArtifactOrigin, StoredArtifact};
 use toolbus_infra::postgres::executions;
+use toolbus_schemas::api::endpoints::{self, FileContent, UploadQuery};
 use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::{AgentContext, CallError, Code};
 
 use crate::access::Bearer;
 use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
 use crate::ingress::http::extract::{PathId, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App};
 use crate::memory;
 
@@ -25,12 +25,14 @@ const MAX_LABEL_BYTES: usize = 255;
 /// A download holds a part or two at a time.
 const DOWNLOAD_BUFFER_BYTES: usize = 2 << 20;
 
-#[derive(Deserialize)]
-pub(crate) struct UploadQuery {
-    name: Option<String>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::UploadArtifact::handled_by(upload),
+        endpoints::GetArtifact::handled_by(download),
+    ]
 }
 
-pub(crate) async fn upload(
+async fn upload(
     State(app): State<App>,
     TenantMember(key): TenantMember,
     Query(UploadQuery { name }): Query<UploadQuery>,
@@ -73,11 +75,11 @@ pub(crate) async fn upload(
     ))
 }
 
-pub(crate) async fn download(
+async fn download(
     State(app): State<App>,
     TenantMember(key): TenantMember,
     PathId(id): PathId,
-) -> ApiResult<Response> {
+) -> ApiResult<RawReply<FileContent>> {
     let artifacts = &app.coordinator.infra.artifacts;
     let stored = find(&app, &key, &id).await?;
     let headers = [
@@ -105,7 +107,7 @@ pub(crate) async fn download(
     let parts = stream::iter(first.map(Ok)).chain(parts).inspect(move |_| {
         let _kept_until_the_last_part = &room;
     });
-    Ok((headers, Body::from_stream(parts)).into_response())
+    Ok(RawReply::new((headers, Body::from_stream(parts))))
 }
 
 /// Finds an artifact that `reader` may fetch. One that belongs to a call is as visible as that

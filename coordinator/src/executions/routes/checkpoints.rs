@@ -3,24 +3,25 @@
 
 use axum::Json;
 use axum::extract::State;
-use serde::Deserialize;
 use toolbus_infra::postgres::checkpoints;
-use toolbus_schemas::Name;
+use toolbus_schemas::api::endpoints::{self, CheckpointQuery};
 use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::bridge::CheckpointInfo;
 
 use super::history;
 use crate::ingress::http::authorize::Audited;
 use crate::ingress::http::extract::{PathId, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, removed, single_page};
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct NameQuery {
-    name: Option<Name>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListCheckpoints::handled_by(list),
+        endpoints::ExpireCheckpoints::handled_by(expire),
+    ]
 }
 
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
@@ -31,11 +32,11 @@ pub(crate) async fn list(
     ))
 }
 
-pub(crate) async fn expire(
+async fn expire(
     State(app): State<App>,
     TenantMember(member): TenantMember,
     PathId(id): PathId,
-    Query(NameQuery { name }): Query<NameQuery>,
+    Query(CheckpointQuery { name }): Query<CheckpointQuery>,
 ) -> ApiResult<Audited<Removed>> {
     let execution = history::find(&app, &member, &id).await?.execution;
     removed(

@@ -2,13 +2,13 @@
 
 use axum::Json;
 use axum::extract::State;
-use serde::Deserialize;
 use toolbus_core::redaction::masking;
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::executions::{self, ExecutionRecord};
 use toolbus_infra::postgres::{self, StoredCall, workers};
 use toolbus_infra::redis::status;
 use toolbus_infra::telemetry::traces::TraceParent;
+use toolbus_schemas::api::endpoints::{self, ExecutionListQuery};
 use toolbus_schemas::api::{
     Execution, ExecutionSummary, Explanation, GraphStep, History, Page, Role, StatusOnly, explain,
 };
@@ -18,32 +18,26 @@ use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::workflow::child_prefix;
 use toolbus_schemas::{CallError, Code, Outcome, Response, Status};
-use uuid::Uuid;
 
 use crate::access::Bearer;
 use crate::executions::sql::{self, ExecutionFilter};
 use crate::executors::workflow;
 use crate::ingress::http::extract::{PathId, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, acquire_permit, page, page_size, single_page};
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct ListQuery {
-    tool_id: Option<String>,
-    status: Option<Status>,
-    agent_did: Option<String>,
-    error_code: Option<Code>,
-    session_id: Option<String>,
-    project_id: Option<String>,
-    id_prefix: Option<String>,
-    cursor: Option<Uuid>,
-    limit: Option<u32>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListExecutions::handled_by(list),
+        endpoints::GetExecution::handled_by(show),
+        endpoints::GetStatus::handled_by(status),
+    ]
 }
 
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
-    Query(ListQuery {
+    Query(ExecutionListQuery {
         tool_id,
         status,
         agent_did,
@@ -53,7 +47,7 @@ pub(crate) async fn list(
         id_prefix,
         cursor,
         limit,
-    }): Query<ListQuery>,
+    }): Query<ExecutionListQuery>,
 ) -> ApiResult<Json<Page<ExecutionSummary>>> {
     let sight = reader.visibility();
     let size = page_size(limit);
@@ -97,7 +91,7 @@ pub(crate) async fn list(
     }))
 }
 
-pub(crate) async fn show(
+async fn show(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
@@ -282,7 +276,7 @@ fn withhold_result(outcome: &mut Outcome) {
 
 /// A cheap read for callers that poll. Redis answers if it knows enough about the call to check who
 /// may see it.
-pub(crate) async fn status(
+async fn status(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
     PathId(id): PathId,

@@ -4,11 +4,10 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
-use axum::response::IntoResponse;
 use axum::{Extension, Json};
-use serde::Deserialize;
 use tokio::time::{Instant, sleep};
 use toolbus_infra::postgres::{CallRelations, executions};
+use toolbus_schemas::api::endpoints::{self, CancelQuery, WaitQuery};
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, artifact};
 
 use super::history::{self, not_found};
@@ -16,6 +15,7 @@ use crate::admission::{ChildOrigin, Submission};
 use crate::ingress::http::authorize::AuditDetails;
 use crate::ingress::http::body::{CALL_BODY, UnreadBody};
 use crate::ingress::http::extract::{PathId, Query, RequestOrigin, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App, call, error_response};
 use crate::intake::unrecorded;
 
@@ -24,19 +24,22 @@ const IDEMPOTENCY_HEADERS: [&str; 2] = ["idempotency-key", "x-idempotency-key"];
 const CANCEL_WAIT: Duration = Duration::from_secs(2);
 const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-#[derive(Deserialize)]
-pub(crate) struct WaitQuery {
-    wait: Option<f64>,
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::CallTool::handled_by(submit),
+        endpoints::CancelExecution::handled_by(cancel),
+        endpoints::RerunExecution::handled_by(rerun),
+    ]
 }
 
-pub(crate) async fn submit(
+async fn submit(
     State(app): State<App>,
     TenantMember(key): TenantMember,
     Query(query): Query<WaitQuery>,
     entrance: RequestOrigin,
     headers: HeaderMap,
     body: UnreadBody,
-) -> ApiResult<axum::response::Response> {
+) -> ApiResult<RawReply<Response>> {
     let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
     let body = match body.read(CALL_BODY).await {
         Ok(body) => body,
@@ -74,13 +77,13 @@ fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<()
 
 /// Runs a finished call again under a new id, with the rights that its maker has now. The admin who
 /// asks sees no more of the new call than of the old.
-pub(crate) async fn rerun(
+async fn rerun(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
     entrance: RequestOrigin,
     headers: HeaderMap,
-) -> ApiResult<axum::response::Response> {
+) -> ApiResult<RawReply<Response>> {
     let coordinator = &app.coordinator;
     let old = history::find(&app, &admin, &id).await?.execution;
     let refuse = |problem| CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", problem);
@@ -158,37 +161,34 @@ pub(crate) async fn rerun(
     };
     let response =
         history::response_for(&app, &admin, &history::find(&app, &admin, new_id).await?).await?;
-    Ok((StatusCode::ACCEPTED, Extension(change), Json(response)).into_response())
+    Ok(RawReply::new((
+        StatusCode::ACCEPTED,
+        Extension(change),
+        Json(response),
+    )))
 }
 
 /// Chooses the HTTP status. A call that was refused at admission gets the status of its error code.
 /// Any other gets 200 however it ended, or 202 while it is unfinished.
-fn http_response(response: Response) -> axum::response::Response {
+fn http_response(response: Response) -> RawReply<Response> {
     let never_ran = response.attempts == 0 && response.execution_metadata.isolation.is_none();
     let refused = response
         .error
         .clone()
         .filter(|error| never_ran && error.code.is_refusal());
     match refused {
-        Some(error) => error_response(&error, Json(response)),
-        None if response.status.is_final() => Json(response).into_response(),
-        None => (StatusCode::ACCEPTED, Json(response)).into_response(),
+        Some(error) => RawReply::new(error_response(&error, Json(response))),
+        None if response.status.is_final() => RawReply::new(Json(response)),
+        None => RawReply::new((StatusCode::ACCEPTED, Json(response))),
     }
 }
 
-/// The caller that a cancel applies to, if it arrives before its request.
-#[derive(Deserialize)]
-pub(crate) struct CallerQuery {
-    agent_did: Option<String>,
-    user_id: Option<String>,
-}
-
-pub(crate) async fn cancel(
+async fn cancel(
     State(app): State<App>,
     TenantMember(key): TenantMember,
     PathId(id): PathId,
-    Query(query): Query<CallerQuery>,
-) -> ApiResult<axum::response::Response> {
+    Query(query): Query<CancelQuery>,
+) -> ApiResult<(Extension<AuditDetails>, RawReply<Response>)> {
     let coordinator = &app.coordinator;
     let is_short = |text: &Option<String>| text.as_ref().is_none_or(|text| text.len() <= 512);
     if !toolbus_schemas::request::is_invocation_id(&id)
@@ -221,8 +221,7 @@ pub(crate) async fn cancel(
             return Ok((
                 Extension(change),
                 http_response(history::response_for(&app, &key, &found).await?),
-            )
-                .into_response());
+            ));
         }
     }
 }

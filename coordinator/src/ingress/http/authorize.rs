@@ -12,12 +12,12 @@ use serde_json::json;
 use toolbus_budget::run_blocking;
 use toolbus_infra::telemetry::bearer_key;
 use toolbus_schemas::api::Role;
+use toolbus_schemas::api::endpoints::{Access, Route};
 use toolbus_schemas::audit::{AuditEntry, format_time};
 use toolbus_schemas::{CallError, Code};
 
-use super::routes::Route;
 use super::{ApiResult, App, query_names, tenant_share};
-use crate::access::{CALLER_ROLES, Principal};
+use crate::access::Principal;
 use crate::audit::{self, OPERATOR_CHAIN};
 
 /// What a handler adds to the audit entry of the change that it made.
@@ -49,7 +49,7 @@ pub(crate) async fn guard(
     mut request: Request,
     next: Next,
 ) -> ApiResult<Response> {
-    if route.is_open() {
+    if route.access == Access::OPEN {
         return Ok((
             [(CACHE_CONTROL, HeaderValue::from_static("no-store"))],
             next.run(request).await,
@@ -58,7 +58,7 @@ pub(crate) async fn guard(
     }
     let principal = app.coordinator.access.authenticate(bearer_secret(request.headers())?).await.inspect_err(|error| {
         // In an outage a call gets no further than this, so its refusal is counted here.
-        if error.code == Code::UNAVAILABLE && route.roles == CALLER_ROLES {
+        if error.code == Code::UNAVAILABLE && route.access == Access::CALLER {
             metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
         }
     })?;
@@ -78,7 +78,7 @@ pub(crate) async fn guard(
     let tenant_id = principal.owner().to_owned();
     let shared_route = route.clone();
     let handle = |request| async move {
-        if route.action.is_none() {
+        if route.audit_action.is_none() {
             return Ok(next.run(request).await);
         }
         // The change runs in its own task, so that a disconnect cannot keep it out of the audit
@@ -112,7 +112,7 @@ async fn run_audited(
         .begin_change(audit_chain(&principal), entry.clone())
         .await?;
     let mut response = next.run(request).await;
-    if route.roles == [Role::Admin] {
+    if route.access.roles == [Role::Admin] {
         // An admin's change must take effect here before the response is sent. Other coordinators
         // hear of it from the database.
         app.coordinator.epoch.advance();
@@ -171,14 +171,15 @@ pub(crate) fn bearer_secret(headers: &HeaderMap) -> Result<&str, CallError> {
 
 fn authorize(principal: &Principal, route: &Route) -> Result<(), CallError> {
     match principal {
-        Principal::Operator if route.is_for_operator => Ok(()),
+        Principal::Operator if route.access.allows_operator => Ok(()),
         Principal::Operator => Err(CallError::new(
             Code::NOT_ALLOWED,
             "the operator's key has no tenant: make a tenant's key and use that",
         )),
-        Principal::Member(bearer) => {
-            bearer.require_role(route.roles, &format!("use {} {}", route.method, route.path))
-        }
+        Principal::Member(bearer) => bearer.require_role(
+            route.access.roles,
+            &format!("use {} {}", route.method, route.path),
+        ),
     }
 }
 
@@ -191,7 +192,7 @@ fn request_entry(principal: &Principal, route: &Route, path: &str) -> AuditEntry
     );
     let entry = AuditEntry {
         subject,
-        ..audit::entry(route.action.unwrap_or("request"))
+        ..audit::entry(route.audit_action.unwrap_or("request"))
     };
     let Principal::Member(bearer) = principal else {
         return AuditEntry {

@@ -13,6 +13,7 @@ use base64::prelude::BASE64_STANDARD;
 use include_dir::{Dir, include_dir};
 use toolbus_infra::crypto::vault;
 use toolbus_infra::redis::notes;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{ConsoleKeys, SignIn, SignInLink};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code};
@@ -20,6 +21,7 @@ use toolbus_schemas::{CallError, Code};
 use super::extract::{BearerSecret, JsonBody};
 use super::{ApiResult, App, routing_error};
 use crate::access::Principal;
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 
 static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
 
@@ -29,6 +31,13 @@ const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; st
     base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 const LINK_LIFETIME: Duration = Duration::from_hours(1);
 const TICKET_HASH_PURPOSE: &str = "sign-in";
+
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::MakeSignInLink::handled_by(create_sign_in_link),
+        endpoints::SignIn::handled_by(sign_in),
+    ]
+}
 
 pub(crate) fn files() -> Router {
     Router::new()
@@ -61,7 +70,7 @@ fn file(path: &str) -> Response {
 
 /// The link holds a single-use ticket and no key, so a copy in a terminal or a browser's history is
 /// of no lasting use.
-pub(crate) async fn create_sign_in_link(
+async fn create_sign_in_link(
     State(app): State<App>,
     asker: Principal,
     BearerSecret(secret): BearerSecret,
@@ -103,7 +112,7 @@ pub(crate) async fn create_sign_in_link(
     }))
 }
 
-pub(crate) async fn sign_in(
+async fn sign_in(
     State(app): State<App>,
     JsonBody(SignIn { ticket }): JsonBody<SignIn>,
 ) -> ApiResult<Json<ConsoleKeys>> {

@@ -7,10 +7,10 @@ use axum::http::request::Parts;
 use serde::de::DeserializeOwned;
 use toolbus_infra::postgres::tools::SHARED_OWNER;
 use toolbus_infra::telemetry::traces::{self, TraceParent};
+use toolbus_schemas::api::endpoints::Route;
 use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
 
 use super::body::{BodyKind, UnreadBody};
-use super::routes::Route;
 use super::{ApiError, ApiResult, App};
 use crate::access::{Bearer, Principal};
 
@@ -126,6 +126,18 @@ impl<T: DeserializeOwned> axum::extract::FromRequest<App> for JsonBody<T> {
     }
 }
 
+/// A small JSON body that the handler inspects before it gives it a type.
+pub(crate) struct UntypedJsonBody(pub serde_json::Value);
+
+impl axum::extract::FromRequest<App> for UntypedJsonBody {
+    type Rejection = ApiError;
+
+    async fn from_request(request: axum::extract::Request, app: &App) -> ApiResult<Self> {
+        let JsonBody(value) = JsonBody::from_request(request, app).await?;
+        Ok(Self(value))
+    }
+}
+
 pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, CallError> {
     let body = body
         .strip_prefix("\u{feff}".as_bytes())
@@ -189,14 +201,6 @@ impl FromRequestParts<App> for CallerContext {
             ..context
         }))
     }
-}
-
-/// The query of a list that is ordered by name and has no filter.
-#[derive(serde::Deserialize)]
-pub(crate) struct PageQuery {
-    #[serde(default)]
-    pub cursor: String,
-    pub limit: Option<u32>,
 }
 
 /// The route that a call came by, and the trace that it continues.

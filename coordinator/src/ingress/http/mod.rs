@@ -1,40 +1,37 @@
-//! The HTTP API. Each route's access rule is checked before its handler, which calls the same
-//! functions as the bus does.
+//! What the handlers of HTTP routes are built from: shared state, extractors, errors, paging and
+//! the guard. Features import this module, and [`super::router`] imports the features.
 
 pub(crate) mod authorize;
 pub(crate) mod body;
 pub(crate) mod call;
 pub(crate) mod console;
 pub(crate) mod extract;
-pub(crate) mod openapi;
-pub(crate) mod query_names;
-pub(crate) mod routes;
-pub(crate) mod tenant_share;
+pub(crate) mod handler;
+mod query_names;
+mod tenant_share;
 
 use std::sync::Arc;
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use tokio::net::TcpListener;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use toolbus_budget::FairPool;
 use toolbus_infra::postgres::{StoreError, StoredCall};
-use toolbus_infra::{http_server, telemetry};
 use toolbus_schemas::api::{ErrorBody, Page, Removed};
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code};
 
 use self::authorize::{Audited, with_audit};
+use crate::events::readers::EventReaders;
 use crate::intake::Recorder;
-use crate::{Coordinator, access, events};
+use crate::{Coordinator, access};
 
-pub(crate) const LISTING_CONCURRENCY: usize = 2;
-pub(crate) const MAX_TRACKED_TENANTS: u64 = 10_000;
-pub(crate) const PERMIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
-pub(crate) const DEFAULT_PAGE_SIZE: u32 = 100;
+const LISTING_CONCURRENCY: usize = 2;
+const PERMIT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(15);
+const DEFAULT_PAGE_SIZE: u32 = 100;
 pub(crate) const MAX_PAGE_SIZE: u32 = 1000;
 
 #[derive(Clone)]
@@ -51,47 +48,30 @@ pub(crate) struct App {
     /// Limits concurrent verifications, each of which reads a whole audit trail.
     pub verifications: Arc<Semaphore>,
     pub dead_queue: Arc<Semaphore>,
-    pub event_readers: Arc<events::EventReaders>,
+    pub event_readers: Arc<EventReaders>,
     /// Ends the streams of events.
     pub stop: CancellationToken,
 }
 
-pub(crate) async fn serve(
-    coordinator: &Arc<Coordinator>,
-    listener: TcpListener,
-    stop: CancellationToken,
-) {
-    let max_connections = http_server::max_connections(coordinator.infra.budget.bytes());
-    let app = App {
-        coordinator: Arc::clone(coordinator),
-        recorder: Recorder::new(coordinator),
-        drains: TaskTracker::new(),
-        connections: FairPool::new(max_connections),
-        listings: Semaphore::new(LISTING_CONCURRENCY).into(),
-        verifications: Semaphore::new(LISTING_CONCURRENCY).into(),
-        dead_queue: Semaphore::new(1).into(),
-        event_readers: Arc::default(),
-        stop: stop.clone(),
-    };
-    let routes = routes::router(app)
-        .merge(console::files())
-        .merge(telemetry::routes(Arc::clone(&coordinator.infra)))
-        .fallback(async || {
-            routing_error(
-                StatusCode::NOT_FOUND,
-                "there is no such route: /openapi.json lists them",
-            )
-        })
-        .method_not_allowed_fallback(async || {
-            routing_error(
-                StatusCode::METHOD_NOT_ALLOWED,
-                "this route does not take that method",
-            )
-        });
-    http_server::serve(listener, routes, max_connections, stop).await;
-}
-
 impl App {
+    pub(crate) fn new(
+        coordinator: &Arc<Coordinator>,
+        max_connections: usize,
+        stop: CancellationToken,
+    ) -> Self {
+        Self {
+            coordinator: Arc::clone(coordinator),
+            recorder: Recorder::new(coordinator),
+            drains: TaskTracker::new(),
+            connections: FairPool::new(max_connections),
+            listings: Semaphore::new(LISTING_CONCURRENCY).into(),
+            verifications: Semaphore::new(LISTING_CONCURRENCY).into(),
+            dead_queue: Semaphore::new(1).into(),
+            event_readers: Arc::default(),
+            stop,
+        }
+    }
+
     /// Runs `work`, which parses the call's parameters, within its tenant's share of the memory.
     pub(crate) async fn with_parse_budget<T>(
         &self,

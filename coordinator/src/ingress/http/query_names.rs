@@ -3,11 +3,9 @@
 //! rules.
 
 use axum::http::{Method, Uri};
+use toolbus_schemas::api::endpoints::Route;
 use toolbus_schemas::request::is_misspelling;
 use toolbus_schemas::{CallError, Code, excerpt};
-
-use super::openapi;
-use super::routes::Route;
 
 /// A deletion takes no unknown field, nor does a change that acts on every version unless its query
 /// names one. Other routes ignore an unknown field unless it resembles one of their own.
@@ -15,9 +13,13 @@ pub(crate) fn check(route: &Route, uri: &Uri) -> Result<(), CallError> {
     let Some(query) = uri.query() else {
         return Ok(());
     };
-    let known = openapi::query_fields(route);
-    let is_strict =
-        route.method == Method::DELETE || (route.action.is_some() && known.contains(&"version"));
+    let known = Vec::from_iter(
+        (route.query_fields)()
+            .iter()
+            .map(|field| field.name.as_str()),
+    );
+    let is_strict = route.method == Method::DELETE
+        || (route.audit_action.is_some() && known.contains(&"version"));
     for (typed, _) in
         url::form_urlencoded::parse(query.as_bytes()).filter(|(name, _)| !known.contains(&&**name))
     {

@@ -10,10 +10,10 @@ use http_body_util::BodyExt;
 use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::http_server::Connection;
 use toolbus_infra::postgres;
+use toolbus_schemas::api::endpoints::Route;
 use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code};
 
-use super::routes::Route;
 use super::{ApiResult, App};
 use crate::memory::{self, SMALL_BYTES};
 

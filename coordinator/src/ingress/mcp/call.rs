@@ -10,6 +10,7 @@ use rmcp::model::{
 use serde_json::{Map, Value, json};
 use toolbus_core::mcp::ModelContent;
 use toolbus_infra::telemetry::traces::{self, TraceParent};
+use toolbus_schemas::api::endpoints::ListingMode;
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::McpTasks;
@@ -24,7 +25,7 @@ use crate::audit;
 use crate::executions::cancel;
 use crate::ingress::http::call::MAX_WAIT;
 use crate::ingress::http::extract::RequestOrigin;
-use crate::ingress::search_and_call::{self, ListingMode};
+use crate::ingress::search_and_call::{self};
 
 /// A call that takes longer than this becomes a task, if the client supports tasks.
 const TASK_THRESHOLD: Duration = Duration::from_secs(3);

@@ -16,13 +16,14 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use toolbus_core::mcp::{ARTIFACT_URI, input_schema};
 use toolbus_infra::catalog::Definition;
+use toolbus_schemas::api::endpoints::ListingMode;
 use toolbus_schemas::manifest::SideEffects;
 use toolbus_schemas::{CallError, Code, artifact};
 
-use super::{Handler, progress};
+use super::Handler;
 use crate::admission::callable_tools::CallableTools;
 use crate::ingress::http::MAX_PAGE_SIZE;
-use crate::ingress::search_and_call::{self, ListingMode};
+use crate::ingress::search_and_call::{self};
 
 /// How long a client may keep a list. A call is checked whatever the list said.
 const LIST_TTL_MS: u32 = 10_000;
@@ -123,7 +124,7 @@ impl ServerHandler for Handler {
     ) -> Result<(), ErrorData> {
         self.0
             .put_session_note(
-                &progress::LEVEL_NOTE,
+                &super::LOG_LEVEL_NOTE,
                 json!(request.level).as_str().unwrap_or_default(),
             )
             .await;

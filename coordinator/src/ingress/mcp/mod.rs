@@ -16,7 +16,6 @@ use std::time::Duration;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::HeaderValue;
-use axum::response::Response;
 use futures::TryStreamExt;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
@@ -26,6 +25,7 @@ use toolbus_budget::Reservation;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::redis::notes;
+use toolbus_schemas::api::endpoints::{self, ListingMode, McpMessages, McpQuery};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::mcp::SESSION_HEADER;
@@ -35,11 +35,18 @@ use uuid::Uuid;
 use super::http::body::{CALL_BODY, ReceivedBody, UnreadBody};
 use super::http::extract::{CallerContext, Query, RequestOrigin, TenantMember};
 use super::http::{ApiResult, App};
-use super::search_and_call::{self, CallTarget, ListingMode};
+use super::search_and_call::{self, CallTarget};
 use crate::access::{Bearer, Caller};
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 
 const LOCAL_HOSTS: [&str; 3] = ["localhost", "127.0.0.1", "[::1]"];
 const SESSION_NOTE_TTL: Duration = Duration::from_hours(24);
+/// The key of the session note that holds the log level. It cannot equal any request's id.
+const LOG_LEVEL_NOTE: Value = Value::Bool(true);
+
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![endpoints::SpeakMcp::handled_by(serve)]
+}
 
 /// Handles one request.
 #[derive(Clone)]
@@ -81,20 +88,14 @@ struct PeekedParams {
     request_id: Value,
 }
 
-#[derive(Deserialize)]
-pub(crate) struct ModeQuery {
-    #[serde(default)]
-    tools: ListingMode,
-}
-
-pub(crate) async fn serve(
+async fn serve(
     State(app): State<App>,
     TenantMember(bearer): TenantMember,
     entrance: RequestOrigin,
     CallerContext(mut context): CallerContext,
-    Query(ModeQuery { tools: listing }): Query<ModeQuery>,
+    Query(McpQuery { tools: listing }): Query<McpQuery>,
     request: Request,
-) -> ApiResult<Response> {
+) -> ApiResult<RawReply<McpMessages>> {
     let (parts, body) = request.into_parts();
     let unread = UnreadBody::from_request(Request::from_parts(parts.clone(), body), &app).await?;
     let ReceivedBody {
@@ -190,7 +191,7 @@ pub(crate) async fn serve(
         }
         _ => {}
     }
-    Ok(response)
+    Ok(RawReply::new(response))
 }
 
 fn allowed_origins(public_url: &str) -> Vec<String> {

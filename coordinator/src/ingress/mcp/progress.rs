@@ -12,11 +12,10 @@ use toolbus_infra::redis::status;
 use toolbus_schemas::Status;
 use uuid::Uuid;
 
+use super::LOG_LEVEL_NOTE;
 use super::McpRequest;
 use super::handler::McpContext;
 
-/// The key of the session note that holds the log level. It cannot equal any request's id.
-pub(super) const LEVEL_NOTE: Value = Value::Bool(true);
 const LEVEL_KEY: &str = "io.modelcontextprotocol/logLevel";
 const FAST_POLL_INTERVAL: Duration = Duration::from_millis(200);
 const SLOW_POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -66,7 +65,7 @@ impl McpRequest {
         tokio::time::sleep(FAST_POLL_INTERVAL).await;
         let level = match context.meta.get(LEVEL_KEY).and_then(Value::as_str) {
             Some(level) => Some(level.to_owned()),
-            None => self.get_session_note(&LEVEL_NOTE).await,
+            None => self.get_session_note(&LOG_LEVEL_NOTE).await,
         };
         let wants_logs = matches!(level.as_deref(), Some("debug" | "info"));
         let Some(id) = execution.filter(|_| token.is_some() || wants_logs) else {

@@ -9,6 +9,7 @@ use serde_json::json;
 use toolbus_core::mcp::ToolListing;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::{servers, workers};
+use toolbus_schemas::api::endpoints::{self, PageQuery};
 use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::mcp::{Acceptance, ServerInfo};
 use toolbus_schemas::version::ToolStatus;
@@ -18,16 +19,25 @@ use crate::access::Bearer;
 use crate::admission::Submission;
 use crate::ingress::http::authorize::{AuditDetails, Audited};
 use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
-use crate::ingress::http::extract::{
-    JsonBody, PageQuery, PathName, Query, RequestOrigin, TenantMember,
-};
+use crate::ingress::http::extract::{JsonBody, PathName, Query, RequestOrigin, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, page, page_size, removed};
 use crate::registry::mcp_servers::RegisteredServer;
 
 /// A worker may first have to install the server's packages.
 const LISTING_TIMEOUT: Duration = Duration::from_mins(10);
 
-pub(crate) async fn register(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::RegisterMcpServer::handled_by(register),
+        endpoints::ListMcpServers::handled_by(list),
+        endpoints::GetMcpServer::handled_by(show),
+        endpoints::AcceptChange::handled_by(accept),
+        endpoints::RemoveMcpServer::handled_by(remove),
+    ]
+}
+
+async fn register(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     body: UnreadBody,
@@ -163,7 +173,7 @@ async fn list_tools(
         .ok_or_else(|| CallError::unavailable("a worker to list the server's tools"))
 }
 
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     Query(query): Query<PageQuery>,
@@ -193,7 +203,7 @@ pub(crate) async fn list(
     }))
 }
 
-pub(crate) async fn show(
+async fn show(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
@@ -205,7 +215,7 @@ pub(crate) async fn show(
     ))
 }
 
-pub(crate) async fn accept(
+async fn accept(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathName(name): PathName,
@@ -221,7 +231,7 @@ pub(crate) async fn accept(
     Ok((Extension(change), Json(read().await?.info())))
 }
 
-pub(crate) async fn remove(
+async fn remove(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathName(name): PathName,

@@ -2,18 +2,29 @@
 
 use axum::Json;
 use axum::extract::State;
+use toolbus_schemas::api::endpoints;
 use toolbus_schemas::api::{Page, Removed, RolledBack, RolloutChange, RolloutStatus};
 use toolbus_schemas::{CallError, Code, check_id};
 
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, removed, single_page};
 use crate::registry::rollouts;
 use crate::registry::sql::{self as stored, MAX_ROLLOUTS};
 
 const MAX_PROJECTS: usize = 100;
 
-pub(crate) async fn list(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::ListRollouts::handled_by(list),
+        endpoints::PutRollout::handled_by(put),
+        endpoints::FinishRollout::handled_by(finish),
+        endpoints::RollBack::handled_by(roll_back),
+    ]
+}
+
+async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
 ) -> ApiResult<Json<Page<RolloutStatus>>> {
@@ -29,7 +40,7 @@ pub(crate) async fn list(
     Ok(single_page(all))
 }
 
-pub(crate) async fn put(
+async fn put(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
@@ -75,7 +86,7 @@ pub(crate) async fn put(
 }
 
 /// Ends the rollout, so that every caller gets the newest version.
-pub(crate) async fn finish(
+async fn finish(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
@@ -87,7 +98,7 @@ pub(crate) async fn finish(
     )
 }
 
-pub(crate) async fn roll_back(
+async fn roll_back(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,

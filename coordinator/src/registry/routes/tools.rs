@@ -3,18 +3,18 @@
 use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, TryStreamExt};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 use toolbus_budget::run_blocking;
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::tools;
 use toolbus_infra::redis::results;
+use toolbus_schemas::Manifest;
+use toolbus_schemas::api::ToolDetails;
+use toolbus_schemas::api::endpoints::{self, ToolListQuery, VersionQuery};
 use toolbus_schemas::api::{
     CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo,
 };
-use toolbus_schemas::model_api::Format;
 use toolbus_schemas::version::{self, ToolStatus};
 use toolbus_schemas::{CallError, Code};
 
@@ -23,14 +23,31 @@ use crate::admission::callable_tools::{CallableTools, MAX_PAGE_WEIGHT};
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
 use crate::ingress::http::extract::{CallerContext, PathId, Query, TenantMember};
+use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App, page, page_size};
 use crate::ingress::model_api;
-use crate::ingress::search_and_call::ListingMode;
 use crate::memory;
 
 const LOAD_CONCURRENCY: usize = 3;
 
-pub(crate) async fn register(
+pub(crate) fn routes() -> Vec<RouteHandler> {
+    vec![
+        endpoints::RegisterTool::handled_by(register),
+        endpoints::ListTools::handled_by(list),
+        endpoints::GetTool::handled_by(show),
+        endpoints::GetManifest::handled_by(manifest),
+        endpoints::RemoveTool::handled_by(remove),
+        endpoints::DeprecateTool::handled_by(deprecate),
+        endpoints::DisableTool::handled_by(disable),
+        endpoints::EnableTool::handled_by(enable),
+        endpoints::GetToolSearch::handled_by(show_tool_named_search),
+        endpoints::RemoveToolSearch::handled_by(remove_tool_named_search),
+        endpoints::ClearCache::handled_by(clear_cache),
+        endpoints::GetCacheStats::handled_by(cache_stats),
+    ]
+}
+
+async fn register(
     State(app): State<App>,
     admin: Principal,
     body: UnreadBody,
@@ -62,22 +79,13 @@ pub(crate) async fn register(
     ))
 }
 
-#[derive(Deserialize)]
-pub(crate) struct ListQuery {
-    #[serde(default)]
-    cursor: String,
-    limit: Option<u32>,
-    format: Option<Format>,
-    tools: Option<ListingMode>,
-}
-
 /// A page may be short where the key lists only some tools, or where they are huge.
-pub(crate) async fn list(
+async fn list(
     State(app): State<App>,
     reader: Principal,
     CallerContext(context): CallerContext,
-    Query(query): Query<ListQuery>,
-) -> ApiResult<Response> {
+    Query(query): Query<ToolListQuery>,
+) -> ApiResult<RawReply<Page<ToolSummary>>> {
     if let Some(format) = query.format {
         let Principal::Member(bearer) = &reader else {
             return Err(CallError::for_field(
@@ -94,7 +102,7 @@ pub(crate) async fn list(
             .await?;
         let offer = CallableTools::for_caller(&app.coordinator, &caller).await?;
         let page = model_api::list(&offer, format, query.tools, &query.cursor, query.limit).await?;
-        return Ok(Json(page).into_response());
+        return Ok(RawReply::new(Json(page)));
     }
     let registry = &app.coordinator.registry;
     let size = page_size(query.limit);
@@ -142,25 +150,19 @@ pub(crate) async fn list(
             parameters_schema: manifest.parameters_schema,
         });
     }
-    Ok(Json(Page {
+    Ok(RawReply::new(Json(Page {
         items,
         next_cursor: cut_after.or(found.next_cursor.clone()),
-    })
-    .into_response())
-}
-
-#[derive(Deserialize)]
-pub(crate) struct VersionQuery {
-    version: Option<String>,
+    })))
 }
 
 /// The manifest without its files. Only those who manage the tool see its command and environment.
-pub(crate) async fn show(
+async fn show(
     State(app): State<App>,
     reader: Principal,
     PathId(id): PathId,
     Query(query): Query<VersionQuery>,
-) -> ApiResult<Json<Value>> {
+) -> ApiResult<Json<ToolDetails>> {
     if !may_see(&reader, &id) {
         return Err(CallError::for_field(
             Code::NOT_ALLOWED,
@@ -195,19 +197,21 @@ pub(crate) async fn show(
     {
         shown["locked"] = json!(pinned.summary());
     }
-    shown["status"] = json!(found.status);
-    shown["shared"] = json!(found.is_shared);
-    shown["versions"] = json!(versions);
-    Ok(Json(shown))
+    Ok(Json(ToolDetails {
+        manifest: shown,
+        status: found.status,
+        shared: found.is_shared,
+        versions,
+    }))
 }
 
 /// The manifest as it was registered, with its files.
-pub(crate) async fn manifest(
+async fn manifest(
     State(app): State<App>,
     admin: Principal,
     PathId(id): PathId,
     Query(query): Query<VersionQuery>,
-) -> ApiResult<Response> {
+) -> ApiResult<RawReply<Manifest>> {
     let registry = &app.coordinator.registry;
     let found = registry
         .find(admin.owner(), &id, query.version.as_deref())
@@ -233,11 +237,64 @@ pub(crate) async fn manifest(
             .unwrap_or_default();
     }
     Ok(tokio::task::block_in_place(|| {
-        Json(manifest).into_response()
+        RawReply::new(Json(manifest))
     }))
 }
 
-pub(crate) async fn set_status(
+async fn remove(
+    app: State<App>,
+    admin: Principal,
+    id: PathId,
+    query: Query<VersionQuery>,
+) -> ApiResult<Audited<StatusChanged>> {
+    set_status(app, admin, id, query, ToolStatus::Removed).await
+}
+
+async fn deprecate(
+    app: State<App>,
+    admin: Principal,
+    id: PathId,
+    query: Query<VersionQuery>,
+) -> ApiResult<Audited<StatusChanged>> {
+    set_status(app, admin, id, query, ToolStatus::Deprecated).await
+}
+
+async fn disable(
+    app: State<App>,
+    admin: Principal,
+    id: PathId,
+    query: Query<VersionQuery>,
+) -> ApiResult<Audited<StatusChanged>> {
+    set_status(app, admin, id, query, ToolStatus::Disabled).await
+}
+
+async fn enable(
+    app: State<App>,
+    admin: Principal,
+    id: PathId,
+    query: Query<VersionQuery>,
+) -> ApiResult<Audited<StatusChanged>> {
+    set_status(app, admin, id, query, ToolStatus::Active).await
+}
+
+/// The search's own path, `/v1/tools/search`, would otherwise hide a tool of that name.
+async fn show_tool_named_search(
+    app: State<App>,
+    reader: Principal,
+    query: Query<VersionQuery>,
+) -> ApiResult<Json<ToolDetails>> {
+    show(app, reader, PathId("search".into()), query).await
+}
+
+async fn remove_tool_named_search(
+    app: State<App>,
+    admin: Principal,
+    query: Query<VersionQuery>,
+) -> ApiResult<Audited<StatusChanged>> {
+    remove(app, admin, PathId("search".into()), query).await
+}
+
+async fn set_status(
     State(app): State<App>,
     admin: Principal,
     PathId(tool_id): PathId,
@@ -259,7 +316,7 @@ pub(crate) async fn set_status(
     ))
 }
 
-pub(crate) async fn clear_cache(
+async fn clear_cache(
     State(app): State<App>,
     TenantMember(key): TenantMember,
     PathId(id): PathId,
@@ -277,7 +334,7 @@ pub(crate) async fn clear_cache(
     ))
 }
 
-pub(crate) async fn cache_stats(
+async fn cache_stats(
     State(app): State<App>,
     TenantMember(key): TenantMember,
 ) -> ApiResult<Json<CacheStats>> {

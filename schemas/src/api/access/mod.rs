@@ -76,7 +76,7 @@ pub struct NewIssuer {
     pub jwks_url: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct IssuerInfo {
     pub name: String,
     pub issuer: String,
@@ -99,7 +99,7 @@ pub struct NewToken {
     pub permissions: Scope,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct MintedToken {
     pub id: String,
     pub token: String,
@@ -107,7 +107,7 @@ pub struct MintedToken {
     pub expires_at: DateTime<Utc>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct RevokedToken {
     /// The token's id.
     pub removed: String,
@@ -131,7 +131,7 @@ pub struct ProjectSettings {
     pub features: Features,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ProjectInfo {
     pub project_id: String,
     pub rate_limit: Option<RateLimit>,
@@ -159,7 +159,7 @@ pub struct Member {
 }
 
 /// A project's finished calls of one tool by one agent on one day of UTC.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub day: NaiveDate,
     pub tool_id: String,
@@ -175,7 +175,7 @@ pub struct NewPolicy {
     pub rego: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct PolicyInfo {
     pub name: String,
     pub rego: String,
@@ -203,7 +203,7 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct DryRunResult {
     pub decision: Decision,
     pub reasons: Vec<String>,
@@ -213,7 +213,7 @@ pub struct DryRunResult {
 }
 
 /// A call that is waiting for approval.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Approval {
     pub invocation_id: String,
     pub tool_id: String,
@@ -240,7 +240,7 @@ pub struct Ruling {
     pub reason: Option<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Removed {
     pub removed: String,
 }
