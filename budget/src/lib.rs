@@ -71,14 +71,14 @@ impl Budget {
         if size.weight() <= SMALL_WEIGHT {
             return work.await;
         }
-        let _room = self.parsing.reserve(tenant_id, 2 * size.weight()).await;
+        let _reservation = self.parsing.reserve(tenant_id, 2 * size.weight()).await;
         run_blocking(work).await
     }
 
     /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own
     /// time and memory.
     pub async fn compute<T>(&self, tenant_id: &str, work: impl FnOnce() -> T) -> T {
-        let _turn = self.compute_slots.reserve(tenant_id, 1).await;
+        let _slot = self.compute_slots.reserve(tenant_id, 1).await;
         block_in_place(work)
     }
 

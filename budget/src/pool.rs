@@ -68,7 +68,7 @@ impl FairPool {
     pub async fn reserve(&self, account: &str, amount: usize) -> Reservation {
         self.wait(account, amount, usize::MAX)
             .await
-            .expect("a line without a limit turns nobody away")
+            .expect("a queue without a limit refuses nobody")
     }
 
     /// Reserves `amount`, giving up after `max_wait`. It gives up at once if the account is already
@@ -139,8 +139,8 @@ impl State {
     }
 
     fn has_starving_waiter(&self) -> bool {
-        let mut in_line = self.queue.iter().filter_map(|name| self.accounts.get(name));
-        in_line.any(|account| {
+        let mut in_queue = self.queue.iter().filter_map(|name| self.accounts.get(name));
+        in_queue.any(|account| {
             account.held == 0
                 && account
                     .waiters
@@ -170,14 +170,14 @@ impl State {
         max_waiting: usize,
     ) -> Option<oneshot::Receiver<Reservation>> {
         let waiters = &mut self.account(name).waiters;
-        let is_in_line = !waiters.is_empty();
+        let is_in_queue = !waiters.is_empty();
         waiters.retain(|(_, waiter)| !waiter.is_closed());
         if waiters.iter().map(|(amount, _)| amount).sum::<usize>() > max_waiting {
             return None;
         }
         let (waiter, granted) = oneshot::channel();
         waiters.push_back((amount, waiter));
-        if !is_in_line {
+        if !is_in_queue {
             self.queue.push_back(name.into());
         }
         Some(granted)
@@ -291,7 +291,7 @@ mod tests {
     }
 
     #[test]
-    fn a_long_line_of_one_account_does_not_come_before_another() {
+    fn a_long_queue_of_one_account_does_not_come_before_another() {
         let pool = FairPool::new(64);
         let first = pool.try_reserve("a", 48).unwrap();
         let mut waiting = ["a", "a", "b"].map(|account| Box::pin(pool.reserve(account, 48)));
@@ -326,7 +326,11 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
 
         #[test]
         fn no_more_than_the_total_is_held_and_every_waiter_is_served_in_the_end(
@@ -342,7 +346,9 @@ mod tests {
                     2 if !waiting.is_empty() => drop(waiting.remove(amount % waiting.len())),
                     _ => drop(held.last_mut().map(|last| last.try_grow_to(*amount))),
                 }
-                waiting.retain_mut(|waiter| waiter.now_or_never().map(|granted| held.push(granted)).is_none());
+                waiting.retain_mut(|waiter| {
+                    waiter.now_or_never().map(|granted| held.push(granted)).is_none()
+                });
                 prop_assert!(pool.held() <= 100);
             }
             held.clear();

@@ -34,9 +34,9 @@ pub(crate) async fn fetch(
         .into_iter()
         .filter(|name| !folder.join(name).is_file())
     {
-        let doing = format!("fetch {name} of {model}");
-        let request_error = |error| Error::from_request(&doing, error);
-        let write_error = |error| Error::new(&doing, error);
+        let action = format!("fetch {name} of {model}");
+        let request_error = |error| Error::from_request(&action, error);
+        let write_error = |error| Error::new(&action, error);
         let request = client()?
             .get(format!("{hub_url}/{model}/resolve/main/{name}"))
             .timeout(DOWNLOAD_TIMEOUT);
@@ -51,7 +51,7 @@ pub(crate) async fn fetch(
         while let Some(chunk) = response.chunk().await.map_err(request_error)? {
             bytes += chunk.len();
             if bytes > MAX_FILE_BYTES {
-                return Err(Error::new(&doing, "it is over 2 GiB"));
+                return Err(Error::new(&action, "it is over 2 GiB"));
             }
             file.write_all(&chunk).map_err(write_error)?;
         }

@@ -33,8 +33,8 @@ impl Ollama {
     }
 
     pub(crate) async fn embed(&self, texts: Vec<String>) -> Result<Vec<Vec<f32>>, Error> {
-        let doing = format!("get embeddings of {} from Ollama", self.model);
-        let failed = |error| Error::from_request(&doing, error);
+        let action = format!("get embeddings of {} from Ollama", self.model);
+        let failed = |error| Error::from_request(&action, error);
         let request = self
             .client
             .post(&self.url)
@@ -49,11 +49,11 @@ impl Ollama {
         while let Some(chunk) = response.chunk().await.map_err(failed)? {
             body.extend_from_slice(&chunk);
             if body.len() > MAX_RESPONSE_BYTES {
-                return Err(Error::new(&doing, "its answer is over 32 MiB"));
+                return Err(Error::new(&action, "its answer is over 32 MiB"));
             }
         }
         let EmbedResponse { embeddings } = serde_json::from_slice(&body)
-            .map_err(|_| Error::new(&doing, "its answer holds no `embeddings`"))?;
+            .map_err(|_| Error::new(&action, "its answer holds no `embeddings`"))?;
         Ok(embeddings
             .iter()
             .map(|vector| vector.iter().map(|part| part.unwrap_or(f32::NAN)).collect())

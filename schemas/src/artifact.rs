@@ -194,7 +194,11 @@ mod tests {
     #[test]
     fn a_reference_becomes_a_plain_file_name_and_back() {
         let id = "a".repeat(64);
-        let written = json!({"a": [{REFERENCE_KEY: id, "name": "x/../y.csv"}], "b": {REFERENCE_KEY: id, "name": "y./../z"}, "c": 1});
+        let written = json!({
+            "a": [{REFERENCE_KEY: id, "name": "x/../y.csv"}],
+            "b": {REFERENCE_KEY: id, "name": "y./../z"},
+            "c": 1,
+        });
         let mut tree = Json::from(written).tree().unwrap();
         let inputs = extract_inputs(&mut tree).unwrap();
         assert_eq!(

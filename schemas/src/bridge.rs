@@ -50,7 +50,8 @@ impl DocumentContext {
             || !self.document_refs.iter().chain(&self.query).all(fits)
         {
             let problem = format!(
-                "takes at most {MAX_DOCUMENTS} refs and a query, each of 1 to {MAX_REF_OR_QUERY_BYTES} bytes"
+                "takes at most {MAX_DOCUMENTS} refs and a query, \
+                 each of 1 to {MAX_REF_OR_QUERY_BYTES} bytes"
             );
             return Err(CallError::for_field(
                 Code::MALFORMED,

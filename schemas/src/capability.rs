@@ -209,9 +209,15 @@ mod tests {
         #![proptest_config(crate::testing::seeded_config(1000))]
 
         #[test]
-        fn a_covered_rule_names_nothing_more(outer in "[ab]{1,2}\\*?", inner in "[ab]{1,3}\\*?", tool in "[ab]{1,4}") {
+        fn a_covered_rule_names_nothing_more(
+            outer in "[ab]{1,2}\\*?",
+            inner in "[ab]{1,3}\\*?",
+            tool in "[ab]{1,4}",
+        ) {
             let [outer, inner] = [outer, inner].map(|text| text.parse::<ToolRule>().unwrap());
-            prop_assert!(!outer.covers(&inner) || !inner.matches_name(&tool) || outer.matches_name(&tool));
+            if outer.covers(&inner) && inner.matches_name(&tool) {
+                prop_assert!(outer.matches_name(&tool));
+            }
         }
 
         #[test]
@@ -222,18 +228,25 @@ mod tests {
         }
     }
 
-    proptest::proptest! {
+    proptest! {
         #![proptest_config(crate::testing::seeded_config(300))]
 
         #[test]
         fn a_name_set_holds_what_every_list_names(
-            lists in proptest::collection::vec(proptest::collection::vec("[ab]{1,3}\\*?|\\*", 0..4), 0..4),
+            lists in prop::collection::vec(prop::collection::vec("[ab]{1,3}\\*?|\\*", 0..4), 0..4),
             name in "[ab]{1,4}",
         ) {
-            let lists: Vec<Vec<ToolRule>> = lists.iter().map(|list| list.iter().map(|rule| rule.parse().unwrap()).collect()).collect();
+            let lists: Vec<Vec<ToolRule>> = lists
+                .iter()
+                .map(|list| list.iter().map(|rule| rule.parse().unwrap()).collect())
+                .collect();
             let set = ToolNameSet::common_to(lists.iter().map(Vec::as_slice));
-            let is_in = set.names.contains(&name) || set.prefixes.iter().any(|prefix| name.starts_with(prefix));
-            proptest::prop_assert_eq!(is_in, lists.iter().all(|list| list.iter().any(|rule| rule.matches_name(&name))));
+            let is_in = set.names.contains(&name)
+                || set.prefixes.iter().any(|prefix| name.starts_with(prefix));
+            let every_list_matches = lists
+                .iter()
+                .all(|list| list.iter().any(|rule| rule.matches_name(&name)));
+            prop_assert_eq!(is_in, every_list_matches);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Credentials: how an admin gives one, and how a manifest asks for one.
+//! Credentials: how an admin stores one, and how a manifest asks for one.
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;

@@ -74,8 +74,18 @@ impl Code {
     /// Whether a new call may succeed, provided that this one had no side effect.
     fn is_retryable(self) -> bool {
         matches!(
-            self.0,
-            3103 | 3106 | 3111 | 3112 | 3301..=3304 | 3504 | 3601 | 3901
+            self,
+            Self::TIMEOUT
+                | Self::TOO_MANY_CALLS
+                | Self::LOCK_NOT_OBTAINED
+                | Self::EXPIRED
+                | Self::BREAKER_OPEN
+                | Self::RATE_LIMITED
+                | Self::UPSTREAM_TIMEOUT
+                | Self::CONNECTION_FAILED
+                | Self::DOCUMENTS_UNAVAILABLE
+                | Self::CHECKPOINT_NOT_SAVED
+                | Self::UNAVAILABLE
         )
     }
 
@@ -92,7 +102,27 @@ impl Code {
     /// Whether admission can return this code. The other codes arise only while a call waits or
     /// runs.
     pub fn is_refusal(self) -> bool {
-        matches!(self.0, 3001..=3004 | 3007..=3009 | 3101 | 3102 | 3106 | 3152 | 3200..=3209 | 3302 | 3305 | 3400..=3499 | 3603 | 3701 | 3901)
+        // The two ranges are the codes for denied permissions and for invalid requests.
+        matches!(
+            self,
+            Self::TOOL_NOT_FOUND
+                | Self::VERSION_NOT_FOUND
+                | Self::TOOL_DISABLED
+                | Self::TOOL_REMOVED
+                | Self::VERSION_EXISTS
+                | Self::INVALID_MANIFEST
+                | Self::UPSTREAM_CHANGED
+                | Self::NO_SANDBOX
+                | Self::RESOURCE_LIMIT
+                | Self::TOO_MANY_CALLS
+                | Self::ARTIFACT_NOT_FOUND
+                | Self::RATE_LIMITED
+                | Self::CREDENTIAL_MISSING
+                | Self::CHECKPOINT_NOT_FOUND
+                | Self::INVALID_WORKFLOW
+                | Self::UNAVAILABLE
+                | Self(3200..=3209 | 3400..=3499)
+        )
     }
 
     /// The HTTP status of a request that is refused with this code.

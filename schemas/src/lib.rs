@@ -22,8 +22,10 @@ pub mod resources;
 pub mod response;
 pub mod size;
 pub mod state;
+mod status;
 #[cfg(test)]
 mod testing;
+mod text;
 pub mod topology;
 pub mod version;
 pub mod workflow;
@@ -32,9 +34,11 @@ pub use error::{CallError, Code};
 pub use event::Event;
 pub use json::Json;
 pub use manifest::Manifest;
-pub use name::{Name, check_id, closest_match, excerpt};
+pub use name::{Name, check_id};
 pub use request::{AgentContext, Request};
-pub use response::{Outcome, Response, Status};
+pub use response::{Outcome, Response};
+pub use status::Status;
+pub use text::{closest_match, excerpt};
 
 #[derive(Debug, thiserror::Error)]
 #[error("expected one of: {}", .0.join(", "))]
@@ -45,7 +49,8 @@ pub struct UnknownVariant(pub &'static [&'static str]);
 #[macro_export]
 macro_rules! words {
     ($(#[$doc:meta])* $name:ident { $($(#[$meta:meta])* $variant:ident = $word:literal,)+ }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         $(#[$doc])*
         pub enum $name { $($(#[$meta])* #[serde(rename = $word)] $variant,)+ }
 

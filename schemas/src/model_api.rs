@@ -1,9 +1,10 @@
 //! The formats of the model APIs, and what `POST /v1/tool-calls` answers.
 
-use crate::{Json, Status, words};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::{Json, Status, words};
 
 words! {
     Format {

@@ -1,13 +1,12 @@
-//! Names of tenants, tools and pools, and how outside text is quoted in a message.
+//! Names of tenants, tools and pools, and the ids of agents, users and projects.
 
-use std::borrow::Cow;
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::MAX_ID_BYTES;
-use crate::{CallError, Code};
+use crate::{CallError, Code, excerpt};
 
 /// 1 to 64 letters, digits, `_` or `-`: safe in a routing key, a Redis key, a path and every model
 /// API.
@@ -80,25 +79,4 @@ pub fn check_id(field: &str, id: Option<&str>) -> Result<(), CallError> {
         return Err(CallError::for_field(Code::MALFORMED, field, problem));
     }
     Ok(())
-}
-
-/// Truncates `text` to at most `bytes` at a character boundary, and adds an ellipsis if anything
-/// was cut.
-pub fn excerpt(text: &str, bytes: usize) -> Cow<'_, str> {
-    if text.len() <= bytes {
-        text.into()
-    } else {
-        format!("{}…", &text[..text.floor_char_boundary(bytes)]).into()
-    }
-}
-
-/// Returns the known word that `typed` most likely meant, if any is close.
-pub fn closest_match<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let typed = excerpt(typed, 128).to_lowercase();
-    known
-        .into_iter()
-        .map(|word| (strsim::jaro_winkler(&typed, &word.to_lowercase()), word))
-        .filter(|(likeness, _)| *likeness >= 0.8)
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .map(|(_, word)| word)
 }

@@ -4,19 +4,19 @@ use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::str::FromStr;
 use std::sync::LazyLock;
-use url::Url;
 
 use ipnet::IpNet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 use crate::excerpt;
 
 #[rustfmt::skip]
 static NOT_PUBLIC: LazyLock<Vec<IpNet>> = LazyLock::new(|| [
-    "0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12", "192.0.0.0/24",
-    "192.0.2.0/24", "192.88.99.0/24", "192.168.0.0/16", "198.18.0.0/15", "198.51.100.0/24", "203.0.113.0/24",
-    "224.0.0.0/3",
+    "0.0.0.0/8", "10.0.0.0/8", "100.64.0.0/10", "127.0.0.0/8", "169.254.0.0/16", "172.16.0.0/12",
+    "192.0.0.0/24", "192.0.2.0/24", "192.88.99.0/24", "192.168.0.0/16", "198.18.0.0/15",
+    "198.51.100.0/24", "203.0.113.0/24", "224.0.0.0/3",
     // Azure's own services, at an address that looks public.
     "168.63.129.16/32",
     // Everything outside 2000::/3, and the ranges within it that are for tunnels and documentation.
@@ -86,7 +86,8 @@ impl TryFrom<String> for Host {
         };
         parsed.ok_or_else(|| {
             format!(
-                "{:?} is not a host: write a name, an address or `*.NAME`, without a scheme or a path",
+                "{:?} is not a host: write a name, an address or `*.NAME`, \
+                 without a scheme or a path",
                 excerpt(&text, 80)
             )
         })
@@ -119,13 +120,8 @@ impl HostRule {
             .next()?
             .strip_prefix(host)?
         {
-            "" | ":" => {
-                if is_tunnel {
-                    443
-                } else {
-                    80
-                }
-            }
+            "" | ":" if is_tunnel => 443,
+            "" | ":" => 80,
             rest => rest
                 .strip_prefix(':')
                 .filter(|port| !port.starts_with('+'))?
@@ -143,11 +139,11 @@ impl HostRule {
     }
 
     pub fn overlaps(&self, other: &Self) -> bool {
-        let ports_meet = self
+        let ports_overlap = self
             .port
             .zip(other.port)
             .is_none_or(|(own, other)| own == other);
-        ports_meet && (self.host.covers(&other.host) || other.host.covers(&self.host))
+        ports_overlap && (self.host.covers(&other.host) || other.host.covers(&self.host))
     }
 }
 
@@ -250,9 +246,10 @@ pub fn origin(template: &str) -> Result<HostRule, &'static str> {
             .split_once("://")
             .is_some_and(|(_, rest)| rest.contains(['/', '?']));
     let url = Url::parse(fixed).ok().filter(|_| is_settled);
-    url.as_ref()
-        .and_then(target)
-        .ok_or("must begin with http:// or https:// and a host, with no user and no expression before the path")
+    url.as_ref().and_then(target).ok_or(
+        "must begin with http:// or https:// and a host, \
+             with no user and no expression before the path",
+    )
 }
 
 /// Returns the host and port of a URL, or `None` unless it is an HTTP or HTTPS URL without a user
@@ -279,10 +276,12 @@ mod tests {
 
     #[test]
     fn only_the_public_internet_is_public() {
-        let private = "0.0.0.0 10.1.2.3 100.100.100.200 127.0.0.1 169.254.169.254 168.63.129.16 172.31.0.1 192.168.0.1
-            224.0.0.1 255.255.255.255 :: ::1 ::127.0.0.1 ::ffff:10.0.0.1 64:ff9b::a9fe:a9fe 64:ff9b:1::1 2001::1
-            2002:7f00:1:: fd00:ec2::254 fe80::1 ff02::1";
-        let public = "1.1.1.1 100.128.0.1 172.32.0.1 223.255.255.1 ::ffff:8.8.8.8 64:ff9b::808:808 2606:4700::1";
+        let private = "0.0.0.0 10.1.2.3 100.100.100.200 127.0.0.1 169.254.169.254 168.63.129.16
+            172.31.0.1 192.168.0.1 224.0.0.1 255.255.255.255 :: ::1 ::127.0.0.1
+            ::ffff:10.0.0.1 64:ff9b::a9fe:a9fe 64:ff9b:1::1 2001::1 2002:7f00:1::
+            fd00:ec2::254 fe80::1 ff02::1";
+        let public = "1.1.1.1 100.128.0.1 172.32.0.1 223.255.255.1 ::ffff:8.8.8.8 64:ff9b::808:808
+            2606:4700::1";
         for (addresses, expected) in [(private, false), (public, true)] {
             for address in addresses.split_whitespace() {
                 assert_eq!(is_public(address.parse().unwrap()), expected, "{address}");

@@ -6,27 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::artifact::{Artifact, JSON_RESULT_NAME, Source, TEXT_RESULT_NAME};
 use crate::limits::MAX_RESULT_BYTES;
 use crate::workflow::StepReports;
-use crate::{CallError, Json, words};
-
-words! {
-    /// Where a call stands. It ends in exactly one of the last five.
-    Status {
-        Pending = "pending",
-        PendingApproval = "pending_approval",
-        Running = "running",
-        Success = "success",
-        Timeout = "timeout",
-        Cancelled = "cancelled",
-        PermissionDenied = "permission_denied",
-        Error = "error",
-    }
-}
-
-impl Status {
-    pub fn is_final(self) -> bool {
-        !matches!(self, Self::Pending | Self::PendingApproval | Self::Running)
-    }
-}
+use crate::{CallError, Json, Status};
 
 /// The answer to a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

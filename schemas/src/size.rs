@@ -57,7 +57,8 @@ impl JsonSize {
             return Ok(self);
         }
         let message = format!(
-            "{subject} holds over {MAX_JSON_VALUES} JSON values: pass the data as an artifact or as text"
+            "{subject} holds over {MAX_JSON_VALUES} JSON values: \
+             pass the data as an artifact or as text"
         );
         Err(CallError::new(Code::TOO_LARGE, message)
             .with_detail("limit", "json_values")

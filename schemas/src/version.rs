@@ -24,7 +24,8 @@ impl ToolStatus {
             Self::Active | Self::Deprecated => return Ok(()),
             Self::Held => {
                 let problem = format!(
-                    "names {tool_id}, which its MCP server has changed: it is held until an admin accepts the change"
+                    "names {tool_id}, which its MCP server has changed: \
+                     it is held until an admin accepts the change"
                 );
                 return Err(CallError::for_field(
                     Code::UPSTREAM_CHANGED,

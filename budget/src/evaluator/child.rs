@@ -46,9 +46,9 @@ pub fn run_if_evaluator_process() {
 }
 
 fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
-    let limit = |most| Rlimit {
-        current: Some(most),
-        maximum: Some(most),
+    let limit = |max| Rlimit {
+        current: Some(max),
+        maximum: Some(max),
     };
     // A core file would hold a call's parameters.
     setrlimit(Resource::Core, limit(0))?;
@@ -67,7 +67,7 @@ fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
     let mut output = io::BufWriter::new(std::fs::File::from(
         io::stdout().as_fd().try_clone_to_owned()?,
     ));
-    let mut known = CompiledCache::default();
+    let mut cache = CompiledCache::default();
     loop {
         let Request { job, cpu_limit } = serde_json::from_slice(&read_frame(&mut input)?)?;
         let job_input = read_frame(&mut input)?;
@@ -75,7 +75,7 @@ fn serve(memory_bytes: u64) -> io::Result<std::convert::Infallible> {
         DEADLINE.store((began + cpu_limit).as_micros() as u64, Ordering::SeqCst);
         watchdog.thread().unpark();
         let mut job_output = Vec::new();
-        let answer = known.run_job(job, job_input, &mut job_output);
+        let answer = cache.run_job(job, job_input, &mut job_output);
         DEADLINE.store(0, Ordering::SeqCst);
         for frame in [
             to_bytes(&Reply {
@@ -133,14 +133,14 @@ impl CompiledCache {
     ) -> Result<Json, CallError> {
         let mut answer = serde_json::Value::Null;
         match job {
-            Job::LearnSchema { id } => {
+            Job::CompileSchema { id } => {
                 drop(self.schemas.insert(id, Schema::read(&parse_text(input)?)?))
             }
-            Job::LearnPolicy { id, name } => drop(
+            Job::CompilePolicy { id, name } => drop(
                 self.policies
                     .insert(id, CompiledPolicy::from_stored(&name, &parse_text(input)?)),
             ),
-            Job::Accept { schema, treatment } => {
+            Job::RepairAndValidate { schema, treatment } => {
                 let schema = &self.schemas[&schema];
                 let mut value = parse_tree(input)?;
                 let repaired = treatment.repair(schema, &mut value);
@@ -150,11 +150,11 @@ impl CompiledCache {
                 treatment.validate(schema, value)?;
                 answer = repaired.into();
             }
-            Job::Judge { policies, about } => {
+            Job::EvaluatePolicies { policies, context } => {
                 let policies: Vec<_> = policies.iter().map(|id| &self.policies[id]).collect();
                 answer = serde_json::json!(policy::evaluate_policies(
                     &policies,
-                    about,
+                    context,
                     &parse_tree(input)?
                 ));
             }

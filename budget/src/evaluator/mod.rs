@@ -106,14 +106,14 @@ impl Evaluator {
         }
         self.check_debt(tenant_id)?;
         let subject = "checking the parameters against the tool's schema";
-        let given = parameters.to_json();
+        let original = parameters.to_json();
         // The child parses its own copy, so free a large tree here while it works.
-        let is_large = JsonSize::of(given.as_str()).weight() > MIB;
+        let is_large = JsonSize::of(original.as_str()).weight() > MIB;
         if is_large {
             *parameters = Tree::Null;
         }
         let accepted = self
-            .run_schema_check(tenant_id, subject, check, &given)
+            .run_schema_check(tenant_id, subject, check, &original)
             .await
             .and_then(|(repaired, value)| {
                 JsonSize::of(&value).check_value_count("the request, once repaired,")?;
@@ -123,7 +123,7 @@ impl Evaluator {
                 Ok((repaired, value))
             });
         let repaired_value = accepted.as_ref().ok().and_then(|(_, value)| value.as_ref());
-        if let Some(value) = repaired_value.or(is_large.then_some(&given)) {
+        if let Some(value) = repaired_value.or(is_large.then_some(&original)) {
             *parameters = value
                 .tree()
                 .map_err(|why| CallError::for_field(Code::TOO_LARGE, "parameters", why))?;
@@ -164,36 +164,40 @@ impl Evaluator {
         check: &SchemaCheck,
         value: &Json,
     ) -> Result<(Vec<String>, Vec<u8>), CallError> {
-        let job = Job::Accept {
+        let job = Job::RepairAndValidate {
             schema: check.id,
             treatment: check.options,
         };
-        let lessons = vec![(check.id, Job::LearnSchema { id: check.id }, &*check.source)];
+        let prerequisites = vec![(
+            check.id,
+            Job::CompileSchema { id: check.id },
+            &*check.source,
+        )];
         self.run(Task {
-            prerequisites: lessons,
+            prerequisites,
             ..Task::for_json(tenant_id, subject, job, value)
         })
         .await
     }
 
-    /// Evaluates the policies. `about` is their whole `input` except for the parameters. Policies
+    /// Evaluates the policies. `context` is their whole `input` except for the parameters. Policies
     /// that exceed a limit deny the call.
     pub async fn evaluate_policies(
         &self,
         tenant_id: &str,
         policies: &[Arc<Policy>],
-        about: serde_json::Value,
+        context: serde_json::Value,
         parameters: &Json,
     ) -> Result<Verdict, CallError> {
         self.check_debt(tenant_id)?;
-        let job = Job::Judge {
+        let job = Job::EvaluatePolicies {
             policies: policies.iter().map(|policy| policy.id).collect(),
-            about,
+            context,
         };
-        let lessons = policies.iter().map(|policy| {
+        let prerequisites = policies.iter().map(|policy| {
             (
                 policy.id,
-                Job::LearnPolicy {
+                Job::CompilePolicy {
                     id: policy.id,
                     name: policy.name.clone(),
                 },
@@ -201,7 +205,7 @@ impl Evaluator {
             )
         });
         let task = Task {
-            prerequisites: lessons.collect(),
+            prerequisites: prerequisites.collect(),
             ..Task::for_json(tenant_id, "evaluating the policies", job, parameters)
         };
         match self.run(task).await {
@@ -285,20 +289,20 @@ impl Evaluator {
     /// Runs a task in a child process, and returns the job's answer and its output.
     async fn run<T: DeserializeOwned>(&self, task: Task<'_>) -> Result<(T, Vec<u8>), CallError> {
         let is_small = task.memory_bytes <= SMALL_JOB_MEMORY;
-        let (turns, extra) = if is_small {
+        let (slots, extra_memory) = if is_small {
             (&self.small_job_slots, 0)
         } else {
             (&self.large_job_slots, task.memory_bytes)
         };
-        let memory_bytes = (BASE_MEMORY + extra).min(MAX_MEMORY);
-        let _turn = turns.reserve(task.tenant_id, 1).await;
+        let memory_bytes = (BASE_MEMORY + extra_memory).min(MAX_MEMORY);
+        let _slot = slots.reserve(task.tenant_id, 1).await;
         let began = Instant::now();
         let mut resident = if is_small {
             self.idle.lock().pop()
         } else {
             None
         };
-        let death = loop {
+        let failure = loop {
             let is_new = resident.is_none();
             let attempt = async {
                 let mut process = resident
@@ -315,7 +319,7 @@ impl Evaluator {
                     }
                     // A policy's time limit is the same in debug and release builds, so its time is
                     // not scaled.
-                    let spent = if matches!(task.job, Job::Judge { .. }) && is_small {
+                    let spent = if matches!(task.job, Job::EvaluatePolicies { .. }) && is_small {
                         reply.cpu
                     } else {
                         reply.cpu / DEBUG_SLOWDOWN
@@ -328,16 +332,16 @@ impl Evaluator {
                 // What a reused child had cached for other jobs may have been the cause, so retry
                 // in a new one.
                 Err(ProcessFailure::OutOfMemory | ProcessFailure::Lost(_)) if !is_new => {}
-                Err(death) => break death,
+                Err(failure) => break failure,
             }
         };
-        if !matches!(death, ProcessFailure::Lost(_)) {
+        if !matches!(failure, ProcessFailure::Lost(_)) {
             self.charge(
                 task.tenant_id,
                 began.elapsed().min(task.cpu_limit) / DEBUG_SLOWDOWN,
             );
         }
-        Err(task.error(death, memory_bytes))
+        Err(task.error(failure, memory_bytes))
     }
 
     fn charge(&self, tenant_id: &str, cpu: Duration) {
@@ -395,17 +399,17 @@ impl<'a> Task<'a> {
         &self,
         process: &mut EvaluatorProcess,
     ) -> Result<(protocol::Reply, Vec<u8>), ProcessFailure> {
-        for (id, lesson, source) in &self.prerequisites {
+        for (id, compile_job, source) in &self.prerequisites {
             if !process.compiled_ids.contains(id) {
-                let learned = process
+                let compiled = process
                     .run_job(
-                        lesson.clone(),
+                        compile_job.clone(),
                         COMPILE_TIME * DEBUG_SLOWDOWN,
                         source.as_bytes(),
                     )
                     .await?;
-                if learned.0.answer.is_err() {
-                    return Ok(learned);
+                if compiled.0.answer.is_err() {
+                    return Ok(compiled);
                 }
                 process.compiled_ids.insert(*id);
             }
@@ -415,8 +419,8 @@ impl<'a> Task<'a> {
             .await
     }
 
-    fn error(&self, death: ProcessFailure, memory_bytes: usize) -> CallError {
-        let (limit, problem) = match death {
+    fn error(&self, failure: ProcessFailure, memory_bytes: usize) -> CallError {
+        let (limit, problem) = match failure {
             ProcessFailure::OutOfMemory => (
                 "evaluation_memory",
                 format!("needs over {} MiB of memory", memory_bytes / MIB),

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::{CallError, Code};
 
-use super::policy_names;
+use super::policy_names::{self, RULES};
 
 const MAX_POLICY_BYTES: usize = 64 * 1024;
 /// The CPU time for all of one call's policies together. The engine checks it between built-in
@@ -23,7 +23,6 @@ const MAX_TRIES: usize = 3;
 const MAX_REASONS: usize = 16;
 const MAX_RANGE_LENGTH: usize = 10_000;
 const MAX_EXACT_DIGITS: usize = 400;
-pub(super) const RULES: [&str; 2] = ["deny", "require_approval"];
 
 /// A compiled policy. Each has its own engine, so that no policy can break or redefine another.
 pub(super) struct CompiledPolicy {
@@ -316,7 +315,9 @@ mod tests {
     #[test]
     fn each_way_to_write_a_rule_gives_its_reasons() {
         let rules = r#"deny contains "too much" if input.parameters.n > 18446744073709551616
-            require_approval[reason] if { some n in numbers.range(2, 1); reason := sprintf("%d", [n]) }"#;
+            require_approval[reason] if {
+                some n in numbers.range(2, 1); reason := sprintf("%d", [n])
+            }"#;
         let verdict = verdict_for(rules, r#"{"n": 18446744073709551617}"#);
         assert_eq!(
             json!([verdict.denials, verdict.approval_reasons]),
@@ -335,7 +336,8 @@ mod tests {
 
     #[test]
     fn whatever_goes_wrong_denies() {
-        let slow = "deny contains 1 if { r := numbers.range(1, 9000); some a in r; some b in r; some c in r; a + b + c < 0 }";
+        let slow = "deny contains 1 if { r := numbers.range(1, 9000); \
+            some a in r; some b in r; some c in r; a + b + c < 0 }";
         for (rules, parameters, expected) in [
             (
                 "\ndeny contains 1 if 1 / input.parameters.n",

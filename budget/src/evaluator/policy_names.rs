@@ -4,7 +4,8 @@
 use toolbus_schemas::request::is_misspelling;
 use toolbus_schemas::{CallError, Code};
 
-use super::policy::RULES;
+/// The rules through which a policy decides.
+pub(super) const RULES: [&str; 2] = ["deny", "require_approval"];
 
 /// The parts of `input`, with their fields. The fields of `parameters` depend on the tool, and are
 /// not checked.
@@ -118,7 +119,7 @@ mod tests {
 
     #[test]
     fn a_misspelt_rule_or_input_is_named_with_its_line() {
-        for (rules, said) in [
+        for (rules, expected) in [
             (
                 "deny if false\nrequires_approval if true",
                 "line 3: the rule `requires_approval`",
@@ -143,7 +144,7 @@ mod tests {
             let message = check(&format!("package toolbus\n{rules}"))
                 .unwrap_err()
                 .message;
-            assert!(message.contains(said), "{message}");
+            assert!(message.contains(expected), "{message}");
         }
     }
 

@@ -24,25 +24,25 @@ pub(super) struct Request {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) enum Job {
     /// Compiles the input as a schema, and caches it under `id`.
-    LearnSchema {
+    CompileSchema {
         id: Uuid,
     },
     /// Compiles the input as a policy, and caches it under `id`. A policy that does not compile is
     /// cached as one that denies every call.
-    LearnPolicy {
+    CompilePolicy {
         id: Uuid,
         name: String,
     },
     /// Repairs and validates the input. Answers with a JSON Pointer to each repair, and outputs the
     /// value if it was repaired.
-    Accept {
+    RepairAndValidate {
         schema: Uuid,
         treatment: CheckOptions,
     },
     /// Evaluates the policies on the input parameters, and answers with the verdict.
-    Judge {
+    EvaluatePolicies {
         policies: Vec<Uuid>,
-        about: serde_json::Value,
+        context: serde_json::Value,
     },
     CheckPolicy {
         name: String,
