@@ -23,7 +23,9 @@ pub(crate) async fn enqueue(
 ) -> Result<(), StoreError> {
     let entries: Vec<_> = entries.iter().collect();
     let query = sqlx::query_as(
-        "INSERT INTO audit_pending (tenant_id, entry) SELECT * FROM unnest($1::text[], $2::jsonb[])",
+        "INSERT INTO audit_pending (tenant_id, entry)
+        SELECT *
+        FROM unnest($1::text[], $2::jsonb[])",
     );
     store
         .execute(
@@ -42,7 +44,10 @@ pub(crate) async fn enqueue_provisional(
     entry: &AuditEntry,
     patience: Duration,
 ) -> Result<i64, StoreError> {
-    const FORETELL: &str = "INSERT INTO audit_pending (tenant_id, entry, ready_at) VALUES ($1, $2, now() + $3 * interval '1 s') RETURNING id";
+    const FORETELL: &str = "
+        INSERT INTO audit_pending (tenant_id, entry, ready_at)
+        VALUES ($1, $2, now() + $3 * interval '1 s')
+        RETURNING id";
     let query = sqlx::query_as(FORETELL)
         .bind(tenant_id)
         .bind(Json(entry))
@@ -112,14 +117,22 @@ impl PendingAuditEntry {
 
 pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, StoreError> {
     const PENDING: &str = "
-        SELECT p.id, coalesce(p.tenant_id, e.tenant_id, '') AS tenant_id, p.entry, p.ready_at AS at, p.execution_id,
-            e.invocation_id, e.key_id, e.token_id, e.agent_did, e.user_id, e.project_id, e.tool_id, e.tool_version,
-            e.status, e.error_code, e.call IS NOT NULL AS was_admitted,
-            coalesce(1000 * extract(epoch FROM e.finished_at - e.started_at), 0)::bigint AS duration_ms,
-            CASE WHEN e.error_code IS NOT NULL AND e.attempts = 0 AND e.wait IS DISTINCT FROM 'idempotency_key'
-                THEN e.outcome END AS outcome
+        SELECT p.id,
+            coalesce(p.tenant_id, e.tenant_id, '') AS tenant_id,
+            p.entry,
+            p.ready_at AS at,
+            p.execution_id, e.invocation_id, e.key_id, e.token_id, e.agent_did, e.user_id,
+            e.project_id, e.tool_id, e.tool_version, e.status, e.error_code,
+            e.call IS NOT NULL AS was_admitted,
+            coalesce(
+                1000 * extract(epoch FROM e.finished_at - e.started_at), 0
+            )::bigint AS duration_ms,
+            CASE
+                WHEN e.error_code IS NOT NULL AND e.attempts = 0 AND e.wait IS DISTINCT FROM 'idempotency_key' THEN e.outcome
+            END AS outcome
         FROM (SELECT * FROM audit_pending WHERE ready_at <= now() ORDER BY id LIMIT $1) p
-        LEFT JOIN executions e ON e.id = p.execution_id ORDER BY p.id";
+        LEFT JOIN executions e ON e.id = p.execution_id
+        ORDER BY p.id";
     store
         .fetch_all(sqlx::query_as(PENDING).bind(BATCH_SIZE as i64))
         .await
@@ -137,9 +150,13 @@ pub(crate) struct ChainHead {
 /// entry, so that sealing goes on and verification fails.
 pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<ChainHead>, StoreError> {
     const HEADS: &str = "
-        SELECT t AS tenant_id, coalesce(h.link, '') AS link,
-            greatest(0, h.seq, (SELECT seq FROM audit WHERE tenant_id = t ORDER BY seq DESC LIMIT 1)) AS seq
-        FROM unnest($1::text[]) t LEFT JOIN audit_heads h ON h.tenant_id = t";
+        SELECT t AS tenant_id,
+            coalesce(h.link, '') AS link,
+            greatest(
+                0, h.seq, (SELECT seq FROM audit WHERE tenant_id = t ORDER BY seq DESC LIMIT 1)
+            ) AS seq
+        FROM unnest($1::text[]) t
+        LEFT JOIN audit_heads h ON h.tenant_id = t";
     store.fetch_all(sqlx::query_as(HEADS).bind(tenants)).await
 }
 
@@ -153,7 +170,10 @@ pub(crate) struct ChainFloor {
 }
 
 pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<ChainFloor, StoreError> {
-    const FLOOR: &str = "SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark FROM audit_heads WHERE tenant_id = $1";
+    const FLOOR: &str = "
+        SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark
+        FROM audit_heads
+        WHERE tenant_id = $1";
     Ok(store
         .fetch_optional(sqlx::query_as(FLOOR).bind(tenant_id))
         .await?
@@ -165,8 +185,14 @@ pub(crate) async fn tenants_with_entries_before(
     store: &Store,
     cutoff: &str,
 ) -> Result<Vec<String>, StoreError> {
-    const OLDER: &str = r#"SELECT tenant_id FROM audit_heads h WHERE (SELECT entry ->> 'sealed_at' FROM audit a
-        WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1) COLLATE "C" < $1"#;
+    const OLDER: &str = r#"
+        SELECT tenant_id
+        FROM audit_heads h
+        WHERE (
+            SELECT entry ->> 'sealed_at'
+            FROM audit a
+            WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1
+        ) COLLATE "C" < $1"#;
     Ok(store
         .fetch_all_reporting(sqlx::query_as(OLDER).bind(cutoff))
         .await?
@@ -184,9 +210,14 @@ pub(crate) async fn raise_floor(
     to: &ChainFloor,
 ) -> Result<(), StoreError> {
     const RAISE: &str = "
-        WITH raised AS (UPDATE audit_heads SET floor_seq = $3, floor_link = $4, floor_mark = $5
-            WHERE tenant_id = $1 AND floor_seq = $2 RETURNING 1)
-        DELETE FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 AND EXISTS (SELECT FROM raised)";
+        WITH raised AS (
+            UPDATE audit_heads
+            SET floor_seq = $3, floor_link = $4, floor_mark = $5
+            WHERE tenant_id = $1 AND floor_seq = $2
+            RETURNING 1
+        )
+        DELETE FROM audit
+        WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 AND EXISTS (SELECT FROM raised)";
     store
         .execute(
             sqlx::query_as(RAISE)
@@ -230,16 +261,41 @@ pub(crate) async fn seal(
 ) -> Result<(), StoreError> {
     const SEAL: &str = "
         WITH taken AS (DELETE FROM audit_pending WHERE id = ANY($1) RETURNING id, execution_id),
-        graphed AS (INSERT INTO graph_pending (executions)
-            SELECT array_agg(execution_id) FROM taken WHERE execution_id IS NOT NULL HAVING count(*) > 0),
-        moved AS (INSERT INTO audit_heads SELECT * FROM unnest($6::text[], $7::bigint[], $8::bytea[])
-            ON CONFLICT (tenant_id) DO UPDATE SET seq = excluded.seq, link = excluded.link),
-        counted AS (INSERT INTO project_usage AS u SELECT n.* FROM jsonb_populate_recordset(NULL::project_usage, $9) n
-            WHERE (SELECT true FROM projects p WHERE p.tenant_id = n.tenant_id AND p.id = n.project_id)
-            ON CONFLICT (tenant_id, project_id, day, tool_id, agent_did) DO UPDATE SET calls = u.calls + excluded.calls,
-                failed = u.failed + excluded.failed, duration_ms = u.duration_ms + excluded.duration_ms)
-        INSERT INTO audit SELECT tenant_id, CASE WHEN (SELECT count(*) FROM taken) = cardinality($1) THEN seq END, hash, entry
-        FROM unnest($2::text[], $3::bigint[], $4::bytea[], $5::jsonb[]) AS n(tenant_id, seq, hash, entry)";
+        graphed AS (
+            INSERT INTO graph_pending (executions)
+            SELECT array_agg(execution_id)
+            FROM taken
+            WHERE execution_id IS NOT NULL
+            HAVING count(*) > 0
+        ),
+        moved AS (
+            INSERT INTO audit_heads
+            SELECT *
+            FROM unnest($6::text[], $7::bigint[], $8::bytea[])
+            ON CONFLICT (tenant_id)
+            DO UPDATE SET seq = excluded.seq, link = excluded.link
+        ),
+        counted AS (
+            INSERT INTO project_usage AS u
+            SELECT n.*
+            FROM jsonb_populate_recordset(NULL::project_usage, $9) n
+            WHERE (
+                SELECT true
+                FROM projects p
+                WHERE p.tenant_id = n.tenant_id AND p.id = n.project_id
+            )
+            ON CONFLICT (tenant_id, project_id, day, tool_id, agent_did)
+            DO UPDATE SET calls = u.calls + excluded.calls,
+                failed = u.failed + excluded.failed,
+                duration_ms = u.duration_ms + excluded.duration_ms
+        )
+        INSERT INTO audit
+        SELECT tenant_id,
+            CASE WHEN (SELECT count(*) FROM taken) = cardinality($1) THEN seq END,
+            hash, entry
+        FROM unnest(
+            $2::text[], $3::bigint[], $4::bytea[], $5::jsonb[]
+        ) AS n(tenant_id, seq, hash, entry)";
     let (rows, heads): (Vec<_>, Vec<_>) = (rows.iter().collect(), heads.iter().collect());
     let query = sqlx::query_as(SEAL)
         .bind(pending)

@@ -16,7 +16,10 @@ pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreEr
 pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError> {
     store
         .fetch_all_reporting(sqlx::query_as(
-            "SELECT tenant_id, epoch FROM event_streams WHERE read_at < now() - interval '1 d' LIMIT 100",
+            "SELECT tenant_id, epoch
+            FROM event_streams
+            WHERE read_at < now() - interval '1 d'
+            LIMIT 100",
         ))
         .await
 }

@@ -62,7 +62,13 @@ pub(crate) async fn list(
 ) -> Result<Vec<(Uuid, ExecutionSummary)>, StoreError> {
     let newest = |status: &str, rows: &str| {
         format!(
-            "(SELECT * FROM (SELECT {COLUMNS}, {status} AS shown_status FROM executions {rows}) e WHERE {MATCHES} ORDER BY id DESC LIMIT $7)"
+            "(
+                SELECT *
+                FROM (SELECT {COLUMNS}, {status} AS shown_status FROM executions {rows}) e
+                WHERE {MATCHES}
+                ORDER BY id DESC
+                LIMIT $7
+            )"
         )
     };
     let statement = if filter.id_prefix.is_some() {

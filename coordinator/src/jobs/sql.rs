@@ -37,8 +37,15 @@ pub(crate) async fn finish(
     rest: Duration,
 ) -> Result<(), StoreError> {
     const FINISH: &str = "
-        UPDATE jobs SET holder = NULL, held_until = '-infinity', runs = runs + 1, finished_at = now(),
-            due_at = CASE WHEN due_at = '2000-01-01' THEN now() + $3 * interval '1 s' ELSE due_at END
+        UPDATE jobs
+        SET holder = NULL,
+            held_until = '-infinity',
+            runs = runs + 1,
+            finished_at = now(),
+            due_at = CASE
+                WHEN due_at = '2000-01-01' THEN now() + $3 * interval '1 s'
+                ELSE due_at
+            END
         WHERE name = $1 AND holder = $2";
     store
         .execute(
@@ -71,7 +78,10 @@ pub(crate) async fn make_due(store: &Store, job: Job) -> Result<(), StoreError> 
 }
 
 pub(crate) async fn list(store: &Store) -> Result<Vec<JobInfo>, StoreError> {
-    const LIST: &str = "SELECT name, held_until > now(), greatest(due_at, now()), runs, finished_at FROM jobs ORDER BY name";
+    const LIST: &str = "
+        SELECT name, held_until > now(), greatest(due_at, now()), runs, finished_at
+        FROM jobs
+        ORDER BY name";
     let info = |(name, is_running, due_at, runs, finished_at)| JobInfo {
         name,
         is_running,

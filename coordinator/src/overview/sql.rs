@@ -23,9 +23,14 @@ pub(crate) async fn latency_buckets(
     step_seconds: u32,
 ) -> Result<Vec<LatencyBucket>, StoreError> {
     const BANDS: &str = "
-        SELECT date_bin($3 * interval '1 s', at, $2) AS at, 2 ^ (band / 2.0)::float8 AS most_ms, sum(calls)::bigint AS calls,
-            sum(failures)::bigint AS failures, sum(cached)::bigint AS cached
-        FROM pulse WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= $2 GROUP BY 1, band";
+        SELECT date_bin($3 * interval '1 s', at, $2) AS at,
+            2 ^ (band / 2.0)::float8 AS most_ms,
+            sum(calls)::bigint AS calls,
+            sum(failures)::bigint AS failures,
+            sum(cached)::bigint AS cached
+        FROM pulse
+        WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= $2
+        GROUP BY 1, band";
     store
         .fetch_all_reporting(
             sqlx::query_as(BANDS)
@@ -41,7 +46,11 @@ pub(crate) async fn backlogs(
     tenant_id: Option<&str>,
     since: DateTime<Utc>,
 ) -> Result<Vec<(DateTime<Utc>, i64)>, StoreError> {
-    const BACKLOGS: &str = "SELECT at, sum(waiting)::bigint FROM backlogs WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= $2 GROUP BY at";
+    const BACKLOGS: &str = "
+        SELECT at, sum(waiting)::bigint
+        FROM backlogs
+        WHERE ($1::text IS NULL OR tenant_id = $1) AND at >= $2
+        GROUP BY at";
     store
         .fetch_all_reporting(sqlx::query_as(BACKLOGS).bind(tenant_id).bind(since))
         .await
@@ -52,10 +61,15 @@ pub(crate) async fn record_backlog(
     census: &[LaneBacklog],
 ) -> Result<(), StoreError> {
     const NOTE: &str = "
-        INSERT INTO backlogs AS b SELECT date_bin('10 s', now(), 'epoch'), tenant_id, sum(waiting)
+        INSERT INTO backlogs AS b
+        SELECT date_bin('10 s', now(), 'epoch'), tenant_id, sum(waiting)
         FROM unnest($1::text[], $2::bigint[]) AS n(tenant_id, waiting)
-        WHERE (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL GROUP BY tenant_id ORDER BY tenant_id
-        ON CONFLICT (at, tenant_id) DO UPDATE SET waiting = excluded.waiting WHERE excluded.waiting > b.waiting";
+        WHERE (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
+        GROUP BY tenant_id
+        ORDER BY tenant_id
+        ON CONFLICT (at, tenant_id)
+        DO UPDATE SET waiting = excluded.waiting
+        WHERE excluded.waiting > b.waiting";
     let lanes: Vec<_> = census.iter().filter(|lane| lane.waiting > 0).collect();
     if lanes.is_empty() {
         return Ok(());

@@ -58,11 +58,17 @@ pub(crate) fn info(project_id: String, settings: ProjectSettings) -> ProjectInfo
 
 pub(crate) async fn get(store: &Store, project: &ProjectId) -> Result<Option<Project>, StoreError> {
     const GET: &str = "
-        WITH entries AS (SELECT list, entry FROM project_entries WHERE tenant_id = $1 AND project_id = $2)
-        SELECT settings, ARRAY(SELECT entry FROM entries WHERE list = 'tool' ORDER BY entry) AS tools,
+        WITH entries AS (
+            SELECT list, entry
+            FROM project_entries
+            WHERE tenant_id = $1 AND project_id = $2
+        )
+        SELECT settings,
+            ARRAY(SELECT entry FROM entries WHERE list = 'tool' ORDER BY entry) AS tools,
             ARRAY(SELECT entry FROM entries WHERE list = 'agent' ORDER BY entry) AS agents,
             ARRAY(SELECT entry FROM entries WHERE list = 'user' ORDER BY entry) AS users
-        FROM projects WHERE tenant_id = $1 AND id = $2";
+        FROM projects
+        WHERE tenant_id = $1 AND id = $2";
     store
         .fetch_optional(
             sqlx::query_as(GET)
@@ -106,10 +112,15 @@ pub(crate) async fn put(
     change: &ProjectChange,
 ) -> Result<ProjectInfo, StoreError> {
     const PUT: &str = "
-        INSERT INTO projects AS p (tenant_id, id, settings) VALUES ($1, $2, merge_settings('{}', $3))
-        ON CONFLICT (tenant_id, id) DO UPDATE
-        SET settings = merge_settings(p.settings, $3),
-            window_end = CASE WHEN p.settings -> 'rate_limit' = (p.settings || $3) -> 'rate_limit' THEN p.window_end END
+        INSERT INTO projects AS p (tenant_id, id, settings)
+        VALUES ($1, $2, merge_settings('{}', $3))
+        ON CONFLICT (tenant_id, id)
+        DO UPDATE SET settings = merge_settings(p.settings, $3),
+            window_end = CASE
+                WHEN p.settings -> 'rate_limit' = (
+                    p.settings || $3
+                ) -> 'rate_limit' THEN p.window_end
+            END
         RETURNING settings";
     let query = sqlx::query_as(PUT)
         .bind(&project.tenant_id)
@@ -139,9 +150,15 @@ pub(crate) async fn add_entry(
     entry: &str,
 ) -> Result<(), StoreError> {
     const ADD: &str = r#"
-        WITH closed AS (UPDATE projects SET settings = settings || '{"members_only": true}'
-            WHERE tenant_id = $1 AND id = $2 AND $3 <> 'tool')
-        INSERT INTO project_entries SELECT tenant_id, id, $3, $4 FROM projects WHERE tenant_id = $1 AND id = $2
+        WITH closed AS (
+            UPDATE projects
+            SET settings = settings || '{"members_only": true}'
+            WHERE tenant_id = $1 AND id = $2 AND $3 <> 'tool'
+        )
+        INSERT INTO project_entries
+        SELECT tenant_id, id, $3, $4
+        FROM projects
+        WHERE tenant_id = $1 AND id = $2
         ON CONFLICT DO NOTHING"#;
     store
         .execute(
@@ -160,7 +177,10 @@ pub(crate) async fn remove_entry(
     list: ProjectList,
     entry: &str,
 ) -> Result<bool, StoreError> {
-    const REMOVE: &str = "DELETE FROM project_entries WHERE tenant_id = $1 AND project_id = $2 AND list = $3 AND entry = $4 RETURNING 1";
+    const REMOVE: &str = "
+        DELETE FROM project_entries
+        WHERE tenant_id = $1 AND project_id = $2 AND list = $3 AND entry = $4
+        RETURNING 1";
     let query = sqlx::query_as(REMOVE)
         .bind(&project.tenant_id)
         .bind(&project.id)
@@ -185,21 +205,49 @@ pub(crate) async fn charge_calls(
     calls: usize,
 ) -> Result<Option<QuotaCharge>, StoreError> {
     const COUNT: &str = "
-        WITH old AS (SELECT (now() AT TIME ZONE 'UTC')::date AS today,
-                (settings #>> '{rate_limit,calls}')::bigint AS rate, (settings ->> 'daily_quota')::bigint AS quota,
+        WITH old AS (
+            SELECT (now() AT TIME ZONE 'UTC')::date AS today,
+                (settings #>> '{rate_limit,calls}')::bigint AS rate,
+                (settings ->> 'daily_quota')::bigint AS quota,
                 CASE WHEN window_end > now() THEN window_calls ELSE 0 END AS window_calls,
-                CASE WHEN window_end > now() THEN window_end
-                    ELSE now() + (settings #>> '{rate_limit,per_seconds}')::float8 * interval '1 s' END AS window_end,
-                CASE WHEN day = (now() AT TIME ZONE 'UTC')::date THEN day_calls ELSE 0 END AS day_calls
-            FROM projects WHERE tenant_id = $1 AND id = $2
-                AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL FOR NO KEY UPDATE),
-        n AS (SELECT *, greatest(0, least($3, rate - window_calls, quota - day_calls)) AS granted FROM old)
-        UPDATE projects p SET window_end = n.window_end, window_calls = n.window_calls + granted,
-            day = today, day_calls = n.day_calls + granted
-        FROM n WHERE tenant_id = $1 AND id = $2
-        RETURNING granted, coalesce(p.day_calls >= quota, false) AS is_quota_spent,
-            coalesce(extract(epoch FROM CASE WHEN p.day_calls >= quota THEN (today + 1)::timestamp AT TIME ZONE 'UTC'
-                ELSE n.window_end END - now()), 0)::float8 AS retry_after_seconds";
+                CASE
+                    WHEN window_end > now() THEN window_end
+                    ELSE now() + (
+                        settings #>> '{rate_limit,per_seconds}'
+                    )::float8 * interval '1 s'
+                END AS window_end,
+                CASE
+                    WHEN day = (now() AT TIME ZONE 'UTC')::date THEN day_calls
+                    ELSE 0
+                END AS day_calls
+            FROM projects
+            WHERE tenant_id = $1
+                AND id = $2
+                AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
+            FOR NO KEY UPDATE
+        ),
+        n AS (
+            SELECT *, greatest(0, least($3, rate - window_calls, quota - day_calls)) AS granted
+            FROM old
+        )
+        UPDATE projects p
+        SET window_end = n.window_end,
+            window_calls = n.window_calls + granted,
+            day = today,
+            day_calls = n.day_calls + granted
+        FROM n
+        WHERE tenant_id = $1 AND id = $2
+        RETURNING granted,
+            coalesce(p.day_calls >= quota, false) AS is_quota_spent,
+            coalesce(
+                extract(
+                    epoch FROM CASE
+                        WHEN p.day_calls >= quota THEN (today + 1)::timestamp AT TIME ZONE 'UTC'
+                        ELSE n.window_end
+                    END - now()
+                ),
+                0
+            )::float8 AS retry_after_seconds";
     store
         .fetch_optional(
             sqlx::query_as(COUNT)

@@ -29,8 +29,11 @@ pub(crate) async fn list(store: &Store, tenant_id: &str) -> Result<Vec<Issuer>, 
 pub(crate) async fn put(store: &Store, issuer: &Issuer, most: i64) -> Result<bool, StoreError> {
     const PUT: &str = "
         INSERT INTO issuers (tenant_id, name, definition, jwks, tried_at)
-        SELECT $1, $2, $3, $4, now() - interval '1 h' WHERE (SELECT count(*) FROM issuers WHERE tenant_id = $1 AND name <> $2) < $5
-        ON CONFLICT (tenant_id, name) DO UPDATE SET definition = $3, jwks = $4, fetched_at = now() RETURNING 1";
+        SELECT $1, $2, $3, $4, now() - interval '1 h'
+        WHERE (SELECT count(*) FROM issuers WHERE tenant_id = $1 AND name <> $2) < $5
+        ON CONFLICT (tenant_id, name)
+        DO UPDATE SET definition = $3, jwks = $4, fetched_at = now()
+        RETURNING 1";
     let query = sqlx::query_as(PUT)
         .bind(&issuer.tenant_id)
         .bind(&issuer.name)
@@ -66,7 +69,10 @@ pub(crate) async fn claim_jwks_fetch(
 }
 
 pub(crate) async fn put_jwks(store: &Store, issuer: &Issuer, jwks: &str) -> Result<(), StoreError> {
-    const KEEP: &str = "UPDATE issuers SET jwks = $4, fetched_at = now() WHERE tenant_id = $1 AND name = $2 AND definition = $3";
+    const KEEP: &str = "
+        UPDATE issuers
+        SET jwks = $4, fetched_at = now()
+        WHERE tenant_id = $1 AND name = $2 AND definition = $3";
     store
         .execute(
             sqlx::query_as(KEEP)

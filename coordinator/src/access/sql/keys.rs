@@ -77,8 +77,12 @@ pub(crate) async fn create(
 ) -> Result<ApiKey, StoreError> {
     const CREATE: &str = concat!(
         "WITH tenant AS (INSERT INTO tenants (id) VALUES ($2) ON CONFLICT DO NOTHING)
-        INSERT INTO keys (id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds, user_id, act_for_users)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9, $10, $11) RETURNING ",
+        INSERT INTO keys (
+            id, tenant_id, hash, role, agent_did, project_id, tools, expires_at, bounds,
+            user_id, act_for_users
+        )
+        VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9, $10, $11)
+        RETURNING",
         columns!()
     );
     let query = sqlx::query_as(CREATE)
@@ -147,8 +151,12 @@ pub(crate) async fn revoke(
     id: Uuid,
 ) -> Result<Option<ApiKey>, StoreError> {
     const REVOKE: &str = concat!(
-        "UPDATE keys SET revoked_at = coalesce(revoked_at, now()) WHERE ($1::text IS NULL OR tenant_id = $1) AND id = $2
-        RETURNING ", columns!(), ", pg_notify('toolbus_changes', '')::text"
+        "UPDATE keys
+        SET revoked_at = coalesce(revoked_at, now())
+        WHERE ($1::text IS NULL OR tenant_id = $1) AND id = $2
+        RETURNING",
+        columns!(),
+        ", pg_notify('toolbus_changes', '')::text"
     );
     store
         .fetch_optional(sqlx::query_as(REVOKE).bind(tenant_id).bind(id))

@@ -23,7 +23,11 @@ pub(crate) async fn change(
     tenant_id: &str,
     change: &TenantChange,
 ) -> Result<TenantSettings, StoreError> {
-    const CHANGE: &str = "UPDATE tenants SET settings = merge_settings(settings, $2) WHERE id = $1 RETURNING settings";
+    const CHANGE: &str = "
+        UPDATE tenants
+        SET settings = merge_settings(settings, $2)
+        WHERE id = $1
+        RETURNING settings";
     let query = sqlx::query_as(CHANGE).bind(tenant_id).bind(Json(change));
     let (Json(settings),) = store
         .fetch_optional(query)
@@ -72,8 +76,11 @@ pub(crate) async fn put_policy(
 ) -> Result<Option<DateTime<Utc>>, StoreError> {
     const PUT: &str = "
         INSERT INTO policies (tenant_id, name, rego)
-        SELECT $1, $2, $3 WHERE (SELECT count(*) FROM policies WHERE tenant_id = $1 AND name <> $2) < $4
-        ON CONFLICT (tenant_id, name) DO UPDATE SET rego = $3, updated_at = now() RETURNING updated_at";
+        SELECT $1, $2, $3
+        WHERE (SELECT count(*) FROM policies WHERE tenant_id = $1 AND name <> $2) < $4
+        ON CONFLICT (tenant_id, name)
+        DO UPDATE SET rego = $3, updated_at = now()
+        RETURNING updated_at";
     Ok(store
         .fetch_optional(
             sqlx::query_as(PUT)

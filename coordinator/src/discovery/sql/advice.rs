@@ -24,13 +24,26 @@ pub(crate) async fn samples(
     tenant_id: &str,
 ) -> Result<Vec<VersionSample>, StoreError> {
     const SAMPLES: &str = "
-        SELECT tool_ref, count(*) AS runs, count(*) FILTER (WHERE status = 'timeout') AS timeouts,
-            count(*) FILTER (WHERE status = 'success') - count(DISTINCT fingerprint) FILTER (WHERE status = 'success') AS repeats,
-            percentile_cont(0.95) WITHIN GROUP (ORDER BY extract(epoch FROM finished_at - started_at))
-                FILTER (WHERE status = 'success') AS p95_seconds
-        FROM (SELECT tool_ref, status, attempts, fingerprint, started_at, finished_at FROM executions
-            WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1 ORDER BY tenant_id DESC, id DESC LIMIT 5000) recent
-        WHERE attempts > 0 AND status IS NOT NULL GROUP BY tool_ref ORDER BY runs DESC LIMIT 200";
+        SELECT tool_ref,
+            count(*) AS runs,
+            count(*) FILTER (WHERE status = 'timeout') AS timeouts,
+            count(*) FILTER (
+                WHERE status = 'success'
+            ) - count(DISTINCT fingerprint) FILTER (WHERE status = 'success') AS repeats,
+            percentile_cont(0.95) WITHIN GROUP (
+                ORDER BY extract(epoch FROM finished_at - started_at)
+            ) FILTER (WHERE status = 'success') AS p95_seconds
+        FROM (
+            SELECT tool_ref, status, attempts, fingerprint, started_at, finished_at
+            FROM executions
+            WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1
+            ORDER BY tenant_id DESC, id DESC
+            LIMIT 5000
+        ) recent
+        WHERE attempts > 0 AND status IS NOT NULL
+        GROUP BY tool_ref
+        ORDER BY runs DESC
+        LIMIT 200";
     store
         .fetch_all_reporting(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max()))
         .await
@@ -43,9 +56,18 @@ pub(crate) async fn unused_tools(
     tenant_id: &str,
 ) -> Result<Vec<String>, StoreError> {
     const UNUSED: &str = "
-        SELECT tool_id FROM search_entries e WHERE owner = $1 AND is_callable AND since < now() - $2 * interval '1 d'
-            AND NOT EXISTS (SELECT FROM tool_days d WHERE tenant_id = $1 AND d.tool_id = e.tool_id AND day >= current_date - $2)
-        ORDER BY tool_id LIMIT 100";
+        SELECT tool_id
+        FROM search_entries e
+        WHERE owner = $1
+            AND is_callable
+            AND since < now() - $2 * interval '1 d'
+            AND NOT EXISTS (
+                SELECT
+                FROM tool_days d
+                WHERE tenant_id = $1 AND d.tool_id = e.tool_id AND day >= current_date - $2
+            )
+        ORDER BY tool_id
+        LIMIT 100";
     Ok(store
         .fetch_all_reporting(sqlx::query_as(UNUSED).bind(tenant_id).bind(UNUSED_DAYS))
         .await?

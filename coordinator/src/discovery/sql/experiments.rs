@@ -41,10 +41,15 @@ pub(crate) async fn start(
 ) -> Result<(), StoreError> {
     const START: &str = "
         INSERT INTO experiment_arms (tenant_id, project_id, arm, experiment, ranking)
-        SELECT tenant_id, id, arm, $3, ranking FROM projects, unnest($4::text[]) WITH ORDINALITY AS n(ranking, arm)
+        SELECT tenant_id, id, arm, $3, ranking
+        FROM projects, unnest($4::text[]) WITH ORDINALITY AS n(ranking, arm)
         WHERE tenant_id = $1 AND id = $2
-        ON CONFLICT (tenant_id, project_id, arm) DO UPDATE
-        SET experiment = $3, ranking = excluded.ranking, offered = 0, followed = 0, started_at = now()";
+        ON CONFLICT (tenant_id, project_id, arm)
+        DO UPDATE SET experiment = $3,
+            ranking = excluded.ranking,
+            offered = 0,
+            followed = 0,
+            started_at = now()";
     let query = sqlx::query_as(START)
         .bind(&project.tenant_id)
         .bind(&project.id)
@@ -74,10 +79,16 @@ pub(crate) async fn record_offer(
     tools: &[&str],
 ) -> Result<(), StoreError> {
     const OFFER: &str = "
-        WITH counted AS (UPDATE experiment_arms SET offered = offered + 1
+        WITH counted AS (
+            UPDATE experiment_arms
+            SET offered = offered + 1
             WHERE (tenant_id, project_id, experiment, arm) = ($1, $2, $3, $4)
-                AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL RETURNING 1)
-        INSERT INTO offers (tenant_id, project_id, experiment, arm, agent_did, tools) SELECT $1, $2, $3, $4, $5, $6 FROM counted";
+                AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
+            RETURNING 1
+        )
+        INSERT INTO offers (tenant_id, project_id, experiment, arm, agent_did, tools)
+        SELECT $1, $2, $3, $4, $5, $6
+        FROM counted";
     let query = sqlx::query_as(OFFER)
         .bind(&project.tenant_id)
         .bind(&project.id)

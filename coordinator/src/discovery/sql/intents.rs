@@ -26,15 +26,34 @@ pub(crate) struct Intent {
 pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreError> {
     const ADD: &str = "
         INSERT INTO intents (tenant_id, tool_id, caller, digest, at, sealed)
-        SELECT * FROM unnest($1::text[], $2::text[], $3::bytea[], $4::bytea[], $5::timestamptz[], $6::bytea[])
-        ON CONFLICT (tenant_id, tool_id, caller, digest) DO UPDATE SET at = greatest(intents.at, excluded.at)";
+        SELECT *
+        FROM unnest(
+            $1::text[], $2::text[], $3::bytea[], $4::bytea[], $5::timestamptz[], $6::bytea[]
+        )
+        ON CONFLICT (tenant_id, tool_id, caller, digest)
+        DO UPDATE SET at = greatest(intents.at, excluded.at)";
     const TRIM: &str = "
-        WITH of_callers AS (SELECT tenant_id, tool_id, caller, digest, at,
-                row_number() OVER (PARTITION BY tenant_id, tool_id, caller ORDER BY at DESC) > $3 AS is_old
-            FROM intents WHERE (tenant_id, tool_id) IN (SELECT * FROM unnest($1::text[], $2::text[]))),
-        placed AS (SELECT *, row_number() OVER (PARTITION BY tenant_id, tool_id ORDER BY is_old, at DESC) AS place FROM of_callers)
-        DELETE FROM intents i USING placed p WHERE (p.is_old OR p.place > $4)
-            AND (i.tenant_id, i.tool_id, i.caller, i.digest) = (p.tenant_id, p.tool_id, p.caller, p.digest)";
+        WITH of_callers AS (
+            SELECT tenant_id, tool_id, caller, digest, at,
+                row_number() OVER (
+                    PARTITION BY tenant_id, tool_id, caller ORDER BY at DESC
+                ) > $3 AS is_old
+            FROM intents
+            WHERE (tenant_id, tool_id) IN (SELECT * FROM unnest($1::text[], $2::text[]))
+        ),
+        placed AS (
+            SELECT *,
+                row_number() OVER (
+                    PARTITION BY tenant_id, tool_id ORDER BY is_old, at DESC
+                ) AS place
+            FROM of_callers
+        )
+        DELETE FROM intents i
+        USING placed p
+        WHERE (p.is_old OR p.place > $4)
+            AND (
+                i.tenant_id, i.tool_id, i.caller, i.digest
+            ) = (p.tenant_id, p.tool_id, p.caller, p.digest)";
     let hash = |intent: &Intent, text: &str| {
         store
             .vault
@@ -111,8 +130,16 @@ pub(crate) async fn unembedded(
     limit: i64,
 ) -> Result<Vec<UnembeddedIntent>, StoreError> {
     const DUE: &str = "
-        SELECT * FROM (SELECT tenant_id, tool_id, caller, digest, sealed FROM intents WHERE model < $1 ORDER BY model, at LIMIT 5000) oldest
-        ORDER BY row_number() OVER (PARTITION BY tenant_id) LIMIT $2";
+        SELECT *
+        FROM (
+            SELECT tenant_id, tool_id, caller, digest, sealed
+            FROM intents
+            WHERE model < $1
+            ORDER BY model, at
+            LIMIT 5000
+        ) oldest
+        ORDER BY row_number() OVER (PARTITION BY tenant_id)
+        LIMIT $2";
     store
         .fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit))
         .await
@@ -151,13 +178,19 @@ async fn put_tool_embeddings(
     // The mean is written only if one of its intents still exists, so an intent that was deleted
     // meanwhile does not come back.
     const TEACH: &str = "
-        WITH taught AS (UPDATE intents i SET model = $3, sealed_embedding = n.sealed
+        WITH taught AS (
+            UPDATE intents i
+            SET model = $3, sealed_embedding = n.sealed
             FROM unnest($4::bytea[], $5::bytea[], $6::bytea[]) AS n(caller, digest, sealed)
-            WHERE (i.tenant_id, i.tool_id, i.caller, i.digest) = ($1, $2, n.caller, n.digest) AND i.model < $3
-            RETURNING 1)
+            WHERE (i.tenant_id, i.tool_id, i.caller, i.digest) = ($1, $2, n.caller, n.digest)
+                AND i.model < $3
+            RETURNING 1
+        )
         INSERT INTO learned_vectors (tenant_id, tool_id, model, sealed)
-        SELECT $1, $2, $3, $7 WHERE $7::bytea IS NOT NULL AND EXISTS (SELECT FROM taught)
-        ON CONFLICT (tenant_id, tool_id) DO UPDATE SET model = $3, revision = excluded.revision, sealed = excluded.sealed";
+        SELECT $1, $2, $3, $7
+        WHERE $7::bytea IS NOT NULL AND EXISTS (SELECT FROM taught)
+        ON CONFLICT (tenant_id, tool_id)
+        DO UPDATE SET model = $3, revision = excluded.revision, sealed = excluded.sealed";
     let known: Vec<(Vec<u8>,)> = store
         .fetch_all_reporting(
             sqlx::query_as(KNOWN)
@@ -216,13 +249,39 @@ pub(crate) async fn forget(
 /// from the rest.
 pub(crate) async fn expire(store: &Store) -> Result<i64, StoreError> {
     const EXPIRE: &str = "
-        WITH gone AS (DELETE FROM intents WHERE ctid = ANY(ARRAY(SELECT ctid FROM intents
-            WHERE at < now() - interval '90 d' LIMIT 2000 FOR UPDATE SKIP LOCKED)) RETURNING tenant_id, tool_id),
-        tools AS (SELECT tenant_id, tool_id, (SELECT ctid FROM intents i WHERE (i.tenant_id, i.tool_id) = (g.tenant_id, g.tool_id)
-            AND at >= now() - interval '90 d' LIMIT 1) AS survivor FROM (SELECT DISTINCT * FROM gone) g),
-        relearned AS (UPDATE intents SET model = 0 WHERE ctid = ANY(ARRAY(SELECT survivor FROM tools))),
-        unlearned AS (DELETE FROM learned_vectors v USING tools t
-            WHERE (v.tenant_id, v.tool_id) = (t.tenant_id, t.tool_id) AND survivor IS NULL)
-        SELECT count(*) FROM gone";
+        WITH gone AS (
+            DELETE FROM intents
+            WHERE ctid = ANY(ARRAY(
+                SELECT ctid
+                FROM intents
+                WHERE at < now() - interval '90 d'
+                LIMIT 2000
+                FOR UPDATE SKIP LOCKED
+            ))
+            RETURNING tenant_id, tool_id
+        ),
+        tools AS (
+            SELECT tenant_id, tool_id,
+                (
+                    SELECT ctid
+                    FROM intents i
+                    WHERE (i.tenant_id, i.tool_id) = (g.tenant_id, g.tool_id)
+                        AND at >= now() - interval '90 d'
+                    LIMIT 1
+                ) AS survivor
+            FROM (SELECT DISTINCT * FROM gone) g
+        ),
+        relearned AS (
+            UPDATE intents
+            SET model = 0
+            WHERE ctid = ANY(ARRAY(SELECT survivor FROM tools))
+        ),
+        unlearned AS (
+            DELETE FROM learned_vectors v
+            USING tools t
+            WHERE (v.tenant_id, v.tool_id) = (t.tenant_id, t.tool_id) AND survivor IS NULL
+        )
+        SELECT count(*)
+        FROM gone";
     store.fetch_number_reporting(sqlx::query_as(EXPIRE)).await
 }

@@ -21,8 +21,10 @@ pub(crate) async fn current(store: &Store) -> Result<i64, StoreError> {
 
 /// Starts a new mirror, which makes every edge unsent again, and returns its number.
 pub(crate) async fn start_new(store: &Store) -> Result<i64, StoreError> {
-    const START: &str = "UPDATE installation
-        SET mirror = greatest(mirror + 1, (1000 * extract(epoch FROM now()))::bigint) RETURNING mirror";
+    const START: &str = "
+        UPDATE installation
+        SET mirror = greatest(mirror + 1, (1000 * extract(epoch FROM now()))::bigint)
+        RETURNING mirror";
     store.fetch_number_reporting(sqlx::query_as(START)).await
 }
 
@@ -65,9 +67,16 @@ pub(crate) async fn mark_sent(
     sent: &[ChangedEdge],
 ) -> Result<(), StoreError> {
     const MARK: &str = "
-        UPDATE edges SET mirror = $1 WHERE ctid = ANY(ARRAY(SELECT e.ctid
-            FROM unnest($2::text[], $3::text[], $4::text[], $5::text[], $6::bigint[]) AS n(tenant_id, kind, source, target, revision)
-            JOIN edges e USING (tenant_id, kind, source, target, revision) FOR UPDATE OF e SKIP LOCKED))";
+        UPDATE edges
+        SET mirror = $1
+        WHERE ctid = ANY(ARRAY(
+            SELECT e.ctid
+            FROM unnest(
+                $2::text[], $3::text[], $4::text[], $5::text[], $6::bigint[]
+            ) AS n(tenant_id, kind, source, target, revision)
+            JOIN edges e USING (tenant_id, kind, source, target, revision)
+            FOR UPDATE OF e SKIP LOCKED
+        ))";
     let rows: Vec<_> = sent.iter().collect();
     let query = sqlx::query_as(MARK)
         .bind(mirror)

@@ -45,8 +45,15 @@ pub(crate) async fn incoming_edges(
     limit: u32,
 ) -> Result<Vec<Edge>, StoreError> {
     const REACHING: &str = "
-        SELECT * FROM edges WHERE tenant_id IN ($1, '') AND kind = ANY($2) AND target = ANY($3) AND weight > 0
-            AND (source = ANY($4) OR source ^@ ANY($5)) ORDER BY weight DESC, source LIMIT $6";
+        SELECT *
+        FROM edges
+        WHERE tenant_id IN ($1, '')
+            AND kind = ANY($2)
+            AND target = ANY($3)
+            AND weight > 0
+            AND (source = ANY($4) OR source ^@ ANY($5))
+        ORDER BY weight DESC, source
+        LIMIT $6";
     let query = sqlx::query_as(REACHING)
         .bind(tenant_id)
         .bind(Vec::from_iter(kinds.iter().map(|kind| kind.as_str())));
@@ -78,9 +85,13 @@ pub(crate) async fn recent_stats(
     tool_ids: &[&str],
 ) -> Result<Vec<RecentToolStats>, StoreError> {
     const RECORDS: &str = "
-        SELECT tool_id, sum(calls)::float8 AS calls, sum(failures)::float8 AS failures,
+        SELECT tool_id,
+            sum(calls)::float8 AS calls,
+            sum(failures)::float8 AS failures,
             (sum(duration_ms) / nullif(sum(runs), 0))::float8 AS mean_ms
-        FROM tool_days WHERE tenant_id = $1 AND tool_id = ANY($2) AND day > current_date - 14 GROUP BY tool_id";
+        FROM tool_days
+        WHERE tenant_id = $1 AND tool_id = ANY($2) AND day > current_date - 14
+        GROUP BY tool_id";
     store
         .fetch_all_reporting(sqlx::query_as(RECORDS).bind(tenant_id).bind(tool_ids))
         .await
@@ -94,11 +105,34 @@ pub(crate) async fn usage(
     const DAYS: &str = "SELECT day, version, calls, failures, runs, duration_ms FROM tool_days
         WHERE tenant_id = $1 AND tool_id = $2 AND day > current_date - 30 ORDER BY day, version";
     const EDGES: &str = "
-        SELECT e.* FROM unnest(ARRAY['uses', 'followed_by', 'depends_on', 'similar_to', 'replaces', 'requires']) AS k, LATERAL (
-            (SELECT * FROM edges WHERE tenant_id IN ($1, '') AND kind = k AND source = $2 AND k <> 'uses' AND weight > 0
-                ORDER BY weight DESC, target LIMIT 20)
-            UNION ALL (SELECT * FROM edges WHERE tenant_id IN ($1, '') AND kind = k AND target = $2 AND source <> '' AND weight > 0
-                ORDER BY weight DESC, source LIMIT 20)) e";
+        SELECT e.*
+        FROM unnest(ARRAY[
+            'uses', 'followed_by', 'depends_on', 'similar_to', 'replaces', 'requires'
+        ]) AS k,
+            LATERAL (
+                (
+                    SELECT *
+                    FROM edges
+                    WHERE tenant_id IN ($1, '')
+                        AND kind = k
+                        AND source = $2
+                        AND k <> 'uses'
+                        AND weight > 0
+                    ORDER BY weight DESC, target
+                    LIMIT 20
+                )
+                UNION ALL (
+                    SELECT *
+                    FROM edges
+                    WHERE tenant_id IN ($1, '')
+                        AND kind = k
+                        AND target = $2
+                        AND source <> ''
+                        AND weight > 0
+                    ORDER BY weight DESC, source
+                    LIMIT 20
+                )
+            ) e";
     let day = |(day, version, calls, failures, runs, duration_ms)| ToolDay {
         day,
         version,

@@ -55,7 +55,10 @@ pub(crate) async fn changed_since(
     model: i32,
     revision: i64,
 ) -> Result<Vec<(String, i64, LearnedVector)>, StoreError> {
-    const SINCE: &str = "SELECT tool_id, revision, sealed FROM learned_vectors WHERE tenant_id = $1 AND model = $2 AND revision > $3";
+    const SINCE: &str = "
+        SELECT tool_id, revision, sealed
+        FROM learned_vectors
+        WHERE tenant_id = $1 AND model = $2 AND revision > $3";
     let rows = store
         .fetch_all_reporting(
             sqlx::query_as(SINCE)

@@ -64,47 +64,124 @@ pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Mat
     let size = vector.map_or(0, <[f32]>::len);
     // Written this way, the planner expects the test of the owner to pass nearly every row, and so
     // uses the vector index.
-    let (vectors, order) = match asked.is_approximate && (1..=MAX_INDEXED_DIMENSIONS).contains(&size) {
-        true => (
-            format!(
-                "(SELECT * FROM search_vectors WHERE dimensions = {size} AND array_position(ARRAY[$1, ''], owner) IS NOT NULL
-                ORDER BY embedding::vector({size}) <#> $10 LIMIT $12)"
+    let (vectors, order) =
+        match asked.is_approximate && (1..=MAX_INDEXED_DIMENSIONS).contains(&size) {
+            true => (
+                format!(
+                    "(
+                    SELECT *
+                    FROM search_vectors
+                    WHERE dimensions = {size}
+                        AND array_position(ARRAY[$1, ''], owner) IS NOT NULL
+                    ORDER BY embedding::vector({size}) <#> $10
+                    LIMIT $12
+                )"
+                ),
+                "",
             ),
-            "",
-        ),
-        false => ("search_vectors".to_owned(), "ORDER BY v.embedding <#> $10 LIMIT $12"),
-    };
+            false => (
+                "search_vectors".to_owned(),
+                "ORDER BY v.embedding <#> $10 LIMIT $12",
+            ),
+        };
     // Each method of matching has its own candidates, so that no number of intents can crowd a tool
     // out.
     let statement = format!(
-        "WITH allowed AS NOT MATERIALIZED (SELECT owner, tool_id, names, words, vector_model FROM search_entries e
-            WHERE owner IN ($1, '') AND is_callable AND (tool_id = ANY($2) OR tool_id ^@ ANY($3))
-                AND ($4::text IS NULL OR category = $4) AND (cardinality($5::text[]) = 0 OR tags @> $5)
+        "WITH allowed AS NOT MATERIALIZED (
+            SELECT owner, tool_id, names, words, vector_model
+            FROM search_entries e
+            WHERE owner IN ($1, '')
+                AND is_callable
+                AND (tool_id = ANY($2) OR tool_id ^@ ANY($3))
+                AND ($4::text IS NULL OR category = $4)
+                AND (cardinality($5::text[]) = 0 OR tags @> $5)
                 AND (cardinality($6::text[]) = 0 OR side_effects = ANY($6))
-                AND (owner = $1 OR (SELECT true FROM search_entries WHERE owner = $1 AND tool_id = e.tool_id) IS NULL)),
-        asked AS (SELECT tsvector_to_array(to_tsvector('english', $7)) AS words,
-            replace(plainto_tsquery('english', $7)::text, ' & ', ' | ')::tsquery AS any_word),
-        found AS (SELECT owner, tool_id, bool_or(is_near) AS is_near FROM (
-            (SELECT a.owner, a.tool_id, true AS is_near FROM {vectors} v JOIN allowed a USING (tool_id)
-                WHERE v.owner IN ($1, '') AND v.owner = a.owner AND v.model = $9 AND $10::vector IS NOT NULL {order})
-            UNION ALL (SELECT a.owner, a.tool_id, false FROM unnest($11::text[]) AS taught(id),
-                LATERAL (SELECT * FROM allowed WHERE tool_id = taught.id OFFSET 0) a LIMIT $12)
-            UNION ALL (SELECT owner, tool_id, false FROM (SELECT * FROM allowed WHERE names @> ARRAY[$8::text] OFFSET 0) named LIMIT $12)
-            UNION ALL (SELECT owner, tool_id, false FROM (SELECT * FROM allowed
-                WHERE words @@ plainto_tsquery('english', $7) OFFSET 0) worded LIMIT $12 / 4)
-            UNION ALL (SELECT owner, tool_id, false FROM allowed WHERE vector_model < $9 AND words @@ (SELECT any_word FROM asked)
-                ORDER BY ts_rank(words, (SELECT any_word FROM asked)) DESC LIMIT $12 * 2)
-            UNION ALL (SELECT owner, tool_id, false FROM allowed WHERE vector_model < $9 LIMIT $12)) ways
-            GROUP BY owner, tool_id)
-        SELECT f.tool_id, f.is_near, $8 = ANY(e.names) AS is_named,
-            ARRAY(SELECT word FROM unnest(tsvector_to_array(e.words)) word WHERE word = ANY(asked.words)) AS words,
+                AND (
+                    owner = $1
+                    OR (
+                        SELECT true
+                        FROM search_entries
+                        WHERE owner = $1 AND tool_id = e.tool_id
+                    ) IS NULL
+                )
+        ),
+        asked AS (
+            SELECT tsvector_to_array(to_tsvector('english', $7)) AS words,
+                replace(plainto_tsquery('english', $7)::text, ' & ', ' | ')::tsquery AS any_word
+        ),
+        found AS (
+            SELECT owner, tool_id, bool_or(is_near) AS is_near
+            FROM (
+                (
+                    SELECT a.owner, a.tool_id, true AS is_near
+                    FROM {vectors} v
+                    JOIN allowed a USING (tool_id)
+                    WHERE v.owner IN ($1, '')
+                        AND v.owner = a.owner
+                        AND v.model = $9
+                        AND $10::vector IS NOT NULL {order}
+                )
+                UNION ALL (
+                    SELECT a.owner, a.tool_id, false
+                    FROM unnest($11::text[]) AS taught(id),
+                        LATERAL (SELECT * FROM allowed WHERE tool_id = taught.id OFFSET 0) a
+                    LIMIT $12
+                )
+                UNION ALL (
+                    SELECT owner, tool_id, false
+                    FROM (SELECT * FROM allowed WHERE names @> ARRAY[$8::text] OFFSET 0) named
+                    LIMIT $12
+                )
+                UNION ALL (
+                    SELECT owner, tool_id, false
+                    FROM (
+                        SELECT *
+                        FROM allowed
+                        WHERE words @@ plainto_tsquery('english', $7) OFFSET 0
+                    ) worded
+                    LIMIT $12 / 4
+                )
+                UNION ALL (
+                    SELECT owner, tool_id, false
+                    FROM allowed
+                    WHERE vector_model < $9 AND words @@ (SELECT any_word FROM asked)
+                    ORDER BY ts_rank(words, (SELECT any_word FROM asked)) DESC
+                    LIMIT $12 * 2
+                )
+                UNION ALL (
+                    SELECT owner, tool_id, false
+                    FROM allowed
+                    WHERE vector_model < $9
+                    LIMIT $12
+                )
+            ) ways
+            GROUP BY owner, tool_id
+        )
+        SELECT f.tool_id, f.is_near,
+            $8 = ANY(e.names) AS is_named,
+            ARRAY(
+                SELECT word
+                FROM unnest(tsvector_to_array(e.words)) word
+                WHERE word = ANY(asked.words)
+            ) AS words,
             -(d.embedding <#> $10) AS described,
-            (SELECT d.embedding::real[] FROM learned_vectors l
-                WHERE (l.tenant_id, l.tool_id) = ($1, f.tool_id) AND cardinality($11) > 0) AS embedding
-        FROM found f CROSS JOIN asked
-        CROSS JOIN LATERAL (SELECT names, words FROM search_entries WHERE (owner, tool_id) = (f.owner, f.tool_id) OFFSET 0) e
-        LEFT JOIN LATERAL (SELECT embedding FROM search_vectors
-            WHERE (owner, tool_id) = (f.owner, f.tool_id) AND model = $9 OFFSET 0) d ON true"
+            (
+                SELECT d.embedding::real[]
+                FROM learned_vectors l
+                WHERE (l.tenant_id, l.tool_id) = ($1, f.tool_id) AND cardinality($11) > 0
+            ) AS embedding
+        FROM found f
+        CROSS JOIN asked
+        CROSS JOIN LATERAL (
+            SELECT names, words
+            FROM search_entries
+            WHERE (owner, tool_id) = (f.owner, f.tool_id) OFFSET 0
+        ) e
+        LEFT JOIN LATERAL (
+            SELECT embedding
+            FROM search_vectors
+            WHERE (owner, tool_id) = (f.owner, f.tool_id) AND model = $9 OFFSET 0
+        ) d ON true"
     );
     let Search {
         query,

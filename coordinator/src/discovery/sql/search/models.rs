@@ -24,7 +24,10 @@ pub(crate) async fn current(store: &Store) -> Result<Option<Model>, StoreError> 
 
 /// Makes this the current model, so that every tool and intent is due to be embedded again.
 pub(crate) async fn switch_to(store: &Store, name: &str, probe: &[f32]) -> Result<(), StoreError> {
-    const ADOPT: &str = "WITH old AS (DELETE FROM search_models) INSERT INTO search_models (name, probe) VALUES ($1, $2)";
+    const ADOPT: &str = "
+        WITH old AS (DELETE FROM search_models)
+        INSERT INTO search_models (name, probe)
+        VALUES ($1, $2)";
     if let size @ ..=MAX_INDEXED_DIMENSIONS = probe.len() {
         let index = format!(
             "CREATE INDEX IF NOT EXISTS search_vectors_{size} ON search_vectors

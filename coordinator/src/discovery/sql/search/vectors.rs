@@ -18,8 +18,15 @@ pub(crate) async fn unembedded(
     limit: i64,
 ) -> Result<Vec<UnembeddedTool>, StoreError> {
     const DUE: &str = "
-        SELECT owner, tool_id, text FROM (SELECT owner, tool_id FROM search_entries WHERE tried_model < $1
-            ORDER BY row_number() OVER (PARTITION BY owner) LIMIT $2) due JOIN search_entries USING (owner, tool_id)";
+        SELECT owner, tool_id, text
+        FROM (
+            SELECT owner, tool_id
+            FROM search_entries
+            WHERE tried_model < $1
+            ORDER BY row_number() OVER (PARTITION BY owner)
+            LIMIT $2
+        ) due
+        JOIN search_entries USING (owner, tool_id)";
     store
         .fetch_all_reporting(sqlx::query_as(DUE).bind(model).bind(limit))
         .await
@@ -34,17 +41,32 @@ pub(crate) async fn put(
     vectors: Vec<Option<Vec<f32>>>,
 ) -> Result<(), StoreError> {
     const PUT: &str = "
-        WITH marked AS (UPDATE search_entries e SET tried_model = $1, is_related = false,
+        WITH marked AS (
+            UPDATE search_entries e
+            SET tried_model = $1,
+                is_related = false,
                 vector_model = CASE WHEN n.embedding IS NULL THEN 0 ELSE $1 END
-            FROM unnest($2::text[], $3::text[], $4::text[], $5::vector[]) AS n(owner, tool_id, text, embedding)
-            WHERE (e.owner, e.tool_id) = (n.owner, n.tool_id) AND e.text = n.text AND e.tried_model < $1
-            RETURNING e.owner, e.tool_id, n.embedding),
-        dropped AS (DELETE FROM search_vectors v USING marked m
-            WHERE (v.owner, v.tool_id) = (m.owner, m.tool_id) AND m.embedding IS NULL)
+            FROM unnest(
+                $2::text[], $3::text[], $4::text[], $5::vector[]
+            ) AS n(owner, tool_id, text, embedding)
+            WHERE (e.owner, e.tool_id) = (n.owner, n.tool_id)
+                AND e.text = n.text
+                AND e.tried_model < $1
+            RETURNING e.owner, e.tool_id, n.embedding
+        ),
+        dropped AS (
+            DELETE FROM search_vectors v
+            USING marked m
+            WHERE (v.owner, v.tool_id) = (m.owner, m.tool_id) AND m.embedding IS NULL
+        )
         INSERT INTO search_vectors (owner, tool_id, model, dimensions, embedding)
-        SELECT owner, tool_id, $1, vector_dims(embedding), embedding FROM marked WHERE embedding IS NOT NULL
-        ON CONFLICT (owner, tool_id) DO UPDATE
-        SET model = $1, dimensions = excluded.dimensions, embedding = excluded.embedding";
+        SELECT owner, tool_id, $1, vector_dims(embedding), embedding
+        FROM marked
+        WHERE embedding IS NOT NULL
+        ON CONFLICT (owner, tool_id)
+        DO UPDATE SET model = $1,
+            dimensions = excluded.dimensions,
+            embedding = excluded.embedding";
     let tools: Vec<_> = tools.iter().collect();
     let query = sqlx::query_as(PUT)
         .bind(model)
@@ -66,8 +88,12 @@ pub(crate) async fn without_similar_tools(
     model: i32,
     after: &(String, String),
 ) -> Result<Vec<(String, String)>, StoreError> {
-    const UNRELATED: &str = "SELECT owner, tool_id FROM search_entries
-        WHERE (owner, tool_id) > ($2, $3) AND vector_model = $1 AND NOT is_related ORDER BY owner, tool_id LIMIT 100";
+    const UNRELATED: &str = "
+        SELECT owner, tool_id
+        FROM search_entries
+        WHERE (owner, tool_id) > ($2, $3) AND vector_model = $1 AND NOT is_related
+        ORDER BY owner, tool_id
+        LIMIT 100";
     store
         .fetch_all_reporting(
             sqlx::query_as(UNRELATED)
