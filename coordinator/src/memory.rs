@@ -79,8 +79,8 @@ pub(crate) async fn reserve_reply(
 fn over_share(pool: &FairPool) -> CallError {
     metrics::counter!("toolbus_limits_reached_total", "limit" => "memory_share").increment(1);
     let message = format!(
-        "the tenant has its share of the {} MiB that this coordinator keeps for requests and replies: send the same \
-        request again shortly",
+        "the tenant has its share of the {} MiB that this coordinator keeps for requests and \
+         replies: send the same request again shortly",
         pool.total() / MIB
     );
     CallError::new(Code::TOO_MANY_CALLS, message)

@@ -20,17 +20,17 @@ impl PollInterval {
         self.woken.notify_one();
     }
 
-    /// Waits for the next pass. After each idle pass it waits twice as long, up to `slowest`.
-    pub(crate) async fn wait(&self, was_busy: bool, slowest: Duration) {
-        let rest = if was_busy {
+    /// Waits for the next pass. After each idle pass it waits twice as long, up to `max_interval`.
+    pub(crate) async fn wait(&self, was_busy: bool, max_interval: Duration) {
+        let interval = if was_busy {
             MIN_INTERVAL
         } else {
-            (*self.last_interval.lock() * 2).clamp(MIN_INTERVAL, slowest)
+            (*self.last_interval.lock() * 2).clamp(MIN_INTERVAL, max_interval)
         };
         sleep(MIN_INTERVAL).await;
-        let was_nudged = timeout(rest - MIN_INTERVAL, self.woken.notified())
+        let was_woken = timeout(interval - MIN_INTERVAL, self.woken.notified())
             .await
             .is_ok();
-        *self.last_interval.lock() = if was_nudged { Duration::ZERO } else { rest };
+        *self.last_interval.lock() = if was_woken { Duration::ZERO } else { interval };
     }
 }

@@ -157,10 +157,18 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
     ) {
         ("POST", "keys", _) => json!({"role": "viewer", "agent_did": mark}),
         ("PUT", "issuers", _) => {
-            json!({"issuer": mark, "public_key": rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().public_key_pem()})
+            let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+            json!({
+                "issuer": mark,
+                "public_key": key.public_key_pem(),
+            })
         }
         ("POST", "tools", "tools") => {
-            json!({"tool_id": "more", "description": mark, "run": {"kind": "builtin", "name": "echo"}})
+            json!({
+                "tool_id": "more",
+                "description": mark,
+                "run": {"kind": "builtin", "name": "echo"},
+            })
         }
         ("POST", "executions", "executions") | ("POST", "projects", "tools") => {
             json!({"tool_id": "thing"})
@@ -193,7 +201,14 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
         .add_server(stack.scripted_server("thing", json!({})))
         .await;
     stack.set_listed_tools(&[]);
-    stack.register(json!({"tool_id": "thing", "description": MARK, "requires_approval": true, "run": {"kind": "builtin", "name": "echo"}})).await;
+    stack
+        .register(json!({
+            "tool_id": "thing",
+            "description": MARK,
+            "requires_approval": true,
+            "run": {"kind": "builtin", "name": "echo"},
+        }))
+        .await;
     for path in [
         "issuers/thing",
         "projects/thing",
@@ -208,7 +223,13 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
             .admin_request("PUT", &path, body("PUT", &path, MARK))
             .await;
     }
-    stack.register(json!({"tool_id": "search", "description": MARK, "run": {"kind": "builtin", "name": "echo"}})).await;
+    stack
+        .register(json!({
+            "tool_id": "search",
+            "description": MARK,
+            "run": {"kind": "builtin", "name": "echo"},
+        }))
+        .await;
     stack
         .admin_request(
             "POST",

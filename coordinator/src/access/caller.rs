@@ -140,9 +140,9 @@ impl Bearer {
     }
 
     pub(crate) fn can_see(&self, execution: &Execution) -> bool {
-        let sight = self.visibility();
-        sight.includes(execution.key_id, execution.agent_did.as_deref())
-            && sight
+        let visibility = self.visibility();
+        visibility.includes(execution.key_id, execution.agent_did.as_deref())
+            && visibility
                 .user_id
                 .is_none_or(|own| own == execution.user_id.as_deref().unwrap_or_default())
             && self.can_see_calls_of(&execution.tool_id)

@@ -49,10 +49,10 @@ pub(super) struct TrustedIssuer {
 }
 
 impl Issuers {
-    pub(super) fn new(store: Store, outside: EgressClient, epoch: Epoch) -> Self {
+    pub(super) fn new(store: Store, egress: EgressClient, epoch: Epoch) -> Self {
         Self {
             store,
-            egress: outside,
+            egress,
             cache: EpochCache::new(epoch, CACHE_TTL),
             waited_for: Cache::builder().time_to_live(FETCH_RETRY_INTERVAL).build(),
         }
@@ -235,9 +235,9 @@ fn key_id_matches(own: Option<&str>, asked: Option<&str>) -> bool {
     own.zip(asked).is_none_or(|(own, asked)| own == asked)
 }
 
-async fn refresh(store: Store, outside: EgressClient, issuer: Issuer) {
+async fn refresh(store: Store, egress: EgressClient, issuer: Issuer) {
     match fetch(
-        &outside,
+        &egress,
         issuer.definition.jwks_url.as_deref().unwrap_or_default(),
     )
     .await
@@ -253,8 +253,8 @@ async fn refresh(store: Store, outside: EgressClient, issuer: Issuer) {
     }
 }
 
-async fn fetch(outside: &EgressClient, url: &str) -> Result<String, String> {
-    let jwks = outside.fetch_document(url).await?;
+async fn fetch(egress: &EgressClient, url: &str) -> Result<String, String> {
+    let jwks = egress.fetch_document(url).await?;
     if from_jwks(&jwks).is_empty() {
         Err("gave no JWKS with an RSA, P-256 or Ed25519 key".into())
     } else {

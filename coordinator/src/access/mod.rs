@@ -82,17 +82,13 @@ pub(crate) struct Authenticator {
 impl Authenticator {
     pub(crate) fn new(
         config: &Config,
-        backplane: Arc<Infra>,
+        infra: Arc<Infra>,
         auditor: Arc<Auditor>,
         epoch: &Epoch,
     ) -> Self {
         Self {
-            issuers: Issuers::new(
-                backplane.store.clone(),
-                config.egress.clone(),
-                epoch.clone(),
-            ),
-            infra: backplane,
+            issuers: Issuers::new(infra.store.clone(), config.egress.clone(), epoch.clone()),
+            infra,
             auditor,
             operator_hash: sha256(config.admin_key.reveal().as_bytes()),
             bus_auth: config.bus_auth,

@@ -24,18 +24,27 @@ pub(crate) fn from_rego(name: String, rego: String) -> Arc<Policy> {
 pub(crate) fn input_for(caller: &Caller, tool: &Definition) -> serde_json::Value {
     let manifest = &tool.manifest;
     let tool = serde_json::json!({
-        "tool_id": manifest.tool_id, "version": tool.version, "category": manifest.category, "tags": manifest.tags,
-        "side_effects": manifest.side_effects, "kind": manifest.run.kind(), "pool": manifest.pool,
+        "tool_id": manifest.tool_id,
+        "version": tool.version,
+        "category": manifest.category,
+        "tags": manifest.tags,
+        "side_effects": manifest.side_effects,
+        "kind": manifest.run.kind(),
+        "pool": manifest.pool,
     });
     let agent = serde_json::json!({
-        "tenant_id": caller.tenant_id, "agent_did": caller.agent_did, "user_id": caller.verified_user(),
-        "project_id": caller.project_id, "role": caller.bearer.as_ref().map(|bearer| bearer.role()),
+        "tenant_id": caller.tenant_id,
+        "agent_did": caller.agent_did,
+        "user_id": caller.verified_user(),
+        "project_id": caller.project_id,
+        "role": caller.bearer.as_ref().map(|bearer| bearer.role()),
     });
     let [tool, agent] = [tool, agent].map(|mut part| {
-        part.as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|_, value| !value.is_null()));
+        if let Some(fields) = part.as_object_mut() {
+            fields.retain(|_, value| !value.is_null());
+        }
         part
     });
-    serde_json::json!({"tool": tool, "agent": agent})
+    serde_json::json!({"tool": tool,
+        "agent": agent})
 }

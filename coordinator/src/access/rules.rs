@@ -162,17 +162,20 @@ impl TenantRules {
         name: &str,
     ) -> Result<(CredentialKey, StoredCredential), CallError> {
         for user_id in caller.verified_user().into_iter().chain([""]) {
-            let place = CredentialKey {
+            let credential_id = CredentialKey {
                 tenant_id: caller.tenant_id.clone(),
                 name: name.to_owned(),
                 user_id: user_id.to_owned(),
             };
             let found = self
                 .credentials
-                .get_or_load(&place, credentials::get(&self.store, &place))
+                .get_or_load(
+                    &credential_id,
+                    credentials::get(&self.store, &credential_id),
+                )
                 .await;
             if let Some(stored) = found.map_err(unavailable)? {
-                return Ok((place, stored));
+                return Ok((credential_id, stored));
             }
         }
         Err(credential::missing_error(name))

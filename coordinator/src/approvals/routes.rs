@@ -137,8 +137,12 @@ async fn decide(
         .into());
     }
     let execution = approvals::decide(&app.coordinator, approver, &id, ruling).await?;
-    let response =
-        history::response_for(app, approver, &history::find(app, approver, &id).await?).await?;
+    let response = history::response_for(
+        &app.coordinator.infra,
+        approver,
+        &history::find(&app.coordinator.infra.store, approver, &id).await?,
+    )
+    .await?;
     let subject = Some(execution.tool_id);
     let reason = given.reason.clone();
     Ok((

@@ -377,7 +377,11 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
 
         #[test]
         fn the_first_entry_that_was_tampered_with_is_named(place in 0..8_usize, how in 0..5) {
@@ -388,7 +392,8 @@ mod tests {
             for number in 0..8 {
                 let signer = if how == 0 && number >= place { &other } else { &vault };
                 let at = "2030-01-31T08:00:00Z";
-                rows.push(append(signer, &mut end, json!({"n": number, "at": at, "sealed_at": at})));
+                let entry = json!({"n": number, "at": at, "sealed_at": at});
+                rows.push(append(signer, &mut end, entry));
             }
             match how {
                 0 => {}
@@ -405,7 +410,8 @@ mod tests {
                     end.link = rows.last().map_or(vec![0], |row| row.hash.clone());
                 }
             }
-            let walked = rows.into_iter().try_for_each(|row| walk.step(&vault, row)).and_then(|()| walk.finish(&end));
+            let walked = rows.into_iter().try_for_each(|row| walk.step(&vault, row));
+            let walked = walked.and_then(|()| walk.finish(&end));
             prop_assert_eq!((walked.is_err(), walk.head.seq), (true, place as i64));
         }
     }

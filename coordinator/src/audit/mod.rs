@@ -102,9 +102,9 @@ impl Auditor {
         sql::enqueue_provisional(&self.store, tenant_id, &entry, CHANGE_TIMEOUT).await
     }
 
-    pub(crate) async fn finish_change(&self, foretold: i64, tenant_id: &str, entry: AuditEntry) {
+    pub(crate) async fn finish_change(&self, change_id: i64, tenant_id: &str, entry: AuditEntry) {
         if let Err(error) =
-            sql::replace_provisional(&self.store, foretold, tenant_id, &self.masked(entry)).await
+            sql::replace_provisional(&self.store, change_id, tenant_id, &self.masked(entry)).await
         {
             tracing::warn!(%error, "a change stays in the audit trail as `unknown`");
         }

@@ -40,7 +40,7 @@ async fn search(
 ) -> ApiResult<Json<Page<SealedEntry>>> {
     let auditor = &app.coordinator.auditor;
     let size = page_size(query.limit);
-    let _turn = acquire_permit(&app.listings).await?;
+    let _permit = acquire_permit(&app.listings).await?;
     let fields = [
         ("action", query.action),
         ("outcome", query.outcome),
@@ -133,7 +133,7 @@ async fn verify(
         })
     };
     let earlier = query.head.map(read).transpose()?;
-    let _turn = acquire_permit(&app.verifications).await?;
+    let _permit = acquire_permit(&app.verifications).await?;
     Ok(Json(
         app.coordinator
             .auditor

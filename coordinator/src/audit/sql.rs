@@ -42,7 +42,7 @@ pub(crate) async fn enqueue_provisional(
     store: &Store,
     tenant_id: &str,
     entry: &AuditEntry,
-    patience: Duration,
+    timeout: Duration,
 ) -> Result<i64, StoreError> {
     const FORETELL: &str = "
         INSERT INTO audit_pending (tenant_id, entry, ready_at)
@@ -51,7 +51,7 @@ pub(crate) async fn enqueue_provisional(
     let query = sqlx::query_as(FORETELL)
         .bind(tenant_id)
         .bind(Json(entry))
-        .bind(patience.as_secs_f64());
+        .bind(timeout.as_secs_f64());
     Ok(store
         .fetch_optional::<(i64,)>(query)
         .await?
@@ -62,7 +62,7 @@ pub(crate) async fn enqueue_provisional(
 /// Replaces a provisional entry with the final one.
 pub(crate) async fn replace_provisional(
     store: &Store,
-    foretold: i64,
+    change_id: i64,
     tenant_id: &str,
     entry: &AuditEntry,
 ) -> Result<(), StoreError> {
@@ -71,7 +71,7 @@ pub(crate) async fn replace_provisional(
     store
         .execute(
             sqlx::query_as(CONCLUDE)
-                .bind(foretold)
+                .bind(change_id)
                 .bind(tenant_id)
                 .bind(Json(entry)),
         )
@@ -128,7 +128,10 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, Sto
                 1000 * extract(epoch FROM e.finished_at - e.started_at), 0
             )::bigint AS duration_ms,
             CASE
-                WHEN e.error_code IS NOT NULL AND e.attempts = 0 AND e.wait IS DISTINCT FROM 'idempotency_key' THEN e.outcome
+                WHEN e.error_code IS NOT NULL
+                    AND e.attempts = 0
+                    AND e.wait IS DISTINCT FROM 'idempotency_key'
+                THEN e.outcome
             END AS outcome
         FROM (SELECT * FROM audit_pending WHERE ready_at <= now() ORDER BY id LIMIT $1) p
         LEFT JOIN executions e ON e.id = p.execution_id
@@ -296,7 +299,8 @@ pub(crate) async fn seal(
         FROM unnest(
             $2::text[], $3::bigint[], $4::bytea[], $5::jsonb[]
         ) AS n(tenant_id, seq, hash, entry)";
-    let (rows, heads): (Vec<_>, Vec<_>) = (rows.iter().collect(), heads.iter().collect());
+    let rows: Vec<_> = rows.iter().collect();
+    let heads: Vec<_> = heads.iter().collect();
     let query = sqlx::query_as(SEAL)
         .bind(pending)
         .bind(column(&rows, |row| row.tenant_id.as_str()))

@@ -75,15 +75,17 @@ fn connected_message(name: &str, life: &GrantLifetime) -> String {
     match life {
         GrantLifetime::Renewable => format!("`{name}` is connected. You can close this page.\n"),
         GrantLifetime::Limited(left) => format!(
-            "`{name}` is connected, but it will lapse in about {} min, because the provider gave no refresh token. \
-            You will then be asked to consent again. For a connection that lasts, an admin must ask the provider for \
-            offline access: most take the scope `offline_access`, and Google takes `access_type=offline&prompt=consent` \
-            in the `authorize_url`.\n",
+            "`{name}` is connected, but it will lapse in about {} min, because the provider \
+             gave no refresh token. You will then be asked to consent again. For a connection \
+             that lasts, an admin must ask the provider for offline access: most take the scope \
+             `offline_access`, and Google takes `access_type=offline&prompt=consent` in the \
+             `authorize_url`.\n",
             left.as_secs().div_ceil(60).max(1)
         ),
         GrantLifetime::UntilRevoked => format!(
-            "`{name}` is connected. The provider gave no refresh token and named no expiry, so the connection will \
-            lapse only if the provider ends its token. You can close this page.\n"
+            "`{name}` is connected. The provider gave no refresh token and named no expiry, so \
+             the connection will lapse only if the provider ends its token. You can close this \
+             page.\n"
         ),
     }
 }
@@ -116,7 +118,7 @@ async fn redeem(
         user_id,
         ..audit::entry("credential.consent")
     };
-    let foretold = coordinator
+    let change_id = coordinator
         .auditor
         .begin_change(tenant_id, entry.clone())
         .await?;
@@ -128,7 +130,7 @@ async fn redeem(
     };
     coordinator
         .auditor
-        .finish_change(foretold, tenant_id, entry)
+        .finish_change(change_id, tenant_id, entry)
         .await;
     coordinator.epoch.advance();
     Ok(redeemed.map(|life| (state.place.name, life))?)

@@ -1,6 +1,7 @@
 //! Derives advice for a tenant's admins from its recent calls: what to cache, which timeouts to
 //! raise, and which tools are unused.
 
+use toolbus_infra::Infra;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::Manifest;
 use toolbus_schemas::api::{Advice, AdviceKind};
@@ -8,8 +9,8 @@ use toolbus_schemas::limits::MAX_RUN_SECONDS;
 use toolbus_schemas::manifest::{Run, SideEffects};
 
 use super::sql::advice::{self, UNUSED_DAYS, VersionSample};
-use crate::Coordinator;
 use crate::access::sql::tenants;
+use crate::registry::Registry;
 
 const MIN_RUNS: i64 = 10;
 const MIN_TIMEOUTS: i64 = 3;
@@ -18,28 +19,35 @@ const HIGH_REPEAT_RATIO: f64 = 0.3;
 const HIGH_TIMEOUT_RATIO: f64 = 0.05;
 const NEAR_TIMEOUT_RATIO: f64 = 0.8;
 
-pub(super) async fn refresh(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let store = &coordinator.infra.store;
+pub(super) async fn refresh(infra: &Infra, registry: &Registry) -> Result<(), StoreError> {
+    let store = &infra.store;
     let mut after = String::new();
     while let ids @ [_, ..] = &tenants::ids(store, &after).await?[..] {
         for tenant_id in ids {
-            advice::put(store, tenant_id, &for_tenant(coordinator, tenant_id).await?).await?;
+            advice::put(
+                store,
+                tenant_id,
+                &for_tenant(infra, registry, tenant_id).await?,
+            )
+            .await?;
             after.clone_from(tenant_id);
         }
     }
     Ok(())
 }
 
-async fn for_tenant(coordinator: &Coordinator, tenant_id: &str) -> Result<Vec<Advice>, StoreError> {
-    let backplane = &coordinator.infra;
+async fn for_tenant(
+    infra: &Infra,
+    registry: &Registry,
+    tenant_id: &str,
+) -> Result<Vec<Advice>, StoreError> {
     let mut all = Vec::new();
-    for sample in advice::samples(&backplane.store, tenant_id).await? {
-        let Ok(tool) = backplane.catalog.get(sample.tool_ref).await? else {
+    for sample in advice::samples(&infra.store, tenant_id).await? {
+        let Ok(tool) = infra.catalog.get(sample.tool_ref).await? else {
             continue;
         };
         // Only the current version gets advice, since it may already have fixed the problem.
-        if coordinator
-            .registry
+        if registry
             .find(tenant_id, &tool.manifest.tool_id, None)
             .await
             .is_ok_and(|now| now.id == tool.id)
@@ -48,9 +56,10 @@ async fn for_tenant(coordinator: &Coordinator, tenant_id: &str) -> Result<Vec<Ad
         }
     }
     let message = format!(
-        "It has had no call for {UNUSED_DAYS} days. Remove it, or describe it so that it is found."
+        "It has had no call for {UNUSED_DAYS} days. Remove it, or describe it so that it is \
+         found."
     );
-    let unused = advice::unused_tools(&backplane.store, tenant_id)
+    let unused = advice::unused_tools(&infra.store, tenant_id)
         .await?
         .into_iter();
     all.extend(unused.map(|tool_id| Advice {
@@ -83,7 +92,8 @@ fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
         advise(
             AdviceKind::Cache,
             format!(
-                "It is pure, and {repeats} of its last {runs} runs repeated an earlier call. Give it a `cache`."
+                "It is pure, and {repeats} of its last {runs} runs repeated an earlier call. \
+                 Give it a `cache`."
             ),
         );
     }

@@ -80,7 +80,7 @@ impl EmbeddingIndex {
         query: &str,
     ) -> Result<Vec<f32>, &'static str> {
         let embed = async {
-            let _turn = self.queries.acquire().await;
+            let _permit = self.queries.acquire().await;
             ready
                 .embedder
                 .embed(vec![query.to_owned()], Urgency::Interactive)
@@ -106,8 +106,8 @@ pub(super) async fn run_embedder(coordinator: &Coordinator) -> Infallible {
     let Some(source) = &coordinator.config.embedding else {
         return std::future::pending().await;
     };
-    let meaning = &coordinator.embeddings;
-    let mut pause = MAX_POLL_INTERVAL;
+    let index = &coordinator.embeddings;
+    let mut retry_delay = MAX_POLL_INTERVAL;
     let mut embedder = None;
     loop {
         let opened = match embedder.clone() {
@@ -122,16 +122,19 @@ pub(super) async fn run_embedder(coordinator: &Coordinator) -> Infallible {
         };
         match (probed, &embedder) {
             (Ok(probe), Some(embedder)) => {
-                pause = MAX_POLL_INTERVAL;
+                retry_delay = MAX_POLL_INTERVAL;
                 embed_until_next_probe(coordinator, embedder, (source.name(), &probe)).await;
             }
             (probed, _) => {
-                probed
-                    .err()
-                    .inspect(|error| tracing::warn!(%error, "search goes by words alone until the model works"));
-                meaning.set_ready(Err(MODEL_UNAVAILABLE));
-                sleep(pause).await;
-                pause = (pause * 2).min(if embedder.is_some() {
+                if let Err(error) = probed {
+                    tracing::warn!(
+                        %error,
+                        "search goes by words alone until the model works"
+                    );
+                }
+                index.set_ready(Err(MODEL_UNAVAILABLE));
+                sleep(retry_delay).await;
+                retry_delay = (retry_delay * 2).min(if embedder.is_some() {
                     PROBE_INTERVAL
                 } else {
                     MAX_RETRY_DELAY
@@ -166,13 +169,13 @@ async fn embed_until_next_probe(
     embedder: &Arc<Embedder>,
     model: (&str, &[f32]),
 ) {
-    let meaning = &coordinator.embeddings;
+    let index = &coordinator.embeddings;
     let began = Instant::now();
     loop {
         if !jobs::was_busy("embedding", embed_due(coordinator, embedder, model).await) {
-            meaning.poll_interval.wait(false, MAX_POLL_INTERVAL).await;
+            index.poll_interval.wait(false, MAX_POLL_INTERVAL).await;
         }
-        if std::mem::take(&mut *meaning.needs_probe.lock()) || began.elapsed() > PROBE_INTERVAL {
+        if std::mem::take(&mut *index.needs_probe.lock()) || began.elapsed() > PROBE_INTERVAL {
             return;
         }
     }
@@ -183,7 +186,7 @@ async fn embed_due(
     embedder: &Arc<Embedder>,
     (name, probe): (&str, &[f32]),
 ) -> Result<bool, StoreError> {
-    let meaning = &coordinator.embeddings;
+    let index = &coordinator.embeddings;
     let store = &coordinator.infra.store;
     let is_holder = jobs::acquire_lease(coordinator, Job::Embed).await;
     let current = models::current(store)
@@ -194,7 +197,7 @@ async fn embed_due(
         model: model.id,
         dimensions: probe.len(),
     });
-    meaning.set_ready(ready.clone().ok_or(OTHER_MODEL));
+    index.set_ready(ready.clone().ok_or(OTHER_MODEL));
     let model = match ready {
         _ if !is_holder => return Ok(false),
         Some(ready) => ready.model,
@@ -208,11 +211,11 @@ async fn embed_due(
         }
     };
     let tools = vectors::unembedded(store, model, EMBED_BATCH_SIZE).await?;
-    let taught = intents::unembedded(store, model, EMBED_BATCH_SIZE).await?;
+    let due_intents = intents::unembedded(store, model, EMBED_BATCH_SIZE).await?;
     let texts: Vec<_> = tools
         .iter()
         .map(|tool| tool.text.clone())
-        .chain(taught.iter().map(|intent| intent.text(store)))
+        .chain(due_intents.iter().map(|intent| intent.text(store)))
         .collect();
     if texts.is_empty() {
         return Ok(false);
@@ -222,10 +225,10 @@ async fn embed_due(
             .await
             .flatten()
     else {
-        *meaning.needs_probe.lock() = true;
+        *index.needs_probe.lock() = true;
         return Ok(false);
     };
-    intents::put_embeddings(store, model, &taught, embedded.split_off(tools.len())).await?;
+    intents::put_embeddings(store, model, &due_intents, embedded.split_off(tools.len())).await?;
     vectors::put(store, model, &tools, embedded)
         .await
         .map(|()| true)

@@ -1,5 +1,6 @@
 //! The scheduled jobs that link similar tools, and that decay and prune the usage graph.
 
+use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::Search;
 use toolbus_schemas::capability::ToolNameSet;
@@ -33,7 +34,7 @@ pub(super) async fn link_similar_tools(coordinator: &Coordinator) -> Result<(), 
                 else {
                     continue;
                 };
-                let asked = MatchQuery {
+                let query = MatchQuery {
                     tenant_id: owner,
                     allowed_tools: &everything,
                     search: &no_words,
@@ -43,9 +44,7 @@ pub(super) async fn link_similar_tools(coordinator: &Coordinator) -> Result<(), 
                     is_approximate: false,
                     candidates_per_method: 40,
                 };
-                let found = search::candidates(coordinator, asked, &survey)
-                    .await?
-                    .into_iter();
+                let found = search::candidates(store, query, &survey).await?.into_iter();
                 let mut similar: Vec<_> = found
                     .filter_map(|each| Some((each.tool_id, rounded(each.described?))))
                     .collect();
@@ -64,8 +63,7 @@ pub(super) async fn link_similar_tools(coordinator: &Coordinator) -> Result<(), 
     }
 }
 
-pub(super) async fn decay(coordinator: &Coordinator) -> Result<(), StoreError> {
-    let store = &coordinator.infra.store;
+pub(super) async fn decay(store: &Store) -> Result<(), StoreError> {
     while maintenance::decay(store).await? > 0 {}
     while maintenance::prune(store).await? > 0 {}
     while intents::expire(store).await? > 0 {}

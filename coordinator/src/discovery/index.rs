@@ -30,7 +30,7 @@ pub(super) async fn refresh(
     coordinator: &Coordinator,
     tenant_id: Option<&str>,
 ) -> Result<bool, StoreError> {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let store = &coordinator.infra.store;
     let stale = entries::stale(store, tenant_id).await?;
     let mut made = Vec::new();
@@ -52,7 +52,7 @@ pub(super) async fn refresh(
                 .collect();
             let mut found = None;
             if let Ok(best) = registry::choose(&tool.tool_id, None, &own)
-                && let Ok(definition) = backplane.catalog.get(best.id).await?
+                && let Ok(definition) = infra.catalog.get(best.id).await?
                 && definition.manifest.run.server().is_none()
             {
                 found = Some(entry(
@@ -69,7 +69,12 @@ pub(super) async fn refresh(
         for one in made.chunks(1) {
             match entries::refresh(store, one).await {
                 Err(error) if error.is_data_error() => {
-                    tracing::warn!(owner = one[0].0.owner, tool = one[0].0.tool_id, %error, "leaving a tool out of the search");
+                    tracing::warn!(
+                        owner = one[0].0.owner,
+                        tool = one[0].0.tool_id,
+                        %error,
+                        "leaving a tool out of the search"
+                    );
                     entries::refresh(store, &[(one[0].0, None)]).await?;
                 }
                 done => done?,

@@ -46,11 +46,11 @@ pub(crate) async fn run_background_loops(coordinator: &Coordinator) -> Infallibl
         })
         .boxed(),
         jobs::run_periodically(coordinator, Job::Decay, Duration::from_hours(1), || {
-            graph_maintenance::decay(coordinator)
+            graph_maintenance::decay(&coordinator.infra.store)
         })
         .boxed(),
         jobs::run_periodically(coordinator, Job::Advise, Duration::from_mins(15), || {
-            advice::refresh(coordinator)
+            advice::refresh(&coordinator.infra, &coordinator.registry)
         })
         .boxed(),
     ];

@@ -108,14 +108,23 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(7),
+            failure_persistence: None,
+            ..Config::default()
+        })]
 
         #[test]
-        fn nothing_learned_buries_the_best_match_or_outranks_a_name(mut all in proptest::collection::vec(any_match(), 1..30)) {
+        fn nothing_learned_buries_the_best_match_or_outranks_a_name(
+            mut all in proptest::collection::vec(any_match(), 1..30),
+        ) {
             all.iter_mut().enumerate().for_each(|(at, each)| each.tool_id = at.to_string());
-            let cold = rank(&Vec::from_iter(all.iter().map(|each| Match { learning: None, ..each.clone() })), "q");
+            let unlearned = all.iter().map(|each| Match { learning: None, ..each.clone() });
+            let cold = rank(&Vec::from_iter(unlearned), "q");
             let ranked = rank(&all, "q");
-            let is_best = |tool: &String| cold.iter().any(|(each, score)| each == tool && (score - cold[0].1).abs() < 1e-9);
+            let is_best = |tool: &String| {
+                cold.iter().any(|(each, score)| each == tool && (score - cold[0].1).abs() < 1e-9)
+            };
             prop_assert!(ranked.iter().take(GUARANTEED_RANK).any(|(tool, _)| is_best(tool)));
             prop_assert!(ranked.len() == all.len() && ranked.is_sorted_by(|a, b| a.1 >= b.1));
             all[0].is_named = true;

@@ -42,33 +42,33 @@ struct CandidateCollector<'a> {
 }
 
 pub(crate) async fn recommend(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
     occasion: Occasion,
 ) -> Result<Recommendations, CallError> {
-    let store = &offer.coordinator.infra.store;
+    let store = &callable_tools.coordinator.infra.store;
     let limit = super::limit(occasion.limit)?;
     let began = Instant::now();
-    if !offer.has_feature(Feature::Recommendations) {
+    if !callable_tools.has_feature(Feature::Recommendations) {
         return Err(CallError::new(
             Code::NOT_ALLOWED,
             "`recommendations` is switched off",
         ));
     }
-    let mut trial = None;
-    let _turn = offer
+    let mut experiment = None;
+    let _permit = callable_tools
         .coordinator
         .search_limiter
-        .acquire(offer.tenant_id())
+        .acquire(callable_tools.tenant_id())
         .await?;
     if let (Some(project), Some(agent_did), None) = (
-        offer.project_id(),
-        &offer.caller.agent_did,
+        callable_tools.project_id(),
+        &callable_tools.caller.agent_did,
         occasion.ranking,
     ) {
         let arms = experiments::get(store, project)
             .await
             .map_err(search_error)?;
-        trial = arms.map(|arms| {
+        experiment = arms.map(|arms| {
             (
                 project,
                 super::experiments::arm_of(&arms, agent_did).clone(),
@@ -78,19 +78,19 @@ pub(crate) async fn recommend(
     }
     let ranking = occasion
         .ranking
-        .or(trial.as_ref().map(|(_, arm, _)| arm.ranking))
+        .or(experiment.as_ref().map(|(_, arm, _)| arm.ranking))
         .unwrap_or_default();
 
-    let mut gathering = CandidateCollector {
-        tools: offer,
-        among: offer.names(),
+    let mut collector = CandidateCollector {
+        tools: callable_tools,
+        among: callable_tools.names(),
         per_source_limit: limit + EXTRA_CANDIDATES,
         candidates: HashMap::new(),
         replacements: Vec::new(),
     };
-    gathering.collect(&occasion).await?;
-    let ids: Vec<_> = gathering.candidates.keys().map(String::as_str).collect();
-    let records = read::recent_stats(store, offer.tenant_id(), &ids)
+    collector.collect(&occasion).await?;
+    let ids: Vec<_> = collector.candidates.keys().map(String::as_str).collect();
+    let records = read::recent_stats(store, callable_tools.tenant_id(), &ids)
         .await
         .map_err(search_error)?;
     let weigh = |(tool_id, candidate): (String, Candidate)| {
@@ -109,8 +109,8 @@ pub(crate) async fn recommend(
             tool_id,
         }
     };
-    let mut weighed: Vec<_> = gathering.candidates.into_iter().map(weigh).collect();
-    for Edge { source, target, .. } in &gathering.replacements {
+    let mut weighed: Vec<_> = collector.candidates.into_iter().map(weigh).collect();
+    for Edge { source, target, .. } in &collector.replacements {
         let ceiling = weighed
             .iter()
             .find(|new| new.tool_id == *source)
@@ -121,7 +121,7 @@ pub(crate) async fn recommend(
             .for_each(|old| old.score = old.score.min(ceiling));
     }
     weighed.sort_by(|a, b| b.score.total_cmp(&a.score).then(a.tool_id.cmp(&b.tool_id)));
-    let allowed = offer
+    let allowed = callable_tools
         .first_callable(weighed, |each| &each.tool_id, |_| true, limit)
         .await?
         .into_iter();
@@ -132,7 +132,7 @@ pub(crate) async fn recommend(
         })
         .collect();
 
-    if let Some((project, arm, agent_did)) = trial.filter(|_| !items.is_empty()) {
+    if let Some((project, arm, agent_did)) = experiment.filter(|_| !items.is_empty()) {
         let tools: Vec<_> = items.iter().map(|each| each.tool_id.as_str()).collect();
         experiments::record_offer(store, project, &arm, agent_did, &tools)
             .await

@@ -124,8 +124,8 @@ async fn usage(
 ) -> ApiResult<Json<ToolUsage>> {
     let caller = caller(&app, member, context).await?;
     let began = Instant::now();
-    let offer = CallableTools::for_caller(&app.coordinator, &caller).await?;
-    if !offer.is_listed_and_registered(&id).await? {
+    let callable_tools = CallableTools::for_caller(&app.coordinator, &caller).await?;
+    if !callable_tools.is_listed_and_registered(&id).await? {
         return Err(CallError::for_field(
             Code::TOOL_NOT_FOUND,
             "id",
@@ -135,8 +135,8 @@ async fn usage(
     }
     let mut usage = read::usage(&app.coordinator.infra.store, &caller.tenant_id, &id).await?;
     usage.edges.retain(|edge| {
-        offer.is_listed(&edge.target)
-            && (edge.kind == Relation::Uses || offer.is_listed(&edge.source))
+        callable_tools.is_listed(&edge.target)
+            && (edge.kind == Relation::Uses || callable_tools.is_listed(&edge.source))
     });
     metrics::histogram!("toolbus_graph_query_seconds", "query" => "usage").record(began.elapsed());
     Ok(Json(usage))

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Feature, Hit, Hits, Search, SearchMode, SearchStatus};
 use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
@@ -36,7 +37,7 @@ pub(crate) async fn run_search_tool(
     caller: &Caller,
     parameters: &Json,
 ) -> Result<Json, CallError> {
-    let asked = parameters.parse().map_err(|error| {
+    let wanted = parameters.parse().map_err(|error| {
         CallError::for_field(
             Code::SCHEMA_VIOLATION,
             "parameters",
@@ -50,20 +51,23 @@ pub(crate) async fn run_search_tool(
         ..
     } = search(
         &CallableTools::for_caller(coordinator, caller).await?,
-        asked,
+        wanted,
     )
     .await?;
     Ok(serde_json::json!({"items": items, "mode": mode, "notice": notice}).into())
 }
 
-pub(crate) async fn search(offer: &CallableTools<'_>, asked: Search) -> Result<Hits, CallError> {
+pub(crate) async fn search(
+    callable_tools: &CallableTools<'_>,
+    wanted: Search,
+) -> Result<Hits, CallError> {
     let began = Instant::now();
-    let _turn = offer
+    let _permit = callable_tools
         .coordinator
         .search_limiter
-        .acquire(offer.tenant_id())
+        .acquire(callable_tools.tenant_id())
         .await?;
-    let hits = find(offer, asked, None).await?;
+    let hits = find(callable_tools, wanted, None).await?;
     metrics::histogram!("toolbus_search_seconds", "mode" => hits.mode.as_str())
         .record(began.elapsed());
     Ok(hits)
@@ -71,12 +75,12 @@ pub(crate) async fn search(offer: &CallableTools<'_>, asked: Search) -> Result<H
 
 /// Returns the tools that match a text. The caller must already hold a search permit.
 pub(super) async fn matching_text(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
     query: String,
     limit: u32,
 ) -> Result<Vec<Hit>, CallError> {
     Ok(find(
-        offer,
+        callable_tools,
         Search {
             query,
             limit: Some(limit),
@@ -90,27 +94,27 @@ pub(super) async fn matching_text(
 
 /// Returns the tools most similar to `tool_id`, including that tool itself.
 pub(super) async fn similar_to(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
     tool_id: &str,
     limit: u32,
 ) -> Result<Vec<Hit>, CallError> {
-    let coordinator = offer.coordinator;
-    let store = &offer.coordinator.infra.store;
+    let coordinator = callable_tools.coordinator;
+    let store = &callable_tools.coordinator.infra.store;
     let model = coordinator
         .embeddings
         .ready()
         .map_or(0, |ready| ready.model);
-    refresh_and_survey(coordinator, offer.tenant_id(), model)
+    refresh_and_survey(coordinator, callable_tools.tenant_id(), model)
         .await
         .map_err(search_error)?;
-    let Some((query, vector)) = entries::get(store, offer.tenant_id(), tool_id, model)
+    let Some((query, vector)) = entries::get(store, callable_tools.tenant_id(), tool_id, model)
         .await
         .map_err(search_error)?
     else {
         return Ok(Vec::new());
     };
     Ok(find(
-        offer,
+        callable_tools,
         Search {
             query,
             limit: Some(limit),
@@ -124,12 +128,12 @@ pub(super) async fn similar_to(
 
 /// Runs a search. `known` is the query's vector, if it is already stored.
 async fn find(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
     mut search: Search,
     known: Option<Vec<f32>>,
 ) -> Result<Hits, CallError> {
-    let coordinator = offer.coordinator;
-    let tenant_id = offer.tenant_id();
+    let coordinator = callable_tools.coordinator;
+    let tenant_id = callable_tools.tenant_id();
     let limit = super::limit(search.limit)?;
     search.query = storable(&excerpt(&search.query, MAX_QUERY_BYTES))
         .trim()
@@ -146,9 +150,9 @@ async fn find(
         .iter_mut()
         .chain(&mut search.tags)
         .for_each(|word| *word = label(word));
-    let (ready, survey) = readiness(offer).await.map_err(search_error)?;
+    let (ready, survey) = readiness(callable_tools).await.map_err(search_error)?;
     let began = Instant::now();
-    let meaning = match (ready, known) {
+    let embedding = match (ready, known) {
         (Ok(ready), Some(known)) => Ok((ready.model, known)),
         (Ok(ready), None) => coordinator
             .embeddings
@@ -158,26 +162,26 @@ async fn find(
         (Err(why), _) => Err(why),
     };
     let embedding_ms = rounded(began.elapsed().as_secs_f64() * 1000.0);
-    let among = offer.names();
+    let among = callable_tools.names();
     let name = name_key(&search.query);
-    let (model, vector) = meaning
+    let (model, vector) = embedding
         .as_ref()
         .map_or((0, &[][..]), |(model, vector)| (*model, &vector[..]));
     let mut learned = Arc::<LearnedVectors>::default();
-    if meaning.is_ok() && offer.has_feature(Feature::Learning) {
+    if embedding.is_ok() && callable_tools.has_feature(Feature::Learning) {
         learned = coordinator
             .learned
             .get(&coordinator.infra.store, tenant_id, model)
             .await
             .map_err(search_error)?;
     }
-    let taught = learned.nearest(vector, &among);
-    let mut asked = MatchQuery {
+    let nearest_by_intent = learned.nearest(vector, &among);
+    let mut wanted = MatchQuery {
         tenant_id,
         allowed_tools: &among,
         search: &search,
         name: &name,
-        embedding: meaning.is_ok().then_some((model, vector)),
+        embedding: embedding.is_ok().then_some((model, vector)),
         nearest_by_intent: &[],
         is_approximate: false,
         candidates_per_method: MIN_CANDIDATES.max(2 * limit + 2),
@@ -185,16 +189,16 @@ async fn find(
     // The caller's version ranges can rule out tools that the index returned, so this may have to
     // fetch more.
     let items = loop {
-        asked.nearest_by_intent = &taught[..taught
+        wanted.nearest_by_intent = &nearest_by_intent[..nearest_by_intent
             .len()
-            .min(LEARNED_TOOLS_PER_CANDIDATE * asked.candidates_per_method as usize)];
-        let mut found = candidates(coordinator, asked, &survey)
+            .min(LEARNED_TOOLS_PER_CANDIDATE * wanted.candidates_per_method as usize)];
+        let mut found = candidates(&coordinator.infra.store, wanted, &survey)
             .await
             .map_err(search_error)?;
         for tool in &mut found {
             tool.learning = learned.learning_for(vector, tool);
         }
-        let tools = offer
+        let tools = callable_tools
             .first_callable(
                 rank::rank(&found, &search.query),
                 |(tool_id, _)| tool_id,
@@ -203,12 +207,12 @@ async fn find(
             )
             .await?;
         if tools.len() == limit as usize
-            || found.len() < asked.candidates_per_method as usize / 2
-            || asked.candidates_per_method > MAX_CANDIDATES
+            || found.len() < wanted.candidates_per_method as usize / 2
+            || wanted.candidates_per_method > MAX_CANDIDATES
         {
             break tools;
         }
-        asked.candidates_per_method *= 4;
+        wanted.candidates_per_method *= 4;
     };
     let items = items.into_iter().map(|((tool_id, score), tool)| Hit {
         tool_id,
@@ -221,7 +225,7 @@ async fn find(
         side_effects: tool.manifest.side_effects,
         parameters_schema: tool.manifest.parameters_schema.clone(),
     });
-    let (mode, notice) = mode_and_notice(meaning.err(), &survey);
+    let (mode, notice) = mode_and_notice(embedding.err(), &survey);
     Ok(Hits {
         items: items.collect(),
         next_cursor: None,
@@ -237,36 +241,35 @@ fn passes_filters(search: &Search, tool: &Manifest) -> bool {
     search
         .category
         .as_ref()
-        .is_none_or(|asked| tool.category.as_deref().map(label).as_ref() == Some(asked))
+        .is_none_or(|wanted| tool.category.as_deref().map(label).as_ref() == Some(wanted))
         && search
             .tags
             .iter()
-            .all(|asked| tool.tags.iter().any(|tag| label(tag) == *asked))
+            .all(|wanted| tool.tags.iter().any(|tag| label(tag) == *wanted))
         && (search.side_effects.is_empty() || search.side_effects.contains(&tool.side_effects))
 }
 
 pub(super) async fn candidates(
-    coordinator: &Coordinator,
-    asked: MatchQuery<'_>,
+    store: &Store,
+    wanted: MatchQuery<'_>,
     survey: &IndexStatus,
 ) -> Result<Vec<Match>, StoreError> {
-    let store = &coordinator.infra.store;
-    if asked.embedding.is_some() && survey.tools >= MIN_TOOLS_FOR_VECTOR_INDEX {
+    if wanted.embedding.is_some() && survey.tools >= MIN_TOOLS_FOR_VECTOR_INDEX {
         let found = matches::find(
             store,
             MatchQuery {
                 is_approximate: true,
-                ..asked
+                ..wanted
             },
         )
         .await?;
         if found.iter().filter(|each| each.is_near).count()
-            >= MIN_NEAR_MATCHES.max(asked.candidates_per_method as usize / 2)
+            >= MIN_NEAR_MATCHES.max(wanted.candidates_per_method as usize / 2)
         {
             return Ok(found);
         }
     }
-    matches::find(store, asked).await
+    matches::find(store, wanted).await
 }
 
 /// Describes the state of the tenant's index. It first indexes new registrations, so that a tool
@@ -293,16 +296,16 @@ pub(super) async fn refresh_and_survey(
 }
 
 async fn readiness(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
 ) -> Result<(Result<ReadyModel, &'static str>, IndexStatus), StoreError> {
-    let ready = if offer.has_feature(Feature::SemanticSearch) {
-        offer.coordinator.embeddings.ready()
+    let ready = if callable_tools.has_feature(Feature::SemanticSearch) {
+        callable_tools.coordinator.embeddings.ready()
     } else {
         Err("`semantic_search` is switched off")
     };
     let survey = refresh_and_survey(
-        offer.coordinator,
-        offer.tenant_id(),
+        callable_tools.coordinator,
+        callable_tools.tenant_id(),
         ready.as_ref().map_or(0, |ready| ready.model),
     )
     .await?;
@@ -333,18 +336,17 @@ fn mode_and_notice(why_not: Option<&str>, survey: &IndexStatus) -> (SearchMode, 
     }
 }
 
-pub(crate) async fn status(offer: &CallableTools<'_>) -> Result<SearchStatus, StoreError> {
-    let coordinator = offer.coordinator;
-    let store = &offer.coordinator.infra.store;
+pub(crate) async fn status(callable_tools: &CallableTools<'_>) -> Result<SearchStatus, StoreError> {
+    let coordinator = callable_tools.coordinator;
+    let store = &callable_tools.coordinator.infra.store;
     // The lag is read first, so that a call which is processed meanwhile shows up in the counts
     // below.
     let lag_seconds = count::lag_seconds(store).await?;
-    let ((ready, survey), model) = (
-        readiness(offer).await?,
-        coordinator.embeddings.ready().ok().map(|ready| ready.model),
-    );
+    let (ready, survey) = readiness(callable_tools).await?;
+    let model = coordinator.embeddings.ready().ok().map(|ready| ready.model);
     let (tools, intents, pending) =
-        entries::embedding_progress(store, offer.tenant_id(), model.unwrap_or(i32::MAX)).await?;
+        entries::embedding_progress(store, callable_tools.tenant_id(), model.unwrap_or(i32::MAX))
+            .await?;
     let (mode, notice) = mode_and_notice(ready.err(), &survey);
     let model = model
         .and(coordinator.config.embedding.as_ref())

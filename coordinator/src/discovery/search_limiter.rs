@@ -21,14 +21,14 @@ impl Default for SearchLimiter {
 
 impl SearchLimiter {
     pub(super) async fn acquire(&self, tenant_id: &str) -> Result<OwnedSemaphorePermit, CallError> {
-        let turns = self
+        let permits = self
             .0
             .get_with_by_ref(tenant_id, || Semaphore::new(CONCURRENCY_PER_TENANT).into());
-        let turn = tokio::time::timeout(WAIT_TIMEOUT, turns.acquire_owned())
+        let permit = tokio::time::timeout(WAIT_TIMEOUT, permits.acquire_owned())
             .await
             .ok()
             .and_then(Result::ok);
-        turn.ok_or_else(|| {
+        permit.ok_or_else(|| {
             CallError::new(
                 Code::TOO_MANY_CALLS,
                 "the tenant has too many searches under way: ask again later",

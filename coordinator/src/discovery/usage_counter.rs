@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use toolbus_core::redaction::masking;
+use toolbus_infra::Infra;
 use toolbus_infra::postgres::{StoreError, StoredCall};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::workflow::StepStatus;
@@ -35,22 +36,23 @@ async fn count_oldest(coordinator: &Coordinator) -> Result<bool, StoreError> {
     metrics::gauge!("toolbus_graph_lag_seconds")
         .set(batch.as_ref().map_or(0.0, |batch| batch.age_seconds));
     let Some(batch) = batch else { return Ok(false) };
-    let mut taught = Vec::new();
+    let mut new_intents = Vec::new();
     let mut dependencies = Vec::new();
-    for ids in batch.telling.chunks(READ_BATCH_SIZE) {
-        for mut told in count::read_learnable_calls(store, ids).await? {
-            let Some((call, outcome)) = told.open(store) else {
+    for ids in batch.learnable.chunks(READ_BATCH_SIZE) {
+        for mut finished in count::read_learnable_calls(store, ids).await? {
+            let Some((call, outcome)) = finished.open(store) else {
                 continue;
             };
             if let Some(outcome) = outcome {
-                dependencies.extend(dependencies_of(coordinator, &told, &call, &outcome).await?);
+                dependencies
+                    .extend(dependencies_of(&coordinator.infra, &finished, &call, &outcome).await?);
                 dependencies.truncate(MAX_DEPENDENCIES);
             }
-            taught.extend(intent_of(told, &call));
+            new_intents.extend(intent_of(finished, &call));
         }
     }
-    if !taught.is_empty() {
-        intents::add(store, &taught).await?;
+    if !new_intents.is_empty() {
+        intents::add(store, &new_intents).await?;
         coordinator.embeddings.poll_interval.wake();
     }
     count::count_batch(store, &batch, &dependencies)
@@ -59,9 +61,9 @@ async fn count_oldest(coordinator: &Coordinator) -> Result<bool, StoreError> {
 }
 
 /// Returns the call's intent, masked because it may be sent to Ollama.
-fn intent_of(told: LearnableCall, call: &StoredCall) -> Option<Intent> {
+fn intent_of(finished: LearnableCall, call: &StoredCall) -> Option<Intent> {
     let text = masking::mask_api_keys(&masking::sanitize(&call.mask()(
-        call.intent.as_ref().filter(|_| told.teaches)?,
+        call.intent.as_ref().filter(|_| finished.teaches)?,
     )));
     let LearnableCall {
         tenant_id,
@@ -69,7 +71,7 @@ fn intent_of(told: LearnableCall, call: &StoredCall) -> Option<Intent> {
         caller,
         created_at,
         ..
-    } = told;
+    } = finished;
     Some(Intent {
         tenant_id,
         tool_id,
@@ -80,12 +82,12 @@ fn intent_of(told: LearnableCall, call: &StoredCall) -> Option<Intent> {
 }
 
 async fn dependencies_of(
-    coordinator: &Coordinator,
-    told: &LearnableCall,
+    infra: &Infra,
+    finished: &LearnableCall,
     call: &StoredCall,
     outcome: &Outcome,
 ) -> Result<Vec<Dependency>, StoreError> {
-    let Ok(tool) = coordinator.infra.catalog.get(told.tool_ref).await? else {
+    let Ok(tool) = infra.catalog.get(finished.tool_ref).await? else {
         return Ok(Vec::new());
     };
     let inline = workflow::inline_plan(
@@ -105,7 +107,7 @@ async fn dependencies_of(
         .chain(&tool.compiled.workflow)
         .flat_map(|plan| plan.tool_dependencies(ran));
     let dependency = |(tool_id, needed): (&str, &str)| Dependency {
-        tenant_id: told.tenant_id.clone(),
+        tenant_id: finished.tenant_id.clone(),
         tool_id: tool_id.into(),
         depends_on: needed.into(),
     };

@@ -21,6 +21,7 @@ use toolbus_schemas::api::endpoints::{self, EventStream};
 use toolbus_schemas::{CallError, Code, Event};
 
 use self::readers::{MAX_READERS, MAX_READERS_PER_TENANT};
+use crate::access::Authenticator;
 use crate::access::Bearer;
 use crate::ingress::http::extract::{BearerSecret, TenantMember};
 use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
@@ -51,7 +52,7 @@ async fn follow(
     BearerSecret(secret): BearerSecret,
     headers: HeaderMap,
 ) -> ApiResult<RawReply<EventStream<Event>>> {
-    let backplane = &app.coordinator.infra;
+    let infra = &app.coordinator.infra;
     let readers = &app.event_readers;
     let tenant_id = &bearer.tenant_id;
     let own = readers
@@ -63,7 +64,10 @@ async fn follow(
     ) else {
         return Err(CallError::new(
             Code::TOO_MANY_CALLS,
-            format!("a tenant may have {MAX_READERS_PER_TENANT} streams of events open, and a coordinator {MAX_READERS}: close one, or read from the bus"),
+            format!(
+                "a tenant may have {MAX_READERS_PER_TENANT} streams of events open, and a \
+                coordinator {MAX_READERS}: close one, or read from the bus"
+            ),
         )
         .into());
     };
@@ -71,14 +75,14 @@ async fn follow(
         .get("last-event-id")
         .filter(|id| !id.is_empty())
         .map(|id| {
-            let place = id.to_str().ok().and_then(|id| id.split_once('-'));
-            let place = place.and_then(|(epoch, offset)| {
+            let position = id.to_str().ok().and_then(|id| id.split_once('-'));
+            let position = position.and_then(|(epoch, offset)| {
                 Some((
                     epoch.parse::<i64>().ok()?,
                     offset.parse::<i64>().ok()?.checked_add(1)?,
                 ))
             });
-            place.filter(|(_, next)| *next > 0).ok_or_else(|| {
+            position.filter(|(_, next)| *next > 0).ok_or_else(|| {
                 CallError::for_field(
                     Code::MALFORMED,
                     "Last-Event-ID",
@@ -87,7 +91,7 @@ async fn follow(
             })
         });
     let last = last.transpose()?;
-    let epoch = sql::touch(&backplane.store, tenant_id).await?;
+    let epoch = sql::touch(&infra.store, tenant_id).await?;
     let (start, expected) = match last {
         None => (StreamStart::Now, None),
         Some((of, next)) if of == epoch => (StreamStart::At(next), Some(next)),
@@ -98,13 +102,13 @@ async fn follow(
         match link.clone().filter(BrokerConnection::is_open) {
             Some(open) => open,
             None => link
-                .insert(BrokerConnection::open(&backplane.broker, "events").await?)
+                .insert(BrokerConnection::open(&infra.broker, "events").await?)
                 .clone(),
         }
     };
-    let reader = StreamReader::open(&link, backplane.topology(), (tenant_id, epoch), start).await?;
+    let reader = StreamReader::open(&link, infra.topology(), (tenant_id, epoch), start).await?;
     metrics::gauge!("toolbus_event_readers").increment(1);
-    let reading = Subscription {
+    let subscription = Subscription {
         app: app.clone(),
         bearer: Arc::clone(&bearer),
         reader,
@@ -116,11 +120,12 @@ async fn follow(
     // slots.
     let (frames, mut to_send) = mpsc::channel(FRAME_BUFFER);
     tokio::spawn(async move {
+        let refused = until_refused(&app.coordinator.access, &secret);
         tokio::select! {
-            _ = reading.send(&frames) => {}
+            _ = subscription.send(&frames) => {}
             () = frames.closed() => {}
             () = app.stop.cancelled() => {}
-            _ = tokio::time::timeout(MAX_STREAM_DURATION, until_refused(&app, &secret)) => {}
+            _ = tokio::time::timeout(MAX_STREAM_DURATION, refused) => {}
         }
     });
     let frames = stream::iter([Frame::default().comment("following")])
@@ -129,10 +134,8 @@ async fn follow(
     Ok(RawReply::new(([("x-accel-buffering", "no")], stream)))
 }
 
-async fn until_refused(app: &App, secret: &str) {
-    while !app
-        .coordinator
-        .access
+async fn until_refused(access: &Authenticator, secret: &str) {
+    while !access
         .authenticate(secret)
         .await
         .is_err_and(|error| error.code != Code::UNAVAILABLE)
@@ -188,7 +191,7 @@ impl Subscription {
         {
             return Some(is_own_tenant && bearer.can_read_whole_tenant());
         }
-        let _turn = acquire_permit(&self.app.event_readers.lookups).await.ok()?;
+        let _permit = acquire_permit(&self.app.event_readers.lookups).await.ok()?;
         let found = postgres::executions::by_invocation(
             &self.app.coordinator.infra.store,
             &data.tenant_id,

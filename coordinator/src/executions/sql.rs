@@ -39,17 +39,26 @@ struct SummaryRow {
     finished_at: Option<DateTime<Utc>>,
 }
 
-const STATUS: &str =
-    "coalesce(status, CASE WHEN state = 'running' OR wait = 'steps' AND started_at IS NOT NULL THEN 'running'
-    WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval' ELSE 'pending' END)";
-const COLUMNS: &str =
-    "id, tenant_id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, session_id, project_id,
-    error_code, attempts, created_at, finished_at";
-const MATCHES: &str =
-    "tenant_id = $1 AND id < $2 AND ($3::text IS NULL OR agent_did = $3) AND ($4::uuid IS NULL OR key_id = $4)
-    AND ($5::text IS NULL OR tool_id = $5) AND ($6::text IS NULL OR shown_status = $6)
-    AND ($8::text IS NULL OR user_id = $8 OR $8 = '' AND user_id IS NULL) AND ($9::text IS NULL OR error_code = $9)
-    AND ($10::text IS NULL OR session_id = $10) AND ($11::text IS NULL OR project_id = $11)
+const STATUS: &str = "
+    coalesce(status, CASE
+        WHEN state = 'running' OR wait = 'steps' AND started_at IS NOT NULL THEN 'running'
+        WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval'
+        ELSE 'pending'
+    END)";
+const COLUMNS: &str = "
+    id, tenant_id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, session_id,
+    project_id, error_code, attempts, created_at, finished_at";
+const MATCHES: &str = "
+    tenant_id = $1
+    AND id < $2
+    AND ($3::text IS NULL OR agent_did = $3)
+    AND ($4::uuid IS NULL OR key_id = $4)
+    AND ($5::text IS NULL OR tool_id = $5)
+    AND ($6::text IS NULL OR shown_status = $6)
+    AND ($8::text IS NULL OR user_id = $8 OR $8 = '' AND user_id IS NULL)
+    AND ($9::text IS NULL OR error_code = $9)
+    AND ($10::text IS NULL OR session_id = $10)
+    AND ($11::text IS NULL OR project_id = $11)
     AND ($12::text IS NULL OR invocation_id ^@ $12)";
 
 /// Lists executions, newest first. Each comes with the id to pass as `before` to continue after it.
@@ -72,9 +81,11 @@ pub(crate) async fn list(
         )
     };
     let statement = if filter.id_prefix.is_some() {
-        let rows =
-            "WHERE (tenant_id, invocation_id) >= ($1, $12) AND (tenant_id, invocation_id) < ($1, $12 || chr(1114111))
-            ORDER BY tenant_id, invocation_id LIMIT 10000";
+        let rows = "
+            WHERE (tenant_id, invocation_id) >= ($1, $12)
+                AND (tenant_id, invocation_id) < ($1, $12 || chr(1114111))
+            ORDER BY tenant_id, invocation_id
+            LIMIT 10000";
         newest(STATUS, rows)
     } else if *filter == ExecutionFilter::default() {
         newest(STATUS, "")

@@ -40,7 +40,7 @@ pub(crate) fn routes() -> Vec<RouteHandler> {
 /// Lists the caller's tools in a model API's format. If there are too many for one request, it
 /// lists only `search_tools` and `call_tool`, unless the caller asks for pages.
 pub(crate) async fn list(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
     format: Format,
     listing: Option<ListingMode>,
     cursor: &str,
@@ -56,10 +56,14 @@ pub(crate) async fn list(
         } else {
             max_tools
         };
-        let Page { items, next_cursor } = offer.page(cursor, size).await?;
+        let Page { items, next_cursor } = callable_tools.page(cursor, size).await?;
         // A cursor may lead only to tools that this caller cannot call.
         let fits = match &next_cursor {
-            Some(cursor) if !wants_pages => offer.page(cursor, max_tools).await?.items.is_empty(),
+            Some(cursor) if !wants_pages => callable_tools
+                .page(cursor, max_tools)
+                .await?
+                .items
+                .is_empty(),
             _ => true,
         };
         if fits {
@@ -77,7 +81,7 @@ pub(crate) async fn list(
     for mut tool in search_and_call::list()? {
         let mut name = tool["name"].as_str().unwrap_or_default().to_owned();
         // The tenant's own tool of this name would take the calls, so another name is chosen.
-        while callable_tool(offer, &name)
+        while callable_tool(callable_tools, &name)
             .await?
             .is_some_and(|own| own.manifest.run.kind() != "builtin")
         {
@@ -100,7 +104,7 @@ pub(crate) async fn list(
 async fn run(
     State(app): State<App>,
     TenantMember(bearer): TenantMember,
-    entrance: RequestOrigin,
+    origin: RequestOrigin,
     CallerContext(context): CallerContext,
     Query(query): Query<ToolCallsQuery>,
     body: UnreadBody,
@@ -122,7 +126,8 @@ async fn run(
         .check_value_count("the reply")?;
     let identity = query.reply_id.filter(|id| !id.is_empty()).or(identity);
     if identity.is_none() && !calls.is_empty() {
-        let problem = "is required where the body has no `id`, since call ids alone do not tell a resend from a new reply";
+        let problem = "is required where the body has no `id`, since call ids alone do not tell \
+            a resend from a new reply";
         return Err(CallError::for_field(Code::MALFORMED, "reply_id", problem).into());
     }
     // The token is left out of the call's id, because it may be renewed between a send and its
@@ -134,8 +139,8 @@ async fn run(
         &context.session_id,
     );
     let result_bytes = AtomicUsize::new(0);
-    let respond = async |place: usize| -> Response {
-        let call = &calls[place];
+    let respond = async |position: usize| -> Response {
+        let call = &calls[position];
         let CallTarget {
             tool_id,
             parameters,
@@ -155,7 +160,7 @@ async fn run(
             .ok()
             .and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
         let written = written.unwrap_or_default();
-        let which = to_bytes(&(&maker, &identity, place, &call.id, &call.name));
+        let which = to_bytes(&(&maker, &identity, position, &call.id, &call.name));
         let hash = coordinator
             .infra
             .vault
@@ -169,7 +174,7 @@ async fn run(
         };
         let request = request.with_id(format!("call-{}", hex::encode(hash)));
         let response = app
-            .submit_request(&bearer, request, 0, entrance)
+            .submit_request(&bearer, request, 0, origin)
             .await
             .wait(wait)
             .await;
@@ -226,7 +231,8 @@ async fn run(
 
 fn without_result(response: Response) -> Response {
     let message = format!(
-        "the call succeeded, but the results of this reply's calls are over {} MiB together: read its result by its id",
+        "the call succeeded, but the results of this reply's calls are over {} MiB together: \
+         read its result by its id",
         MAX_RESULT_BYTES >> 20
     );
     let error = CallError::new(Code::TOO_LARGE, message)
@@ -257,7 +263,7 @@ async fn interpret(
     let tool_id = model_api::tool_id(format, &call.name);
     check_name(tool_id)?;
     let tool = match CallableTools::for_caller(coordinator, caller).await {
-        Ok(offer) => callable_tool(&offer, tool_id).await?,
+        Ok(callable_tools) => callable_tool(&callable_tools, tool_id).await?,
         Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
         // Admission refuses the call for the same reason, and records that.
         Err(_) => None,
@@ -293,10 +299,10 @@ fn check_name(tool_id: &str) -> Result<(), CallError> {
 
 /// The version of the tool that this caller's list shows and its call gets.
 async fn callable_tool(
-    offer: &CallableTools<'_>,
+    callable_tools: &CallableTools<'_>,
     tool_id: &str,
 ) -> Result<Option<Arc<Definition>>, CallError> {
-    let found = offer
+    let found = callable_tools
         .first_callable(vec![tool_id.to_owned()], |tool_id| tool_id, |_| true, 1)
         .await?;
     Ok(found.into_iter().next().map(|(_, tool)| tool))

@@ -30,7 +30,11 @@ pub(crate) fn list() -> Result<Vec<Value>, CallError> {
                         "additionalProperties": true,
                         "description": "As the tool's parameters_schema describes them.",
                     },
-                    "intent": {"type": "string", "description": "The query that you searched with. It improves later searches."},
+                    "intent": {
+                        "type": "string",
+                        "description": "The query that you searched with. \
+                            It improves later searches.",
+                    },
                 },
             },
         }),
@@ -38,7 +42,12 @@ pub(crate) fn list() -> Result<Vec<Value>, CallError> {
             "name": SEARCH,
             "description": search.description,
             "inputSchema": search.parameters_schema,
-            "annotations": {"readOnlyHint": true, "destructiveHint": false, "idempotentHint": true, "openWorldHint": false},
+            "annotations": {
+                "readOnlyHint": true,
+                "destructiveHint": false,
+                "idempotentHint": true,
+                "openWorldHint": false,
+            },
         }),
     ])
 }

@@ -43,11 +43,11 @@ pub(crate) async fn while_leased<T>(
     }
 }
 
-/// Does `work` whenever the job is due, which is `rest` after it last finished.
+/// Does `work` whenever the job is due, which is `interval` after it last finished.
 pub(crate) async fn run_periodically<F: Future<Output = Result<(), StoreError>>>(
     coordinator: &Coordinator,
     job: Job,
-    rest: Duration,
+    interval: Duration,
     work: impl Fn() -> F,
 ) -> Infallible {
     loop {
@@ -58,11 +58,11 @@ pub(crate) async fn run_periodically<F: Future<Output = Result<(), StoreError>>>
             let result = if done.is_ok() { "done" } else { "failed" };
             metrics::counter!("toolbus_job_runs_total", "name" => job.as_str(), "result" => result)
                 .increment(1);
-            let rest = done
+            let interval = done
                 .inspect_err(|error| tracing::warn!(%job, %error, "a job failed"))
-                .map_or(RETRY_DELAY, |()| rest);
+                .map_or(RETRY_DELAY, |()| interval);
             // If this fails, the job runs again once its lease has expired.
-            let _ = sql::finish(&coordinator.infra.store, job, coordinator.id, rest).await;
+            let _ = sql::finish(&coordinator.infra.store, job, coordinator.id, interval).await;
         }
         sleep(POLL_INTERVAL).await;
     }

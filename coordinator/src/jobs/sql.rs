@@ -34,7 +34,7 @@ pub(crate) async fn finish(
     store: &Store,
     job: Job,
     holder: Uuid,
-    rest: Duration,
+    interval: Duration,
 ) -> Result<(), StoreError> {
     const FINISH: &str = "
         UPDATE jobs
@@ -52,7 +52,7 @@ pub(crate) async fn finish(
             sqlx::query_as(FINISH)
                 .bind(job.as_str())
                 .bind(holder)
-                .bind(rest.as_secs_f64()),
+                .bind(interval.as_secs_f64()),
         )
         .await
 }

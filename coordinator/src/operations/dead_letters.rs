@@ -82,10 +82,13 @@ async fn discard(app: State<App>, id: PathId) -> ApiResult<Audited<Removed>> {
 async fn remove(
     State(app): State<App>,
     PathId(id): PathId,
-    fate: Disposition,
+    disposition: Disposition,
 ) -> ApiResult<Audited<Removed>> {
     removed(
-        scan(&app, |letter| (letter.id.to_string() == id).then_some(fate)).await?,
+        scan(&app, |letter| {
+            (letter.id.to_string() == id).then_some(disposition)
+        })
+        .await?,
         "dead message",
         id,
     )
@@ -97,12 +100,12 @@ async fn scan(
     app: &App,
     mut judge: impl FnMut(&DeadLetter) -> Option<Disposition>,
 ) -> ApiResult<bool> {
-    let backplane = &app.coordinator.infra;
-    let _turn = acquire_permit(&app.dead_queue).await?;
-    let link = BrokerConnection::open(&backplane.broker, "dead queue").await?;
+    let infra = &app.coordinator.infra;
+    let _permit = acquire_permit(&app.dead_queue).await?;
+    let link = BrokerConnection::open(&infra.broker, "dead queue").await?;
     let read = async {
         let mut reader =
-            DeadLetterReader::new(&link, backplane.topology(), backplane.vault.clone()).await?;
+            DeadLetterReader::new(&link, infra.topology(), infra.vault.clone()).await?;
         let mut bytes = 0;
         for _ in 0..MAX_MESSAGES_READ {
             let Some(mut entry) = reader.next().await?.filter(|_| bytes < MAX_BYTES_READ) else {
@@ -112,11 +115,13 @@ async fn scan(
                 continue;
             };
             bytes += letter.body.len();
-            let Some(fate) = judge(&letter) else { continue };
-            if fate == Disposition::Replay
-                && !backplane
+            let Some(disposition) = judge(&letter) else {
+                continue;
+            };
+            if disposition == Disposition::Replay
+                && !infra
                     .publisher
-                    .publish_mandatory(&[], &[letter.to_replay_message(backplane.topology())])
+                    .publish_mandatory(&[], &[letter.to_replay_message(infra.topology())])
                     .await?
             {
                 return Err(BusError::Closed);

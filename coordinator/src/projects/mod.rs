@@ -6,6 +6,7 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use chrono::{Days, NaiveDate, Utc};
+use toolbus_infra::postgres::Store;
 use toolbus_schemas::api::endpoints::{self, ProjectListQuery, UsageQuery};
 use toolbus_schemas::api::{self, Page, ProjectChange, ProjectInfo, ProjectTool, Removed, Usage};
 use toolbus_schemas::capability::ToolRule;
@@ -57,7 +58,11 @@ async fn show(
     reader: TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Json<ProjectInfo>> {
-    let project = find(&app, &project_id(&reader, id.clone())).await?;
+    let project = find(
+        &app.coordinator.infra.store,
+        &project_id(&reader, id.clone()),
+    )
+    .await?;
     Ok(Json(sql::info(id, project.settings)))
 }
 
@@ -107,7 +112,9 @@ async fn tools(
     reader: TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Json<Page<ProjectTool>>> {
-    let rules = find(&app, &project_id(&reader, id)).await?.tools;
+    let rules = find(&app.coordinator.infra.store, &project_id(&reader, id))
+        .await?
+        .tools;
     Ok(single_page(
         rules
             .iter()
@@ -123,7 +130,7 @@ async fn add_tool(
     JsonBody(tool): JsonBody<ProjectTool>,
 ) -> ApiResult<(StatusCode, Audited<ProjectTool>)> {
     add_entry(
-        &app,
+        &app.coordinator.infra.store,
         project_id(&admin, id.clone()),
         ProjectList::Tools,
         &tool.tool_id.to_string(),
@@ -138,7 +145,13 @@ async fn remove_tool(
     PathIds(id, rule): PathIds,
 ) -> ApiResult<Audited<Removed>> {
     let rule = rule.parse::<ToolRule>().map_or(rule, Into::into);
-    remove_entry(&app, project_id(&admin, id), ProjectList::Tools, rule).await
+    remove_entry(
+        &app.coordinator.infra.store,
+        project_id(&admin, id),
+        ProjectList::Tools,
+        rule,
+    )
+    .await
 }
 
 /// The path of a project's usage would otherwise hide a tool of that name.
@@ -155,7 +168,8 @@ async fn members(
     reader: TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Json<Page<api::Member>>> {
-    let Project { agents, users, .. } = find(&app, &project_id(&reader, id)).await?;
+    let Project { agents, users, .. } =
+        find(&app.coordinator.infra.store, &project_id(&reader, id)).await?;
     let agents = agents.into_iter().map(|id| api::Member {
         agent_did: Some(id),
         user_id: None,
@@ -175,7 +189,13 @@ async fn add_member(
     JsonBody(member): JsonBody<api::Member>,
 ) -> ApiResult<(StatusCode, Audited<api::Member>)> {
     let (list, entry) = member_entry(member.clone())?;
-    add_entry(&app, project_id(&admin, id.clone()), list, &entry).await?;
+    add_entry(
+        &app.coordinator.infra.store,
+        project_id(&admin, id.clone()),
+        list,
+        &entry,
+    )
+    .await?;
     Ok((StatusCode::CREATED, with_audit(id, member)))
 }
 
@@ -186,7 +206,13 @@ async fn remove_member(
     Query(member): Query<api::Member>,
 ) -> ApiResult<Audited<Removed>> {
     let (list, entry) = member_entry(member)?;
-    remove_entry(&app, project_id(&admin, id), list, entry).await
+    remove_entry(
+        &app.coordinator.infra.store,
+        project_id(&admin, id),
+        list,
+        entry,
+    )
+    .await
 }
 
 async fn usage(
@@ -197,7 +223,7 @@ async fn usage(
 ) -> ApiResult<Json<Page<Usage>>> {
     let project = project_id(&reader, id);
     let size = page_size(query.limit);
-    find(&app, &project).await?;
+    find(&app.coordinator.infra.store, &project).await?;
     let after = match &query.cursor {
         Some(cursor) => cursor.split_once(':').and_then(|(day, rest)| {
             let (tool_id, agent_did) = rest.split_once(':')?;
@@ -239,10 +265,8 @@ fn project_id(TenantMember(bearer): &TenantMember, id: String) -> ProjectId {
     }
 }
 
-async fn find(app: &App, id: &ProjectId) -> ApiResult<Project> {
-    sql::get(&app.coordinator.infra.store, id)
-        .await?
-        .ok_or_else(|| no_such("project"))
+async fn find(store: &Store, id: &ProjectId) -> ApiResult<Project> {
+    sql::get(store, id).await?.ok_or_else(|| no_such("project"))
 }
 
 fn member_entry(member: api::Member) -> Result<(ProjectList, String), CallError> {
@@ -257,13 +281,13 @@ fn member_entry(member: api::Member) -> Result<(ProjectList, String), CallError>
     }
 }
 
-async fn add_entry(app: &App, id: ProjectId, list: ProjectList, entry: &str) -> ApiResult<()> {
+async fn add_entry(store: &Store, id: ProjectId, list: ProjectList, entry: &str) -> ApiResult<()> {
     let Project {
         tools,
         agents,
         users,
         ..
-    } = find(app, &id).await?;
+    } = find(store, &id).await?;
     if tools.len() + agents.len() + users.len() >= MAX_ENTRIES {
         return Err(CallError::new(
             Code::TOO_LARGE,
@@ -271,16 +295,16 @@ async fn add_entry(app: &App, id: ProjectId, list: ProjectList, entry: &str) -> 
         )
         .into());
     }
-    Ok(sql::add_entry(&app.coordinator.infra.store, &id, list, entry).await?)
+    Ok(sql::add_entry(store, &id, list, entry).await?)
 }
 
 async fn remove_entry(
-    app: &App,
+    store: &Store,
     id: ProjectId,
     list: ProjectList,
     entry: String,
 ) -> ApiResult<Audited<Removed>> {
-    let was_there = sql::remove_entry(&app.coordinator.infra.store, &id, list, &entry).await?;
+    let was_there = sql::remove_entry(store, &id, list, &entry).await?;
     if was_there {
         Ok(with_audit(id.id, Removed { removed: entry }))
     } else {

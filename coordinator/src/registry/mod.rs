@@ -56,9 +56,9 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub(crate) fn new(backplane: Arc<Infra>, epoch: Epoch, environments: Environments) -> Self {
+    pub(crate) fn new(infra: Arc<Infra>, epoch: Epoch, environments: Environments) -> Self {
         Self {
-            infra: backplane,
+            infra,
             environments,
             listings: EpochCache::new(epoch.clone(), LISTING_CACHE_TTL),
             names: EpochCache::new(epoch, LISTING_CACHE_TTL),
@@ -144,9 +144,9 @@ impl Registry {
             tool => tool.memory_bytes,
         };
         let account = memory::definitions_account(tenant_id);
-        let room =
+        let reservation =
             memory::reserve(&self.infra.budget.requests, &account, weight, usize::MAX).await?;
-        Ok((self.definition(version).await?, Some(room)))
+        Ok((self.definition(version).await?, Some(reservation)))
     }
 
     /// Every version that the tenant sees under this name.
@@ -286,7 +286,8 @@ impl Registry {
                 }
                 if asked.is_some() {
                     let problem = format!(
-                        "{} of {tool_id} is taken, and a version never changes: raise it or leave it out",
+                        "{} of {tool_id} is taken, and a version never changes: raise it or \
+                         leave it out",
                         rival.version
                     );
                     return Err(CallError::for_field(
@@ -309,7 +310,8 @@ impl Registry {
                 ));
             }
             if catalog::estimate_memory_bytes(&definition) > MAX_DEFINITION_WEIGHT {
-                let message = "the manifest has too many parts: it may have about 150,000 values, or 15,000 expressions";
+                let message = "the manifest has too many parts: it may have about 150,000 \
+                    values, or 15,000 expressions";
                 return Err(CallError::new(Code::TOO_LARGE, message)
                     .with_detail("limit", "definition_memory"));
             }

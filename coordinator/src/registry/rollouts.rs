@@ -9,7 +9,8 @@ use toolbus_schemas::{CallError, Code};
 
 use super::sql::{self, StoredRollout};
 use crate::access::{Caller, unavailable};
-use crate::{Coordinator, registry};
+use crate::registry;
+use crate::registry::Registry;
 
 /// Whether the rollout includes this caller, who is identified by agent, or else user, or else key.
 /// An included caller stays included as the percentage rises.
@@ -62,12 +63,12 @@ pub(crate) async fn status(
 /// Deprecates the versions being rolled out, or else the one that calls get, so that an earlier one
 /// is chosen. Calls that already wait for them, or that name them, still run.
 pub(crate) async fn roll_back(
-    coordinator: &Coordinator,
+    store: &Store,
+    registry: &Registry,
     tenant_id: &str,
     tool_id: &str,
 ) -> Result<RolledBack, CallError> {
-    let store = &coordinator.infra.store;
-    let versions = coordinator.registry.versions(tenant_id, tool_id).await?;
+    let versions = registry.versions(tenant_id, tool_id).await?;
     let current = registry::choose(tool_id, None, &versions)?;
     if current.is_shared {
         return Err(CallError::new(

@@ -56,13 +56,18 @@ async fn put(
         .into());
     }
     let new: NewCredential = parse(body.to_string().as_bytes())?;
-    let place = CredentialKey {
+    let credential_id = CredentialKey {
         tenant_id: admin.tenant_id.clone(),
         name,
         user_id: new.user_id.clone().unwrap_or_default(),
     };
-    let stored = credentials::put(&app.coordinator.infra.store, &place, &new.try_into()?).await?;
-    Ok(with_audit(place.name, stored))
+    let stored = credentials::put(
+        &app.coordinator.infra.store,
+        &credential_id,
+        &new.try_into()?,
+    )
+    .await?;
+    Ok(with_audit(credential_id.name, stored))
 }
 
 async fn list(
@@ -93,15 +98,15 @@ async fn remove(
     PathId(name): PathId,
     Query(OwnerQuery { user_id }): Query<OwnerQuery>,
 ) -> ApiResult<Audited<Removed>> {
-    let place = CredentialKey {
+    let credential_id = CredentialKey {
         tenant_id: admin.tenant_id.clone(),
         name,
         user_id,
     };
-    let was_there = credentials::remove(&app.coordinator.infra.store, &place).await?;
-    let (mut change, answer) = removed(was_there, "credential", place.name)?;
-    change.details = (!place.user_id.is_empty())
-        .then(|| serde_json::json!({"user_id": place.user_id}).to_string());
+    let was_there = credentials::remove(&app.coordinator.infra.store, &credential_id).await?;
+    let (mut change, answer) = removed(was_there, "credential", credential_id.name)?;
+    change.details = (!credential_id.user_id.is_empty())
+        .then(|| serde_json::json!({"user_id": credential_id.user_id}).to_string());
     Ok((change, answer))
 }
 
@@ -110,9 +115,9 @@ async fn consent(
     State(app): State<App>,
     admin: TenantMember,
     PathId(name): PathId,
-    Query(whose): Query<OwnerQuery>,
+    Query(owner_query): Query<OwnerQuery>,
 ) -> ApiResult<Audited<Consent>> {
-    let client = oauth_client(&app, admin, &name, whose).await?;
+    let client = oauth_client(&app, admin, &name, owner_query).await?;
     let consent =
         client.consent_link(&grants::get(&app.coordinator.infra.store, &client.grant).await?);
     let consent = consent.ok_or_else(|| {
@@ -131,9 +136,9 @@ async fn disconnect(
     State(app): State<App>,
     admin: TenantMember,
     PathId(name): PathId,
-    Query(whose): Query<OwnerQuery>,
+    Query(owner_query): Query<OwnerQuery>,
 ) -> ApiResult<Audited<Removed>> {
-    let grant = oauth_client(&app, admin, &name, whose).await?.grant;
+    let grant = oauth_client(&app, admin, &name, owner_query).await?.grant;
     let (mut change, answer) = removed(
         grants::remove(&app.coordinator.infra.store, &grant).await?,
         "grant",
@@ -153,16 +158,16 @@ async fn oauth_client(
     let store = &app.coordinator.infra.store;
     let config = &app.coordinator.config;
     for owner in [&*user_id, ""] {
-        let place = CredentialKey {
+        let credential_id = CredentialKey {
             tenant_id: admin.tenant_id.clone(),
             name: name.to_owned(),
             user_id: owner.to_owned(),
         };
-        if let Some(stored) = credentials::get(store, &place).await? {
+        if let Some(stored) = credentials::get(store, &credential_id).await? {
             let user_id = Some(&*user_id).filter(|id| !id.is_empty());
             let client = oauth::GrantClient::new(
                 (store, &config.egress),
-                (&place, &stored),
+                (&credential_id, &stored),
                 user_id,
                 &config.public_url,
             );

@@ -57,18 +57,18 @@ async fn revoke(
         )
         .into());
     }
-    let backplane = &app.coordinator.infra;
+    let infra = &app.coordinator.infra;
     // The audit trail writes `token:ID`, and an issuer's `jti` may itself begin so.
     let bare = id.strip_prefix("token:");
-    let was_minted = tokens::was_minted(&backplane.vault, &admin.tenant_id, bare.unwrap_or(&id));
+    let was_minted = tokens::was_minted(&infra.vault, &admin.tenant_id, bare.unwrap_or(&id));
     // The id is stored even if the response is 404: an issuer that is registered later must not
     // bring the token back.
     for id in bare.into_iter().chain([&*id]) {
-        issuers::revoke_token(&backplane.store, &admin.tenant_id, id).await?;
+        issuers::revoke_token(&infra.store, &admin.tenant_id, id).await?;
     }
     let may_exist = match was_minted {
         Some(was_minted) => was_minted,
-        None => !issuers::list(&backplane.store, &admin.tenant_id)
+        None => !issuers::list(&infra.store, &admin.tenant_id)
             .await?
             .is_empty(),
     };

@@ -57,14 +57,14 @@ pub(crate) async fn remove(store: &Store, tenant_id: &str, name: &str) -> Result
 pub(crate) async fn claim_jwks_fetch(
     store: &Store,
     issuer: &Issuer,
-    rest: Duration,
+    interval: Duration,
 ) -> Result<bool, StoreError> {
     const TAKE: &str = "UPDATE issuers SET tried_at = now()
         WHERE tenant_id = $1 AND name = $2 AND tried_at < now() - $3 * interval '1 s' RETURNING 1";
     let query = sqlx::query_as(TAKE)
         .bind(&issuer.tenant_id)
         .bind(&issuer.name)
-        .bind(rest.as_secs_f64());
+        .bind(interval.as_secs_f64());
     Ok(store.fetch_optional::<()>(query).await?.is_some())
 }
 

@@ -10,8 +10,8 @@ use uuid::Uuid;
 
 macro_rules! columns {
     () => {
-        "id, tenant_id, role, agent_did, project_id, user_id, act_for_users, to_jsonb(tools) AS tools, bounds,
-        created_at, expires_at, revoked_at"
+        "id, tenant_id, role, agent_did, project_id, user_id, act_for_users,
+        to_jsonb(tools) AS tools, bounds, created_at, expires_at, revoked_at"
     };
 }
 

@@ -160,8 +160,8 @@ pub(crate) async fn put_embeddings(
             .or_default()
             .push((intent, vector));
     }
-    for ((tenant_id, tool_id), taught) in by_tool {
-        put_tool_embeddings(store, model, tenant_id, tool_id, &taught).await?;
+    for ((tenant_id, tool_id), embedded) in by_tool {
+        put_tool_embeddings(store, model, tenant_id, tool_id, &embedded).await?;
     }
     Ok(())
 }
@@ -171,7 +171,7 @@ async fn put_tool_embeddings(
     model: i32,
     tenant_id: &str,
     tool_id: &str,
-    taught: &[(&UnembeddedIntent, Option<Vec<f32>>)],
+    embedded: &[(&UnembeddedIntent, Option<Vec<f32>>)],
 ) -> Result<(), StoreError> {
     const KNOWN: &str = "SELECT sealed_embedding FROM intents
         WHERE tenant_id = $1 AND tool_id = $2 AND model = $3 AND sealed_embedding IS NOT NULL";
@@ -203,10 +203,10 @@ async fn put_tool_embeddings(
         .into_iter()
         .filter_map(|(sealed,)| learned::open(store, tenant_id, sealed));
     let vectors: Vec<_> = known
-        .chain(taught.iter().filter_map(|(_, vector)| vector.clone()))
+        .chain(embedded.iter().filter_map(|(_, vector)| vector.clone()))
         .collect();
     let seal = |vector: &[f32]| learned::seal(store, tenant_id, vector);
-    let rows: Vec<_> = taught.iter().collect();
+    let rows: Vec<_> = embedded.iter().collect();
     let query = sqlx::query_as(TEACH)
         .bind(tenant_id)
         .bind(tool_id)

@@ -8,6 +8,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use futures::{StreamExt, TryStreamExt, stream};
 use toolbus_core::redaction::masking;
+use toolbus_infra::Infra;
 use toolbus_infra::artifacts::{ArtifactOrigin, StoredArtifact};
 use toolbus_infra::postgres::executions;
 use toolbus_schemas::api::endpoints::{self, FileContent, UploadQuery};
@@ -58,7 +59,7 @@ async fn upload(
     }
     let ReceivedBody {
         bytes: content,
-        reservation: _room,
+        reservation: _reservation,
     } = body.read(BodyKind::Artifact).await?;
     let stored = app
         .coordinator
@@ -81,7 +82,7 @@ async fn download(
     PathId(id): PathId,
 ) -> ApiResult<RawReply<FileContent>> {
     let artifacts = &app.coordinator.infra.artifacts;
-    let stored = find(&app, &key, &id).await?;
+    let stored = find(&app.coordinator.infra, &key, &id).await?;
     let headers = [
         (header::CONTENT_TYPE, stored.media_type.clone()),
         (header::CONTENT_LENGTH, stored.bytes.to_string()),
@@ -94,7 +95,7 @@ async fn download(
         ),
     ];
     let budget = &app.coordinator.infra.budget;
-    let room = memory::reserve_reply(
+    let reservation = memory::reserve_reply(
         budget,
         &key.tenant_id,
         (stored.bytes as usize).min(DOWNLOAD_BUFFER_BYTES),
@@ -105,7 +106,7 @@ async fn download(
     let mut parts = artifacts.read(stored).boxed();
     let first = parts.next().await.transpose().map_err(CallError::from)?;
     let parts = stream::iter(first.map(Ok)).chain(parts).inspect(move |_| {
-        let _kept_until_the_last_part = &room;
+        let _kept_until_the_last_part = &reservation;
     });
     Ok(RawReply::new((headers, Body::from_stream(parts))))
 }
@@ -113,10 +114,13 @@ async fn download(
 /// Finds an artifact that `reader` may fetch. One that belongs to a call is as visible as that
 /// call's result. It cannot be masked, since its id is its hash, so if it would need masking only
 /// the call's maker gets it.
-pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> ApiResult<StoredArtifact> {
-    let backplane = &app.coordinator.infra;
+pub(crate) async fn find(
+    infra: &Infra,
+    reader: &Arc<Bearer>,
+    id: &str,
+) -> ApiResult<StoredArtifact> {
     let caller = reader.to_caller(&AgentContext::default())?;
-    let stored = backplane
+    let stored = infra
         .artifacts
         .find(caller.as_reader(), id)
         .await
@@ -125,38 +129,30 @@ pub(crate) async fn find(app: &App, reader: &Arc<Bearer>, id: &str) -> ApiResult
     let Some(execution_id) = stored.execution_id else {
         return Ok(stored);
     };
-    let owner = executions::by_id(&backplane.store, execution_id)
+    let owner = executions::by_id(&infra.store, execution_id)
         .await?
         .map(|found| found.execution);
     let owner = owner
         .filter(|owner| reader.can_see(owner))
         .ok_or_else(|| artifact::not_found(id))?;
     if !reader.can_read_unmasked(&owner)
-        && (stored.is_sensitive || holds_personal_data(app, reader, stored.clone()).await?)
+        && (stored.is_sensitive || holds_personal_data(infra, reader, stored.clone()).await?)
     {
-        let message = "the artifact holds sensitive or personal data, so only the maker of its call may fetch it";
+        let message = "the artifact holds sensitive or personal data, so only the maker of its \
+            call may fetch it";
         return Err(CallError::new(Code::NOT_ALLOWED, message).into());
     }
     Ok(stored)
 }
 
 async fn holds_personal_data(
-    app: &App,
+    infra: &Infra,
     reader: &Bearer,
     stored: StoredArtifact,
 ) -> ApiResult<bool> {
-    let _room = memory::reserve_reply(
-        &app.coordinator.infra.budget,
-        &reader.tenant_id,
-        stored.bytes as usize,
-    )
-    .await?;
-    let parts = app
-        .coordinator
-        .infra
-        .artifacts
-        .read(stored)
-        .try_collect::<Vec<_>>();
+    let _reservation =
+        memory::reserve_reply(&infra.budget, &reader.tenant_id, stored.bytes as usize).await?;
+    let parts = infra.artifacts.read(stored).try_collect::<Vec<_>>();
     let content = parts.await.map_err(CallError::from)?.concat();
     Ok(tokio::task::block_in_place(
         || match serde_json::from_slice::<toolbus_schemas::Json>(&content) {

@@ -26,7 +26,9 @@ async fn list(
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Json<Page<CheckpointInfo>>> {
-    let execution = history::find(&app, &reader, &id).await?.execution;
+    let execution = history::find(&app.coordinator.infra.store, &reader, &id)
+        .await?
+        .execution;
     Ok(single_page(
         checkpoints::list(&app.coordinator.infra.store, execution.id).await?,
     ))
@@ -38,7 +40,9 @@ async fn expire(
     PathId(id): PathId,
     Query(CheckpointQuery { name }): Query<CheckpointQuery>,
 ) -> ApiResult<Audited<Removed>> {
-    let execution = history::find(&app, &member, &id).await?.execution;
+    let execution = history::find(&app.coordinator.infra.store, &member, &id)
+        .await?
+        .execution;
     removed(
         checkpoints::expire(&app.coordinator.infra.store, execution.id, name.as_deref()).await?,
         "checkpoint",

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::extract::State;
 use toolbus_core::redaction::masking;
 use toolbus_infra::Infra;
+use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::executions::{self, ExecutionRecord};
 use toolbus_infra::postgres::{self, StoredCall, workers};
 use toolbus_infra::redis::status;
@@ -49,21 +50,21 @@ async fn list(
         limit,
     }): Query<ExecutionListQuery>,
 ) -> ApiResult<Json<Page<ExecutionSummary>>> {
-    let sight = reader.visibility();
+    let visibility = reader.visibility();
     let size = page_size(limit);
-    if sight
+    if visibility
         .agent_did
         .zip(agent_did.as_deref())
         .is_some_and(|(own, asked)| own != asked)
     {
         return Ok(single_page([]));
     }
-    let agent_did = agent_did.or(sight.agent_did.map(Into::into));
-    let user_id = sight.user_id.map(Into::into);
+    let agent_did = agent_did.or(visibility.agent_did.map(Into::into));
+    let user_id = visibility.user_id.map(Into::into);
     let filter = ExecutionFilter {
         agent_did,
         user_id,
-        key_id: sight.key_id,
+        key_id: visibility.key_id,
         tool_id,
         status,
         error_code,
@@ -71,7 +72,7 @@ async fn list(
         project_id,
         id_prefix,
     };
-    let _turn = acquire_permit(&app.listings).await?;
+    let _permit = acquire_permit(&app.listings).await?;
     let rows = sql::list(
         &app.coordinator.infra.store,
         &reader.tenant_id,
@@ -96,13 +97,13 @@ async fn show(
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Json<Execution>> {
-    let backplane = &app.coordinator.infra;
-    let found = find(&app, &reader, &id).await?;
+    let infra = &app.coordinator.infra;
+    let found = find(&app.coordinator.infra.store, &reader, &id).await?;
     let execution = &found.execution;
-    let mut response = response_for(&app, &reader, &found).await?;
-    let (pool, is_served) = workers::pool_of(&backplane.store, execution.id).await?;
+    let mut response = response_for(&app.coordinator.infra, &reader, &found).await?;
+    let (pool, is_served) = workers::pool_of(&infra.store, execution.id).await?;
     let lacks_worker = response.status == Status::Pending && !is_served;
-    let call = executions::stored_call(&backplane.store, execution.id).await?;
+    let call = executions::stored_call(&infra.store, execution.id).await?;
     let mut parameters = None;
     if let Some(call) = &call {
         parameters = Some(
@@ -133,7 +134,7 @@ async fn show(
     response.execution_metadata.masked |= is_masked;
     let mut parent_id = None;
     if let Some(id) = execution.parent_id {
-        parent_id = executions::by_id(&backplane.store, id)
+        parent_id = executions::by_id(&infra.store, id)
             .await?
             .map(|parent| parent.execution.invocation_id);
     }
@@ -145,7 +146,7 @@ async fn show(
             .as_ref()
             .and_then(|call| call.trace)
             .map(TraceParent::trace_id),
-        graph: graph(&app, execution, call.as_ref()).await?,
+        graph: graph(&app.coordinator.infra, execution, call.as_ref()).await?,
         explanation: Explanation::default(),
         agent_did: execution.agent_did.clone(),
         pool,
@@ -156,9 +157,7 @@ async fn show(
             .map(str::to_owned),
         timeline: found.timeline(),
         progress: match response.status {
-            Status::Running => {
-                status::progress(&backplane.redis, &backplane.vault, execution).await
-            }
+            Status::Running => status::progress(&infra.redis, &infra.vault, execution).await,
             _ => None,
         },
         log,
@@ -170,14 +169,14 @@ async fn show(
 }
 
 async fn graph(
-    app: &App,
+    infra: &Infra,
     execution: &postgres::Execution,
     call: Option<&StoredCall>,
 ) -> ApiResult<Vec<GraphStep>> {
     let Some((call, tool_ref)) = call.zip(execution.tool_ref) else {
         return Ok(Vec::new());
     };
-    let tool = app.coordinator.infra.catalog.get(tool_ref).await?;
+    let tool = infra.catalog.get(tool_ref).await?;
     let Some(tool) = tool.ok().filter(|tool| tool.manifest.run.is_composite()) else {
         return Ok(Vec::new());
     };
@@ -194,7 +193,7 @@ async fn graph(
             .flat_map(|plan| plan.graph(&child_prefix(execution.id)))
             .collect()
     };
-    let budget = &app.coordinator.infra.budget;
+    let budget = &infra.budget;
     let tenant_id = &execution.tenant_id;
     let size = JsonSize::of(call.parameters.as_str());
     Ok(budget
@@ -205,11 +204,10 @@ async fn graph(
 /// Builds the response that `reader` may see. For anybody but the call's maker, personal data is
 /// masked and the result of a sensitive call is withheld.
 pub(crate) async fn response_for(
-    app: &App,
+    infra: &Infra,
     reader: &Bearer,
     found: &ExecutionRecord,
 ) -> ApiResult<Response> {
-    let backplane = &app.coordinator.infra;
     let execution = &found.execution;
     if !reader.can_see(execution) {
         let outcome = found.outcome().map(|outcome| {
@@ -233,7 +231,7 @@ pub(crate) async fn response_for(
     }
     let mut outcome = found.outcome();
     if let Some(outcome) = &mut outcome {
-        if outcome.execution_metadata.sensitive || is_sensitive(backplane, execution).await? {
+        if outcome.execution_metadata.sensitive || is_sensitive(infra, execution).await? {
             withhold_result(outcome);
         }
         tokio::task::block_in_place(|| masking::mask_outcome(outcome, &masking::sanitize));
@@ -251,11 +249,11 @@ pub(crate) async fn response_for(
 
 /// Decides whether a call is sensitive when its outcome does not say. A call that shared another's
 /// outcome is judged by its tool alone.
-async fn is_sensitive(backplane: &Infra, execution: &postgres::Execution) -> ApiResult<bool> {
-    if let Some(call) = executions::stored_call(&backplane.store, execution.id).await? {
+async fn is_sensitive(infra: &Infra, execution: &postgres::Execution) -> ApiResult<bool> {
+    if let Some(call) = executions::stored_call(&infra.store, execution.id).await? {
         return Ok(call.is_sensitive());
     }
-    let tool = backplane
+    let tool = infra
         .catalog
         .get(execution.tool_ref.unwrap_or_default())
         .await?;
@@ -281,14 +279,19 @@ async fn status(
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
 ) -> ApiResult<Json<StatusOnly>> {
-    let sight = reader.visibility();
+    let visibility = reader.visibility();
     let status = match status::get(&app.coordinator.infra.redis, &reader.tenant_id, &id).await {
         Ok(Some((status, made_with, agent)))
-            if sight.user_id.is_none() && sight.includes(made_with, agent.as_deref()) =>
+            if visibility.user_id.is_none() && visibility.includes(made_with, agent.as_deref()) =>
         {
             status
         }
-        _ => find(&app, &reader, &id).await?.response().status,
+        _ => {
+            find(&app.coordinator.infra.store, &reader, &id)
+                .await?
+                .response()
+                .status
+        }
     };
     Ok(Json(StatusOnly {
         invocation_id: id,
@@ -296,9 +299,8 @@ async fn status(
     }))
 }
 
-pub(crate) async fn find(app: &App, reader: &Bearer, id: &str) -> ApiResult<ExecutionRecord> {
-    let found =
-        executions::by_invocation(&app.coordinator.infra.store, &reader.tenant_id, id).await?;
+pub(crate) async fn find(store: &Store, reader: &Bearer, id: &str) -> ApiResult<ExecutionRecord> {
+    let found = executions::by_invocation(store, &reader.tenant_id, id).await?;
     Ok(found
         .filter(|found| reader.can_see(&found.execution))
         .ok_or_else(not_found)?)

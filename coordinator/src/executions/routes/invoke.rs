@@ -36,7 +36,7 @@ async fn submit(
     State(app): State<App>,
     TenantMember(key): TenantMember,
     Query(query): Query<WaitQuery>,
-    entrance: RequestOrigin,
+    origin: RequestOrigin,
     headers: HeaderMap,
     body: UnreadBody,
 ) -> ApiResult<RawReply<Response>> {
@@ -64,7 +64,7 @@ async fn submit(
         ..Submission::new(request, bytes)
     };
     Ok(http_response(
-        app.submit(submission, entrance).await.wait(wait).await,
+        app.submit(submission, origin).await.wait(wait).await,
     ))
 }
 
@@ -81,15 +81,20 @@ async fn rerun(
     State(app): State<App>,
     TenantMember(admin): TenantMember,
     PathId(id): PathId,
-    entrance: RequestOrigin,
+    origin: RequestOrigin,
     headers: HeaderMap,
 ) -> ApiResult<RawReply<Response>> {
     let coordinator = &app.coordinator;
-    let old = history::find(&app, &admin, &id).await?.execution;
+    let old = history::find(&app.coordinator.infra.store, &admin, &id)
+        .await?
+        .execution;
     let refuse = |problem| CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", problem);
     let call = executions::stored_call(&coordinator.infra.store, old.id).await?;
     let call = call.ok_or_else(|| {
-        refuse("names a call that was refused, or that shared another's outcome, so its parameters were not kept")
+        refuse(
+            "names a call that was refused, or that shared another's outcome, so its \
+            parameters were not kept",
+        )
     })?;
     old.finished_at
         .ok_or_else(|| refuse("names a call that has not finished"))?;
@@ -137,7 +142,7 @@ async fn rerun(
             format!("the call's maker may no longer call: {}", error.message),
         ),
     })?;
-    let lineage = Some(ChildOrigin {
+    let child_origin = Some(ChildOrigin {
         caller,
         parent_id: None,
         ties,
@@ -145,11 +150,11 @@ async fn rerun(
         is_compensation: false,
     });
     let submission = Submission {
-        child_origin: lineage,
+        child_origin,
         reply_to: old.reply_to(),
         ..Submission::new(request, 0)
     };
-    let new = app.submit(submission, entrance).await.response_so_far;
+    let new = app.submit(submission, origin).await.response_so_far;
     let Some(new_id) = new.invocation_id.as_ref().filter(|_| new.recorded) else {
         return Ok(http_response(new));
     };
@@ -159,8 +164,12 @@ async fn rerun(
         details: Some(new_id.clone()),
         ..AuditDetails::default()
     };
-    let response =
-        history::response_for(&app, &admin, &history::find(&app, &admin, new_id).await?).await?;
+    let response = history::response_for(
+        &app.coordinator.infra,
+        &admin,
+        &history::find(&app.coordinator.infra.store, &admin, new_id).await?,
+    )
+    .await?;
     Ok(RawReply::new((
         StatusCode::ACCEPTED,
         Extension(change),
@@ -220,7 +229,7 @@ async fn cancel(
             };
             return Ok((
                 Extension(change),
-                http_response(history::response_for(&app, &key, &found).await?),
+                http_response(history::response_for(&app.coordinator.infra, &key, &found).await?),
             ));
         }
     }

@@ -17,6 +17,7 @@ use toolbus_infra::amqp::dead_letters::DeadLetter;
 use toolbus_infra::amqp::{self, BrokerConnection, BusError, Delivery, Message, ReplyTo};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::health::{Health, HealthCheck};
+use toolbus_infra::postgres::Store;
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::MAX_REQUEST_BYTES;
@@ -62,9 +63,9 @@ pub(crate) async fn serve(
     Sources(sources): Sources,
     stop: &CancellationToken,
 ) {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let prepared = stop
-        .run_until_cancelled(retry_through_outage(coordinator, || {
+        .run_until_cancelled(retry_through_outage(&coordinator.infra.store, || {
             coordinator.registry.prepare()
         }))
         .await;
@@ -72,7 +73,7 @@ pub(crate) async fn serve(
         tracing::error!(%error, "the registry could not be prepared");
     }
     let consumers = sources.iter().map(|(check, source)| {
-        backplane.run_consumer_loop(check, stop, |link| {
+        infra.run_consumer_loop(check, stop, |link| {
             consume(coordinator, *source, link, check, stop)
         })
     });
@@ -111,7 +112,8 @@ async fn consume(
         tokio::select! {
             biased;
             Some(done) = under_way.next() => {
-                lanes.acknowledge(Result::ok(done).flatten().ok_or(BusError::Closed)?, &inbox).await?;
+                let receipt = Result::ok(done).flatten().ok_or(BusError::Closed)?;
+                lanes.acknowledge(receipt, &inbox).await?;
             }
             () = stop.cancelled(), if !stop.is_cancelled() => {}
             first = inbox.next(), if lanes.has_room() && !stop.is_cancelled() => {
@@ -152,7 +154,7 @@ async fn process_batch(
         mut waiting,
         receipt,
     } = batch;
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     if !receipt.lane.is_large {
         return handle_deliveries(&coordinator, &recorder, source, waiting, None)
             .await
@@ -160,13 +162,13 @@ async fn process_batch(
     }
     let large = waiting.first_mut()?;
     let account = memory::messages_account(&receipt.lane.tenant_id);
-    let room = backplane
+    let reservation = infra
         .budget
         .requests
         .reserve(&account, memory::for_request(large.bytes))
         .await;
     if let Some(spooled) = large.spooled.take() {
-        let read = tokio::task::block_in_place(|| spooled.read(&backplane.vault));
+        let read = tokio::task::block_in_place(|| spooled.read(&infra.vault));
         large.delivery.data = read
             .inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR"))
             .ok()?;
@@ -176,7 +178,7 @@ async fn process_batch(
         &recorder,
         source,
         waiting,
-        Some(room.into()),
+        Some(reservation.into()),
     )))
     .await
     .then_some(receipt)
@@ -194,7 +196,7 @@ async fn handle_deliveries(
     recorder: &Recorder,
     source: Source,
     mut batch: Vec<WaitingDelivery>,
-    room: Option<Arc<Reservation>>,
+    reservation: Option<Arc<Reservation>>,
 ) -> bool {
     let mut admitted = Vec::new();
     let mut senders = Vec::new();
@@ -211,7 +213,10 @@ async fn handle_deliveries(
             continue;
         }
         let read = read.take().unwrap_or_else(|| Request::read(&delivery.data));
-        if let Some(call) = sender.admit(read, source, room.clone(), &mut outbox).await {
+        if let Some(call) = sender
+            .admit(read, source, reservation.clone(), &mut outbox)
+            .await
+        {
             admitted.push(call);
             senders.push(sender);
         }
@@ -291,7 +296,7 @@ impl<'a> IncomingMessage<'a> {
         &mut self,
         read: Result<Request, Malformed>,
         source: Source,
-        room: Option<Arc<Reservation>>,
+        reservation: Option<Arc<Reservation>>,
         outbox: &mut Outbox,
     ) -> Option<Admitted> {
         let coordinator = self.coordinator;
@@ -310,9 +315,9 @@ impl<'a> IncomingMessage<'a> {
         let request = read
             .map_err(|malformed| self.reject_malformed(malformed, outbox))
             .ok()?;
-        let is_doomed =
+        let is_poison =
             source == Source::Suspects && amqp::delivery_count(delivery) >= MAX_SUSPECT_DELIVERIES;
-        let doom = is_doomed.then(|| {
+        let poison_error = is_poison.then(|| {
             CallError::new(
                 Code::LOST_TOO_OFTEN,
                 "every coordinator that took this request was lost",
@@ -320,18 +325,20 @@ impl<'a> IncomingMessage<'a> {
         });
         outbox
             .dead
-            .extend(doom.clone().map(|error| self.dead_letter(error)));
+            .extend(poison_error.clone().map(|error| self.dead_letter(error)));
         let submission = Submission {
             trace: self.span.context,
             reply_to: self.reply_to.clone(),
             delivery_hash: request.invocation_id.is_none().then(|| self.hash()),
             is_redelivered: delivery.redelivered || source == Source::Suspects,
-            poison_error: doom,
-            reservation: room,
+            poison_error,
+            reservation,
             ..Submission::new(request, delivery.data.len())
         };
-        let admitted =
-            retry_through_outage(coordinator, || admission::admit(coordinator, &submission)).await;
+        let admitted = retry_through_outage(&coordinator.infra.store, || {
+            admission::admit(coordinator, &submission)
+        })
+        .await;
         crate::intake::trace_admission(&mut self.span, &admitted);
         let error = match admitted {
             Ok(admitted) => return Some(admitted),
@@ -361,7 +368,7 @@ impl<'a> IncomingMessage<'a> {
         else {
             return;
         };
-        let cancelled = retry_through_outage(self.coordinator, || {
+        let cancelled = retry_through_outage(&self.coordinator.infra.store, || {
             cancel::from_bus(self.coordinator, &cancel)
         })
         .await;
@@ -417,16 +424,21 @@ impl<'a> IncomingMessage<'a> {
     }
 
     fn dead_letter(&self, error: CallError) -> Message {
-        let backplane = &self.coordinator.infra;
+        let infra = &self.coordinator.infra;
         let letter = DeadLetter::new(
             self.delivery.routing_key.as_str(),
             &self.reply_to,
             &self.delivery.data,
             error,
         );
-        tracing::warn!(letter = %letter.id, code = %letter.error.code, bytes = letter.bytes, "keeping a message in the dead queue");
+        tracing::warn!(
+            letter = %letter.id,
+            code = %letter.error.code,
+            bytes = letter.bytes,
+            "keeping a message in the dead queue"
+        );
         metrics::counter!("toolbus_dead_letters_total").increment(1);
-        letter.to_message(backplane.topology(), &backplane.vault)
+        letter.to_message(infra.topology(), &infra.vault)
     }
 
     /// Hashes the body and the properties that stay the same when the broker redelivers a message.
@@ -445,7 +457,7 @@ impl<'a> IncomingMessage<'a> {
 /// Retries `operation` while PostgreSQL is unavailable. Handing the delivery back instead would use
 /// up its delivery limit.
 async fn retry_through_outage<T, F>(
-    coordinator: &Coordinator,
+    store: &Store,
     mut operation: impl FnMut() -> F,
 ) -> Result<T, CallError>
 where
@@ -456,7 +468,7 @@ where
         match operation().await {
             Err(error) if error.code == Code::UNAVAILABLE => {
                 pacer.wait().await;
-                coordinator.infra.store.until_up().await;
+                store.until_up().await;
             }
             done => return done,
         }

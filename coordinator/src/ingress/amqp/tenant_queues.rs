@@ -125,14 +125,18 @@ impl<'a> Lanes<'a> {
     }
 
     fn spool_if_over_budget(&mut self, waiting: &mut WaitingDelivery) {
-        let backplane = &self.coordinator.infra;
-        if self.bytes_in_memory + waiting.bytes > backplane.budget.prefetch_bytes() {
-            match block_in_place(|| self.spool.put(&backplane.vault, &waiting.delivery.data)) {
+        let infra = &self.coordinator.infra;
+        if self.bytes_in_memory + waiting.bytes > infra.budget.prefetch_bytes() {
+            match block_in_place(|| self.spool.put(&infra.vault, &waiting.delivery.data)) {
                 Ok(spooled) => {
-                    (waiting.spooled, waiting.delivery.data) = (Some(spooled), Vec::new())
+                    waiting.spooled = Some(spooled);
+                    waiting.delivery.data = Vec::new();
                 }
                 Err(error) => {
-                    tracing::warn!(%error, "large requests cannot wait in $TMPDIR, so others wait for them")
+                    tracing::warn!(
+                        %error,
+                        "large requests cannot wait in $TMPDIR, so others wait for them"
+                    )
                 }
             }
         }

@@ -56,10 +56,13 @@ pub(crate) async fn guard(
         )
             .into_response());
     }
-    let principal = app.coordinator.access.authenticate(bearer_secret(request.headers())?).await.inspect_err(|error| {
+    let secret = bearer_secret(request.headers())?;
+    let principal = app.coordinator.access.authenticate(secret).await;
+    let principal = principal.inspect_err(|error| {
         // In an outage a call gets no further than this, so its refusal is counted here.
         if error.code == Code::UNAVAILABLE && route.access == Access::CALLER {
-            metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string()).increment(1);
+            let code = error.code.to_string();
+            metrics::counter!("toolbus_requests_refused_total", "code" => code).increment(1);
         }
     })?;
     if let Err(error) =
@@ -74,9 +77,9 @@ pub(crate) async fn guard(
     }
     request.extensions_mut().insert(principal.clone());
     request.extensions_mut().insert(route.clone());
-    let sharer = app.clone();
     let tenant_id = principal.owner().to_owned();
-    let shared_route = route.clone();
+    let own_app = app.clone();
+    let own_route = route.clone();
     let handle = |request| async move {
         if route.audit_action.is_none() {
             return Ok(next.run(request).await);
@@ -91,7 +94,7 @@ pub(crate) async fn guard(
             .map_err(|_| CallError::unavailable("the coordinator"))?
     };
     let response =
-        tenant_share::within_share(sharer, tenant_id, shared_route, request, handle).await?;
+        tenant_share::within_share(own_app, tenant_id, own_route, request, handle).await?;
     Ok((
         [(CACHE_CONTROL, HeaderValue::from_static("no-store"))],
         response,
@@ -108,7 +111,7 @@ async fn run_audited(
 ) -> ApiResult<Response> {
     let auditor = &app.coordinator.auditor;
     let entry = request_entry(&principal, &route, request.uri().path());
-    let foretold = auditor
+    let change_id = auditor
         .begin_change(audit_chain(&principal), entry.clone())
         .await?;
     let mut response = next.run(request).await;
@@ -144,7 +147,7 @@ async fn run_audited(
     };
     auditor
         .finish_change(
-            foretold,
+            change_id,
             tenant_id.as_deref().unwrap_or(audit_chain(&principal)),
             entry,
         )

@@ -60,11 +60,11 @@ impl FromRequest<App> for UnreadBody {
             .and_then(Principal::tenant_id)
             .unwrap_or_default()
             .to_owned();
-        let is_held_back = request.headers().contains_key(EXPECT);
+        let expects_continue = request.headers().contains_key(EXPECT);
         Ok(Self {
             app: app.clone(),
             account,
-            expects_continue: is_held_back,
+            expects_continue,
             body: request.into_body(),
         })
     }
@@ -94,7 +94,7 @@ impl UnreadBody {
             app,
             account,
             body,
-            expects_continue: is_held_back,
+            expects_continue,
         } = self;
         let mut chunks = body.into_data_stream();
         let pool = &app.coordinator.infra.budget.requests;
@@ -108,13 +108,13 @@ impl UnreadBody {
         let reserve = async |bytes| {
             memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await
         };
-        let mut was_asked_for = !is_held_back;
+        let mut was_asked_for = !expects_continue;
         let read = async {
             let mut expected = declared.unwrap_or(SMALL_BYTES.min(kind.limit()));
             if expected > kind.limit() {
                 return Err(too_large(kind));
             }
-            let mut room = reserve(expected).await?;
+            let mut reservation = reserve(expected).await?;
             was_asked_for = true;
             let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
             while let Some(chunk) = next_chunk(&mut chunks).await? {
@@ -123,14 +123,14 @@ impl UnreadBody {
                 }
                 if bytes.len() + chunk.len() > expected {
                     expected = kind.limit();
-                    drop(room);
-                    room = reserve(expected).await?;
+                    drop(reservation);
+                    reservation = reserve(expected).await?;
                 }
                 bytes.extend_from_slice(&chunk);
             }
             Ok(ReceivedBody {
                 bytes: bytes.into(),
-                reservation: room,
+                reservation,
             })
         };
         let received = timeout(BODY_TIMEOUT, read)
@@ -160,11 +160,8 @@ impl UnreadBody {
         let needed = kind.memory_for(size.bytes) + size.weight();
         if !received.reservation.try_grow_to(needed) {
             let pool = &app.coordinator.infra.budget.requests;
-            let ReceivedBody {
-                bytes,
-                reservation: room,
-            } = received;
-            drop(room);
+            let ReceivedBody { bytes, reservation } = received;
+            drop(reservation);
             received = ReceivedBody {
                 bytes,
                 reservation: memory::reserve(pool, &account, needed, pool.total()).await?,

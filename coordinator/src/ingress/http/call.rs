@@ -52,14 +52,14 @@ impl App {
         bearer: &Arc<Bearer>,
         request: Request,
         bytes: usize,
-        entrance: RequestOrigin,
+        origin: RequestOrigin,
     ) -> SubmittedCall<'_> {
         self.submit(
             Submission {
                 bearer: Some(Arc::clone(bearer)),
                 ..Submission::new(request, bytes)
             },
-            entrance,
+            origin,
         )
         .await
     }
@@ -89,7 +89,7 @@ impl App {
         let maker = submission
             .child_origin
             .as_ref()
-            .map(|lineage| &lineage.caller.tenant_id);
+            .map(|child_origin| &child_origin.caller.tenant_id);
         let tenant_id = maker
             .or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id))
             .cloned()
@@ -102,7 +102,8 @@ impl App {
         submission.trace = span.context;
         // The row may still get written, so resending under another id could run the call twice.
         let away = || {
-            let message = "PostgreSQL is unavailable, and the call may yet run: send it again shortly, with this `invocation_id`";
+            let message = "PostgreSQL is unavailable, and the call may yet run: send it again \
+                shortly, with this `invocation_id`";
             CallError::new(Code::UNAVAILABLE, message).with_detail("service", "PostgreSQL")
         };
         let record = async {
@@ -179,20 +180,20 @@ impl SubmittedCall<'_> {
 
     /// Waits for the outcome. The response is not final if the time runs out, or the coordinator is
     /// stopping.
-    pub(crate) async fn wait(self, patience: Duration) -> Response {
+    pub(crate) async fn wait(self, max_wait: Duration) -> Response {
         let coordinator = &self.app.coordinator;
         let store = &self.app.coordinator.infra.store;
         // Only PostgreSQL knows whether a call that needs approval duplicates one that is already
         // approved.
         let must_look =
-            !patience.is_zero() || self.response_so_far.status == Status::PendingApproval;
+            !max_wait.is_zero() || self.response_so_far.status == Status::PendingApproval;
         let Some((id, mut waiter)) = self.pending.filter(|_| must_look) else {
             return self.response_so_far;
         };
         let outcome = waiter.outcome(&coordinator.infra, &self.tenant_id, id);
         match coordinator
             .drain_expired
-            .run_until_cancelled(timeout(patience, outcome))
+            .run_until_cancelled(timeout(max_wait, outcome))
             .await
         {
             Some(Ok(response)) => response,

@@ -27,8 +27,17 @@ static FILES: Dir = include_dir!("$CARGO_MANIFEST_DIR/console");
 
 /// Allows no inline script or style, nothing from another origin, and no way to turn text into
 /// markup.
-const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
+const CONTENT_SECURITY_POLICY: &str = "\
+    default-src 'none'; \
+    script-src 'self'; \
+    style-src 'self'; \
+    img-src 'self'; \
+    connect-src 'self'; \
+    base-uri 'none'; \
+    form-action 'none'; \
+    frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; \
+    trusted-types 'none'";
 const LINK_LIFETIME: Duration = Duration::from_hours(1);
 const TICKET_HASH_PURPOSE: &str = "sign-in";
 
@@ -76,7 +85,7 @@ async fn create_sign_in_link(
     BearerSecret(secret): BearerSecret,
     JsonBody(more): JsonBody<ConsoleKeys>,
 ) -> ApiResult<Json<SignInLink>> {
-    let backplane = &app.coordinator.infra;
+    let infra = &app.coordinator.infra;
     let ticket = vault::new_api_key().replace('_', "-");
     let keys = match asker {
         Principal::Operator => ConsoleKeys {
@@ -91,17 +100,15 @@ async fn create_sign_in_link(
     for secret in keys.key.iter().chain(&keys.operator_key) {
         app.coordinator.access.authenticate(secret).await?;
     }
-    let place = backplane
-        .vault
-        .hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
+    let note_key = infra.vault.hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
     notes::put(
-        &backplane.redis,
-        &place,
-        &BASE64_STANDARD.encode(backplane.vault.seal(&place, to_bytes(&keys))),
+        &infra.redis,
+        &note_key,
+        &BASE64_STANDARD.encode(infra.vault.seal(&note_key, to_bytes(&keys))),
         LINK_LIFETIME,
     )
     .await;
-    notes::get(&backplane.redis, &place)
+    notes::get(&infra.redis, &note_key)
         .await
         .ok_or_else(|| CallError::unavailable("Redis"))?;
     Ok(Json(SignInLink {
@@ -116,16 +123,13 @@ async fn sign_in(
     State(app): State<App>,
     JsonBody(SignIn { ticket }): JsonBody<SignIn>,
 ) -> ApiResult<Json<ConsoleKeys>> {
-    let backplane = &app.coordinator.infra;
-    let place = backplane
-        .vault
-        .hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
-    let sealed = notes::take(&backplane.redis, &place)
+    let infra = &app.coordinator.infra;
+    let note_key = infra.vault.hash(TICKET_HASH_PURPOSE, &[ticket.as_bytes()]);
+    let sealed = notes::take(&infra.redis, &note_key)
         .await
         .and_then(|text| BASE64_STANDARD.decode(text).ok());
-    let keys = sealed.and_then(|sealed| {
-        serde_json::from_slice(&backplane.vault.open(&place, sealed).ok()?).ok()
-    });
+    let keys = sealed
+        .and_then(|sealed| serde_json::from_slice(&infra.vault.open(&note_key, sealed).ok()?).ok());
     let spent = || {
         CallError::new(
             Code::NOT_FOUND,

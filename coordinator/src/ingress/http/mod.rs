@@ -148,12 +148,12 @@ pub(crate) fn error_response(error: &CallError, body: impl IntoResponse) -> Resp
     response
 }
 
-pub(crate) async fn acquire_permit(turns: &Semaphore) -> ApiResult<SemaphorePermit<'_>> {
-    let turn = tokio::time::timeout(PERMIT_TIMEOUT, turns.acquire())
+pub(crate) async fn acquire_permit(permits: &Semaphore) -> ApiResult<SemaphorePermit<'_>> {
+    let permit = tokio::time::timeout(PERMIT_TIMEOUT, permits.acquire())
         .await
         .ok()
         .and_then(Result::ok);
-    Ok(turn.ok_or_else(|| CallError::unavailable("the list"))?)
+    Ok(permit.ok_or_else(|| CallError::unavailable("the list"))?)
 }
 
 pub(crate) fn no_such(thing: &str) -> ApiError {

@@ -10,6 +10,7 @@ use http_body_util::BodyExt;
 use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::http_server::Connection;
 use toolbus_infra::postgres;
+use toolbus_infra::postgres::Store;
 use toolbus_schemas::api::endpoints::Route;
 use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code};
@@ -25,7 +26,7 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     request: Request,
     handle: impl FnOnce(Request) -> F,
 ) -> ApiResult<Response> {
-    let place = app
+    let connection_slot = app
         .connections
         .try_reserve(&tenant_id, 1)
         .ok_or_else(too_many_connections)?;
@@ -34,7 +35,7 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     let stored_bytes = match RawPathParams::from_request_parts(&mut parts, &()).await {
         Ok(path) => {
             stored_bytes(
-                &app,
+                &app.coordinator.infra.store,
                 &tenant_id,
                 &route,
                 path.iter().next().map(|(_, id)| id),
@@ -46,7 +47,7 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     let pool = app.coordinator.infra.budget.requests.clone();
     let account = memory::replies_account(&tenant_id);
     // Even where nothing is needed, a tenant that does not read its replies waits here.
-    let room = memory::reserve(&pool, &account, stored_bytes, usize::MAX).await?;
+    let reservation = memory::reserve(&pool, &account, stored_bytes, usize::MAX).await?;
     let is_large = stored_bytes > 0
         || body
             .size_hint()
@@ -64,18 +65,18 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
             .entry(CONTENT_LENGTH)
             .or_insert(length.into());
     }
-    let mut room = Some(room);
+    let mut reservation = Some(reservation);
     let charge = move |bytes: Bytes| {
-        let _kept_until_the_body_ends = (&place, &in_use);
+        let _kept_until_the_body_ends = (&connection_slot, &in_use);
         let charged =
             (bytes.len() > SMALL_BYTES).then(|| pool.force_reserve(&account, bytes.len()));
-        room.take();
+        reservation.take();
         charged.map_or_else(
             || bytes.clone(),
-            |_room| {
+            |_reservation| {
                 Bytes::from_owner(ChargedBytes {
                     bytes: bytes.clone(),
-                    _reservation: _room,
+                    _reservation,
                 })
             },
         )
@@ -89,7 +90,7 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
 /// The memory that a route needs for what it reads from PostgreSQL. It is zero for the routes that
 /// read little.
 async fn stored_bytes(
-    app: &App,
+    store: &Store,
     tenant_id: &str,
     route: &Route,
     id: Option<&str>,
@@ -98,9 +99,7 @@ async fn stored_bytes(
         route.path.starts_with("/v1/executions/{id}") && !route.path.ends_with("/status");
     Ok(match (route.path, id) {
         (_, Some(id)) if of_a_call && !id.contains('\0') => {
-            match postgres::executions::stored_bytes(&app.coordinator.infra.store, tenant_id, id)
-                .await?
-            {
+            match postgres::executions::stored_bytes(store, tenant_id, id).await? {
                 bytes if bytes <= SMALL_BYTES => 0,
                 bytes => memory::for_reply(bytes),
             }
@@ -126,7 +125,8 @@ impl AsRef<[u8]> for ChargedBytes {
 
 fn too_many_connections() -> CallError {
     metrics::counter!("toolbus_limits_reached_total", "limit" => "connection_share").increment(1);
-    let message = "the tenant has its share of this coordinator's connections: send the same request again shortly";
+    let message = "the tenant has its share of this coordinator's connections: send the same \
+        request again shortly";
     CallError::new(Code::TOO_MANY_CALLS, message)
         .with_detail("limit", "connection_share")
         .with_detail("retry_after_ms", memory::RETRY_AFTER_MS)

@@ -33,7 +33,7 @@ const TASK_THRESHOLD: Duration = Duration::from_secs(3);
 impl McpRequest {
     pub(super) async fn call(
         &self,
-        asked: CallToolRequestParams,
+        params: CallToolRequestParams,
         context: &McpContext,
     ) -> Result<CallToolResponse, ErrorData> {
         let target = match &self.target {
@@ -97,8 +97,8 @@ impl McpRequest {
                 .to_owned(),
             None => Uuid::now_v7().to_string(),
         };
-        let invocation_id = match &asked.request_state {
-            Some(state) => self.resume(state, asked.input_responses).await?,
+        let invocation_id = match &params.request_state {
+            Some(state) => self.resume(state, params.input_responses).await?,
             None => invocation_id,
         };
         let tool_context = self.capabilities_context(context).await;
@@ -117,7 +117,7 @@ impl McpRequest {
             .get(traces::HEADER)
             .and_then(|header| TraceParent::parse(header.as_str()?))
             .or(self.origin.trace);
-        let ((), begun) = tokio::join!(
+        let ((), submitted) = tokio::join!(
             self.put_session_note(&request_id, &invocation_id),
             self.app.submit_request(
                 &self.bearer,
@@ -129,9 +129,9 @@ impl McpRequest {
                 }
             )
         );
-        let patience = match tasks {
+        let max_wait = match tasks {
             McpTasks::Never => MAX_WAIT,
-            McpTasks::WhenSlow if begun.response_so_far.status != Status::PendingApproval => {
+            McpTasks::WhenSlow if submitted.response_so_far.status != Status::PendingApproval => {
                 TASK_THRESHOLD
             }
             McpTasks::WhenSlow | McpTasks::Always | McpTasks::Required => Duration::ZERO,
@@ -140,18 +140,20 @@ impl McpRequest {
         // id again.
         let is_bound_to_stream =
             context.meta.protocol_version().is_some() && !context.meta.contains_key(INVOCATION_KEY);
-        let execution = begun.execution();
-        let status = begun.response_so_far.status;
+        let execution = submitted.execution();
+        let status = submitted.response_so_far.status;
         let response = tokio::select! {
             biased;
-            response = begun.wait(patience) => response,
+            response = submitted.wait(max_wait) => response,
             () = context.ct.cancelled() => {
                 if is_bound_to_stream {
                     self.cancel(&invocation_id).await;
                 }
                 return Err(ErrorData::internal_error("the client has gone", None));
             }
-            questions = self.wait_for_questions(execution.filter(|_| may_be_asked)) => return Ok(CallToolResponse::InputRequired(questions)),
+            questions = self.wait_for_questions(execution.filter(|_| may_be_asked)) => {
+                return Ok(CallToolResponse::InputRequired(questions));
+            }
             never = self.report_progress(execution, status, context) => match never {},
         };
         if let Some(needed) = response
@@ -162,14 +164,14 @@ impl McpRequest {
             return Err(missing_capability_error(needed));
         }
         match &response.error {
-            Some(error) if error.code == Code::TOOL_NOT_FOUND && target.tool_id == asked.name => {
+            Some(error) if error.code == Code::TOOL_NOT_FOUND && target.tool_id == params.name => {
                 Err(rpc_error(error.clone()))
             }
             Some(error) if error.code == Code::UNAVAILABLE && !response.recorded => {
                 Err(no_outcome_error(&invocation_id))
             }
             None if tasks != McpTasks::Never
-                && (!response.status.is_final() || patience.is_zero()) =>
+                && (!response.status.is_final() || max_wait.is_zero()) =>
             {
                 let task = self
                     .task(&invocation_id)
@@ -222,12 +224,12 @@ impl McpRequest {
             invocation_id: Some(invocation_id.to_owned()),
             ..audit::entry("call.cancel")
         };
-        let foretold = match coordinator
+        let change_id = match coordinator
             .auditor
             .begin_change(&caller.tenant_id, entry.clone())
             .await
         {
-            Ok(foretold) => foretold,
+            Ok(change_id) => change_id,
             Err(_) => return Some(CallError::unavailable("PostgreSQL")),
         };
         let refusal = cancel::request(coordinator, caller, invocation_id, |call| {
@@ -238,7 +240,7 @@ impl McpRequest {
         coordinator
             .auditor
             .finish_change(
-                foretold,
+                change_id,
                 &caller.tenant_id,
                 refusal.iter().fold(entry, audit::refused),
             )
@@ -307,7 +309,8 @@ fn missing_capability_error(capabilities: &Value) -> ErrorData {
 /// as permission to call again.
 fn no_outcome_error(invocation_id: &str) -> ErrorData {
     let message = format!(
-        "the call has no outcome yet, and may still act. Do not make it again: send it with {invocation_id} as {INVOCATION_KEY} in `_meta`"
+        "the call has no outcome yet, and may still act. Do not make it again: send it with \
+         {invocation_id} as {INVOCATION_KEY} in `_meta`"
     );
     ErrorData::internal_error(message, Some(json!({INVOCATION_KEY: invocation_id})))
 }

@@ -32,7 +32,12 @@ pub(super) type McpContext = RequestContext<RoleServer>;
 
 impl ServerHandler for Handler {
     fn get_info(&self) -> ServerConfig {
-        let capabilities = json!({"tools": {}, "resources": {}, "logging": {}, "extensions": HashMap::from([(TASKS_EXTENSION_ID, json!({}))])});
+        let capabilities = json!({
+            "tools": {},
+            "resources": {},
+            "logging": {},
+            "extensions": HashMap::from([(TASKS_EXTENSION_ID, json!({}))]),
+        });
         ServerConfig::new(from_json(capabilities).unwrap_or_default()).with_server_info(
             rmcp::model::Implementation::new("toolbus", env!("CARGO_PKG_VERSION")),
         )
@@ -62,13 +67,16 @@ impl ServerHandler for Handler {
                 None,
             ));
         }
-        let offer = CallableTools::for_caller(&self.0.app.coordinator, &self.0.caller)
+        let callable_tools = CallableTools::for_caller(&self.0.app.coordinator, &self.0.caller)
             .await
             .map_err(rpc_error)?;
         let (tools, next_cursor) = if self.0.listing == ListingMode::Search {
             (search_and_call::list().map_err(rpc_error)?, None)
         } else {
-            let page = offer.page(&after, MAX_PAGE_SIZE).await.map_err(rpc_error)?;
+            let page = callable_tools
+                .page(&after, MAX_PAGE_SIZE)
+                .await
+                .map_err(rpc_error)?;
             (
                 page.items
                     .iter()
@@ -77,9 +85,13 @@ impl ServerHandler for Handler {
                 page.next_cursor,
             )
         };
-        from_json(
-            json!({"resultType": "complete", "tools": tools, "nextCursor": next_cursor, "ttlMs": LIST_TTL_MS, "cacheScope": "private"}),
-        )
+        from_json(json!({
+            "resultType": "complete",
+            "tools": tools,
+            "nextCursor": next_cursor,
+            "ttlMs": LIST_TTL_MS,
+            "cacheScope": "private",
+        }))
     }
 
     async fn call_tool(
@@ -145,15 +157,20 @@ impl ServerHandler for Handler {
             .strip_prefix(ARTIFACT_URI)
             .filter(|id| artifact::is_id(id))
             .ok_or_else(unknown)?;
-        let stored = match crate::executions::routes::artifacts::find(app, &self.0.bearer, id).await
+        let stored = match crate::executions::routes::artifacts::find(
+            &app.coordinator.infra,
+            &self.0.bearer,
+            id,
+        )
+        .await
         {
             Err(failure) if failure.0.code == Code::ARTIFACT_NOT_FOUND => return Err(unknown()),
             found => found.map_err(|failure| rpc_error(failure.0))?,
         };
         let budget = &app.coordinator.infra.budget;
-        let room =
+        let reservation =
             crate::memory::reserve_reply(budget, &self.0.bearer.tenant_id, stored.bytes as usize);
-        let _room = room.await.map_err(rpc_error)?;
+        let _reservation = reservation.await.map_err(rpc_error)?;
         let mut content = json!({"uri": uri, "mimeType": stored.media_type});
         let bytes = artifacts
             .read(stored)
@@ -168,8 +185,13 @@ impl ServerHandler for Handler {
             Some(text) => content["text"] = text.into(),
             None => content["blob"] = BASE64_STANDARD.encode(bytes).into(),
         }
-        from_json(json!({"resultType": "complete", "contents": [content], "ttlMs": LIST_TTL_MS, "cacheScope": "private"}))
-            .map(ReadResourceResponse::Complete)
+        from_json(json!({
+            "resultType": "complete",
+            "contents": [content],
+            "ttlMs": LIST_TTL_MS,
+            "cacheScope": "private",
+        }))
+        .map(ReadResourceResponse::Complete)
     }
 }
 
@@ -195,7 +217,8 @@ fn describe(
             "readOnlyHint": only_reads,
             "destructiveHint": !only_reads,
             "idempotentHint": manifest.is_repeatable(),
-            "openWorldHint": manifest.side_effects == SideEffects::External || !manifest.hosts().is_empty(),
+            "openWorldHint": manifest.side_effects == SideEffects::External
+                || !manifest.hosts().is_empty(),
         },
     }))
 }

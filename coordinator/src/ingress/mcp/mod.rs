@@ -91,7 +91,7 @@ struct PeekedParams {
 async fn serve(
     State(app): State<App>,
     TenantMember(bearer): TenantMember,
-    entrance: RequestOrigin,
+    origin: RequestOrigin,
     CallerContext(mut context): CallerContext,
     Query(McpQuery { tools: listing }): Query<McpQuery>,
     request: Request,
@@ -100,7 +100,7 @@ async fn serve(
     let unread = UnreadBody::from_request(Request::from_parts(parts.clone(), body), &app).await?;
     let ReceivedBody {
         bytes: body,
-        reservation: room,
+        reservation,
     } = unread.read_and_reserve_for_parsing(CALL_BODY).await?;
     let coordinator = Arc::clone(&app.coordinator);
     let PeekedMessage { method, params } = serde_json::from_slice(&body).unwrap_or_default();
@@ -136,20 +136,20 @@ async fn serve(
     }
     let bytes = body.len();
     let marker = json!({"marker": Uuid::new_v4()});
-    let asked = Arc::new(McpRequest {
+    let mcp_request = Arc::new(McpRequest {
         app,
         bearer,
         caller,
         context,
         session,
         bytes,
-        origin: entrance,
+        origin,
         listing,
         target,
         tool,
         marker,
         structured: OnceLock::new(),
-        _reservation: room,
+        _reservation: reservation,
     });
 
     // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left
@@ -160,7 +160,7 @@ async fn serve(
         .with_max_request_body_bytes(MAX_REQUEST_BYTES)
         .disable_allowed_hosts()
         .with_allowed_origins(allowed_origins(&coordinator.config.public_url));
-    let handler = Handler(Arc::clone(&asked));
+    let handler = Handler(Arc::clone(&mcp_request));
     let service = StreamableHttpService::new(
         move || Ok(handler.clone()),
         Arc::new(NeverSessionManager::default()),
@@ -177,15 +177,15 @@ async fn serve(
                 .map(|id| response.headers_mut().insert(SESSION_HEADER, id)),
         ),
         "notifications/cancelled" => {
-            if let Some(invocation_id) = asked.get_session_note(&params.request_id).await {
-                asked.cancel(&invocation_id).await;
+            if let Some(invocation_id) = mcp_request.get_session_note(&params.request_id).await {
+                mcp_request.cancel(&invocation_id).await;
             }
         }
         "tools/call" | "tasks/get" => {
             response = response.map(|body| {
                 Body::from_stream(
                     body.into_data_stream()
-                        .map_ok(move |frame| asked.splice_structured_result(frame)),
+                        .map_ok(move |frame| mcp_request.splice_structured_result(frame)),
                 )
             });
         }

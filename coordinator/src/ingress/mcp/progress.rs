@@ -30,15 +30,14 @@ impl McpRequest {
     /// Returns the progress that the tool last reported, if any, and a line that describes the
     /// call's state.
     pub(super) async fn progress_of(&self, execution: &Execution) -> (Option<f64>, String) {
-        let backplane = &self.app.coordinator.infra;
+        let infra = &self.app.coordinator.infra;
         match execution.status() {
             Some(Status::PendingApproval) => (None, AWAITING_APPROVAL.to_owned()),
             Some(Status::Running) => {
-                let (progress, message) =
-                    status::progress(&backplane.redis, &backplane.vault, execution)
-                        .await
-                        .map(|told| (told.progress, told.message))
-                        .unzip();
+                let (progress, message) = status::progress(&infra.redis, &infra.vault, execution)
+                    .await
+                    .map(|report| (report.progress, report.message))
+                    .unzip();
                 (
                     progress,
                     message.flatten().unwrap_or_else(|| "running".to_owned()),
@@ -72,7 +71,7 @@ impl McpRequest {
             return pending().await;
         };
         let mut last = None;
-        let mut told_at = began;
+        let mut reported_at = began;
         let mut sent = -MIN_PROGRESS_STEP;
         loop {
             let found = postgres::executions::by_id(&self.app.coordinator.infra.store, id)
@@ -89,9 +88,9 @@ impl McpRequest {
                 });
             if let Some((progress, message)) = now
                 .clone()
-                .filter(|_| is_news || told_at.elapsed() >= HEARTBEAT_INTERVAL)
+                .filter(|_| is_news || reported_at.elapsed() >= HEARTBEAT_INTERVAL)
             {
-                told_at = Instant::now();
+                reported_at = Instant::now();
                 sent = progress.unwrap_or_default().max(sent + MIN_PROGRESS_STEP);
                 last = now;
                 // A client that has gone is noticed by the call itself.

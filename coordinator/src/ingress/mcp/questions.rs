@@ -52,12 +52,12 @@ impl McpRequest {
 
     /// Returns the call's questions. Only its own maker may see or answer them.
     fn questions<'a>(&'a self, execution: &'a Execution) -> Option<Questions<'a>> {
-        let backplane = &self.app.coordinator.infra;
+        let infra = &self.app.coordinator.infra;
         let is_own = self.caller.is_maker_of(execution)
             && (execution.agent_did.is_some() || execution.key_id == self.bearer.key_id());
         (is_own && execution.status() == Some(Status::Running)).then_some(Questions {
-            redis: &backplane.redis,
-            vault: &backplane.vault,
+            redis: &infra.redis,
+            vault: &infra.vault,
             execution,
         })
     }
@@ -121,7 +121,7 @@ impl McpRequest {
             details: Some(summary(key, question, answer).to_string()),
             ..audit::call_entry(questions.execution, None)
         };
-        let foretold = auditor
+        let change_id = auditor
             .begin_change(tenant_id, entry.clone())
             .await
             .map_err(unavailable)?;
@@ -133,7 +133,7 @@ impl McpRequest {
         let too_late = CallError::new(Code::ALREADY_FINISHED, "the question was no longer open");
         auditor
             .finish_change(
-                foretold,
+                change_id,
                 tenant_id,
                 if is_taken {
                     entry
@@ -195,5 +195,10 @@ fn summary(key: &str, question: &Json, answer: &Json) -> Value {
     };
     let action =
         text_of(answer, "action").filter(|action| ELICITATION_ACTIONS.contains(&action.as_str()));
-    json!({"question": key, "method": text_of(question, "method"), "action": action, "bytes": answer.as_str().len()})
+    json!({
+        "question": key,
+        "method": text_of(question, "method"),
+        "action": action,
+        "bytes": answer.as_str().len(),
+    })
 }

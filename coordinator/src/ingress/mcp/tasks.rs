@@ -21,14 +21,14 @@ impl McpRequest {
         if !is_invocation_id(task_id) {
             return Err(rpc_error(history::not_found()));
         }
-        history::find(&self.app, &self.bearer, task_id)
+        history::find(&self.app.coordinator.infra.store, &self.bearer, task_id)
             .await
             .map_err(|failure| rpc_error(failure.0))
     }
 
     pub(super) async fn task(&self, task_id: &str) -> Result<DetailedTask, ErrorData> {
         let found = self.find(task_id).await?;
-        let response = history::response_for(&self.app, &self.bearer, &found)
+        let response = history::response_for(&self.app.coordinator.infra, &self.bearer, &found)
             .await
             .map_err(|failure| rpc_error(failure.0))?;
         let execution = &found.execution;

@@ -42,10 +42,7 @@ async fn register(
     TenantMember(admin): TenantMember,
     body: UnreadBody,
 ) -> ApiResult<Audited<ServerInfo>> {
-    let ReceivedBody {
-        bytes,
-        reservation: room,
-    } = body.read(BodyKind::Manifest).await?;
+    let ReceivedBody { bytes, reservation } = body.read(BodyKind::Manifest).await?;
     let manifest = app
         .coordinator
         .infra
@@ -93,7 +90,7 @@ async fn register(
         }
     }
     let registered = registry.register(owner, manifest).await?;
-    drop(room);
+    drop(reservation);
     let server = registry
         .definition(
             &registry
@@ -123,7 +120,11 @@ async fn register(
             .await?
             .info()
     };
-    let details = json!({"version": registered.version, "tools": info.tools.len(), "skipped": info.skipped.len()});
+    let details = json!({
+        "version": registered.version,
+        "tools": info.tools.len(),
+        "skipped": info.skipped.len(),
+    });
     Ok((
         Extension(AuditDetails {
             subject: Some(name),

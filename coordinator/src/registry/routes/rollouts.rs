@@ -105,6 +105,12 @@ async fn roll_back(
 ) -> ApiResult<Audited<RolledBack>> {
     Ok(with_audit(
         id.clone(),
-        rollouts::roll_back(&app.coordinator, &admin.tenant_id, &id).await?,
+        rollouts::roll_back(
+            &app.coordinator.infra.store,
+            &app.coordinator.registry,
+            &admin.tenant_id,
+            &id,
+        )
+        .await?,
     ))
 }

@@ -54,7 +54,7 @@ async fn register(
 ) -> ApiResult<(StatusCode, Audited<Registered>)> {
     let ReceivedBody {
         bytes,
-        reservation: _room,
+        reservation: _reservation,
     } = body.read(BodyKind::Manifest).await?;
     let manifest = app
         .coordinator
@@ -100,8 +100,15 @@ async fn list(
             .access
             .identify(&context, Some(bearer))
             .await?;
-        let offer = CallableTools::for_caller(&app.coordinator, &caller).await?;
-        let page = model_api::list(&offer, format, query.tools, &query.cursor, query.limit).await?;
+        let callable_tools = CallableTools::for_caller(&app.coordinator, &caller).await?;
+        let page = model_api::list(
+            &callable_tools,
+            format,
+            query.tools,
+            &query.cursor,
+            query.limit,
+        )
+        .await?;
         return Ok(RawReply::new(Json(page)));
     }
     let registry = &app.coordinator.registry;
@@ -187,8 +194,11 @@ async fn show(
         .collect();
 
     let mut shown = json!(tool.manifest);
-    if matches!(&reader, Principal::Member(bearer) if bearer.role() != Role::Admin || found.is_shared)
-    {
+    let manages_tool = match &reader {
+        Principal::Operator => true,
+        Principal::Member(bearer) => bearer.role() == Role::Admin && !found.is_shared,
+    };
+    if !manages_tool {
         shown["run"] = json!({"kind": tool.manifest.run.kind()});
     } else if let Some(pinned) = toolbus_infra::postgres::tools::pinned::<
         toolbus_packages::PinnedEnvironment,
@@ -225,7 +235,7 @@ async fn manifest(
     }
     let mut manifest = registry.definition(&found).await?.manifest.clone();
     let Infra { store, budget, .. } = &*app.coordinator.infra;
-    let _room = memory::reserve_reply(
+    let _reservation = memory::reserve_reply(
         budget,
         admin.owner(),
         tools::files_bytes(store, found.id).await?,

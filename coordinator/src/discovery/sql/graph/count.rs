@@ -15,14 +15,14 @@ pub(crate) struct Batch {
     id: i64,
     pub age_seconds: f64,
     /// The executions to learn from: workflows, and successful calls with an intent.
-    pub telling: Vec<Uuid>,
+    pub learnable: Vec<Uuid>,
 }
 
 pub(crate) async fn oldest_batch(store: &Store) -> Result<Option<Batch>, StoreError> {
     const OLDEST: &str = "
         SELECT id, extract(epoch FROM now() - at)::float8 AS age_seconds,
             ARRAY(SELECT id FROM executions WHERE id = ANY(p.executions) AND call IS NOT NULL
-            AND (teaches AND status = 'success' OR wait = 'steps' AND attempts > 0)) AS telling
+            AND (teaches AND status = 'success' OR wait = 'steps' AND attempts > 0)) AS learnable
         FROM graph_pending p ORDER BY id LIMIT 1";
     Ok(store.fetch_all(sqlx::query_as(OLDEST)).await?.pop())
 }
@@ -127,6 +127,7 @@ pub(crate) async fn count_batch(
             FROM executions
             WHERE id = ANY((SELECT executions FROM taken)::uuid[])
         ),
+        -- The overview's series: calls in steps of ten seconds, by band of latency.
         pulsed AS (
             INSERT INTO pulse AS p
             SELECT tenant_id,
@@ -152,6 +153,7 @@ pub(crate) async fn count_batch(
             FROM finished
             WHERE tool_version IS NOT NULL AND (ran OR status = 'success') AND NOT is_repeat
         ),
+        -- A tool that handed a call to its fallback counts as one failed use.
         uses AS (
             SELECT tenant_id, tool_id, tool_version, agent_did, finished_at, ran, failed, ms
             FROM calls
@@ -184,6 +186,7 @@ pub(crate) async fn count_batch(
             FROM calls
             WHERE session_id IS NOT NULL AND parent_id IS NULL AND tool_id <> 'search_tools'
         ),
+        -- Each call with the one before it in its session, which may be from an earlier batch.
         pairs AS (
             SELECT tenant_id,
                 lag(tool_id) OVER session AS source,
@@ -201,6 +204,7 @@ pub(crate) async fn count_batch(
                 PARTITION BY tenant_id, session_id ORDER BY id IS NOT NULL, at, id
             )
         ),
+        -- The last call of each session, for the next batch's pairs.
         tails AS (
             INSERT INTO session_tails
             SELECT DISTINCT ON (tenant_id, session_id) tenant_id, session_id, tool_id, at
@@ -209,6 +213,7 @@ pub(crate) async fn count_batch(
             ON CONFLICT (tenant_id, session_id)
             DO UPDATE SET tool_id = excluded.tool_id, at = excluded.at
         ),
+        -- A recommendation is followed if its agent calls one of its tools within ten minutes.
         followed AS (
             UPDATE offers
             SET is_followed = true
@@ -219,9 +224,8 @@ pub(crate) async fn count_batch(
                         LATERAL (
                             SELECT id, tools
                             FROM offers
-                            WHERE (tenant_id, project_id, agent_did) = (
-                                c.tenant_id, c.project_id, c.agent_did
-                            )
+                            WHERE (tenant_id, project_id, agent_did)
+                                    = (c.tenant_id, c.project_id, c.agent_did)
                                 AND at BETWEEN c.created_at - interval '10 min' AND c.created_at
                             ORDER BY at DESC
                             LIMIT 1
@@ -236,9 +240,8 @@ pub(crate) async fn count_batch(
             UPDATE experiment_arms a
             SET followed = a.followed + f.count
             FROM (SELECT *, count(*) FROM followed GROUP BY 1, 2, 3, 4) f
-            WHERE (
-                a.tenant_id, a.project_id, a.experiment, a.arm
-            ) = (f.tenant_id, f.project_id, f.experiment, f.arm)
+            WHERE (a.tenant_id, a.project_id, a.experiment, a.arm)
+                = (f.tenant_id, f.project_id, f.experiment, f.arm)
         )
         INSERT INTO edges AS e (
             tenant_id, kind, source, target, calls, failures, duration_ms, weight

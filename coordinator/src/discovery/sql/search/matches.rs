@@ -57,33 +57,31 @@ pub(crate) struct IntentSimilarity {
 }
 
 /// Returns at least `candidates_per_method` tools, if the filters leave that many.
-pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Match>, StoreError> {
-    let (model, vector) = asked
+pub(crate) async fn find(store: &Store, wanted: MatchQuery<'_>) -> Result<Vec<Match>, StoreError> {
+    let (model, vector) = wanted
         .embedding
         .map_or((i32::MAX, None), |(model, vector)| (model, Some(vector)));
     let size = vector.map_or(0, <[f32]>::len);
     // Written this way, the planner expects the test of the owner to pass nearly every row, and so
     // uses the vector index.
-    let (vectors, order) =
-        match asked.is_approximate && (1..=MAX_INDEXED_DIMENSIONS).contains(&size) {
-            true => (
-                format!(
-                    "(
-                    SELECT *
-                    FROM search_vectors
-                    WHERE dimensions = {size}
-                        AND array_position(ARRAY[$1, ''], owner) IS NOT NULL
-                    ORDER BY embedding::vector({size}) <#> $10
-                    LIMIT $12
-                )"
-                ),
-                "",
-            ),
-            false => (
-                "search_vectors".to_owned(),
-                "ORDER BY v.embedding <#> $10 LIMIT $12",
-            ),
-        };
+    let uses_index = wanted.is_approximate && (1..=MAX_INDEXED_DIMENSIONS).contains(&size);
+    let (vectors, order) = if uses_index {
+        let nearest = format!(
+            "(
+                SELECT *
+                FROM search_vectors
+                WHERE dimensions = {size} AND array_position(ARRAY[$1, ''], owner) IS NOT NULL
+                ORDER BY embedding::vector({size}) <#> $10
+                LIMIT $12
+            )"
+        );
+        (nearest, "")
+    } else {
+        (
+            "search_vectors".to_owned(),
+            "ORDER BY v.embedding <#> $10 LIMIT $12",
+        )
+    };
     // Each method of matching has its own candidates, so that no number of intents can crowd a tool
     // out.
     let statement = format!(
@@ -189,21 +187,21 @@ pub(crate) async fn find(store: &Store, asked: MatchQuery<'_>) -> Result<Vec<Mat
         tags,
         side_effects,
         ..
-    } = asked.search;
+    } = wanted.search;
     let statement = sqlx::query_as(AssertSqlSafe(statement))
-        .bind(asked.tenant_id)
-        .bind(&asked.allowed_tools.names)
-        .bind(&asked.allowed_tools.prefixes)
+        .bind(wanted.tenant_id)
+        .bind(&wanted.allowed_tools.names)
+        .bind(&wanted.allowed_tools.prefixes)
         .bind(category)
         .bind(tags)
         .bind(Vec::from_iter(
             side_effects.iter().map(|each| each.as_str()),
         ))
         .bind(query)
-        .bind(asked.name)
+        .bind(wanted.name)
         .bind(model)
         .bind(vector.map(|vector| Vector::from(vector.to_vec())))
-        .bind(asked.nearest_by_intent)
-        .bind(i64::from(asked.candidates_per_method));
+        .bind(wanted.nearest_by_intent)
+        .bind(i64::from(wanted.candidates_per_method));
     store.fetch_all_reporting(statement).await
 }
