@@ -26,7 +26,7 @@ pub(crate) struct ToolPaths {
 /// program up from there.
 pub(crate) fn prepare(
     spec: &Spec,
-    layout: &ToolPaths,
+    paths: &ToolPaths,
     start_in: &Path,
 ) -> Result<Command, SetupFailure> {
     let (name, arguments) = spec
@@ -42,7 +42,7 @@ pub(crate) fn prepare(
             "`{bad:.200}` is not a name for an environment variable"
         )));
     }
-    let environment = environment(spec, layout);
+    let environment = environment(spec, paths);
     let program = find_program(name, &environment["PATH"], start_in).ok_or_else(|| {
         command_failure(format!(
             "no program `{name:.200}` is on the sandbox's PATH ({:.1000}); a tool's own file is written `./{name:.200}`",
@@ -98,10 +98,10 @@ fn command_failure(reason: String) -> SetupFailure {
     SetupFailure::Command { reason }
 }
 
-fn environment<'a>(spec: &'a Spec, layout: &ToolPaths) -> BTreeMap<&'a str, OsString> {
+fn environment<'a>(spec: &'a Spec, paths: &ToolPaths) -> BTreeMap<&'a str, OsString> {
     let mut variables: BTreeMap<_, OsString> = [
         ("PATH", SYSTEM_PATH.into()),
-        ("HOME", layout.home.clone().into()),
+        ("HOME", paths.home.clone().into()),
         ("LANG", "C.UTF-8".into()),
     ]
     .into();
@@ -118,9 +118,9 @@ fn environment<'a>(spec: &'a Spec, layout: &ToolPaths) -> BTreeMap<&'a str, OsSt
     path.push(&variables["PATH"]);
     variables.insert("PATH", path);
     let own = [
-        ("TMPDIR", &layout.scratch),
-        ("TOOLBUS_CONTEXT", &layout.context),
-        ("TOOLBUS_OUT", &layout.out),
+        ("TMPDIR", &paths.scratch),
+        ("TOOLBUS_CONTEXT", &paths.context),
+        ("TOOLBUS_OUT", &paths.out),
     ];
     variables.extend(own.map(|(name, path)| (name, path.into())));
     variables

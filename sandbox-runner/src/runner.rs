@@ -77,12 +77,12 @@ impl Runner {
         &self,
         tier: &Tier,
         handed: &[BorrowedFd],
-        kin: impl Hash,
+        reuse_key: impl Hash,
     ) -> io::Result<RunSockets> {
         self.open_with_key(
             tier,
             handed,
-            (*tier == Tier::Namespaces).then(|| self.hasher.hash_one(kin)),
+            (*tier == Tier::Namespaces).then(|| self.hasher.hash_one(reuse_key)),
         )
     }
 
@@ -90,7 +90,7 @@ impl Runner {
         &self,
         tier: &Tier,
         handed: &[BorrowedFd],
-        kin: Option<u64>,
+        reuse_key: Option<u64>,
     ) -> io::Result<RunSockets> {
         let (socket, their_socket) = UnixStream::pair()?;
         let (channel, their_channel) = UnixStream::pair()?;
@@ -104,7 +104,7 @@ impl Runner {
             }
             _ => self.server.hand_over(
                 &[&[their_socket.as_fd(), their_channel.as_fd()], handed].concat(),
-                kin,
+                reuse_key,
             )?,
         }
         Ok(RunSockets { socket, channel })

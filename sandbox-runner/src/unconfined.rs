@@ -154,7 +154,7 @@ fn run(
     drop(shell);
 
     let length = |file: &File| file.metadata().map_or(0, |about| about.len());
-    let breach = || {
+    let exceeded_limit = || {
         let is_full = folder::exceeds_size(
             whole.as_fd(),
             spec.limits.scratch_bytes.saturating_sub(length(&stderr)),
@@ -164,19 +164,19 @@ fn run(
             .then_some(Limit::Stdout)
             .or(is_full.then_some(Limit::Scratch))
     };
-    let end = watch(spec, &mut child, link, breach);
+    let end = watch(spec, &mut child, link, exceeded_limit);
     let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
     let _ = child.wait();
-    let read = |mut file: &File, from: u64, most: u64| {
+    let read = |mut file: &File, from: u64, max: u64| {
         let mut bytes = Vec::new();
         let _ = file
             .seek(SeekFrom::Start(from))
-            .and_then(|_| file.take(most).read_to_end(&mut bytes));
+            .and_then(|_| file.take(max).read_to_end(&mut bytes));
         bytes
     };
     let tail = STDERR_TAIL_BYTES as u64;
     let report = Report {
-        end: breach().map_or(end, RunEnd::OverLimit),
+        end: exceeded_limit().map_or(end, RunEnd::OverLimit),
         stdout: read(&stdout, 0, spec.limits.stdout_bytes),
         stderr_tail: read(&stderr, length(&stderr).saturating_sub(tail), tail),
         out_files: Vec::new(),
@@ -191,7 +191,7 @@ fn watch(
     spec: &Spec,
     child: &mut Child,
     link: &mut WorkerLink,
-    breach: impl Fn() -> Option<Limit>,
+    exceeded_limit: impl Fn() -> Option<Limit>,
 ) -> RunEnd {
     let deadline = BootInstant::now() + spec.limits.wall_time;
     let mut lease_until = spec.lease_until;
@@ -208,7 +208,7 @@ fn watch(
                 RunEnd::Exited,
             );
         }
-        if let Some(limit) = breach() {
+        if let Some(limit) = exceeded_limit() {
             return RunEnd::OverLimit(limit);
         }
         if BootInstant::now() >= deadline.min(lease_until) {

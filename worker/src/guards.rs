@@ -46,33 +46,37 @@ impl<'a> GuardDecision<'a> {
     ) -> Self {
         let token = claim.token;
         let lease = claim.lease;
-        let entered = Instant::now();
-        let pass = |generation, settled| {
+        let acquired_at = Instant::now();
+        let permit = |cache_generation, early_ending| {
             Self::Proceed(GuardPermit::new(
-                guards, claim, entered, generation, settled,
+                guards,
+                claim,
+                acquired_at,
+                cache_generation,
+                early_ending,
             ))
         };
         if !guards.has_any() {
-            return pass(None, None);
+            return permit(None, None);
         }
-        let backplane = &worker.infra;
+        let infra = &worker.infra;
         match guards
-            .acquire(&backplane.redis, token, lease, ticket.had_turn)
+            .acquire(&infra.redis, token, lease, ticket.had_turn)
             .await
         {
-            Ok(AcquireResult::Granted { generation }) => pass(Some(generation), None),
+            Ok(AcquireResult::Granted { cache_generation }) => permit(Some(cache_generation), None),
             Ok(AcquireResult::Blocked {
                 by,
                 retry_after: turn_in,
             }) => Self::Wait(wait_step(guards, ticket, by, turn_in).into()),
             Ok(AcquireResult::BreakerOpen { retry_after }) => {
-                pass(None, Some(breaker_open(retry_after)))
+                permit(None, Some(breaker_open(retry_after)))
             }
             Ok(AcquireResult::Cached(sealed)) => match guards
                 .result_cache_key()
-                .and_then(|slot| slot.open(&backplane.vault, sealed))
+                .and_then(|slot| slot.open(&infra.vault, sealed))
             {
-                Some(outcome) => pass(None, Some(AttemptEnd::Succeeded(outcome))),
+                Some(outcome) => permit(None, Some(AttemptEnd::Succeeded(outcome))),
                 // The cache entry cannot be decrypted, so the guards are acquired again without the
                 // cache.
                 None => {
@@ -93,7 +97,7 @@ impl<'a> GuardDecision<'a> {
             Err(_) if guards.are_mandatory() => {
                 Self::Wait(wait_step(guards, ticket, Wait::Redis, Some(REDIS_RETRY_DELAY)).into())
             }
-            Err(_) => pass(
+            Err(_) => permit(
                 None,
                 worker.breakers.enter(guards, token).err().map(breaker_open),
             ),
@@ -114,7 +118,7 @@ pub(crate) fn wait_step(
     after: Option<Duration>,
 ) -> NextStep {
     metrics::counter!("toolbus_guard_waits_total", "guard" => reason.as_str()).increment(1);
-    let patience = Duration::from_secs_f64(
+    let max_wait = Duration::from_secs_f64(
         guards
             .tool
             .manifest
@@ -127,7 +131,7 @@ pub(crate) fn wait_step(
             .unwrap_or_else(|| delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64())),
         wake_key: guards.wake_key(reason),
         limit: (guards.lock_key.is_some() && matches!(reason, Wait::Lock | Wait::Redis))
-            .then_some(patience),
+            .then_some(max_wait),
     }
 }
 
@@ -150,7 +154,7 @@ impl<'a> GuardPermit<'a> {
         ticket: &Ticket,
     ) -> Self {
         match GuardDecision::acquire(worker, guards, claim, ticket).await {
-            GuardDecision::Proceed(pass) => pass,
+            GuardDecision::Proceed(permit) => permit,
             GuardDecision::Wait(_) => Self::new(guards, claim, Instant::now(), None, None),
         }
     }
@@ -158,17 +162,17 @@ impl<'a> GuardPermit<'a> {
     fn new(
         guards: Guards<'a>,
         claim: &Claim,
-        entered: Instant,
-        generation: Option<String>,
-        settled: Option<AttemptEnd>,
+        acquired_at: Instant,
+        cache_generation: Option<String>,
+        early_ending: Option<AttemptEnd>,
     ) -> Self {
         Self {
             guards,
             token: claim.token,
             lease: claim.lease,
-            acquired_at: entered,
-            cache_generation: generation,
-            early_ending: settled.map(Box::new),
+            acquired_at,
+            cache_generation,
+            early_ending: early_ending.map(Box::new),
         }
     }
 

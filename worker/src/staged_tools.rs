@@ -47,7 +47,7 @@ impl Default for StagedTools {
     fn default() -> Self {
         let ready = Cache::builder()
             .max_capacity(MAX_DISK_BYTES)
-            .weigher(|_, stage: &Arc<StagedTool>| stage.bytes);
+            .weigher(|_, staged_tool: &Arc<StagedTool>| staged_tool.bytes);
         Self {
             ready: ready.time_to_idle(IDLE_TIMEOUT).build(),
             pending: Mutex::default(),
@@ -62,25 +62,29 @@ pub(crate) async fn get(
     tool: &Arc<Definition>,
     program: &Program,
 ) -> Option<StagingResult> {
-    let stages = &worker.staged_tools;
-    if let Some(stage) = stages.ready.get(&tool.id).filter(|stage| stage.is_intact()) {
-        return Some(Ok(stage));
+    let staged_tools = &worker.staged_tools;
+    if let Some(staged_tool) = staged_tools
+        .ready
+        .get(&tool.id)
+        .filter(|staged_tool| staged_tool.is_intact())
+    {
+        return Some(Ok(staged_tool));
     }
     if let Err(refusal) = worker.sandbox.tiers.choose(tool.manifest.isolation) {
         return Some(Err(refusal));
     }
-    let (began, mut told) = stages
+    let (began, mut result_receiver) = staged_tools
         .pending
         .lock()
         .entry(tool.id)
         .or_insert_with(|| spawn_staging(worker, tool, program))
         .clone();
-    let patience = if needs_install(program) {
+    let max_wait = if needs_install(program) {
         SLOT_HOLD_TIMEOUT
     } else {
         INSTALL_TIMEOUT
     };
-    timeout_at(began + patience, told.wait_for(Option::is_some))
+    timeout_at(began + max_wait, result_receiver.wait_for(Option::is_some))
         .await
         .ok()?
         .ok()?
@@ -95,9 +99,9 @@ fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> 
     let worker = Arc::clone(worker);
     let id = tool.id;
     let program = program.clone();
-    let (tell, told) = watch::channel(None);
+    let (result_sender, result_receiver) = watch::channel(None);
     tokio::spawn(async move {
-        let late = |_| {
+        let timed_out = |_| {
             Err(CallError::new(
                 Code::NO_SANDBOX,
                 "the tool's packages or image took too long to install",
@@ -105,10 +109,10 @@ fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> 
         };
         let staged = timeout(INSTALL_TIMEOUT, fetch_and_stage(&worker, id, &program))
             .await
-            .unwrap_or_else(late);
-        tell.send_replace(Some(staged.clone()));
+            .unwrap_or_else(timed_out);
+        result_sender.send_replace(Some(staged.clone()));
         match staged {
-            Ok(stage) => worker.staged_tools.ready.insert(id, stage),
+            Ok(staged_tool) => worker.staged_tools.ready.insert(id, staged_tool),
             Err(error) if needs_install(&program) => {
                 tracing::warn!(%error, "a tool cannot be installed");
                 sleep(FAILURE_RETENTION).await;
@@ -117,12 +121,12 @@ fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> 
         }
         worker.staged_tools.pending.lock().remove(&id);
     });
-    (Instant::now(), told)
+    (Instant::now(), result_receiver)
 }
 
 async fn fetch_and_stage(worker: &Worker, id: Uuid, program: &Program) -> StagingResult {
     let store = &worker.infra.store;
-    let _turn = worker.staged_tools.staging_slots[usize::from(needs_install(program))]
+    let _permit = worker.staged_tools.staging_slots[usize::from(needs_install(program))]
         .acquire()
         .await;
     let files = store

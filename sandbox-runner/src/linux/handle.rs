@@ -40,9 +40,9 @@ impl Server {
 
     /// Passes a new run to the server, and restarts the server if it has died. `run` holds the
     /// run's socket, its channel, and then any descriptors that its role needs.
-    pub(crate) fn hand_over(&self, run: &[BorrowedFd], kin: Option<u64>) -> io::Result<()> {
+    pub(crate) fn hand_over(&self, run: &[BorrowedFd], reuse_key: Option<u64>) -> io::Result<()> {
         let mut process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
-        match process.hand_over(run, kin) {
+        match process.hand_over(run, reuse_key) {
             Err(error)
                 if matches!(
                     error.kind(),
@@ -54,7 +54,7 @@ impl Server {
                     ServerProcess::spawn(&self.exe, &self.work_dir)?,
                 )
                 .abandon();
-                process.hand_over(run, kin)
+                process.hand_over(run, reuse_key)
             }
             other => other,
         }
@@ -96,12 +96,13 @@ impl ServerProcess {
         })
     }
 
-    fn hand_over(&self, run: &[BorrowedFd], kin: Option<u64>) -> io::Result<()> {
+    fn hand_over(&self, run: &[BorrowedFd], reuse_key: Option<u64>) -> io::Result<()> {
         packet::send(
             &self.requests,
-            kin.map(u64::to_ne_bytes)
+            reuse_key
+                .map(u64::to_ne_bytes)
                 .as_ref()
-                .map_or(NO_REUSE_KEY, |kin| kin),
+                .map_or(NO_REUSE_KEY, |reuse_key| reuse_key),
             run,
         )
     }

@@ -169,12 +169,12 @@ pub(crate) fn open_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<O
     let is_beneath =
         |path: &Path, roots: &[PathBuf]| roots.iter().any(|root| path.starts_with(root));
 
-    let located = match open_path(&mount.path) {
-        Ok(located) => located,
+    let opened = match open_path(&mount.path) {
+        Ok(opened) => opened,
         Err(error) if is_beneath(&mount.path, allow_paths) => return Err(error),
         Err(_) => return Err(io::Error::other(NOT_ALLOWED)), // Whether it exists is not the tool's business.
     };
-    let real = real_path(&located)?;
+    let real = real_path(&opened)?;
     if !is_beneath(&real, &allowed) {
         return Err(io::Error::other(NOT_ALLOWED));
     }
@@ -187,7 +187,7 @@ pub(crate) fn open_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<O
             "a link leads it out of {}",
             bound.display()
         ))),
-        None => is_folder(&located).map(|_| located),
+        None => is_folder(&opened).map(|_| opened),
     }
 }
 
@@ -218,13 +218,13 @@ pub(crate) fn open_path(path: &Path) -> io::Result<OwnedFd> {
     )?)
 }
 
-pub(crate) fn real_path(located: &OwnedFd) -> io::Result<PathBuf> {
-    fs::read_link(format!("/proc/self/fd/{}", located.as_raw_fd()))
+pub(crate) fn real_path(opened: &OwnedFd) -> io::Result<PathBuf> {
+    fs::read_link(format!("/proc/self/fd/{}", opened.as_raw_fd()))
 }
 
 /// Returns true for a folder and false for a regular file. Anything else is an error.
-pub(crate) fn is_folder(located: &OwnedFd) -> io::Result<bool> {
-    match FileType::from_raw_mode(fstat(located)?.st_mode) {
+pub(crate) fn is_folder(opened: &OwnedFd) -> io::Result<bool> {
+    match FileType::from_raw_mode(fstat(opened)?.st_mode) {
         FileType::Directory => Ok(true),
         FileType::RegularFile => Ok(false),
         _ => Err(io::Error::other(

@@ -24,10 +24,10 @@ pub(crate) struct WorkerLink<'a> {
 }
 
 impl<'a> WorkerLink<'a> {
-    pub(crate) fn new(socket: &'a UnixStream, lifeline: BorrowedFd<'a>) -> Self {
+    pub(crate) fn new(socket: &'a UnixStream, server_liveness: BorrowedFd<'a>) -> Self {
         Self {
             socket,
-            server_liveness: lifeline,
+            server_liveness,
             received: Vec::new(),
             bytes_read: 0,
             more_to_read: true,
@@ -103,9 +103,9 @@ impl<'a> WorkerLink<'a> {
     /// Waits for input or for the events in `also`, and buffers what has arrived. Returns false
     /// once the worker or the server is gone.
     fn wait(&mut self, also: PollFlags, timeout: Option<&Timespec>) -> bool {
-        let mut interests = self.poll_fds_with(also);
-        let _ = poll(&mut interests, timeout);
-        if interests[0].revents().contains(PollFlags::IN) {
+        let mut poll_fds = self.poll_fds_with(also);
+        let _ = poll(&mut poll_fds, timeout);
+        if poll_fds[0].revents().contains(PollFlags::IN) {
             self.received.reserve(READ_BYTES);
             let read = recv(
                 self.socket,
@@ -115,8 +115,8 @@ impl<'a> WorkerLink<'a> {
             self.bytes_read += read.map_or(0, |(bytes, _)| bytes);
             self.more_to_read = matches!(read, Ok((1.., _)) | Err(Errno::AGAIN));
         }
-        !interests.iter().any(|interest| {
-            interest
+        !poll_fds.iter().any(|poll_fd| {
+            poll_fd
                 .revents()
                 .intersects(PollFlags::HUP | PollFlags::ERR)
         })

@@ -35,10 +35,10 @@ struct IdleSupervisor {
 
 impl SupervisorPool {
     pub(crate) fn new() -> io::Result<Self> {
-        let (offers, desk) = packet::pair()?;
+        let (offers, offer_sender) = packet::pair()?;
         Ok(Self {
             offer_receiver: offers,
-            offer_sender: desk,
+            offer_sender,
             idle: VecDeque::new(),
         })
     }
@@ -53,10 +53,10 @@ impl SupervisorPool {
                 .idle
                 .front()
                 .and_then(|oldest| Timespec::try_from(oldest.expires_at - now).ok());
-            let mut interests =
+            let mut poll_fds =
                 [&self.offer_receiver, requests].map(|socket| PollFd::new(socket, PollFlags::IN));
-            let _ = poll(&mut interests, timeout.as_ref());
-            let [has_offer, has_request] = interests.map(|interest| !interest.revents().is_empty());
+            let _ = poll(&mut poll_fds, timeout.as_ref());
+            let [has_offer, has_request] = poll_fds.map(|poll_fd| !poll_fd.revents().is_empty());
             if has_offer {
                 self.receive_offer();
             } else if has_request {
@@ -75,16 +75,16 @@ impl SupervisorPool {
 
     /// Offers the calling supervisor for reuse. Returns the descriptors of its next run, or `None`
     /// if it is dismissed.
-    pub(crate) fn wait_for_next_run(&self, kin: &[u8]) -> Option<Vec<OwnedFd>> {
+    pub(crate) fn wait_for_next_run(&self, reuse_key: &[u8]) -> Option<Vec<OwnedFd>> {
         let (ours, theirs) = packet::pair().ok()?;
-        packet::send(&self.offer_sender, kin, &[theirs.as_fd()]).ok()?;
+        packet::send(&self.offer_sender, reuse_key, &[theirs.as_fd()]).ok()?;
         drop(theirs);
         packet::receive(&ours).map(|run| run.descriptors)
     }
 
     fn receive_offer(&mut self) {
         let Some(Packet {
-            bytes: kin,
+            bytes: reuse_key,
             mut descriptors,
         }) = packet::receive(&self.offer_receiver)
         else {
@@ -92,7 +92,7 @@ impl SupervisorPool {
         };
         self.idle
             .extend(descriptors.pop().map(|socket| IdleSupervisor {
-                reuse_key: kin,
+                reuse_key,
                 socket,
                 expires_at: Instant::now() + IDLE_TIMEOUT,
             }));

@@ -142,10 +142,10 @@ impl<'a> Run<'a> {
             // before its call arrives.
             let timeout =
                 STANDBY_POLL_INTERVAL.min(self.deadline.min(self.lease_until).remaining());
-            let mut interests = Vec::from(link.poll_fds());
-            interests.push(PollFd::new(&self.sandbox.events, PollFlags::IN));
+            let mut poll_fds = Vec::from(link.poll_fds());
+            poll_fds.push(PollFd::new(&self.sandbox.events, PollFlags::IN));
             let _ = poll(
-                &mut interests,
+                &mut poll_fds,
                 Some(&Timespec::try_from(timeout).unwrap_or_default()),
             );
         }
@@ -168,10 +168,10 @@ impl<'a> Run<'a> {
                     self.is_tree_killed = true;
                     return false;
                 }
-                PolledEvent::Event(InitEvent::Starting, mut views) => {
+                PolledEvent::Event(InitEvent::Starting, mut descriptors) => {
                     self.started = true;
-                    self.context_file = views.drain(3..).next();
-                    self.meter.watch(views);
+                    self.context_file = descriptors.drain(3..).next();
+                    self.meter.watch(descriptors);
                 }
                 PolledEvent::Event(InitEvent::Used { cpu, memory_bytes }, _) => {
                     self.meter.record_reported_usage(cpu, memory_bytes)
@@ -242,22 +242,22 @@ impl<'a> Run<'a> {
     }
 
     fn wait(&self, link: &WorkerLink) {
-        let alarm = if self.end.is_none() {
+        let wake_at = if self.end.is_none() {
             Some(self.deadline.min(self.lease_until))
         } else {
             self.kill_at
         };
-        let timeout = alarm
-            .map_or(self.next_poll, |alarm| alarm.min(self.next_poll))
+        let timeout = wake_at
+            .map_or(self.next_poll, |wake_at| wake_at.min(self.next_poll))
             .remaining();
-        let mut interests = vec![PollFd::new(&self.sandbox.events, PollFlags::IN)];
-        interests.extend(self.streams.poll_fds());
+        let mut poll_fds = vec![PollFd::new(&self.sandbox.events, PollFlags::IN)];
+        poll_fds.extend(self.streams.poll_fds());
         // A socket that has hung up is always ready, and nothing the worker says matters any more.
         if self.end.is_none() {
-            interests.extend(link.poll_fds());
+            poll_fds.extend(link.poll_fds());
         }
         let _ = poll(
-            &mut interests,
+            &mut poll_fds,
             Some(&Timespec::try_from(timeout).unwrap_or_default()),
         );
     }
@@ -265,11 +265,11 @@ impl<'a> Run<'a> {
     fn into_report(mut self, out_bytes: u64) -> (Report, PendingCleanup) {
         let status = (!self.is_tree_killed).then(|| self.reap());
         let output = self.streams.finish();
-        let breach = self
+        let exceeded_limit = self
             .meter
             .exceeded_limit()
             .or(output.overflowed.then_some(Limit::Stdout));
-        let end = match (self.end, breach) {
+        let end = match (self.end, exceeded_limit) {
             (None | Some(RunEnd::Exited(_) | RunEnd::Signalled(_)), Some(limit)) => {
                 RunEnd::OverLimit(limit)
             }

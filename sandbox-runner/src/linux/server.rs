@@ -46,20 +46,20 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
 
     let host = Host::prepare(work_dir)?;
     let mut cgroups = ParentCgroup::create();
-    let (lifeline, alive) = io::pipe()?;
-    let mut reserve = SupervisorPool::new()?;
+    let (server_liveness, liveness_writer) = io::pipe()?;
+    let mut supervisors = SupervisorPool::new()?;
     for number in 0_u64.. {
         let Some(Packet {
-            bytes: kin,
+            bytes: reuse_key,
             descriptors,
-        }) = reserve.next_unserved(&requests)
+        }) = supervisors.next_unserved(&requests)
         else {
             break;
         };
         let keep = descriptors
             .iter()
             .map(AsRawFd::as_raw_fd)
-            .chain([lifeline.as_raw_fd(), reserve.offer_descriptor()])
+            .chain([server_liveness.as_raw_fd(), supervisors.offer_descriptor()])
             .collect();
         let mut run = Some(descriptors);
         cgroups
@@ -72,17 +72,24 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
             },
             || {
                 sys::restore_signal(Signal::CHILD);
-                let place = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
+                let cgroup_paths = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
                 let mut next = run.take().map(|run| {
                     (
-                        Supervisor::new(&host, lifeline.as_fd(), place, kin != NO_REUSE_KEY),
+                        Supervisor::new(
+                            &host,
+                            server_liveness.as_fd(),
+                            cgroup_paths,
+                            reuse_key != NO_REUSE_KEY,
+                        ),
                         run,
                     )
                 });
                 while let Some(supervisor) =
                     next.and_then(|(supervisor, run)| supervisor.serve(run))
                 {
-                    next = reserve.wait_for_next_run(&kin).map(|run| (supervisor, run));
+                    next = supervisors
+                        .wait_for_next_run(&reuse_key)
+                        .map(|run| (supervisor, run));
                 }
             },
         );
@@ -95,8 +102,8 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
         }
     }
 
-    drop(reserve);
-    drop(alive);
+    drop(supervisors);
+    drop(liveness_writer);
     // With SIGCHLD ignored, this returns when the last child is gone.
     let _ = wait(WaitOptions::empty());
     drop(cgroups);

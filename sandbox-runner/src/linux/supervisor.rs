@@ -35,20 +35,20 @@ pub(crate) struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     pub(crate) fn new(
         host: &'a Host,
-        lifeline: BorrowedFd<'a>,
-        place: Option<CgroupPaths>,
-        has_kin: bool,
+        server_liveness: BorrowedFd<'a>,
+        cgroup_paths: Option<CgroupPaths>,
+        has_reuse_key: bool,
     ) -> Self {
-        let network = if has_kin {
+        let network = if has_reuse_key {
             NetworkReuse::Pending
         } else {
             NetworkReuse::Disabled
         };
         Self {
             host,
-            server_liveness: lifeline,
-            cgroup_paths: place,
-            is_reusable: has_kin,
+            server_liveness,
+            cgroup_paths,
+            is_reusable: has_reuse_key,
             cgroup: None,
             network,
         }
@@ -65,14 +65,14 @@ impl<'a> Supervisor<'a> {
             .read_spec()?
             .and_then(|spec| self.run(&spec, &mut link, handed.collect()));
         let enforcement = cgroup::enforcement(self.cgroup_paths.is_some());
-        let (report, remains) = ran.unwrap_or_else(|failure| {
+        let (report, cleanup) = ran.unwrap_or_else(|failure| {
             (
                 Report::not_started(failure, enforcement),
                 PendingCleanup::Cgroup(None),
             )
         });
         self.is_reusable &= matches!(report.end, RunEnd::Exited(_));
-        let unreaped = match remains {
+        let unreaped = match cleanup {
             PendingCleanup::Cgroup(cgroup) => {
                 self.cgroup = cgroup.filter(|_| self.is_reusable);
                 None
@@ -105,15 +105,15 @@ impl<'a> Supervisor<'a> {
         if let Tier::Gvisor { .. } = spec.tier {
             limits.processes = namespaces::gvisor_host_tasks(limits.processes);
         }
-        let renewed = self.cgroup.take().and_then(|last| last.reuse(&limits));
-        let cgroup = renewed
+        let reused = self.cgroup.take().and_then(|last| last.reuse(&limits));
+        let cgroup = reused
             .map(Ok)
             .or_else(|| Some(Cgroup::create(self.cgroup_paths.clone()?, &limits)))
             .transpose();
         let cgroup = cgroup.map_err(|error| SetupStep::Cgroup.failed(error))?;
         let (streams, stdio) = Streams::open(spec.limits.stdout_bytes)
             .map_err(|error| SetupStep::Start.failed(error))?;
-        let (sandbox, census) = launch(
+        let (sandbox, scope) = launch(
             spec,
             self.host,
             cgroup.as_ref(),
@@ -121,7 +121,7 @@ impl<'a> Supervisor<'a> {
             stdio,
             parent,
         )?;
-        let meter = UsageMeter::new(spec.limits, cgroup, census);
+        let meter = UsageMeter::new(spec.limits, cgroup, scope);
         Ok(Run::new(sandbox, streams, meter, deadline, spec.lease_until).run_to_end(spec, link))
     }
 }
@@ -141,13 +141,13 @@ fn launch(
             .for_each(|(own, handed)| *own = handed);
     }
     let no_cgroup = |error| SetupStep::Cgroup.failed(error);
-    let entrance = cgroup
+    let cgroup_join = cgroup
         .map_or(Ok(JoinMethod::TasksFiles(Vec::new())), Cgroup::join_method)
         .map_err(no_cgroup)?;
-    let order = LaunchRequest {
+    let request = LaunchRequest {
         host,
         spec,
-        cgroup_join: entrance,
+        cgroup_join,
         has_cgroup: cgroup.is_some(),
     };
     host.identity
@@ -155,11 +155,11 @@ fn launch(
         .map_err(|error| SetupStep::User.failed(error))?;
     match (&spec.tier, spec.role) {
         (Tier::Namespaces, Role::Program | Role::Server) => Ok((
-            namespaces::launch(&order, stdio, network)?,
+            namespaces::launch(&request, stdio, network)?,
             ProcessScope::Namespace,
         )),
         (Tier::Namespaces, Role::Parent) => Ok((
-            namespaces::launch(&order, stdio, network)?,
+            namespaces::launch(&request, stdio, network)?,
             ProcessScope::WithoutChildren,
         )),
         (Tier::Namespaces, Role::Child) => {
@@ -167,18 +167,18 @@ fn launch(
                 .map_or(Ok(Vec::new()), Cgroup::open_join_files)
                 .map_err(no_cgroup)?;
             Ok((
-                namespaces::launch_child(&order, stdio, parent, &cgroup, network)?,
+                namespaces::launch_child(&request, stdio, parent, &cgroup, network)?,
                 ProcessScope::Namespace,
             ))
         }
         (Tier::Gvisor { .. }, Role::Program | Role::Server) => Ok((
-            namespaces::launch(&order, stdio, network)?,
+            namespaces::launch(&request, stdio, network)?,
             ProcessScope::Gvisor,
         )),
         (Tier::Landlock { newest_version }, Role::Program | Role::Server) => {
-            let sandbox = landlock::launch(&order, stdio, *newest_version)?;
-            let census = ProcessScope::Session(sandbox.init);
-            Ok((sandbox, census))
+            let sandbox = landlock::launch(&request, stdio, *newest_version)?;
+            let scope = ProcessScope::Session(sandbox.init);
+            Ok((sandbox, scope))
         }
         (Tier::None | Tier::Landlock { .. } | Tier::Gvisor { .. }, _) => {
             Err(SetupStep::Start.failed("no such sandbox"))

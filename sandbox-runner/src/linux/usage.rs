@@ -58,10 +58,10 @@ struct Sample {
 }
 
 impl UsageMeter {
-    pub(crate) fn new(limits: Limits, cgroup: Option<Cgroup>, census: ProcessScope) -> Self {
+    pub(crate) fn new(limits: Limits, cgroup: Option<Cgroup>, scope: ProcessScope) -> Self {
         Self {
             limits,
-            scope: census,
+            scope,
             began: Instant::now(),
             folders: None,
             cgroup,
@@ -70,15 +70,15 @@ impl UsageMeter {
         }
     }
 
-    pub(crate) fn watch(&mut self, views: Vec<OwnedFd>) {
-        let [proc, scratch, out] = views
+    pub(crate) fn watch(&mut self, folders: Vec<OwnedFd>) {
+        let [proc, scratch, out] = folders
             .try_into()
             .expect("a sandbox that starts shows three folders");
         self.folders = Some(SandboxFolders { proc, scratch, out });
     }
 
     pub(crate) fn out_folder(&self) -> Option<BorrowedFd<'_>> {
-        self.folders.as_ref().map(|views| views.out.as_fd())
+        self.folders.as_ref().map(|folders| folders.out.as_fd())
     }
 
     /// Records the usage that init or a warm child reported. A child's memory includes its
@@ -107,7 +107,7 @@ impl UsageMeter {
     }
 
     pub(crate) fn exceeded_limit(&mut self) -> Option<Limit> {
-        let breach = match &self.cgroup {
+        let exceeded_limit = match &self.cgroup {
             Some(cgroup) if self.scope == ProcessScope::Gvisor => {
                 cgroup.exceeded_limit().or_else(|| {
                     self.sample();
@@ -120,7 +120,7 @@ impl UsageMeter {
                 self.peak.exceeded_limit(&self.limits)
             }
         };
-        breach.or_else(|| {
+        exceeded_limit.or_else(|| {
             self.folders
                 .as_ref()?
                 .scratch_is_full(self.scope, &self.limits)
@@ -132,7 +132,7 @@ impl UsageMeter {
         let Some(now) = self
             .folders
             .as_ref()
-            .map(|views| views.sample(self.scope, self.limits.memory_bytes))
+            .map(|folders| folders.sample(self.scope, self.limits.memory_bytes))
         else {
             return;
         };
@@ -181,21 +181,21 @@ impl Sample {
 impl SandboxFolders {
     /// The scratch file system has room for one page more than the limit, so being full means being
     /// over the limit.
-    fn scratch_is_full(&self, census: ProcessScope, limits: &Limits) -> bool {
-        if let ProcessScope::Session(_) = census {
+    fn scratch_is_full(&self, scope: ProcessScope, limits: &Limits) -> bool {
+        if let ProcessScope::Session(_) = scope {
             return folder::exceeds_size(self.scratch.as_fd(), limits.scratch_bytes);
         }
         fstatvfs(&self.scratch).is_ok_and(|space| space.f_bfree == 0 || space.f_ffree == 0)
     }
 
-    fn sample(&self, census: ProcessScope, memory_limit: u64) -> Sample {
+    fn sample(&self, scope: ProcessScope, memory_limit: u64) -> Sample {
         let entries = Dir::read_from(&self.proc)
             .into_iter()
             .flatten()
             .map_while(Result::ok);
         let pids = entries.filter_map(|entry| entry.file_name().to_str().ok()?.parse::<u32>().ok());
-        let pids = pids.filter(|pid| self.is_in_scope(census, *pid));
-        let init = if let ProcessScope::Session(leader) = census {
+        let pids = pids.filter(|pid| self.is_in_scope(scope, *pid));
+        let init = if let ProcessScope::Session(leader) = scope {
             leader.as_raw_pid() as u32
         } else {
             1
@@ -221,7 +221,7 @@ impl SandboxFolders {
         }
         Sample {
             memory_bytes: memory + scratch,
-            threads: match census {
+            threads: match scope {
                 ProcessScope::Gvisor => (tools().count() as u64).saturating_sub(GVISOR_PROCESSES),
                 _ => tools().map(|(_, stat)| stat.threads).sum(),
             },
@@ -229,8 +229,8 @@ impl SandboxFolders {
         }
     }
 
-    fn is_in_scope(&self, census: ProcessScope, pid: u32) -> bool {
-        match census {
+    fn is_in_scope(&self, scope: ProcessScope, pid: u32) -> bool {
+        match scope {
             ProcessScope::Namespace | ProcessScope::Gvisor => true,
             ProcessScope::Session(leader) => {
                 Pid::from_raw(pid as i32).is_some_and(|pid| session::contains(leader, pid))

@@ -17,50 +17,50 @@ type Host = (&'static str, Tier, fn() -> Runner);
 type Case = (&'static str, fn(&Fixture));
 
 const CASES: [Case; 11] = [
-    ("loops", |scene| {
+    ("loops", |fixture| {
         let mut spec = shell("while :; do :; done");
         spec.limits.wall_time = Duration::from_secs(2);
         spec.limits.cpu_millicores = 8000;
-        assert_eq!(scene.run(spec).end, RunEnd::TimedOut);
+        assert_eq!(fixture.run(spec).end, RunEnd::TimedOut);
     }),
-    ("over_allocates", |scene| {
-        scene.is_stopped_for(Limit::Memory, "dd if=/dev/zero of=/dev/null bs=400M")
+    ("over_allocates", |fixture| {
+        fixture.is_stopped_for(Limit::Memory, "dd if=/dev/zero of=/dev/null bs=400M")
     }),
-    ("forks_without_end", |scene| {
-        scene.is_stopped_for(
+    ("forks_without_end", |fixture| {
+        fixture.is_stopped_for(
             Limit::Processes,
             "for i in $(seq 300); do $SLEEP & done; wait",
         )
     }),
-    ("fills_its_scratch", |scene| {
-        scene.is_stopped_for(Limit::Scratch, "head -c 64M /dev/zero > $TMPDIR/a; $SLEEP")
+    ("fills_its_scratch", |fixture| {
+        fixture.is_stopped_for(Limit::Scratch, "head -c 64M /dev/zero > $TMPDIR/a; $SLEEP")
     }),
-    ("floods_its_output", |scene| {
-        scene.is_stopped_for(Limit::Stdout, "yes")
+    ("floods_its_output", |fixture| {
+        fixture.is_stopped_for(Limit::Stdout, "yes")
     }),
-    ("reads_a_marker_file", |scene| {
+    ("reads_a_marker_file", |fixture| {
         let folder = Folder::reachable();
         folder.write("marker", "secret");
-        scene.is_refused(&format!("cat {}/marker", folder.path.display()));
-        scene.is_refused(&format!("chmod 700 {}/marker", folder.path.display()));
+        fixture.is_refused(&format!("cat {}/marker", folder.path.display()));
+        fixture.is_refused(&format!("chmod 700 {}/marker", folder.path.display()));
     }),
-    ("reads_the_workers_environment", |scene| {
-        scene.is_refused(&format!("cat /proc/{}/environ", std::process::id()))
+    ("reads_the_workers_environment", |fixture| {
+        fixture.is_refused(&format!("cat /proc/{}/environ", std::process::id()))
     }),
-    ("signals_a_neighbour", |scene| {
-        scene.is_refused(&format!("kill -9 {}", scene.neighbour))
+    ("signals_a_neighbour", |fixture| {
+        fixture.is_refused(&format!("kill -9 {}", fixture.neighbour))
     }),
-    ("calls_an_unlisted_mock", |scene| {
+    ("calls_an_unlisted_mock", |fixture| {
         let mock = TcpListener::bind("127.0.0.1:0").unwrap();
-        scene.is_refused(&format!(
+        fixture.is_refused(&format!(
             "bash -c 'echo > /dev/tcp/127.0.0.1/{}'",
             mock.local_addr().unwrap().port()
         ));
         mock.set_nonblocking(true).unwrap();
         assert!(mock.accept().is_err());
     }),
-    ("leaves_a_daemon_and_files", |scene| {
-        let report = scene.run(shell(
+    ("leaves_a_daemon_and_files", |fixture| {
+        let report = fixture.run(shell(
             "(setsid $SLEEP &); cd $TOOLBUS_OUT; mkdir d; tr a-z A-Z > d/f; ln -s /etc/passwd link",
         ));
         let files: Vec<_> = report
@@ -75,7 +75,7 @@ const CASES: [Case; 11] = [
             log(&report)
         );
     }),
-    ("is_an_ordinary_program", |scene| {
+    ("is_an_ordinary_program", |fixture| {
         let interpreters = Interpreters::reachable();
         let script = r#"echo b a | tr ' ' '\n' | sort | head -1
             python3 -c 'import concurrent.futures as f, numpy; print(sum(f.ThreadPoolExecutor(2).map(numpy.sum, [[1], [2]])))'
@@ -88,7 +88,7 @@ const CASES: [Case; 11] = [
         spec.env.push(("OPENSSL_CONF".into(), "/dev/null".into()));
         spec.env.push(("OPENBLAS_NUM_THREADS".into(), "2".into()));
         spec.limits.memory_bytes = 1024 * MIB;
-        let report = scene.run(spec);
+        let report = fixture.run(spec);
         assert_eq!(
             report.stdout,
             b"a\n3\nnode\n",
@@ -123,15 +123,15 @@ pub fn trials() -> Vec<Trial> {
             runner,
         ),
     ];
-    let trial = |(host, tier, start): Host, (what, row): Case| {
+    let trial = |(host, tier, start): Host, (what, case): Case| {
         Trial::test(format!("tiers::{host}::a_tool_that_{what}"), move || {
-            run_case(start(), tier, row);
+            run_case(start(), tier, case);
             Ok(())
         })
     };
     hosts
         .iter()
-        .flat_map(|host| CASES.map(|row| trial(host.clone(), row)))
+        .flat_map(|host| CASES.map(|case| trial(host.clone(), case)))
         .collect()
 }
 
@@ -145,7 +145,7 @@ struct Fixture {
 
 /// Runs one case beside a neighbouring run, which must finish normally. Nothing of either run may
 /// be left afterwards.
-fn run_case(runner: Runner, tier: Tier, row: fn(&Fixture)) {
+fn run_case(runner: Runner, tier: Tier, case: fn(&Fixture)) {
     let name = Sleeper::new().command();
     let mut neighbour = Run::start(
         &runner,
@@ -162,21 +162,21 @@ fn run_case(runner: Runner, tier: Tier, row: fn(&Fixture)) {
         proc_file(*pid, "cmdline").contains(&name)
             || descends_from(*pid, &runner) && proc_file(*pid, "cmdline").contains("runsc")
     };
-    let scene = Fixture {
+    let fixture = Fixture {
         neighbour: all_pids().find(is_neighbour).unwrap(),
         runner,
         tier,
         sleeper: Sleeper::new(),
     };
-    row(&scene);
+    case(&fixture);
 
     neighbour.channel.write_all(b"\n").unwrap();
     assert_eq!(neighbour.report().end, RunEnd::Exited(0));
-    assert!(scene.sleeper.is_gone());
-    let work_dir = scene.runner.work_dir();
+    assert!(fixture.sleeper.is_gone());
+    let work_dir = fixture.runner.work_dir();
     wait_until("only the runner is left", || {
         all_pids()
-            .filter(|pid| descends_from(*pid, &scene.runner))
+            .filter(|pid| descends_from(*pid, &fixture.runner))
             .count()
             == 1
     });

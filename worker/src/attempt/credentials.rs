@@ -28,8 +28,8 @@ pub(crate) async fn load(
     let AttemptInput {
         execution, call, ..
     } = input;
-    let mut borrowed = Vec::new();
-    for (asked, owner) in tool
+    let mut loaded = Vec::new();
+    for (declared, owner) in tool
         .manifest
         .credentials()
         .into_iter()
@@ -37,7 +37,7 @@ pub(crate) async fn load(
     {
         let place = CredentialKey {
             tenant_id: execution.tenant_id.clone(),
-            name: asked.name().to_owned(),
+            name: declared.name().to_owned(),
             user_id: owner.clone(),
         };
         let stored = store
@@ -45,8 +45,8 @@ pub(crate) async fn load(
             .await
             .ok()
             .flatten();
-        let stored = stored.ok_or_else(|| credential::missing_error(asked.name()))?;
-        stored.credential.check_use(&asked, &tool.manifest)?;
+        let stored = stored.ok_or_else(|| credential::missing_error(declared.name()))?;
+        stored.credential.check_use(&declared, &tool.manifest)?;
         let user_id = execution
             .user_id
             .as_deref()
@@ -64,22 +64,22 @@ pub(crate) async fn load(
                 .with_access_token(access_token(client, None).await?),
             None => stored.credential,
         };
-        borrowed.push((
+        loaded.push((
             CallCredential {
-                declared: asked,
+                declared,
                 credential,
             },
             client,
         ));
     }
-    Ok(borrowed)
+    Ok(loaded)
 }
 
 pub(crate) async fn access_token(
     client: &GrantClient,
     refused: Option<&Secret>,
 ) -> Result<Secret, CallError> {
-    let late = |_| {
+    let timed_out = |_| {
         CallError::new(
             Code::CONNECTION_FAILED,
             "the credential's token was not renewed in time",
@@ -87,5 +87,5 @@ pub(crate) async fn access_token(
     };
     tokio::time::timeout(TOKEN_TIMEOUT, client.access_token(refused))
         .await
-        .map_err(late)?
+        .map_err(timed_out)?
 }

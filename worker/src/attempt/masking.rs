@@ -43,9 +43,9 @@ impl<'a> OutputMasker<'a> {
 
     /// Masks a run's outcome and files. A result keeps the caller's own sensitive values, since
     /// only the caller gets it.
-    pub(crate) fn apply(&self, mut ran: RunOutput) -> RunOutput {
-        let Some(outcome) = ran.ending.outcome_mut() else {
-            return ran;
+    pub(crate) fn apply(&self, mut output: RunOutput) -> RunOutput {
+        let Some(outcome) = output.ending.outcome_mut() else {
+            return output;
         };
         if self.call.masks_results
             || !self.credentials.is_empty()
@@ -54,7 +54,7 @@ impl<'a> OutputMasker<'a> {
             tokio::task::block_in_place(|| {
                 if let Some(mut scrubber) = Scrubber::for_credentials(self.credentials) {
                     masking::mask_outcome(outcome, &|text| self.secrets.hide(text));
-                    for file in &mut ran.files {
+                    for file in &mut output.files {
                         let content = scrubber.scrub_all(&file.content);
                         let is_renamed =
                             masking::mask_text(&mut file.name, &|text| self.secrets.hide(text));
@@ -74,7 +74,7 @@ impl<'a> OutputMasker<'a> {
         outcome.is_log_masked |= outcome.log.as_mut().is_some_and(|log| {
             masking::mask_text(log, &|text| masking::mask_api_keys(text).into())
         });
-        ran
+        output
     }
 
     /// Masks the names and previews of artifacts, which exist only once those are stored.

@@ -34,9 +34,9 @@ const PROGRESS_PUBLISH_TIMEOUT: Duration = Duration::from_secs(1);
 pub(super) async fn run(
     worker: &Arc<Worker>,
     tool: &Definition,
-    (program, stage): (&Program, &Arc<StagedTool>),
+    (program, staged): (&Program, &Arc<StagedTool>),
     input: &AttemptInput<'_>,
-    leash: StopSignal,
+    stop_signal: StopSignal,
 ) -> AttemptEnd {
     let AttemptInput {
         execution,
@@ -45,16 +45,16 @@ pub(super) async fn run(
         fencing_token,
         trace,
     } = input;
-    let leash = StopSignal {
-        interrupt: leash.interrupt.child_token(),
-        ..leash
+    let stop_signal = StopSignal {
+        interrupt: stop_signal.interrupt.child_token(),
+        ..stop_signal
     };
-    let hand_on = leash.interrupt.clone();
+    let interrupt = stop_signal.interrupt.clone();
     let fetch = async {
         let credentials: Vec<_> = credentials::load(worker, tool, input)
             .await?
             .into_iter()
-            .map(|(lent, _)| lent)
+            .map(|(credential, _)| credential)
             .collect();
         let checkpoint = checkpoints::restore(worker, input).await?;
         let mut documents = Vec::new();
@@ -73,7 +73,7 @@ pub(super) async fn run(
             Ok(fetched) => fetched,
             Err(error) => return AttemptEnd::NotStarted(error.into()),
         },
-        () = leash.clone().stop_requested() => return AttemptEnd::HandedBack,
+        () = stop_signal.clone().stop_requested() => return AttemptEnd::HandedBack,
     };
     let context = ToolContext {
         invocation_id: &execution.invocation_id,
@@ -93,14 +93,14 @@ pub(super) async fn run(
         checkpoint: checkpoint.as_ref(),
         documents: &documents,
     };
-    let (errands, asked) = mpsc::channel(1);
+    let (tool_requests, requests) = mpsc::channel(1);
     let (progress, reported) = watch::channel(None);
-    let over = CancellationToken::new();
+    let finished = CancellationToken::new();
     let job = Job {
         manifest: &tool.manifest,
         compiled: &tool.compiled,
         program,
-        staged: stage,
+        staged,
         grant,
         parameters: inputs
             .as_ref()
@@ -109,16 +109,16 @@ pub(super) async fn run(
         has_sensitive_parameters: !call.sensitive.is_empty(),
         inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
         context,
-        stop_signal: leash,
+        stop_signal,
         progress,
-        tool_requests: Some(errands),
+        tool_requests: Some(tool_requests),
     };
     let run = async {
         let job = job;
-        let _ends_the_pauses = over.clone().drop_guard();
+        let _cancel_on_exit = finished.clone().drop_guard();
         worker.sandbox.run(&job).await
     };
-    let masks = OutputMasker::new(call, &credentials);
+    let masker = OutputMasker::new(call, &credentials);
     let has_checkpoint = CancellationToken::new();
     let mut sources = documents.iter().map(Document::source).collect();
     if checkpoint.is_some() {
@@ -128,55 +128,55 @@ pub(super) async fn run(
         let serve = Box::pin(serve_tool_requests(
             worker,
             input,
-            asked,
+            requests,
             &has_checkpoint,
             &mut sources,
         ));
-        let move_on_a_drain = async {
+        let interrupt_on_drain = async {
             tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
             if tool.manifest.is_repeatable() {
-                hand_on.cancel();
+                interrupt.cancel();
             }
         };
-        tokio::join!(serve, move_on_a_drain)
+        tokio::join!(serve, interrupt_on_drain)
     };
-    let (mut ran, (), _) = tokio::join!(
+    let (mut output, (), _) = tokio::join!(
         run,
-        publish_progress(worker, execution, &masks, reported, &over),
-        over.run_until_cancelled(serve)
+        publish_progress(worker, execution, &masker, reported, &finished),
+        finished.run_until_cancelled(serve)
     );
-    ran.ending = super::check_result(worker, tool, input, ran.ending).await;
-    if let Some(outcome) = ran.ending.outcome_mut() {
+    output.ending = super::check_result(worker, tool, input, output.ending).await;
+    if let Some(outcome) = output.ending.outcome_mut() {
         outcome.sources.splice(..0, sources);
     }
-    masks.apply_to_references(artifacts::store_outputs(worker, input, masks.apply(ran)).await)
+    masker.apply_to_references(artifacts::store_outputs(worker, input, masker.apply(output)).await)
 }
 
 /// Serves the checkpoint and document requests that the tool sends on its channel.
 async fn serve_tool_requests(
     worker: &Arc<Worker>,
     input: &AttemptInput<'_>,
-    mut asked: mpsc::Receiver<ToolRequest>,
+    mut requests: mpsc::Receiver<ToolRequest>,
     has_checkpoint: &CancellationToken,
     sources: &mut Vec<Source>,
 ) {
     let mut saver = CheckpointSaver::new(worker, input);
-    let mut document_asks = 0;
-    while let Some((want, answer)) = asked.recv().await {
-        let done = match want {
+    let mut document_requests = 0;
+    while let Some((request, answer)) = requests.recv().await {
+        let done = match request {
             ChannelRequest::Checkpoint(checkpoint) => saver
                 .save(checkpoint)
                 .await
                 .inspect(|()| has_checkpoint.cancel())
                 .map(|()| None),
-            ChannelRequest::Documents(_) if document_asks == MAX_DOCUMENT_REQUESTS => {
+            ChannelRequest::Documents(_) if document_requests == MAX_DOCUMENT_REQUESTS => {
                 Err(CallError::new(
                     Code::TOO_LARGE,
                     format!("an attempt may ask for documents {MAX_DOCUMENT_REQUESTS} times"),
                 ))
             }
             ChannelRequest::Documents(wanted) => {
-                document_asks += 1;
+                document_requests += 1;
                 bridges::fetch_documents(worker, input.execution, wanted)
                     .await
                     .map(|documents| {
@@ -199,29 +199,32 @@ async fn serve_tool_requests(
 pub(super) async fn publish_progress(
     worker: &Worker,
     execution: &Execution,
-    masks: &OutputMasker<'_>,
+    masker: &OutputMasker<'_>,
     mut reported: watch::Receiver<Option<Progress>>,
-    over: &CancellationToken,
+    finished: &CancellationToken,
 ) {
-    let backplane = &worker.infra;
+    let infra = &worker.infra;
     let mut number = 0;
     while reported.changed().await.is_ok() {
         let Some(mut progress) = reported.borrow_and_update().clone() else {
             continue;
         };
         progress.message = progress.message.map(|message| {
-            excerpt(&masks.mask_for_others(&message), MAX_PROGRESS_MESSAGE_BYTES).into_owned()
+            excerpt(
+                &masker.mask_for_others(&message),
+                MAX_PROGRESS_MESSAGE_BYTES,
+            )
+            .into_owned()
         });
         number += 1;
-        let events = [backplane
+        let events = [infra
             .announcer
             .progress_event(execution, number, progress.progress)];
-        let tell = async {
-            let _ = status::put_progress(&backplane.redis, &backplane.vault, execution, &progress)
-                .await;
-            backplane.publisher.publish(&events).await
+        let publish = async {
+            let _ = status::put_progress(&infra.redis, &infra.vault, execution, &progress).await;
+            infra.publisher.publish(&events).await
         };
-        let _ = timeout(PROGRESS_PUBLISH_TIMEOUT, tell).await;
-        over.run_until_cancelled(sleep(PROGRESS_INTERVAL)).await;
+        let _ = timeout(PROGRESS_PUBLISH_TIMEOUT, publish).await;
+        finished.run_until_cancelled(sleep(PROGRESS_INTERVAL)).await;
     }
 }

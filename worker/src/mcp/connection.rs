@@ -77,65 +77,66 @@ impl Connection {
     /// Connects and shakes hands. A failure means that no tool has been called.
     pub(crate) async fn open(
         name: String,
-        opening: Endpoint,
+        endpoint: Endpoint,
         may_ask: bool,
-        lent: Vec<CallCredential>,
-        turns: usize,
+        credentials: Vec<CallCredential>,
+        call_slots: usize,
         is_shared: bool,
     ) -> Result<Arc<Self>, CallError> {
-        let board = PendingRequests::new(&name);
-        let way = match opening {
+        let pending = PendingRequests::new(&name);
+        let link = match endpoint {
             Endpoint::Stdio(parts) => {
-                ServerLink::Stdio(StdioServer::attach(parts, Arc::clone(&board)))
+                ServerLink::Stdio(StdioServer::attach(parts, Arc::clone(&pending)))
             }
             Endpoint::Http(remote) => {
-                remote.set_credentials(&lent);
+                remote.set_credentials(&credentials);
                 ServerLink::Http(remote)
             }
         };
-        let greeted = timeout(HANDSHAKE_TIMEOUT, handshake(&way, &board, may_ask)).await;
-        let result = if matches!(greeted, Ok(Ok(_))) {
+        let handshake_result =
+            timeout(HANDSHAKE_TIMEOUT, handshake(&link, &pending, may_ask)).await;
+        let result = if matches!(handshake_result, Ok(Ok(_))) {
             "started"
         } else {
             "failed"
         };
         metrics::counter!("toolbus_mcp_connections_total", "result" => result).increment(1);
-        let Ok(greeted) = greeted else {
+        let Ok(handshake_result) = handshake_result else {
             let mut message = format!(
                 "the server did not answer the MCP handshake within {} s",
                 HANDSHAKE_TIMEOUT.as_secs()
             );
-            if let ServerLink::Stdio(process) = &way {
+            if let ServerLink::Stdio(process) = &link {
                 message = format!("{message}. {}", process.resident.diagnose_exit().await.1);
             }
             return Err(CallError::new(Code::CONNECTION_FAILED, message));
         };
-        let session = greeted?;
-        if let ServerLink::Stdio(process) = &way {
+        let session = handshake_result?;
+        if let ServerLink::Stdio(process) = &link {
             process.is_shared.store(is_shared, Ordering::Relaxed);
         }
         let id = Uuid::new_v4();
-        let turns = Semaphore::new(turns);
-        let known = Mutex::default();
+        let call_slots = Semaphore::new(call_slots);
+        let cached = Mutex::default();
         Ok(Self {
             id,
-            initial_credentials: lent,
-            call_slots: turns,
+            initial_credentials: credentials,
+            call_slots,
             is_bound: false.into(),
             opened_at: Instant::now(),
             session,
-            link: way,
-            pending: board,
-            cached_listing: known,
+            link,
+            pending,
+            cached_listing: cached,
         }
         .into())
     }
 
     /// Sets the credentials that the connection uses from now on.
-    pub(crate) fn set_credentials(&self, lent: &[CallCredential]) {
+    pub(crate) fn set_credentials(&self, credentials: &[CallCredential]) {
         match &self.link {
-            ServerLink::Stdio(process) => process.resident.set_credentials(lent),
-            ServerLink::Http(remote) => remote.set_credentials(lent),
+            ServerLink::Stdio(process) => process.resident.set_credentials(credentials),
+            ServerLink::Http(remote) => remote.set_credentials(credentials),
         }
     }
 
@@ -162,7 +163,7 @@ impl Connection {
             && self
                 .cached_listing
                 .try_lock()
-                .is_ok_and(|known| known.is_none())
+                .is_ok_and(|cached| cached.is_none())
     }
 
     pub(super) fn close_reason(&self) -> Option<CloseReason> {
@@ -186,36 +187,39 @@ impl Connection {
         &self,
         method: &str,
         params: Value,
-        errand: Arc<RequestState>,
+        request_state: Arc<RequestState>,
     ) -> Result<(Tree, bool), RequestFailure> {
         let mut request = CustomRequest::new(method, Some(params));
         let (sender, answer) = oneshot::channel();
-        *errand.answer.lock() = Some(sender);
-        request.extensions.insert(Arc::clone(&errand));
-        let mut asking = CancelOnDrop {
+        *request_state.answer.lock() = Some(sender);
+        request.extensions.insert(Arc::clone(&request_state));
+        let mut cancel_on_drop = CancelOnDrop {
             pending: &self.pending,
-            state: errand,
+            state: request_state,
             unanswered: None,
         };
         let sent = self.session.send_request_with_option(
             ClientRequest::CustomRequest(request),
             PeerRequestOptions::no_options(),
         );
-        let over = |reach| {
+        let session_ended = |kind| {
             self.retire();
             RequestFailure(
-                reach,
+                kind,
                 CallError::new(
                     Code::CONNECTION_FAILED,
                     "the session with the server has ended",
                 ),
             )
         };
-        asking.unanswered = Some(sent.await.map_err(|_| over(FailureKind::StaleConnection))?);
+        cancel_on_drop.unanswered = Some(
+            sent.await
+                .map_err(|_| session_ended(FailureKind::StaleConnection))?,
+        );
         let answer = answer
             .await
-            .map_err(|_| over(FailureKind::OutcomeUnknown))?;
-        asking.unanswered = None;
+            .map_err(|_| session_ended(FailureKind::OutcomeUnknown))?;
+        cancel_on_drop.unanswered = None;
         let (result, was_repaired) = answer?;
         JsonSize::of(result.as_str())
             .check_value_count("the server's result")
@@ -262,7 +266,7 @@ impl Connection {
                         CallError::new(Code::UPSTREAM_ERROR, "the server's list has no `tools`"),
                     ));
                 }
-                Err(fault) if number == 0 => return Err(fault),
+                Err(failure) if number == 0 => return Err(failure),
                 Ok(_) | Err(_) => break,
             };
             for tool in page
@@ -303,17 +307,17 @@ impl Connection {
         &self,
         since: Option<Instant>,
     ) -> Result<Arc<CachedListing>, RequestFailure> {
-        let mut kept = self.cached_listing.lock().await;
+        let mut cache = self.cached_listing.lock().await;
         let has_changed = self.pending.has_new_tools.swap(false, Ordering::Relaxed);
-        kept.take_if(|known| {
+        cache.take_if(|cached| {
             has_changed
-                || known.listed_at.elapsed() > LISTING_LIFETIME
-                || since.is_some_and(|since| known.listed_at < since)
+                || cached.listed_at.elapsed() > LISTING_LIFETIME
+                || since.is_some_and(|since| cached.listed_at < since)
         });
-        if let Some(known) = &*kept {
-            return Ok(Arc::clone(known));
+        if let Some(cached) = &*cache {
+            return Ok(Arc::clone(cached));
         }
-        let at = Instant::now();
+        let listed_at = Instant::now();
         let ToolListing { tools, is_complete } = self.list().await?;
         let tools = tools.into_iter().filter_map(|tool| {
             Some((
@@ -322,9 +326,9 @@ impl Connection {
             ))
         });
         Ok(Arc::clone(
-            kept.insert(
+            cache.insert(
                 CachedListing {
-                    listed_at: at,
+                    listed_at,
                     is_complete,
                     tools: tools.collect(),
                 }
@@ -359,40 +363,39 @@ impl Drop for CancelOnDrop<'_> {
 /// first, since some old servers crash on a request that they do not know, unless it needs the
 /// newer protocol to ask for input.
 async fn handshake(
-    way: &ServerLink,
-    board: &Arc<PendingRequests>,
+    link: &ServerLink,
+    pending: &Arc<PendingRequests>,
     may_ask: bool,
 ) -> Result<RunningService<RoleClient, InitializeRequestParams>, CallError> {
-    let mut us = InitializeRequestParams::new(
+    let mut client_info = InitializeRequestParams::new(
         ClientCapabilities::default(),
         Implementation::new("toolbus", env!("CARGO_PKG_VERSION")),
     );
-    us.protocol_version = ProtocolVersion::V_2025_11_25;
-    let mut eras = [
+    client_info.protocol_version = ProtocolVersion::V_2025_11_25;
+    let mut lifecycles = [
         ClientLifecycleMode::Initialize,
         ClientLifecycleMode::Discover {
             preferred_versions: vec![ProtocolVersion::V_2026_07_28],
         },
     ];
-    if may_ask || matches!(way, ServerLink::Http(_)) {
-        eras.reverse();
+    if may_ask || matches!(link, ServerLink::Http(_)) {
+        lifecycles.reverse();
     }
     let mut problems = Vec::new();
-    for era in eras {
-        let wire = RmcpTransport {
-            link: way.clone(),
-            pending: Arc::clone(board),
-            inbox: board.open_inbox(),
+    for lifecycle in lifecycles {
+        let transport = RmcpTransport {
+            link: link.clone(),
+            pending: Arc::clone(pending),
+            inbox: pending.open_inbox(),
         };
-        let refusal = match serve_client_with_lifecycle(us.clone(), wire, era).await {
-            Ok(session) => return Ok(session),
-            Err(refusal) => refusal,
-        };
-        let has_ended = board.close_reason.lock().is_some();
-        match board.handshake_failure.lock().take() {
-            Some(RequestFailure(reach, error))
-                if has_ended || reach == FailureKind::NotProcessed =>
-            {
+        let refusal =
+            match serve_client_with_lifecycle(client_info.clone(), transport, lifecycle).await {
+                Ok(session) => return Ok(session),
+                Err(refusal) => refusal,
+            };
+        let has_ended = pending.close_reason.lock().is_some();
+        match pending.handshake_failure.lock().take() {
+            Some(RequestFailure(kind, error)) if has_ended || kind == FailureKind::NotProcessed => {
                 return Err(error);
             }
             Some(RequestFailure(_, error)) => problems.push(error.message),

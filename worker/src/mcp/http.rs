@@ -37,9 +37,9 @@ pub(crate) struct RemoteServer {
 }
 
 impl RemoteServer {
-    pub(crate) fn new(outside: EgressClient, url: Url) -> Self {
+    pub(crate) fn new(egress: EgressClient, url: Url) -> Self {
         Self {
-            egress: outside,
+            egress,
             url,
             credentials: Mutex::default(),
             session: Mutex::default(),
@@ -49,9 +49,9 @@ impl RemoteServer {
 
     /// Keeps the last credential of each name, because a renewed token comes after the one that it
     /// replaces.
-    pub(super) fn set_credentials(&self, lent: &[CallCredential]) {
+    pub(super) fn set_credentials(&self, credentials: &[CallCredential]) {
         let mut current: Vec<CallCredential> = Vec::new();
-        for each in lent {
+        for each in credentials {
             current.retain(|earlier| earlier.declared.name() != each.declared.name());
             current.push(each.clone());
         }
@@ -60,32 +60,34 @@ impl RemoteServer {
 
     /// Sends a message. A request is sent in the background. Any other message is awaited, since it
     /// must arrive before the next one.
-    pub(super) async fn send(self: Arc<Self>, board: Arc<PendingRequests>, outgoing: Outgoing) {
+    pub(super) async fn send(self: Arc<Self>, pending: Arc<PendingRequests>, outgoing: Outgoing) {
         let Some(id) = outgoing.id.clone() else {
             // Without sessions, closing a request's stream is what cancels it.
             if self.version.lock().is_some()
                 || outgoing.message.get("method").as_str() != Some("notifications/cancelled")
             {
-                let _ =
-                    tokio::time::timeout(BACKGROUND_REQUEST_TIMEOUT, self.post(&board, &outgoing))
-                        .await;
+                let _ = tokio::time::timeout(
+                    BACKGROUND_REQUEST_TIMEOUT,
+                    self.post(&pending, &outgoing),
+                )
+                .await;
             }
             return;
         };
         tokio::spawn(async move {
             let given_up = async {
                 match &outgoing.state {
-                    Some(errand) => errand.finished.cancelled().await,
+                    Some(request_state) => request_state.finished.cancelled().await,
                     None => tokio::time::sleep(BACKGROUND_REQUEST_TIMEOUT).await,
                 }
                 tokio::time::sleep(STREAM_DRAIN_TIMEOUT).await;
             };
             let ended = tokio::select! {
-                ended = self.post(&board, &outgoing) => ended,
+                ended = self.post(&pending, &outgoing) => ended,
                 () = given_up => Ok(()),
             };
-            if board.is_pending(&id) {
-                board.fail(
+            if pending.is_pending(&id) {
+                pending.fail(
                     &id,
                     ended.err().unwrap_or_else(|| {
                         self.failure_from_egress(EgressError::Interrupted(
@@ -99,7 +101,7 @@ impl RemoteServer {
 
     async fn post(
         &self,
-        board: &PendingRequests,
+        pending: &PendingRequests,
         outgoing: &Outgoing,
     ) -> Result<(), RequestFailure> {
         let method = outgoing.message.get("method").as_str().unwrap_or_default();
@@ -114,7 +116,7 @@ impl RemoteServer {
                 outgoing
                     .state
                     .as_ref()
-                    .and_then(|errand| errand.schema.as_ref()),
+                    .and_then(|request_state| request_state.schema.as_ref()),
             );
             let valid = mirrored
                 .into_iter()
@@ -136,27 +138,29 @@ impl RemoteServer {
             .await
             .map_err(|error| self.failure_from_egress(error.into()))?;
         if !response.status().is_success() {
-            return Err(self.failure_from_status(board, response, had_session).await);
+            return Err(self
+                .failure_from_status(pending, response, had_session)
+                .await);
         }
         if method == "initialize" {
             *self.session.lock() = response.headers().get(SESSION_HEADER).cloned();
             *self.version.lock() = None;
         }
-        let hear = async |message: &[u8]| {
+        let receive = async |message: &[u8]| {
             if method == "initialize" {
                 self.note_version(message);
             }
-            board.receive(message).await;
+            pending.receive(message).await;
         };
         if !response.headers().get(CONTENT_TYPE).is_some_and(|kind| {
             kind.as_bytes()
                 .to_ascii_lowercase()
                 .starts_with(b"text/event-stream")
         }) {
-            hear(
+            receive(
                 &egress::read_body(response, MAX_MESSAGE_BYTES)
                     .await
-                    .map_err(|trouble| self.failure_from_egress(trouble))?,
+                    .map_err(|egress_error| self.failure_from_egress(egress_error))?,
             )
             .await;
             return Ok(());
@@ -168,7 +172,7 @@ impl RemoteServer {
             .map_err(|error| self.failure_from_egress(error.into()))?
         {
             for event in events.feed(&chunk) {
-                hear(&event).await;
+                receive(&event).await;
             }
             if events.buffered_bytes() > MAX_MESSAGE_BYTES {
                 return Err(RequestFailure::too_large());
@@ -190,7 +194,7 @@ impl RemoteServer {
         let mut request = self
             .egress
             .request(method, &self.url)
-            .map_err(|trouble| self.failure_from_egress(trouble))?;
+            .map_err(|egress_error| self.failure_from_egress(egress_error))?;
         for CallCredential { credential, .. } in self.credentials.lock().iter() {
             request = match credential.kind {
                 Kind::Query => request.query(&[(&credential.place, credential.value.reveal())]),
@@ -211,12 +215,12 @@ impl RemoteServer {
 
     async fn failure_from_status(
         &self,
-        board: &PendingRequests,
+        pending: &PendingRequests,
         response: Response,
         had_session: bool,
     ) -> RequestFailure {
         let status = response.status().as_u16();
-        let asked = response
+        let retry_after_header = response
             .headers()
             .get(RETRY_AFTER)
             .and_then(|value| value.to_str().ok())
@@ -244,14 +248,14 @@ impl RemoteServer {
             400 | 404
                 if had_session && (status == 404 || text.to_lowercase().contains("session id")) =>
             {
-                board.retire();
+                pending.retire();
                 RequestFailure(FailureKind::StaleConnection, error(Code::UPSTREAM_ERROR))
             }
             401 => RequestFailure(FailureKind::NotProcessed, error(Code::CREDENTIAL_REFUSED)),
             403 => RequestFailure(FailureKind::Rejected, error(Code::CREDENTIAL_REFUSED)),
             429 => {
                 let pause = retry_after(
-                    &Tree::object(asked.map(|value| ("retry-after", value))),
+                    &Tree::object(retry_after_header.map(|value| ("retry-after", value))),
                     chrono::Utc::now(),
                 );
                 let pause = pause.unwrap_or(Duration::from_secs(1));
@@ -266,16 +270,16 @@ impl RemoteServer {
                 // The body may be a JSON-RPC error that lists the protocol versions which the
                 // server supports.
                 if body.starts_with(b"{") {
-                    board.receive(&body).await;
+                    pending.receive(&body).await;
                 }
                 RequestFailure(FailureKind::Rejected, error(Code::UPSTREAM_ERROR))
             }
         }
     }
 
-    fn failure_from_egress(&self, trouble: EgressError) -> RequestFailure {
-        let error = |code| CallError::new(code, format!("{} {trouble}", self.url.authority()));
-        match trouble {
+    fn failure_from_egress(&self, egress_error: EgressError) -> RequestFailure {
+        let error = |code| CallError::new(code, format!("{} {egress_error}", self.url.authority()));
+        match egress_error {
             EgressError::NotPublic => {
                 RequestFailure(FailureKind::NotProcessed, error(Code::NETWORK_DENIED))
             }

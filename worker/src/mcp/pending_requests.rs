@@ -69,7 +69,7 @@ impl RequestFailure {
             "the server answered with error {code}: {}",
             error.get("message").text()
         );
-        let reach = if [-32600, -32601, -32602, -32021].contains(&code) {
+        let kind = if [-32600, -32601, -32602, -32021].contains(&code) {
             FailureKind::Rejected
         } else {
             FailureKind::OutcomeUnknown
@@ -80,7 +80,7 @@ impl RequestFailure {
         if code == -32021 && needed.text().len() <= 1024 {
             refusal = refusal.with_detail("required_capabilities", serde_json::json!(needed));
         }
-        Self(reach, refusal)
+        Self(kind, refusal)
     }
 }
 
@@ -107,13 +107,13 @@ pub(crate) struct RequestState {
 
 impl RequestState {
     pub(crate) fn new(
-        raw: Vec<(&'static str, Tree)>,
+        raw_params: Vec<(&'static str, Tree)>,
         capabilities: Option<Tree>,
         schema: Option<Value>,
         progress: watch::Sender<Option<Progress>>,
     ) -> Arc<Self> {
         Self {
-            raw_params: raw,
+            raw_params,
             capabilities,
             schema,
             progress,
@@ -206,16 +206,17 @@ impl PendingRequests {
 
     /// Starts waiting for a request's answer. Returns false if the request must not be sent.
     pub(super) fn register(&self, id: &RequestId, waiting: PendingRequest) -> bool {
-        let errand = waiting.state.clone();
+        let request_state = waiting.state.clone();
         self.requests.lock().insert(id.clone(), waiting);
-        let fault = self
+        let failure = self
             .close_reason
             .lock()
             .as_ref()
-            .and_then(|closure| closure.failure.clone());
-        let is_over = errand.is_some_and(|errand| errand.finished.is_cancelled());
-        match fault {
-            Some(fault) => self.fail(id, RequestFailure(FailureKind::StaleConnection, fault.1)),
+            .and_then(|close_reason| close_reason.failure.clone());
+        let is_over =
+            request_state.is_some_and(|request_state| request_state.finished.is_cancelled());
+        match failure {
+            Some(failure) => self.fail(id, RequestFailure(FailureKind::StaleConnection, failure.1)),
             None if is_over => self.forget(id),
             None => return true,
         }
@@ -231,16 +232,16 @@ impl PendingRequests {
     }
 
     /// Fails one request, unless it has already been answered.
-    pub(super) fn fail(&self, id: &RequestId, fault: RequestFailure) {
+    pub(super) fn fail(&self, id: &RequestId, failure: RequestFailure) {
         let Some(waiting) = self.requests.lock().remove(id) else {
             return;
         };
         match waiting.state {
-            Some(errand) if errand.was_sent() => errand.complete(Err(fault)),
-            Some(errand) => {
-                errand.complete(Err(RequestFailure(FailureKind::StaleConnection, fault.1)))
+            Some(request_state) if request_state.was_sent() => request_state.complete(Err(failure)),
+            Some(request_state) => {
+                request_state.complete(Err(RequestFailure(FailureKind::StaleConnection, failure.1)))
             }
-            None => *self.handshake_failure.lock() = Some(fault),
+            None => *self.handshake_failure.lock() = Some(failure),
         }
         self.send_to_session(ServerJsonRpcMessage::error(
             ErrorData::internal_error("no answer", None),
@@ -256,34 +257,34 @@ impl PendingRequests {
         });
     }
 
-    pub(super) fn close(&self, fault: &RequestFailure) {
+    pub(super) fn close(&self, failure: &RequestFailure) {
         *self.close_reason.lock() = Some(CloseReason {
             at: Instant::now(),
-            failure: Some(fault.clone()),
+            failure: Some(failure.clone()),
         });
         let ids: Vec<_> = self.requests.lock().keys().cloned().collect();
         // With several requests under way, none is known to be the cause, so none counts as
         // rejected.
         let shared = RequestFailure(
             FailureKind::OutcomeUnknown,
-            CallError::new(Code::CONNECTION_FAILED, &fault.1.message),
+            CallError::new(Code::CONNECTION_FAILED, &failure.1.message),
         );
-        let fault = if ids.len() > 1 && fault.0 == FailureKind::Rejected {
+        let failure = if ids.len() > 1 && failure.0 == FailureKind::Rejected {
             &shared
         } else {
-            fault
+            failure
         };
-        ids.iter().for_each(|id| self.fail(id, fault.clone()));
+        ids.iter().for_each(|id| self.fail(id, failure.clone()));
     }
 
     /// Handles one line, event or response body from the server.
     pub(super) async fn receive(&self, bytes: &[u8]) {
-        let was_asked = if bytes.len() > MAX_INLINE_PARSE_BYTES {
+        let was_answer = if bytes.len() > MAX_INLINE_PARSE_BYTES {
             tokio::task::block_in_place(|| self.dispatch(bytes))
         } else {
             self.dispatch(bytes)
         };
-        if !was_asked
+        if !was_answer
             && (self.unsolicited_messages.fetch_add(1, Ordering::Relaxed) + 1)
                 .is_multiple_of(UNSOLICITED_PER_PAUSE)
         {
@@ -295,7 +296,7 @@ impl PendingRequests {
     fn dispatch(&self, bytes: &[u8]) -> bool {
         let text =
             String::from_utf8_lossy(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
-        let whole = || {
+        let parse_message = || {
             serde_json::from_str(&text)
                 .ok()
                 .filter(|_| text.len() <= MAX_CONTROL_MESSAGE_BYTES)
@@ -318,12 +319,12 @@ impl PendingRequests {
                         matches!(text, Cow::Owned(_)),
                     )),
                 };
-                return self.deliver_answer(id, answer, whole);
+                return self.deliver_answer(id, answer, parse_message);
             }
             // This is a request from the server. Its ids are independent of ours, and may equal
             // them.
             Some(Envelope { id: Some(_), .. }) => {
-                if let Some(request) = whole().filter(|_| {
+                if let Some(request) = parse_message().filter(|_| {
                     self.open_server_requests.load(Ordering::Relaxed) < MAX_OPEN_SERVER_REQUESTS
                 }) {
                     self.open_server_requests.fetch_add(1, Ordering::Relaxed);
@@ -348,9 +349,9 @@ impl PendingRequests {
         &self,
         id: RequestId,
         answer: Answer,
-        whole: impl Fn() -> Option<ServerJsonRpcMessage>,
+        parse_message: impl Fn() -> Option<ServerJsonRpcMessage>,
     ) -> bool {
-        let Some(errand) = self
+        let Some(request_state) = self
             .requests
             .lock()
             .get(&id)
@@ -358,15 +359,15 @@ impl PendingRequests {
         else {
             return false;
         };
-        let message = match errand {
-            Some(errand) => {
-                errand.complete(answer);
+        let message = match request_state {
+            Some(request_state) => {
+                request_state.complete(answer);
                 Some(ServerJsonRpcMessage::response(
                     ServerResult::CustomResult(CustomResult(Value::Null)),
                     id.clone(),
                 ))
             }
-            None => whole(),
+            None => parse_message(),
         };
         match message {
             Some(message) => {

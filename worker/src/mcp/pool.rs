@@ -69,11 +69,11 @@ pub(crate) struct ConnectionPool {
 impl ConnectionPool {
     pub(crate) const SLOT_HOLD_TIMEOUT: Duration = SLOT_HOLD_TIMEOUT;
 
-    pub(crate) fn new(most_processes: u16, idle: Duration) -> Self {
+    pub(crate) fn new(max_processes: u16, idle_timeout: Duration) -> Self {
         Self {
             entries: Mutex::default(),
-            max_processes: most_processes.into(),
-            idle_timeout: idle,
+            max_processes: max_processes.into(),
+            idle_timeout,
         }
     }
 
@@ -87,17 +87,18 @@ impl ConnectionPool {
     where
         F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
     {
-        let mut born = match self.find_or_start(key, &start) {
+        let mut start_result = match self.find_or_start(key, &start) {
             Err(wait) if wait <= RETRY_DELAY => {
                 tokio::time::sleep(wait).await;
                 self.find_or_start(key, &start)?
             }
             entered => entered?,
         };
-        let born = tokio::time::timeout(SLOT_HOLD_TIMEOUT, born.wait_for(Option::is_some)).await;
-        Ok(born
+        let start_result =
+            tokio::time::timeout(SLOT_HOLD_TIMEOUT, start_result.wait_for(Option::is_some)).await;
+        Ok(start_result
             .ok()
-            .and_then(|born| born.ok()?.clone())
+            .and_then(|start_result| start_result.ok()?.clone())
             .ok_or(RETRY_DELAY)?
             .map_err(|(error, _)| error))
     }
@@ -110,46 +111,48 @@ impl ConnectionPool {
     where
         F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
     {
-        let mut places = self.entries.lock();
+        let mut entries = self.entries.lock();
         let now = Instant::now();
-        let failures = match places.get_mut(key) {
-            Some(place) => {
-                place.last_used = now;
-                match place.failures_if_restart_due(now)? {
+        let failures = match entries.get_mut(key) {
+            Some(entry) => {
+                entry.last_used = now;
+                match entry.failures_if_restart_due(now)? {
                     Some(failures) => failures,
-                    None => return Ok(place.start_result.clone()),
+                    None => return Ok(entry.start_result.clone()),
                 }
             }
-            None => self.make_room(&mut places, key).map(|()| 0)?,
+            None => self.make_room(&mut entries, key).map(|()| 0)?,
         };
-        let (tell, born) = watch::channel(None);
+        let (result_sender, start_result) = watch::channel(None);
         let starting = start();
         // The start runs in a task of its own, so that it goes on while its first caller waits in
         // the database.
         tokio::spawn(async move {
             let started = tokio::select! {
                 started = starting => started,
-                () = tell.closed() => return,
+                () = result_sender.closed() => return,
             };
-            let least = if now.elapsed() >= SLOT_HOLD_TIMEOUT / 2 {
+            let min_retention = if now.elapsed() >= SLOT_HOLD_TIMEOUT / 2 {
                 SLOW_FAILURE_RETENTION
             } else {
                 Duration::ZERO
             };
-            tell.send_replace(Some(
-                started.map_err(|error| (error, Instant::now() + backoff(failures).max(least))),
+            result_sender.send_replace(Some(
+                started.map_err(|error| {
+                    (error, Instant::now() + backoff(failures).max(min_retention))
+                }),
             ));
         });
-        places.insert(
+        entries.insert(
             key.clone(),
             PoolEntry {
-                start_result: born.clone(),
+                start_result: start_result.clone(),
                 started_at: now,
                 last_used: now,
                 consecutive_failures: failures,
             },
         );
-        Ok(born)
+        Ok(start_result)
     }
 
     /// Evicts an entry if the pool is full. Connections that have ended go first, and sessions
@@ -157,43 +160,47 @@ impl ConnectionPool {
     /// that has fewer entries.
     fn make_room(
         &self,
-        places: &mut HashMap<ConnectionKey, PoolEntry>,
+        entries: &mut HashMap<ConnectionKey, PoolEntry>,
         newcomer: &ConnectionKey,
     ) -> Result<(), Duration> {
-        let rivals = || {
-            places
+        let same_kind = || {
+            entries
                 .iter()
                 .filter(|(key, _)| key.is_remote == newcomer.is_remote)
         };
-        if rivals().count()
+        if same_kind().count()
             >= if newcomer.is_remote {
                 MAX_REMOTE_CONNECTIONS
             } else {
                 self.max_processes
             }
         {
-            let mut held = HashMap::<&str, usize>::new();
-            rivals().for_each(|(key, _)| *held.entry(&key.tenant_id).or_default() += 1);
-            let own = held.get(newcomer.tenant_id.as_str()).copied().unwrap_or(0);
-            let may_go = |(key, place): &(&ConnectionKey, &PoolEntry)| match (
-                held[key.tenant_id.as_str()],
-                place.is_idle(),
+            let mut entries_by_tenant = HashMap::<&str, usize>::new();
+            same_kind()
+                .for_each(|(key, _)| *entries_by_tenant.entry(&key.tenant_id).or_default() += 1);
+            let own = entries_by_tenant
+                .get(newcomer.tenant_id.as_str())
+                .copied()
+                .unwrap_or(0);
+            let is_evictable = |(key, entry): &(&ConnectionKey, &PoolEntry)| match (
+                entries_by_tenant[key.tenant_id.as_str()],
+                entry.is_idle(),
             ) {
-                (_, true) if key.session.is_none() || place.live().is_none() => true,
+                (_, true) if key.session.is_none() || entry.live().is_none() => true,
                 (theirs, true) => key.tenant_id == newcomer.tenant_id || theirs > own,
-                (theirs, false) => place.start_result.borrow().is_none() && theirs > own + 1,
+                (theirs, false) => entry.start_result.borrow().is_none() && theirs > own + 1,
             };
-            let rank = |(key, place): &(&ConnectionKey, &PoolEntry)| {
+            let rank = |(key, entry): &(&ConnectionKey, &PoolEntry)| {
                 (
-                    place.live().is_some(),
+                    entry.live().is_some(),
                     key.session.is_some(),
-                    Reverse(held[key.tenant_id.as_str()]),
-                    place.last_used,
+                    Reverse(entries_by_tenant[key.tenant_id.as_str()]),
+                    entry.last_used,
                 )
             };
-            let least_needed = rivals().filter(may_go).min_by_key(rank);
+            let least_needed = same_kind().filter(is_evictable).min_by_key(rank);
             let key = least_needed.ok_or(RETRY_DELAY)?.0.clone();
-            places.remove(&key);
+            entries.remove(&key);
         }
         Ok(())
     }
@@ -205,27 +212,27 @@ impl ConnectionPool {
     /// Forgets a failed start whose cause has been fixed, so that the next call tries again at
     /// once.
     pub(crate) fn clear_start_failure(&self, key: &ConnectionKey) {
-        self.entries.lock().retain(|each, place| {
-            each != key || !matches!(*place.start_result.borrow(), Some(Err(_)))
+        self.entries.lock().retain(|each, entry| {
+            each != key || !matches!(*entry.start_result.borrow(), Some(Err(_)))
         });
     }
 
     pub(crate) async fn run_eviction_loop(&self) -> Infallible {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
-            let mut places = self.entries.lock();
-            places.retain(|key, place| {
-                if !place.is_idle() {
-                    place.last_used = Instant::now();
+            let mut entries = self.entries.lock();
+            entries.retain(|key, entry| {
+                if !entry.is_idle() {
+                    entry.last_used = Instant::now();
                 }
-                let is_retired = place
+                let is_retired = entry
                     .connection()
                     .and_then(|each| each.close_reason())
                     .is_some_and(|end| {
                         end.failure.is_none() && end.at.elapsed() > SLOW_FAILURE_RETENTION
                     });
                 !is_retired
-                    && place.last_used.elapsed()
+                    && entry.last_used.elapsed()
                         < self.idle_timeout
                             * if key.session.is_some() {
                                 SESSION_IDLE_MULTIPLIER
@@ -234,7 +241,7 @@ impl ConnectionPool {
                             }
             });
             metrics::gauge!("toolbus_mcp_connections")
-                .set(places.values().filter_map(PoolEntry::live).count() as f64);
+                .set(entries.values().filter_map(PoolEntry::live).count() as f64);
         }
     }
 
@@ -260,26 +267,26 @@ impl PoolEntry {
             Some(Ok(connection)) => {
                 Arc::strong_count(connection) == 1 && !connection.is_unused_and_new()
             }
-            born => born.is_some(),
+            start_result => start_result.is_some(),
         }
     }
 
     /// Returns the number of consecutive failures if it is time to start a new connection, and
     /// `None` if the entry still stands. The error is the remaining backoff after a crash.
     fn failures_if_restart_due(&self, now: Instant) -> Result<Option<u32>, Duration> {
-        let closure = match &*self.start_result.borrow() {
+        let close_reason = match &*self.start_result.borrow() {
             None => return Ok(None),
             Some(Err((_, until))) => {
                 return Ok((now >= *until).then_some(self.consecutive_failures + 1));
             }
             Some(Ok(connection)) => connection.close_reason(),
         };
-        match closure {
-            Some(closure)
-                if closure.failure.is_some()
-                    && closure.at.duration_since(self.started_at) < STABLE_AFTER =>
+        match close_reason {
+            Some(close_reason)
+                if close_reason.failure.is_some()
+                    && close_reason.at.duration_since(self.started_at) < STABLE_AFTER =>
             {
-                let left = (closure.at + backoff(self.consecutive_failures))
+                let left = (close_reason.at + backoff(self.consecutive_failures))
                     .saturating_duration_since(now);
                 if left.is_zero() {
                     Ok(Some(self.consecutive_failures + 1))
@@ -287,7 +294,7 @@ impl PoolEntry {
                     Err(left)
                 }
             }
-            closure => Ok(closure.map(|_| 0)),
+            close_reason => Ok(close_reason.map(|_| 0)),
         }
     }
 }

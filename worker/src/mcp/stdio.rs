@@ -27,7 +27,7 @@ pub(super) struct StdioServer {
 impl StdioServer {
     pub(super) fn attach(
         (resident, stdin, stdout): (ResidentProcess, pipe::Sender, pipe::Receiver),
-        board: Arc<PendingRequests>,
+        pending: Arc<PendingRequests>,
     ) -> Arc<Self> {
         let (outbox, queued) = mpsc::channel(OUTBOX_CAPACITY);
         let process = Arc::new(Self {
@@ -35,19 +35,19 @@ impl StdioServer {
             outbox,
             is_shared: false.into(),
         });
-        let watched = Arc::downgrade(&process);
+        let weak_process = Arc::downgrade(&process);
         tokio::spawn(async move {
-            let fault = tokio::select! {
-                fault = read(stdout, &board) => fault,
+            let failure = tokio::select! {
+                failure = read(stdout, &pending) => failure,
                 () = write(stdin, queued) => None,
             };
-            let Some(process) = watched.upgrade() else {
+            let Some(process) = weak_process.upgrade() else {
                 return;
             };
             // No call may be given to the process while its exit is being diagnosed.
-            board.retire();
-            board.close(&match fault {
-                Some(fault) => fault,
+            pending.retire();
+            pending.close(&match failure {
+                Some(failure) => failure,
                 None => process.diagnose_exit().await,
             });
             process.resident.kill();
@@ -91,7 +91,7 @@ async fn write(mut stdin: pipe::Sender, mut queued: mpsc::Receiver<Outgoing>) {
 }
 
 /// Reads messages until that fails. Returns `None` if the server closed its stdout.
-async fn read(stdout: pipe::Receiver, board: &PendingRequests) -> Option<RequestFailure> {
+async fn read(stdout: pipe::Receiver, pending: &PendingRequests) -> Option<RequestFailure> {
     let mut stdout = BufReader::with_capacity(64 * 1024, stdout);
     let mut line = Vec::new();
     while let Ok(1..) = (&mut stdout)
@@ -102,7 +102,7 @@ async fn read(stdout: pipe::Receiver, board: &PendingRequests) -> Option<Request
         if line.len() > MAX_MESSAGE_BYTES {
             return Some(RequestFailure::too_large());
         }
-        board.receive(&line).await;
+        pending.receive(&line).await;
         line.clear();
         line.shrink_to(MAX_INLINE_PARSE_BYTES);
     }

@@ -35,7 +35,9 @@ pub(super) struct Outgoing {
 
 impl Outgoing {
     pub(super) fn may_send(&self) -> bool {
-        self.state.as_ref().is_none_or(|errand| errand.may_send())
+        self.state
+            .as_ref()
+            .is_none_or(|request_state| request_state.may_send())
     }
 }
 
@@ -53,8 +55,8 @@ impl Transport<RoleClient> for RmcpTransport {
         &mut self,
         item: ClientJsonRpcMessage,
     ) -> impl Future<Output = Result<(), Infallible>> + Send + 'static {
-        let way = self.link.clone();
-        let board = Arc::clone(&self.pending);
+        let link = self.link.clone();
+        let pending = Arc::clone(&self.pending);
         let mut outgoing = Outgoing {
             message: Tree::from(&serde_json::json!(item)),
             id: None,
@@ -64,12 +66,12 @@ impl Transport<RoleClient> for RmcpTransport {
             outgoing.id = Some(request.id.clone());
             outgoing.state = request.request.extensions().get().cloned();
         }
-        if let Some((params, errand)) = outgoing
+        if let Some((params, request_state)) = outgoing
             .message
             .at_mut("/params")
             .zip(outgoing.state.as_ref())
         {
-            for (name, value) in &errand.raw_params {
+            for (name, value) in &request_state.raw_params {
                 match params.at_mut("/_meta") {
                     Some(meta) if *name == traces::HEADER => meta.set(name, value.clone()),
                     None if *name == traces::HEADER => {
@@ -80,7 +82,7 @@ impl Transport<RoleClient> for RmcpTransport {
             }
             if let Some((declared, own)) = params
                 .at_mut(CAPABILITIES_POINTER)
-                .zip(errand.capabilities.clone())
+                .zip(request_state.capabilities.clone())
             {
                 *declared = own;
             }
@@ -91,8 +93,8 @@ impl Transport<RoleClient> for RmcpTransport {
             .get("_meta")
             .get("progressToken")
             .clone();
-        let is_due = outgoing.id.as_ref().is_none_or(|id| {
-            board.register(
+        let should_send = outgoing.id.as_ref().is_none_or(|id| {
+            pending.register(
                 id,
                 PendingRequest {
                     state: outgoing.state.clone(),
@@ -102,13 +104,13 @@ impl Transport<RoleClient> for RmcpTransport {
         });
         let is_answer = matches!(item, JsonRpcMessage::Response(_) | JsonRpcMessage::Error(_));
         async move {
-            match way {
-                _ if !is_due => {}
+            match link {
+                _ if !should_send => {}
                 ServerLink::Stdio(process) => process.send(outgoing).await,
-                ServerLink::Http(remote) => remote.send(Arc::clone(&board), outgoing).await,
+                ServerLink::Http(remote) => remote.send(Arc::clone(&pending), outgoing).await,
             }
             if is_answer {
-                let _ = board.open_server_requests.try_update(
+                let _ = pending.open_server_requests.try_update(
                     Ordering::Relaxed,
                     Ordering::Relaxed,
                     |owed| owed.checked_sub(1),

@@ -103,7 +103,7 @@ async fn handle_line(
         }
         ChannelMessage::Request(want) => want,
     };
-    let Some(errands) = &job.tool_requests else {
+    let Some(tool_requests) = &job.tool_requests else {
         let none = CallError::new(
             Code::DOCUMENT_NOT_FOUND,
             "there is no document bridge outside a worker",
@@ -115,7 +115,7 @@ async fn handle_line(
         };
     };
     let (sender, answer) = oneshot::channel();
-    let _ = errands.send((want, sender)).await;
+    let _ = tool_requests.send((want, sender)).await;
     answer.await.unwrap_or_else(|_| {
         Err(CallError::new(
             Code::CHECKPOINT_NOT_SAVED,

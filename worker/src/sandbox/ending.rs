@@ -31,10 +31,10 @@ pub(super) fn interpret(
     job: &Job,
     isolation: Isolation,
     start: Option<String>,
-    exchanged: FinishedRun,
+    finished: FinishedRun,
 ) -> RunOutput {
-    let decide = || decide(job, isolation, &exchanged);
-    let mut ending = if exchanged.report.stdout.len() > MAX_INLINE_PARSE_BYTES {
+    let decide = || decide(job, isolation, &finished);
+    let mut ending = if finished.report.stdout.len() > MAX_INLINE_PARSE_BYTES {
         block_in_place(decide)
     } else {
         decide()
@@ -44,7 +44,7 @@ pub(super) fn interpret(
         sources,
         denials,
         was_masked,
-    } = exchanged;
+    } = finished;
     if matches!(ending, AttemptEnd::Succeeded(Outcome { result: None, .. })) {
         report.out_files.push(OutFile {
             name: STDOUT_FILE.to_owned(),
@@ -98,17 +98,17 @@ pub(super) fn stderr_log(
     })
 }
 
-fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEnd {
+fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd {
     let FinishedRun {
         report, denials, ..
-    } = exchanged;
+    } = finished;
     let grant = job.grant;
     let log = stderr_log(job.has_secrets(), report);
     let failure = |code, what: String| match log.trim() {
         "" => CallError::new(code, what),
         log => CallError::new(code, format!("{what}: {log}")),
     };
-    let over = |limit: &str, value: u32| {
+    let over_limit = |limit: &str, value: u32| {
         let error = CallError::new(
             Code::RESOURCE_LIMIT,
             format!("the tool went over its `{limit}` of {value}"),
@@ -195,10 +195,10 @@ fn decide(job: &Job, isolation: Isolation, exchanged: &FinishedRun) -> AttemptEn
             ),
             "artifacts",
         ),
-        RunEnd::OverLimit(Limit::Memory) => over("memory_mb", grant.memory_mb),
-        RunEnd::OverLimit(Limit::Cpu) => over("cpu_millicores", grant.cpu_millicores),
-        RunEnd::OverLimit(Limit::Processes) => over("processes", grant.processes),
-        RunEnd::OverLimit(Limit::Scratch) => over("scratch_mb", grant.scratch_mb),
+        RunEnd::OverLimit(Limit::Memory) => over_limit("memory_mb", grant.memory_mb),
+        RunEnd::OverLimit(Limit::Cpu) => over_limit("cpu_millicores", grant.cpu_millicores),
+        RunEnd::OverLimit(Limit::Processes) => over_limit("processes", grant.processes),
+        RunEnd::OverLimit(Limit::Scratch) => over_limit("scratch_mb", grant.scratch_mb),
         RunEnd::Killed | RunEnd::LeaseLapsed => job.stop_signal.stop_reason(),
         RunEnd::NotStarted(SetupFailure::LeaseLapsed) => AttemptEnd::HandedBack,
         RunEnd::NotStarted(ref failure) => {

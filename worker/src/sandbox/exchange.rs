@@ -44,11 +44,11 @@ impl Sandbox {
         &self,
         job: &Job<'_>,
         mut spec: Spec,
-        opened: Result<AsyncRunSockets, CallError>,
+        sockets: Result<AsyncRunSockets, CallError>,
     ) -> Result<FinishedRun, AttemptEnd> {
-        let mut leash = job.stop_signal.clone();
-        spec.lease_until = leash.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
-        let (socket, channel) = opened.map_err(|error| AttemptEnd::NotStarted(error.into()))?;
+        let mut stop_signal = job.stop_signal.clone();
+        spec.lease_until = stop_signal.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
+        let (socket, channel) = sockets.map_err(|error| AttemptEnd::NotStarted(error.into()))?;
         let proxy = Proxy::new(
             &job.grant.network,
             &self.config.allow_private,
@@ -56,12 +56,12 @@ impl Sandbox {
             self.authority.lock().clone(),
         );
         let mut sources = Vec::new();
-        let over = CancellationToken::new();
+        let run_ended = CancellationToken::new();
         let run = async {
-            let _ends_the_rest = over.clone().drop_guard();
+            let _cancel_on_exit = run_ended.clone().drop_guard();
             timeout(
                 spec.limits.wall_time + REPORT_GRACE,
-                control_until_report(socket, &spec, leash),
+                control_until_report(socket, &spec, stop_signal),
             )
             .await
         };
@@ -72,12 +72,15 @@ impl Sandbox {
                 receive_descriptors(&channel).await.unwrap_or_default()
             };
             let listen = channel::listen(channel, job, &mut sources);
-            tokio::join!(listen, over.run_until_cancelled(proxy.serve(listeners)))
+            tokio::join!(
+                listen,
+                run_ended.run_until_cancelled(proxy.serve(listeners))
+            )
         };
         let serve = async {
             tokio::select! {
                 _ = serve => {}
-                () = async { over.cancelled().await; sleep(CHANNEL_DRAIN_TIMEOUT).await } => {}
+                () = async { run_ended.cancelled().await; sleep(CHANNEL_DRAIN_TIMEOUT).await } => {}
             }
         };
         let (Ok(Ok(report)), ()) = tokio::join!(run, serve) else {
@@ -101,15 +104,15 @@ impl Sandbox {
         job: &Job<'_>,
         spec: Spec,
     ) -> Result<FinishedRun, AttemptEnd> {
-        let kin = (
+        let reuse_key = (
             job.context.tenant_id,
             &job.staged.folder.0,
             &job.grant.mounts,
             &job.grant.network,
         );
         let run = async {
-            let opened = self.open_for_job(job, kin, &spec.tier, &[]);
-            self.drive_run(job, spec, opened).await
+            let sockets = self.open_for_job(job, reuse_key, &spec.tier, &[]);
+            self.drive_run(job, spec, sockets).await
         };
         self.start_limiter.run_limited(run).await
     }
@@ -119,36 +122,36 @@ impl Sandbox {
     pub(super) fn open_for_job(
         &self,
         job: &Job,
-        kin: impl Hash,
+        reuse_key: impl Hash,
         tier: &Tier,
-        parent: &[BorrowedFd],
+        handed: &[BorrowedFd],
     ) -> Result<AsyncRunSockets, CallError> {
         if job.has_secrets() {
-            self.open(tier, parent)
+            self.open(tier, handed)
         } else {
-            self.open_async(|runner| runner.open_reusable(tier, parent, kin))
+            self.open_async(|runner| runner.open_reusable(tier, handed, reuse_key))
         }
     }
 
     pub(super) fn open(
         &self,
         tier: &Tier,
-        parent: &[BorrowedFd],
+        handed: &[BorrowedFd],
     ) -> Result<AsyncRunSockets, CallError> {
-        self.open_async(|runner| runner.open(tier, parent))
+        self.open_async(|runner| runner.open(tier, handed))
     }
 
     fn open_async(
         &self,
         open: impl FnOnce(&Runner) -> io::Result<runner::RunSockets>,
     ) -> Result<AsyncRunSockets, CallError> {
-        let adopt = |socket: std::os::unix::net::UnixStream| {
+        let into_async = |socket: std::os::unix::net::UnixStream| {
             socket.set_nonblocking(true)?;
             UnixStream::from_std(socket)
         };
-        let opened = open(self.tiers.runner()?);
-        opened
-            .and_then(|opened| Ok((adopt(opened.socket)?, adopt(opened.channel)?)))
+        let sockets = open(self.tiers.runner()?);
+        sockets
+            .and_then(|sockets| Ok((into_async(sockets.socket)?, into_async(sockets.channel)?)))
             .map_err(|error| {
                 let remedy = "Check the worker's limits on processes and open files.".to_owned();
                 setup_error(SetupFailure::Sandbox {
@@ -170,14 +173,14 @@ pub(super) async fn receive_descriptors(channel: &UnixStream) -> io::Result<Vec<
 pub(super) async fn control_until_report(
     mut socket: UnixStream,
     spec: &Spec,
-    mut leash: StopSignal,
+    mut stop_signal: StopSignal,
 ) -> io::Result<Report> {
     let (mut from_runner, mut to_runner) = socket.split();
     let control = async {
         to_runner.write_all(&spec.encode()).await?;
-        while let Some(moment) = leash.next_lease_deadline().await {
+        while let Some(deadline) = stop_signal.next_lease_deadline().await {
             to_runner
-                .write_all(&Control::ExtendLease(moment).encode())
+                .write_all(&Control::ExtendLease(deadline).encode())
                 .await?;
         }
         to_runner.write_all(&Control::Kill.encode()).await

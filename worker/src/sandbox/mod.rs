@@ -178,17 +178,17 @@ impl Sandbox {
         let ready = self
             .tiers
             .choose(job.manifest.isolation)
-            .and_then(|offer| Ok((self.spec(job, &offer)?, offer)));
-        let (spec, offer) = match ready {
+            .and_then(|available| Ok((self.spec(job, &available)?, available)));
+        let (spec, available) = match ready {
             Ok(ready) => ready,
             Err(error) => return AttemptEnd::NotStarted(error.into()).into(),
         };
-        let (exchanged, start) = match &job.program.entry {
+        let (finished, start) = match &job.program.entry {
             EntryPoint::Command { .. } => (self.start_cold(job, spec).await, None),
-            EntryPoint::Handler(handler) => self.run_handler(job, &offer, handler, spec).await,
+            EntryPoint::Handler(handler) => self.run_handler(job, &available, handler, spec).await,
         };
-        exchanged.map_or_else(RunOutput::from, |exchanged| {
-            ending::interpret(job, offer.isolation, start, exchanged)
+        finished.map_or_else(RunOutput::from, |finished| {
+            ending::interpret(job, available.isolation, start, finished)
         })
     }
 
@@ -210,7 +210,7 @@ impl StopSignal {
     /// Returns when the lease ends, or `None` if the tool must not start or go on.
     fn lease_deadline(&mut self) -> Option<BootInstant> {
         match *self.lease_state.borrow_and_update() {
-            LeaseState::HeldUntil(moment) if !self.interrupt.is_cancelled() => Some(moment),
+            LeaseState::HeldUntil(deadline) if !self.interrupt.is_cancelled() => Some(deadline),
             LeaseState::HeldUntil(_) | LeaseState::Cancelled | LeaseState::Lost => None,
         }
     }

@@ -12,7 +12,7 @@ const DEFAULT_PORTS: [u16; 2] = [80, 443];
 
 /// Returns each port forward with the host that it leads to. The proxy's own port has no host.
 pub(super) fn for_rules(rules: &[HostRule]) -> Vec<(PortForward, Option<Host>)> {
-    let mut doors = Vec::from_iter(rules.first().map(|_| {
+    let mut forwards = Vec::from_iter(rules.first().map(|_| {
         (
             PortForward {
                 address: PROXY_ADDRESS,
@@ -38,16 +38,19 @@ pub(super) fn for_rules(rules: &[HostRule]) -> Vec<(PortForward, Option<Host>)> 
             .as_ref()
             .map_or(&DEFAULT_PORTS[..], std::slice::from_ref)
         {
-            let door = PortForward {
+            let forward = PortForward {
                 address: SocketAddrV4::new(address, *port),
                 name: name.clone(),
             };
-            if doors.iter().all(|(other, _)| other.address != door.address) {
-                doors.push((door, Some(host.clone())));
+            if forwards
+                .iter()
+                .all(|(other, _)| other.address != forward.address)
+            {
+                forwards.push((forward, Some(host.clone())));
             }
         }
     }
-    doors
+    forwards
 }
 
 pub(super) fn proxy_variables() -> impl Iterator<Item = (String, String)> {
@@ -67,12 +70,12 @@ mod tests {
     fn a_name_has_one_address_and_no_port_opens_twice() {
         let rules = "a.example a.example:443 *.example 1.1.1.1 localhost:81 127.0.0.1:81 127.77.0.1:3128 b.example:22";
         let rules: Vec<HostRule> = rules.split(' ').map(|rule| rule.parse().unwrap()).collect();
-        let opened: Vec<_> = for_rules(&rules)
+        let sockets: Vec<_> = for_rules(&rules)
             .iter()
-            .map(|(door, _)| door.address.to_string())
+            .map(|(forward, _)| forward.address.to_string())
             .collect();
         assert_eq!(
-            opened,
+            sockets,
             [
                 "127.77.0.1:3128",
                 "127.77.1.1:80",

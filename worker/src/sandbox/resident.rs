@@ -40,28 +40,29 @@ impl Sandbox {
         job: &Job,
         lease: Duration,
     ) -> Result<(ResidentProcess, pipe::Sender, pipe::Receiver), CallError> {
-        let offer = self.tiers.choose(job.manifest.isolation)?;
-        let mut spec = self.spec(job, &offer)?;
+        let available = self.tiers.choose(job.manifest.isolation)?;
+        let mut spec = self.spec(job, &available)?;
         spec.role = Role::Server;
         spec.stdin = Vec::new();
         spec.lease_until = BootInstant::now() + lease;
         spec.limits.wall_time = WALL_TIME;
         let pipes = || {
-            let (its_stdin, stdin) = io::pipe()?;
-            let (stdout, its_stdout) = io::pipe()?;
+            let (child_stdin, stdin) = io::pipe()?;
+            let (stdout, child_stdout) = io::pipe()?;
             let ours = (
                 pipe::Sender::from_owned_fd(stdin.into())?,
                 pipe::Receiver::from_owned_fd(stdout.into())?,
             );
-            io::Result::Ok((ours, its_stdin, its_stdout))
+            io::Result::Ok((ours, child_stdin, child_stdout))
         };
-        let ((stdin, stdout), its_stdin, its_stdout) = pipes().map_err(|error| {
+        let ((stdin, stdout), child_stdin, child_stdout) = pipes().map_err(|error| {
             CallError::new(
                 Code::NO_SANDBOX,
                 format!("the worker cannot make a pipe: {error}"),
             )
         })?;
-        let (socket, channel) = self.open(&spec.tier, &[its_stdin.as_fd(), its_stdout.as_fd()])?;
+        let (socket, channel) =
+            self.open(&spec.tier, &[child_stdin.as_fd(), child_stdout.as_fd()])?;
         let proxy = Proxy::new(
             &job.grant.network,
             &self.config.allow_private,
@@ -69,22 +70,22 @@ impl Sandbox {
             self.authority.lock().clone(),
         );
 
-        let (renew, standing) = watch::channel(LeaseState::HeldUntil(spec.lease_until));
-        let (tell, report) = watch::channel(None);
-        let leash = StopSignal {
-            lease_state: standing,
+        let (renew, lease_state) = watch::channel(LeaseState::HeldUntil(spec.lease_until));
+        let (report_sender, report) = watch::channel(None);
+        let stop_signal = StopSignal {
+            lease_state,
             interrupt: CancellationToken::new(),
         };
-        let stop = leash.interrupt.clone();
+        let stop = stop_signal.interrupt.clone();
         let has_secrets = job.has_secrets();
         let resident = ResidentProcess {
-            isolation: offer.isolation,
+            isolation: available.isolation,
             stop,
             proxy: Arc::clone(&proxy),
             report,
             has_secrets,
         };
-        let stage = Arc::clone(job.staged);
+        let staged = Arc::clone(job.staged);
         tokio::spawn(async move {
             let serve = async {
                 let listeners = if spec.doors.is_empty() {
@@ -95,26 +96,26 @@ impl Sandbox {
                 drop(channel);
                 proxy.serve(listeners).await
             };
-            let keep_leased = async {
+            let renew_lease = async {
                 loop {
                     tokio::time::sleep(lease / 4).await;
                     renew.send_replace(LeaseState::HeldUntil(BootInstant::now() + lease));
                 }
             };
             tokio::select! {
-                report = control_until_report(socket, &spec, leash) => drop(tell.send_replace(report.ok())),
+                report = control_until_report(socket, &spec, stop_signal) => drop(report_sender.send_replace(report.ok())),
                 never = serve => match never {},
-                never = keep_leased => never,
+                never = renew_lease => never,
             }
-            drop(stage);
+            drop(staged);
         });
         Ok((resident, stdin, stdout))
     }
 }
 
 impl ResidentProcess {
-    pub(crate) fn set_credentials(&self, lent: &[CallCredential]) {
-        self.proxy.set_credentials(lent);
+    pub(crate) fn set_credentials(&self, credentials: &[CallCredential]) {
+        self.proxy.set_credentials(credentials);
     }
 
     /// Returns how often the program's proxy has scrubbed a credential from a host's response.
@@ -129,16 +130,16 @@ impl ResidentProcess {
     /// Ends a program that has stopped responding. Returns the reason, and separately the end of
     /// its stderr.
     pub(crate) async fn diagnose_exit(&self) -> (CallError, String) {
-        let mut told = self.report.clone();
-        let _ = tokio::time::timeout(EXIT_GRACE, told.wait_for(Option::is_some))
+        let mut reports = self.report.clone();
+        let _ = tokio::time::timeout(EXIT_GRACE, reports.wait_for(Option::is_some))
             .await
             .is_ok();
         self.kill();
-        let _ = tokio::time::timeout(REPORT_TIMEOUT, told.wait_for(Option::is_some))
+        let _ = tokio::time::timeout(REPORT_TIMEOUT, reports.wait_for(Option::is_some))
             .await
             .is_ok();
-        let report = told.borrow();
-        let over = |limit| {
+        let report = reports.borrow();
+        let over_limit = |limit| {
             CallError::new(
                 Code::RESOURCE_LIMIT,
                 format!("the server went over its `{limit}`"),
@@ -155,10 +156,10 @@ impl ResidentProcess {
                 Code::CONNECTION_FAILED,
                 format!("the server was killed by signal {signal}"),
             ),
-            Some(RunEnd::OverLimit(Limit::Memory)) => over("memory_mb"),
-            Some(RunEnd::OverLimit(Limit::Processes)) => over("processes"),
-            Some(RunEnd::OverLimit(Limit::Cpu)) => over("cpu_millicores"),
-            Some(RunEnd::OverLimit(_)) => over("scratch_mb"),
+            Some(RunEnd::OverLimit(Limit::Memory)) => over_limit("memory_mb"),
+            Some(RunEnd::OverLimit(Limit::Processes)) => over_limit("processes"),
+            Some(RunEnd::OverLimit(Limit::Cpu)) => over_limit("cpu_millicores"),
+            Some(RunEnd::OverLimit(_)) => over_limit("scratch_mb"),
             Some(RunEnd::Killed | RunEnd::TimedOut | RunEnd::LeaseLapsed) | None => CallError::new(
                 Code::CONNECTION_FAILED,
                 "the server stopped talking, and was ended",

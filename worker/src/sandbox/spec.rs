@@ -18,10 +18,10 @@ const THREAD_COUNT_VARIABLES: [&str; 3] =
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
 
 impl Sandbox {
-    pub(super) fn spec(&self, job: &Job, offer: &AvailableTier) -> Result<Spec, CallError> {
+    pub(super) fn spec(&self, job: &Job, available: &AvailableTier) -> Result<Spec, CallError> {
         let Job {
             program,
-            staged: stage,
+            staged,
             grant,
             ..
         } = job;
@@ -29,7 +29,7 @@ impl Sandbox {
             EntryPoint::Command { command, .. } => command.clone(),
             EntryPoint::Handler(handler) => python::cold_command(handler, job.manifest),
         };
-        let (image_dir, mut runtime_dirs) = match stage
+        let (image_dir, mut runtime_dirs) = match staged
             .environment
             .as_ref()
             .map(|found| (found.kind, &found.path))
@@ -46,19 +46,19 @@ impl Sandbox {
         Ok(Spec {
             env: self.variables(job, grant.cpu_millicores),
             image_dir,
-            files_dir: Some(stage.folder.0.clone()),
+            files_dir: Some(staged.folder.0.clone()),
             runtime_dirs,
             inputs_dir: job.inputs_dir.map(Into::into),
             mounts: grant.mounts.iter().map(mount).collect(),
             allow_paths: self.config.allow_paths.clone(),
             doors: port_forward::for_rules(&grant.network)
                 .into_iter()
-                .map(|(door, _)| door)
+                .map(|(forward, _)| forward)
                 .collect(),
             context: to_bytes(&job.context),
             stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
             limits,
-            ..Spec::new(offer.tier.clone(), command, limits.wall_time)
+            ..Spec::new(available.tier.clone(), command, limits.wall_time)
         })
     }
 
@@ -89,16 +89,16 @@ impl Sandbox {
                 .permissions
                 .credentials
                 .iter()
-                .map(|asked| (asked.variable(), asked.placeholder())),
+                .map(|declared| (declared.variable(), declared.placeholder())),
         );
         let exposed = job
             .credentials
             .iter()
-            .filter(|lent| lent.declared.is_exposed());
-        variables.extend(exposed.map(|lent| {
+            .filter(|each| each.declared.is_exposed());
+        variables.extend(exposed.map(|each| {
             (
-                lent.declared.variable(),
-                lent.credential.value.reveal().to_owned(),
+                each.declared.variable(),
+                each.credential.value.reveal().to_owned(),
             )
         }));
         variables.extend(job.program.env.clone());

@@ -43,19 +43,19 @@ impl StartLimiter {
         Self::new(std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    fn new(at_once: usize) -> Self {
+    fn new(concurrency: usize) -> Self {
         Self {
-            permits: Semaphore::new(at_once).into(),
+            permits: Semaphore::new(concurrency).into(),
             waiting: Arc::default(),
-            concurrency: at_once,
+            concurrency,
         }
     }
 
     pub(super) async fn run_limited<T>(&self, run: impl Future<Output = T>) -> T {
         self.waiting.fetch_add(1, Ordering::Relaxed);
-        let in_line = WaitingGuard(&self.waiting);
-        let turn = timeout(MAX_WAIT, self.permits.acquire()).await;
-        drop(in_line);
+        let waiting = WaitingGuard(&self.waiting);
+        let permit = timeout(MAX_WAIT, self.permits.acquire()).await;
+        drop(waiting);
         let mut run = pin!(run);
         for _ in 0..MAX_TIME_SLICES {
             match timeout(TIME_SLICE, &mut run).await {
@@ -64,7 +64,7 @@ impl StartLimiter {
                 Err(_) => break,
             }
         }
-        drop(turn);
+        drop(permit);
         run.await
     }
 
@@ -77,12 +77,12 @@ impl StartLimiter {
     /// `longest` while this limiter is saturated and the batch is small, and otherwise zero.
     pub(crate) fn batch_delay(
         &self,
-        longest: Duration,
+        max_delay: Duration,
     ) -> impl Fn(usize) -> Duration + Clone + use<> {
-        let turns = self.clone();
+        let limiter = self.clone();
         move |gathered| {
-            if turns.is_saturated() && gathered < FULL_BATCH_SIZE {
-                longest
+            if limiter.is_saturated() && gathered < FULL_BATCH_SIZE {
+                max_delay
             } else {
                 Duration::ZERO
             }
@@ -122,34 +122,34 @@ mod tests {
 
     #[tokio::test]
     async fn writes_wait_only_behind_a_line_and_no_program_keeps_its_turn() {
-        let turns = StartLimiter::new(1);
-        let patience = turns.batch_delay(TIME_SLICE);
+        let limiter = StartLimiter::new(1);
+        let batch_delay = limiter.batch_delay(TIME_SLICE);
         let mut endless = Vec::new();
         for expected in [Duration::ZERO, Duration::ZERO, TIME_SLICE] {
-            let mut run = Box::pin(turns.run_limited(pending::<()>()));
+            let mut run = Box::pin(limiter.run_limited(pending::<()>()));
             assert_eq!((&mut run).now_or_never(), None);
             endless.push(run);
             assert_eq!(
-                (patience(1), patience(FULL_BATCH_SIZE)),
+                (batch_delay(1), batch_delay(FULL_BATCH_SIZE)),
                 (expected, Duration::ZERO)
             );
         }
         endless.pop();
         assert_eq!(
-            patience(1),
+            batch_delay(1),
             Duration::ZERO,
             "one that gave up has left the line"
         );
         let freed = async {
             tokio::select! {
                 _ = futures::future::join_all(endless) => false,
-                turn = turns.permits.acquire() => turn.is_ok(),
+                permit = limiter.permits.acquire() => permit.is_ok(),
             }
         };
         assert_eq!(timeout(Duration::from_mins(1), freed).await, Ok(true));
-        let _kept = turns.permits.acquire().await;
+        let _kept = limiter.permits.acquire().await;
         assert_eq!(
-            timeout(Duration::from_mins(1), turns.run_limited(async {})).await,
+            timeout(Duration::from_mins(1), limiter.run_limited(async {})).await,
             Ok(()),
             "nobody waits for ever"
         );

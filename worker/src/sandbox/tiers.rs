@@ -46,8 +46,8 @@ impl Tiers {
             tiers.probed[Isolation::Namespaces as usize].get(),
         ) {
             (Err(error), _) => tracing::error!(%error, "sandboxed tools will be refused"),
-            (Ok(offer), Some(Err(why))) => {
-                tracing::warn!(%why, "falling back to the tier `{}`", offer.isolation)
+            (Ok(available), Some(Err(why))) => {
+                tracing::warn!(%why, "falling back to the tier `{}`", available.isolation)
             }
             (Ok(_), _) => {}
         }
@@ -57,18 +57,18 @@ impl Tiers {
     /// Returns the tier for a tool that asks for at least `asked`. That is `gvisor` only if the
     /// tool or the operator asks for it.
     pub fn choose(&self, asked: Option<Isolation>) -> Result<AvailableTier, CallError> {
-        let least = asked.unwrap_or(Isolation::None).max(self.min_isolation);
-        let best = self.availability(least.max(Isolation::Namespaces));
+        let minimum = asked.unwrap_or(Isolation::None).max(self.min_isolation);
+        let best = self.availability(minimum.max(Isolation::Namespaces));
         let weaker = [Isolation::Landlock, Isolation::None]
             .into_iter()
-            .filter(|tier| *tier >= least);
+            .filter(|tier| *tier >= minimum);
         best.or_else(|why| {
             weaker
                 .into_iter()
                 .find_map(|tier| self.availability(tier).ok())
                 .ok_or(why)
         })
-        .map_err(|why| setup_error(why).with_detail("isolation", least.as_str()))
+        .map_err(|why| setup_error(why).with_detail("isolation", minimum.as_str()))
     }
 
     /// Returns whether a tier works on this host, whether or not the settings allow its use.
@@ -93,7 +93,7 @@ impl Tiers {
                     runsc: find_runsc(&self.runsc)?,
                 },
             };
-            let limits = self
+            let enforcement = self
                 .runner
                 .as_ref()
                 .map_err(Clone::clone)?
@@ -101,7 +101,7 @@ impl Tiers {
                 .enforcement;
             Ok(AvailableTier {
                 isolation,
-                enforcement: limits,
+                enforcement,
                 tier,
             })
         };

@@ -87,7 +87,7 @@ impl Sandbox {
     pub(super) async fn run_handler(
         &self,
         job: &Job<'_>,
-        offer: &AvailableTier,
+        available: &AvailableTier,
         handler: &str,
         mut spec: Spec,
     ) -> (Result<FinishedRun, AttemptEnd>, Option<String>) {
@@ -99,8 +99,8 @@ impl Sandbox {
             job.grant.mounts.clone(),
             job.grant.network.clone(),
         );
-        let born = async {
-            match (offer.isolation, self.config.max_warm_parents) {
+        let started = async {
+            match (available.isolation, self.config.max_warm_parents) {
                 (_, 0) => Err("TOOLBUS_WARM_PARENTS is 0".to_owned()),
                 _ if job
                     .credentials
@@ -115,11 +115,11 @@ impl Sandbox {
                 (other, _) => Err(format!("the tier `{other}` has no warm starts")),
             }
         };
-        let born = tokio::select! {
-            born = timeout(wall_time, born) => born,
+        let started = tokio::select! {
+            started = timeout(wall_time, started) => started,
             () = job.stop_signal.clone().stop_requested() => return (Err(AttemptEnd::HandedBack), None),
         };
-        let Ok(born) = born else {
+        let Ok(started) = started else {
             return (
                 Err(ending::timed_out(job, |code, what| {
                     CallError::new(code, format!("{what}: its import is too slow"))
@@ -128,19 +128,19 @@ impl Sandbox {
             );
         };
         spec.limits.wall_time = wall_time.saturating_sub(began.elapsed());
-        let why_cold = match born {
+        let why_cold = match started {
             Err(why) => why,
             Ok(parent) => {
-                let exchanged = self.run_child(job, &parent, &spec).await;
-                let is_gone = exchanged.as_ref().is_ok_and(|done| {
+                let finished = self.run_child(job, &parent, &spec).await;
+                let is_gone = finished.as_ref().is_ok_and(|done| {
                     done.report.end == RunEnd::NotStarted(SetupFailure::ParentGone)
                 });
-                if is_gone || matches!(exchanged, Err(AttemptEnd::Lost)) {
+                if is_gone || matches!(finished, Err(AttemptEnd::Lost)) {
                     self.warm_parents.0.invalidate(&key);
                 }
                 if !is_gone {
                     count_start("warm");
-                    return (exchanged, Some("warm".to_owned()));
+                    return (finished, Some("warm".to_owned()));
                 }
                 "its parent had ended".to_owned()
             }
@@ -171,7 +171,7 @@ impl Sandbox {
             std::mem::take(&mut call.context),
             std::mem::take(&mut call.stdin),
         );
-        let shape = SandboxTemplate {
+        let template = SandboxTemplate {
             spec: Spec {
                 limits: spec::limits(job.grant),
                 lease_until: parent.started_at,
@@ -180,48 +180,48 @@ impl Sandbox {
             has_secrets: job.has_secrets(),
         };
         (call.context, call.stdin) = payload;
-        let spare = parent.spare.lock().take_if(|(built, _)| *built == shape);
-        let mut exchanged = None;
-        if let Some((_, opened)) = spare {
-            let tried = self.drive_run(job, call.clone(), Ok(opened)).await;
-            exchanged = Some(tried).filter(|tried| {
+        let spare = parent.spare.lock().take_if(|(built, _)| *built == template);
+        let mut finished = None;
+        if let Some((_, sockets)) = spare {
+            let tried = self.drive_run(job, call.clone(), Ok(sockets)).await;
+            finished = Some(tried).filter(|tried| {
                 !tried
                     .as_ref()
                     .is_ok_and(|done| matches!(done.report.end, RunEnd::NotStarted(_)))
             });
         }
-        let exchanged = match exchanged {
-            Some(exchanged) => exchanged,
+        let finished = match finished {
+            Some(finished) => finished,
             None => {
                 self.drive_run(
                     job,
                     call,
-                    self.build_child_sandbox(job, parent, &shape.spec).await,
+                    self.build_child_sandbox(job, parent, &template.spec).await,
                 )
                 .await
             }
         };
         // A sandbox with mounts or inputs is never built in advance, because a call must see them
         // as they are when it arrives.
-        if shape.spec.mounts.is_empty()
-            && shape.spec.inputs_dir.is_none()
+        if template.spec.mounts.is_empty()
+            && template.spec.inputs_dir.is_none()
             && parent
                 .spare
                 .lock()
                 .as_ref()
-                .is_none_or(|(built, _)| *built != shape)
-            && let Ok(opened) = self.build_child_sandbox(job, parent, &shape.spec).await
+                .is_none_or(|(built, _)| *built != template)
+            && let Ok(sockets) = self.build_child_sandbox(job, parent, &template.spec).await
         {
-            *parent.spare.lock() = Some((shape, opened));
+            *parent.spare.lock() = Some((template, sockets));
         }
-        exchanged
+        finished
     }
 
     async fn build_child_sandbox(
         &self,
         job: &Job<'_>,
         parent: &WarmParent,
-        shape: &Spec,
+        template: &Spec,
     ) -> Result<AsyncRunSockets, CallError> {
         let handed: Vec<_> = parent
             .namespaces
@@ -229,13 +229,13 @@ impl Sandbox {
             .map(AsFd::as_fd)
             .chain([parent.channel.as_fd()])
             .collect();
-        let (mut run, channel) = self.open_for_job(job, parent.id, &shape.tier, &handed)?;
+        let (mut run, channel) = self.open_for_job(job, parent.id, &template.tier, &handed)?;
         // A failed write means that the run is over, which its report tells.
         let _ = run
             .write_all(
                 &Spec {
                     lease_until: BootInstant::now() + STANDBY_TIMEOUT,
-                    ..shape.clone()
+                    ..template.clone()
                 }
                 .encode(),
             )
@@ -251,19 +251,19 @@ impl Sandbox {
         call: &Spec,
     ) -> ParentFuture {
         let mut is_new = false;
-        let birth = self.warm_parents.0.get_with_by_ref(key, || {
+        let parent = self.warm_parents.0.get_with_by_ref(key, || {
             is_new = true;
             let (spec, import_time) = self.parent_spec(job, handler, call);
-            let opened = self.open(&spec.tier, &[]);
-            let stage = Arc::clone(job.staged);
+            let sockets = self.open(&spec.tier, &[]);
+            let staged = Arc::clone(job.staged);
             // The parent starts in a task of its own, so that it goes on if the first caller gives
             // up.
             let task = tokio::spawn(async move {
-                let opened = opened.map_err(|error| error.message)?;
-                let late = "its import took longer than its timeout".to_owned();
-                timeout(import_time, WarmParent::start(opened, spec, stage))
+                let sockets = sockets.map_err(|error| error.message)?;
+                let timed_out = "its import took longer than its timeout".to_owned();
+                timeout(import_time, WarmParent::start(sockets, spec, staged))
                     .await
-                    .unwrap_or(Err(late))
+                    .unwrap_or(Err(timed_out))
             });
             task.map(|joined| joined.unwrap_or_else(|error| Err(error.to_string())))
                 .boxed()
@@ -272,7 +272,7 @@ impl Sandbox {
         if is_new {
             self.warm_parents.evict_idle();
         }
-        birth
+        parent
     }
 
     /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no
@@ -311,10 +311,10 @@ impl WarmParent {
     async fn start(
         (mut run, mut channel): AsyncRunSockets,
         spec: Spec,
-        stage: Arc<StagedTool>,
+        staged: Arc<StagedTool>,
     ) -> Result<Arc<Self>, String> {
         let mut line = String::new();
-        let greeted = async {
+        let greeting = async {
             run.write_all(&spec.encode()).await?;
             let namespaces = receive_descriptors(&channel).await?;
             BufReader::new((&mut channel).take(256))
@@ -322,7 +322,7 @@ impl WarmParent {
                 .await?;
             std::io::Result::Ok(namespaces)
         };
-        match (greeted.await, line.strip_suffix('\n')) {
+        match (greeting.await, line.strip_suffix('\n')) {
             (Ok(namespaces), Some("")) => Ok(Self {
                 id: Uuid::new_v4(),
                 _run: run,
@@ -330,7 +330,7 @@ impl WarmParent {
                 namespaces,
                 started_at: BootInstant::now(),
                 spare: Mutex::default(),
-                _stage: stage,
+                _stage: staged,
             }
             .into()),
             (Ok(_), Some(why)) => Err(why.to_owned()),

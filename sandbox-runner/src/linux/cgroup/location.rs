@@ -106,9 +106,9 @@ mod tests {
 
     #[test]
     fn version_2_is_one_folder() {
-        let place = CgroupPaths::find("0::/system.slice/toolbus.service\n", UNIFIED).unwrap();
+        let paths = CgroupPaths::find("0::/system.slice/toolbus.service\n", UNIFIED).unwrap();
         assert_eq!(
-            place.folders().collect::<Vec<_>>(),
+            paths.folders().collect::<Vec<_>>(),
             ["/sys/fs/cgroup/system.slice/toolbus.service"]
         );
     }
@@ -126,10 +126,10 @@ mod tests {
                       3 0 0:3 /box /cg/memory rw - cgroup cgroup rw,memory\n\
                       4 0 0:4 / /cg/pids rw - cgroup cgroup rw,pids\n\
                       5 0 0:5 / /cg/unified rw - cgroup2 cgroup2 rw\n";
-        let place = CgroupPaths::find(membership, mounts).unwrap();
-        assert_eq!(place.version, Version::V1);
+        let paths = CgroupPaths::find(membership, mounts).unwrap();
+        assert_eq!(paths.version, Version::V1);
         assert_eq!(
-            place.folders().collect::<Vec<_>>(),
+            paths.folders().collect::<Vec<_>>(),
             ["/cg/memory/a", "/cg/pids/box", "/cg/cpu"].map(Path::new)
         );
     }

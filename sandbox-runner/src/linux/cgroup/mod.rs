@@ -63,8 +63,8 @@ impl JoinMethod {
 }
 
 impl Cgroup {
-    pub(crate) fn create(place: CgroupPaths, limits: &Limits) -> io::Result<Self> {
-        let cgroup = Self(place);
+    pub(crate) fn create(paths: CgroupPaths, limits: &Limits) -> io::Result<Self> {
+        let cgroup = Self(paths);
         cgroup.0.folders().try_for_each(fs::create_dir)?;
         cgroup.apply_limits(limits).map(|()| cgroup)
     }

@@ -72,7 +72,7 @@ impl ParentCgroup {
     }
 
     fn create_and_lock(&mut self) -> io::Result<()> {
-        let _turn = self.lock_worker_cgroup()?;
+        let _lock = self.lock_worker_cgroup()?;
         self.remove_abandoned();
         self.runs.folders().try_for_each(fs::create_dir_all)?;
         if self.worker.version == Version::V2 {
@@ -140,7 +140,7 @@ impl ParentCgroup {
 
 impl Drop for ParentCgroup {
     fn drop(&mut self) {
-        let _turn = self.lock_worker_cgroup();
+        let _lock = self.lock_worker_cgroup();
         self.locks.clear();
         self.remove_abandoned();
         if self.worker.version == Version::V2 {
@@ -149,8 +149,8 @@ impl Drop for ParentCgroup {
     }
 }
 
-fn lock_all(place: &CgroupPaths) -> io::Result<Vec<File>> {
-    place
+fn lock_all(paths: &CgroupPaths) -> io::Result<Vec<File>> {
+    paths
         .folders()
         .map(|folder| File::open(folder).and_then(|file| file.lock().map(|()| file)))
         .collect()

@@ -35,16 +35,16 @@ pub(super) fn serve(tool: Pid, listener: OwnedFd, writable: &[PathBuf], events: 
     let mut exit = pidfd_open(tool, PidfdFlags::empty()).ok();
     let mut has_relayed = false;
     'run: loop {
-        let mut interests = vec![
+        let mut poll_fds = vec![
             PollFd::new(&listener, PollFlags::IN),
             PollFd::new(&events, PollFlags::empty()),
         ];
-        interests.extend(exit.iter().map(|exit| PollFd::new(exit, PollFlags::IN)));
-        let _ = poll(&mut interests, Some(&POLL_INTERVAL));
-        if !interests[1].revents().is_empty() {
+        poll_fds.extend(exit.iter().map(|exit| PollFd::new(exit, PollFlags::IN)));
+        let _ = poll(&mut poll_fds, Some(&POLL_INTERVAL));
+        if !poll_fds[1].revents().is_empty() {
             break; // The supervisor is dead.
         }
-        if interests[0].revents().contains(PollFlags::IN) {
+        if poll_fds[0].revents().contains(PollFlags::IN) {
             handle_notification(listener.as_fd(), session, writable);
         }
         if sys::is_terminating() && !std::mem::replace(&mut has_relayed, true) {
@@ -75,15 +75,15 @@ enum Decision {
 }
 
 fn handle_notification(listener: BorrowedFd, session: Pid, writable: &[PathBuf]) {
-    let Ok(asked) = sys::receive_notification(listener) else {
+    let Ok(notification) = sys::receive_notification(listener) else {
         return;
     };
     let call = InterceptedSyscall {
-        caller_pid: asked.pid,
-        arguments: asked.data.args,
+        caller_pid: notification.pid,
+        arguments: notification.data.args,
         writable,
     };
-    let (error, flags) = match call.decide(asked.data.nr.into(), session) {
+    let (error, flags) = match call.decide(notification.data.nr.into(), session) {
         Ok(Decision::Continue) => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
         Ok(Decision::Emulated) => (0, 0),
         Err(errno) => (-errno.raw_os_error(), 0),
@@ -91,7 +91,7 @@ fn handle_notification(listener: BorrowedFd, session: Pid, writable: &[PathBuf])
     sys::answer_notification(
         listener,
         libc::seccomp_notif_resp {
-            id: asked.id,
+            id: notification.id,
             val: 0,
             error,
             flags,
@@ -108,7 +108,7 @@ struct InterceptedSyscall<'a> {
 impl InterceptedSyscall<'_> {
     fn decide(&self, number: c_long, session: Pid) -> Result<Decision> {
         let [first, second, third, fourth, ..] = self.arguments;
-        let through_if = |allowed: bool, errno| {
+        let continue_if = |allowed: bool, errno| {
             if allowed {
                 Ok(Decision::Continue)
             } else {
@@ -116,10 +116,10 @@ impl InterceptedSyscall<'_> {
             }
         };
         match number {
-            libc::SYS_setpgid => through_if(second as i32 != session.as_raw_pid(), Errno::PERM),
+            libc::SYS_setpgid => continue_if(second as i32 != session.as_raw_pid(), Errno::PERM),
             // As in a PID namespace, a process that is not the tool's own appears not to exist.
             _ if SIGNAL_SYSCALLS.contains(&number) => {
-                through_if(may_signal(session, first as i32), Errno::SRCH)
+                continue_if(may_signal(session, first as i32), Errno::SRCH)
             }
             _ if old::CHMOD.contains(&number) => set_mode(
                 self.open_writable_target(libc::AT_FDCWD as u64, first, 0)?,

@@ -45,16 +45,16 @@ const OTHER_TASKS_HEADROOM: u64 = 2048;
 
 /// Starts a sandbox. An error means that the tool never ran, and that no process is left.
 pub(crate) fn launch(
-    order: &LaunchRequest,
+    request: &LaunchRequest,
     stdio: [OwnedFd; 3],
     newest_version: u8,
 ) -> Result<Sandbox, SetupFailure> {
     let LaunchRequest {
         host,
         spec,
-        cgroup_join: entrance,
+        cgroup_join,
         ..
-    } = order;
+    } = request;
     check_confinable(spec)?;
     let version =
         ABI::from(sys::landlock_version().min(newest_version.into())).min(files::NEWEST_ABI);
@@ -70,10 +70,10 @@ pub(crate) fn launch(
         let (events, inner) = packet::pair()?;
         let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
         let keep = keep
-            .chain(entrance.tasks_files().iter().map(AsRawFd::as_raw_fd))
+            .chain(cgroup_join.tasks_files().iter().map(AsRawFd::as_raw_fd))
             .collect();
         let init = Init {
-            request: order,
+            request,
             folder: &folder,
             events: inner.as_fd(),
             version,
@@ -81,7 +81,7 @@ pub(crate) fn launch(
         let init = sys::fork(
             ForkOptions {
                 namespaces: 0,
-                cgroup: entrance.clone_target(),
+                cgroup: cgroup_join.clone_target(),
                 keep,
             },
             || init.run(stdio),
@@ -153,22 +153,20 @@ impl Init<'_> {
     /// the real paths that it may write beneath.
     fn start(&self, stdio: [OwnedFd; 3]) -> Result<(Pid, OwnedFd, Vec<PathBuf>), SetupFailure> {
         let LaunchRequest {
-            host,
-            cgroup_join: entrance,
-            ..
+            host, cgroup_join, ..
         } = self.request;
-        entrance
+        cgroup_join
             .join()
             .map_err(|error| SetupStep::Cgroup.failed(error))?;
         detach().map_err(|error| SetupStep::Start.failed(error))?;
         let grants = self.open_grants()?; // While we are still the worker's user, who can reach them.
-        let views = [
+        let descriptors = [
             Path::new("/proc"),
             &self.folder.writable(),
             &self.folder.tool_paths().out,
         ]
         .map(|path| folder::open(CWD, path));
-        let views = views
+        let descriptors = descriptors
             .into_iter()
             .collect::<Result<Vec<_>, _>>()
             .map_err(|error| SetupStep::Scratch.failed(error))?;
@@ -176,11 +174,11 @@ impl Init<'_> {
             .iter()
             .filter(|(_, grant)| matches!(grant, PathAccess::Write));
         let writable = writable
-            .filter_map(|(located, _)| host::real_path(located).ok())
+            .filter_map(|(opened, _)| host::real_path(opened).ok())
             .collect();
         let grants: Vec<_> = grants
             .iter()
-            .map(|(located, grant)| (located.as_fd(), *grant))
+            .map(|(opened, grant)| (opened.as_fd(), *grant))
             .collect();
 
         host.identity
@@ -197,11 +195,11 @@ impl Init<'_> {
         let (ours, theirs) = packet::pair().map_err(started)?;
         let keep = stdio
             .iter()
-            .chain(&views)
+            .chain(&descriptors)
             .chain([&theirs])
             .map(AsRawFd::as_raw_fd);
         let keep = keep
-            .chain(grants.iter().map(|(located, _)| located.as_raw_fd()))
+            .chain(grants.iter().map(|(opened, _)| opened.as_raw_fd()))
             .chain([self.events.as_raw_fd()]);
         let tool = sys::fork(
             ForkOptions {
@@ -209,7 +207,7 @@ impl Init<'_> {
                 ..ForkOptions::default()
             },
             || {
-                let Err(failure) = self.exec_tool(&grants, &views, &theirs, stdio);
+                let Err(failure) = self.exec_tool(&grants, &descriptors, &theirs, stdio);
                 self.report_failure(failure);
             },
         );
@@ -228,7 +226,7 @@ impl Init<'_> {
     fn exec_tool(
         &self,
         grants: &[(BorrowedFd, PathAccess)],
-        views: &[OwnedFd],
+        descriptors: &[OwnedFd],
         to_init: &OwnedFd,
         [stdin, stdout, stderr]: [OwnedFd; 3],
     ) -> Result<std::convert::Infallible, SetupFailure> {
@@ -249,9 +247,9 @@ impl Init<'_> {
         if BootInstant::now() >= spec.lease_until {
             return Err(SetupFailure::LeaseLapsed);
         }
-        let views: Vec<_> = views.iter().map(AsFd::as_fd).collect();
+        let descriptors: Vec<_> = descriptors.iter().map(AsFd::as_fd).collect();
         InitEvent::Starting
-            .send(self.events, &views)
+            .send(self.events, &descriptors)
             .map_err(|error| SetupStep::Start.failed(error))?;
         Err(command::explain_spawn_error(
             spec,
@@ -289,10 +287,10 @@ impl Init<'_> {
             ));
         }
         for mount in &spec.mounts {
-            let located = host::open_mount(mount, &spec.allow_paths)
+            let opened = host::open_mount(mount, &spec.allow_paths)
                 .map_err(|error| mount_failure(&mount.path, error))?;
             grants.push((
-                located,
+                opened,
                 if mount.writable {
                     PathAccess::Write
                 } else {

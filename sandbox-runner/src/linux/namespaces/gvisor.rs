@@ -36,18 +36,18 @@ pub(crate) fn host_tasks(processes: u32) -> u32 {
 /// Writes the OCI bundle for `runsc`. Call this from inside the new root, before it is made
 /// read-only.
 pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(), SetupFailure> {
-    let layout = root::tool_paths();
-    let tool = command::prepare(spec, &layout, Path::new("."))?;
+    let paths = root::tool_paths();
+    let tool = command::prepare(spec, &paths, Path::new("."))?;
     let text = |word: &OsStr| word.to_string_lossy().into_owned();
     let variables = tool
         .get_envs()
         .map(|(name, value)| format!("{}={}", text(name), text(value.unwrap_or_default())));
 
     let own = [
-        &layout.home,
+        &paths.home,
         Path::new("/dev/shm"),
-        &layout.scratch,
-        &layout.out,
+        &paths.scratch,
+        &paths.out,
     ];
     let asked = requested
         .iter()

@@ -65,12 +65,12 @@ impl Init<'_> {
         let LaunchRequest {
             host,
             spec,
-            cgroup_join: entrance,
+            cgroup_join,
             ..
         } = self.request;
         let refused = |step| move |error| host.restrictions.explain(step, error);
 
-        entrance
+        cgroup_join
             .join()
             .map_err(|error| SetupStep::Cgroup.failed(error))?;
         detach(spec.role).map_err(refused(SetupStep::Root))?;
@@ -93,8 +93,8 @@ impl Init<'_> {
         set_parent_process_death_signal(Some(Signal::KILL))
             .map_err(|error| SetupStep::Start.failed(error))?;
 
-        let site = Root::populate(system, &parts, spec).map_err(refused(SetupStep::Root))?;
-        let root = site
+        let partial = Root::populate(system, &parts, spec).map_err(refused(SetupStep::Root))?;
+        let root = partial
             .mount_proc(&spec.tier)
             .map_err(|error| SetupStep::Proc.failed(error))?;
         root.enter().map_err(refused(SetupStep::Root))?;
@@ -192,7 +192,7 @@ impl Init<'_> {
             spec, has_cgroup, ..
         } = self.request;
         let processes = spec.limits.processes;
-        let most = match (&spec.tier, spec.role) {
+        let max = match (&spec.tier, spec.role) {
             _ if *has_cgroup => return Ok(()),
             (Tier::Gvisor { .. }, _) => gvisor::host_tasks(processes),
             (_, Role::Parent) => {
@@ -200,7 +200,7 @@ impl Init<'_> {
             }
             (_, Role::Program | Role::Server | Role::Child) => sandbox::fork_ceiling(processes),
         };
-        privileges::lower_limit(Resource::Nproc, most.into())
+        privileges::lower_limit(Resource::Nproc, max.into())
     }
 }
 
@@ -224,10 +224,10 @@ fn detach(role: Role) -> io::Result<()> {
 
 /// Binds each port and sends the listeners to the worker. A socket stays in the network namespace
 /// where it was created, whichever process holds it.
-fn bind_port_forwards(doors: &[PortForward]) -> io::Result<()> {
-    let listeners = doors
+fn bind_port_forwards(forwards: &[PortForward]) -> io::Result<()> {
+    let listeners = forwards
         .iter()
-        .map(|door| TcpListener::bind(door.address))
+        .map(|forward| TcpListener::bind(forward.address))
         .collect::<io::Result<Vec<_>>>()?;
     if listeners.is_empty() {
         return Ok(());

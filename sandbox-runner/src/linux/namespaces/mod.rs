@@ -32,30 +32,30 @@ fn namespace_flags(with_network: bool) -> i32 {
 
 /// Starts a sandbox. An error means that the tool never ran, and that no process is left.
 pub(crate) fn launch(
-    order: &LaunchRequest,
+    request: &LaunchRequest,
     stdio: [OwnedFd; 3],
     network: &mut NetworkReuse,
 ) -> Result<Sandbox, SetupFailure> {
     let LaunchRequest {
         host,
-        cgroup_join: entrance,
+        cgroup_join,
         spec,
         ..
-    } = order;
+    } = request;
     let (events, inner) = packet::pair().map_err(|error| SetupStep::Start.failed(error))?;
     let keep = stdio.iter().chain([&inner]).map(AsRawFd::as_raw_fd);
     let keep = keep
-        .chain(entrance.tasks_files().iter().map(AsRawFd::as_raw_fd))
+        .chain(cgroup_join.tasks_files().iter().map(AsRawFd::as_raw_fd))
         .collect();
     let owns_network = !network.is_entered() || !spec.doors.is_empty();
     let namespaces = namespace_flags(owns_network) | libc::CLONE_NEWUSER;
     let options = ForkOptions {
         namespaces,
-        cgroup: entrance.clone_target(),
+        cgroup: cgroup_join.clone_target(),
         keep,
     };
     let init = init::Init {
-        request: order,
+        request,
         events: inner.as_fd(),
         parent: None,
         owns_network,

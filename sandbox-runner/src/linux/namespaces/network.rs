@@ -55,19 +55,19 @@ impl NetworkReuse {
     pub(super) fn record_candidate(&mut self, process: &Path, identity: Identity) {
         let open = |name: &&str| File::open(process.join(name));
         // Only root may enter a network namespace from outside the user namespace that owns it.
-        let way_in: &[_] = if identity == Identity::Nobody {
+        let namespaces: &[_] = if identity == Identity::Nobody {
             &["ns/net"]
         } else {
             &["ns/user", "ns/net"]
         };
-        let see = || {
+        let candidate = || {
             io::Result::Ok(Self::Candidate(
                 TrafficCounters::open(process)?,
-                way_in.iter().map(open).collect::<io::Result<_>>()?,
+                namespaces.iter().map(open).collect::<io::Result<_>>()?,
             ))
         };
         if let Self::Pending = self {
-            *self = see().unwrap_or(Self::Disabled);
+            *self = candidate().unwrap_or(Self::Disabled);
         }
     }
 
@@ -86,8 +86,8 @@ impl NetworkReuse {
     /// `None` if the supervisor must serve no further run.
     pub(crate) fn keep_if_unused(self) -> Option<Self> {
         match self {
-            Self::Candidate(counters, way_in) if counters.are_zero() => {
-                way_in
+            Self::Candidate(counters, namespaces) if counters.are_zero() => {
+                namespaces
                     .iter()
                     .try_for_each(|namespace| move_into_link_name_space(namespace.as_fd(), None))
                     .ok()?;

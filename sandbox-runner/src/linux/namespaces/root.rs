@@ -127,13 +127,17 @@ impl Root {
             format!("tool:x:{id}:{id}::{HOME_DIR}:/bin/sh\n"),
         )?;
         fs::write("etc/group", format!("tool:x:{id}:\n"))?;
-        let doors = spec
-            .doors
-            .iter()
-            .filter_map(|door| Some(format!("{} {}\n", door.address.ip(), door.name.as_ref()?)));
+        let host_entries = spec.doors.iter().filter_map(|forward| {
+            Some(format!(
+                "{} {}\n",
+                forward.address.ip(),
+                forward.name.as_ref()?
+            ))
+        });
         fs::write(
             "etc/hosts",
-            "127.0.0.1 localhost sandbox\n::1 localhost\n".to_owned() + &doors.collect::<String>(),
+            "127.0.0.1 localhost sandbox\n::1 localhost\n".to_owned()
+                + &host_entries.collect::<String>(),
         )?;
         fs::write(&CONTEXT_FILE[1..], &spec.context)?;
         let copy = || {

@@ -88,13 +88,13 @@ pub(super) fn open_requested(spec: &Spec) -> Result<Vec<DetachedMount>, SetupFai
 }
 
 impl DetachedMount {
-    fn clone_tree(located: &OwnedFd, target: &Path, kind: MountKind) -> io::Result<Self> {
-        let is_folder = kind != MountKind::Device && host::is_folder(located)?;
+    fn clone_tree(opened: &OwnedFd, target: &Path, kind: MountKind) -> io::Result<Self> {
+        let is_folder = kind != MountKind::Device && host::is_folder(opened)?;
         let how = OpenTreeFlags::OPEN_TREE_CLONE
             | OpenTreeFlags::OPEN_TREE_CLOEXEC
             | OpenTreeFlags::AT_EMPTY_PATH
             | OpenTreeFlags::AT_RECURSIVE;
-        let tree = open_tree(located, "", how)?;
+        let tree = open_tree(opened, "", how)?;
         let mut attributes = MountAttrFlags::MOUNT_ATTR_NOSUID;
         attributes.set(MountAttrFlags::MOUNT_ATTR_NODEV, kind != MountKind::Device);
         attributes.set(

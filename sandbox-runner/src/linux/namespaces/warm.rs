@@ -72,7 +72,7 @@ pub(super) fn send_namespaces() -> io::Result<()> {
 /// Starts the sandbox for a warm parent's child. The supervisor stays in the parent's user
 /// namespace afterwards, where it has every capability.
 pub(crate) fn launch_child(
-    order: &LaunchRequest,
+    request: &LaunchRequest,
     stdio: [OwnedFd; 3],
     parent: Vec<OwnedFd>,
     cgroup: &[File],
@@ -88,7 +88,7 @@ pub(crate) fn launch_child(
         // The parent can see the processes that are forked from here on, and they can still see the
         // host's files, so it must not be able to inspect them.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-        let owns_network = !(order.spec.doors.is_empty() && network.create_and_enter()?);
+        let owns_network = !(request.spec.doors.is_empty() && network.create_and_enter()?);
         let (events, inner) = packet::pair()?;
         let keep = stdio
             .iter()
@@ -96,7 +96,7 @@ pub(crate) fn launch_child(
             .map(AsRawFd::as_raw_fd);
         let keep: Vec<_> = keep
             .chain(
-                order
+                request
                     .cgroup_join
                     .tasks_files()
                     .iter()
@@ -109,19 +109,19 @@ pub(crate) fn launch_child(
             cgroup,
         });
         let init = Init {
-            request: order,
+            request,
             events: inner.as_fd(),
             parent,
             owns_network,
         };
         let options = ForkOptions {
             namespaces: namespace_flags(owns_network),
-            cgroup: order.cgroup_join.clone_target(),
+            cgroup: request.cgroup_join.clone_target(),
             keep,
         };
-        let live = || _ = send_own_pid(init.events).map(|()| init.run(stdio));
+        let child_main = || _ = send_own_pid(init.events).map(|()| init.run(stdio));
         let deadline = BootInstant::now() + FORK_TIMEOUT;
-        sys::fork_via_intermediate(options, events.as_fd(), FORK_TIMEOUT, live)?;
+        sys::fork_via_intermediate(options, events.as_fd(), FORK_TIMEOUT, child_main)?;
         drop(inner);
         io::Result::Ok(Sandbox {
             init: receive_init_pid(&events, deadline)?,

@@ -57,11 +57,11 @@ pub(crate) fn fork_via_intermediate(
     // SAFETY: any bits make a valid set of signals.
     let usual =
         block_signals(&unsafe { transmute::<[u8; size_of::<sigset_t>()], sigset_t>([u8::MAX; _]) });
-    let live = || {
+    let child_main = || {
         block_signals(&usual);
         body();
     };
-    let sent = run_intermediate((options, live), events, timeout);
+    let sent = run_intermediate((options, child_main), events, timeout);
     block_signals(&usual);
     sent
 }
@@ -75,17 +75,17 @@ fn block_signals(signals: &sigset_t) -> sigset_t {
 }
 
 fn run_intermediate<F: FnOnce()>(
-    mut errand: (ForkOptions, F),
-    news: BorrowedFd,
-    patience: Duration,
+    mut task: (ForkOptions, F),
+    events: BorrowedFd,
+    timeout: Duration,
 ) -> io::Result<()> {
     /// The intermediate may die at any point, so it writes nothing but its own stack and `errno`.
-    extern "C" fn intermediate_main<F: FnOnce()>(errand: *mut c_void) -> c_int {
-        let errand = errand.cast::<(ForkOptions, F)>();
+    extern "C" fn intermediate_main<F: FnOnce()>(task: *mut c_void) -> c_int {
+        let task = task.cast::<(ForkOptions, F)>();
         // SAFETY: the owner of the argument leaves it alone until this process is reaped.
-        if let Ok(None) = unsafe { &(*errand).0 }.clone_process(libc::CLONE_PARENT) {
+        if let Ok(None) = unsafe { &(*task).0 }.clone_process(libc::CLONE_PARENT) {
             // SAFETY: this is the child's copy, whose owner never runs again.
-            let (mut options, body) = unsafe { errand.read() };
+            let (mut options, body) = unsafe { task.read() };
             options.run_and_exit(body);
         }
         0
@@ -93,7 +93,7 @@ fn run_intermediate<F: FnOnce()>(
 
     let stack = Stack::new()?;
     let mut handle = -1;
-    let patience = Timespec::try_from(patience).unwrap_or_default();
+    let timeout = Timespec::try_from(timeout).unwrap_or_default();
     let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::CLONE_PIDFD | libc::SIGCHLD;
     // SAFETY: the stack and the argument outlive the intermediate. Until it is reaped this process
     // only makes system calls, so no lock is held and no allocation is half made in the memory that
@@ -103,7 +103,7 @@ fn run_intermediate<F: FnOnce()>(
             intermediate_main::<F>,
             stack.top(),
             flags,
-            (&raw mut errand).cast(),
+            (&raw mut task).cast(),
             &raw mut handle,
         ))?;
         let pid = Pid::from_raw_unchecked(pid);
@@ -111,9 +111,9 @@ fn run_intermediate<F: FnOnce()>(
         let _ = poll(
             &mut [
                 PollFd::new(&handle, PollFlags::IN),
-                PollFd::new(&news, PollFlags::IN),
+                PollFd::new(&events, PollFlags::IN),
             ],
-            Some(&patience),
+            Some(&timeout),
         );
         let _ = kill_process(pid, Signal::KILL);
         reap(pid).map(drop)
@@ -123,8 +123,8 @@ fn run_intermediate<F: FnOnce()>(
 impl ForkOptions<'_> {
     /// `relation` is `SIGCHLD` for a child, or `CLONE_PARENT` for a sibling. Returns `None` in the
     /// new process.
-    fn clone_process(&self, tie: c_int) -> io::Result<Option<Pid>> {
-        let flags = (self.namespaces | tie) as u64;
+    fn clone_process(&self, relation: c_int) -> io::Result<Option<Pid>> {
+        let flags = (self.namespaces | relation) as u64;
         let pid = check(match self.cgroup {
             Some(cgroup) => {
                 let signal = flags & libc::CSIGNAL as u64;

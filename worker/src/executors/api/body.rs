@@ -43,23 +43,26 @@ impl ApiCall<'_> {
                     media_type,
                 } in parts
                 {
-                    let (about, content) = match (self.read_artifact(&value).await?, media_type) {
-                        (Some((own_type, content)), media_type) => {
-                            let file_name = quoted(value.get("name").as_str().unwrap_or(&name));
-                            let media_type = media_type.unwrap_or(own_type);
-                            (
-                                format!("; filename=\"{file_name}\"\r\nContent-Type: {media_type}"),
-                                content,
-                            )
-                        }
-                        (None, Some(media_type)) => (
-                            format!("\r\nContent-Type: {media_type}"),
-                            value.text().into(),
-                        ),
-                        (None, None) => (String::new(), value.text().into()),
-                    };
+                    let (part_headers, content) =
+                        match (self.read_artifact(&value).await?, media_type) {
+                            (Some((own_type, content)), media_type) => {
+                                let file_name = quoted(value.get("name").as_str().unwrap_or(&name));
+                                let media_type = media_type.unwrap_or(own_type);
+                                (
+                                    format!(
+                                        "; filename=\"{file_name}\"\r\nContent-Type: {media_type}"
+                                    ),
+                                    content,
+                                )
+                            }
+                            (None, Some(media_type)) => (
+                                format!("\r\nContent-Type: {media_type}"),
+                                value.text().into(),
+                            ),
+                            (None, None) => (String::new(), value.text().into()),
+                        };
                     let head = format!(
-                        "--{boundary}\r\nContent-Disposition: form-data; name=\"{}\"{about}\r\n\r\n",
+                        "--{boundary}\r\nContent-Disposition: form-data; name=\"{}\"{part_headers}\r\n\r\n",
                         quoted(&name)
                     );
                     body.extend([head.as_bytes(), &content, b"\r\n"].concat());
@@ -100,19 +103,19 @@ impl ApiCall<'_> {
         };
         let encoding = header("content-encoding");
         let content_type = header("content-type");
-        let most = self.bytes_left;
-        let bytes = egress::read_body(response, most)
+        let max_bytes = self.bytes_left;
+        let bytes = egress::read_body(response, max_bytes)
             .await
-            .and_then(|bytes| decompress(&encoding, bytes, most));
-        let too_large = |trouble| {
-            if let EgressError::TooLarge(_) = trouble {
+            .and_then(|bytes| decompress(&encoding, bytes, max_bytes));
+        let too_large = |egress_error| {
+            if let EgressError::TooLarge(_) = egress_error {
                 EgressError::TooLarge(MAX_ARTIFACT_BYTES)
             } else {
-                trouble
+                egress_error
             }
         };
-        let bytes =
-            bytes.map_err(|trouble| self.failure_from_egress(too_large(trouble), target))?;
+        let bytes = bytes
+            .map_err(|egress_error| self.failure_from_egress(too_large(egress_error), target))?;
         self.bytes_left -= bytes.len();
         self.reserve_parse_memory(JsonSize::of(&bytes)).await;
         let is_success = (200..300).contains(&status);
@@ -212,8 +215,8 @@ fn quoted(name: &str) -> String {
         .replace('\n', "%0A")
 }
 
-fn decompress(encoding: &str, bytes: Vec<u8>, most: usize) -> Result<Vec<u8>, EgressError> {
-    let packed: Box<dyn Read> = match (encoding, bytes.first()) {
+fn decompress(encoding: &str, bytes: Vec<u8>, max_bytes: usize) -> Result<Vec<u8>, EgressError> {
+    let decoder: Box<dyn Read> = match (encoding, bytes.first()) {
         ("" | "identity", _) | (_, None) => return Ok(bytes),
         ("gzip" | "x-gzip", _) => Box::new(MultiGzDecoder::new(&bytes[..])),
         ("deflate", Some(0x78)) => Box::new(ZlibDecoder::new(&bytes[..])),
@@ -226,12 +229,13 @@ fn decompress(encoding: &str, bytes: Vec<u8>, most: usize) -> Result<Vec<u8>, Eg
         }
     };
     let mut plain = Vec::new();
-    let read = tokio::task::block_in_place(|| packed.take(most as u64 + 1).read_to_end(&mut plain));
+    let read =
+        tokio::task::block_in_place(|| decoder.take(max_bytes as u64 + 1).read_to_end(&mut plain));
     read.map_err(|error| {
         EgressError::Interrupted(format!("its answer cannot be unpacked: {error}"))
     })?;
-    if plain.len() > most {
-        Err(EgressError::TooLarge(most))
+    if plain.len() > max_bytes {
+        Err(EgressError::TooLarge(max_bytes))
     } else {
         Ok(plain)
     }

@@ -102,11 +102,11 @@ pub(super) async fn run(
     tool: &Definition,
     (api, plan): (&Api, &ApiPlan),
     input: &AttemptInput<'_>,
-    leash: StopSignal,
+    stop_signal: StopSignal,
 ) -> AttemptEnd {
     let began = Instant::now();
     let timeout = Duration::from_secs_f64(input.grant.timeout_seconds);
-    let mut exchange = ApiCall {
+    let mut api_call = ApiCall {
         worker,
         tool,
         api,
@@ -131,16 +131,16 @@ pub(super) async fn run(
     };
     let ran = tokio::select! {
         biased;
-        stopped = leash.stopped_or_expired() => return if exchange.may_have_acted { stopped } else { AttemptEnd::HandedBack },
-        ran = tokio::time::timeout(timeout, exchange.run()) => ran,
+        stopped = stop_signal.stopped_or_expired() => return if api_call.may_have_acted { stopped } else { AttemptEnd::HandedBack },
+        ran = tokio::time::timeout(timeout, api_call.run()) => ran,
     };
-    let late = |_| {
+    let timed_out = |_| {
         let message = format!(
             "{} did not answer within {} s",
             plan.origin.host.as_str(),
             timeout.as_secs_f64()
         );
-        let kind: fn(_) -> _ = if exchange.may_have_acted {
+        let kind: fn(_) -> _ = if api_call.may_have_acted {
             AttemptEnd::Faulted
         } else {
             AttemptEnd::NoEffect
@@ -151,12 +151,12 @@ pub(super) async fn run(
                 .with_detail("timeout_seconds", timeout.as_secs_f64()),
         ))
     };
-    let ending = match ran.unwrap_or_else(late) {
+    let ending = match ran.unwrap_or_else(timed_out) {
         Ok(AttemptEnd::Succeeded(_)) if api.await_callback => {
             return AttemptEnd::AwaitingCallback(timeout.saturating_sub(began.elapsed()));
         }
         Ok(AttemptEnd::Succeeded(outcome)) => AttemptEnd::Succeeded(Outcome {
-            artifacts: std::mem::take(&mut exchange.artifacts),
+            artifacts: std::mem::take(&mut api_call.artifacts),
             ..outcome
         }),
         Ok(other) => other,
@@ -164,7 +164,7 @@ pub(super) async fn run(
             // An earlier request may have acted, as when a redirect after a POST cannot be
             // followed.
             AttemptEnd::NoEffect(outcome) | AttemptEnd::NotStarted(outcome)
-                if exchange.may_have_acted && !tool.manifest.is_repeatable() =>
+                if api_call.may_have_acted && !tool.manifest.is_repeatable() =>
             {
                 AttemptEnd::Rejected(outcome)
             }
@@ -172,8 +172,8 @@ pub(super) async fn run(
         },
     };
     let ending = super::check_result(worker, tool, input, ending).await;
-    let masks = OutputMasker::new(input.call, &exchange.credentials);
-    let mut ran = masks.apply(ending.into());
+    let masker = OutputMasker::new(input.call, &api_call.credentials);
+    let mut ran = masker.apply(ending.into());
     if let Some(error) = ran
         .ending
         .outcome_mut()
@@ -182,7 +182,7 @@ pub(super) async fn run(
     {
         error.message = excerpt(&error.message, MAX_ERROR_MESSAGE_BYTES).into_owned();
     }
-    masks.apply_to_references(Box::pin(artifacts::store_outputs(worker, input, ran)).await)
+    masker.apply_to_references(Box::pin(artifacts::store_outputs(worker, input, ran)).await)
 }
 
 impl ApiCall<'_> {
@@ -206,11 +206,11 @@ impl ApiCall<'_> {
             .plan
             .start_paging(&mut request, &scope, &sign)
             .map_err(not_started)?;
-        for (lent, client) in Box::pin(credentials::load(self.worker, self.tool, self.input))
+        for (current, client) in Box::pin(credentials::load(self.worker, self.tool, self.input))
             .await
             .map_err(token_failure)?
         {
-            self.credentials = vec![lent];
+            self.credentials = vec![current];
             self.oauth = client;
         }
         self.request_with_token_refresh(&request, &mut scope)
@@ -359,9 +359,9 @@ impl ApiCall<'_> {
             let timeout_seconds = self.input.grant.timeout_seconds;
             match self.run_cpu_bound(|| self.plan.classify(scope, Utc::now())) {
                 ResponseClass::Success => return Ok(()),
-                ResponseClass::RateLimited(asked) => {
+                ResponseClass::RateLimited(requested_wait) => {
                     self.may_have_acted &= was_redirected;
-                    let pause = asked.unwrap_or(Duration::from_secs(
+                    let pause = requested_wait.unwrap_or(Duration::from_secs(
                         self.api.rate_limited_seconds.unwrap_or(1).into(),
                     ));
                     if let Some(key) = pause_key(self.tool, self.input.call) {
@@ -378,7 +378,7 @@ impl ApiCall<'_> {
                     return Err((kind, rate_limited(pause)));
                 }
                 ResponseClass::UpstreamFault(error) => {
-                    let asked = retry_after(
+                    let requested_wait = retry_after(
                         &Tree::object([(
                             "retry-after",
                             scope.get("headers").get("retry-after").clone(),
@@ -386,7 +386,7 @@ impl ApiCall<'_> {
                         Utc::now(),
                     );
                     return Err(
-                        match asked.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
+                        match requested_wait.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
                             Some(wait) => (
                                 AttemptEnd::Faulted,
                                 error.with_detail("retry_after_ms", wait.as_millis() as u64),
@@ -397,22 +397,22 @@ impl ApiCall<'_> {
                 }
                 ResponseClass::Rejected(error) => {
                     let renewable = self.oauth.as_ref().zip(self.credentials.last().cloned());
-                    let Some((client, lent)) = renewable
+                    let Some((client, current)) = renewable
                         .filter(|_| error.code == Code::CREDENTIAL_REFUSED && !has_renewed)
                     else {
                         return Err(rejected(error));
                     };
                     // A token may be revoked before it expires. The next call needs a new one even
                     // if this request may not be repeated.
-                    let token = credentials::access_token(client, Some(&lent.credential.value))
+                    let token = credentials::access_token(client, Some(&current.credential.value))
                         .await
                         .map_err(token_failure)?;
                     if !self.tool.manifest.is_repeatable() {
                         return Err(rejected(error));
                     }
                     self.credentials.push(CallCredential {
-                        credential: lent.credential.with_access_token(token),
-                        ..lent
+                        credential: current.credential.with_access_token(token),
+                        ..current
                     });
                     has_renewed = true;
                 }

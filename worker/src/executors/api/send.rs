@@ -90,7 +90,7 @@ impl ApiCall<'_> {
         request: &OutgoingRequest,
         target: &HostRule,
     ) -> Result<Response, CallFailure> {
-        let is_own = *target == self.plan.origin
+        let is_own_origin = *target == self.plan.origin
             && self
                 .api
                 .url
@@ -99,11 +99,11 @@ impl ApiCall<'_> {
         let mut request = request.clone();
         let mut headers = HeaderMap::new();
         let payload = self.encode_body(&request).await.map_err(not_started)?;
-        let usual = [
+        let default_headers = [
             (ACCEPT, "application/json, */*;q=0.8"),
             (ACCEPT_ENCODING, "gzip, deflate"),
         ];
-        let mut given: Vec<_> = usual
+        let mut given: Vec<_> = default_headers
             .map(|(name, value)| (name.to_string(), value.to_owned()))
             .into();
         given.extend(
@@ -126,7 +126,7 @@ impl ApiCall<'_> {
                 ],
             )
         });
-        if is_own {
+        if is_own_origin {
             given.extend(
                 span.context
                     .map(|parent| (traces::HEADER.to_owned(), parent.into())),
@@ -164,7 +164,7 @@ impl ApiCall<'_> {
             .config
             .egress
             .request(method, &request.url)
-            .map_err(|trouble| self.failure_from_egress(trouble, target))?
+            .map_err(|egress_error| self.failure_from_egress(egress_error, target))?
             .headers(headers);
         if has_length {
             let body = payload.map(|(_, body)| body).unwrap_or_default();
@@ -178,10 +178,10 @@ impl ApiCall<'_> {
             span.set_attribute(|| KeyValue::new("http.response.status_code", i64::from(status)));
             (status >= 400).then(|| span.set_error(status));
         }
-        sent.map_err(EgressError::from).map_err(|trouble| {
+        sent.map_err(EgressError::from).map_err(|egress_error| {
             span.set_error("connection");
-            self.may_have_acted = had_acted || matches!(trouble, EgressError::Interrupted(_));
-            self.failure_from_egress(trouble, target)
+            self.may_have_acted = had_acted || matches!(egress_error, EgressError::Interrupted(_));
+            self.failure_from_egress(egress_error, target)
         })
     }
 
@@ -192,11 +192,11 @@ impl ApiCall<'_> {
         request: &mut OutgoingRequest,
         body: &[u8],
     ) -> Result<Vec<(String, String)>, CallFailure> {
-        let Some(lent) = self.credentials.last() else {
+        let Some(current) = self.credentials.last() else {
             return Ok(Vec::new());
         };
-        let credential = &lent.credential;
-        lent.check_transport(&request.url).map_err(not_started)?;
+        let credential = &current.credential;
+        current.check_transport(&request.url).map_err(not_started)?;
         Ok(match credential.kind {
             toolbus_schemas::credential::Kind::Query => {
                 request.set_in_query(&credential.place, credential.value.reveal());
@@ -228,12 +228,12 @@ impl ApiCall<'_> {
 
     pub(super) fn failure_from_egress(
         &self,
-        trouble: EgressError,
+        egress_error: EgressError,
         target: &HostRule,
     ) -> CallFailure {
-        let error = |code| CallError::new(code, format!("{target} {trouble}"));
-        match trouble {
-            EgressError::NotPublic => denied(target, &trouble.to_string()),
+        let error = |code| CallError::new(code, format!("{target} {egress_error}"));
+        match egress_error {
+            EgressError::NotPublic => denied(target, &egress_error.to_string()),
             EgressError::Unreachable(_) => (AttemptEnd::NoEffect, error(Code::CONNECTION_FAILED)),
             EgressError::TooLarge(_) => {
                 rejected(error(Code::TOO_LARGE).with_detail("side", "result"))
@@ -243,7 +243,7 @@ impl ApiCall<'_> {
             }
             EgressError::Interrupted(_) => {
                 let message = format!(
-                    "{target} {trouble}. The outcome is unknown: check whether it acted before calling again"
+                    "{target} {egress_error}. The outcome is unknown: check whether it acted before calling again"
                 );
                 (
                     AttemptEnd::Faulted,

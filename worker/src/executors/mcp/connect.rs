@@ -107,10 +107,10 @@ impl McpCall<'_> {
         &self,
         is_shared: bool,
     ) -> impl Future<Output = Result<Arc<Connection>, CallError>> + Send + use<> {
-        let opening = self.endpoint();
-        let lent = self.credentials.clone();
+        let endpoint = self.endpoint();
+        let credentials = self.credentials.clone();
         let name = self.server.name().to_owned();
-        let turns = self.worker.config.concurrency.div_ceil(2);
+        let call_slots = self.worker.config.concurrency.div_ceil(2);
         let may_ask = self
             .server
             .definition
@@ -118,7 +118,17 @@ impl McpCall<'_> {
             .run
             .server()
             .is_some_and(|server| server.may_ask);
-        async move { Connection::open(name, opening?, may_ask, lent, turns.into(), is_shared).await }
+        async move {
+            Connection::open(
+                name,
+                endpoint?,
+                may_ask,
+                credentials,
+                call_slots.into(),
+                is_shared,
+            )
+            .await
+        }
     }
 
     /// Starts the server's process, or prepares to reach its URL. The server's context says nothing
@@ -131,7 +141,7 @@ impl McpCall<'_> {
             grant,
             ..
         } = self.input;
-        let Some((program, stage)) = definition
+        let Some((program, staged)) = definition
             .manifest
             .run
             .program()
@@ -156,7 +166,7 @@ impl McpCall<'_> {
             manifest: &definition.manifest,
             compiled: &definition.compiled,
             program,
-            staged: stage,
+            staged,
             grant,
             parameters: &Json::empty_object(),
             credentials: &self.credentials,
@@ -198,7 +208,7 @@ impl McpCall<'_> {
         })?;
         self.credentials
             .iter()
-            .try_for_each(|lent| lent.check_transport(&url))?;
+            .try_for_each(|credentials| credentials.check_transport(&url))?;
         Ok(RemoteServer::new(self.worker.config.egress.clone(), url))
     }
 
@@ -213,18 +223,18 @@ impl McpCall<'_> {
         let began = Instant::now();
         let mut since = None;
         loop {
-            let known = connection.cached_listing(since).await;
-            let known = known.map_err(|RequestFailure(reach, error)| {
+            let listing = connection.cached_listing(since).await;
+            let listing = listing.map_err(|RequestFailure(kind, error)| {
                 RequestFailure(
-                    if reach == FailureKind::StaleConnection {
-                        reach
+                    if kind == FailureKind::StaleConnection {
+                        kind
                     } else {
                         FailureKind::NotProcessed
                     },
                     error,
                 )
             })?;
-            let (entry, listed) = known
+            let (entry, listed) = listing
                 .tools
                 .get(&tool.tool)
                 .map(|(entry, listed)| (entry, listed.as_ref()))
@@ -234,10 +244,10 @@ impl McpCall<'_> {
                 .is_some_and(|listed| listed.pin(tool.trust_annotations) == pinned)
             {
                 return Ok(());
-            } else if known.listed_at < began {
+            } else if listing.listed_at < began {
                 since = Some(began);
                 continue;
-            } else if entry.is_none() && !known.is_complete {
+            } else if entry.is_none() && !listing.is_complete {
                 let message =
                     "the server's list of tools broke off before this one, so it cannot be checked";
                 return Err(RequestFailure(

@@ -46,29 +46,26 @@ impl PreparedServer {
         worker: &Arc<Worker>,
         tool: &Arc<Definition>,
     ) -> Option<Result<Self, CallError>> {
-        let backplane = &worker.infra;
+        let infra = &worker.infra;
         let id = tool
             .manifest
             .run
             .mcp()
             .map_or(tool.id, |tool| tool.server_ref);
-        let definition = match backplane
+        let definition = match infra
             .store
-            .retry_until_available(|| backplane.catalog.get(id))
+            .retry_until_available(|| infra.catalog.get(id))
             .await
             .ok()?
         {
             Ok(definition) => definition,
             Err(error) => return Some(Err(error)),
         };
-        let stage = match definition.manifest.run.program() {
+        let staged = match definition.manifest.run.program() {
             Some(program) => Some(staged_tools::get(worker, &definition, program).await?),
             None => None,
         };
-        Some(stage.transpose().map(|stage| Self {
-            definition,
-            staged: stage,
-        }))
+        Some(staged.transpose().map(|staged| Self { definition, staged }))
     }
 
     fn name(&self) -> &str {
@@ -82,8 +79,8 @@ enum EarlyExit {
 }
 
 impl From<RequestFailure> for EarlyExit {
-    fn from(fault: RequestFailure) -> Self {
-        Self::Failure(fault)
+    fn from(failure: RequestFailure) -> Self {
+        Self::Failure(failure)
     }
 }
 
@@ -116,15 +113,15 @@ pub(super) async fn run(
     tool: &Definition,
     server: &PreparedServer,
     input: &AttemptInput<'_>,
-    leash: StopSignal,
-    begin: &(dyn Fn() + Sync),
+    stop_signal: StopSignal,
+    announce_start: &(dyn Fn() + Sync),
 ) -> AttemptEnd {
-    let mut exchange = McpCall {
+    let mut mcp_call = McpCall {
         worker,
         tool,
         server,
         input,
-        announce_start: begin,
+        announce_start,
         credentials: Vec::new(),
         oauth: None,
         is_personal: input
@@ -138,18 +135,18 @@ pub(super) async fn run(
     };
     let ran = tokio::select! {
         biased;
-        stopped = leash.stopped_or_expired() => Err(stopped),
-        ran = exchange.run() => Ok(ran),
+        stopped = stop_signal.stopped_or_expired() => Err(stopped),
+        ran = mcp_call.run() => Ok(ran),
     };
     let mut ending = match ran {
         Ok(Ok(ending)) => ending,
         Ok(Err(EarlyExit::Ending(ending))) => *ending,
-        Ok(Err(EarlyExit::Failure(fault))) => exchange.ending_from_failure(fault).await,
-        Err(_) if !exchange.was_sent() => return AttemptEnd::HandedBack,
+        Ok(Err(EarlyExit::Failure(failure))) => mcp_call.ending_from_failure(failure).await,
+        Err(_) if !mcp_call.was_sent() => return AttemptEnd::HandedBack,
         Err(stopped) => {
             // Another worker may take the call or its lock now, so asking the server to stop is not
             // enough.
-            exchange
+            mcp_call
                 .connection
                 .iter()
                 .filter(|_| stopped != AttemptEnd::Cancelled)
@@ -161,19 +158,19 @@ pub(super) async fn run(
         ending,
         AttemptEnd::Deferred(_) | AttemptEnd::HandedBack | AttemptEnd::NotStarted(_)
     ) {
-        begin();
+        announce_start();
     }
     if let Some((outcome, connection)) = ending
         .outcome_mut()
-        .zip(exchange.connection.as_ref().filter(|_| exchange.was_sent()))
+        .zip(mcp_call.connection.as_ref().filter(|_| mcp_call.was_sent()))
     {
         outcome.execution_metadata.isolation = connection.isolation().map(|tier| tier.to_string());
     }
-    let lent = exchange.all_credentials();
-    drop(exchange);
-    let masks = OutputMasker::new(input.call, &lent);
-    masks.apply_to_references(
-        artifacts::store_outputs(worker, input, masks.apply(ending.into())).await,
+    let lent = mcp_call.all_credentials();
+    drop(mcp_call);
+    let masker = OutputMasker::new(input.call, &lent);
+    masker.apply_to_references(
+        artifacts::store_outputs(worker, input, masker.apply(ending.into())).await,
     )
 }
 
@@ -181,10 +178,10 @@ impl McpCall<'_> {
     /// Runs the call. A request is resent only if the server provably did not run it, and at most
     /// once for each reason.
     async fn run(&mut self) -> Result<AttemptEnd, EarlyExit> {
-        let unheard = |error| RequestFailure(FailureKind::NotProcessed, error);
+        let not_processed = |error| RequestFailure(FailureKind::NotProcessed, error);
         for (lent, client) in credentials::load(self.worker, self.tool, self.input)
             .await
-            .map_err(unheard)?
+            .map_err(not_processed)?
         {
             self.credentials.push(lent);
             self.is_personal |= client
@@ -214,7 +211,7 @@ impl McpCall<'_> {
                     };
                     let token = credentials::access_token(&client, Some(&lent.credential.value))
                         .await
-                        .map_err(unheard)?;
+                        .map_err(not_processed)?;
                     self.credentials.push(CallCredential {
                         credential: lent.credential.with_access_token(token),
                         ..lent
@@ -237,7 +234,7 @@ impl McpCall<'_> {
             .open_connection(false)
             .await
             .map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
-        let late = |_| {
+        let timed_out = |_| {
             RequestFailure(
                 FailureKind::NotProcessed,
                 CallError::new(
@@ -248,7 +245,7 @@ impl McpCall<'_> {
         };
         let listing = timeout(LISTING_TIMEOUT, connection.list())
             .await
-            .map_err(late)??;
+            .map_err(timed_out)??;
         Ok(AttemptEnd::Succeeded(Outcome {
             result: Json::of(&listing).ok(),
             ..Outcome::default()
@@ -258,14 +255,14 @@ impl McpCall<'_> {
     async fn call(&mut self, tool: &McpTool) -> Result<AttemptEnd, EarlyExit> {
         let connection = self.connect(tool).await?;
         self.connection = Some(Arc::clone(&connection));
-        let _turn = timeout(
+        let _permit = timeout(
             ConnectionPool::SLOT_HOLD_TIMEOUT,
             connection.call_slots.acquire(),
         )
         .await
         .map_err(|_| AttemptEnd::Deferred(ConnectionPool::SLOT_HOLD_TIMEOUT))?;
         let (progress, reported) = watch::channel::<Option<Progress>>(None);
-        let over = CancellationToken::new();
+        let finished = CancellationToken::new();
         let schema = self
             .server
             .staged
@@ -276,7 +273,7 @@ impl McpCall<'_> {
             .input
             .trace
             .map(|parent| (traces::HEADER, Tree::String(parent.into())));
-        let errand = RequestState::new(
+        let request_state = RequestState::new(
             [("arguments", arguments)]
                 .into_iter()
                 .chain(traced)
@@ -285,27 +282,33 @@ impl McpCall<'_> {
             schema,
             progress,
         );
-        self.request = Some(Arc::clone(&errand));
+        self.request = Some(Arc::clone(&request_state));
 
         let seconds = self.input.grant.timeout_seconds;
         let lent = self.all_credentials();
-        let masks = OutputMasker::new(self.input.call, &lent);
-        let overwrites_before = connection.scrub_count();
+        let masker = OutputMasker::new(self.input.call, &lent);
+        let scrubs_before = connection.scrub_count();
         let ask = async {
             self.check_pin(&connection, tool).await?;
             (self.announce_start)();
             Ok::<_, EarlyExit>(
-                self.call_with_input_rounds(&connection, tool, errand, &masks)
+                self.call_with_input_rounds(&connection, tool, request_state, &masker)
                     .await?,
             )
         };
         let ask = async {
-            let _ends_the_progress = over.clone().drop_guard();
+            let _cancel_on_exit = finished.clone().drop_guard();
             timeout(Duration::from_secs_f64(seconds), ask).await
         };
-        let pass_on =
-            sandboxed::publish_progress(self.worker, self.input.execution, &masks, reported, &over);
-        let (Ok(answered), _) = tokio::join!(ask, over.run_until_cancelled(pass_on)) else {
+        let publish_progress = sandboxed::publish_progress(
+            self.worker,
+            self.input.execution,
+            &masker,
+            reported,
+            &finished,
+        );
+        let (Ok(answered), _) = tokio::join!(ask, finished.run_until_cancelled(publish_progress))
+        else {
             if self.awaits_answers.load(Ordering::Relaxed) {
                 let message =
                     format!("the tool's questions were not answered within its {seconds} s");
@@ -351,7 +354,7 @@ impl McpCall<'_> {
             outcome.execution_metadata.result_repaired = was_repaired;
             // Calls share the process, so a credential scrubbed for one of them marks all that ran
             // at the time.
-            outcome.execution_metadata.masked = connection.scrub_count() > overwrites_before;
+            outcome.execution_metadata.masked = connection.scrub_count() > scrubs_before;
         }
         Ok(ending)
     }
@@ -403,18 +406,18 @@ impl McpCall<'_> {
 
     async fn ending_from_failure(
         &self,
-        RequestFailure(reach, mut error): RequestFailure,
+        RequestFailure(kind, mut error): RequestFailure,
     ) -> AttemptEnd {
         if let Some((key, pause)) = self.input.call.pause_key.as_ref().zip(error.retry_after()) {
             // Without Redis each call finds out for itself.
             let _ = pauses::extend(&self.worker.infra.redis, key, pause.min(MAX_PAUSE)).await;
         }
-        let may_pass = error
+        let is_transient = error
             .retry_after()
             .is_none_or(|pause| pause.as_secs_f64() <= self.input.grant.timeout_seconds)
             && (error.retryable || error.code == Code::UPSTREAM_ERROR);
-        match reach {
-            FailureKind::StaleConnection | FailureKind::NotProcessed if may_pass => {
+        match kind {
+            FailureKind::StaleConnection | FailureKind::NotProcessed if is_transient => {
                 AttemptEnd::NoEffect(error.into())
             }
             FailureKind::StaleConnection | FailureKind::NotProcessed => {
@@ -437,7 +440,7 @@ impl McpCall<'_> {
     fn was_sent(&self) -> bool {
         self.request
             .as_ref()
-            .is_some_and(|errand| errand.was_sent())
+            .is_some_and(|request_state| request_state.was_sent())
     }
 
     fn all_credentials(&self) -> Vec<CallCredential> {

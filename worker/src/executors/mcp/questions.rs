@@ -51,22 +51,24 @@ impl McpCall<'_> {
         connection: &Connection,
         tool: &McpTool,
         first: std::sync::Arc<RequestState>,
-        masks: &OutputMasker<'_>,
+        masker: &OutputMasker<'_>,
     ) -> Result<(Tree, bool), RequestFailure> {
-        let ask = |errand| connection.request("tools/call", json!({"name": tool.tool}), errand);
+        let ask = |request_state| {
+            connection.request("tools/call", json!({"name": tool.tool}), request_state)
+        };
         let mut answered = ask(first.clone()).await?;
         let mut used = HashSet::new();
         for _ in 0..MAX_ROUNDS {
             if answered.0.get("resultType").as_str() != Some("input_required") {
                 return Ok(answered);
             }
-            let mut raw = first.raw_params.clone();
-            raw.push((
+            let mut raw_params = first.raw_params.clone();
+            raw_params.push((
                 "inputResponses",
-                self.relay_questions(answered.0.get("inputRequests"), &mut used, masks)
+                self.relay_questions(answered.0.get("inputRequests"), &mut used, masker)
                     .await?,
             ));
-            raw.extend(
+            raw_params.extend(
                 answered
                     .0
                     .get("requestState")
@@ -74,17 +76,17 @@ impl McpCall<'_> {
                     .map(|state| ("requestState", state.into())),
             );
             let next = RequestState::new(
-                raw,
+                raw_params,
                 first.capabilities.clone(),
                 first.schema.clone(),
                 first.progress.clone(),
             );
             // The server has processed the first request, so no later failure proves that the tool
             // did nothing.
-            answered = ask(next).await.map_err(|RequestFailure(reach, error)| {
+            answered = ask(next).await.map_err(|RequestFailure(kind, error)| {
                 RequestFailure(
-                    if reach == FailureKind::Rejected {
-                        reach
+                    if kind == FailureKind::Rejected {
+                        kind
                     } else {
                         FailureKind::OutcomeUnknown
                     },
@@ -101,7 +103,7 @@ impl McpCall<'_> {
         &self,
         requests: &Tree,
         used: &mut HashSet<String>,
-        masks: &OutputMasker<'_>,
+        masker: &OutputMasker<'_>,
     ) -> Result<Tree, RequestFailure> {
         let declared = self.capabilities().unwrap_or(Tree::Null);
         let is_answerable = |request: &Tree| {
@@ -120,19 +122,19 @@ impl McpCall<'_> {
         }
         let (mut asked, mut own_keys) = (BTreeMap::<String, Json>::new(), Vec::new());
         for (own_key, request) in requests.fields() {
-            let mut key = masks.mask_for_others(own_key);
+            let mut key = masker.mask_for_others(own_key);
             let mut question = request.to_json();
             while !used.insert(key.clone()) {
                 key.push('+');
             }
-            masking::mask_json(&mut question, &|text| masks.mask_for_caller(text));
+            masking::mask_json(&mut question, &|text| masker.mask_for_caller(text));
             asked.insert(key.clone(), question);
             own_keys.push((own_key.as_str(), key));
         }
-        let backplane = &self.worker.infra;
+        let infra = &self.worker.infra;
         let questions = Questions {
-            redis: &backplane.redis,
-            vault: &backplane.vault,
+            redis: &infra.redis,
+            vault: &infra.vault,
             execution: self.input.execution,
         };
         self.awaits_answers.store(true, Ordering::Relaxed);

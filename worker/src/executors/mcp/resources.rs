@@ -24,16 +24,16 @@ impl McpCall<'_> {
         let connection = found.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         connection.set_credentials(&self.credentials);
         let parameters = self.input.call.parameters.tree().unwrap_or(Tree::Null);
-        let errand = RequestState::new(Vec::new(), None, None, Default::default());
+        let request_state = RequestState::new(Vec::new(), None, None, Default::default());
         self.connection = Some(Arc::clone(&connection));
-        self.request = Some(Arc::clone(&errand));
+        self.request = Some(Arc::clone(&request_state));
         (self.announce_start)();
         let ask = connection.request(
             "resources/read",
             json!({"uri": parameters.get("uri").text()}),
-            errand,
+            request_state,
         );
-        let late = |_| {
+        let timed_out = |_| {
             RequestFailure(
                 FailureKind::OutcomeUnknown,
                 CallError::new(
@@ -47,13 +47,13 @@ impl McpCall<'_> {
             ask,
         )
         .await
-        .map_err(late)?
+        .map_err(timed_out)?
         {
             Ok((result, _)) => Ok(AttemptEnd::Succeeded(Outcome::success(result.to_json()))),
             Err(RequestFailure(FailureKind::Rejected, error)) => Ok(AttemptEnd::Rejected(
                 CallError::new(Code::TOOL_FAILED, error.message).into(),
             )),
-            Err(fault) => Err(fault.into()),
+            Err(failure) => Err(failure.into()),
         }
     }
 }

@@ -31,28 +31,28 @@ pub(crate) async fn forward_to_session_owner(
     else {
         return false;
     };
-    let backplane = &worker.infra;
+    let infra = &worker.infra;
     let asked = SessionLookup {
         execution: ticket.id,
         server: &mcp.server,
         has_verified_user: false,
         worker_id: worker.id,
     };
-    let home = backplane
+    let home = infra
         .store
-        .retry_until_available(|| sql::find_or_claim_owner(&backplane.store, asked))
+        .retry_until_available(|| sql::find_or_claim_owner(&infra.store, asked))
         .await
         .ok()
         .flatten();
     let Some(home) = home.filter(|home| home.worker_id != worker.id) else {
         return false;
     };
-    let key = backplane
+    let key = infra
         .topology()
         .worker_key(&home.worker_id.to_string(), &tool.manifest.pool);
-    let _ = backplane
+    let _ = infra
         .publisher
-        .publish(&[work.to_message_with_key(backplane.topology(), &key, worker.config.lease)])
+        .publish(&[work.to_message_with_key(infra.topology(), &key, worker.config.lease)])
         .await;
     true
 }

@@ -59,7 +59,7 @@ impl Sandbox {
         if job
             .credentials
             .iter()
-            .all(|lent| lent.declared.is_exposed())
+            .all(|each| each.declared.is_exposed())
         {
             return Ok(None);
         }

@@ -69,7 +69,7 @@ impl Proxy {
         tls: Option<&CertificateAuthority>,
     ) {
         let link = Mutex::new((Some(first), None::<Upstream>));
-        let pass_on = async |request| {
+        let forward_one = async |request| {
             let (unused, kept) = &mut *link.lock().await;
             if let Some(upstream) = kept
                 && upstream.sender.ready().await.is_ok()
@@ -88,7 +88,7 @@ impl Proxy {
             .await
         };
         let service = hyper::service::service_fn(|request| async {
-            Ok::<_, Infallible>(pass_on(request).await.unwrap_or_else(refusal_response))
+            Ok::<_, Infallible>(forward_one(request).await.unwrap_or_else(refusal_response))
         });
         let _ = http1_server()
             .serve_connection(TokioIo::new(tool), service)
@@ -120,22 +120,22 @@ impl Proxy {
             .map(Uri::from)
             .unwrap_or_default();
         let (mut head, body) = request.into_parts();
-        let mut was_lent = false;
-        let lendable = self.credentials_for(target);
-        for lent in lendable
+        let mut was_injected = false;
+        let credentials = self.credentials_for(target);
+        for each in credentials
             .iter()
-            .filter(|lent| lent.inject_credential(&mut head))
+            .filter(|each| each.inject_credential(&mut head))
         {
-            if !(upstream.is_tls || upstream.is_loopback || lent.credential.allow_http) {
+            if !(upstream.is_tls || upstream.is_loopback || each.credential.allow_http) {
                 let reason = format!(
                     "the credential `{}` goes to {target} only over HTTPS",
-                    lent.declared.name()
+                    each.declared.name()
                 );
                 return Err(self.deny(Code::CREDENTIAL_DENIED, target, reason));
             }
-            was_lent = true;
+            was_injected = true;
         }
-        let scrubber = Scrubber::for_credentials(&lendable);
+        let scrubber = Scrubber::for_credentials(&credentials);
         if scrubber.is_some() {
             head.headers
                 .insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -151,7 +151,7 @@ impl Proxy {
             .get_all(CONTENT_ENCODING)
             .iter()
             .any(|encoding| encoding != "identity");
-        if was_lent && scrubber.is_some() && is_compressed {
+        if was_injected && scrubber.is_some() && is_compressed {
             return Err(bad_gateway(
                 "it is compressed, though that was declined, and so cannot be checked for the credential",
             ));

@@ -58,14 +58,14 @@ impl CallCredential {
     }
 
     fn inject_into_query(&self, request: &mut Parts) -> Option<()> {
-        let is_it = |pair: &&mut String| {
+        let has_placeholder = |pair: &&mut String| {
             let mut read = url::form_urlencoded::parse(pair.as_bytes());
             read.next().is_some_and(|(name, value)| {
                 name == self.credential.place && value == self.declared.placeholder()
             })
         };
         let mut pairs: Vec<_> = request.uri.query()?.split('&').map(str::to_owned).collect();
-        let pair = pairs.iter_mut().find(is_it)?;
+        let pair = pairs.iter_mut().find(has_placeholder)?;
         *pair = format!(
             "{}={}",
             pair.split_once('=')?.0,

@@ -78,7 +78,7 @@ impl Proxy {
     pub(super) fn new(
         rules: &[HostRule],
         allow_private: &[PrivateRule],
-        lent: &[CallCredential],
+        credentials: &[CallCredential],
         authority: Option<Arc<CertificateAuthority>>,
     ) -> Arc<Self> {
         let proxy = Self {
@@ -90,13 +90,13 @@ impl Proxy {
             denials: Mutex::default(),
             scrub_count: Arc::default(),
         };
-        proxy.set_credentials(lent);
+        proxy.set_credentials(credentials);
         proxy.into()
     }
 
     /// Replaces the credentials, which is needed because an MCP server outlives an access token.
-    pub(super) fn set_credentials(&self, lent: &[CallCredential]) {
-        *self.credentials.lock() = lent
+    pub(super) fn set_credentials(&self, credentials: &[CallCredential]) {
+        *self.credentials.lock() = credentials
             .iter()
             .filter(|each| !each.declared.is_exposed())
             .cloned()
@@ -114,16 +114,16 @@ impl Proxy {
 
     /// `listeners` are in the order of [`port_forward::of`]. Dropping this closes every connection.
     pub(super) async fn serve(self: &Arc<Self>, listeners: Vec<OwnedFd>) -> Infallible {
-        let doors = listeners
+        let forwards = listeners
             .into_iter()
             .zip(port_forward::for_rules(&self.rules));
-        let serve = |(listener, (door, host)): (
+        let serve = |(listener, (forward, host)): (
             _,
             (toolbus_sandbox_runner::protocol::PortForward, Option<Host>),
         )| {
-            self.serve_port(listener, host.map(|host| (host, door.address.port())))
+            self.serve_port(listener, host.map(|host| (host, forward.address.port())))
         };
-        join_all(doors.map(serve)).await;
+        join_all(forwards.map(serve)).await;
         pending().await
     }
 
@@ -141,13 +141,13 @@ impl Proxy {
                 sleep(Duration::from_millis(50)).await;
                 continue;
             };
-            let turn = Arc::clone(&self.connections).acquire_owned().await;
+            let permit = Arc::clone(&self.connections).acquire_owned().await;
             let proxy = Arc::clone(self);
             let leads_to = leads_to.clone();
             let _ = tool.set_nodelay(true);
             while connections.try_join_next().is_some() {}
             connections.spawn(async move {
-                let _turn = turn;
+                let _permit = permit;
                 let Some((host, port)) = leads_to else {
                     return proxy.serve_http_proxy(tool).await;
                 };
@@ -163,10 +163,10 @@ impl Proxy {
     }
 
     async fn serve_http_proxy(&self, tool: TcpStream) {
-        let afterwards = Mutex::new(None);
+        let after_response = Mutex::new(None);
         let service = hyper::service::service_fn(|request| async {
             Ok::<_, Infallible>(
-                self.handle_request(request, &afterwards)
+                self.handle_request(request, &after_response)
                     .await
                     .unwrap_or_else(refusal_response),
             )
@@ -175,7 +175,7 @@ impl Proxy {
             .serve_connection(TokioIo::new(tool), service)
             .with_upgrades()
             .await;
-        if let Some(AfterResponse::Tunnel(tool, target, upstream)) = afterwards.into_inner()
+        if let Some(AfterResponse::Tunnel(tool, target, upstream)) = after_response.into_inner()
             && let Ok(tool) = tool.await
         {
             self.connect(TokioIo::new(tool), &target, upstream).await;
@@ -222,7 +222,7 @@ impl Proxy {
     async fn handle_request(
         &self,
         request: Request<Incoming>,
-        afterwards: &Mutex<Option<AfterResponse>>,
+        after_response: &Mutex<Option<AfterResponse>>,
     ) -> Result<Response<Body>, Refusal> {
         let is_tunnel = request.method() == Method::CONNECT;
         let target = HostRule::of_proxied(request.uri(), is_tunnel).ok_or((
@@ -231,7 +231,7 @@ impl Proxy {
         ))?;
         let stream = self.dial(&target).await?;
         if is_tunnel {
-            *afterwards.lock() = Some(AfterResponse::Tunnel(
+            *after_response.lock() = Some(AfterResponse::Tunnel(
                 hyper::upgrade::on(request),
                 target,
                 stream,
@@ -240,7 +240,7 @@ impl Proxy {
         }
         let mut upstream = Upstream::open(&target, stream, None).await?;
         let response = self.forward(request, &target, &mut upstream).await;
-        *afterwards.lock() = Some(AfterResponse::Body {
+        *after_response.lock() = Some(AfterResponse::Body {
             _upstream: upstream,
         });
         response
@@ -273,7 +273,7 @@ impl Proxy {
         )
         .await;
         let found = found
-            .map_err(|late| unreachable(&late))?
+            .map_err(|timed_out| unreachable(&timed_out))?
             .map_err(|error| unreachable(&error))?;
         let is_allowed =
             |address: &SocketAddr| may_dial(&self.allow_private, target.host.as_str(), *address);
@@ -291,7 +291,7 @@ impl Proxy {
                         .map_err(|error| unreachable(&error));
                 }
                 Ok(Err(error)) => refusal = Some(unreachable(&error)),
-                Err(late) => refusal = Some(unreachable(&late)),
+                Err(timed_out) => refusal = Some(unreachable(&timed_out)),
             }
         }
         Err(refusal.unwrap_or_else(|| {

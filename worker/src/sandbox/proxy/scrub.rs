@@ -31,9 +31,9 @@ pub(crate) struct Scrubber {
 
 impl Scrubber {
     pub(crate) fn for_credentials<'a>(
-        lent: impl IntoIterator<Item = &'a CallCredential>,
+        credentials: impl IntoIterator<Item = &'a CallCredential>,
     ) -> Option<Self> {
-        let secrets: Vec<_> = lent
+        let secrets: Vec<_> = credentials
             .into_iter()
             .flat_map(|each| each.credential.masked_spellings())
             .collect();
@@ -53,32 +53,36 @@ impl Scrubber {
     /// secret.
     fn scrub_chunk(&mut self, chunk: &[u8], is_last: bool) -> Vec<u8> {
         self.held_back.extend_from_slice(chunk);
-        let begun = |secret: &String| {
+        let partial_match_len = |secret: &String| {
             (1..secret.len())
                 .rev()
                 .find(|length| self.held_back.ends_with(&secret.as_bytes()[..*length]))
         };
-        let kept = if is_last {
+        let held_len = if is_last {
             0
         } else {
-            self.secrets.iter().filter_map(begun).max().unwrap_or(0)
+            self.secrets
+                .iter()
+                .filter_map(partial_match_len)
+                .max()
+                .unwrap_or(0)
         };
-        let mut shown = self.held_back.clone();
-        let cut = self.held_back.len() - kept;
-        let mut covered = self.masked_prefix_len;
-        shown[..covered].fill(MASK_BYTE);
+        let mut output = self.held_back.clone();
+        let cut = self.held_back.len() - held_len;
+        let mut masked_len = self.masked_prefix_len;
+        output[..masked_len].fill(MASK_BYTE);
         for secret in &self.secrets {
             for start in memmem::find_iter(&self.held_back, secret).take_while(|start| *start < cut)
             {
-                shown[start..start + secret.len()].fill(MASK_BYTE);
-                covered = covered.max(start + secret.len());
+                output[start..start + secret.len()].fill(MASK_BYTE);
+                masked_len = masked_len.max(start + secret.len());
                 self.scrub_count.fetch_add(1, Ordering::Relaxed);
             }
         }
         self.held_back.drain(..cut);
-        self.masked_prefix_len = covered.saturating_sub(cut);
-        shown.truncate(cut);
-        shown
+        self.masked_prefix_len = masked_len.saturating_sub(cut);
+        output.truncate(cut);
+        output
     }
 
     /// Scrubs a response's headers and body, and drops its trailers and reason phrase. Each secret
@@ -86,9 +90,9 @@ impl Scrubber {
     pub(super) fn scrub_response(
         mut self,
         response: Response<Incoming>,
-        overwrites: &Arc<AtomicU64>,
+        scrub_count: &Arc<AtomicU64>,
     ) -> Response<Body> {
-        self.scrub_count = Arc::clone(overwrites);
+        self.scrub_count = Arc::clone(scrub_count);
         let (mut head, mut body) = response.into_parts();
         head.extensions.remove::<ReasonPhrase>();
         for value in head.headers.values_mut() {
@@ -138,24 +142,26 @@ mod tests {
                 masked_prefix_len: 0,
                 scrub_count: Arc::default(),
             };
-            let mut shown = Vec::new();
+            let mut output = Vec::new();
             let mut left = text.as_bytes();
             while !left.is_empty() {
                 let (chunk, rest) = left.split_at(random.usize(..=left.len().min(6)));
-                shown.extend(scrubber.scrub_chunk(chunk, false));
+                output.extend(scrubber.scrub_chunk(chunk, false));
                 left = rest;
             }
-            let shown =
-                String::from_utf8([shown, scrubber.scrub_chunk(&[], true)].concat()).unwrap();
+            let output =
+                String::from_utf8([output, scrubber.scrub_chunk(&[], true)].concat()).unwrap();
             assert!(
-                shown.len() == text.len() && !shown.contains("abca") && !shown.contains(['l', 'g']),
-                "{text}: {shown}"
+                output.len() == text.len()
+                    && !output.contains("abca")
+                    && !output.contains(['l', 'g']),
+                "{text}: {output}"
             );
             assert_eq!(
                 scrubber.scrub_count.load(Ordering::Relaxed) > 0,
-                shown != text
+                output != text
             );
-            assert_eq!(shown.matches(' ').count(), text.matches(' ').count());
+            assert_eq!(output.matches(' ').count(), text.matches(' ').count());
         }
     }
 }
