@@ -15,7 +15,7 @@ use rustix::io::Errno;
 
 use crate::NOBODY;
 use crate::command::ToolPaths;
-use crate::protocol::{MAX_OUT_FILES, OutFile, Spec};
+use crate::protocol::{Limit, MAX_OUT_FILES, OutFile, Report, RunEnd, Spec};
 
 const MAX_DEPTH: u32 = 64;
 /// Every file counts as at least this size, so that a size limit also bounds the number of files.
@@ -117,9 +117,20 @@ pub(crate) fn exceeds_size(folder: BorrowedFd, limit: u64) -> bool {
     .is_none()
 }
 
+/// Adds to a report the files that a successful tool has left in `out`. Call this once the tool's
+/// processes are gone.
+pub(crate) fn add_out_files(report: &mut Report, out: BorrowedFd, limit_bytes: u64) {
+    if report.end == RunEnd::Exited(0) {
+        match read_files(out, limit_bytes) {
+            Ok(files) => report.out_files = files,
+            Err(_) => report.end = RunEnd::OverLimit(Limit::OutFiles),
+        }
+    }
+}
+
 /// Reads the regular files beneath a folder that nothing writes to any more, sorted by name. Fails
 /// if they exceed `limit` bytes or [`MAX_OUT_FILES`].
-pub(crate) fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
+fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
     fn read(
         folder: BorrowedFd,
         prefix: &str,

@@ -7,14 +7,14 @@
 use std::io;
 use std::net::SocketAddrV4;
 use std::ops::Add;
-use std::os::fd::BorrowedFd;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
-use crate::{folder, wire};
+use crate::wire;
 
 /// How much of the end of a tool's stderr a report keeps.
 pub const STDERR_TAIL_BYTES: usize = 8 * 1024;
@@ -304,18 +304,6 @@ impl Report {
             .iter()
             .for_each(|file| message.extend(wire::join([&file.content])));
         message
-    }
-
-    /// Adds the files that a successful tool has left in `out`. Call this once the tool's processes
-    /// are gone.
-    pub(crate) fn with_out_files(mut self, out: BorrowedFd, limit_bytes: u64) -> Self {
-        if self.end == RunEnd::Exited(0) {
-            match folder::read_files(out, limit_bytes) {
-                Ok(files) => self.out_files = files,
-                Err(_) => self.end = RunEnd::OverLimit(Limit::OutFiles),
-            }
-        }
-        self
     }
 
     pub(crate) fn not_started(failure: SetupFailure, enforcement: Enforcement) -> Self {

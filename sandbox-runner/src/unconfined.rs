@@ -175,7 +175,7 @@ fn run(
         bytes
     };
     let tail = STDERR_TAIL_BYTES as u64;
-    let report = Report {
+    let mut report = Report {
         end: exceeded_limit().map_or(end, RunEnd::OverLimit),
         stdout: read(&stdout, 0, spec.limits.stdout_bytes),
         stderr_tail: read(&stderr, length(&stderr).saturating_sub(tail), tail),
@@ -184,7 +184,8 @@ fn run(
         memory_peak_bytes: 0,
         enforcement: Enforcement::Nothing,
     };
-    Ok(report.with_out_files(out.as_fd(), spec.limits.out_bytes))
+    folder::add_out_files(&mut report, out.as_fd(), spec.limits.out_bytes);
+    Ok(report)
 }
 
 fn watch(

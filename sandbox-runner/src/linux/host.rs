@@ -13,7 +13,7 @@ use rustix::fs::{Access, CWD, FileType, Mode, OFlags, ResolveFlags, access, fsta
 
 use crate::linux::confine::identity::Identity;
 use crate::linux::confine::syscalls::SeccompProgram;
-use crate::linux::namespaces::HostRestrictions;
+use crate::linux::restrictions::HostRestrictions;
 use crate::protocol::{Mount, SetupFailure};
 
 /// Each of these is mounted in the sandbox, or recreated there if it is a symbolic link.

@@ -14,18 +14,20 @@
 
 mod cgroup;
 mod confine;
-mod handle;
 mod host;
 mod landlock;
 mod link;
 mod namespaces;
 mod packet;
-mod reserve;
+mod restrictions;
 mod run;
 mod sandbox;
 mod server;
+mod server_handle;
+mod setup_step;
 mod streams;
 mod supervisor;
+mod supervisor_pool;
 mod sys;
 mod usage;
 
@@ -33,7 +35,7 @@ use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
 
-pub(crate) use handle::Server;
+pub(crate) use server_handle::Server;
 
 const RUNNER_FLAG: &str = "--sandbox-runner";
 /// What a request carries in place of a reuse key when its run must not share a supervisor.

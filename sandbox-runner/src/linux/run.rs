@@ -9,9 +9,11 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
+use crate::folder;
 use crate::linux::cgroup::Cgroup;
 use crate::linux::link::WorkerLink;
-use crate::linux::sandbox::{InitEvent, PolledEvent, Sandbox, SetupStep};
+use crate::linux::sandbox::{InitEvent, PolledEvent, Sandbox};
+use crate::linux::setup_step::SetupStep;
 use crate::linux::streams::Streams;
 use crate::linux::usage::UsageMeter;
 use crate::linux::{landlock, sys};
@@ -283,7 +285,7 @@ impl<'a> Run<'a> {
                     .failed(format_args!("it ended with {}", status.unwrap_or_default())),
             ),
         };
-        let report = Report {
+        let mut report = Report {
             end,
             out_files: Vec::new(),
             stdout: output.stdout,
@@ -292,10 +294,9 @@ impl<'a> Run<'a> {
             memory_peak_bytes: self.meter.memory_peak_bytes(),
             enforcement: self.meter.enforcement(),
         };
-        let report = match self.meter.out_folder() {
-            Some(out) => report.with_out_files(out, out_bytes),
-            None => report,
-        };
+        if let Some(out) = self.meter.out_folder() {
+            folder::add_out_files(&mut report, out, out_bytes);
+        }
         if !self.is_tree_killed {
             return (report, PendingCleanup::Cgroup(self.meter.into_cgroup()));
         }

@@ -16,9 +16,9 @@ use super::{NO_REUSE_KEY, cgroup};
 use crate::linux::cgroup::ParentCgroup;
 use crate::linux::host::Host;
 use crate::linux::packet::Packet;
-use crate::linux::reserve::SupervisorPool;
-use crate::linux::sandbox::SetupStep;
+use crate::linux::setup_step::SetupStep;
 use crate::linux::supervisor::Supervisor;
+use crate::linux::supervisor_pool::SupervisorPool;
 use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::Report;
 

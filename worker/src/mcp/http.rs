@@ -16,8 +16,9 @@ use toolbus_schemas::mcp::{SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::pending_requests::{FailureKind, MAX_MESSAGE_BYTES, PendingRequests, RequestFailure};
-use super::transport::Outgoing;
+use super::pending_requests::{
+    FailureKind, MAX_MESSAGE_BYTES, Outgoing, PendingRequests, RequestFailure,
+};
 use crate::sandbox::CallCredential;
 
 const MAX_ERROR_BODY_BYTES: usize = 16 * 1024;

@@ -138,6 +138,22 @@ impl RequestState {
     }
 }
 
+/// A message on its way to the server.
+pub(super) struct Outgoing {
+    pub message: Tree,
+    /// Set if the message is a request.
+    pub id: Option<RequestId>,
+    pub state: Option<Arc<RequestState>>,
+}
+
+impl Outgoing {
+    pub(super) fn may_send(&self) -> bool {
+        self.state
+            .as_ref()
+            .is_none_or(|request_state| request_state.may_send())
+    }
+}
+
 pub(super) struct PendingRequest {
     /// `None` for a handshake.
     pub state: Option<Arc<RequestState>>,

@@ -10,9 +10,9 @@ use tokio::sync::mpsc;
 use toolbus_schemas::Code;
 
 use super::pending_requests::{
-    FailureKind, MAX_INLINE_PARSE_BYTES, MAX_MESSAGE_BYTES, PendingRequests, RequestFailure,
+    FailureKind, MAX_INLINE_PARSE_BYTES, MAX_MESSAGE_BYTES, Outgoing, PendingRequests,
+    RequestFailure,
 };
-use super::transport::Outgoing;
 use crate::sandbox::ResidentProcess;
 
 const OUTBOX_CAPACITY: usize = 16;

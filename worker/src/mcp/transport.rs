@@ -15,7 +15,7 @@ use toolbus_infra::telemetry::traces;
 use toolbus_schemas::json::Tree;
 
 use super::http::RemoteServer;
-use super::pending_requests::{PendingRequest, PendingRequests, RequestState};
+use super::pending_requests::{Outgoing, PendingRequest, PendingRequests, RequestState};
 use super::stdio::StdioServer;
 
 const CAPABILITIES_POINTER: &str = "/_meta/io.modelcontextprotocol~1clientCapabilities";
@@ -24,21 +24,6 @@ const CAPABILITIES_POINTER: &str = "/_meta/io.modelcontextprotocol~1clientCapabi
 pub(super) enum ServerLink {
     Stdio(Arc<StdioServer>),
     Http(Arc<RemoteServer>),
-}
-
-pub(super) struct Outgoing {
-    pub message: Tree,
-    /// Set if the message is a request.
-    pub id: Option<RequestId>,
-    pub state: Option<Arc<RequestState>>,
-}
-
-impl Outgoing {
-    pub(super) fn may_send(&self) -> bool {
-        self.state
-            .as_ref()
-            .is_none_or(|request_state| request_state.may_send())
-    }
 }
 
 pub(super) struct RmcpTransport {

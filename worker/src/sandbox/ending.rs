@@ -7,13 +7,14 @@ use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner::protocol::{
     Enforcement, Limit, MAX_OUT_FILES, OutFile, Report, RunEnd, STDERR_TAIL_BYTES, SetupFailure,
 };
+use toolbus_schemas::artifact::Source;
 use toolbus_schemas::json::TreeError;
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_RESULT_BYTES, MIB};
 use toolbus_schemas::manifest::{EntryPoint, Isolation, Output};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
-use super::exchange::FinishedRun;
+use super::proxy::Denial;
 use super::{Job, RunOutput};
 
 /// `EX_USAGE`: the tool says that the call was wrong, so it is not retried and does not count
@@ -26,6 +27,15 @@ const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_
 /// The name of the artifact that holds a tool's stdout if that should be text but is not valid
 /// UTF-8.
 const STDOUT_FILE: &str = "stdout.bin";
+
+/// A run's report, with what its channel and its proxy collected meanwhile.
+pub(super) struct FinishedRun {
+    pub report: Report,
+    pub sources: Vec<Source>,
+    pub denials: Vec<Denial>,
+    /// Whether the proxy scrubbed a credential from a response to the tool.
+    pub was_masked: bool,
+}
 
 pub(super) fn interpret(
     job: &Job,

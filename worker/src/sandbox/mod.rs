@@ -2,14 +2,14 @@
 //! exactly as a worker does.
 
 mod channel;
+mod driver;
 mod ending;
-mod exchange;
 pub(crate) mod port_forward;
 mod proxy;
 mod python;
 mod resident;
 mod spec;
-mod stage;
+mod staging;
 pub(crate) mod start_limiter;
 mod tiers;
 mod warm;
@@ -40,8 +40,8 @@ pub(crate) use ending::accept_result;
 pub use proxy::CallCredential;
 pub(crate) use proxy::Scrubber;
 pub(crate) use resident::ResidentProcess;
-pub use stage::StagedTool;
-pub(crate) use stage::TempFolder;
+pub use staging::StagedTool;
+pub(crate) use staging::TempFolder;
 pub use tiers::{AvailableTier, Tiers};
 
 #[derive(Clone, Debug)]

@@ -13,7 +13,7 @@ use toolbus_sandbox_runner::protocol::{BootInstant, Limit, Report, Role, RunEnd}
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::{CallError, Code};
 
-use super::exchange::{control_until_report, receive_descriptors};
+use super::driver::{control_until_report, receive_descriptors};
 use super::proxy::Proxy;
 use super::{CallCredential, Job, LeaseState, Sandbox, StopSignal, ending};
 

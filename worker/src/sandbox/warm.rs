@@ -22,7 +22,8 @@ use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::Bounds;
 use uuid::Uuid;
 
-use super::exchange::{AsyncRunSockets, FinishedRun, receive_descriptors};
+use super::driver::{AsyncRunSockets, receive_descriptors};
+use super::ending::FinishedRun;
 use super::{AvailableTier, Job, Sandbox, StagedTool, ending, python, spec};
 
 const IDLE_TIMEOUT: Duration = Duration::from_mins(10);

@@ -26,7 +26,8 @@ use crate::linux::confine::identity::Identity;
 use crate::linux::confine::privileges;
 use crate::linux::host::{self, DEVICES, mount_failure, open_path};
 use crate::linux::packet;
-use crate::linux::sandbox::{InitEvent, LaunchRequest, Sandbox, SetupStep, fork_ceiling};
+use crate::linux::sandbox::{InitEvent, LaunchRequest, Sandbox, fork_ceiling};
+use crate::linux::setup_step::SetupStep;
 use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::{BootInstant, RunEnd, SetupFailure, Spec};
 

@@ -11,14 +11,14 @@ use std::process::Command;
 use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
-use super::root::{self, TOOL_DIR};
-use super::sources::{DetachedMount, MountKind};
+use super::layout::{self, RUNSC, TOOL_DIR};
+use super::mounts::{DetachedMount, MountKind};
 use crate::command;
-use crate::linux::sandbox::{SetupStep, fork_ceiling};
+use crate::linux::sandbox::fork_ceiling;
+use crate::linux::setup_step::SetupStep;
 use crate::linux::sys;
 use crate::protocol::{Role, RunEnd, SetupFailure, Spec};
 
-pub(super) const RUNSC: &str = "/run/tool/gvisor/runsc";
 const BUNDLE: &str = "/run/tool/gvisor";
 const STATE: &str = "/run/tool/gvisor/state";
 const STDIN: &str = "/run/tool/stdin";
@@ -36,7 +36,7 @@ pub(crate) fn host_tasks(processes: u32) -> u32 {
 /// Writes the OCI bundle for `runsc`. Call this from inside the new root, before it is made
 /// read-only.
 pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(), SetupFailure> {
-    let paths = root::tool_paths();
+    let paths = layout::tool_paths();
     let tool = command::prepare(spec, &paths, Path::new("."))?;
     let text = |word: &OsStr| word.to_string_lossy().into_owned();
     let variables = tool

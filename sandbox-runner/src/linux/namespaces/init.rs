@@ -16,15 +16,17 @@ use rustix::process::{
 use rustix::system::{setdomainname, sethostname};
 use rustix::thread::CapabilitySet;
 
-use super::root::{self, Root, TOOL_DIR};
-use super::sources::{self, DetachedMount};
+use super::layout::{self, TOOL_DIR};
+use super::mounts::{self, DetachedMount};
+use super::root::Root;
 use super::{gvisor, warm};
 use crate::command;
 use crate::linux::confine::files::{self, LandlockRules};
 use crate::linux::confine::privileges;
 use crate::linux::confine::syscalls::SeccompProgram;
 use crate::linux::host::{SystemFiles, mount_failure};
-use crate::linux::sandbox::{self, InitEvent, LaunchRequest, SetupStep};
+use crate::linux::sandbox::{self, InitEvent, LaunchRequest};
+use crate::linux::setup_step::SetupStep;
 use crate::linux::{packet, sys};
 use crate::protocol::{BootInstant, PortForward, Role, RunEnd, SetupFailure, Tier};
 
@@ -85,8 +87,8 @@ impl Init<'_> {
             .map(|image| SystemFiles::of_image(image).map_err(|why| mount_failure(image, why)));
         let image = image.transpose()?;
         let system = image.as_ref().unwrap_or(&host.system);
-        let parts = sources::open_system(system, &spec.tier).map_err(refused(SetupStep::Root))?;
-        let requested = sources::open_requested(spec)?; // While we are still the worker's user, who can reach them.
+        let parts = mounts::open_system(system, &spec.tier).map_err(refused(SetupStep::Root))?;
+        let requested = mounts::open_requested(spec)?; // While we are still the worker's user, who can reach them.
         host.identity.assume().map_err(refused(SetupStep::User))?;
         // This must follow the change of user, which clears the signal. If the supervisor died
         // before this point, sending `Starting` fails.
@@ -158,7 +160,7 @@ impl Init<'_> {
             rules().and_then(LandlockRules::enforce).map_err(landlock)?;
             host.filter.install().map_err(seccomp)?; // Last: it forbids the calls above.
         }
-        let mut tool = command::prepare(spec, &root::tool_paths(), Path::new("."))?;
+        let mut tool = command::prepare(spec, &layout::tool_paths(), Path::new("."))?;
         let [stdin, stdout, stderr] = stdio;
         tool.stdin(stdin).stdout(stdout).stderr(stderr);
         self.announce_start(root)?;

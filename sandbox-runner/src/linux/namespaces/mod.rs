@@ -3,23 +3,24 @@
 
 mod gvisor;
 mod init;
+mod layout;
+mod mounts;
 mod network;
-mod refusal;
 mod root;
-mod sources;
 mod warm;
+mod warm_launch;
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
 pub(crate) use gvisor::{OWN_PROCESSES as GVISOR_PROCESSES, host_tasks as gvisor_host_tasks};
 pub(crate) use network::NetworkReuse;
-pub(crate) use refusal::HostRestrictions;
 use rustix::process::Signal;
-pub(crate) use warm::launch_child;
+pub(crate) use warm_launch::launch_child;
 
 use crate::linux::packet;
-use crate::linux::sandbox::{LaunchRequest, Sandbox, SetupStep};
+use crate::linux::sandbox::{LaunchRequest, Sandbox};
+use crate::linux::setup_step::SetupStep;
 use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::SetupFailure;
 

@@ -16,19 +16,13 @@ use rustix::mount::{
 use rustix::param::page_size;
 use rustix::process::{chdir, pivot_root};
 
-use super::sources::{DetachedMount, MountKind};
-use crate::command::ToolPaths;
+use super::layout::{CONTEXT_FILE, HOME_DIR, OUT_DIR, SCRATCH_DIR, TOOL_DIR};
+use super::mounts::{DetachedMount, MountKind};
 use crate::linux::confine::files::PathAccess;
 use crate::linux::confine::identity::SANDBOX_USER_ID;
 use crate::linux::host::SystemFiles;
 use crate::linux::sys::{self, MountScope};
 use crate::protocol::{Role, Spec, Tier};
-
-pub(super) const TOOL_DIR: &str = "/tool";
-const HOME_DIR: &str = "/tmp";
-const SCRATCH_DIR: &str = "/run/tool/scratch";
-const OUT_DIR: &str = "/run/tool/out";
-const CONTEXT_FILE: &str = "/run/tool/context.json";
 
 /// Where the new root is mounted while it is built. Any folder that every host has will do: it is
 /// hidden only in this mount namespace, and only after the host's paths have been opened.
@@ -43,15 +37,6 @@ const DEVICE_LINKS: [(&str, &str); 4] = [
     ("dev/stdout", "/proc/self/fd/1"),
     ("dev/stderr", "/proc/self/fd/2"),
 ];
-
-pub(super) fn tool_paths() -> ToolPaths {
-    ToolPaths {
-        home: HOME_DIR.into(),
-        scratch: SCRATCH_DIR.into(),
-        out: OUT_DIR.into(),
-        context: CONTEXT_FILE.into(),
-    }
-}
 
 /// A root that lacks only its `/proc`.
 pub(super) struct PartialRoot {

@@ -7,7 +7,7 @@ use std::io;
 use rustix::io::Errno;
 
 use crate::linux::cgroup::parse_counter;
-use crate::linux::sandbox::SetupStep;
+use crate::linux::setup_step::SetupStep;
 use crate::protocol::SetupFailure;
 
 /// The host's settings that can forbid namespaces. They are read in advance, because a half-built
@@ -42,7 +42,7 @@ impl HostRestrictions {
         }
     }
 
-    pub(super) fn explain(&self, step: SetupStep, error: io::Error) -> SetupFailure {
+    pub(crate) fn explain(&self, step: SetupStep, error: io::Error) -> SetupFailure {
         let Some((why, remedy)) =
             Errno::from_io_error(&error).and_then(|errno| self.likely_cause(step, errno))
         else {

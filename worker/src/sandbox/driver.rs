@@ -16,10 +16,9 @@ use toolbus_sandbox_runner as runner;
 use toolbus_sandbox_runner::Runner;
 use toolbus_sandbox_runner::protocol::{Control, Report, SetupFailure, Spec, Tier};
 use toolbus_schemas::CallError;
-use toolbus_schemas::artifact::Source;
 
-use super::ending::setup_error;
-use super::proxy::{Denial, Proxy};
+use super::ending::{FinishedRun, setup_error};
+use super::proxy::Proxy;
 use super::{Job, Sandbox, StopSignal, channel};
 
 /// How long past the tool's timeout the runner has to report.
@@ -29,14 +28,6 @@ const CHANNEL_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A run's socket and its channel. Dropping the socket kills the run.
 pub(super) type AsyncRunSockets = (UnixStream, UnixStream);
-
-pub(super) struct FinishedRun {
-    pub report: Report,
-    pub sources: Vec<Source>,
-    pub denials: Vec<Denial>,
-    /// Whether the proxy scrubbed a credential from a response to the tool.
-    pub was_masked: bool,
-}
 
 impl Sandbox {
     /// Runs `spec` on the given sockets. Fails if no report arrives.

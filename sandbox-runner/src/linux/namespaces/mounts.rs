@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::CWD;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
-use super::gvisor::RUNSC;
-use super::root::TOOL_DIR;
+use super::layout::{RUNSC, TOOL_DIR};
 use crate::linux::host::{
     self, DEVICES, SystemFiles, check_target, mount_failure, open_mount, open_path,
 };
