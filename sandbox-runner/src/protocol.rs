@@ -147,6 +147,18 @@ pub struct Report {
     pub cpu: Duration,
     pub memory_peak_bytes: u64,
     pub enforcement: Enforcement,
+    pub reuse: Reuse,
+}
+
+/// What a run took over from earlier runs, and so did not have to create.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Reuse {
+    /// Whether its supervisor had served another run with the same reuse key.
+    pub supervisor: bool,
+    /// Whether its network namespace was one that an earlier run had left unused.
+    pub network_namespace: bool,
+    /// Whether the tool's process was forked from a warm parent.
+    pub warm_parent: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -300,9 +312,9 @@ impl Report {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let header = serde_json::to_vec(self).expect("a report's only path came from JSON");
         let mut message = wire::join([&header, &self.stdout, &self.stderr_tail]);
-        self.out_files
-            .iter()
-            .for_each(|file| message.extend(wire::join([&file.content])));
+        for file in &self.out_files {
+            message.extend(wire::join([&file.content]));
+        }
         message
     }
 
@@ -315,6 +327,7 @@ impl Report {
             cpu: Duration::ZERO,
             memory_peak_bytes: 0,
             enforcement,
+            reuse: Reuse::default(),
         }
     }
 }

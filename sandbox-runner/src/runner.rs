@@ -15,6 +15,8 @@ use crate::linux::Server;
 use crate::protocol::{Enforcement, Report, RunEnd, SetupFailure, Spec, Tier};
 use crate::unconfined;
 
+/// How long a supervisor waits for another run with its reuse key.
+const SUPERVISOR_IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Starts sandboxes. Dropping it ends every run and waits until they are cleaned up.
@@ -43,6 +45,11 @@ pub struct Probe {
 impl Runner {
     /// Starts the runner. `exe` is a program whose `main` begins with [`crate::run_if_asked`].
     pub fn start(exe: &Path) -> io::Result<Self> {
+        Self::with_idle_timeout(exe, SUPERVISOR_IDLE_TIMEOUT)
+    }
+
+    /// Like [`Self::start`], but supervisors wait for `idle_timeout` to be reused.
+    pub fn with_idle_timeout(exe: &Path, idle_timeout: Duration) -> io::Result<Self> {
         let parent = std::env::temp_dir().canonicalize()?;
         let work_dir = tempfile::Builder::new()
             .prefix("toolbus-work-")
@@ -56,7 +63,7 @@ impl Runner {
         };
         std::fs::set_permissions(work_dir.path(), Permissions::from_mode(mode))?;
         Ok(Self {
-            server: Server::start(exe, work_dir.path())?,
+            server: Server::start(exe, work_dir.path(), idle_timeout)?,
             work_dir,
             hasher: RandomState::new(),
         })
@@ -84,6 +91,12 @@ impl Runner {
             handed,
             (*tier == Tier::Namespaces).then(|| self.hasher.hash_one(reuse_key)),
         )
+    }
+
+    /// Returns how many supervisors are waiting to be reused. A supervisor starts to wait a moment
+    /// after its run's socket has been closed.
+    pub fn idle_supervisors(&self) -> io::Result<usize> {
+        self.server.idle_supervisors()
     }
 
     fn open_with_key(

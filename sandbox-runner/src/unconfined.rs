@@ -17,7 +17,8 @@ use rustix::process::{Pid, Signal, geteuid, kill_process_group};
 
 use crate::folder::{self, RunFolder};
 use crate::protocol::{
-    BootInstant, Control, Enforcement, Limit, Report, RunEnd, STDERR_TAIL_BYTES, SetupFailure, Spec,
+    BootInstant, Control, Enforcement, Limit, Report, Reuse, RunEnd, STDERR_TAIL_BYTES,
+    SetupFailure, Spec,
 };
 use crate::{NOBODY, command};
 
@@ -183,6 +184,7 @@ fn run(
         cpu: Duration::ZERO,
         memory_peak_bytes: 0,
         enforcement: Enforcement::Nothing,
+        reuse: Reuse::default(),
     };
     folder::add_out_files(&mut report, out.as_fd(), spec.limits.out_bytes);
     Ok(report)

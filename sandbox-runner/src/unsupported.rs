@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 pub fn run_if_asked() {}
 
@@ -14,8 +15,12 @@ pub fn receive_descriptors(_: BorrowedFd) -> io::Result<Vec<OwnedFd>> {
 pub(crate) struct Server;
 
 impl Server {
-    pub(crate) fn start(_: &Path, _: &Path) -> io::Result<Self> {
+    pub(crate) fn start(_: &Path, _: &Path, _: Duration) -> io::Result<Self> {
         Ok(Self)
+    }
+
+    pub(crate) fn idle_supervisors(&self) -> io::Result<usize> {
+        Ok(0)
     }
 
     pub(crate) fn hand_over(&self, _: &[BorrowedFd], _: Option<u64>) -> io::Result<()> {

@@ -4,9 +4,10 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use toolbus_client::{Code, Request, Response, Status};
+use toolbus_client::{Request, Response};
+use toolbus_schemas::Code;
 
-use crate::support::{Stack, code, code_or_status, eventually, merge, python_prefix, result};
+use crate::support::{Stack, eventually, merge, python_prefix, result};
 
 async fn start() -> Stack {
     Stack::builder()
@@ -16,10 +17,38 @@ async fn start() -> Stack {
 }
 
 async fn register(stack: &Stack, source: &str, run: Value, more: Value) {
-    let usual = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}, "env": {"DIR": stack.effects.path()}});
+    let usual = json!({
+        "kind": "python",
+        "handler": "main.py:run",
+        "files": {"main.py": source},
+        "env": {"DIR": stack.effects.path()},
+    });
     stack
         .add_shell_tool("t", "", merge(json!({"run": merge(usual, run)}), more))
         .await;
+}
+
+/// Registers a tool whose parameter `code` is Python to run. It has no mounts, so its sandboxes can
+/// be built in advance.
+async fn register_without_mounts(stack: &Stack, source: &str, memory_mb: u32) {
+    let manifest = json!({
+        "tool_id": "t",
+        "description": "For a test.",
+        "run": {"kind": "python", "handler": "main.py:run", "files": {"main.py": source}},
+        "limits": {"memory_mb": memory_mb, "timeout_seconds": 300},
+        "parameters_schema": {"properties": {"code": {}}},
+    });
+    stack.register(manifest).await;
+}
+
+/// Returns how many runs have reused `resource`. A run is counted before its call is answered.
+async fn reuse_count(stack: &Stack, resource: &str) -> u64 {
+    let series = format!(r#"toolbus_sandbox_reuses_total{{resource="{resource}"}}"#);
+    stack.workers[0].metric(&series).await as u64
+}
+
+fn error_code(response: &Response) -> Option<Code> {
+    response.error.as_ref().map(|error| error.code)
 }
 
 fn started(response: &Response) -> &str {
@@ -71,6 +100,7 @@ def run(parameters):
         assert_eq!(log.as_deref(), Some("to the log\n"));
     }
     assert_eq!((numbers.len(), stack.effects().len()), (16, 1));
+    assert_eq!(reuse_count(&stack, "warm_parent").await, 8);
 }
 
 #[tokio::test]
@@ -112,7 +142,10 @@ def run():
         let id = stack.submit(Request::new("t", json!({}))).await;
         stack.wait_for_effects(before + 1).await;
         stack.http.cancel(&id).await.unwrap();
-        assert_eq!(code(&stack.wait_for_outcome(&id).await), Code::CANCELLED);
+        assert_eq!(
+            error_code(&stack.wait_for_outcome(&id).await),
+            Some(Code::CANCELLED)
+        );
         stack.effects().len() == before + 2
     })
     .await;
@@ -123,7 +156,10 @@ async fn a_child_that_fails_or_is_stopped_leaves_its_parent_warm() {
     let stack = start().await;
     let source = "import os, sys, time
 def run(code): exec(code)";
-    let more = json!({"limits": {"memory_mb": 100, "processes": 8, "scratch_mb": 1, "timeout_seconds": 300}, "parameters_schema": {"properties": {"code": {}}}});
+    let more = json!({
+        "limits": {"memory_mb": 100, "processes": 8, "scratch_mb": 1, "timeout_seconds": 300},
+        "parameters_schema": {"properties": {"code": {}}},
+    });
     register(&stack, source, json!({}), more).await;
     for (line, expected, said) in [
         (
@@ -149,7 +185,8 @@ def run(code): exec(code)";
             "scratch_mb",
         ),
         (
-            "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(467); sys.exit(os.strerror(ctypes.get_errno()))",
+            "import ctypes; c = ctypes.CDLL(None, use_errno=True); c.syscall(467); \
+             sys.exit(os.strerror(ctypes.get_errno()))",
             Code::TOOL_FAILED,
             "not implemented",
         ),
@@ -157,8 +194,8 @@ def run(code): exec(code)";
     ] {
         let response = stack.call("t", json!({"code": line})).await;
         assert_eq!(
-            (code(&response), started(&response)),
-            (expected, "warm"),
+            (error_code(&response), started(&response)),
+            (Some(expected), "warm"),
             "{response:?}"
         );
         assert!(
@@ -172,7 +209,10 @@ def run(code): exec(code)";
         .await;
     stack.wait_for_effects(1).await;
     stack.http.cancel(&id).await.unwrap();
-    assert_eq!(code(&stack.wait_for_outcome(&id).await), Code::CANCELLED);
+    assert_eq!(
+        error_code(&stack.wait_for_outcome(&id).await),
+        Some(Code::CANCELLED)
+    );
     let unclosed =
         "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
     assert_eq!(
@@ -194,61 +234,51 @@ def run(code): exec(code)";
 async fn a_sandbox_that_was_built_ahead_has_its_own_calls_context_limits_and_end() {
     let stack = start().await;
     let source = "import os, time
-os.register_at_fork(after_in_child=lambda: globals().update(born=time.time()))
 def run(code, context):
     exec(code)
-    return {'id': context.invocation_id, 'born': born, 'left': os.listdir('/tmp'), 'writes': os.access(os.environ['TOOLBUS_CONTEXT'], os.W_OK)}";
-    let run = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}});
-    let limits = json!({"memory_mb": 400, "timeout_seconds": 300});
-    stack.register(json!({"tool_id": "t", "description": "For a test.", "run": run, "limits": limits, "parameters_schema": {"properties": {"code": {}}}})).await;
-    let call = async |code: &str, more: Value| {
-        stack
-            .call_as(
-                &stack.key,
-                "t",
-                merge(json!({"parameters": {"code": code}}), more),
-            )
-            .await
+    writes = os.access(os.environ['TOOLBUS_CONTEXT'], os.W_OK)
+    return {'id': context.invocation_id, 'left': os.listdir('/tmp'), 'writes': writes}";
+    register_without_mounts(&stack, source, 400).await;
+    let call = async |code: &str, limits: Value| {
+        let request = json!({"parameters": {"code": code}, "resource_limits": limits});
+        stack.call_as(&stack.key, "t", request).await
     };
-    eventually(
-        "a call finds a child that is older than itself",
-        async || {
-            let sent = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
-            let response = call("", json!({})).await;
-            assert_eq!(
-                (
-                    result(&response)["id"].as_str(),
-                    &result(&response)["writes"]
-                ),
-                (response.invocation_id.as_deref(), &json!(false))
-            );
-            result(&response)["born"].as_f64().unwrap() < sent
-        },
-    )
-    .await;
-    let leaves = "open('/tmp/a', 'w'); open(os.environ['TOOLBUS_OUT'] + '/a', 'w').write('whole'); os.fork() or time.sleep(600)";
+
+    // The worker orders a spare sandbox before it answers a call, so the next call always finds
+    // one.
+    for spares_used in [0, 1] {
+        let response = call("", json!({})).await;
+        assert_eq!(
+            result(&response)["id"].as_str(),
+            response.invocation_id.as_deref()
+        );
+        assert_eq!(result(&response)["writes"], false);
+        assert_eq!(reuse_count(&stack, "spare_sandbox").await, spares_used);
+    }
+
+    let leaves = "open('/tmp/a', 'w')
+open(os.environ['TOOLBUS_OUT'] + '/a', 'w').write('whole')
+os.fork() or time.sleep(600)";
     assert_eq!(call(leaves, json!({})).await.artifacts[0].bytes, 5);
     assert_eq!(result(&call("", json!({})).await)["left"], json!([]));
+    assert_eq!(reuse_count(&stack, "spare_sandbox").await, 3);
+
     for (line, limits, expected) in [
         (
             "held = b'x' * (200 << 20); time.sleep(60)",
             json!({"memory_mb": 100}),
-            Err(Code::RESOURCE_LIMIT),
+            Some(Code::RESOURCE_LIMIT),
         ),
         (
             "time.sleep(60)",
             json!({"timeout_seconds": 0.5}),
-            Err(Code::TIMEOUT),
+            Some(Code::TIMEOUT),
         ),
-        ("held = b'x' * (200 << 20)", json!({}), Ok(Status::Success)),
-        ("os._exit(3)", json!({}), Err(Code::TOOL_FAILED)),
-        ("raise SystemExit(3)", json!({}), Err(Code::TOOL_FAILED)),
+        ("held = b'x' * (200 << 20)", json!({}), None),
+        ("os._exit(3)", json!({}), Some(Code::TOOL_FAILED)),
+        ("raise SystemExit(3)", json!({}), Some(Code::TOOL_FAILED)),
     ] {
-        assert_eq!(
-            code_or_status(&call(line, json!({"resource_limits": limits})).await),
-            expected,
-            "{line}"
-        );
+        assert_eq!(error_code(&call(line, limits).await), expected, "{line}");
     }
 }
 
@@ -262,44 +292,45 @@ def run(code):
     exec(code)
     with socket.socket() as probe: cookie = probe.getsockopt(socket.SOL_SOCKET, SO_NETNS_COOKIE, 8)
     return {'counts': sum(map(int, counts)), 'network': cookie.hex()}";
-    let run = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}});
-    let limits = json!({"memory_mb": 100, "timeout_seconds": 300});
-    stack.register(json!({"tool_id": "t", "description": "For a test.", "run": run, "limits": limits, "parameters_schema": {"properties": {"code": {}}}})).await;
-    let network = async |code: &str| {
+    register_without_mounts(&stack, source, 100).await;
+
+    // Returns the id of a call's network namespace, and whether the runner reported it as reused.
+    let mut seen = HashSet::new();
+    let mut network = async |code: &str| {
+        let before = reuse_count(&stack, "network_namespace").await;
         let response = stack.call("t", json!({"code": code})).await;
-        assert_eq!(
-            (started(&response), &result(&response)["counts"]),
-            ("warm", &json!(0))
-        );
-        result(&response)["network"].to_string()
+        assert_eq!(started(&response), "warm");
+        assert_eq!(result(&response)["counts"], 0);
+        let id = result(&response)["network"].to_string();
+        let was_reused = reuse_count(&stack, "network_namespace").await > before;
+        assert_eq!(was_reused, !seen.insert(id.clone()));
+        (id, was_reused)
     };
-    eventually("two children have had one network", async || {
-        let mut seen = HashSet::new();
-        for _ in 0..8 {
-            seen.insert(network("").await);
+    let send_packets = "server = socket.create_server(('127.0.0.1', 0))
+socket.create_connection(server.getsockname())";
+
+    // A child reuses a namespace only if a supervisor happens to be idle when its sandbox is built.
+    // So wait for the case that matters: a reused namespace in which packets were then sent.
+    let mut used = HashSet::new();
+    eventually("a call has sent packets in a reused network", async || {
+        for _ in 0..4 {
+            assert!(!used.contains(&network("").await.0));
         }
-        seen.len() < 8
+        let (id, was_reused) = network(send_packets).await;
+        assert!(used.insert(id));
+        was_reused
     })
     .await;
-    let talk = "server = socket.create_server(('127.0.0.1', 0)); socket.create_connection(server.getsockname())";
-    let mut used = HashSet::new();
     for _ in 0..8 {
-        assert!(used.insert(network(talk).await));
+        assert!(used.insert(network(send_packets).await.0));
     }
     for _ in 0..8 {
-        assert!(!used.contains(&network("").await));
+        assert!(!used.contains(&network("").await.0));
     }
-    assert_eq!(
-        code(
-            &stack
-                .call(
-                    "t",
-                    json!({"code": "held = b'x' * (400 << 20); time.sleep(60)"})
-                )
-                .await
-        ),
-        Code::RESOURCE_LIMIT
-    );
+
+    let hold_400_mb = "held = b'x' * (400 << 20); time.sleep(60)";
+    let response = stack.call("t", json!({"code": hold_400_mb})).await;
+    assert_eq!(error_code(&response), Some(Code::RESOURCE_LIMIT));
 }
 
 #[tokio::test]
@@ -307,7 +338,8 @@ async fn an_import_that_leaves_something_behind_means_cold_starts() {
     let stack = start().await;
     for (import, why) in [
         (
-            "import threading, time; threading.Thread(target=time.sleep, args=[600], daemon=True).start()",
+            "import threading, time; \
+             threading.Thread(target=time.sleep, args=[600], daemon=True).start()",
             "threads",
         ),
         ("file = open(__file__)", "open files"),
@@ -343,7 +375,12 @@ async fn an_import_that_leaves_something_behind_means_cold_starts() {
 async fn a_parent_that_has_died_is_replaced() {
     let stack = start().await;
     let source = "import os, signal
-signal.signal(signal.SIGALRM, lambda *_: os.path.exists(os.environ['DIR'] + '/gate') and (os.remove(os.environ['DIR'] + '/gate'), os._exit(1)))
+gate = os.environ['DIR'] + '/gate'
+def exit_at_gate(*_):
+    if os.path.exists(gate):
+        os.remove(gate)
+        os._exit(1)
+signal.signal(signal.SIGALRM, exit_at_gate)
 signal.setitimer(signal.ITIMER_REAL, 0.05, 0.05)
 def run(): return 1";
     register(&stack, source, json!({}), json!({})).await;
@@ -364,8 +401,10 @@ async fn packages_are_installed_outside_the_timeout_and_their_values_serialise()
 generator = numpy.random.default_rng()
 def run():
     table = pandas.DataFrame({'a': [1.5, None], 'at': pandas.to_datetime(['2020-01-02', None])})
-    return {'values': [numpy.arange(2), numpy.float32(0.5), numpy.bool_(1), table, table['a'], table.groupby('a').size(),
-        {numpy.int64(1): numpy.nan}, os.access(numpy.__path__[0], os.W_OK)], 'random': [generator.random(), numpy.random.rand()]}";
+    return {'values': [numpy.arange(2), numpy.float32(0.5), numpy.bool_(1), table, table['a'],
+        table.groupby('a').size(), {numpy.int64(1): numpy.nan},
+        os.access(numpy.__path__[0], os.W_OK)],
+        'random': [generator.random(), numpy.random.rand()]}";
     register(
         &stack,
         source,

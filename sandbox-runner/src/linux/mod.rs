@@ -34,12 +34,15 @@ mod usage;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::Path;
+use std::time::Duration;
 
 pub(crate) use server_handle::Server;
 
 const RUNNER_FLAG: &str = "--sandbox-runner";
 /// What a request carries in place of a reuse key when its run must not share a supervisor.
 const NO_REUSE_KEY: &[u8] = b"-";
+/// A request that starts no run, and asks how many supervisors are idle.
+const COUNT_IDLE_REQUEST: &[u8] = b"?";
 
 /// Turns this process into the runner if it was started as one, and otherwise returns.
 /// Call it first in `main`, before any thread exists.
@@ -51,7 +54,11 @@ pub fn run_if_asked() {
     if flag != RUNNER_FLAG {
         return;
     }
-    if let Err(error) = server::serve(Path::new(&work_dir)) {
+    let idle_millis = arguments
+        .next()
+        .and_then(|millis| millis.to_str()?.parse().ok());
+    let idle_timeout = Duration::from_millis(idle_millis.unwrap_or_default());
+    if let Err(error) = server::serve(Path::new(&work_dir), idle_timeout) {
         eprintln!("toolbus: the sandbox runner stopped: {error}");
         std::process::exit(1);
     }

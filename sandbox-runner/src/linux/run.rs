@@ -17,7 +17,9 @@ use crate::linux::setup_step::SetupStep;
 use crate::linux::streams::Streams;
 use crate::linux::usage::UsageMeter;
 use crate::linux::{landlock, sys};
-use crate::protocol::{BootInstant, Control, Limit, Report, Role, RunEnd, SetupFailure, Spec};
+use crate::protocol::{
+    BootInstant, Control, Limit, Report, Reuse, Role, RunEnd, SetupFailure, Spec,
+};
 
 /// The time between `SIGTERM` and `SIGKILL`.
 const KILL_GRACE: Duration = Duration::from_millis(500);
@@ -293,6 +295,8 @@ impl<'a> Run<'a> {
             cpu: self.meter.cpu(),
             memory_peak_bytes: self.meter.memory_peak_bytes(),
             enforcement: self.meter.enforcement(),
+            // The supervisor fills this in.
+            reuse: Reuse::default(),
         };
         if let Some(out) = self.meter.out_folder() {
             folder::add_out_files(&mut report, out, out_bytes);

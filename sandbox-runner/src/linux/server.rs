@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
+use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::net::{SocketType, sockopt::socket_type};
@@ -23,7 +24,7 @@ use crate::linux::sys::{self, ForkOptions};
 use crate::protocol::Report;
 
 /// Serves runs. Returns once the worker is gone and nothing of its runs is left.
-pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
+pub(crate) fn serve(work_dir: &Path, idle_timeout: Duration) -> io::Result<()> {
     // The work folder is deleted at the end, so someone who passes the runner's flag by hand must
     // be stopped here.
     if socket_type(io::stdin()) != Ok(SocketType::SEQPACKET) {
@@ -47,7 +48,7 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
     let host = Host::prepare(work_dir)?;
     let mut cgroups = ParentCgroup::create();
     let (server_liveness, liveness_writer) = io::pipe()?;
-    let mut supervisors = SupervisorPool::new()?;
+    let mut supervisors = SupervisorPool::new(idle_timeout)?;
     for number in 0_u64.. {
         let Some(Packet {
             bytes: reuse_key,
@@ -62,38 +63,29 @@ pub(crate) fn serve(work_dir: &Path) -> io::Result<()> {
             .chain([server_liveness.as_raw_fd(), supervisors.offer_descriptor()])
             .collect();
         let mut run = Some(descriptors);
-        cgroups
-            .iter_mut()
-            .for_each(ParentCgroup::recreate_if_missing);
-        let forked = sys::fork(
-            ForkOptions {
-                keep,
-                ..ForkOptions::default()
-            },
-            || {
-                sys::restore_signal(Signal::CHILD);
-                let cgroup_paths = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
-                let mut next = run.take().map(|run| {
-                    (
-                        Supervisor::new(
-                            &host,
-                            server_liveness.as_fd(),
-                            cgroup_paths,
-                            reuse_key != NO_REUSE_KEY,
-                        ),
-                        run,
-                    )
-                });
-                while let Some(supervisor) =
-                    next.and_then(|(supervisor, run)| supervisor.serve(run))
-                {
-                    next = supervisors
-                        .wait_for_next_run(&reuse_key)
-                        .map(|run| (supervisor, run));
-                }
-            },
-        );
-        if let (Err(error), Some(socket)) = (forked, run.into_iter().flatten().next()) {
+        if let Some(cgroups) = &mut cgroups {
+            cgroups.recreate_if_missing();
+        }
+        let supervisor_main = || {
+            sys::restore_signal(Signal::CHILD);
+            let cgroup_paths = cgroups.as_ref().map(|parent| parent.paths_for_run(number));
+            let has_reuse_key = reuse_key != NO_REUSE_KEY;
+            let supervisor =
+                Supervisor::new(&host, server_liveness.as_fd(), cgroup_paths, has_reuse_key);
+            let mut next = run.take().map(|run| (supervisor, run));
+            while let Some(supervisor) = next.and_then(|(supervisor, run)| supervisor.serve(run)) {
+                next = supervisors
+                    .wait_for_next_run(&reuse_key)
+                    .map(|run| (supervisor, run));
+            }
+        };
+        let options = ForkOptions {
+            keep,
+            ..ForkOptions::default()
+        };
+        if let Err(error) = sys::fork(options, supervisor_main)
+            && let Some(socket) = run.into_iter().flatten().next()
+        {
             let report = Report::not_started(
                 SetupStep::Start.failed(error),
                 cgroup::enforcement(cgroups.is_some()),

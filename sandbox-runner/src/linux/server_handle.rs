@@ -1,7 +1,7 @@
 //! The worker's handle on the server process. Nothing here runs inside that process.
 
 use std::io::{self, ErrorKind};
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -14,7 +14,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use rustix::net::{Shutdown, shutdown};
 use rustix::process::{Pid, WaitOptions, waitpgid};
 
-use super::{NO_REUSE_KEY, RUNNER_FLAG, packet};
+use super::{COUNT_IDLE_REQUEST, NO_REUSE_KEY, RUNNER_FLAG, packet};
 
 /// How long a hand-over waits when hundreds of runs are already queued for the server.
 const HAND_OVER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -25,16 +25,18 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Server {
     exe: PathBuf,
     work_dir: PathBuf,
+    idle_timeout: Duration,
     process: Mutex<ServerProcess>,
 }
 
 impl Server {
-    pub(crate) fn start(exe: &Path, work_dir: &Path) -> io::Result<Self> {
+    pub(crate) fn start(exe: &Path, work_dir: &Path, idle_timeout: Duration) -> io::Result<Self> {
         let exe = std::path::absolute(exe)?;
         Ok(Self {
-            process: Mutex::new(ServerProcess::spawn(&exe, work_dir)?),
+            process: Mutex::new(ServerProcess::spawn(&exe, work_dir, idle_timeout)?),
             exe,
             work_dir: work_dir.into(),
+            idle_timeout,
         })
     }
 
@@ -49,15 +51,24 @@ impl Server {
                     ErrorKind::BrokenPipe | ErrorKind::ConnectionReset
                 ) =>
             {
-                std::mem::replace(
-                    &mut *process,
-                    ServerProcess::spawn(&self.exe, &self.work_dir)?,
-                )
-                .abandon();
+                let restarted = ServerProcess::spawn(&self.exe, &self.work_dir, self.idle_timeout)?;
+                std::mem::replace(&mut *process, restarted).abandon();
                 process.hand_over(run, reuse_key)
             }
             other => other,
         }
+    }
+
+    pub(crate) fn idle_supervisors(&self) -> io::Result<usize> {
+        let (ours, theirs) = packet::pair()?;
+        {
+            let process = self.process.lock().unwrap_or_else(PoisonError::into_inner);
+            packet::send(&process.requests, COUNT_IDLE_REQUEST, &[theirs.as_fd()])?;
+        }
+        drop(theirs);
+        let mut count = [0; size_of::<usize>()];
+        packet::receive_into(&ours, &mut count)?;
+        Ok(usize::from_ne_bytes(count))
     }
 }
 
@@ -70,13 +81,14 @@ struct ServerProcess {
 }
 
 impl ServerProcess {
-    fn spawn(exe: &Path, work_dir: &Path) -> io::Result<Self> {
+    fn spawn(exe: &Path, work_dir: &Path, idle_timeout: Duration) -> io::Result<Self> {
         let (requests, theirs) = packet::pair()?;
         set_socket_timeout(&requests, Timeout::Send, Some(HAND_OVER_TIMEOUT))?;
         let child = Command::new(exe)
             .arg0("toolbus")
             .arg(RUNNER_FLAG)
             .arg(std::path::absolute(work_dir)?)
+            .arg(idle_timeout.as_millis().to_string())
             .env_clear()
             .current_dir("/")
             .stdin(theirs)
@@ -97,14 +109,10 @@ impl ServerProcess {
     }
 
     fn hand_over(&self, run: &[BorrowedFd], reuse_key: Option<u64>) -> io::Result<()> {
-        packet::send(
-            &self.requests,
-            reuse_key
-                .map(u64::to_ne_bytes)
-                .as_ref()
-                .map_or(NO_REUSE_KEY, |reuse_key| reuse_key),
-            run,
-        )
+        match reuse_key {
+            Some(key) => packet::send(&self.requests, &key.to_ne_bytes(), run),
+            None => packet::send(&self.requests, NO_REUSE_KEY, run),
+        }
     }
 
     /// Lets go of a dead runner without waiting for its runs to end.

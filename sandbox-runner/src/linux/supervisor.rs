@@ -16,7 +16,7 @@ use crate::linux::setup_step::SetupStep;
 use crate::linux::streams::Streams;
 use crate::linux::usage::{ProcessScope, UsageMeter};
 use crate::linux::{landlock, namespaces, sys};
-use crate::protocol::{BootInstant, Report, Role, RunEnd, SetupFailure, Spec, Tier};
+use crate::protocol::{BootInstant, Report, Reuse, Role, RunEnd, SetupFailure, Spec, Tier};
 
 /// A supervisor that has buffered more input and output than this is not reused, because its heap
 /// would count toward the memory peak of the next init that it forks.
@@ -28,6 +28,7 @@ pub(crate) struct Supervisor<'a> {
     cgroup_paths: Option<CgroupPaths>,
     /// Whether it may serve another run.
     is_reusable: bool,
+    has_served: bool,
     /// The last run's cgroup, if it may be reused.
     cgroup: Option<Cgroup>,
     network: NetworkReuse,
@@ -50,6 +51,7 @@ impl<'a> Supervisor<'a> {
             server_liveness,
             cgroup_paths,
             is_reusable: has_reuse_key,
+            has_served: false,
             cgroup: None,
             network,
         }
@@ -87,7 +89,11 @@ impl<'a> Supervisor<'a> {
             self.cgroup = unreaped.reap();
         }
         let network = self.is_reusable.then(|| self.network.keep_if_unused())??;
-        Some(Self { network, ..self })
+        Some(Self {
+            network,
+            has_served: true,
+            ..self
+        })
     }
 
     /// Fails only before init is unblocked, so an error means that the tool never ran.
@@ -95,12 +101,18 @@ impl<'a> Supervisor<'a> {
         &mut self,
         spec: &Spec,
         link: &mut WorkerLink,
-        parent: Vec<OwnedFd>,
+        handed: Vec<OwnedFd>,
     ) -> Result<(Report, PendingCleanup), SetupFailure> {
         // Every other kind of launch changes the supervisor permanently, or leaves its fork visible
         // to the host's processes.
         self.is_reusable &=
             spec.tier == Tier::Namespaces && matches!(spec.role, Role::Program | Role::Child);
+        let reuse = Reuse {
+            supervisor: self.has_served,
+            // A run with port forwards always gets a network namespace of its own.
+            network_namespace: self.network.is_entered() && spec.doors.is_empty(),
+            warm_parent: spec.role == Role::Child,
+        };
         let deadline = BootInstant::now() + spec.limits.wall_time;
         let mut limits = spec.limits;
         if let Tier::Gvisor { .. } = spec.tier {
@@ -120,10 +132,15 @@ impl<'a> Supervisor<'a> {
             cgroup.as_ref(),
             &mut self.network,
             stdio,
-            parent,
+            handed,
         )?;
         let meter = UsageMeter::new(spec.limits, cgroup, scope);
-        Ok(Run::new(sandbox, streams, meter, deadline, spec.lease_until).run_to_end(spec, link))
+        let run = Run::new(sandbox, streams, meter, deadline, spec.lease_until);
+        let (mut report, cleanup) = run.run_to_end(spec, link);
+        if !matches!(report.end, RunEnd::NotStarted(_)) {
+            report.reuse = reuse;
+        }
+        Ok((report, cleanup))
     }
 }
 
@@ -133,13 +150,12 @@ fn launch(
     cgroup: Option<&Cgroup>,
     network: &mut NetworkReuse,
     mut stdio: [OwnedFd; 3],
-    mut parent: Vec<OwnedFd>,
+    mut handed: Vec<OwnedFd>,
 ) -> Result<(Sandbox, ProcessScope), SetupFailure> {
     if spec.role == Role::Server {
-        stdio
-            .iter_mut()
-            .zip(parent.drain(..))
-            .for_each(|(own, handed)| *own = handed);
+        for (own, workers) in stdio.iter_mut().zip(handed.drain(..)) {
+            *own = workers;
+        }
     }
     let no_cgroup = |error| SetupStep::Cgroup.failed(error);
     let cgroup_join = cgroup
@@ -168,7 +184,7 @@ fn launch(
                 .map_or(Ok(Vec::new()), Cgroup::open_join_files)
                 .map_err(no_cgroup)?;
             Ok((
-                namespaces::launch_child(&request, stdio, parent, &cgroup, network)?,
+                namespaces::launch_child(&request, stdio, handed, &cgroup, network)?,
                 ProcessScope::Namespace,
             ))
         }

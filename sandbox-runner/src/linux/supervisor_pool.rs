@@ -12,9 +12,8 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::COUNT_IDLE_REQUEST;
 use crate::linux::packet::{self, Packet};
-
-const IDLE_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The idle supervisors. Only the server dismisses one, so no run is ever handed to a supervisor
 /// that is exiting.
@@ -25,6 +24,7 @@ pub(crate) struct SupervisorPool {
     offer_sender: OwnedFd,
     /// Ordered from oldest to newest.
     idle: VecDeque<IdleSupervisor>,
+    idle_timeout: Duration,
 }
 
 struct IdleSupervisor {
@@ -34,12 +34,13 @@ struct IdleSupervisor {
 }
 
 impl SupervisorPool {
-    pub(crate) fn new() -> io::Result<Self> {
-        let (offers, offer_sender) = packet::pair()?;
+    pub(crate) fn new(idle_timeout: Duration) -> io::Result<Self> {
+        let (offer_receiver, offer_sender) = packet::pair()?;
         Ok(Self {
-            offer_receiver: offers,
+            offer_receiver,
             offer_sender,
             idle: VecDeque::new(),
+            idle_timeout,
         })
     }
 
@@ -61,7 +62,9 @@ impl SupervisorPool {
                 self.receive_offer();
             } else if has_request {
                 let request = packet::receive(requests)?;
-                if !self.hand_to_idle_supervisor(&request) {
+                if request.bytes == COUNT_IDLE_REQUEST {
+                    self.send_idle_count(&request);
+                } else if !self.hand_to_idle_supervisor(&request) {
                     return Some(request);
                 }
             }
@@ -82,6 +85,13 @@ impl SupervisorPool {
         packet::receive(&ours).map(|run| run.descriptors)
     }
 
+    /// Answers on the socket that the request carries.
+    fn send_idle_count(&self, request: &Packet) {
+        if let Some(socket) = request.descriptors.first() {
+            let _ = packet::send(socket, &self.idle.len().to_ne_bytes(), &[]);
+        }
+    }
+
     fn receive_offer(&mut self) {
         let Some(Packet {
             bytes: reuse_key,
@@ -90,12 +100,13 @@ impl SupervisorPool {
         else {
             return;
         };
-        self.idle
-            .extend(descriptors.pop().map(|socket| IdleSupervisor {
+        if let Some(socket) = descriptors.pop() {
+            self.idle.push_back(IdleSupervisor {
                 reuse_key,
                 socket,
-                expires_at: Instant::now() + IDLE_TIMEOUT,
-            }));
+                expires_at: Instant::now() + self.idle_timeout,
+            });
+        }
     }
 
     /// Picks the newest matching supervisor, so that those which the load does not need time out.

@@ -4,9 +4,9 @@
 
 mod ending;
 mod harness;
-mod kin;
 mod limits;
 mod mounts;
+mod reuse;
 mod streams;
 mod tiers;
 mod view;
@@ -18,7 +18,9 @@ use libtest_mimic::{Arguments, Trial};
 #[macro_export]
 macro_rules! tests {
     ($($test:ident),* $(,)?) => {
-        pub const TESTS: &[(&str, fn())] = &[$((concat!(module_path!(), "::", stringify!($test)), $test)),*];
+        pub const TESTS: &[(&str, fn())] = &[
+            $((concat!(module_path!(), "::", stringify!($test)), $test)),*
+        ];
     };
 }
 
@@ -27,9 +29,9 @@ fn main() {
     worker::act_if_asked();
     let tests = [
         ending::TESTS,
-        kin::TESTS,
         limits::TESTS,
         mounts::TESTS,
+        reuse::TESTS,
         streams::TESTS,
         view::TESTS,
         worker::TESTS,

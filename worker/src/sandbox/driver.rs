@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner as runner;
 use toolbus_sandbox_runner::Runner;
-use toolbus_sandbox_runner::protocol::{Control, Report, SetupFailure, Spec, Tier};
+use toolbus_sandbox_runner::protocol::{Control, Report, Reuse, SetupFailure, Spec, Tier};
 use toolbus_schemas::CallError;
 
 use super::ending::{FinishedRun, setup_error};
@@ -81,6 +81,7 @@ impl Sandbox {
             );
             return Err(AttemptEnd::Lost);
         };
+        count_reuse(report.reuse);
         Ok(FinishedRun {
             report,
             sources,
@@ -151,6 +152,24 @@ impl Sandbox {
                 })
             })
     }
+}
+
+fn count_reuse(reuse: Reuse) {
+    let resources = [
+        ("supervisor", reuse.supervisor),
+        ("network_namespace", reuse.network_namespace),
+        ("warm_parent", reuse.warm_parent),
+    ];
+    for (resource, was_reused) in resources {
+        if was_reused {
+            count_reused(resource);
+        }
+    }
+}
+
+/// Counts something that a run found ready, and so did not have to create.
+pub(super) fn count_reused(resource: &'static str) {
+    metrics::counter!("toolbus_sandbox_reuses_total", "resource" => resource).increment(1);
 }
 
 pub(super) async fn receive_descriptors(channel: &UnixStream) -> io::Result<Vec<OwnedFd>> {

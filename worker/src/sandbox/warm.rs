@@ -22,7 +22,7 @@ use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::Bounds;
 use uuid::Uuid;
 
-use super::driver::{AsyncRunSockets, receive_descriptors};
+use super::driver::{AsyncRunSockets, count_reused, receive_descriptors};
 use super::ending::FinishedRun;
 use super::{AvailableTier, Job, Sandbox, StagedTool, ending, python, spec};
 
@@ -54,7 +54,7 @@ struct WarmParent {
     started_at: BootInstant,
     /// A sandbox built in advance, with a child in it that has seen nothing of any call.
     spare: Mutex<Option<(SandboxTemplate, AsyncRunSockets)>>,
-    _stage: Arc<StagedTool>,
+    _staged: Arc<StagedTool>,
 }
 
 /// What a sandbox is built from before its call is known.
@@ -106,7 +106,7 @@ impl Sandbox {
                 _ if job
                     .credentials
                     .iter()
-                    .any(|lent| lent.declared.is_exposed()) =>
+                    .any(|each| each.declared.is_exposed()) =>
                 {
                     Err("it is given a credential's value".to_owned())
                 }
@@ -118,7 +118,9 @@ impl Sandbox {
         };
         let started = tokio::select! {
             started = timeout(wall_time, started) => started,
-            () = job.stop_signal.clone().stop_requested() => return (Err(AttemptEnd::HandedBack), None),
+            () = job.stop_signal.clone().stop_requested() => {
+                return (Err(AttemptEnd::HandedBack), None);
+            }
         };
         let Ok(started) = started else {
             return (
@@ -185,21 +187,21 @@ impl Sandbox {
         let mut finished = None;
         if let Some((_, sockets)) = spare {
             let tried = self.drive_run(job, call.clone(), Ok(sockets)).await;
-            finished = Some(tried).filter(|tried| {
-                !tried
-                    .as_ref()
-                    .is_ok_and(|done| matches!(done.report.end, RunEnd::NotStarted(_)))
-            });
+            let never_started = tried
+                .as_ref()
+                .is_ok_and(|done| matches!(done.report.end, RunEnd::NotStarted(_)));
+            if !never_started {
+                if tried.is_ok() {
+                    count_reused("spare_sandbox");
+                }
+                finished = Some(tried);
+            }
         }
         let finished = match finished {
             Some(finished) => finished,
             None => {
-                self.drive_run(
-                    job,
-                    call,
-                    self.build_child_sandbox(job, parent, &template.spec).await,
-                )
-                .await
+                let sockets = self.build_child_sandbox(job, parent, &template.spec).await;
+                self.drive_run(job, call, sockets).await
             }
         };
         // A sandbox with mounts or inputs is never built in advance, because a call must see them
@@ -331,7 +333,7 @@ impl WarmParent {
                 namespaces,
                 started_at: BootInstant::now(),
                 spare: Mutex::default(),
-                _stage: staged,
+                _staged: staged,
             }
             .into()),
             (Ok(_), Some(why)) => Err(why.to_owned()),

@@ -35,7 +35,7 @@ pub(crate) struct TrafficCounters {
 }
 
 impl NetworkReuse {
-    pub(super) fn is_entered(&self) -> bool {
+    pub(crate) fn is_entered(&self) -> bool {
         matches!(self, Self::Entered(_))
     }
 
