@@ -45,7 +45,8 @@ pub(crate) fn prepare(
     let environment = environment(spec, paths);
     let program = find_program(name, &environment["PATH"], start_in).ok_or_else(|| {
         command_failure(format!(
-            "no program `{name:.200}` is on the sandbox's PATH ({:.1000}); a tool's own file is written `./{name:.200}`",
+            "no program `{name:.200}` is on the sandbox's PATH ({:.1000}); a tool's own file \
+             is written `./{name:.200}`",
             environment["PATH"].to_string_lossy()
         ))
     })?;
@@ -87,9 +88,13 @@ pub(crate) fn explain_spawn_error(spec: &Spec, error: io::Error) -> SetupFailure
             remedy: "Give the worker more memory or processes.".into(),
         },
         ErrorKind::ArgumentListTooLong => command_failure(
-            "its arguments and environment are too long: each may have 128 KiB; pass large values on stdin".into(),
+            "its arguments and environment are too long: each may have 128 KiB; pass large \
+             values on stdin"
+                .into(),
         ),
-        ErrorKind::NotFound => command_failure(format!("`{name:.200}`, or the interpreter it names, is not in the sandbox")),
+        ErrorKind::NotFound => command_failure(format!(
+            "`{name:.200}`, or the interpreter it names, is not in the sandbox"
+        )),
         _ => command_failure(format!("`{name:.200}`: {error}")),
     }
 }

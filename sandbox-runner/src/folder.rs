@@ -137,15 +137,15 @@ fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
         files: &mut Vec<OutFile>,
         room: &mut u64,
     ) -> io::Result<()> {
-        let too_much = || io::Error::from(io::ErrorKind::FileTooLarge);
+        let too_large = || io::Error::from(io::ErrorKind::FileTooLarge);
         for (name, stat) in entries(folder)? {
-            let shown = format!("{prefix}{}", name.to_string_lossy());
-            if shown.len() > 255 {
-                return Err(too_much());
+            let relative_path = format!("{prefix}{}", name.to_string_lossy());
+            if relative_path.len() > 255 {
+                return Err(too_large());
             } else if has_type(&stat, FileType::Directory) {
                 read(
                     open_entry(folder, &name)?.as_fd(),
-                    &format!("{shown}/"),
+                    &format!("{relative_path}/"),
                     files,
                     room,
                 )?;
@@ -153,13 +153,13 @@ fn read_files(folder: BorrowedFd, limit: u64) -> io::Result<Vec<OutFile>> {
                 let left = room
                     .checked_sub(stat.st_size as u64)
                     .filter(|_| files.len() < MAX_OUT_FILES);
-                *room = left.ok_or_else(too_much)?;
+                *room = left.ok_or_else(too_large)?;
                 let mut content = Vec::new();
                 File::from(open_entry(folder, &name)?)
                     .take(stat.st_size as u64)
                     .read_to_end(&mut content)?;
                 files.push(OutFile {
-                    name: shown,
+                    name: relative_path,
                     content,
                 });
             }

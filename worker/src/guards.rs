@@ -64,11 +64,10 @@ impl<'a> GuardDecision<'a> {
             .acquire(&infra.redis, token, lease, ticket.had_turn)
             .await
         {
-            Ok(AcquireResult::Granted { cache_generation }) => permit(Some(cache_generation), None),
-            Ok(AcquireResult::Blocked {
-                by,
-                retry_after: turn_in,
-            }) => Self::Wait(wait_step(guards, ticket, by, turn_in).into()),
+            Ok(AcquireResult::Granted { generation }) => permit(Some(generation), None),
+            Ok(AcquireResult::Blocked { by, retry_after }) => {
+                Self::Wait(wait_step(guards, ticket, by, retry_after).into())
+            }
             Ok(AcquireResult::BreakerOpen { retry_after }) => {
                 permit(None, Some(breaker_open(retry_after)))
             }

@@ -86,13 +86,13 @@ pub(crate) async fn defer_if_unable_to_run(
             delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(MAX_WAIT);
         // Nothing wakes a call by this key. It is set because only waits that have a key are
         // counted.
-        let on = Some(Wait::Sandbox.as_str().into());
+        let wake_key = Some(Wait::Sandbox.as_str().into());
         ExecutionChange::for_ticket(
             ticket,
             NextStep::Wait {
                 reason: Wait::Sandbox,
                 after,
-                wake_key: on,
+                wake_key,
                 limit: None,
             },
         )

@@ -172,7 +172,8 @@ pub(crate) fn open_mount(mount: &Mount, allow_paths: &[PathBuf]) -> io::Result<O
     let opened = match open_path(&mount.path) {
         Ok(opened) => opened,
         Err(error) if is_beneath(&mount.path, allow_paths) => return Err(error),
-        Err(_) => return Err(io::Error::other(NOT_ALLOWED)), // Whether it exists is not the tool's business.
+        // Whether it exists is not the tool's business.
+        Err(_) => return Err(io::Error::other(NOT_ALLOWED)),
     };
     let real = real_path(&opened)?;
     if !is_beneath(&real, &allowed) {

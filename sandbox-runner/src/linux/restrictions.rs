@@ -75,8 +75,9 @@ impl HostRestrictions {
             return matches!(step, SetupStep::Start | SetupStep::Root).then(|| {
                 (
                     "the worker runs under a seccomp filter, such as Docker's default one".into(),
-                    "Start the container with `--security-opt seccomp=deploy/seccomp.json --security-opt \
-                     systempaths=unconfined`; under systemd, turn off RestrictNamespaces and SystemCallFilter.",
+                    "Start the container with `--security-opt seccomp=deploy/seccomp.json \
+                     --security-opt systempaths=unconfined`; under systemd, turn off \
+                     RestrictNamespaces and SystemCallFilter.",
                 )
             });
         }
@@ -84,15 +85,15 @@ impl HostRestrictions {
             return Some((
                 "AppArmor restricts unprivileged user namespaces, as on Ubuntu 24.04 and later"
                     .into(),
-                "Put the path of this program in deploy/apparmor/toolbus, copy that to /etc/apparmor.d/ and run \
-                 `sudo apparmor_parser -r /etc/apparmor.d/toolbus`.",
+                "Put the path of this program in deploy/apparmor/toolbus, copy that to \
+                 /etc/apparmor.d/ and run `sudo apparmor_parser -r /etc/apparmor.d/toolbus`.",
             ));
         }
         if let Some(profile) = &self.apparmor_profile {
             return Some((
                 format!("the worker runs under the AppArmor profile {profile}"),
-                "Load deploy/apparmor/toolbus-container with apparmor_parser, and start the container with \
-                 `--security-opt apparmor=toolbus-container`.",
+                "Load deploy/apparmor/toolbus-container with apparmor_parser, and start the \
+                 container with `--security-opt apparmor=toolbus-container`.",
             ));
         }
         creating.then(|| {

@@ -119,11 +119,12 @@ impl<'a> Run<'a> {
         while self.handle_sandbox_events() && self.end.is_none() {
             if call.is_none() {
                 let Ok(next) = link.next_spec() else { break };
-                call = next.inspect(|call| {
+                call = next;
+                if let Some(call) = &call {
                     self.deadline = BootInstant::now() + call.limits.wall_time;
                     self.lease_until = call.lease_until;
                     self.next_poll = BootInstant::now() + self.meter.poll_interval();
-                });
+                }
             }
             if call.is_some() {
                 self.apply_controls(link.controls());
@@ -189,7 +190,8 @@ impl<'a> Run<'a> {
                 }
                 PolledEvent::Event(InitEvent::Ended(end), _) => {
                     self.end.get_or_insert(end);
-                    self.kill_at.get_or_insert(BootInstant::now() + KILL_GRACE); // In case the SIGTERM was somebody else's.
+                    // In case the SIGTERM was somebody else's.
+                    self.kill_at.get_or_insert(BootInstant::now() + KILL_GRACE);
                 }
             }
         }
@@ -240,7 +242,8 @@ impl<'a> Run<'a> {
     }
 
     fn kill(&mut self) {
-        self.meter.sample(); // The kernel forgets the CPU time of processes that die with their namespace.
+        // The kernel forgets the CPU time of processes that die with their namespace.
+        self.meter.sample();
         self.sandbox.signal(Signal::KILL);
         self.meter.lift_cpu_limit();
     }

@@ -35,24 +35,27 @@ impl SetupStep {
             ),
             Self::User => (
                 "switching to the tool's user",
-                "Run the worker as an ordinary user, or as a root that may become user and group 65534.",
+                "Run the worker as an ordinary user, or as a root that may become user and \
+                 group 65534.",
             ),
             Self::Root => ("building the new root", KERNEL),
             Self::Proc => (
                 "mounting /proc",
-                "The kernel refuses while parts of the worker's /proc are masked. In Docker, add \
-                 `--security-opt systempaths=unconfined`; under systemd, turn off ProtectKernelTunables, \
-                 ProtectKernelLogs and ProtectHostname.",
+                "The kernel refuses while parts of the worker's /proc are masked. In Docker, \
+                 add `--security-opt systempaths=unconfined`; under systemd, turn off \
+                 ProtectKernelTunables, ProtectKernelLogs and ProtectHostname.",
             ),
             Self::Privileges => ("giving up privileges", KERNEL),
             Self::Landlock => (
                 "applying Landlock",
-                "Run the worker on Linux 5.15 or later, with `landlock` among the security modules (`lsm=` at boot).",
+                "Run the worker on Linux 5.15 or later, with `landlock` among the security \
+                 modules (`lsm=` at boot).",
             ),
             Self::Seccomp => ("installing the seccomp filter", KERNEL),
             Self::Scratch => (
                 "making the run's folder",
-                "Give the worker a $TMPDIR that it can write to, and that user 65534 can reach if the worker is root.",
+                "Give the worker a $TMPDIR that it can write to, and that user 65534 can \
+                 reach if the worker is root.",
             ),
             Self::PortForwards => ("opening the ports of the tool's network", KERNEL),
             Self::Gvisor => (

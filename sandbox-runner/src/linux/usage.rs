@@ -272,7 +272,8 @@ impl SandboxFolders {
         );
         let mut bytes = Vec::with_capacity(1024);
         File::from(file.ok()?).read_to_end(&mut bytes).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned()) // A process chooses its own name, which need not be text.
+        // A process chooses its own name, which need not be text.
+        Some(String::from_utf8_lossy(&bytes).into_owned())
     }
 }
 
@@ -289,7 +290,8 @@ impl ProcessStat {
     pub(crate) fn parse(text: &str) -> Option<Self> {
         let (_, after_name) = text.rsplit_once(')')?;
         let fields: Vec<_> = after_name.split_ascii_whitespace().collect();
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok(); // Numbered as in proc_pid_stat(5).
+        // Numbered as in proc_pid_stat(5).
+        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
         Some(Self {
             parent_pid: field(4)?,
             cpu_ticks: field(14)? + field(15)? + field(16)? + field(17)?,

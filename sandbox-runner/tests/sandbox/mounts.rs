@@ -149,7 +149,11 @@ fn a_mount_that_the_tools_user_cannot_use_is_refused() {
     set_mode(&shared.path, 0o555);
     let end = run(&shared.mounted(true, command(&["true"]))).end;
     assert!(
-        matches!(&end, RunEnd::NotStarted(SetupFailure::Mount { reason, .. }) if reason.contains("cannot write")),
+        matches!(
+            &end,
+            RunEnd::NotStarted(SetupFailure::Mount { reason, .. })
+                if reason.contains("cannot write")
+        ),
         "{end:?}"
     );
 }

@@ -78,7 +78,8 @@ const CASES: [Case; 11] = [
     ("is_an_ordinary_program", |fixture| {
         let interpreters = Interpreters::reachable();
         let script = r#"echo b a | tr ' ' '\n' | sort | head -1
-            python3 -c 'import concurrent.futures as f, numpy; print(sum(f.ThreadPoolExecutor(2).map(numpy.sum, [[1], [2]])))'
+            python3 -c 'import concurrent.futures as f, numpy
+print(sum(f.ThreadPoolExecutor(2).map(numpy.sum, [[1], [2]])))'
             node -p 'require("child_process").execSync("echo node").toString().trim()'"#;
         let mut spec = Spec {
             runtime_dirs: vec![interpreters.path.clone()],

@@ -93,7 +93,8 @@ fn the_network_is_a_loopback_of_its_own() {
     let port = on_host.local_addr().unwrap().port();
     let program = format!(
         "import socket
-print([name for _, name in socket.if_nameindex() if name == 'lo'], open('/proc/net/route').readlines()[1:])
+print([name for _, name in socket.if_nameindex() if name == 'lo'],
+    open('/proc/net/route').readlines()[1:])
 print(socket.socket().connect_ex(('127.0.0.1', {port})) != 0)
 own = socket.create_server(('localhost', {port}))
 print(socket.socket().connect_ex(('127.0.0.1', {port})))"
@@ -144,7 +145,8 @@ fn calls_that_would_change_the_sandbox_are_refused() {
     let mut program = "import ctypes\nlibc = ctypes.CDLL(None, use_errno=True)\n".to_owned();
     for (call, argument, errno) in calls {
         program += &format!(
-            "assert libc.syscall({call}, {argument}, 0, 0) < 0 and ctypes.get_errno() == {errno}, {call}\n"
+            "assert libc.syscall({call}, {argument}, 0, 0) < 0 and ctypes.get_errno() == \
+             {errno}, {call}\n"
         );
     }
     output(&python(&program));
@@ -175,7 +177,8 @@ fn python_threads_and_process_pools_work() {
     let program = "import concurrent.futures as futures, getpass, multiprocessing, os, tempfile
 with futures.ThreadPoolExecutor(4) as threads: print(sum(threads.map(abs, range(-4, 0))))
 for method in 'fork', 'spawn':
-    with multiprocessing.get_context(method).Pool(2) as pool: print(sum(pool.map(abs, range(-4, 0))))
+    with multiprocessing.get_context(method).Pool(2) as pool:
+        print(sum(pool.map(abs, range(-4, 0))))
 print(getpass.getuser(), tempfile.gettempdir() == os.environ['TMPDIR'])";
     assert_eq!(output(&python(program)), "10\n10\n10\ntool True\n");
 }
@@ -184,7 +187,8 @@ fn node_works_with_workers_and_children() {
     // WebAssembly reserves gigabytes of addresses, which a limit on real memory does not count.
     let program = "new WebAssembly.Memory({initial: 1});
         const said = require('child_process').execSync('echo child | tr a-z A-Z').toString().trim();
-        new (require('worker_threads').Worker)('', {eval: true}).on('exit', code => console.log(said, code));";
+        new (require('worker_threads').Worker)('', {eval: true})
+            .on('exit', code => console.log(said, code));";
     assert_eq!(
         output(&crate::harness::interpreted(&["node", "-e", program])),
         "CHILD 0\n"
@@ -204,7 +208,11 @@ fn a_command_that_cannot_start_is_not_started() {
     ] {
         let end = Run::start(&runner, &command(words)).report().end;
         assert!(
-            matches!(&end, RunEnd::NotStarted(SetupFailure::Command { reason }) if reason.contains(expected)),
+            matches!(
+                &end,
+                RunEnd::NotStarted(SetupFailure::Command { reason })
+                    if reason.contains(expected)
+            ),
             "{end:?}"
         );
     }

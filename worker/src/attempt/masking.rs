@@ -15,11 +15,11 @@ pub(crate) struct OutputMasker<'a> {
 }
 
 impl<'a> OutputMasker<'a> {
-    pub(crate) fn new(call: &'a StoredCall, lent: &'a [CallCredential]) -> Self {
+    pub(crate) fn new(call: &'a StoredCall, credentials: &'a [CallCredential]) -> Self {
         Self {
             call,
-            credentials: lent,
-            secrets: lent
+            credentials,
+            secrets: credentials
                 .iter()
                 .flat_map(|each| each.credential.masked_spellings())
                 .collect(),

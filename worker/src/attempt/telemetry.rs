@@ -58,7 +58,15 @@ pub(crate) fn record_attempt(
     match code {
         Some(code) => {
             span.set_error(code);
-            tracing::info!(invocation_id, trace_id = trace.map(TraceParent::trace_id), tenant, tool, attempt, %code, "an attempt failed");
+            tracing::info!(
+                invocation_id,
+                trace_id = trace.map(TraceParent::trace_id),
+                tenant,
+                tool,
+                attempt,
+                %code,
+                "an attempt failed"
+            );
         }
         None => tracing::debug!(
             invocation_id,

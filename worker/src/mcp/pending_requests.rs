@@ -290,7 +290,9 @@ impl PendingRequests {
         } else {
             failure
         };
-        ids.iter().for_each(|id| self.fail(id, failure.clone()));
+        for id in &ids {
+            self.fail(id, failure.clone());
+        }
     }
 
     /// Handles one line, event or response body from the server.

@@ -176,8 +176,9 @@ impl ConnectionPool {
             }
         {
             let mut entries_by_tenant = HashMap::<&str, usize>::new();
-            same_kind()
-                .for_each(|(key, _)| *entries_by_tenant.entry(&key.tenant_id).or_default() += 1);
+            for (key, _) in same_kind() {
+                *entries_by_tenant.entry(&key.tenant_id).or_default() += 1;
+            }
             let own = entries_by_tenant
                 .get(newcomer.tenant_id.as_str())
                 .copied()

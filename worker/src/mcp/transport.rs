@@ -6,16 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rmcp::RoleClient;
-use rmcp::model::{
-    ClientJsonRpcMessage, GetExtensions, JsonRpcMessage, RequestId, ServerJsonRpcMessage,
-};
+use rmcp::model::{ClientJsonRpcMessage, GetExtensions, JsonRpcMessage, ServerJsonRpcMessage};
 use rmcp::transport::Transport;
 use tokio::sync::mpsc;
 use toolbus_infra::telemetry::traces;
 use toolbus_schemas::json::Tree;
 
 use super::http::RemoteServer;
-use super::pending_requests::{Outgoing, PendingRequest, PendingRequests, RequestState};
+use super::pending_requests::{Outgoing, PendingRequest, PendingRequests};
 use super::stdio::StdioServer;
 
 const CAPABILITIES_POINTER: &str = "/_meta/io.modelcontextprotocol~1clientCapabilities";

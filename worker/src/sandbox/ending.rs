@@ -177,7 +177,8 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
                 );
                 AttemptEnd::Rejected(error.with_detail("host", denial.target.as_str()).into())
             } else if isolation == Isolation::Landlock && wants_memory() {
-                let why = "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to get `namespaces`. Without it ";
+                let why = "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to \
+                           get `namespaces`. Without it ";
                 AttemptEnd::Rejected(exited(Code::NO_SANDBOX, why).into())
             } else if code == BAD_INPUT_EXIT {
                 AttemptEnd::Rejected(exited(Code::TOOL_FAILED, "").into())

@@ -68,7 +68,8 @@ mod tests {
 
     #[test]
     fn a_name_has_one_address_and_no_port_opens_twice() {
-        let rules = "a.example a.example:443 *.example 1.1.1.1 localhost:81 127.0.0.1:81 127.77.0.1:3128 b.example:22";
+        let rules = "a.example a.example:443 *.example 1.1.1.1 localhost:81 127.0.0.1:81 \
+                     127.77.0.1:3128 b.example:22";
         let rules: Vec<HostRule> = rules.split(' ').map(|rule| rule.parse().unwrap()).collect();
         let sockets: Vec<_> = for_rules(&rules)
             .iter()

@@ -103,7 +103,9 @@ impl Sandbox {
                 }
             };
             tokio::select! {
-                report = control_until_report(socket, &spec, stop_signal) => drop(report_sender.send_replace(report.ok())),
+                report = control_until_report(socket, &spec, stop_signal) => {
+                    report_sender.send_replace(report.ok());
+                }
                 never = serve => match never {},
                 never = renew_lease => never,
             }

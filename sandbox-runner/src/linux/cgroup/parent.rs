@@ -131,7 +131,9 @@ impl ParentCgroup {
             };
             let in_use = || File::open(&folder).is_ok_and(|lock| lock.try_lock().is_err());
             if name.starts_with(RUNS_PREFIX) && !in_use() {
-                subfolders(&folder).for_each(|run| _ = fs::remove_dir(run));
+                for run in subfolders(&folder) {
+                    let _ = fs::remove_dir(run);
+                }
                 let _ = fs::remove_dir(&folder);
             }
         }

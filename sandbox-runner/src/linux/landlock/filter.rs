@@ -22,29 +22,30 @@ const REFUSED: &[c_long] = &[
     // Without a network namespace, every address is the host's.
     libc::SYS_socket, libc::SYS_connect, libc::SYS_bind,
     // Without an IPC namespace, these objects are the host's too.
-    libc::SYS_shmget, libc::SYS_shmat, libc::SYS_shmctl, libc::SYS_semget, libc::SYS_semop, libc::SYS_semtimedop,
-    libc::SYS_semctl, libc::SYS_msgget, libc::SYS_msgsnd, libc::SYS_msgrcv, libc::SYS_msgctl, libc::SYS_mq_open,
-    libc::SYS_mq_unlink,
+    libc::SYS_shmget, libc::SYS_shmat, libc::SYS_shmctl, libc::SYS_semget, libc::SYS_semop,
+    libc::SYS_semtimedop, libc::SYS_semctl, libc::SYS_msgget, libc::SYS_msgsnd, libc::SYS_msgrcv,
+    libc::SYS_msgctl, libc::SYS_mq_open, libc::SYS_mq_unlink,
     // These work without the right to open the file.
     libc::SYS_fchown, libc::SYS_fchownat, libc::SYS_inotify_add_watch,
     // These can act on another process.
-    libc::SYS_migrate_pages, libc::SYS_move_pages, libc::SYS_process_madvise, libc::SYS_get_robust_list,
-    libc::SYS_ioprio_set,
+    libc::SYS_migrate_pages, libc::SYS_move_pages, libc::SYS_process_madvise,
+    libc::SYS_get_robust_list, libc::SYS_ioprio_set,
 ];
 
 /// These fail with `EOPNOTSUPP`, which programs take to mean that the file system has no extended
 /// attributes.
 #[rustfmt::skip]
 const XATTR_SYSCALLS: &[c_long] = &[
-    libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, libc::SYS_removexattr, libc::SYS_lremovexattr,
-    libc::SYS_fremovexattr, libc::SYS_getxattr, libc::SYS_lgetxattr, libc::SYS_listxattr, libc::SYS_llistxattr,
+    libc::SYS_setxattr, libc::SYS_lsetxattr, libc::SYS_fsetxattr, libc::SYS_removexattr,
+    libc::SYS_lremovexattr, libc::SYS_fremovexattr, libc::SYS_getxattr, libc::SYS_lgetxattr,
+    libc::SYS_listxattr, libc::SYS_llistxattr,
 ];
 
 /// These are allowed only if their first argument, a process id, is 0, which means the caller.
 #[rustfmt::skip]
 const SELF_ONLY_SYSCALLS: [c_long; 5] = [
-    libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler, libc::SYS_sched_setparam,
-    libc::SYS_sched_setattr,
+    libc::SYS_prlimit64, libc::SYS_sched_setaffinity, libc::SYS_sched_setscheduler,
+    libc::SYS_sched_setparam, libc::SYS_sched_setattr,
 ];
 
 const BROKERED_SYSCALLS: &[c_long] = &[

@@ -160,7 +160,8 @@ impl Init<'_> {
             .join()
             .map_err(|error| SetupStep::Cgroup.failed(error))?;
         detach().map_err(|error| SetupStep::Start.failed(error))?;
-        let grants = self.open_grants()?; // While we are still the worker's user, who can reach them.
+        // While we are still the worker's user, who can reach them.
+        let grants = self.open_grants()?;
         let descriptors = [
             Path::new("/proc"),
             &self.folder.writable(),
@@ -234,7 +235,8 @@ impl Init<'_> {
         let LaunchRequest { host, spec, .. } = self.request;
         let start_in = spec.files_dir.as_ref().unwrap_or(&self.folder.path);
         let mut tool = command::prepare(spec, &self.folder.tool_paths(), start_in)?;
-        setpgid(None, None).map_err(|error| SetupStep::Start.failed(error))?; // So that `kill(0, ..)` misses init.
+        // So that `kill(0, ..)` misses init.
+        setpgid(None, None).map_err(|error| SetupStep::Start.failed(error))?;
         LandlockRules::new(grants, self.version)
             .and_then(LandlockRules::enforce)
             .map_err(|error| SetupStep::Landlock.failed(error))?;

@@ -28,9 +28,9 @@ pub(super) fn groups(session: Pid) -> HashSet<Pid> {
 }
 
 pub(super) fn signal(session: Pid, signal: Signal) {
-    groups(session)
-        .into_iter()
-        .for_each(|group| _ = kill_process_group(group, signal));
+    for group in groups(session) {
+        let _ = kill_process_group(group, signal);
+    }
 }
 
 /// Kills the session's processes, and returns once the caller has no children. Call this from the

@@ -49,15 +49,24 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(
         &paths.scratch,
         &paths.out,
     ];
-    let asked = requested
+    let writable_mounts = requested
         .iter()
         .filter(|source| source.kind == MountKind::Writable)
         .map(|source| source.target.as_path());
-    let bind = |path: &Path| json!({"type": "bind", "source": path, "destination": path, "options": ["rbind", "rw"]});
-    let mut mounts: Vec<Value> = own.into_iter().chain(asked).map(bind).collect();
+    let bind = |path: &Path| {
+        json!({
+            "type": "bind",
+            "source": path,
+            "destination": path,
+            "options": ["rbind", "rw"],
+        })
+    };
+    let mut mounts: Vec<Value> = own.into_iter().chain(writable_mounts).map(bind).collect();
     mounts.push(
         json!({"type": "tmpfs", "source": "tmpfs", "destination": BUNDLE, "options": ["ro"]}),
     );
+    let arguments = command::with_channel_on_stdin(spec.role, &tool, Path::new(STDIN));
+    let arguments: Value = arguments.iter().map(|word| text(word)).collect();
     let forks = fork_ceiling(spec.limits.processes);
     let config = json!({
         "ociVersion": "1.0.0",
@@ -71,11 +80,13 @@ pub(super) fn write_bundle(spec: &Spec, requested: &[DetachedMount]) -> Result<(
             "capabilities": {},
             "noNewPrivileges": true,
             "cwd": TOOL_DIR,
-            "args": command::with_channel_on_stdin(spec.role, &tool, Path::new(STDIN)).iter().map(|word| text(word)).collect::<Value>(),
+            "args": arguments,
             "env": variables.collect::<Value>(),
             "rlimits": [{"type": "RLIMIT_NPROC", "soft": forks, "hard": forks}],
         },
-        "linux": {"namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "ipc"}, {"type": "uts"}]},
+        "linux": {
+            "namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "ipc"}, {"type": "uts"}],
+        },
     });
     let write = || {
         fs::metadata("/bin/sh").and_then(|_| fs::metadata(RUNSC))?;

@@ -88,7 +88,8 @@ impl Init<'_> {
         let image = image.transpose()?;
         let system = image.as_ref().unwrap_or(&host.system);
         let parts = mounts::open_system(system, &spec.tier).map_err(refused(SetupStep::Root))?;
-        let requested = mounts::open_requested(spec)?; // While we are still the worker's user, who can reach them.
+        // While we are still the worker's user, who can reach them.
+        let requested = mounts::open_requested(spec)?;
         host.identity.assume().map_err(refused(SetupStep::User))?;
         // This must follow the change of user, which clears the signal. If the supervisor died
         // before this point, sending `Starting` fails.
@@ -181,7 +182,8 @@ impl Init<'_> {
             .spawn()
             .map_err(|error| command::explain_spawn_error(self.request.spec, error))?;
         if sys::is_terminating() {
-            sys::signal_namespace(Signal::TERM); // It may have come when there was nobody to pass it to.
+            // It may have come when there was nobody to pass it to.
+            sys::signal_namespace(Signal::TERM);
         }
         Ok(Pid::from_child(&tool))
     }

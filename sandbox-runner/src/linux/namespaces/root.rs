@@ -143,7 +143,8 @@ impl Root {
     }
 
     pub(super) fn enter(&self) -> io::Result<()> {
-        pivot_root(".", ".")?; // Stacks the old root on the new one, from where it can be taken off.
+        // Stacks the old root on the new one, from where it can be taken off.
+        pivot_root(".", ".")?;
         unmount(".", UnmountFlags::DETACH)?;
         Ok(chdir("/")?)
     }

@@ -62,7 +62,8 @@ impl ApiCall<'_> {
                             (None, None) => (String::new(), value.text().into()),
                         };
                     let head = format!(
-                        "--{boundary}\r\nContent-Disposition: form-data; name=\"{}\"{part_headers}\r\n\r\n",
+                        "--{boundary}\r\nContent-Disposition: form-data; \
+                         name=\"{}\"{part_headers}\r\n\r\n",
                         quoted(&name)
                     );
                     body.extend([head.as_bytes(), &content, b"\r\n"].concat());

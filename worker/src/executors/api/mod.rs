@@ -131,7 +131,9 @@ pub(super) async fn run(
     };
     let ran = tokio::select! {
         biased;
-        stopped = stop_signal.stopped_or_expired() => return if api_call.may_have_acted { stopped } else { AttemptEnd::HandedBack },
+        stopped = stop_signal.stopped_or_expired() => {
+            return if api_call.may_have_acted { stopped } else { AttemptEnd::HandedBack };
+        }
         ran = tokio::time::timeout(timeout, api_call.run()) => ran,
     };
     let timed_out = |_| {

@@ -243,7 +243,8 @@ impl ApiCall<'_> {
             }
             EgressError::Interrupted(_) => {
                 let message = format!(
-                    "{target} {egress_error}. The outcome is unknown: check whether it acted before calling again"
+                    "{target} {egress_error}. The outcome is unknown: check whether it acted \
+                     before calling again"
                 );
                 (
                     AttemptEnd::Faulted,

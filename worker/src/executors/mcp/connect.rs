@@ -74,16 +74,15 @@ impl McpCall<'_> {
         let is_outdated = |(first, now): (&CallCredential, &CallCredential)| {
             now.declared.is_exposed() && first.credential.value != now.credential.value
         };
-        self.worker
-            .mcp_connections
-            .live(&key)
-            .filter(|live| {
-                live.initial_credentials
-                    .iter()
-                    .zip(&self.credentials)
-                    .any(is_outdated)
-            })
-            .inspect(|live| live.retire());
+        if let Some(live) = self.worker.mcp_connections.live(&key)
+            && live
+                .initial_credentials
+                .iter()
+                .zip(&self.credentials)
+                .any(is_outdated)
+        {
+            live.retire();
+        }
         if let Some(session) = &session {
             session.check(&key).await?;
         }
@@ -257,7 +256,9 @@ impl McpCall<'_> {
                 .into());
             }
             if self.is_personal {
-                let message = "with this user's credential the server lists the tool otherwise, or not at all. If it has changed for everyone, an admin must register the server again";
+                let message = "with this user's credential the server lists the tool \
+                               otherwise, or not at all. If it has changed for everyone, an \
+                               admin must register the server again";
                 return Err(AttemptEnd::NotStarted(
                     CallError::new(Code::UPSTREAM_CHANGED, message).into(),
                 )
@@ -268,7 +269,11 @@ impl McpCall<'_> {
                 .retry_until_available(|| servers::mark_held(store, self.tool.id, entry))
                 .await;
             metrics::counter!("toolbus_mcp_holds_total").increment(1);
-            tracing::warn!(tenant = self.input.execution.tenant_id, tool = %self.tool.manifest.tool_id, "held a tool that its server has changed");
+            tracing::warn!(
+                tenant = self.input.execution.tenant_id,
+                tool = %self.tool.manifest.tool_id,
+                "held a tool that its server has changed"
+            );
             return ToolStatus::Held
                 .check_callable(&self.tool.manifest.tool_id, &self.tool.version)
                 .map_err(|held| AttemptEnd::NotStarted(held.into()).into());

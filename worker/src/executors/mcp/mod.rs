@@ -146,11 +146,11 @@ pub(super) async fn run(
         Err(stopped) => {
             // Another worker may take the call or its lock now, so asking the server to stop is not
             // enough.
-            mcp_call
-                .connection
-                .iter()
-                .filter(|_| stopped != AttemptEnd::Cancelled)
-                .for_each(|connection| connection.kill());
+            if stopped != AttemptEnd::Cancelled
+                && let Some(connection) = &mcp_call.connection
+            {
+                connection.kill();
+            }
             return stopped;
         }
     };
@@ -166,9 +166,9 @@ pub(super) async fn run(
     {
         outcome.execution_metadata.isolation = connection.isolation().map(|tier| tier.to_string());
     }
-    let lent = mcp_call.all_credentials();
+    let all_credentials = mcp_call.all_credentials();
     drop(mcp_call);
-    let masker = OutputMasker::new(input.call, &lent);
+    let masker = OutputMasker::new(input.call, &all_credentials);
     masker.apply_to_references(
         artifacts::store_outputs(worker, input, masker.apply(ending.into())).await,
     )
@@ -179,11 +179,11 @@ impl McpCall<'_> {
     /// once for each reason.
     async fn run(&mut self) -> Result<AttemptEnd, EarlyExit> {
         let not_processed = |error| RequestFailure(FailureKind::NotProcessed, error);
-        for (lent, client) in credentials::load(self.worker, self.tool, self.input)
+        for (current, client) in credentials::load(self.worker, self.tool, self.input)
             .await
             .map_err(not_processed)?
         {
-            self.credentials.push(lent);
+            self.credentials.push(current);
             self.is_personal |= client
                 .as_ref()
                 .is_some_and(|client| !client.grant.user_id.is_empty());
@@ -204,17 +204,17 @@ impl McpCall<'_> {
                 }
                 (
                     Err(EarlyExit::Failure(RequestFailure(FailureKind::NotProcessed, error))),
-                    Some(lent),
+                    Some(current),
                 ) if error.code == Code::CREDENTIAL_REFUSED => {
                     let Some(client) = self.oauth.take() else {
                         return ran;
                     };
-                    let token = credentials::access_token(&client, Some(&lent.credential.value))
+                    let token = credentials::access_token(&client, Some(&current.credential.value))
                         .await
                         .map_err(not_processed)?;
                     self.credentials.push(CallCredential {
-                        credential: lent.credential.with_access_token(token),
-                        ..lent
+                        credential: current.credential.with_access_token(token),
+                        ..current
                     });
                     self.worker
                         .mcp_connections
@@ -285,8 +285,8 @@ impl McpCall<'_> {
         self.request = Some(Arc::clone(&request_state));
 
         let seconds = self.input.grant.timeout_seconds;
-        let lent = self.all_credentials();
-        let masker = OutputMasker::new(self.input.call, &lent);
+        let all_credentials = self.all_credentials();
+        let masker = OutputMasker::new(self.input.call, &all_credentials);
         let scrubs_before = connection.scrub_count();
         let ask = async {
             self.check_pin(&connection, tool).await?;
@@ -427,7 +427,8 @@ impl McpCall<'_> {
             FailureKind::OutcomeUnknown => {
                 if error.code == Code::CONNECTION_FAILED && !self.tool.manifest.is_repeatable() {
                     let message = format!(
-                        "the outcome is unknown, so check whether it acted before calling again: {}",
+                        "the outcome is unknown, so check whether it acted before calling \
+                         again: {}",
                         error.message
                     );
                     error = CallError::new(Code::OUTCOME_UNKNOWN, message);

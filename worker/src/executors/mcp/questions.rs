@@ -113,14 +113,16 @@ impl McpCall<'_> {
         };
         if !requests.fields().all(|(_, request)| is_answerable(request)) {
             return Err(rejection(
-                "the server asks for input. That needs its `may_ask`, no `cache`, and an MCP client that can answer",
+                "the server asks for input. That needs its `may_ask`, no `cache`, and an MCP \
+                 client that can answer",
             ));
         } else if requests.fields().count() > MAX_QUESTIONS
             || requests.text().len() > MAX_ROUND_BYTES
         {
             return Err(rejection("the server asks too much at once"));
         }
-        let (mut asked, mut own_keys) = (BTreeMap::<String, Json>::new(), Vec::new());
+        let mut asked = BTreeMap::<String, Json>::new();
+        let mut own_keys = Vec::new();
         for (own_key, request) in requests.fields() {
             let mut key = masker.mask_for_others(own_key);
             let mut question = request.to_json();

@@ -32,24 +32,24 @@ pub(crate) async fn forward_to_session_owner(
         return false;
     };
     let infra = &worker.infra;
-    let asked = SessionLookup {
+    let lookup = SessionLookup {
         execution: ticket.id,
         server: &mcp.server,
         has_verified_user: false,
         worker_id: worker.id,
     };
-    let home = infra
+    let owner = infra
         .store
-        .retry_until_available(|| sql::find_or_claim_owner(&infra.store, asked))
+        .retry_until_available(|| sql::find_or_claim_owner(&infra.store, lookup))
         .await
         .ok()
         .flatten();
-    let Some(home) = home.filter(|home| home.worker_id != worker.id) else {
+    let Some(owner) = owner.filter(|owner| owner.worker_id != worker.id) else {
         return false;
     };
     let key = infra
         .topology()
-        .worker_key(&home.worker_id.to_string(), &tool.manifest.pool);
+        .worker_key(&owner.worker_id.to_string(), &tool.manifest.pool);
     let _ = infra
         .publisher
         .publish(&[work.to_message_with_key(infra.topology(), &key, worker.config.lease)])
@@ -87,19 +87,21 @@ impl<'a> Session<'a> {
         let store = &self.worker.infra.store;
         let live = || self.worker.mcp_connections.live(key);
         let bound = live().filter(|connection| connection.is_bound.load(Ordering::Relaxed));
-        let home = store
+        let owner = store
             .retry_until_available(|| sql::find_or_claim_owner(store, self.query))
             .await
             .ok()
             .flatten();
-        let home = home
-            .filter(|home| home.worker_id == self.worker.id)
+        let owner = owner
+            .filter(|owner| owner.worker_id == self.worker.id)
             .ok_or(AttemptEnd::HandedBack)?;
         // The session has been on another connection since, so this process's state is stale.
-        bound
-            .filter(|bound| Some(bound.id) != home.connection)
-            .inspect(|stale| stale.retire());
-        let Some(lost) = home
+        if let Some(bound) = bound
+            && Some(bound.id) != owner.connection
+        {
+            bound.retire();
+        }
+        let Some(lost) = owner
             .connection
             .filter(|id| live().is_none_or(|live| live.id != *id))
         else {
@@ -109,7 +111,8 @@ impl<'a> Session<'a> {
             .retry_until_available(|| sql::swap_connection(store, self.query, Some(lost), None))
             .await;
         metrics::counter!("toolbus_mcp_sessions_lost_total").increment(1);
-        let message = "the server's session has ended, and what it kept is gone. This call did not run, and the next begins a new session";
+        let message = "the server's session has ended, and what it kept is gone. This call \
+                       did not run, and the next begins a new session";
         Err(AttemptEnd::NotStarted(
             CallError::new(Code::SESSION_LOST, message).into(),
         ))

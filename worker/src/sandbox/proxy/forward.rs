@@ -110,9 +110,9 @@ impl Proxy {
         request
             .headers_mut()
             .insert(HOST, HeaderValue::from_str(authority).map_err(bad_gateway)?);
-        ["proxy-connection", "proxy-authorization"]
-            .into_iter()
-            .for_each(|name| _ = request.headers_mut().remove(name));
+        for name in ["proxy-connection", "proxy-authorization"] {
+            request.headers_mut().remove(name);
+        }
         *request.uri_mut() = request
             .uri()
             .path_and_query()
@@ -153,7 +153,8 @@ impl Proxy {
             .any(|encoding| encoding != "identity");
         if was_injected && scrubber.is_some() && is_compressed {
             return Err(bad_gateway(
-                "it is compressed, though that was declined, and so cannot be checked for the credential",
+                "it is compressed, though that was declined, and so cannot be checked for the \
+                 credential",
             ));
         }
         Ok(match scrubber {

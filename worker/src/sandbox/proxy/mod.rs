@@ -258,7 +258,10 @@ impl Proxy {
             return Err(self.deny(
                 Code::NETWORK_DENIED,
                 target,
-                format!("{target} is not in the tool's `permissions.network`, which allows only {listed}"),
+                format!(
+                    "{target} is not in the tool's `permissions.network`, which allows only \
+                     {listed}"
+                ),
             ));
         }
         let unreachable = |why: &dyn std::fmt::Display| {
@@ -298,7 +301,10 @@ impl Proxy {
             self.deny(
                 Code::NETWORK_DENIED,
                 target,
-                format!("{target} has no public address, and the worker's TOOLBUS_ALLOW_PRIVATE does not list it"),
+                format!(
+                    "{target} has no public address, and the worker's TOOLBUS_ALLOW_PRIVATE \
+                     does not list it"
+                ),
             )
         }))
     }

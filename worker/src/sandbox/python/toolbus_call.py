@@ -41,7 +41,7 @@ class Tool:
             and (len(self.signature.parameters) == 1 or first.name == "parameters")
         )
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Does what `call` does around the function, on no input."""
         with open(0, "rb", closefd=False), open(2, "wb", closefd=False):
             parameters = json.loads(b'{"a":1}')
@@ -73,11 +73,11 @@ def encode(result: object) -> bytes:
     encoder = json.JSONEncoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     with contextlib.suppress(TypeError, ValueError):
         return encoder.encode(result).encode(errors="backslashreplace")
-    return encoder.encode(plain(result)).encode(errors="backslashreplace")
+    return encoder.encode(to_json_value(result)).encode(errors="backslashreplace")
 
 
-def plain(value: Any) -> object:
-    """Goes by names and methods, so that it imports none of the libraries that it knows."""
+def to_json_value(value: Any) -> object:
+    """Recognises types by their names and methods, so that it imports none of their libraries."""
     kinds = {kind.__name__ for kind in type(value).__mro__}
     if value is None or kinds & {"NAType", "NaTType"}:
         return None
@@ -88,16 +88,16 @@ def plain(value: Any) -> object:
     if isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
-        fields = {str(plain(key)): plain(item) for key, item in value.items()}
+        fields = {str(to_json_value(key)): to_json_value(item) for key, item in value.items()}
         if len(fields) < len(value):
             raise ValueError("the result holds a mapping in which two keys are the same as text")
         return fields
     if isinstance(value, (list, tuple, set, frozenset, range)):
-        return [plain(item) for item in value]
-    return plain(simpler(value, kinds))
+        return [to_json_value(item) for item in value]
+    return to_json_value(convert_known_type(value, kinds))
 
 
-def simpler(value: Any, kinds: set[str]) -> object:
+def convert_known_type(value: Any, kinds: set[str]) -> object:
     if kinds & {"DataFrame", "Series"} and hasattr(value, "index"):
         is_labelled = any(value.index.names) or value.index.dtype.kind != "i"
         if "Series" in kinds:
@@ -123,7 +123,7 @@ def simpler(value: Any, kinds: set[str]) -> object:
 
 
 def divert_stdout() -> int:
-    """Returns what stdout was."""
+    """Sends what the tool prints to stderr, and returns a descriptor for the original stdout."""
     result_descriptor = os.dup(1)
     os.dup2(2, 1)
     return result_descriptor

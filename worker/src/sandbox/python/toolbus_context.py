@@ -26,7 +26,7 @@ class Context:
         with open(os.environ["TOOLBUS_CONTEXT"], "rb") as file:
             self.__dict__.update(json.load(file))
         self._encode = encode
-        self._turn = allocate_lock()
+        self._lock = allocate_lock()
 
     def save(self, state: object, name: str | None = None, expires_in_seconds: float | None = None) -> None:
         """Returns once the checkpoint is durable."""
@@ -43,7 +43,7 @@ class Context:
         return self._ask(document={"refs": refs, "query": query})["documents"]
 
     def _ask(self, **line: object) -> Any:
-        with self._turn:
+        with self._lock:
             with open(CHANNEL, "wb", closefd=False) as channel:
                 channel.write(self._encode(line) + b"\n")
             with open(CHANNEL, "rb", closefd=False) as channel:

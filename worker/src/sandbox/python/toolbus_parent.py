@@ -43,20 +43,20 @@ def main(description: str) -> None:
     channel = SocketType(fileno=os.dup(3))
     os.dup2(0, 3)
     os.dup2(2, 1)
-    before = belongings()
+    before = process_resources()
     tool = Tool(description)
     # OpenBLAS stops its threads for a fork, and starts them again when they are needed.
     trial = os.fork() or os._exit(0)
     os.waitpid(trial, 0)
-    left = [what for what, found in belongings().items() if found - before[what]]
+    left = [what for what, found in process_resources().items() if found - before[what]]
     channel.sendall(f"its import leaves {' and '.join(left)}\n".encode() if left else b"\n")
     if not left:
         Parent(tool, channel).serve()
     os._exit(0)
 
 
-def belongings() -> dict[str, set[str]]:
-    """What a child would lose, or would share with its siblings."""
+def process_resources() -> dict[str, set[str]]:
+    """Returns what a child would lose, or would share with its siblings."""
     with open("/proc/self/maps") as maps:
         shared = {line.split()[0] for line in maps if line.split()[1][1::2] == "ws"}
     scratch = [os.environ["TMPDIR"], os.environ["TOOLBUS_OUT"], "/tmp", "/dev/shm"]
@@ -75,19 +75,19 @@ class Parent:
         self.children: dict[int, SocketType] = {}
         self.generators = instances(imported("_random", "Random"))
         self.numpy_generators = instances(imported("numpy.random", "BitGenerator"))
-        self.alarm, self.bell = os.pipe2(os.O_NONBLOCK)
-        signal.set_wakeup_fd(self.bell, warn_on_full_buffer=False)
-        self.tools_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+        self.wakeup_reader, self.wakeup_writer = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(self.wakeup_writer, warn_on_full_buffer=False)
+        self.original_sigchld_handler = signal.signal(signal.SIGCHLD, lambda *_: None)
         # Otherwise a collection in a child would copy every page of the import.
         gc.freeze()
-        self.rehearse()
+        self.warm_up()
         gc.freeze()
 
     def serve(self) -> None:
         while True:
-            ready = select.select([self.channel.fileno(), self.alarm], [], [])[0]
-            if self.alarm in ready:
-                os.read(self.alarm, 4096)
+            ready = select.select([self.channel.fileno(), self.wakeup_reader], [], [])[0]
+            if self.wakeup_reader in ready:
+                os.read(self.wakeup_reader, 4096)
                 self.reap()
             if self.channel.fileno() in ready:
                 handed = receive(self.channel)
@@ -103,7 +103,7 @@ class Parent:
             answer(call, REFUSED)
             return
         if child == 0:
-            self.be_child(call)
+            self.child_main(call)
         self.children[child] = call
 
     def reap(self) -> None:
@@ -112,26 +112,27 @@ class Parent:
             if child == 0:
                 return
             code = os.WEXITSTATUS(status) if os.WIFEXITED(status) else -os.WTERMSIG(status)
-            answer(self.children.pop(child), ending(code, usage))
+            answer(self.children.pop(child), exit_message(code, usage))
 
-    def be_child(self, call: SocketType) -> NoReturn:
+    def child_main(self, call: SocketType) -> NoReturn:
         code = 1
         try:
-            self.move_in(call)
+            self.enter_sandbox(call)
             own = os.getpid()
             code = self.run()
             # Sooner than the parent can, which must wait for this memory to be freed.
             if os.getpid() == own:
-                answer(call, ending(code, *map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))))
+                usages = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+                answer(call, exit_message(code, *usages))
                 os.sched_yield()  # Whoever reads that may be waiting for this core.
         except OSError:
             answer(call, REFUSED)
         finally:
             os._exit(code)
 
-    def move_in(self, call: SocketType) -> None:
+    def enter_sandbox(self, call: SocketType) -> None:
         signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGCHLD, self.tools_handler)
+        signal.signal(signal.SIGCHLD, self.original_sigchld_handler)
         os.setsid()
         handed, folder = receive(call), os.getcwd()
         namespaces, rules, streams, cgroup = handed[:4], handed[4], handed[5:9], handed[9:]
@@ -147,7 +148,7 @@ class Parent:
         os.set_inheritable(call.fileno(), False)
         for inherited in (self.channel, *self.children.values()):
             inherited.close()
-        for descriptor in (self.alarm, self.bell, rules, *streams, *cgroup):
+        for descriptor in (self.wakeup_reader, self.wakeup_writer, rules, *streams, *cgroup):
             os.close(descriptor)
 
     def run(self) -> int:
@@ -155,7 +156,7 @@ class Parent:
         code = 0
         try:
             self.reseed()
-            self.rehearse()
+            self.warm_up()
             self.tool.call(divert_stdout())
         except SystemExit as request:
             code = request.code if isinstance(request.code, int) else int(request.code is not None)
@@ -175,11 +176,11 @@ class Parent:
                 file.close()
         return code & 0xFF
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Goes through our part of a call, so that its pages are copied while the child waits."""
-        self.tool.rehearse()
+        self.tool.warm_up()
         instances(io.IOBase)
-        ending(0, resource.getrusage(resource.RUSAGE_SELF))
+        exit_message(0, resource.getrusage(resource.RUSAGE_SELF))
 
     def reseed(self) -> None:
         for generator in self.generators:
@@ -206,7 +207,7 @@ def receive(source: SocketType) -> list[int]:
     return memoryview(attached[0][2]).cast("i").tolist() if attached else []
 
 
-def ending(code: int, *usages: resource.struct_rusage) -> bytes:
+def exit_message(code: int, *usages: resource.struct_rusage) -> bytes:
     cpu_micros = int(sum(usage.ru_utime + usage.ru_stime for usage in usages) * 1e6)
     memory_bytes = max(usage.ru_maxrss for usage in usages) * 1024
     return b'{"ended":{"code":%d,"cpu_micros":%d,"memory_bytes":%d}}' % (code, cpu_micros, memory_bytes)
