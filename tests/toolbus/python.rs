@@ -4,10 +4,9 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
-use toolbus_client::{Request, Response};
-use toolbus_schemas::Code;
+use toolbus_client::{Code, Request, Response, Status};
 
-use crate::support::{Stack, eventually, merge, python_prefix, result};
+use crate::support::{Stack, code_or_status, eventually, merge, python_prefix, result};
 
 async fn start() -> Stack {
     Stack::builder()
@@ -45,10 +44,6 @@ async fn register_without_mounts(stack: &Stack, source: &str, memory_mb: u32) {
 async fn reuse_count(stack: &Stack, resource: &str) -> u64 {
     let series = format!(r#"toolbus_sandbox_reuses_total{{resource="{resource}"}}"#);
     stack.workers[0].metric(&series).await as u64
-}
-
-fn error_code(response: &Response) -> Option<Code> {
-    response.error.as_ref().map(|error| error.code)
 }
 
 fn started(response: &Response) -> &str {
@@ -143,8 +138,8 @@ def run():
         stack.wait_for_effects(before + 1).await;
         stack.http.cancel(&id).await.unwrap();
         assert_eq!(
-            error_code(&stack.wait_for_outcome(&id).await),
-            Some(Code::CANCELLED)
+            code_or_status(&stack.wait_for_outcome(&id).await),
+            Err(Code::CANCELLED)
         );
         stack.effects().len() == before + 2
     })
@@ -194,8 +189,8 @@ def run(code): exec(code)";
     ] {
         let response = stack.call("t", json!({"code": line})).await;
         assert_eq!(
-            (error_code(&response), started(&response)),
-            (Some(expected), "warm"),
+            (code_or_status(&response), started(&response)),
+            (Err(expected), "warm"),
             "{response:?}"
         );
         assert!(
@@ -210,8 +205,8 @@ def run(code): exec(code)";
     stack.wait_for_effects(1).await;
     stack.http.cancel(&id).await.unwrap();
     assert_eq!(
-        error_code(&stack.wait_for_outcome(&id).await),
-        Some(Code::CANCELLED)
+        code_or_status(&stack.wait_for_outcome(&id).await),
+        Err(Code::CANCELLED)
     );
     let unclosed =
         "sys.file = open(os.environ['TOOLBUS_OUT'] + '/a', 'w'); sys.file.write('whole')";
@@ -267,18 +262,22 @@ os.fork() or time.sleep(600)";
         (
             "held = b'x' * (200 << 20); time.sleep(60)",
             json!({"memory_mb": 100}),
-            Some(Code::RESOURCE_LIMIT),
+            Err(Code::RESOURCE_LIMIT),
         ),
         (
             "time.sleep(60)",
             json!({"timeout_seconds": 0.5}),
-            Some(Code::TIMEOUT),
+            Err(Code::TIMEOUT),
         ),
-        ("held = b'x' * (200 << 20)", json!({}), None),
-        ("os._exit(3)", json!({}), Some(Code::TOOL_FAILED)),
-        ("raise SystemExit(3)", json!({}), Some(Code::TOOL_FAILED)),
+        ("held = b'x' * (200 << 20)", json!({}), Ok(Status::Success)),
+        ("os._exit(3)", json!({}), Err(Code::TOOL_FAILED)),
+        ("raise SystemExit(3)", json!({}), Err(Code::TOOL_FAILED)),
     ] {
-        assert_eq!(error_code(&call(line, limits).await), expected, "{line}");
+        assert_eq!(
+            code_or_status(&call(line, limits).await),
+            expected,
+            "{line}"
+        );
     }
 }
 
@@ -330,7 +329,7 @@ socket.create_connection(server.getsockname())";
 
     let hold_400_mb = "held = b'x' * (400 << 20); time.sleep(60)";
     let response = stack.call("t", json!({"code": hold_400_mb})).await;
-    assert_eq!(error_code(&response), Some(Code::RESOURCE_LIMIT));
+    assert_eq!(code_or_status(&response), Err(Code::RESOURCE_LIMIT));
 }
 
 #[tokio::test]
