@@ -447,12 +447,10 @@ async fn connecting_again_keeps_the_address() {
         let again = stack
             .command_json(&["connect", vendor, "--tools-only"])
             .await;
+        let tools = again["items"].as_array().unwrap();
+        assert!(!tools.is_empty());
         assert!(
-            again["items"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .all(|tool| tool["version"] == "1.0.0"),
+            tools.iter().all(|tool| tool["version"] == "1.0.0"),
             "{again}"
         );
     }

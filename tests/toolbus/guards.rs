@@ -125,6 +125,7 @@ async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back
     }
     assert_eq!(stack.effects().len(), 2);
 
+    // Calls keep arriving, since steady traffic must not keep the dead worker's slots alive.
     stack.workers[0].kill().await;
     eventually("both slots are used again, under traffic", async || {
         begin().await;
@@ -132,6 +133,10 @@ async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back
         stack.effects().len() >= 4
     })
     .await;
+    let one_too_many = begin().await;
+    stack
+        .wait_until_waiting_for(&one_too_many, "max_concurrency")
+        .await;
     assert_eq!(stack.effects().len(), 4);
     stack.open_gate();
     eventually("all end", async || {
@@ -188,11 +193,13 @@ async fn turns_at_the_rate_limit_that_nobody_takes_hold_up_no_later_call() {
         ..Request::new("t", json!({}))
     };
     join_all((0..200).map(|_| stack.send(impatient()))).await;
-    // Behind all of their turns a call would wait for minutes.
-    eventually("a new call runs", async || {
-        stack.send(impatient()).await.error.is_none()
-    })
+    eventually(
+        "the last start has left the rate limit's window",
+        async || stack.redis_keys("starts:").await.is_empty(),
+    )
     .await;
+    // If the expired calls kept their places in line, this call would wait for minutes.
+    assert_eq!(stack.call("t", json!({})).await.error, None);
 }
 
 /// Fails until `healed` exists. A call may ask it to hang or to blame the caller.

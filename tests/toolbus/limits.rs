@@ -564,8 +564,10 @@ async fn replies_that_nobody_reads_stay_within_their_share_and_are_cut_off() {
             .unwrap();
         readers.push(socket);
     }
+    // The request for the metrics counts itself, so 0 would mean that the metric was not read.
     eventually("they are all closed", async || {
-        stack.coordinator.metric("toolbus_http_connections").await < 5.0
+        let open = stack.coordinator.metric("toolbus_http_connections").await;
+        (1.0..5.0).contains(&open)
     })
     .await;
     assert_unharmed(&stack).await;

@@ -277,6 +277,7 @@ async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
     let stack = with_mock(&api).await;
     for round in 1..=4 {
         assert_eq!(result(&stack.call("t", json!({})).await), round);
+        // The access token expires after one second, so the next call must refresh it.
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
     assert_eq!(refreshes(&api), ["refresh-0"; 4]);

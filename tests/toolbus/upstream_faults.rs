@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use chrono::Utc;
 use futures::future::join_all;
@@ -19,6 +19,7 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
     let counter = Arc::new(AtomicUsize::new(0));
     let host = listener.local_addr().unwrap();
     let counted = Arc::clone(&counter);
+    // This server reads each request and hangs up without a reply.
     std::thread::spawn(move || {
         for mut stream in listener.incoming().flatten() {
             counted.fetch_add(
@@ -154,24 +155,48 @@ async fn a_silent_api_ends_in_a_timeout_or_a_cancel() {
     );
 }
 
+/// Makes the API answer 429 with this `Retry-After` header from now on.
+fn limit_calls(api: &MockUpstream, retry_after: impl ToString) {
+    let retry_after = retry_after.to_string();
+    api.answer_with(move |_| http_response(429, &[("retry-after", &retry_after)], ()));
+}
+
+/// Returns the time `seconds` from now, as HTTP writes it.
+fn http_date_in(seconds: i64) -> String {
+    (Utc::now() + chrono::Duration::seconds(seconds))
+        .format("%a, %d %b %Y %H:%M:%S GMT")
+        .to_string()
+}
+
 #[tokio::test]
 async fn retry_after_is_obeyed_in_both_forms_and_junk_gives_the_usual_wait() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
+    let post = json!({"method": "POST"});
+    let retry = json!({"retry": {"backoff_base": 0.01}});
     stack
-        .add_http_tool(
-            "t",
-            &api.url,
-            json!({"method": "POST"}),
-            json!({"retry": {"backoff_base": 0.01}}),
-        )
+        .add_http_tool("t", &api.url, post.clone(), retry)
         .await;
-    let date = |ahead| {
-        (Utc::now() + chrono::Duration::seconds(ahead))
-            .format("%a, %d %b %Y %H:%M:%S GMT")
-            .to_string()
-    };
-    for (header, least) in [
+    stack
+        .add_http_tool("no_retry", &api.url, post, json!({}))
+        .await;
+
+    // A tool that does not retry reports the exact wait that was read from the header.
+    let past = http_date_in(-3600);
+    for (header, seconds) in [("2", 2), ("-1", 1), ("2.5", 1), (past.as_str(), 0)] {
+        limit_calls(&api, header);
+        let error = stack.call("no_retry", json!({})).await.error.unwrap();
+        assert_eq!(error.code, Code::RATE_LIMITED, "{header}");
+        assert_eq!(
+            error.retry_after(),
+            Some(Duration::from_secs(seconds)),
+            "{header}"
+        );
+        api.take_only_request();
+    }
+
+    // A tool that retries waits at least that long.
+    for (header, min_seconds) in [
         ("ahead", 2.0),
         ("2", 2.0),
         ("past", 0.0),
@@ -180,73 +205,85 @@ async fn retry_after_is_obeyed_in_both_forms_and_junk_gives_the_usual_wait() {
     ] {
         let mut is_first = true;
         api.answer_with(move |_| match (std::mem::take(&mut is_first), header) {
-            (true, "ahead") => http_response(429, &[("retry-after", &date(3))], ()),
-            (true, "past") => http_response(429, &[("retry-after", &date(-3600))], ()),
+            (true, "ahead") => http_response(429, &[("retry-after", &http_date_in(3))], ()),
+            (true, "past") => http_response(429, &[("retry-after", &http_date_in(-3600))], ()),
             (true, _) => http_response(429, &[("retry-after", header)], ()),
             (false, _) => json_ok(json!("done")),
         });
         assert_eq!(result(&stack.call("t", json!({})).await), "done");
         let [refused, done] = api.take_requests().try_into().unwrap();
-        assert!((done.at - refused.at).as_secs_f64() >= least, "{header}");
+        assert!(
+            (done.at - refused.at).as_secs_f64() >= min_seconds,
+            "{header}"
+        );
     }
-    api.answer_with(|_| http_response(429, &[("retry-after", "999999999")], ()));
+
+    // A wait that is longer than the tool's timeout is left to the caller.
+    limit_calls(&api, 999_999_999);
     let error = stack.call("t", json!({})).await.error.unwrap();
-    assert_eq!(
-        (error.code, error.retry_after()),
-        (Code::RATE_LIMITED, Some(Duration::from_secs(999_999_999)))
-    );
+    assert_eq!(error.code, Code::RATE_LIMITED);
+    assert_eq!(error.retry_after(), Some(Duration::from_secs(999_999_999)));
     assert_eq!(api.request_count(), 1);
 }
 
 #[tokio::test]
-async fn a_limit_pauses_every_tool_of_its_credential_on_every_worker() {
-    let api = MockUpstream::start(|_| http_response(429, &[("retry-after", "3")], ())).await;
+async fn a_rate_limit_pauses_every_tool_of_its_credential_on_every_worker() {
+    let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().workers(2).start().await;
     stack
         .put_api_credential(&api.host, json!({"value": "the-token"}))
         .await;
+    let other_credential = json!({"kind": "bearer", "value": "another", "hosts": [api.host]});
     stack
-        .admin_request(
-            "PUT",
-            "/v1/credentials/own",
-            json!({"kind": "bearer", "value": "another", "hosts": [api.host]}),
-        )
+        .admin_request("PUT", "/v1/credentials/own", other_credential)
         .await;
     for (tool_id, credential) in [("first", "api"), ("second", "api"), ("apart", "own")] {
-        stack
-            .add_http_tool(
-                tool_id,
-                &api.url,
-                json!({"credential": credential}),
-                json!({}),
-            )
-            .await;
+        let run = json!({"credential": credential});
+        stack.add_http_tool(tool_id, &api.url, run, json!({})).await;
     }
-    assert_eq!(
-        code(&stack.call("first", json!({})).await),
-        Code::RATE_LIMITED
-    );
+    let assert_rate_limited = async |tool_id: &str| {
+        let response = stack.call(tool_id, json!({})).await;
+        assert_eq!(code(&response), Code::RATE_LIMITED, "{tool_id}");
+    };
+
+    // Calls run once a short pause is over, and waiting for it uses up no attempt.
+    limit_calls(&api, 3);
+    assert_rate_limited("first").await;
     let refused = api.take_only_request();
     api.answer_with(|_| json_ok(json!("done")));
     for response in join_all((0..6).map(|_| stack.call("second", json!({})))).await {
         assert_eq!((result(&response), response.attempts), (json!("done"), 1));
     }
-    assert!(
-        api.take_requests()
-            .iter()
-            .all(|seen| seen.at - refused.at >= Duration::from_secs(3))
-    );
-
-    api.answer_with(|_| http_response(429, &[("retry-after", "3000")], ()));
-    for tool_id in ["first", "second"] {
-        assert_eq!(
-            code(&stack.call(tool_id, json!({})).await),
-            Code::RATE_LIMITED
-        );
+    let requests = api.take_requests();
+    assert_eq!(requests.len(), 6);
+    for request in requests {
+        assert!(request.at - refused.at >= Duration::from_secs(3));
     }
+
+    // A pause that is longer than the tools' timeout refuses calls without sending them, even on a
+    // worker that never saw the API's response.
+    limit_calls(&api, 3000);
+    assert_rate_limited("first").await;
+    assert_rate_limited("second").await;
+    for worker in &stack.workers {
+        worker.kill().await;
+    }
+    let _replacement = stack.add_node("worker", &[]).await;
+    assert_rate_limited("second").await;
     api.take_only_request();
+
+    // A tool with another credential is not paused.
     api.answer_with(|_| json_ok(json!("done")));
     assert_eq!(result(&stack.call("apart", json!({})).await), "done");
+    api.take_only_request();
+
+    // A pause within the timeout makes a call wait unsent. This one outlasts the test's deadline,
+    // so a slow machine cannot miss it.
+    limit_calls(&api, 200);
+    assert_rate_limited("apart").await;
+    let paused = stack.submit(Request::new("apart", json!({}))).await;
+    stack.wait_until_waiting_for(&paused, "upstream").await;
+    api.take_only_request();
 }
 
 #[tokio::test]
@@ -286,10 +323,10 @@ async fn three_workers_open_one_breaker_and_send_one_probe() {
             .count()
     };
     eventually("it opens", async || opened() > 0).await;
-    let since = Instant::now();
-    let _ = api.take_requests();
-    eventually("it may be probed", async || {
-        since.elapsed() > Duration::from_secs(2)
+    api.take_requests();
+    eventually("the breaker may be probed", async || {
+        let breakers = stack.admin_request("GET", "/v1/breakers", json!({})).await;
+        breakers["items"][0]["state"] == "half_open"
     })
     .await;
 
@@ -368,9 +405,12 @@ async fn a_key_in_the_query_is_in_no_error_event_log_or_row() {
         shown += &json!([response, stack.http.execution(id).await.unwrap()]).to_string();
     }
     assert_eq!(api.take_only_request().query()["key"], CANARY);
-    shown += &(json!(stack.events.distinct_events()).to_string()
-        + &stack.coordinator.log()
-        + &stack.workers[0].log());
+    shown += &json!(stack.events.distinct_events()).to_string();
+    for node in [&stack.coordinator, &stack.workers[0]] {
+        let log = node.log();
+        assert!(!log.is_empty(), "there is a log to search");
+        shown += &log;
+    }
     assert!(!shown.contains(CANARY));
     assert_eq!(
         stack

@@ -319,11 +319,9 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
         SELECT gen_random_uuid(), owner, 'near' || n, version, replace(definition, '\"near\"', '\"near' || n || '\"'), files, files_hash
         FROM tools, generate_series(1, 2000) n WHERE tool_id = 'near'").await;
     stack.until_indexed().await;
-    assert!(
-        ids(&stack.search(&stack.key, "email", json!({})).await)
-            .iter()
-            .all(|id| id.starts_with("near"))
-    );
+    let nearest = stack.search(&stack.key, "email", json!({})).await;
+    assert!(!ids(&nearest).is_empty());
+    assert!(ids(&nearest).iter().all(|id| id.starts_with("near")));
     let narrow = stack.new_key(json!({"tools": ["c*"]})).await;
     for (key, filter) in [
         (&other, json!({"tags": "far"})),

@@ -154,12 +154,11 @@ async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again
             .as_str()
             .is_some_and(|key| key.starts_with("Bearer ") && !key.contains(TOKEN))
     );
-    assert!(
-        upstream
-            .take_requests()
-            .iter()
-            .all(|seen| seen.header("authorization") == format!("Bearer {TOKEN}"))
-    );
+    let requests = upstream.take_requests();
+    assert!(!requests.is_empty());
+    for request in requests {
+        assert_eq!(request.header("authorization"), format!("Bearer {TOKEN}"));
+    }
 
     upstream.answer_with(older("two", json!({"first": page(&["t"], None)})));
     for response in join_all((0..10).map(|_| stack.call("r__t", json!({})))).await {
