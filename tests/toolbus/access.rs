@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use serde_json::json;
-use toolbus_client::{Bus, Code, Request, Status};
+use toolbus_client::{Bus, Code, Request};
 
 use crate::support::{
-    Amqp, OPERATOR_KEY, Stack, TEST_TIMEOUT, blocking, code, code_or_status, eventually, merge,
+    Amqp, OPERATOR_KEY, Stack, TEST_TIMEOUT, assert_success, blocking, code, code_or_status,
+    eventually, merge,
 };
 
 #[tokio::test]
@@ -36,15 +37,11 @@ async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
         json!({"capability_token": bound, "project_id": "q"}),
     ] {
         let response = ask(context).await;
-        assert_eq!(
-            (code(&response), response.status.as_str(), response.recorded),
-            (Code::INVALID_TOKEN, "permission_denied", false)
-        );
+        assert_eq!(code(&response), Code::INVALID_TOKEN);
+        assert_eq!(response.status.as_str(), "permission_denied");
+        assert!(!response.recorded);
     }
-    assert_eq!(
-        code_or_status(&ask(json!({"capability_token": bound})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&ask(json!({"capability_token": bound})).await);
     assert_eq!(
         stack
             .events
@@ -53,9 +50,10 @@ async fn a_request_without_a_valid_identity_is_refused_and_claims_no_id() {
         "agent:1"
     );
 
-    let brief = stack.new_key(json!({"expires_in_seconds": 1})).await;
+    let short_lived_key = stack.new_key(json!({"expires_in_seconds": 1})).await;
     eventually("the key expires", async || {
-        code_or_status(&ask(json!({"capability_token": brief})).await) == Err(Code::EXPIRED_TOKEN)
+        code_or_status(&ask(json!({"capability_token": short_lived_key})).await)
+            == Err(Code::EXPIRED_TOKEN)
     })
     .await;
 }
@@ -203,7 +201,7 @@ async fn tenants_and_agents_see_only_their_own() {
         404
     );
 
-    let lesser = stack
+    let lesser_key = stack
         .new_key(json!({"agent_did": "one", "tools": ["echo"]}))
         .await;
     let ranged = stack
@@ -238,11 +236,10 @@ async fn tenants_and_agents_see_only_their_own() {
         call(&one, "private", for_user).await.1["error"]["code"],
         json!(Code::ID_REUSED)
     );
-    let (status, denied) = call(&lesser, "private", json!({})).await;
-    assert_eq!(
-        (status, &denied["recorded"], &denied["result"]),
-        (403, &json!(false), &json!(null))
-    );
+    let (status, denied) = call(&lesser_key, "private", json!({})).await;
+    assert_eq!(status, 403);
+    assert_eq!(denied["recorded"], json!(false));
+    assert_eq!(denied["result"], json!(null));
 }
 
 #[tokio::test]
@@ -296,10 +293,7 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
     let dashboard = bus("dashboard");
     let mut events = Box::pin(dashboard.events(Some("acme")).await.unwrap());
     let other = stack.new_key(json!({"tenant_id": "other"})).await;
-    assert_eq!(
-        code_or_status(&stack.call_as(&other, "echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call_as(&other, "echo", json!({})).await);
     assert!(
         may_publish(
             "publisher",
@@ -308,14 +302,11 @@ async fn the_documented_broker_permissions_allow_each_job_and_no_other() {
         )
         .await
     );
-    assert_eq!(
-        code_or_status(
-            &bus("caller")
-                .invoke(Request::new("echo", json!({})), TEST_TIMEOUT)
-                .await
-                .unwrap()
-        ),
-        Ok(Status::Success)
+    assert_success(
+        &bus("caller")
+            .invoke(Request::new("echo", json!({})), TEST_TIMEOUT)
+            .await
+            .unwrap(),
     );
     for _ in 0..4 {
         assert_eq!(events.next().await.unwrap().data.tenant_id, "acme");

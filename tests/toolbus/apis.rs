@@ -50,10 +50,8 @@ async fn a_parameter_stays_text_in_the_path_the_query_the_headers_and_the_body()
         seen.uri.path(),
         "/items/..%2Fa%3Fb%3Dc%26d%23%22%C3%A9%20%24%7Bcontext%7D/end"
     );
-    assert_eq!(
-        (seen.method.as_str(), seen.query()),
-        ("POST", json!({"q": text}))
-    );
+    assert_eq!(seen.method.as_str(), "POST");
+    assert_eq!(seen.query(), json!({"q": text}));
     assert_eq!(
         seen.json(),
         json!({"text": format!("say {text}"), "count": 9007199254740993_u64})
@@ -110,10 +108,8 @@ async fn forms_and_files_go_out_and_a_file_comes_back_as_an_artifact() {
     );
     let file = result(&response);
     let artifact = &response.artifacts[0];
-    assert_eq!(
-        (&file["$artifact"], artifact.media_type.as_str()),
-        (&json!(artifact.id), "image/png")
-    );
+    assert_eq!(file["$artifact"], json!(artifact.id));
+    assert_eq!(artifact.media_type.as_str(), "image/png");
     assert_eq!(stack.http.artifact(&artifact.id).await.unwrap(), PICTURE);
 
     result(
@@ -144,10 +140,8 @@ async fn forms_and_files_go_out_and_a_file_comes_back_as_an_artifact() {
         .await;
     result(&stack.call("raw", json!({"file": file})).await);
     let seen = api.take_only_request();
-    assert_eq!(
-        (seen.header("content-type"), &seen.body[..]),
-        ("image/png", PICTURE)
-    );
+    assert_eq!(seen.header("content-type"), "image/png");
+    assert_eq!(&seen.body[..], PICTURE);
 }
 
 #[tokio::test]
@@ -206,7 +200,7 @@ async fn a_compressed_reply_is_unpacked_within_a_bound() {
 }
 
 #[tokio::test]
-async fn pages_are_joined_up_to_their_cap_and_never_go_round() {
+async fn pages_are_joined_up_to_their_cap_and_never_loop() {
     let api = MockUpstream::start(|seen| {
         let at: usize = seen.query()["at"]
             .as_str()
@@ -377,12 +371,10 @@ async fn a_credential_goes_over_tls_and_is_masked_where_the_api_repeats_it() {
         .put_api_credential("elsewhere.example", json!({"value": "the-token"}))
         .await;
     assert_eq!(
-        (
-            code(&stack.call("t", json!({})).await),
-            vendor.take_request_heads()
-        ),
-        (Code::CREDENTIAL_DENIED, String::new())
+        code(&stack.call("t", json!({})).await),
+        Code::CREDENTIAL_DENIED
     );
+    assert_eq!(vendor.take_request_heads(), String::new());
 }
 
 #[tokio::test]
@@ -425,7 +417,7 @@ async fn graphql_errors_fail_the_call_whatever_the_status() {
         api.take_only_request().json()["query"],
         "query($case: String) { a b }"
     );
-    for (case, said, partial) in [
+    for (case, expected_text, partial) in [
         ("none", "no such field", Some(json!(false))),
         ("partial", "b is away", Some(json!(true))),
         ("html", "answered 502: Bad Gateway", None),
@@ -433,7 +425,7 @@ async fn graphql_errors_fail_the_call_whatever_the_status() {
         for _ in 0..2 {
             let error = stack.call("t", json!({"case": case})).await.error.unwrap();
             assert!(
-                error.code == Code::UPSTREAM_ERROR && error.message.ends_with(said),
+                error.code == Code::UPSTREAM_ERROR && error.message.ends_with(expected_text),
                 "{error:?}"
             );
             assert_eq!(error.details.get("partial"), partial.as_ref());

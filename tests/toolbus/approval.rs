@@ -6,9 +6,9 @@ use serde_json::json;
 use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::Service;
 
-use crate::support::{Stack, blocking, code, code_or_status, eventually, result};
+use crate::support::{Stack, assert_success, blocking, code, eventually, result};
 
-const REQUIRED: &str = "tool.execution.approval_required";
+const APPROVAL_REQUIRED_EVENT: &str = "tool.execution.approval_required";
 
 #[tokio::test]
 async fn a_call_waits_through_a_restart_of_everything_and_then_runs_once_as_approved() {
@@ -37,7 +37,10 @@ async fn a_call_waits_through_a_restart_of_everything_and_then_runs_once_as_appr
         Status::PendingApproval
     );
     assert_eq!(
-        stack.events.wait_for_event(REQUIRED, "x").await["data"]["status"],
+        stack
+            .events
+            .wait_for_event(APPROVAL_REQUIRED_EVENT, "x")
+            .await["data"]["status"],
         "pending_approval"
     );
 
@@ -85,19 +88,14 @@ async fn a_call_waits_through_a_restart_of_everything_and_then_runs_once_as_appr
         result(&stack.wait_for_outcome("x").await),
         json!({"amount": 7, "pin": "8841", "to": "a@example.org"})
     );
-    assert_eq!(
-        (
-            code_or_status(
-                &stack
-                    .http
-                    .submit(&request, crate::support::TEST_TIMEOUT)
-                    .await
-                    .unwrap()
-            ),
-            stack.effects().len()
-        ),
-        (Ok(Status::Success), 1)
+    assert_success(
+        &stack
+            .http
+            .submit(&request, crate::support::TEST_TIMEOUT)
+            .await
+            .unwrap(),
     );
+    assert_eq!(stack.effects().len(), 1);
 }
 
 #[tokio::test]
@@ -139,7 +137,10 @@ async fn a_call_that_is_rejected_expired_cancelled_or_no_longer_allowed_never_ru
             )
             .await
             .unwrap();
-        stack.events.wait_for_event(REQUIRED, id).await;
+        stack
+            .events
+            .wait_for_event(APPROVAL_REQUIRED_EVENT, id)
+            .await;
     };
     for id in ["rejected", "cancelled", "denied", "revoked"] {
         begin("pay", id).await;

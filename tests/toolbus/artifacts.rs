@@ -1,4 +1,4 @@
-//! Files in and out of a tool, and what it says while it runs.
+//! Files that go into and out of a tool, and the progress that it reports while it runs.
 
 use std::path::Path;
 
@@ -8,12 +8,15 @@ use toolbus_devstack::{Cache, Port, Progress, SupervisedProcess};
 
 use crate::support::{BINARY, LOG_CALL, Stack, WAIT_FOR_GATE, code, eventually, result};
 
-const SHOUT: &str =
+/// A shell script that writes its input file in upper case, and checks that the input is read-only.
+const UPPERCASE_SCRIPT: &str =
     r#"file=$(cut -d'"' -f4); tr a-z A-Z < "$file" > "$TOOLBUS_OUT/loud.csv"; ! touch "$file""#;
 
-/// Returns the ids of what went in and what came out.
-async fn a_file_goes_in_and_another_comes_out(stack: &Stack) -> [String; 2] {
-    stack.add_shell_tool("shout", SHOUT, json!({})).await;
+/// Passes a file through a tool, and returns the artifact ids of the input and the output.
+async fn pass_a_file_through_a_tool(stack: &Stack) -> [String; 2] {
+    stack
+        .add_shell_tool("shout", UPPERCASE_SCRIPT, json!({}))
+        .await;
     let content = "a,b\n".repeat(1 << 20);
     std::fs::write(stack.dir.path().join("quiet.csv"), &content).unwrap();
     let reference = stack.command_json(&["artifact", "put", "quiet.csv"]).await;
@@ -24,10 +27,9 @@ async fn a_file_goes_in_and_another_comes_out(stack: &Stack) -> [String; 2] {
     let [made] = &response.artifacts[..] else {
         panic!("{response:?}")
     };
-    assert_eq!(
-        (made.name.as_deref(), made.media_type.as_str(), made.bytes),
-        (Some("loud.csv"), "text/csv", 4 << 20)
-    );
+    assert_eq!(made.name.as_deref(), Some("loud.csv"));
+    assert_eq!(made.media_type.as_str(), "text/csv");
+    assert_eq!(made.bytes, 4 << 20);
     assert!(
         made.preview.as_ref().unwrap().starts_with("A,B\n") && made.metadata == response.metadata
     );
@@ -41,20 +43,20 @@ async fn a_file_goes_in_and_another_comes_out(stack: &Stack) -> [String; 2] {
     ]
 }
 
-/// A coordinator sweeps when it starts.
-async fn expire_all(stack: &Stack) {
+/// Expires every artifact. A coordinator sweeps expired artifacts when it starts.
+async fn expire_all_artifacts(stack: &Stack) {
     sqlx::query("UPDATE artifacts SET expires_at = now() - interval '1 day'")
         .execute(&mut stack.database().await)
         .await
         .unwrap();
     let _sweeper = stack.add_node("coordinator", &[]).await;
     eventually("the artifacts are deleted", async || {
-        rows(stack, "artifacts").await == 0
+        count_rows(stack, "artifacts").await == 0
     })
     .await;
 }
 
-async fn rows(stack: &Stack, table: &str) -> i64 {
+async fn count_rows(stack: &Stack, table: &str) -> i64 {
     let query = sqlx::AssertSqlSafe(format!("SELECT count(*) FROM {table}"));
     sqlx::query_scalar(query)
         .fetch_one(&mut stack.database().await)
@@ -65,18 +67,18 @@ async fn rows(stack: &Stack, table: &str) -> i64 {
 #[tokio::test]
 async fn artifacts_stay_within_their_tenant_and_expire() {
     let stack = Stack::start().await;
-    let [input, output] = a_file_goes_in_and_another_comes_out(&stack).await;
+    let [input, output] = pass_a_file_through_a_tool(&stack).await;
     assert_eq!(
-        a_file_goes_in_and_another_comes_out(&stack).await,
+        pass_a_file_through_a_tool(&stack).await,
         [input.clone(), output.clone()]
     );
-    assert_eq!(rows(&stack, "artifacts").await, 2);
+    assert_eq!(count_rows(&stack, "artifacts").await, 2);
     let stranger = stack.http_as(&stack.new_key(json!({"tenant_id": "other"})).await);
     assert!(
         matches!(stranger.artifact(&output).await, Err(Error::Refused(error)) if error.code == Code::ARTIFACT_NOT_FOUND)
     );
-    expire_all(&stack).await;
-    assert_eq!(rows(&stack, "artifact_parts").await, 0);
+    expire_all_artifacts(&stack).await;
+    assert_eq!(count_rows(&stack, "artifact_parts").await, 0);
     assert_eq!(
         code(
             &stack
@@ -121,19 +123,20 @@ async fn a_bucket_holds_them_when_one_is_set() {
         std::net::TcpStream::connect(&address).is_ok()
     })
     .await;
-    let setup = Stack::builder()
+    let builder = Stack::builder()
         .set("TOOLBUS_ARTIFACT_URL", "s3://bucket/kept")
         .set("AWS_ENDPOINT", format!("http://{address}"));
-    let stack = setup
+    let stack = builder
         .set("AWS_ALLOW_HTTP", true)
         .set("AWS_ACCESS_KEY_ID", "test-id")
         .set("AWS_SECRET_ACCESS_KEY", "secret")
         .start()
         .await;
-    a_file_goes_in_and_another_comes_out(&stack).await;
+    pass_a_file_through_a_tool(&stack).await;
     let objects = || std::fs::read_dir(&tenant_dir).map_or(0, Iterator::count);
-    assert_eq!((objects(), rows(&stack, "artifact_parts").await), (2, 0));
-    expire_all(&stack).await;
+    assert_eq!(objects(), 2);
+    assert_eq!(count_rows(&stack, "artifact_parts").await, 0);
+    expire_all_artifacts(&stack).await;
     assert_eq!(objects(), 0);
 }
 
@@ -206,13 +209,8 @@ async fn progress_sources_context_and_log_reach_the_caller() {
     );
     stack.open_gate();
     let response = stack.wait_for_outcome(&id).await;
-    assert_eq!(
-        (
-            &result(&response)["invocation_id"],
-            response.sources[0].title.as_deref()
-        ),
-        (&json!(id), Some("Atlas"))
-    );
+    assert_eq!(result(&response)["invocation_id"], json!(id));
+    assert_eq!(response.sources[0].title.as_deref(), Some("Atlas"));
     let log = stack
         .http
         .execution(&id)

@@ -1,4 +1,4 @@
-//! The audit trail, and what its database's owner cannot do to it unnoticed.
+//! The audit trail, and how it reveals changes that the database's owner makes to it.
 
 use serde_json::{Value, json};
 use toolbus_client::{Code, Request};
@@ -6,7 +6,7 @@ use toolbus_client::{Code, Request};
 use crate::support::{Stack, code, eventually};
 
 #[tokio::test]
-async fn calls_refusals_approvals_and_changes_are_each_noted_once() {
+async fn calls_refusals_approvals_and_changes_are_each_audited_once() {
     let stack = Stack::start().await;
     let _second = stack.add_node("coordinator", &[]).await;
     let made = stack
@@ -172,11 +172,8 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
     ] {
         stack.execute_sql(tampering).await;
         let found = stack.http.verify_audit(given).await.unwrap();
-        assert_eq!(
-            (found.ok, found.first_bad_seq),
-            (first_bad.is_none(), first_bad),
-            "{tampering}"
-        );
+        assert_eq!(found.ok, first_bad.is_none(), "{tampering}");
+        assert_eq!(found.first_bad_seq, first_bad, "{tampering}");
         stack.execute_sql("DELETE FROM audit; DELETE FROM audit_heads; INSERT INTO audit TABLE entries; INSERT INTO audit_heads TABLE heads").await;
     }
     stack.execute_sql("DELETE FROM audit WHERE seq = 4").await;

@@ -11,9 +11,10 @@ use toolbus_client::Code;
 
 use crate::support::{BINARY, python_prefix};
 
-struct Desk(TempDir);
+/// A temporary folder in which a tool's author runs commands.
+struct AuthorFolder(TempDir);
 
-impl Desk {
+impl AuthorFolder {
     fn new() -> Self {
         let dir = tempfile::tempdir().unwrap();
         fs::create_dir(dir.path().join("t")).unwrap();
@@ -24,7 +25,7 @@ impl Desk {
         fs::write(self.0.path().join(name), text).unwrap();
     }
 
-    /// Whether it succeeded, and what it printed.
+    /// Runs a command, and returns whether it succeeded and what it printed.
     fn toolbus(&self, arguments: &[&str]) -> (bool, Value) {
         let output = Command::new(BINARY)
             .args(arguments)
@@ -50,7 +51,7 @@ impl Desk {
 
 #[tokio::test]
 async fn init_reads_a_function_and_test_runs_its_examples() {
-    let desk = Desk::new();
+    let author = AuthorFolder::new();
     let runtime = python_prefix().await;
     let source = r#"from typing import Literal, Optional
 def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[list[str]] = None, *, context):
@@ -63,12 +64,12 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
     """
     return {"city": city, "days": days}
 "#;
-    desk.write("t/main.py", source);
+    author.write("t/main.py", source);
     assert!(
-        !desk.toolbus(&["tool", "init", "t/main.py:absent"]).0
-            && desk.toolbus(&["tool", "init", "t/main.py:run"]).0
+        !author.toolbus(&["tool", "init", "t/main.py:absent"]).0
+            && author.toolbus(&["tool", "init", "t/main.py:run"]).0
     );
-    let text = fs::read_to_string(desk.0.path().join("t/tool.yaml")).unwrap();
+    let text = fs::read_to_string(author.0.path().join("t/tool.yaml")).unwrap();
     let manifest = toolbus_core::manifest::read(text.as_bytes()).unwrap();
     let properties = json!({
         "city": {"type": "string", "description": "Where, by name."},
@@ -76,13 +77,8 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
         "unit": {"enum": ["C", "F"], "default": "C"},
         "tags": {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}]},
     });
-    assert_eq!(
-        (
-            manifest.description.as_str(),
-            &manifest.parameters_schema["properties"]
-        ),
-        (r#"Forecasts the "weather"."#, &properties)
-    );
+    assert_eq!(manifest.description.as_str(), r#"Forecasts the "weather"."#);
+    assert_eq!(manifest.parameters_schema["properties"], properties);
 
     let examples = format!(
         r#"examples: [{{parameters: {{city: Oslo, days: "2"}}, result: {{days: 2}}}},
@@ -90,8 +86,8 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
   {{parameters: {{city: Oslo}}, result: {{days: 4}}}}, "#,
         Code::SCHEMA_VIOLATION
     );
-    desk.write("t/tool.yaml", &text.replace("examples: [", &examples));
-    let (ok, report) = desk.toolbus(&[
+    author.write("t/tool.yaml", &text.replace("examples: [", &examples));
+    let (ok, report) = author.toolbus(&[
         "tool",
         "test",
         "t",
@@ -109,18 +105,19 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
 
 #[test]
 fn the_template_and_the_examples_pass_their_own_tests() {
-    let desk = Desk::new();
-    assert!(desk.toolbus(&["tool", "init", "new"]).0);
+    let author = AuthorFolder::new();
+    assert!(author.toolbus(&["tool", "init", "new"]).0);
     for folder in [
         "new",
         concat!(env!("CARGO_MANIFEST_DIR"), "/tools/examples"),
     ] {
-        let (ok, report) = desk.toolbus(&["tool", "test", folder]);
+        let (ok, report) = author.toolbus(&["tool", "test", folder]);
         assert!(ok, "{report}");
     }
 }
 
-/// The host's shell with its libraries, and one file that only the image has.
+/// Builds an image that holds the host's shell with its libraries, and one file that the host
+/// lacks.
 fn pack_image(folder: &Path) {
     let script = r#"mkdir root; cp -L --parents /bin/sh $(ldd /bin/sh | grep -o '/[^ ]*') root; echo inside > root/only-here
         tar -C root -cf layer.tar .
@@ -145,22 +142,22 @@ fn pack_image(folder: &Path) {
 
 #[test]
 fn an_image_is_the_read_only_root() {
-    let desk = Desk::new();
-    pack_image(desk.0.path());
+    let author = AuthorFolder::new();
+    pack_image(author.0.path());
     let script =
         "read word < /only-here; test ! -e /usr/bin/env && ! (: > /only-here) && echo $word $FROM";
-    let run = json!({"kind": "process", "command": ["sh", "-c", script], "output": "text", "image": desk.0.path().join("image.tar")});
-    desk.write_manifest(json!({"run": run}));
+    let run = json!({"kind": "process", "command": ["sh", "-c", script], "output": "text", "image": author.0.path().join("image.tar")});
+    author.write_manifest(json!({"run": run}));
     assert_eq!(
-        desk.toolbus(&["tool", "test", "t"]).1["error"]["code"],
+        author.toolbus(&["tool", "test", "t"]).1["error"]["code"],
         json!(Code::FILESYSTEM_DENIED)
     );
-    let (_, report) = desk.toolbus(&[
+    let (_, report) = author.toolbus(&[
         "tool",
         "test",
         "t",
         "--allow-paths",
-        desk.0.path().to_str().unwrap(),
+        author.0.path().to_str().unwrap(),
     ]);
     assert_eq!(report["items"][0]["result"], "inside image\n", "{report}");
 }
@@ -168,16 +165,16 @@ fn an_image_is_the_read_only_root() {
 #[cfg(feature = "system-tests")]
 #[tokio::test]
 async fn a_manifest_can_ask_for_gvisor() {
-    let desk = Desk::new();
+    let author = AuthorFolder::new();
     let runtime = python_prefix().await;
-    desk.write(
+    author.write(
         "t/main.py",
         "import os\ndef run(): return os.uname().release",
     );
-    desk.write_manifest(
+    author.write_manifest(
         json!({"isolation": "gvisor", "run": {"kind": "python", "handler": "main.py:run"}}),
     );
-    let (ok, report) = desk.toolbus(&[
+    let (ok, report) = author.toolbus(&[
         "tool",
         "test",
         "t",
@@ -202,7 +199,8 @@ fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
         BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
         SeccompRule,
     };
-    // A filter binds only its thread, and what that thread starts.
+    // A seccomp filter applies only to its own thread, and to the processes that this thread
+    // starts.
     let filtered = std::thread::spawn(|| {
         let flag = libc::CLONE_NEWUSER as u64;
         let new_user = SeccompCondition::new(
@@ -227,14 +225,14 @@ fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
                     .unwrap();
             seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
         }
-        let desk = Desk::new();
+        let author = AuthorFolder::new();
         let run = json!({"kind": "process", "command": ["true"]});
-        desk.write_manifest(json!({"run": run}));
+        author.write_manifest(json!({"run": run}));
         assert_eq!(
-            desk.toolbus(&["tool", "test", "t"]).1["items"][0]["execution_metadata"]["isolation"],
+            author.toolbus(&["tool", "test", "t"]).1["items"][0]["execution_metadata"]["isolation"],
             "landlock"
         );
-        let refusal = desk
+        let refusal = author
             .toolbus(&["tool", "test", "t", "--min-isolation", "namespaces"])
             .1["error"]
             .clone();
@@ -245,11 +243,11 @@ fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
                     .contains("seccomp.json"),
             "{refusal}"
         );
-        desk.write_manifest(
+        author.write_manifest(
             json!({"run": run, "permissions": {"network": [{"host": "a.invalid"}]}}),
         );
         assert_eq!(
-            desk.toolbus(&["tool", "test", "t"]).1["items"][0]["error"]["code"],
+            author.toolbus(&["tool", "test", "t"]).1["items"][0]["error"]["code"],
             json!(Code::NO_SANDBOX)
         );
     });

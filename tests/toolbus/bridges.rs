@@ -6,12 +6,12 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use toolbus_client::{Code, Request};
 
-use crate::checkpoints::{python_tool, with_python};
-use crate::mcp::official::package;
-use crate::support::{code, eventually, result};
+use crate::mcp::official::official_package;
+use crate::support::{add_python_tool, code, eventually, python_stack_builder, result};
 
-/// With `flaky` its first attempt fails once the gate opens.
-const READER: &str = r#"
+/// A Python tool that reads documents. With the parameter `flaky`, its first attempt fails once the
+/// gate opens.
+const DOCUMENT_READER: &str = r#"
 import os, time
 def run(parameters, context):
     found = context.documents + (context.read(query=parameters["query"]) if "query" in parameters else [])
@@ -26,7 +26,7 @@ def run(parameters, context):
 
 #[tokio::test]
 async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() {
-    let stack = with_python()
+    let stack = python_stack_builder()
         .await
         .set("TOOLBUS_CONCURRENCY", 2)
         .start()
@@ -45,7 +45,7 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
             "--",
             "npx",
             "-y",
-            &package("filesystem"),
+            &official_package("filesystem"),
             &dir,
         ])
         .await;
@@ -60,10 +60,10 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
             json!({"documents": {"get": get, "search": search}}),
         )
         .await;
-    python_tool(
+    add_python_tool(
         &stack,
         "reader",
-        READER,
+        DOCUMENT_READER,
         json!({"side_effects": "read", "cache": {"ttl_seconds": 600, "scope": "tenant"}, "retry": {"max_retries": 1}}),
     )
     .await;
@@ -83,10 +83,8 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     write("b.txt", "changed");
     stack.open_gate();
     let response = stack.wait_for_outcome(&id).await;
-    assert_eq!(
-        (result(&response), response.attempts),
-        (json!(["first", "found"]), 2)
-    );
+    assert_eq!(result(&response), json!(["first", "found"]));
+    assert_eq!(response.attempts, 2);
     assert_eq!(
         Vec::from_iter(
             response
@@ -105,7 +103,7 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         json!(["first"])
     );
 
-    // More readers than the worker has slots.
+    // There are more readers than the worker has slots.
     for fresh in join_all((0..6).map(|_| read(&stack.key, json!({"document_refs": [a]})))).await {
         assert_eq!(result(&fresh), json!(["second"]));
     }
@@ -148,11 +146,9 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
     stack
         .admin_request("POST", "/v1/tools/files__read_text_file/disable", json!({}))
         .await;
-    let away = read(&stack.key, json!({"document_refs": [a]})).await;
-    assert_eq!(
-        (code(&away), away.error.unwrap().retryable),
-        (Code::DOCUMENTS_UNAVAILABLE, true)
-    );
+    let unavailable = read(&stack.key, json!({"document_refs": [a]})).await;
+    assert_eq!(code(&unavailable), Code::DOCUMENTS_UNAVAILABLE);
+    assert!(unavailable.error.unwrap().retryable);
     stack
         .put_policy(
             "secret",
@@ -174,7 +170,7 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
 
 #[tokio::test]
 async fn a_servers_resources_are_documents() {
-    let stack = with_python().await.start().await;
+    let stack = python_stack_builder().await.start().await;
     stack
         .command_json(&[
             "mcp",
@@ -183,7 +179,7 @@ async fn a_servers_resources_are_documents() {
             "--",
             "npx",
             "-y",
-            &package("everything"),
+            &official_package("everything"),
         ])
         .await;
     stack
@@ -193,7 +189,7 @@ async fn a_servers_resources_are_documents() {
             json!({"documents": {"server": "everything"}}),
         )
         .await;
-    python_tool(&stack, "reader", READER, json!({})).await;
+    add_python_tool(&stack, "reader", DOCUMENT_READER, json!({})).await;
     let read = async |key: &str, uri| {
         stack
             .call_as(
@@ -233,7 +229,7 @@ async fn a_servers_resources_are_documents() {
 
 #[tokio::test]
 async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
-    let stack = with_python().await.start().await;
+    let stack = python_stack_builder().await.start().await;
     let dir = stack.effects.path().display().to_string();
     let mount = format!("{dir}:rw");
     let file = format!("MEMORY_FILE_PATH={dir}/memory.jsonl");
@@ -248,7 +244,7 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
             &file,
             "--",
             "npx",
-            &package("memory"),
+            &official_package("memory"),
         ])
         .await;
     let entity =
@@ -264,7 +260,7 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
         )
         .await;
     let source = "def run(steps, context):\n    for step in steps:\n        context.save({'at': step})\n    return context.checkpoint";
-    python_tool(
+    add_python_tool(
         &stack,
         "t",
         source,

@@ -4,11 +4,12 @@ use lapin::BasicProperties;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::FieldTable;
 use serde_json::json;
-use toolbus_client::{Code, Request, Status};
+use toolbus_client::{Code, Request};
 
-use crate::support::{Stack, code, code_or_status, eventually, python_prefix, result};
+use crate::support::{Stack, assert_success, code, eventually, python_prefix, result};
 
-const REQUEST: &str = "tool.execute.request";
+/// The routing key of requests, as outside publishers write it.
+const REQUEST_KEY: &str = "tool.execute.request";
 
 #[tokio::test]
 async fn a_malformed_message_is_kept_and_can_be_inspected_mended_and_replayed() {
@@ -18,7 +19,7 @@ async fn a_malformed_message_is_kept_and_can_be_inspected_mended_and_replayed() 
     stack
         .amqp
         .publish(
-            REQUEST,
+            REQUEST_KEY,
             &broken,
             inbox.reply_properties().with_correlation_id("c".into()),
         )
@@ -29,15 +30,12 @@ async fn a_malformed_message_is_kept_and_can_be_inspected_mended_and_replayed() 
         .amqp
         .publish_to(
             &stack.topology.requests_exchange,
-            REQUEST,
+            REQUEST_KEY,
             &[0xE9; 200 * 1024],
             BasicProperties::default(),
         )
         .await;
-    assert_eq!(
-        code_or_status(&stack.call("echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("echo", json!({})).await);
 
     let list = async || {
         stack.command_json(&["dead", "list"]).await["items"]
@@ -100,13 +98,13 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
         .await;
     let body =
         |id: &str| json!({"invocation_id": id, "tool_id": "echo", "capability_token": stack.key});
-    // 384 bytes, which no AMQP key or property could hold.
+    // This text is 384 bytes long, which no AMQP key or property could hold.
     let id = "€".repeat(128);
     let correlation_id = "c".repeat(255);
     stack
         .amqp
         .publish(
-            REQUEST,
+            REQUEST_KEY,
             body(&id),
             inbox
                 .reply_properties()
@@ -129,7 +127,7 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
     assert_eq!(
         stack
             .amqp
-            .request(REQUEST, body(&"x".repeat(300)))
+            .request(REQUEST_KEY, body(&"x".repeat(300)))
             .await
             .error
             .unwrap()
@@ -140,7 +138,11 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
     let to = |queue: String| BasicProperties::default().with_reply_to(queue.into());
     stack
         .amqp
-        .publish(REQUEST, body("loop"), to(stack.topology.requests_queue()))
+        .publish(
+            REQUEST_KEY,
+            body("loop"),
+            to(stack.topology.requests_queue()),
+        )
         .await;
     assert_eq!(
         responses.responses(1).await[0]
@@ -156,7 +158,7 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
     ] {
         stack
             .amqp
-            .publish(REQUEST, body(id), to(queue.into()))
+            .publish(REQUEST_KEY, body(id), to(queue.into()))
             .await;
         stack
             .events
@@ -167,13 +169,8 @@ async fn long_or_odd_ids_and_addresses_break_nothing() {
         stack.count_executions("due_at IS NOT NULL").await == 0
     })
     .await;
-    assert_eq!(
-        (
-            code_or_status(&stack.amqp.request(REQUEST, body("gone")).await),
-            stack.count_executions("true").await
-        ),
-        (Ok(Status::Success), 3)
-    );
+    assert_success(&stack.amqp.request(REQUEST_KEY, body("gone")).await);
+    assert_eq!(stack.count_executions("true").await, 3);
 }
 
 /// A correlation id that is not UTF-8 breaks the connection of whoever receives it.
@@ -228,10 +225,7 @@ for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c', 'nul\\0']):
     })
     .await;
     stack.wait_until_ready().await;
-    assert_eq!(
-        code_or_status(&stack.call("echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("echo", json!({})).await);
     stack.run_job("retire").await;
     assert_eq!(
         stack
@@ -253,7 +247,7 @@ async fn a_request_that_is_delivered_again_and_again_ends_in_one_failed_event() 
     let body = json!({"invocation_id": "poison", "tool_id": "echo", "capability_token": stack.key});
     stack
         .amqp
-        .publish(REQUEST, body, inbox.reply_properties())
+        .publish(REQUEST_KEY, body, inbox.reply_properties())
         .await;
     let mut deliveries_alone = 0;
     eventually("it has been taken alone twelve times", async || {
@@ -292,8 +286,8 @@ async fn a_request_that_is_delivered_again_and_again_ends_in_one_failed_event() 
 
 #[tokio::test]
 async fn work_that_no_queue_takes_is_noticed_and_sent_again() {
-    // Far longer than the test waits, so that only the returned message can explain a second
-    // dispatch.
+    // This setting is far longer than the test waits, so only the returned message can explain a
+    // second dispatch.
     let stack = Stack::builder()
         .set("TOOLBUS_LEASE_SECONDS", 600)
         .start()
@@ -312,10 +306,7 @@ async fn work_that_no_queue_takes_is_noticed_and_sent_again() {
             .await
             .unwrap();
     }
-    assert_eq!(
-        code_or_status(&stack.call("echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("echo", json!({})).await);
     assert!(
         stack
             .coordinator
@@ -341,10 +332,7 @@ async fn a_queue_deleted_under_its_consumer_comes_back_with_one_consumer() {
             stack.amqp.message_and_consumer_counts(&queue).await.1 == 1
         })
         .await;
-        assert_eq!(
-            code_or_status(&stack.call("echo", json!({})).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.call("echo", json!({})).await);
         assert_eq!(stack.amqp.message_and_consumer_counts(&queue).await.1, 1);
     }
 }
@@ -362,10 +350,7 @@ async fn no_setting_changes_a_queue_and_a_foreign_one_is_named_and_kept() {
         stack.add_node("coordinator", &settings).await,
         stack.add_node("worker", &settings).await,
     );
-    assert_eq!(
-        code_or_status(&stack.send(Request::new("echo", json!({}))).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.send(Request::new("echo", json!({}))).await);
 
     let queue = stack.topology.work_queue("odd", true);
     let mut arguments = FieldTable::default();

@@ -5,7 +5,7 @@ use toolbus_client::{Code, Json, Request};
 
 use crate::support::{Stack, TEST_TIMEOUT, code, eventually, result};
 
-fn cached(policy: Value) -> Value {
+fn cacheable(policy: Value) -> Value {
     json!({"side_effects": "pure", "cache": policy})
 }
 
@@ -14,7 +14,7 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
     let stack = Stack::start().await;
     let whoami = r#"sed 's/.*"agent_did":\("[^"]*"\).*/\1/' "$TOOLBUS_CONTEXT""#;
     for (tool_id, scope) in [("whoami", "caller"), ("common", "tenant")] {
-        let manifest = stack.shell_manifest(tool_id, whoami, cached(json!({"scope": scope})));
+        let manifest = stack.shell_manifest(tool_id, whoami, cacheable(json!({"scope": scope})));
         stack
             .http_request(crate::support::OPERATOR_KEY, "POST", "/v1/tools", manifest)
             .await;
@@ -44,10 +44,8 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
             .invoke(Request::new(tool_id, json!({})), TEST_TIMEOUT)
             .await
             .unwrap();
-        assert_eq!(
-            (result(&response), response.cached),
-            (json!(expected), is_cached)
-        );
+        assert_eq!(result(&response), json!(expected));
+        assert_eq!(response.cached, is_cached);
     }
 
     let unlisted = stack.http_as(
@@ -87,9 +85,9 @@ async fn a_result_is_shared_only_within_its_scope_and_only_with_permission() {
 }
 
 #[tokio::test]
-async fn key_order_makes_no_entry_and_a_version_or_a_clearing_does() {
+async fn the_cache_ignores_key_order_and_misses_after_a_new_version_or_a_clearing() {
     let stack = Stack::start().await;
-    stack.add_logging_tool("t", cached(json!({}))).await;
+    stack.add_logging_tool("t", cacheable(json!({}))).await;
     let is_cached = async |id: &str, text: &str| {
         stack
             .send(Request::new("t", text.parse::<Json>().unwrap()).with_id(id))
@@ -105,10 +103,9 @@ async fn key_order_makes_no_entry_and_a_version_or_a_clearing_does() {
     );
     stack.events.assert_event_kinds("2", &["completed"]).await;
     let stats = stack.command_json(&["cache", "stats"]).await;
-    assert_eq!(
-        (&stats["entries"], &stats["hits"], &stats["misses"]),
-        (&json!(1), &json!(1), &json!(1))
-    );
+    assert_eq!(stats["entries"], json!(1));
+    assert_eq!(stats["hits"], json!(1));
+    assert_eq!(stats["misses"], json!(1));
 
     assert_eq!(
         stack.command_json(&["cache", "clear", "t"]).await["removed"],
@@ -120,7 +117,7 @@ async fn key_order_makes_no_entry_and_a_version_or_a_clearing_does() {
         [false, true]
     );
     stack
-        .add_logging_tool("t", cached(json!({"ttl_seconds": 0.5})))
+        .add_logging_tool("t", cacheable(json!({"ttl_seconds": 0.5})))
         .await;
     assert!(!is_cached("5", "{}").await);
     eventually("the entry lapses", async || {
@@ -132,7 +129,7 @@ async fn key_order_makes_no_entry_and_a_version_or_a_clearing_does() {
 #[tokio::test]
 async fn a_run_that_began_before_a_clearing_is_not_cached() {
     let stack = Stack::start().await;
-    stack.add_gated_tool("t", cached(json!({}))).await;
+    stack.add_gated_tool("t", cacheable(json!({}))).await;
     let id = stack.submit(Request::new("t", json!({}))).await;
     stack.wait_for_effects(1).await;
     stack.http.clear_cache("t").await.unwrap();
@@ -147,7 +144,7 @@ async fn a_run_that_began_before_a_clearing_is_not_cached() {
 #[tokio::test]
 async fn a_tenants_cache_stays_within_its_budget() {
     let stack = Stack::builder().set("TOOLBUS_CACHE_MB", 1).start().await;
-    stack.add_shell_tool("t", "cat", cached(json!({}))).await;
+    stack.add_shell_tool("t", "cat", cacheable(json!({}))).await;
     let call = async |n| {
         stack
             .call("t", json!({"n": n, "padding": "x".repeat(300_000)}))
@@ -168,7 +165,7 @@ async fn a_tenants_cache_stays_within_its_budget() {
 #[tokio::test]
 async fn identical_calls_share_one_run_and_outlive_the_first_callers_cancel() {
     let stack = Stack::builder().workers(2).start().await;
-    stack.add_gated_tool("t", cached(json!({}))).await;
+    stack.add_gated_tool("t", cacheable(json!({}))).await;
     let begin = async |n: usize| {
         stack
             .submit(Request::new("t", json!({"q": 1})).with_id(n.to_string()))

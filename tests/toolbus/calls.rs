@@ -1,13 +1,16 @@
-//! A call from end to end, by each entrance.
+//! A call from end to end, over the bus and over HTTP.
 
 use futures::StreamExt;
 use lapin::BasicProperties;
 use serde_json::{Value, json};
 use toolbus_client::{Code, Request, Status};
 
-use crate::support::{Stack, TEST_TIMEOUT, code, code_or_status, eventually, merge, result};
+use crate::support::{
+    Stack, TEST_TIMEOUT, assert_success, code, code_or_status, eventually, merge, result,
+};
 
-const REQUEST: &str = "tool.execute.request";
+/// The routing key of requests, as outside publishers write it.
+const REQUEST_KEY: &str = "tool.execute.request";
 
 fn assert_matches_schema(name: &str, message: &str) {
     let schema = std::fs::read_to_string(format!(
@@ -42,7 +45,7 @@ async fn a_request_runs_in_a_sandbox_and_is_answered_with_its_events() {
     stack
         .amqp
         .publish(
-            REQUEST,
+            REQUEST_KEY,
             &request,
             inbox.reply_properties().with_correlation_id("c-1".into()),
         )
@@ -99,17 +102,17 @@ async fn a_request_runs_in_a_sandbox_and_is_answered_with_its_events() {
 #[tokio::test]
 async fn without_reply_to_the_response_goes_to_the_exchange_and_to_its_tenant_alone() {
     let stack = Stack::start().await;
-    let tap = async |key| {
+    let record_responses = async |key| {
         stack
             .amqp
             .record_exchange(&stack.topology.responses_exchange, key)
             .await
     };
-    let all = tap("#").await;
-    let plain = tap("tool.execute.response").await;
-    let sandboxed = tap("sandbox.execute.response").await;
-    let own = tap("tenant.acme.#").await;
-    let other = tap("tenant.other.#").await;
+    let all = record_responses("#").await;
+    let plain = record_responses("tool.execute.response").await;
+    let sandboxed = record_responses("sandbox.execute.response").await;
+    let own = record_responses("tenant.acme.#").await;
+    let other = record_responses("tenant.other.#").await;
     let mut own_events = stack.bus.events(Some("acme")).await.unwrap();
     stack.add_logging_tool("quick", json!({})).await;
     let request =
@@ -117,7 +120,7 @@ async fn without_reply_to_the_response_goes_to_the_exchange_and_to_its_tenant_al
 
     stack
         .amqp
-        .publish(REQUEST, request("echo"), BasicProperties::default())
+        .publish(REQUEST_KEY, request("echo"), BasicProperties::default())
         .await;
     assert_eq!(result(&plain.responses(1).await[0]), json!({}));
     assert_eq!(own_events.next().await.unwrap().data.tenant_id, "acme");
@@ -156,31 +159,27 @@ async fn with_broker_auth_existing_publishers_forms_need_no_token() {
         .set("TOOLBUS_DEFAULT_TENANT", "home")
         .start()
         .await;
-    let camel = json!({"requestId": "r1", "toolId": "echo", "agentId": "a", "tenantId": "acme", "parameters": {"x": 1.5}});
-    let event = json!({"specversion": "1.0", "id": "envelope", "type": REQUEST, "data": {"toolId": "echo"}});
+    let camel_case_request = json!({"requestId": "r1", "toolId": "echo", "agentId": "a", "tenantId": "acme", "parameters": {"x": 1.5}});
+    let event = json!({"specversion": "1.0", "id": "envelope", "type": REQUEST_KEY, "data": {"toolId": "echo"}});
     let response = stack
         .amqp
-        .request(REQUEST, json!({"type": REQUEST, "data": camel}))
+        .request(
+            REQUEST_KEY,
+            json!({"type": REQUEST_KEY, "data": camel_case_request}),
+        )
         .await;
-    assert_eq!(
-        (
-            result(&response),
-            response.invocation_id,
-            response.tenant_id
-        ),
-        (json!({"x": 1.5}), Some("r1".into()), Some("acme".into()))
-    );
-    let response = stack.amqp.request(REQUEST, event).await;
-    assert_eq!(
-        (code_or_status(&response), response.tenant_id),
-        (Ok(Status::Success), Some("home".into()))
-    );
+    assert_eq!(result(&response), json!({"x": 1.5}));
+    assert_eq!(response.invocation_id, Some("r1".into()));
+    assert_eq!(response.tenant_id, Some("acme".into()));
+    let response = stack.amqp.request(REQUEST_KEY, event).await;
+    assert_success(&response);
+    assert_eq!(response.tenant_id, Some("home".into()));
     assert_ne!(response.invocation_id.unwrap(), "envelope");
     assert_eq!(
         code(
             &stack
                 .amqp
-                .request(REQUEST, json!({"toolId": "echo", "tenantId": "a.#"}))
+                .request(REQUEST_KEY, json!({"toolId": "echo", "tenantId": "a.#"}))
                 .await
         ),
         Code::INVALID_TOKEN
@@ -206,14 +205,9 @@ async fn http_answers_200_202_or_the_refusal() {
     };
 
     let (status, failed) = post("", json!({"tool_id": "failing"})).await;
-    assert_eq!(
-        (
-            status,
-            &failed["error"]["code"],
-            &failed["error"]["details"]["exit_code"]
-        ),
-        (200, &json!(Code::TOOL_FAILED), &json!(3))
-    );
+    assert_eq!(status, 200);
+    assert_eq!(failed["error"]["code"], json!(Code::TOOL_FAILED));
+    assert_eq!(failed["error"]["details"]["exit_code"], json!(3));
     assert!(
         failed["error"]["message"]
             .as_str()
@@ -298,31 +292,19 @@ async fn http_answers_200_202_or_the_refusal() {
     ))
     .await
     .1;
+    assert_eq!(first["items"][0]["invocation_id"], json!("a/b c"));
+    assert_eq!(rest["items"][1]["tool_id"], json!("failing"));
+    assert_eq!(rest["next_cursor"], Value::Null);
     assert_eq!(
-        (
-            &first["items"][0]["invocation_id"],
-            &rest["items"][1]["tool_id"]
-        ),
-        (&json!("a/b c"), &json!("failing"))
+        get("?status=success").await.1["items"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
     );
-    assert_eq!(
-        (
-            &rest["next_cursor"],
-            get("?status=success").await.1["items"]
-                .as_array()
-                .unwrap()
-                .len()
-        ),
-        (&Value::Null, 1)
-    );
-    assert_eq!(
-        (
-            get("/none").await.0,
-            get("/%00").await.0,
-            get("?tool_id=%00").await.0
-        ),
-        (404, 400, 400)
-    );
+    assert_eq!(get("/none").await.0, 404);
+    assert_eq!(get("/%00").await.0, 400);
+    assert_eq!(get("?tool_id=%00").await.0, 400);
 }
 
 #[tokio::test]
@@ -347,14 +329,14 @@ async fn a_flood_of_unknown_tools_adds_no_metric_series() {
     let before = flood(0..10).await;
     let after = flood(10..5000).await;
     // Background loops add series of their own whenever they first run.
-    let of_calls = |metrics: &str| {
+    let call_series = |metrics: &str| {
         metrics
             .lines()
             .filter(|line| line.starts_with("toolbus_call"))
             .count()
     };
     assert!(
-        !after.contains("unknown_") && of_calls(&after) == of_calls(&before),
+        !after.contains("unknown_") && call_series(&after) == call_series(&before),
         "{before}{after}"
     );
     assert!(after.lines().count() < 500, "{after}");

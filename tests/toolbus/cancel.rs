@@ -3,7 +3,7 @@
 use serde_json::json;
 use toolbus_client::{AgentContext, Code, Request, Status};
 
-use crate::support::{Stack, code, code_or_status, eventually};
+use crate::support::{Stack, assert_success, code, code_or_status, eventually};
 
 fn as_agent(agent: &str) -> AgentContext {
     AgentContext {
@@ -32,10 +32,8 @@ async fn a_waiting_or_running_call_is_cancelled_from_every_entrance() {
                 _ => drop(stack.command_json(&["executions", "cancel", id]).await),
             }
             let response = stack.wait_for_outcome(id).await;
-            assert_eq!(
-                (response.status, code(&response)),
-                (Status::Cancelled, Code::CANCELLED)
-            );
+            assert_eq!(response.status, Status::Cancelled);
+            assert_eq!(code(&response), Code::CANCELLED);
             assert_eq!(
                 response
                     .error
@@ -125,13 +123,8 @@ async fn an_agent_cannot_cancel_anothers_call() {
         .amqp
         .request("tool.execute.cancel", json!({"invocation_id": id}))
         .await;
-    assert_eq!(
-        (code(&refused), refused.recorded),
-        (Code::INVALID_TOKEN, false)
-    );
+    assert_eq!(code(&refused), Code::INVALID_TOKEN);
+    assert!(!refused.recorded);
     stack.open_gate();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome(&id).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome(&id).await);
 }

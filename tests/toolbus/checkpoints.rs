@@ -1,14 +1,16 @@
-//! Tools that save their state and go on from it.
+//! Tools that save their state and resume from it.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use toolbus_client::{Code, Request};
 
-use crate::recovery::LEASE_SECONDS;
-use crate::support::{Stack, StackBuilder, WAIT_FOR_GATE, code, eventually, python_prefix, result};
+use crate::support::{
+    SHORT_LEASE_SECONDS, WAIT_FOR_GATE, add_python_tool, code, eventually, python_stack_builder,
+    result,
+};
 
-/// Logs each step, and stops at the 80th until the gate opens.
-const COUNTER: &str = r#"
+/// A Python tool that logs each of 100 steps, and waits at the 80th until the gate opens.
+const COUNTING_TOOL: &str = r#"
 import os, time
 def run(parameters, context):
     folder = os.environ["DIR"]
@@ -21,38 +23,22 @@ def run(parameters, context):
     return context.checkpoint
 "#;
 
-pub async fn with_python() -> StackBuilder {
-    Stack::builder().set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display())
-}
-
-pub async fn python_tool(stack: &Stack, tool_id: &str, source: &str, more: Value) {
-    let mut manifest = stack.shell_manifest(tool_id, "", more);
-    let env = manifest["run"]["env"].take();
-    manifest["run"] = json!({"kind": "python", "handler": "main.py:run", "files": {"main.py": source}, "env": env});
-    stack.register(manifest).await;
-}
-
 #[tokio::test]
 async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can_resume() {
-    let stack = with_python()
+    let stack = python_stack_builder()
         .await
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
-    python_tool(&stack, "count", COUNTER, json!({"idempotent": true})).await;
+    add_python_tool(&stack, "count", COUNTING_TOOL, json!({"idempotent": true})).await;
     let id = stack.submit(Request::new("count", json!({}))).await;
     stack.wait_for_effects(80).await;
     stack.workers[0].kill().await;
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
     stack.wait_for_effects(81).await;
     stack.open_gate();
-    assert_eq!(
-        (
-            result(&stack.wait_for_outcome(&id).await),
-            stack.effects().len()
-        ),
-        (json!(79), 80 + 21)
-    );
+    assert_eq!(result(&stack.wait_for_outcome(&id).await), json!(79));
+    assert_eq!(stack.effects().len(), 80 + 21);
 
     let path = format!("/v1/executions/{id}/checkpoints");
     let listed = stack.admin_request("GET", &path, json!({})).await;
@@ -112,24 +98,24 @@ async fn after_its_worker_dies_at_step_80_a_tool_does_21_more_and_a_new_call_can
 
 #[tokio::test]
 async fn a_drain_moves_a_tool_that_has_a_checkpoint() {
-    let stack = with_python()
+    let stack = python_stack_builder()
         .await
         .set("TOOLBUS_DRAIN_SECONDS", 3600)
         .start()
         .await;
-    python_tool(&stack, "count", COUNTER, json!({"idempotent": true})).await;
+    add_python_tool(&stack, "count", COUNTING_TOOL, json!({"idempotent": true})).await;
     let id = stack.submit(Request::new("count", json!({}))).await;
     stack.wait_for_effects(80).await;
     stack.workers[0].signal(Signal::TERM);
     assert!(stack.workers[0].wait_for_exit().await.success());
     stack.open_gate();
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
     assert_eq!(result(&stack.wait_for_outcome(&id).await), 79);
 }
 
 #[tokio::test]
 async fn a_stale_attempts_checkpoint_is_refused() {
-    let stack = with_python()
+    let stack = python_stack_builder()
         .await
         .set("TOOLBUS_LEASE_SECONDS", 3600)
         .start()
@@ -144,7 +130,7 @@ async fn a_stale_attempts_checkpoint_is_refused() {
         .await;
     stack.submit(Request::new("t", json!({}))).await;
     stack.wait_for_effects(1).await;
-    // As the reaper does when it takes a call.
+    // This is what the reconciler does when it takes a call away from its worker.
     stack
         .execute_sql("UPDATE executions SET revision = revision + 1")
         .await;
@@ -166,7 +152,7 @@ async fn a_stale_attempts_checkpoint_is_refused() {
 
 #[tokio::test]
 async fn a_large_state_comes_back_exactly_on_a_retry() {
-    let stack = with_python().await.start().await;
+    let stack = python_stack_builder().await.start().await;
     let source = r#"
 import hashlib, os
 def run(context):
@@ -179,7 +165,7 @@ def run(context):
         context.save([digest(state), *state])
     raise RuntimeError("once")
 "#;
-    python_tool(
+    add_python_tool(
         &stack,
         "large",
         source,

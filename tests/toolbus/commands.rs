@@ -83,13 +83,13 @@ async fn a_newcomers_mistakes_are_told_what_to_do_next() {
             "download it",
         ),
     ] {
-        let said = text(
+        let printed = text(
             &stack
                 .command(&Vec::from_iter(command.split(' ')))
                 .await
                 .stderr,
         );
-        assert!(said.contains(advice), "{command}: {said}");
+        assert!(printed.contains(advice), "{command}: {printed}");
     }
 }
 
@@ -122,9 +122,10 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
     write("tools/bad.yaml", b"tool_id: bad\ndescripton: Oops.\n");
 
     let added = stack.command(&["tool", "add", "tools"]).await;
+    assert!(!added.status.success());
     assert_eq!(
-        (added.status.success(), text(&added.stdout).as_str()),
-        (false, "registered files 1.0.0\nregistered plain 1.0.0\n")
+        text(&added.stdout).as_str(),
+        "registered files 1.0.0\nregistered plain 1.0.0\n"
     );
     let complaint = text(&added.stderr);
     assert!(
@@ -152,7 +153,7 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
 }
 
 #[tokio::test]
-async fn a_tools_output_cannot_steer_the_terminal() {
+async fn a_tools_output_cannot_control_the_terminal() {
     let stack = Stack::start().await;
     stack
         .add_shell_tool("t", r"printf '\033[2J' >&2; exit 1", json!({}))
@@ -211,7 +212,7 @@ async fn doctor_names_what_is_wrong_and_its_remedy() {
         detail("sandbox").contains("tier `namespaces`") && !detail("gvisor").is_empty(),
         "{checks}"
     );
-    stack.wire(toolbus_devstack::Service::Redis).cut();
+    stack.fault_proxy(toolbus_devstack::Service::Redis).cut();
     let report = stack.command(&["doctor"]).await;
     assert!(
         !report.status.success()
@@ -255,16 +256,16 @@ fn bad_settings_are_reported_together_and_never_quoted() {
         .env("AMQP_URL", "http://user:canary@")
         .env("TOOLBUS_LEASE_SECOND", "5");
     let output = command.output().unwrap();
-    let said = text(&output.stderr);
+    let printed = text(&output.stderr);
     for expected in [
         "TOOLBUS_ADMIN_KEY",
         "TOOLBUS_MASTER_KEY",
         "AMQP_URL",
         "did you mean TOOLBUS_LEASE_SECONDS?",
     ] {
-        assert!(said.contains(expected), "{said}");
+        assert!(printed.contains(expected), "{printed}");
     }
-    assert!(!output.status.success() && !said.contains("canary"));
+    assert!(!output.status.success() && !printed.contains("canary"));
 }
 
 #[test]
@@ -284,8 +285,6 @@ fn a_short_chaos_run_finds_no_violation() {
         verdict["succeeded"].as_u64().unwrap() + verdict["outcome_unknown"].as_u64().unwrap(),
         3000
     );
-    assert_eq!(
-        (&verdict["faults"], &verdict["violations"]),
-        (&json!(11), &json!(0))
-    );
+    assert_eq!(verdict["faults"], json!(11));
+    assert_eq!(verdict["violations"], json!(0));
 }

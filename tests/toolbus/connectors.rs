@@ -18,15 +18,16 @@ struct Case {
     call: String,
     with: Value,
     exchanges: VecDeque<Exchange>,
-    /// The response's `truncated` and `next` must be those that it has.
+    /// The expected result. Its `truncated` and `next` must match those of the response.
     gives: Option<Value>,
-    /// For a result that has no `truncated` of its own.
+    /// Whether the response is truncated, for a result that has no `truncated` field of its own.
     #[serde(default)]
     is_truncated: bool,
-    /// The error's code, and part of its message.
+    /// The expected error's code, and part of its message.
     fails: Option<(Code, String)>,
 }
 
+/// A request that the mock expects, and its response.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Exchange {
@@ -35,7 +36,7 @@ struct Exchange {
     query: Option<Value>,
     sent: Option<Value>,
     status: Option<u16>,
-    /// `HOST` stands for the mock's.
+    /// The response's headers, in which `HOST` stands for the mock's address.
     #[serde(default)]
     headers: BTreeMap<String, String>,
     reply: Option<Value>,
@@ -61,17 +62,15 @@ async fn connect(stack: &Stack, api: &MockUpstream, vendor: &str, flags: &[&str]
         .await
 }
 
-/// Gives every request that was sent.
-async fn play(
+/// Runs a vendor's cases against a mock, and returns every request that the mock received.
+async fn run_cases(
     vendor: &str,
     cases: &str,
     flags: &[&str],
     authorization: &str,
 ) -> Vec<RecordedRequest> {
-    let (api, cases): (_, Vec<Case>) = (
-        MockUpstream::start(|_| json_ok(json!({}))).await,
-        serde_saphyr::from_str(cases).unwrap(),
-    );
+    let api = MockUpstream::start(|_| json_ok(json!({}))).await;
+    let cases: Vec<Case> = serde_saphyr::from_str(cases).unwrap();
     let stack = api.stack_builder().start().await;
     let mut all = Vec::new();
     let tools = connect(&stack, &api, vendor, flags).await;
@@ -134,10 +133,15 @@ async fn play(
             );
         }
         match fails {
-            Some((expected, said)) => {
+            Some((expected, expected_text)) => {
                 assert_eq!(code(&response), expected, "{call}");
                 assert!(
-                    response.error.as_ref().unwrap().message.contains(&said),
+                    response
+                        .error
+                        .as_ref()
+                        .unwrap()
+                        .message
+                        .contains(&expected_text),
                     "{response:?}"
                 );
             }
@@ -164,8 +168,8 @@ const ATLASSIAN: (&[&str], &str) = (
 );
 
 #[tokio::test]
-async fn jira() {
-    play(
+async fn the_jira_connector_passes_its_cases() {
+    run_cases(
         "jira",
         include_str!("connectors/jira.yaml"),
         ATLASSIAN.0,
@@ -175,8 +179,8 @@ async fn jira() {
 }
 
 #[tokio::test]
-async fn confluence() {
-    play(
+async fn the_confluence_connector_passes_its_cases() {
+    run_cases(
         "confluence",
         include_str!("connectors/confluence.yaml"),
         ATLASSIAN.0,
@@ -186,8 +190,8 @@ async fn confluence() {
 }
 
 #[tokio::test]
-async fn slack() {
-    play(
+async fn the_slack_connector_passes_its_cases() {
+    run_cases(
         "slack",
         include_str!("connectors/slack.yaml"),
         &[],
@@ -197,7 +201,7 @@ async fn slack() {
 }
 
 #[tokio::test]
-async fn github_whose_requests_fit_its_own_description() {
+async fn the_github_connector_passes_its_cases_and_fits_githubs_openapi_description() {
     let description: Value =
         serde_json::from_slice(&std::fs::read(github_openapi_path().await).unwrap()).unwrap();
     let resolve = |part: &Value| {
@@ -206,7 +210,7 @@ async fn github_whose_requests_fit_its_own_description() {
             .map_or(part, |to| description.pointer(&to[1..]).unwrap())
             .clone()
     };
-    for seen in play(
+    for seen in run_cases(
         "github",
         include_str!("connectors/github.yaml"),
         &[],
@@ -222,7 +226,7 @@ async fn github_whose_requests_fit_its_own_description() {
             .as_object()
             .unwrap()
             .iter()
-            .filter(|(path, _)| fits(path, seen.uri.path()));
+            .filter(|(path, _)| matches_template(path, seen.uri.path()));
         let operation = paths
             .find_map(|(_, item)| item.get(seen.method.as_str().to_lowercase()))
             .unwrap();
@@ -264,8 +268,9 @@ async fn github_whose_requests_fit_its_own_description() {
     }
 }
 
-/// A file's path may hold slashes, and that of the root is empty.
-fn fits(template: &str, path: &str) -> bool {
+/// Returns whether `path` matches an OpenAPI path template. A file's path may hold slashes, and the
+/// root's path is empty.
+fn matches_template(template: &str, path: &str) -> bool {
     let path = if path.ends_with("/contents") {
         &format!("{path}/")
     } else {
@@ -273,9 +278,9 @@ fn fits(template: &str, path: &str) -> bool {
     };
     let (template, path): (Vec<_>, Vec<_>) =
         (template.split('/').collect(), path.split('/').collect());
-    let is_as_long = template.len() == path.len()
+    let has_matching_length = template.len() == path.len()
         || template.len() < path.len() && template.last() == Some(&"{path}");
-    is_as_long
+    has_matching_length
         && template
             .iter()
             .zip(path)
@@ -407,7 +412,7 @@ async fn each_user_of_slack_gets_their_own_token_and_never_the_bots() {
 }
 
 #[tokio::test]
-async fn githubs_issue_501_is_within_reach() {
+async fn paging_reaches_the_501st_github_issue() {
     let api = MockUpstream::start(|seen| {
         let page: u64 = seen.query()["after"].as_str().map_or(0, |page| page.parse().unwrap());
         let issue = |number: u64| json!({"number": number, "pull_request": number.is_multiple_of(50).then_some(json!({"url": "u"}))});
@@ -461,8 +466,6 @@ async fn connecting_again_keeps_the_address() {
         .admin_request("GET", "/v1/credentials", json!({}))
         .await;
     let github = &credentials["items"][0];
-    assert_eq!(
-        (&github["name"], &github["hosts"]),
-        (&json!("github"), &json!([api.host]))
-    );
+    assert_eq!(github["name"], json!("github"));
+    assert_eq!(github["hosts"], json!([api.host]));
 }

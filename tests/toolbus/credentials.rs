@@ -1,14 +1,14 @@
-//! Credentials on their way from the record to a vendor, past a tool that never holds them.
+//! How a credential travels from the database to an API without the tool ever holding it.
 
 use serde_json::{Value, json};
-use toolbus_client::{Code, Status};
+use toolbus_client::Code;
 use toolbus_infra::crypto::vault::new_master_key;
 
 use crate::support::{
-    Stack, TlsEchoServer, client_tools_prefix, code, code_or_status, eventually, merge, result,
+    Stack, TlsEchoServer, assert_success, client_tools_prefix, code, eventually, merge, result,
 };
 
-const VALUE: &str = "real-value-1";
+const SECRET_VALUE: &str = "real-value-1";
 
 async fn start(vendor: &TlsEchoServer) -> Stack {
     vendor
@@ -21,21 +21,22 @@ async fn start(vendor: &TlsEchoServer) -> Stack {
         .await
 }
 
-async fn put(stack: &Stack, more: Value) {
+async fn put_credential(stack: &Stack, more: Value) {
     stack
         .admin_request(
             "PUT",
             "/v1/credentials/api",
             merge(
-                json!({"kind": "bearer", "value": VALUE, "hosts": ["localhost"]}),
+                json!({"kind": "bearer", "value": SECRET_VALUE, "hosts": ["localhost"]}),
                 more,
             ),
         )
         .await;
 }
 
-/// A tool that runs `script` with the placeholder in `$KEY` and the vendor's address in `$AT`.
-async fn register(stack: &Stack, vendor: &TlsEchoServer, script: &str, more: Value) {
+/// Registers a tool that runs `script`, with the placeholder in `$KEY` and the vendor's address in
+/// `$AT`.
+async fn add_tool(stack: &Stack, vendor: &TlsEchoServer, script: &str, more: Value) {
     let network = json!([{"host": "localhost", "port": vendor.port}, {"host": "127.0.0.1", "port": vendor.port}]);
     let env = json!({"AT": format!("localhost:{}", vendor.port), "PORT": vendor.port.to_string()});
     let usual = json!({
@@ -45,27 +46,27 @@ async fn register(stack: &Stack, vendor: &TlsEchoServer, script: &str, more: Val
     stack.add_shell_tool("t", "", merge(usual, more)).await;
 }
 
-const FETCH: &str = r#"curl -sSf -H "Authorization: Bearer $KEY" "https://$AT/""#;
+const FETCH_WITH_KEY: &str = r#"curl -sSf -H "Authorization: Bearer $KEY" "https://$AT/""#;
 
 #[tokio::test]
 async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    put(&stack, json!({})).await;
+    put_credential(&stack, json!({})).await;
     let python = "import os, urllib.request as web; headers = {'Authorization': 'Bearer ' + os.environ['KEY']}; \
         print(web.urlopen(web.Request('https://' + os.environ['AT'], headers=headers)).read().decode())";
     let node = "fetch('https://' + process.env.AT, {headers: {authorization: 'Bearer ' + process.env.KEY}}) \
         .then(answer => answer.text()).then(console.log)";
     for script in [
-        &format!(r#"{FETCH} "https://$AT/again" -i -H 'Host: another.example'"#),
-        &format!("{FETCH} --noproxy '*'"),
-        &FETCH.replace("https", "http"),
-        &format!("{} --proxytunnel", FETCH.replace("https", "http")),
+        &format!(r#"{FETCH_WITH_KEY} "https://$AT/again" -i -H 'Host: another.example'"#),
+        &format!("{FETCH_WITH_KEY} --noproxy '*'"),
+        &FETCH_WITH_KEY.replace("https", "http"),
+        &format!("{} --proxytunnel", FETCH_WITH_KEY.replace("https", "http")),
         &format!(r#"python3 -c "{python}""#),
         &format!(r#"node -e "{node}""#),
     ] {
-        // Reversed, so that only the proxy can have taken the value out.
-        register(
+        // The text is reversed, so only the proxy can have removed the value.
+        add_tool(
             &stack,
             &vendor,
             &format!("{{ {script}; env; }} | python3 -c 'print(open(0).read()[::-1])'"),
@@ -79,14 +80,14 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
             .rev()
             .collect();
         assert!(
-            !seen.contains(VALUE)
+            !seen.contains(SECRET_VALUE)
                 && seen.contains("Bearer ************")
                 && seen.contains("KEY=toolbus.api.placeholder"),
             "{script}: {seen}"
         );
         let got = vendor.take_request_heads();
         assert!(
-            got.contains(&format!("authorization: bearer {VALUE}\n"))
+            got.contains(&format!("authorization: bearer {SECRET_VALUE}\n"))
                 && !got.contains("another.example"),
             "{script}: {got}"
         );
@@ -96,7 +97,7 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
         python.replace("print(", "return (")
     );
     let env = json!({"AT": format!("localhost:{}", vendor.port)});
-    register(
+    add_tool(
         &stack,
         &vendor,
         "",
@@ -104,14 +105,9 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
     )
     .await;
     let warm = stack.call("t", json!({})).await;
-    assert_eq!(
-        (
-            code_or_status(&warm),
-            warm.execution_metadata.start.as_deref()
-        ),
-        (Ok(Status::Success), Some("warm"))
-    );
-    assert!(vendor.take_request_heads().contains(VALUE));
+    assert_success(&warm);
+    assert_eq!(warm.execution_metadata.start.as_deref(), Some("warm"));
+    assert!(vendor.take_request_heads().contains(SECRET_VALUE));
 }
 
 #[tokio::test]
@@ -119,7 +115,7 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
     let everywhere = r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
-    register(&stack, &vendor, everywhere, json!({})).await;
+    add_tool(&stack, &vendor, everywhere, json!({})).await;
     assert_eq!(
         code(&stack.call("t", json!({})).await),
         Code::CREDENTIAL_MISSING
@@ -138,11 +134,11 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
             "authorization: basic c3zjonjlywwtdmfsdwutmq==\n",
         ),
     ] {
-        put(&stack, kind).await;
+        put_credential(&stack, kind).await;
         let seen = result(&stack.call("t", json!({})).await).to_string();
         let got = vendor.take_request_heads();
         assert!(
-            got.contains(expected) && !got.replace(expected, "").contains(VALUE),
+            got.contains(expected) && !got.replace(expected, "").contains(SECRET_VALUE),
             "{got}"
         );
         assert!(
@@ -150,11 +146,11 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
             "{seen}"
         );
     }
-    put(&stack, json!({})).await;
-    register(
+    put_credential(&stack, json!({})).await;
+    add_tool(
         &stack,
         &vendor,
-        &FETCH.replace("$AT", "127.0.0.1:$PORT"),
+        &FETCH_WITH_KEY.replace("$AT", "127.0.0.1:$PORT"),
         json!({}),
     )
     .await;
@@ -163,11 +159,11 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
             .to_string()
             .contains("Bearer toolbus.api.placeholder")
     );
-    assert!(!vendor.take_request_heads().contains(VALUE));
-    register(
+    assert!(!vendor.take_request_heads().contains(SECRET_VALUE));
+    add_tool(
         &stack,
         &vendor,
-        &FETCH.replace("$AT/", "$AT/gzip"),
+        &FETCH_WITH_KEY.replace("$AT/", "$AT/gzip"),
         json!({}),
     )
     .await;
@@ -192,15 +188,10 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
             )],
         )
         .await;
-    register(&stack, &untrusted, FETCH, json!({})).await;
-    assert_eq!(
-        (
-            code(&stack.call("t", json!({})).await),
-            untrusted.take_request_heads()
-        ),
-        (Code::TOOL_FAILED, String::new())
-    );
-    put(&stack, json!({"hosts": ["api.example"]})).await;
+    add_tool(&stack, &untrusted, FETCH_WITH_KEY, json!({})).await;
+    assert_eq!(code(&stack.call("t", json!({})).await), Code::TOOL_FAILED);
+    assert_eq!(untrusted.take_request_heads(), String::new());
+    put_credential(&stack, json!({"hosts": ["api.example"]})).await;
     assert_eq!(
         code(&stack.call("t", json!({})).await),
         Code::CREDENTIAL_DENIED
@@ -211,13 +202,13 @@ async fn a_value_goes_only_to_its_place_at_its_hosts() {
 async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says_so() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    put(
+    put_credential(
         &stack,
         json!({"kind": "basic", "username": "svc", "value": "admin"}),
     )
     .await;
     for (option, is_masked) in [(r#"-u "me:$KEY""#, true), ("", false)] {
-        register(
+        add_tool(
             &stack,
             &vendor,
             &format!(r#"curl -sSf {option} -H "X-Is: is_admin" "https://$AT/""#),
@@ -230,13 +221,8 @@ async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says
             seen.contains("is_admin") && !seen.contains("c3ZjOmFkbWlu"),
             "{seen}"
         );
-        assert_eq!(
-            (
-                seen.contains("Basic ************"),
-                response.execution_metadata.masked
-            ),
-            (is_masked, is_masked)
-        );
+        assert_eq!(seen.contains("Basic ************"), is_masked);
+        assert_eq!(response.execution_metadata.masked, is_masked);
     }
 }
 
@@ -244,14 +230,14 @@ async fn the_proxy_overwrites_a_short_value_only_as_it_travels_and_the_call_says
 async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    register(
+    add_tool(
         &stack,
         &vendor,
-        FETCH,
+        FETCH_WITH_KEY,
         json!({"side_effects": "read", "cache": {"scope": "tenant"}}),
     )
     .await;
-    put(&stack, json!({})).await;
+    put_credential(&stack, json!({})).await;
     std::fs::write(stack.dir.path().join("value"), "of-the-user\r\n").unwrap();
     stack
         .command_json(&[
@@ -269,7 +255,7 @@ async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result()
     let acting = stack.new_key(json!({"act_for_users": true})).await;
     for (key, user, sent) in [
         (&acting, "u7", Some("of-the-user\n")),
-        (&stack.key, "u7", Some(VALUE)),
+        (&stack.key, "u7", Some(SECRET_VALUE)),
         (&acting, "u8", None),
     ] {
         let response = stack.call_as(key, "t", json!({"user_id": user})).await;
@@ -283,7 +269,9 @@ async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result()
         .command_json(&["credential", "list"])
         .await
         .to_string();
-    assert!(listed.contains("u7") && !listed.contains(VALUE) && !listed.contains("of-the-user"));
+    assert!(
+        listed.contains("u7") && !listed.contains(SECRET_VALUE) && !listed.contains("of-the-user")
+    );
     stack
         .execute_sql("UPDATE credentials SET user_id = 'u8' WHERE user_id = 'u7'")
         .await;
@@ -299,8 +287,14 @@ async fn a_users_credential_is_for_that_user_alone_and_so_is_its_cached_result()
 async fn the_master_key_rotates_while_calls_go_on() {
     let vendor = TlsEchoServer::start();
     let mut stack = start(&vendor).await;
-    put(&stack, json!({})).await;
-    register(&stack, &vendor, FETCH, json!({"side_effects": "read"})).await;
+    put_credential(&stack, json!({})).await;
+    add_tool(
+        &stack,
+        &vendor,
+        FETCH_WITH_KEY,
+        json!({"side_effects": "read"}),
+    )
+    .await;
     let token = stack
         .http
         .mint_token(&Default::default())
@@ -328,10 +322,7 @@ async fn the_master_key_rotates_while_calls_go_on() {
     let mut replacements = Vec::new();
     let keep_calling = async {
         loop {
-            assert_eq!(
-                code_or_status(&stack.call_as(&token, "t", json!({})).await),
-                Ok(Status::Success)
-            );
+            assert_success(&stack.call_as(&token, "t", json!({})).await);
             calls += 1;
             tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         }
@@ -366,7 +357,7 @@ async fn the_master_key_rotates_while_calls_go_on() {
         () = rotate => {}
         () = keep_calling => {}
     }
-    assert!(calls > 0 && vendor.take_request_heads().matches(VALUE).count() > calls);
+    assert!(calls > 0 && vendor.take_request_heads().matches(SECRET_VALUE).count() > calls);
     assert_eq!(
         stack
             .call_as(&token, "t", json!({"invocation_id": "first"}))

@@ -19,7 +19,7 @@ type Variables = HashMap<String, String>;
 
 const README: &str = include_str!("../../README.md");
 
-/// The language and the text of each.
+/// Returns the language and the text of each code block of a Markdown page.
 fn code_blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
     page.split("```")
         .skip(1)
@@ -27,14 +27,15 @@ fn code_blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
         .map(|block| block.split_once('\n').unwrap())
 }
 
-fn readmes_example() -> &'static str {
+fn readme_example() -> &'static str {
     code_blocks(README)
         .find(|(language, _)| *language == "python")
         .unwrap()
         .1
 }
 
-async fn start(dir: &Path, env: &Variables) -> (Child, Variables) {
+/// Starts `toolbus dev` in `dir`, and returns the process and the variables that it wrote.
+async fn start_dev(dir: &Path, env: &Variables) -> (Child, Variables) {
     let mut command = Command::new(BINARY);
     command
         .args(["dev", "--listen", "127.0.0.1:0", "--dir"])
@@ -63,7 +64,7 @@ async fn start(dir: &Path, env: &Variables) -> (Child, Variables) {
     )
 }
 
-async fn until_all_have_stopped(env: &Variables) {
+async fn wait_until_all_have_stopped(env: &Variables) {
     for name in ["AMQP_URL", "POSTGRES_URL", "REDIS_URL", "TOOLBUS_URL"] {
         let address = env[name]
             .split(['@', '/'])
@@ -76,7 +77,7 @@ async fn until_all_have_stopped(env: &Variables) {
     }
 }
 
-async fn client(dir: &Path, arguments: &[&str]) -> Value {
+async fn run_client_command(dir: &Path, arguments: &[&str]) -> Value {
     let output = Command::new(BINARY)
         .args(arguments)
         .arg("--json")
@@ -91,7 +92,7 @@ async fn client(dir: &Path, arguments: &[&str]) -> Value {
 async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
     let parent = tempfile::tempdir().unwrap();
     let dir = parent.path().join("dev folder");
-    let (mut dev, env) = start(&dir, &Variables::new()).await;
+    let (mut dev, env) = start_dev(&dir, &Variables::new()).await;
     assert_eq!(
         std::fs::metadata(dir.join("env"))
             .unwrap()
@@ -104,7 +105,7 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
     let events = Amqp::new(&env["AMQP_URL"], &Topology::default())
         .record_exchange("toolbus.events", "tool.execution.*")
         .await;
-    let example = readmes_example();
+    let example = readme_example();
     std::fs::write(
         parent.path().join("sheet.csv"),
         "\u{feff}name;city\r\nZoë;\"Köln\r\nSüd\"\r\n",
@@ -136,21 +137,21 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
     )
     .unwrap();
     assert!(dev.wait().await.unwrap().success());
-    until_all_have_stopped(&env).await;
-    // The second time, from a shell that has read the folder's own variables.
+    wait_until_all_have_stopped(&env).await;
+    // The second run is from a shell that has read the folder's own variables.
     for inherited in [Variables::new(), env.clone()] {
-        let (mut dev, again) = start(&dir, &inherited).await;
+        let (mut dev, again) = start_dev(&dir, &inherited).await;
         assert_eq!(again["TOOLBUS_KEY"], env["TOOLBUS_KEY"]);
         assert_eq!(
-            client(&dir, &["executions", "show", id]).await["result"],
+            run_client_command(&dir, &["executions", "show", id]).await["result"],
             response["result"]
         );
         assert_eq!(
-            client(&dir, &["invoke", "text_stats", "text=a b"]).await["result"]["words"],
+            run_client_command(&dir, &["invoke", "text_stats", "text=a b"]).await["result"]["words"],
             2
         );
         dev.kill().await.unwrap();
-        until_all_have_stopped(&again).await;
+        wait_until_all_have_stopped(&again).await;
     }
 }
 
@@ -158,10 +159,10 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
 async fn with_the_three_urls_it_uses_those_services() {
     let stack = Stack::builder().workers(0).start().await;
     let dir = stack.dir.path().join("dev");
-    let (_dev, env) = start(&dir, &stack.env.clone().into_iter().collect()).await;
+    let (_dev, env) = start_dev(&dir, &stack.env.clone().into_iter().collect()).await;
     assert!(env["POSTGRES_URL"] == stack.env["POSTGRES_URL"] && !dir.join("services").exists());
     assert_eq!(
-        client(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"],
+        run_client_command(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"],
         json!([{"a": "1"}])
     );
     assert_eq!(
@@ -172,17 +173,18 @@ async fn with_the_three_urls_it_uses_those_services() {
     );
 }
 
-/// In one shell for each page. A `text` block is part of what the commands before it print.
+/// Each page's commands run in one shell. A `text` block is part of what the commands before it
+/// print.
 #[tokio::test]
 async fn the_commands_of_the_readme_and_the_tutorial_work() {
-    const NEXT: &str = "--- next block";
+    const BLOCK_SEPARATOR: &str = "--- next block";
     let home = tempfile::tempdir().unwrap();
-    let _dev = start(
+    let _dev = start_dev(
         &home.path().join(".local/share/toolbus/dev"),
         &Variables::new(),
     )
     .await;
-    std::fs::write(home.path().join("call.py"), readmes_example()).unwrap();
+    std::fs::write(home.path().join("call.py"), readme_example()).unwrap();
     std::fs::write(home.path().join("sheet.csv"), "a\n1\n").unwrap();
     let folders = [
         python_prefix().await.join("bin"),
@@ -202,7 +204,7 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
             match language {
                 "sh" => {
                     // `set -e` alone passes over a failure before `&&`.
-                    script += &format!("{}echo '{NEXT}'\n", text.replace(" && ", "; "));
+                    script += &format!("{}echo '{BLOCK_SEPARATOR}'\n", text.replace(" && ", "; "));
                     expected.push("");
                 }
                 "text" => *expected.last_mut().unwrap() = text.trim(),
@@ -225,7 +227,7 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
             .unwrap();
         let printed = String::from_utf8_lossy(&output.stdout);
         assert!(output.status.success() && expected.len() > 1, "{printed}");
-        for (printed, expected) in printed.split(NEXT).zip(expected) {
+        for (printed, expected) in printed.split(BLOCK_SEPARATOR).zip(expected) {
             assert!(printed.contains(expected), "{expected} is not in {printed}");
         }
     }

@@ -5,9 +5,12 @@ use lapin::options::{BasicGetOptions, BasicRejectOptions};
 use serde_json::json;
 use toolbus_client::{Code, Request, Response, Status};
 
-use crate::support::{Stack, TEST_TIMEOUT, code, code_or_status, eventually, merge, result};
+use crate::support::{
+    Stack, TEST_TIMEOUT, assert_success, code, code_or_status, eventually, merge, result,
+};
 
-const REQUEST: &str = "tool.execute.request";
+/// The routing key of requests, as outside publishers write it.
+const REQUEST_KEY: &str = "tool.execute.request";
 
 #[tokio::test]
 async fn one_id_sent_five_times_to_two_coordinators_and_two_workers_runs_once() {
@@ -35,27 +38,22 @@ async fn one_id_sent_five_times_to_two_coordinators_and_two_workers_runs_once() 
         .await;
         stack.open_gate();
     };
-    let on_the_bus = join_all((0..3).map(|_| stack.amqp.request(REQUEST, &body)));
+    let on_the_bus = join_all((0..3).map(|_| stack.amqp.request(REQUEST_KEY, &body)));
     let (mut responses, first, other, ()) = tokio::join!(
         on_the_bus,
         over_http(&stack.coordinator.url),
         over_http(&second.url),
         release
     );
-    responses.extend([first, other, stack.amqp.request(REQUEST, &body).await]);
+    responses.extend([first, other, stack.amqp.request(REQUEST_KEY, &body).await]);
 
     assert!(
         responses.iter().all(|response| *response == responses[0]),
         "{responses:#?}"
     );
-    assert_eq!(
-        (
-            result(&responses[0]),
-            responses[0].attempts,
-            stack.effects().len()
-        ),
-        (json!({"sum": 5}), 1, 1)
-    );
+    assert_eq!(result(&responses[0]), json!({"sum": 5}));
+    assert_eq!(responses[0].attempts, 1);
+    assert_eq!(stack.effects().len(), 1);
     stack
         .events
         .assert_event_kinds("same", &["started", "completed"])
@@ -68,9 +66,9 @@ async fn a_repeated_work_message_changes_nothing_during_the_run_or_after_it() {
     stack.add_gated_tool("pay", json!({})).await;
     let exchange = stack.topology.work_exchange();
     let queue = stack.topology.work_queue("default", true);
-    let tap = stack.amqp.record_exchange(&exchange, &queue).await;
+    let recorder = stack.amqp.record_exchange(&exchange, &queue).await;
     let id = stack.submit(Request::new("pay", json!({}))).await;
-    let (properties, work) = tap.messages(1).await.remove(0);
+    let (properties, work) = recorder.messages(1).await.remove(0);
     let repeat = async || {
         for _ in 0..2 {
             stack
@@ -78,7 +76,7 @@ async fn a_repeated_work_message_changes_nothing_during_the_run_or_after_it() {
                 .publish_to(&exchange, &queue, work.as_bytes(), properties.clone())
                 .await;
         }
-        // Each worker has then taken its copy.
+        // Once this holds, each worker has taken its copy.
         join_all((0..4).map(|_| stack.call("echo", json!({})))).await;
     };
     stack.wait_for_effects(1).await;
@@ -86,10 +84,8 @@ async fn a_repeated_work_message_changes_nothing_during_the_run_or_after_it() {
     stack.open_gate();
     let outcome = stack.wait_for_outcome(&id).await;
     repeat().await;
-    assert_eq!(
-        (code_or_status(&outcome), stack.effects().len()),
-        (Ok(Status::Success), 1)
-    );
+    assert_success(&outcome);
+    assert_eq!(stack.effects().len(), 1);
     assert_eq!(stack.wait_for_outcome(&id).await, outcome);
     stack
         .events
@@ -140,20 +136,18 @@ async fn an_idempotency_key_shares_one_run_across_ids() {
         .add_gated_tool("pay", json!({"side_effects": "read"}))
         .await;
 
-    let hurried = toolbus_schemas::request::ResourceLimits {
+    let short_timeout = toolbus_schemas::request::ResourceLimits {
         timeout_seconds: Some(0.05),
         ..Default::default()
     };
     let timed_out = stack
         .send(Request {
-            resource_limits: Some(hurried),
+            resource_limits: Some(short_timeout),
             ..keyed("hurried", "k", json!({"n": 1}))
         })
         .await;
-    assert_eq!(
-        (code(&timed_out), timed_out.error.unwrap().retryable),
-        (Code::TIMEOUT, true)
-    );
+    assert_eq!(code(&timed_out), Code::TIMEOUT);
+    assert!(timed_out.error.unwrap().retryable);
 
     stack.submit(keyed("a", "k", json!({"n": 2}))).await;
     stack.submit(keyed("b", "k", json!({"n": 2}))).await;
@@ -165,10 +159,8 @@ async fn an_idempotency_key_shares_one_run_across_ids() {
     stack.open_gate();
     for id in ["a", "b", "c"] {
         let response = stack.send(keyed(id, "k", json!({"n": 2}))).await;
-        assert_eq!(
-            (result(&response), response.invocation_id),
-            (json!({"n": 2}), Some(id.into()))
-        );
+        assert_eq!(result(&response), json!({"n": 2}));
+        assert_eq!(response.invocation_id, Some(id.into()));
     }
     let runs = || {
         stack
@@ -185,13 +177,8 @@ async fn an_idempotency_key_shares_one_run_across_ids() {
         .execute(&mut stack.database().await)
         .await
         .unwrap();
-    assert_eq!(
-        (
-            code_or_status(&stack.send(keyed("d", "k", json!({"n": 2}))).await),
-            runs()
-        ),
-        (Ok(Status::Success), 2)
-    );
+    assert_success(&stack.send(keyed("d", "k", json!({"n": 2}))).await);
+    assert_eq!(runs(), 2);
 }
 
 #[tokio::test]
@@ -247,8 +234,7 @@ async fn an_id_or_a_key_with_another_context_version_or_project_is_refused() {
 }
 
 #[tokio::test]
-async fn a_redelivered_request_without_an_id_runs_if_it_is_repeatable_and_is_merged_with_a_flag_if_not()
- {
+async fn a_redelivered_request_without_an_id_is_merged_and_flagged_unless_it_is_repeatable() {
     let stack = Stack::start().await;
     stack.add_logging_tool("pay", json!({})).await;
     stack.add_gated_tool("slow", json!({})).await;
@@ -257,13 +243,13 @@ async fn a_redelivered_request_without_an_id_runs_if_it_is_repeatable_and_is_mer
     for (count, (tool_id, n)) in (1..).zip([("pay", 1), ("pay", 1), ("echo", 3)]) {
         stack
             .amqp
-            .publish(REQUEST, body(tool_id, n), inbox.reply_properties())
+            .publish(REQUEST_KEY, body(tool_id, n), inbox.reply_properties())
             .await;
         inbox.responses(count).await;
     }
     stack
         .amqp
-        .publish(REQUEST, body("slow", 4), inbox.reply_properties())
+        .publish(REQUEST_KEY, body("slow", 4), inbox.reply_properties())
         .await;
     stack.wait_for_effects(3).await;
 
@@ -283,7 +269,7 @@ async fn a_redelivered_request_without_an_id_runs_if_it_is_repeatable_and_is_mer
     for (count, (tool_id, n)) in (1..).zip([("pay", 1), ("pay", 2), ("echo", 3), ("slow", 4)]) {
         stack
             .amqp
-            .publish(REQUEST, body(tool_id, n), inbox.reply_properties())
+            .publish(REQUEST_KEY, body(tool_id, n), inbox.reply_properties())
             .await;
         let get = async || {
             channel
@@ -335,7 +321,7 @@ async fn a_redelivered_request_without_an_id_runs_if_it_is_repeatable_and_is_mer
 
     stack
         .amqp
-        .publish(REQUEST, body("pay", 2), inbox.reply_properties())
+        .publish(REQUEST_KEY, body("pay", 2), inbox.reply_properties())
         .await;
     until_merged(2).await;
     assert_eq!(
@@ -366,11 +352,6 @@ async fn many_senders_of_one_large_outcome_are_all_answered() {
             .iter()
             .all(|response| response.error.is_none() && response.result == first.result)
     );
-    assert_eq!(
-        (
-            stack.count_executions("attempts > 0").await,
-            stack.count_executions("status = 'success'").await
-        ),
-        (1, 21)
-    );
+    assert_eq!(stack.count_executions("attempts > 0").await, 1);
+    assert_eq!(stack.count_executions("status = 'success'").await, 21);
 }

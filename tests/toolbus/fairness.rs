@@ -2,11 +2,12 @@
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::{Code, Request, Status};
+use toolbus_client::{Code, Request};
 
-use crate::support::{LOG_CALL, OPERATOR_KEY, Stack, WAIT_FOR_GATE, code_or_status, eventually};
+use crate::support::{LOG_CALL, OPERATOR_KEY, Stack, WAIT_FOR_GATE, assert_success, eventually};
 
-async fn shared_tool(stack: &Stack) {
+/// Registers the gated tool `t` for every tenant.
+async fn add_shared_tool(stack: &Stack) {
     let script = format!("{LOG_CALL} sleep 0.1; {WAIT_FOR_GATE}");
     assert_eq!(
         stack
@@ -36,7 +37,7 @@ async fn flood(stack: &Stack, tenant_id: &str, calls: usize) {
 #[tokio::test]
 async fn a_flood_uses_every_slot_and_another_tenant_goes_ahead_of_it() {
     let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 4).start().await;
-    shared_tool(&stack).await;
+    add_shared_tool(&stack).await;
     flood(&stack, "noisy", 200).await;
     stack.wait_for_effects(4).await;
     flood(&stack, "quiet", 1).await;
@@ -56,7 +57,7 @@ async fn a_flood_uses_every_slot_and_another_tenant_goes_ahead_of_it() {
 #[tokio::test]
 async fn two_floods_share_the_slots_whichever_came_first() {
     let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 4).start().await;
-    shared_tool(&stack).await;
+    add_shared_tool(&stack).await;
     flood(&stack, "early", 150).await;
     flood(&stack, "late", 150).await;
     stack.open_gate();
@@ -124,13 +125,8 @@ async fn a_full_pool_holds_up_no_other() {
     )
     .await;
     stack.wait_for_effects(1).await;
-    assert_eq!(
-        (
-            code_or_status(&stack.call("echo", json!({})).await),
-            stack.effects().len()
-        ),
-        (Ok(Status::Success), 1)
-    );
+    assert_success(&stack.call("echo", json!({})).await);
+    assert_eq!(stack.effects().len(), 1);
     let stuck = stack
         .command(&["invoke", "nowhere", "--wait", "6", "--id", "stuck"])
         .await;
@@ -156,12 +152,12 @@ async fn a_tenant_at_its_limit_of_unfinished_calls_is_refused_and_others_are_not
         .set("TOOLBUS_MAX_OUTSTANDING", 3)
         .start()
         .await;
-    shared_tool(&stack).await;
+    add_shared_tool(&stack).await;
     let mut ids = Vec::new();
     for _ in 0..3 {
         ids.push(stack.submit(Request::new("t", json!({}))).await);
     }
-    // The limit goes by a count that may be a moment behind.
+    // The limit is checked against a count that may be a moment behind.
     eventually("they are counted", async || {
         stack
             .coordinator
@@ -178,14 +174,9 @@ async fn a_tenant_at_its_limit_of_unfinished_calls_is_refused_and_others_are_not
             json!({"tool_id": "echo"}),
         )
         .await;
-    assert_eq!(
-        (
-            status,
-            &refused["error"]["code"],
-            &refused["error"]["retryable"]
-        ),
-        (429, &json!(Code::TOO_MANY_CALLS), &json!(true))
-    );
+    assert_eq!(status, 429);
+    assert_eq!(refused["error"]["code"], json!(Code::TOO_MANY_CALLS));
+    assert_eq!(refused["error"]["retryable"], json!(true));
     stack
         .submit(Request::new("t", json!({})).with_id(&ids[0]))
         .await;

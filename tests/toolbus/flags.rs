@@ -21,11 +21,8 @@ async fn masked_and_truncated_reach_every_entrance() {
         .add_http_tool("people", &format!("{}/people", api.url), json!({}), more)
         .await;
     let assert_flagged = |flags: &Value| {
-        assert_eq!(
-            (&flags["masked"], &flags["truncated"]),
-            (&json!(true), &json!(true)),
-            "{flags}"
-        );
+        assert_eq!(flags["masked"], json!(true), "{flags}");
+        assert_eq!(flags["truncated"], json!(true), "{flags}");
         assert!(
             flags["next"].as_str().unwrap().contains("page=2"),
             "{flags}"
@@ -46,10 +43,9 @@ async fn masked_and_truncated_reach_every_entrance() {
         .invoke(Request::new("people", json!({})), TEST_TIMEOUT)
         .await
         .unwrap();
-    assert_eq!(
-        (result(&on_the_bus), on_the_bus.cached, over_http.cached),
-        (json!(["[email]"]), false, true)
-    );
+    assert_eq!(result(&on_the_bus), json!(["[email]"]));
+    assert!(!on_the_bus.cached);
+    assert!(over_http.cached);
     assert_flagged(&json!(on_the_bus.execution_metadata));
     assert_flagged(&json!(over_http.execution_metadata));
 
@@ -76,8 +72,6 @@ async fn masked_and_truncated_reach_every_entrance() {
     let steps = json!({"a": {"tool_id": "people"}, "b": {"tool_id": "echo"}});
     let workflow = stack.call("workflow", json!({"steps": steps})).await;
     assert!(workflow.execution_metadata.masked && workflow.execution_metadata.truncated);
-    assert_eq!(
-        (workflow.steps["a"].truncated, workflow.steps["b"].truncated),
-        (true, false)
-    );
+    assert!(workflow.steps["a"].truncated);
+    assert!(!workflow.steps["b"].truncated);
 }

@@ -2,10 +2,11 @@
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::{Code, Request, Status};
+use toolbus_client::{Code, Request};
 
-use crate::recovery::LEASE_SECONDS;
-use crate::support::{LOG_CALL, Stack, WAIT_FOR_GATE, code, code_or_status, eventually, result};
+use crate::support::{
+    LOG_CALL, SHORT_LEASE_SECONDS, Stack, WAIT_FOR_GATE, assert_success, code, eventually, result,
+};
 
 #[tokio::test]
 async fn calls_with_one_lock_name_run_one_at_a_time_with_rising_tokens() {
@@ -63,64 +64,54 @@ async fn a_call_that_waits_for_a_lock_holds_no_slot_and_gives_up_in_time() {
             json!({"lock": "${parameters.name}", "lock_wait_seconds": 0.3}),
         )
         .await;
-    let begin = async || {
+    let submit = async || {
         stack
             .submit(Request::new("patient", json!({"name": "a"})))
             .await
     };
-    begin().await;
+    submit().await;
     stack.wait_for_effects(1).await;
-    let waiting = [begin().await, begin().await, begin().await];
-    assert_eq!(
-        code_or_status(&stack.call("hasty", json!({"name": "b"})).await),
-        Ok(Status::Success)
-    );
+    let waiting = [submit().await, submit().await, submit().await];
+    assert_success(&stack.call("hasty", json!({"name": "b"})).await);
     let error = stack
         .call("hasty", json!({"name": "a"}))
         .await
         .error
         .unwrap();
-    assert_eq!(
-        (error.code, error.retryable),
-        (Code::LOCK_NOT_OBTAINED, true)
-    );
+    assert_eq!(error.code, Code::LOCK_NOT_OBTAINED);
+    assert!(error.retryable);
 
-    // The record alone must now keep a second holder out.
+    // Once Redis has lost the lock, the database alone must keep a second holder out.
     redis::cmd("DEL")
         .arg(stack.redis_keys("lock:").await)
         .exec_async(&mut stack.redis().await)
         .await
         .unwrap();
     assert_eq!(
-        (
-            code(&stack.call("hasty", json!({"name": "a"})).await),
-            stack.effects().len()
-        ),
-        (Code::LOCK_NOT_OBTAINED, 2)
+        code(&stack.call("hasty", json!({"name": "a"})).await),
+        Code::LOCK_NOT_OBTAINED
     );
+    assert_eq!(stack.effects().len(), 2);
     stack.open_gate();
     for id in waiting {
-        assert_eq!(
-            code_or_status(&stack.wait_for_outcome(&id).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.wait_for_outcome(&id).await);
     }
 }
 
 #[tokio::test]
 async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
     stack
         .add_gated_tool("t", json!({"max_concurrency": 2}))
         .await;
-    let begin = async || stack.submit(Request::new("t", json!({}))).await;
-    join_all([begin(), begin()]).await;
+    let submit = async || stack.submit(Request::new("t", json!({}))).await;
+    join_all([submit(), submit()]).await;
     stack.wait_for_effects(2).await;
     let _second = stack.add_node("worker", &[]).await;
-    for id in join_all((0..4).map(|_| begin())).await {
+    for id in join_all((0..4).map(|_| submit())).await {
         stack.wait_until_waiting_for(&id, "max_concurrency").await;
     }
     assert_eq!(stack.effects().len(), 2);
@@ -128,12 +119,12 @@ async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back
     // Calls keep arriving, since steady traffic must not keep the dead worker's slots alive.
     stack.workers[0].kill().await;
     eventually("both slots are used again, under traffic", async || {
-        begin().await;
+        submit().await;
         tokio::time::sleep(std::time::Duration::from_millis(200)).await;
         stack.effects().len() >= 4
     })
     .await;
-    let one_too_many = begin().await;
+    let one_too_many = submit().await;
     stack
         .wait_until_waiting_for(&one_too_many, "max_concurrency")
         .await;
@@ -147,7 +138,7 @@ async fn max_concurrency_holds_across_workers_and_a_dead_workers_slots_come_back
 }
 
 #[tokio::test]
-async fn calls_over_the_rate_limit_wait_their_turn() {
+async fn calls_over_the_rate_limit_wait_for_a_later_window() {
     let stack = Stack::builder().workers(2).start().await;
     stack
         .add_logging_tool("t", json!({"rate_limit": {"calls": 3, "per_seconds": 1}}))
@@ -183,16 +174,16 @@ async fn calls_over_the_rate_limit_wait_their_turn() {
 }
 
 #[tokio::test]
-async fn turns_at_the_rate_limit_that_nobody_takes_hold_up_no_later_call() {
+async fn calls_that_expire_at_the_rate_limit_delay_no_later_call() {
     let stack = Stack::start().await;
     stack
         .add_logging_tool("t", json!({"rate_limit": {"calls": 1, "per_seconds": 2}}))
         .await;
-    let impatient = || Request {
+    let expiring_request = || Request {
         expires_in_seconds: Some(3.0),
         ..Request::new("t", json!({}))
     };
-    join_all((0..200).map(|_| stack.send(impatient()))).await;
+    join_all((0..200).map(|_| stack.send(expiring_request()))).await;
     eventually(
         "the last start has left the rate limit's window",
         async || stack.redis_keys("starts:").await.is_empty(),
@@ -202,8 +193,9 @@ async fn turns_at_the_rate_limit_that_nobody_takes_hold_up_no_later_call() {
     assert_eq!(stack.call("t", json!({})).await.error, None);
 }
 
-/// Fails until `healed` exists. A call may ask it to hang or to blame the caller.
-async fn breakable(stack: &Stack, open_seconds: f64) {
+/// Registers the tool `t`, which fails until the file `healed` exists. A call's parameters can make
+/// it hang, or exit with the status for a caller's mistake.
+async fn add_tool_with_breaker(stack: &Stack, open_seconds: f64) {
     let script = format!(
         r#"{LOG_CALL} case $call in *hang*) {WAIT_FOR_GATE};; *bad*) exit 64;; esac; [ -e "$DIR/healed" ]"#
     );
@@ -216,7 +208,8 @@ async fn breakable(stack: &Stack, open_seconds: f64) {
         .await;
 }
 
-async fn trip(stack: &Stack) {
+/// Opens the breaker of `t` with four failing calls.
+async fn trip_breaker(stack: &Stack) {
     for n in 0..4 {
         assert_eq!(
             code(
@@ -236,8 +229,8 @@ async fn trip(stack: &Stack) {
 #[tokio::test]
 async fn an_open_breaker_refuses_on_every_worker_and_leads_to_the_fallback() {
     let stack = Stack::builder().workers(2).start().await;
-    breakable(&stack, 3600.0).await;
-    trip(&stack).await;
+    add_tool_with_breaker(&stack, 3600.0).await;
+    trip_breaker(&stack).await;
     for _ in 0..4 {
         let refused = stack.call("t", json!({})).await;
         let error = refused.error.unwrap();
@@ -267,11 +260,11 @@ async fn an_open_breaker_refuses_on_every_worker_and_leads_to_the_fallback() {
 #[tokio::test]
 async fn the_one_probe_is_released_however_it_ends() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
-    breakable(&stack, 0.001).await;
-    trip(&stack).await;
+    add_tool_with_breaker(&stack, 0.001).await;
+    trip_breaker(&stack).await;
     let hanging_probe = async |effects| {
         let id = stack.submit(Request::new("t", json!({"hang": 1}))).await;
         stack.wait_for_effects(effects).await;
@@ -295,19 +288,16 @@ async fn the_one_probe_is_released_however_it_ends() {
 
     let lost = hanging_probe(7).await;
     stack.workers[0].kill().await;
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
     stack
         .events
         .wait_for_event("tool.execution.failed", &lost)
         .await;
     stack.touch("healed");
-    assert_eq!(
-        code_or_status(
-            &stack
-                .send(Request::new("t", json!({})).with_id("healer"))
-                .await
-        ),
-        Ok(Status::Success)
+    assert_success(
+        &stack
+            .send(Request::new("t", json!({})).with_id("healer"))
+            .await,
     );
     stack
         .events
@@ -324,9 +314,9 @@ async fn the_one_probe_is_released_however_it_ends() {
 #[tokio::test]
 async fn a_callers_own_mistakes_do_not_open_the_breaker() {
     let stack = Stack::start().await;
-    breakable(&stack, 3600.0).await;
+    add_tool_with_breaker(&stack, 3600.0).await;
     stack.touch("healed");
-    let hurried = toolbus_schemas::request::ResourceLimits {
+    let short_timeout = toolbus_schemas::request::ResourceLimits {
         timeout_seconds: Some(0.05),
         ..Default::default()
     };
@@ -339,7 +329,7 @@ async fn a_callers_own_mistakes_do_not_open_the_breaker() {
             code(
                 &stack
                     .send(Request {
-                        resource_limits: Some(hurried),
+                        resource_limits: Some(short_timeout),
                         ..Request::new("t", json!({"hang": 1}))
                     })
                     .await
@@ -347,8 +337,5 @@ async fn a_callers_own_mistakes_do_not_open_the_breaker() {
             Code::TIMEOUT
         );
     }
-    assert_eq!(
-        code_or_status(&stack.call("t", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("t", json!({})).await);
 }

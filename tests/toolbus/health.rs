@@ -1,5 +1,5 @@
-//! What a process says of itself when a service or its own machine lets it down, and what happens
-//! to calls meanwhile.
+//! What a process reports when a service or its own machine fails, and what happens to calls
+//! meanwhile.
 
 use futures::future::join_all;
 use lapin::options::QueueDeclareOptions;
@@ -13,11 +13,11 @@ use crate::support::{
     Node, RESOURCE_LIMITED_LAUNCHER, Stack, blocking, eventually, http_client, result,
 };
 
-/// Long enough for a worker to be sure of a stall before it must stop its tools.
+/// A lease that is long enough for a worker to detect a stall before it must stop its tools.
 const LEASE_SECONDS: u32 = 15;
 
-/// The lines of `doctor` that fail, each as its detail and its remedy.
-async fn doctors_complaints(stack: &Stack) -> String {
+/// Returns the detail and the remedy of each check of `toolbus doctor` that fails.
+async fn failing_doctor_checks(stack: &Stack) -> String {
     let report: Value =
         serde_json::from_slice(&stack.command(&["--json", "doctor"]).await.stdout).unwrap();
     let failing = report["checks"]
@@ -30,7 +30,7 @@ async fn doctors_complaints(stack: &Stack) -> String {
         .collect()
 }
 
-async fn probe(node: &Node) -> u16 {
+async fn readiness_status(node: &Node) -> u16 {
     http_client()
         .get(format!("{}/readyz", node.url))
         .send()
@@ -87,7 +87,7 @@ async fn a_full_queue_of_events_repeats_no_response_and_is_reported() {
             == 5
     })
     .await;
-    // A queue keeps its order, so any repeat has arrived once this has.
+    // A queue keeps its order, so any repeated response arrives before this last message.
     stack
         .amqp
         .publish_to("", &inbox.queue, b"the end", Default::default())
@@ -100,12 +100,18 @@ async fn a_full_queue_of_events_repeats_no_response_and_is_reported() {
                 && node.metric("toolbus_events_refused_total").await > 0.0
         );
     }
-    assert!(doctors_complaints(&stack).await.contains("drop-head"));
+    assert!(failing_doctor_checks(&stack).await.contains("drop-head"));
 }
 
-/// Holds a stall until the leases are over in the record, with one tool that ends meanwhile and one
-/// that goes on.
-async fn calls_outlast(stack: &Stack, stall: &[&str], relief: &[&str], said: &str) {
+/// Stalls the database with the `stall` statements until the leases have expired, and then ends the
+/// stall with `recovery`. One tool finishes meanwhile and another keeps running. Both calls must
+/// succeed.
+async fn assert_calls_outlast_stall(
+    stack: &Stack,
+    stall: &[&str],
+    recovery: &[&str],
+    expected_text: &str,
+) {
     stack.add_gated_tool("ends", json!({})).await;
     let script = r#"echo >> "$DIR/log"; until [ -e "$DIR/later" ]; do sleep 0.05; done; echo 7"#;
     stack.add_shell_tool("lasts", script, json!({})).await;
@@ -116,7 +122,7 @@ async fn calls_outlast(stack: &Stack, stall: &[&str], relief: &[&str], said: &st
     for statement in stall {
         stack.execute_sql(statement).await;
     }
-    stack.workers[0].wait_until_unready(said).await;
+    stack.workers[0].wait_until_unready(expected_text).await;
     stack.open_gate();
     let (status, _) = stack
         .http_request(
@@ -126,10 +132,12 @@ async fn calls_outlast(stack: &Stack, stall: &[&str], relief: &[&str], said: &st
             json!({"tool_id": "echo"}),
         )
         .await;
-    stack.coordinator.wait_until_unready(said).await;
-    assert_eq!((status, probe(&stack.coordinator).await), (503, 503));
+    stack.coordinator.wait_until_unready(expected_text).await;
+    assert_eq!(status, 503);
+    assert_eq!(readiness_status(&stack.coordinator).await, 503);
     assert!(
-        stack.coordinator.log().contains(said) && doctors_complaints(stack).await.contains(said)
+        stack.coordinator.log().contains(expected_text)
+            && failing_doctor_checks(stack).await.contains(expected_text)
     );
     eventually("the leases are over", async || {
         stack
@@ -139,7 +147,7 @@ async fn calls_outlast(stack: &Stack, stall: &[&str], relief: &[&str], said: &st
     })
     .await;
 
-    for statement in relief {
+    for statement in recovery {
         stack.execute_sql(statement).await;
     }
     stack.wait_until_ready().await;
@@ -161,7 +169,7 @@ async fn calls_outlast(stack: &Stack, stall: &[&str], relief: &[&str], said: &st
 }
 
 #[tokio::test]
-async fn a_frozen_synchronous_standby_ends_readiness_and_no_call() {
+async fn a_frozen_synchronous_standby_fails_readiness_but_no_call() {
     let stack = Stack::builder()
         .resource_limited()
         .own_services()
@@ -173,12 +181,12 @@ async fn a_frozen_synchronous_standby_ends_readiness_and_no_call() {
         "ALTER SYSTEM SET synchronous_standby_names = 'frozen'",
         reload,
     ];
-    let relief = ["ALTER SYSTEM RESET synchronous_standby_names", reload];
-    calls_outlast(&stack, &stall, &relief, "synchronous standby").await;
+    let recovery = ["ALTER SYSTEM RESET synchronous_standby_names", reload];
+    assert_calls_outlast_stall(&stack, &stall, &recovery, "synchronous standby").await;
 }
 
 #[tokio::test]
-async fn a_full_database_disk_ends_readiness_and_no_call() {
+async fn a_full_database_disk_fails_readiness_but_no_call() {
     let stack = Stack::builder()
         .resource_limited()
         .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
@@ -193,7 +201,7 @@ async fn a_full_database_disk_ends_readiness_and_no_call() {
         CREATE TRIGGER no_row BEFORE INSERT OR UPDATE ON executions FOR EACH ROW EXECUTE FUNCTION no_row();
         CREATE EVENT TRIGGER no_table ON ddl_command_start WHEN TAG IN ('CREATE TABLE AS') EXECUTE FUNCTION no_table()",
     ];
-    calls_outlast(
+    assert_calls_outlast_stall(
         &stack,
         &stall,
         &["DROP FUNCTION no_row, no_table CASCADE"],
@@ -228,7 +236,7 @@ async fn without_redis_and_the_broker_a_coordinator_stays_ready_and_admits() {
         );
     }
     stack.workers[0].wait_until_unready("pool default").await;
-    assert_eq!(probe(&stack.coordinator).await, 200);
+    assert_eq!(readiness_status(&stack.coordinator).await, 200);
     let id = stack.submit(Request::new("echo", json!({"n": 1}))).await;
     let late = stack.spawn_node_with_launcher(RESOURCE_LIMITED_LAUNCHER, "coordinator", &[]);
     eventually("one that starts now is ready too", async || {
@@ -239,29 +247,29 @@ async fn without_redis_and_the_broker_a_coordinator_stays_ready_and_admits() {
     assert_eq!(result(&stack.wait_for_outcome(&id).await), json!({"n": 1}));
 }
 
-/// `unfit` says what it lacks, runs other tools, and fails no sandboxed call while an abler worker
-/// is alive.
-async fn leaves_its_calls_to_others(stack: &Stack, unfit: &Node, check: &str) {
+/// Asserts that the `unfit` worker reports what it lacks, runs other tools, and fails no sandboxed
+/// call while a capable worker is alive.
+async fn assert_leaves_calls_to_others(stack: &Stack, unfit: &Node, check: &str) {
     assert!(unfit.wait_for_failing_check(check).await);
     assert!(unfit.log().contains("degraded"));
     assert_eq!(stack.call("echo", json!({})).await.error, None);
     eventually("the operator is told", async || {
-        doctors_complaints(stack)
+        failing_doctor_checks(stack)
             .await
             .contains("runs no sandboxed tool")
     })
     .await;
 
-    // The able worker is alive and takes nothing, so the unfit one is given each call first.
-    let able = stack
+    // The capable worker is alive but takes nothing, so the unfit one is given each call first.
+    let capable = stack
         .add_node("worker", &[("TOOLBUS_LEASE_SECONDS", "300")])
         .await;
     eventually("both are known", async || {
         stack.http.overview(1).await.unwrap().workers.len() == 2
     })
     .await;
-    able.signal(rustix::process::Signal::STOP);
-    let is_alone = async || {
+    capable.signal(rustix::process::Signal::STOP);
+    let has_one_consumer = async || {
         stack
             .amqp
             .message_and_consumer_counts(&stack.topology.work_queue("default", false))
@@ -269,7 +277,7 @@ async fn leaves_its_calls_to_others(stack: &Stack, unfit: &Node, check: &str) {
             .1
             == 1
     };
-    eventually("the broker has given it up", is_alone).await;
+    eventually("the broker has given it up", has_one_consumer).await;
     stack.add_logging_tool("t", json!({})).await;
     let ids = join_all((0..4).map(|n| stack.submit(Request::new("t", json!({"n": n}))))).await;
     eventually("each has been left often", async || {
@@ -279,7 +287,7 @@ async fn leaves_its_calls_to_others(stack: &Stack, unfit: &Node, check: &str) {
             == 4
     })
     .await;
-    able.signal(rustix::process::Signal::CONT);
+    capable.signal(rustix::process::Signal::CONT);
     for (n, id) in ids.iter().enumerate() {
         let response = stack.wait_for_outcome(id).await;
         assert_eq!((result(&response), response.attempts), (json!({"n": n}), 1));
@@ -295,8 +303,8 @@ async fn a_worker_that_can_build_no_sandbox_leaves_such_calls_to_others() {
     ];
     let unfit = stack.spawn_node_with_launcher(RESOURCE_LIMITED_LAUNCHER, "worker", &settings);
     unfit.wait_until_ready().await;
-    leaves_its_calls_to_others(&stack, &unfit, "sandbox: the worker cannot build").await;
-    // The able worker has been killed, and this stands for the end of its long lease.
+    assert_leaves_calls_to_others(&stack, &unfit, "sandbox: the worker cannot build").await;
+    // The capable worker has been killed. Deleting its row stands in for the end of its long lease.
     stack
         .execute_sql("DELETE FROM worker_pools WHERE problem IS NULL")
         .await;
@@ -311,11 +319,11 @@ async fn a_worker_whose_scratch_disk_is_full_leaves_sandboxed_calls_to_others_un
     let stack = Stack::builder().resource_limited().workers(0).start().await;
     let scratch = stack.dir.path().join("scratch");
     std::fs::create_dir(&scratch).unwrap();
-    let on_a_small_disk = format!(
+    let small_disk_launcher = format!(
         r#"exec unshare --map-current-user --keep-caps --mount sh -c 'mount -t tmpfs -o size=4m none "$TMPDIR" && {RESOURCE_LIMITED_LAUNCHER}' sh "$@""#
     );
     let unfit = stack.spawn_node_with_launcher(
-        &on_a_small_disk,
+        &small_disk_launcher,
         "worker",
         &[("TMPDIR", scratch.to_str().unwrap())],
     );
@@ -326,7 +334,7 @@ async fn a_worker_whose_scratch_disk_is_full_leaves_sandboxed_calls_to_others_un
         scratch.display()
     );
     assert!(std::fs::write(&filler, vec![0; 5 << 20]).is_err());
-    leaves_its_calls_to_others(&stack, &unfit, "scratch: the disk").await;
+    assert_leaves_calls_to_others(&stack, &unfit, "scratch: the disk").await;
     std::fs::remove_file(filler).unwrap();
     eventually("it has space", async || {
         unfit.get("/readyz").await.contains(r#""scratch":"ok""#)
@@ -349,7 +357,7 @@ async fn a_redis_that_evicts_is_named_and_a_limit_holds_again_after_a_renewal() 
     join_all([begin(), begin()]).await;
     stack.wait_for_effects(2).await;
     let mut redis = stack.redis().await;
-    // With one byte of memory it evicts every key that it has.
+    // With a limit of one byte, Redis evicts every key that it has.
     for (name, value) in [
         ("maxmemory-policy", "allkeys-lru"),
         ("maxmemory", "1"),
@@ -375,7 +383,7 @@ async fn a_redis_that_evicts_is_named_and_a_limit_holds_again_after_a_renewal() 
         );
     }
     assert!(
-        doctors_complaints(&stack)
+        failing_doctor_checks(&stack)
             .await
             .contains("maxmemory-policy noeviction")
     );

@@ -10,19 +10,20 @@ use tokio::net::TcpStream;
 use toolbus_client::{Code, Error, Request, Response};
 use toolbus_schemas::topology::REQUEST_KEY;
 
-use crate::checkpoints::{python_tool, with_python};
 use crate::support::{
-    OPERATOR_KEY, RESOURCE_LIMITED_LAUNCHER, Stack, TEST_TIMEOUT, eventually, http_client, result,
+    OPERATOR_KEY, RESOURCE_LIMITED_LAUNCHER, Stack, TEST_TIMEOUT, add_python_tool, eventually,
+    http_client, python_stack_builder, result,
 };
 
 const LARGE_BYTES: usize = 7_000_000;
 const MAX_PEAK_MEGABYTES: u64 = 600;
 
-async fn capped() -> Stack {
+async fn start_resource_limited() -> Stack {
     Stack::builder().resource_limited().start().await
 }
 
-/// A workflow, so that nothing but its schema is at stake.
+/// Registers the tool `t` with this parameter schema. It is a workflow, so that only the schema can
+/// use much memory.
 async fn register_schema(stack: &Stack, schema: Value) {
     let run = json!({"kind": "workflow", "steps": {"only": {"tool_id": "echo", "parameters": {}}}});
     stack
@@ -30,7 +31,7 @@ async fn register_schema(stack: &Stack, schema: Value) {
         .await;
 }
 
-async fn by_both_entrances(stack: &Stack, tool_id: &str, parameters: Value) -> [Response; 2] {
+async fn call_over_http_and_bus(stack: &Stack, tool_id: &str, parameters: Value) -> [Response; 2] {
     let request = Request::new(tool_id, parameters);
     [
         stack.http.submit(&request, TEST_TIMEOUT).await.unwrap(),
@@ -38,8 +39,8 @@ async fn by_both_entrances(stack: &Stack, tool_id: &str, parameters: Value) -> [
     ]
 }
 
-/// The coordinator has stayed within its budget, serves another tenant, and has no message left to
-/// take again.
+/// Asserts that the coordinator has stayed within its memory budget, still serves another tenant,
+/// and has set no message aside as a suspect.
 async fn assert_unharmed(stack: &Stack) {
     let other = stack.new_key(json!({"tenant_id": "other"})).await;
     assert_eq!(
@@ -71,7 +72,8 @@ async fn connect(stack: &Stack) -> TcpStream {
         .unwrap()
 }
 
-fn head(stack: &Stack, line: &str, body_bytes: usize) -> String {
+/// Builds the request line and the headers of an HTTP request.
+fn request_head(stack: &Stack, line: &str, body_bytes: usize) -> String {
     format!(
         "{line} HTTP/1.1\r\nHost: t\r\nAuthorization: Bearer {}\r\nContent-Length: {body_bytes}\r\n\r\n",
         stack.key
@@ -80,7 +82,7 @@ fn head(stack: &Stack, line: &str, body_bytes: usize) -> String {
 
 #[tokio::test]
 async fn a_mistake_at_the_bottom_of_a_recursive_choice_is_pointed_at() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let part = json!({"$ref": "#/$defs/part"});
     let choices = ["and", "or", "not"]
         .map(|name| json!({"type": "object", "properties": {"op": {"const": name}, "of": {"items": part}}}));
@@ -91,7 +93,7 @@ async fn a_mistake_at_the_bottom_of_a_recursive_choice_is_pointed_at() {
     )
     .await;
     let nested = |bottom| json!({"where": (0..13).fold(bottom, |inner, _| json!({"op": "not", "of": [inner]}))});
-    for response in by_both_entrances(&stack, "t", nested(json!(7))).await {
+    for response in call_over_http_and_bus(&stack, "t", nested(json!(7))).await {
         let error = response.error.unwrap();
         assert_eq!(error.code, Code::SCHEMA_VIOLATION);
         assert_eq!(
@@ -105,7 +107,7 @@ async fn a_mistake_at_the_bottom_of_a_recursive_choice_is_pointed_at() {
 
 #[tokio::test]
 async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     // Each error would carry its own copy of the choices.
     let choices = Vec::from_iter((0..20_000).map(|number| format!("choice {number}")));
     register_schema(
@@ -113,7 +115,7 @@ async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
         json!({"properties": {"picks": {"items": {"enum": choices}}}}),
     )
     .await;
-    for response in by_both_entrances(&stack, "t", json!({"picks": vec![0; 1000]})).await {
+    for response in call_over_http_and_bus(&stack, "t", json!({"picks": vec![0; 1000]})).await {
         let error = response.error.unwrap();
         assert!(
             [Code::RESOURCE_LIMIT, Code::SCHEMA_VIOLATION].contains(&error.code)
@@ -137,9 +139,10 @@ async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
     let (status, answer) = stack
         .http_request(&stack.key, "POST", "/v1/tools", manifest)
         .await;
+    assert_eq!(status, 422, "{answer}");
     assert_eq!(
-        (status, &answer["error"]["code"]),
-        (422, &json!(Code::RESOURCE_LIMIT)),
+        answer["error"]["code"],
+        json!(Code::RESOURCE_LIMIT),
         "{answer}"
     );
     let manifest = stack.shell_manifest(
@@ -159,7 +162,7 @@ async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
 
 #[tokio::test]
 async fn yaml_that_expands_is_refused() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let mut yaml = format!(
         "tool_id: t\ndescription: d\nrun: {{kind: builtin, name: echo}}\nparameters_schema:\n  a0: &a0 {}\n",
         "x".repeat(100_000)
@@ -173,23 +176,21 @@ async fn yaml_that_expands_is_refused() {
     let (status, answer) = stack
         .http_request(&stack.key, "POST", "/v1/tools", yaml)
         .await;
-    assert_eq!(
-        (status, &answer["error"]["retryable"]),
-        (422, &json!(false)),
-        "{answer}"
-    );
+    assert_eq!(status, 422, "{answer}");
+    assert_eq!(answer["error"]["retryable"], json!(false), "{answer}");
     assert_unharmed(&stack).await;
 }
 
 #[tokio::test]
 async fn large_bodies_past_a_tenants_share_are_refused_before_they_are_read() {
-    let stack = capped().await;
-    // They send nothing after their heads, so each keeps its place for as long as the test needs.
+    let stack = start_resource_limited().await;
+    // The senders send nothing after their headers, so each keeps its reservation for as long as
+    // the test needs.
     let mut senders = Vec::new();
     for _ in 0..200 {
         let mut socket = connect(&stack).await;
         socket
-            .write_all(head(&stack, "POST /v1/executions", LARGE_BYTES).as_bytes())
+            .write_all(request_head(&stack, "POST /v1/executions", LARGE_BYTES).as_bytes())
             .await
             .unwrap();
         senders.push(socket);
@@ -204,21 +205,21 @@ async fn large_bodies_past_a_tenants_share_are_refused_before_they_are_read() {
     eventually("most are refused", refused).await;
     let mut latecomer = connect(&stack).await;
     latecomer
-        .write_all(head(&stack, "POST /v1/executions", LARGE_BYTES).as_bytes())
+        .write_all(request_head(&stack, "POST /v1/executions", LARGE_BYTES).as_bytes())
         .await
         .unwrap();
     let mut answer = vec![0; 2000];
     let length = latecomer.read(&mut answer).await.unwrap();
     let answer = String::from_utf8_lossy(&answer[..length]);
-    for said in [
+    for expected_text in [
         "HTTP/1.1 429",
         "retry-after: 1",
         r#""limit":"memory_share""#,
         r#""retryable":true"#,
     ] {
-        assert!(answer.contains(said), "{answer}");
+        assert!(answer.contains(expected_text), "{answer}");
     }
-    // Its small requests and its large messages still go through.
+    // The tenant's small HTTP requests and its large bus messages still go through.
     assert_eq!(
         stack
             .http
@@ -270,12 +271,12 @@ async fn a_flood_of_large_requests_over_http_is_recorded_or_refused() {
 }
 
 #[tokio::test]
-async fn a_backlog_of_large_messages_is_taken_whole() {
+async fn every_message_of_a_large_backlog_is_recorded() {
     const MESSAGES: i64 = 160;
     let mut stack = Stack::builder().own_services().workers(0).start().await;
     stack.coordinator.kill().await;
-    // Together they are more than the cap. No tool has this name, which keeps them out of the
-    // database.
+    // Together the messages exceed the memory cap. No tool has this name, which keeps their
+    // parameters out of the database.
     let large = json!({"tool_id": "absent", "capability_token": stack.key, "parameters": {"text": "x".repeat(LARGE_BYTES)}});
     let large = large.to_string();
     for _ in 0..MESSAGES {
@@ -306,8 +307,8 @@ async fn a_backlog_of_large_messages_is_taken_whole() {
 
 #[tokio::test]
 async fn large_messages_that_wait_hold_up_no_other_tenant_and_arrive_whole() {
-    let stack = capped().await;
-    // Nothing of the first tenant's can be recorded while the test holds this lock.
+    let stack = start_resource_limited().await;
+    // No call of the first tenant can be recorded while the test holds this lock.
     let mut holder = stack.database().await;
     sqlx::query("SELECT pg_advisory_lock(7)")
         .execute(&mut holder)
@@ -316,7 +317,7 @@ async fn large_messages_that_wait_hold_up_no_other_tenant_and_arrive_whole() {
     stack.execute_sql("
         CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NEW; END';
         CREATE TRIGGER wait BEFORE INSERT ON executions FOR EACH ROW WHEN (NEW.tenant_id = 'acme') EXECUTE FUNCTION wait()").await;
-    // More than waits in memory, so some wait on disk.
+    // This is more than may wait in memory, so some messages wait on disk.
     let text = |number: usize| format!("{number}{}", "x".repeat(3_000_000));
     let inbox = stack.amqp.reply_queue().await;
     for number in 0..14 {
@@ -350,7 +351,7 @@ async fn large_messages_that_wait_hold_up_no_other_tenant_and_arrive_whole() {
 
 #[tokio::test]
 async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let zeros = format!(r#"{{"zeros": [{}0]}}"#, "0,".repeat(3_000_000));
     let request = format!(
         r#"{{"tool_id": "echo", "capability_token": "{}", "parameters": {zeros}}}"#,
@@ -376,9 +377,10 @@ async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
         ("/v1/dry-run", &zeros),
     ] {
         let (status, answer) = stack.http_request(&stack.key, "POST", path, body).await;
+        assert_eq!(status, 413, "{path}");
         assert_eq!(
-            (status, &answer["error"]["details"]["limit"]),
-            (413, &json!("json_values")),
+            answer["error"]["details"]["limit"],
+            json!("json_values"),
             "{path}"
         );
     }
@@ -387,7 +389,7 @@ async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
 
 #[tokio::test]
 async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let nested: String = (1..=8)
         .map(|level| {
             format!(
@@ -396,7 +398,7 @@ async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
             )
         })
         .collect();
-    for (rules, said) in [
+    for (rules, expected_text) in [
         (
             r#"deny if count(replace(input.parameters.a, "x", input.parameters.a)) < 0"#.to_owned(),
             "MiB of memory",
@@ -409,10 +411,12 @@ async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
         ),
     ] {
         stack.put_policy("p", &rules).await;
-        for response in by_both_entrances(&stack, "echo", json!({"a": "x".repeat(60_000)})).await {
+        for response in
+            call_over_http_and_bus(&stack, "echo", json!({"a": "x".repeat(60_000)})).await
+        {
             let error = response.error.unwrap();
             assert!(
-                error.code == Code::NOT_ALLOWED && error.message.contains(said),
+                error.code == Code::NOT_ALLOWED && error.message.contains(expected_text),
                 "{error}"
             );
         }
@@ -426,7 +430,7 @@ async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
 
 #[tokio::test]
 async fn an_expression_that_doubles_is_refused_within_a_small_budget() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let doubling = format!("${{parameters{}}}", "|[@,@]".repeat(30));
     let plan = json!({"steps": {"a": {"tool_id": "echo", "parameters": {"all": doubling}}}, "parameters": {"a": 1}});
     let before = stack.coordinator.peak_megabytes();
@@ -469,7 +473,7 @@ async fn a_large_context_is_not_copied_for_all_of_a_workflows_calls_at_once() {
 }
 
 #[tokio::test]
-async fn workflows_that_need_more_than_their_tenants_share_take_turns() {
+async fn workflows_that_together_exceed_their_tenants_memory_share_all_finish() {
     let stack = Stack::builder()
         .resource_limited()
         .set("TOOLBUS_COORDINATOR_MEMORY_MB", 128)
@@ -484,7 +488,7 @@ async fn workflows_that_need_more_than_their_tenants_share_take_turns() {
 
 #[tokio::test]
 async fn the_results_of_one_reply_of_a_model_have_a_limit_together() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let run = json!({"kind": "process", "command": ["sh", "-c", "head -c 3000000 /dev/zero | tr '\\0' x"], "output": "text"});
     stack.add_shell_tool("long", "", json!({"run": run})).await;
     let calls =
@@ -516,8 +520,8 @@ async fn stuck_connections_are_closed_and_keep_nobody_out() {
         },
     )
     .unwrap();
-    let stack = capped().await;
-    let half_body = head(&stack, "POST /v1/executions", 100) + "{";
+    let stack = start_resource_limited().await;
+    let half_body = request_head(&stack, "POST /v1/executions", 100) + "{";
     let mut stuck = Vec::new();
     for sent in ["", "GET /readyz HTTP/1.1\r\nHo", &half_body]
         .into_iter()
@@ -538,7 +542,7 @@ async fn stuck_connections_are_closed_and_keep_nobody_out() {
     );
     assert_unharmed(&stack).await;
     const { assert!(toolbus_infra::http_server::PROGRESS_TIMEOUT.as_secs() < 30) };
-    // A reset closes one as well.
+    // A connection that is reset counts as closed too.
     let closed = stuck
         .iter_mut()
         .map(async |socket| socket.read_to_end(&mut Vec::new()).await.is_ok());
@@ -549,7 +553,7 @@ async fn stuck_connections_are_closed_and_keep_nobody_out() {
 
 #[tokio::test]
 async fn replies_that_nobody_reads_stay_within_their_share_and_are_cut_off() {
-    let stack = capped().await;
+    let stack = start_resource_limited().await;
     let id = stack
         .call("echo", json!({"text": "x".repeat(4_000_000)}))
         .await
@@ -559,7 +563,7 @@ async fn replies_that_nobody_reads_stay_within_their_share_and_are_cut_off() {
     for _ in 0..200 {
         let mut socket = connect(&stack).await;
         socket
-            .write_all(head(&stack, &format!("GET /v1/executions/{id}"), 0).as_bytes())
+            .write_all(request_head(&stack, &format!("GET /v1/executions/{id}"), 0).as_bytes())
             .await
             .unwrap();
         readers.push(socket);
@@ -575,7 +579,7 @@ async fn replies_that_nobody_reads_stay_within_their_share_and_are_cut_off() {
 
 #[tokio::test]
 async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
-    let mut setup = with_python()
+    let mut builder = python_stack_builder()
         .await
         .resource_limited()
         .set("TOOLBUS_METRICS_KEY", OPERATOR_KEY);
@@ -584,23 +588,22 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
         "TOOLBUS_CHECKPOINT_QUOTA_MB",
         "TOOLBUS_TOOL_FILES_QUOTA_MB",
     ] {
-        setup = setup.set(quota, "1,large=100");
+        builder = builder.set(quota, "1,large=100");
     }
-    let stack = setup.start().await;
+    let stack = builder.start().await;
     let content = |byte| vec![byte; 400_000];
     let uploads = join_all((0..8).map(|byte| stack.http.upload(None, "a/b", content(byte)))).await;
-    let stored_at_once = uploads.iter().filter(|upload| upload.is_ok()).count();
-    assert!(stored_at_once <= 2);
-    for byte in (10..12).skip(stored_at_once) {
+    let stored_count = uploads.iter().filter(|upload| upload.is_ok()).count();
+    assert!(stored_count <= 2);
+    for byte in (10..12).skip(stored_count) {
         stack.http.upload(None, "a/b", content(byte)).await.unwrap();
     }
     let Err(Error::Refused(error)) = stack.http.upload(None, "a/b", content(20)).await else {
         panic!("it was stored")
     };
-    assert_eq!(
-        (error.code, error.retryable, &error.details["limit"]),
-        (Code::OVER_STORAGE_QUOTA, false, &json!("artifact_quota"))
-    );
+    assert_eq!(error.code, Code::OVER_STORAGE_QUOTA);
+    assert!(!error.retryable);
+    assert_eq!(error.details["limit"], json!("artifact_quota"));
     let large = stack.http_as(&stack.new_key(json!({"tenant_id": "large"})).await);
     large.upload(None, "a/b", vec![0; 2 << 20]).await.unwrap();
 
@@ -612,13 +615,11 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
         )
         .await;
     let error = stack.call("leaves", json!({})).await.error.unwrap();
-    assert_eq!(
-        (error.code, &error.details["may_have_acted"]),
-        (Code::OVER_STORAGE_QUOTA, &json!(true))
-    );
+    assert_eq!(error.code, Code::OVER_STORAGE_QUOTA);
+    assert_eq!(error.details["may_have_acted"], json!(true));
 
     let source = "import os\ndef run(context):\n    for name in 'abcd':\n        context.save(os.urandom(300_000).hex(), name=name)\n";
-    python_tool(&stack, "saves", source, json!({})).await;
+    add_python_tool(&stack, "saves", source, json!({})).await;
     let error = stack.call("saves", json!({})).await.error.unwrap();
     assert!(
         error.message.contains("TOOLBUS_CHECKPOINT_QUOTA_MB"),
@@ -636,9 +637,10 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
     let (status, answer) = stack
         .http_request(&stack.key, "POST", "/v1/tools", with_file("second"))
         .await;
+    assert_eq!(status, 413);
     assert_eq!(
-        (status, &answer["error"]["details"]["limit"]),
-        (413, &json!("tool_files_quota"))
+        answer["error"]["details"]["limit"],
+        json!("tool_files_quota")
     );
     stack
         .admin_request("DELETE", "/v1/tools/first", json!({}))

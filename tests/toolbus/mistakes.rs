@@ -1,10 +1,10 @@
-//! Slips in a request or a setting. Each is refused by name or does what was meant, and none
+//! Mistakes in a request or a setting. Each is refused by name or does what was meant, and none
 //! switches a guard off.
 
 use serde_json::{Value, json};
 use toolbus_client::{Code, Status};
 
-use crate::support::{Stack, code, code_or_status, http_client, merge};
+use crate::support::{Stack, assert_success, code, code_or_status, http_client, merge};
 
 #[tokio::test]
 async fn a_misspelt_field_is_refused_at_each_entrance_and_the_idempotency_header_is_honoured() {
@@ -27,10 +27,8 @@ async fn a_misspelt_field_is_refused_at_each_entrance_and_the_idempotency_header
         let (status, answer) = stack
             .http_request(&stack.key, "POST", "/v1/executions", request(more.clone()))
             .await;
-        assert_eq!(
-            (status, &answer["error"]["details"]["field"]),
-            (400, &json!(meant))
-        );
+        assert_eq!(status, 400);
+        assert_eq!(answer["error"]["details"]["field"], json!(meant));
         let response = stack
             .amqp
             .request("tool.execute.request", request(more))
@@ -55,13 +53,10 @@ async fn a_misspelt_field_is_refused_at_each_entrance_and_the_idempotency_header
         Ok(Status::Success)
     );
     assert_eq!(post(r#""order-7""#, json!({})).await, Ok(Status::Success));
-    assert_eq!(
-        code_or_status(
-            &stack
-                .call_as(&stack.key, "pays", json!({"idempotency_key": "order-7"}))
-                .await
-        ),
-        Ok(Status::Success)
+    assert_success(
+        &stack
+            .call_as(&stack.key, "pays", json!({"idempotency_key": "order-7"}))
+            .await,
     );
     assert_eq!(
         post("order-8", json!({"idempotency_key": "order-9"})).await,
@@ -157,7 +152,7 @@ async fn a_change_of_settings_keeps_what_is_absent_and_clears_what_is_null() {
         400
     );
 
-    // A project's file is the whole of it.
+    // A project's file replaces all of its settings.
     let folder = stack.dir.path().join("config/projects");
     std::fs::create_dir_all(&folder).unwrap();
     std::fs::write(folder.join("p.yaml"), "daily_quota: 3").unwrap();
@@ -184,7 +179,7 @@ async fn a_change_of_settings_keeps_what_is_absent_and_clears_what_is_null() {
 }
 
 #[tokio::test]
-async fn an_admins_slip_is_refused_and_not_answered_as_done() {
+async fn an_admins_mistake_is_refused_and_not_reported_as_done() {
     let stack = Stack::start().await;
     let status =
         async |method: &str, path: &str| stack.http_request(&stack.key, method, path, "").await.0;
@@ -198,10 +193,7 @@ async fn an_admins_slip_is_refused_and_not_answered_as_done() {
             "{id}"
         );
     }
-    assert_eq!(
-        code_or_status(&stack.call_as(&minted.token, "echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call_as(&minted.token, "echo", json!({})).await);
     assert!(
         stack
             .http
@@ -232,24 +224,16 @@ async fn an_admins_slip_is_refused_and_not_answered_as_done() {
         ("POST", "/v1/tool-calls?projectId=billing", "project_id"),
     ] {
         let (refused, answer) = stack.http_request(&stack.key, method, path, "").await;
-        assert_eq!(
-            (refused, &answer["error"]["details"]["field"]),
-            (400, &json!(field)),
-            "{path}"
-        );
+        assert_eq!(refused, 400, "{path}");
+        assert_eq!(answer["error"]["details"]["field"], json!(field), "{path}");
     }
     assert_eq!(status("GET", "/v1/tools/kept?_=1").await, 200);
-    assert_eq!(
-        code_or_status(&stack.call("kept", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("kept", json!({})).await);
 
     let rego = "package toolbus\ndeny if false\nrequires_approval if true";
     let (refused, answer) = stack
         .http_request(&stack.key, "PUT", "/v1/policies/p", json!({"rego": rego}))
         .await;
-    assert_eq!(
-        (refused, &answer["error"]["details"]["line"]),
-        (400, &json!(3))
-    );
+    assert_eq!(refused, 400);
+    assert_eq!(answer["error"]["details"]["line"], json!(3));
 }

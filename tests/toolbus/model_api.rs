@@ -5,14 +5,15 @@ use toolbus_client::Code;
 
 use crate::support::{MockUpstream, RecordedRequest, Stack, json_ok, python_with_wheels};
 
-fn chat(id: &str, calls: &[(&str, &str)]) -> Value {
+/// Builds a chat completion that holds one tool call for each name and its arguments.
+fn chat_completion(id: &str, calls: &[(&str, &str)]) -> Value {
     let call = |(index, (name, arguments))| json!({"id": format!("call_{index}"), "type": "function", "function": {"name": name, "arguments": arguments}});
     let message = json!({"role": "assistant", "content": null, "tool_calls": calls.iter().copied().enumerate().map(call).collect::<Value>()});
     json!({"id": id, "object": "chat.completion", "created": 1, "model": "m", "choices": [{"index": 0, "finish_reason": "tool_calls", "message": message}]})
 }
 
 #[tokio::test]
-async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_does() {
+async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_runs_again() {
     let stack = Stack::start().await;
     stack.add_gated_tool("slow", json!({})).await;
     let calls = [
@@ -26,14 +27,14 @@ async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_does()
             &stack.key,
             "POST",
             "/v1/tool-calls?wait=0",
-            chat("first", &calls),
+            chat_completion("first", &calls),
         )
         .await;
     assert_eq!((status, &waiting["messages"]), (202, &json!([])));
     stack.wait_for_effects(2).await;
     stack.open_gate();
     let ran = stack
-        .admin_request("POST", "/v1/tool-calls", chat("first", &calls))
+        .admin_request("POST", "/v1/tool-calls", chat_completion("first", &calls))
         .await;
     for (index, begins) in [
         r#"{"n":18446744073709551617}"#,
@@ -45,30 +46,26 @@ async fn calls_run_in_parallel_a_resend_runs_nothing_and_a_reused_call_id_does()
     .enumerate()
     {
         let message = &ran["messages"][index];
-        assert_eq!(
-            (&message["role"], &message["tool_call_id"]),
-            (&json!("tool"), &json!(format!("call_{index}")))
-        );
+        assert_eq!(message["role"], json!("tool"));
+        assert_eq!(message["tool_call_id"], json!(format!("call_{index}")));
         assert!(
             message["content"].as_str().unwrap().starts_with(begins),
             "{message}"
         );
     }
     assert_eq!(
-        (
-            stack
-                .admin_request("POST", "/v1/tool-calls", chat("first", &calls))
-                .await,
-            stack.effects().len()
-        ),
-        (ran, 2)
+        stack
+            .admin_request("POST", "/v1/tool-calls", chat_completion("first", &calls))
+            .await,
+        ran
     );
+    assert_eq!(stack.effects().len(), 2);
     stack
-        .admin_request("POST", "/v1/tool-calls", chat("second", &calls))
+        .admin_request("POST", "/v1/tool-calls", chat_completion("second", &calls))
         .await;
     assert_eq!(stack.effects().len(), 4);
 
-    let bare = &chat("", &calls)["choices"][0]["message"];
+    let bare = &chat_completion("", &calls)["choices"][0]["message"];
     for (query, body, status) in [
         ("", bare, 400),
         ("", &json!({"a": 1}), 400),
@@ -125,10 +122,8 @@ async fn each_api_has_its_own_shapes() {
     let result =
         stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["content"][0]
             .clone();
-    assert_eq!(
-        (&result["tool_use_id"], &result["is_error"]),
-        (&json!("u"), &json!(true))
-    );
+    assert_eq!(result["tool_use_id"], json!("u"));
+    assert_eq!(result["is_error"], json!(true));
 
     let message =
         json!({"role": "assistant", "function_call": {"name": "echo", "arguments": r#"{"a": 1}"#}});
@@ -228,7 +223,7 @@ async fn keys_that_an_api_refuses_are_renamed_and_mapped_back() {
         .admin_request(
             "POST",
             "/v1/tool-calls",
-            chat("r", &[("a_list", arguments)]),
+            chat_completion("r", &[("a_list", arguments)]),
         )
         .await;
     assert_eq!(
@@ -247,11 +242,8 @@ async fn a_catalogue_too_long_for_an_api_is_offered_as_search_and_call() {
         let (status, page) = stack
             .http_request(&key, "GET", &format!("/v1/tools?{query}"), "")
             .await;
-        assert_eq!(
-            (status, &page["next_cursor"]),
-            (200, &Value::Null),
-            "{page}"
-        );
+        assert_eq!(status, 200, "{page}");
+        assert_eq!(page["next_cursor"], Value::Null, "{page}");
         let name = |tool: &Value| {
             tool.get("function").unwrap_or(tool)["name"]
                 .as_str()
@@ -287,14 +279,12 @@ async fn a_catalogue_too_long_for_an_api_is_offered_as_search_and_call() {
         ("call_tool", r#"{"tool_id": "echo"}"#),
     ];
     let (_, ran) = stack
-        .http_request(&key, "POST", "/v1/tool-calls", chat("r", &calls))
+        .http_request(&key, "POST", "/v1/tool-calls", chat_completion("r", &calls))
         .await;
     let told = |place: usize| ran["messages"][place]["content"].as_str().unwrap();
     assert!(told(0).contains(r#""tool_id":"shelf_of_atlases""#), "{ran}");
-    assert_eq!(
-        (told(1), &ran["calls"][2]["status"]),
-        (r#"{"n":1.10}"#, &json!("permission_denied"))
-    );
+    assert_eq!(told(1), r#"{"n":1.10}"#);
+    assert_eq!(ran["calls"][2]["status"], json!("permission_denied"));
 
     stack.add_logging_tool("call_tool", json!({})).await;
     assert_eq!(names("format=openai").await, ["call_tool_", "search_tools"]);
@@ -303,7 +293,7 @@ async fn a_catalogue_too_long_for_an_api_is_offered_as_search_and_call() {
         ("call_tool_", r#"{"tool_id": "shelf_0"}"#),
     ];
     let (_, ran) = stack
-        .http_request(&key, "POST", "/v1/tool-calls", chat("s", &calls))
+        .http_request(&key, "POST", "/v1/tool-calls", chat_completion("s", &calls))
         .await;
     assert_eq!(
         [
@@ -321,13 +311,17 @@ async fn a_model_gets_an_mcp_tools_data_and_not_only_its_summary() {
     let result = json!({"content": [{"type": "text", "text": "Found 1 order."}], "structuredContent": {"id": 7}});
     let arguments = json!({"steps": [["result", result]]}).to_string();
     let ran = stack
-        .admin_request("POST", "/v1/tool-calls", chat("r", &[("s__t", &arguments)]))
+        .admin_request(
+            "POST",
+            "/v1/tool-calls",
+            chat_completion("r", &[("s__t", &arguments)]),
+        )
         .await;
     assert_eq!(ran["messages"][0]["content"], "Found 1 order.\n{\"id\":7}");
 }
 
-/// As [`model`], in Gemini's shape.
-fn gemini(request: &Value) -> axum::response::Response {
+/// Responds like [`mock_model`], in Gemini's format.
+fn mock_gemini(request: &Value) -> axum::response::Response {
     let declarations = request["tools"][0]["functionDeclarations"]
         .as_array()
         .unwrap();
@@ -344,11 +338,11 @@ fn gemini(request: &Value) -> axum::response::Response {
     json_ok(json!({"responseId": uuid::Uuid::new_v4(), "candidates": [candidate]}))
 }
 
-/// Calls `echo` if it was offered, and then says what the last message held.
-fn model(seen: &RecordedRequest) -> axum::response::Response {
+/// Plays a model that calls `echo` if it was offered, and then repeats what the last message held.
+fn mock_model(seen: &RecordedRequest) -> axum::response::Response {
     let request = seen.json();
     if seen.uri.path().ends_with(":generateContent") {
-        return gemini(&request);
+        return mock_gemini(&request);
     }
     let messages = request["messages"].as_array().unwrap();
     let name = "echo";
@@ -361,7 +355,7 @@ fn model(seen: &RecordedRequest) -> axum::response::Response {
     );
     let heard =
         (messages.len() > 1).then(|| format!("heard {}", messages[messages.len() - 1]["content"]));
-    let mut reply = chat(
+    let mut reply = chat_completion(
         &uuid::Uuid::new_v4().to_string(),
         &[(name, r#"{"city": "Oslo"}"#)],
     );
@@ -380,7 +374,7 @@ fn model(seen: &RecordedRequest) -> axum::response::Response {
 #[tokio::test]
 async fn the_examples_run_their_loops() {
     let stack = Stack::start().await;
-    let vendor = MockUpstream::start(model).await;
+    let vendor = MockUpstream::start(mock_model).await;
     let wheels = [
         "openai==3.76.1",
         "anthropic==2.25.0",

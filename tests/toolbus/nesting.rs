@@ -1,4 +1,5 @@
-//! Operator, agent, tool and request: each can only narrow the one around it.
+//! Limits and permissions nest from operator to agent, tool and request. Each level can only narrow
+//! the one around it.
 
 use serde_json::{Value, json};
 use toolbus_client::Code;
@@ -16,7 +17,7 @@ async fn asking_for_more_than_an_outer_level_allows_names_both_values() {
     let memory = |mb| json!({"limits": {"memory_mb": mb}});
     let host = |host| json!({"permissions": {"network": [{"host": host}]}});
     let folder = |mode| json!({"permissions": {"filesystem": [{"path": stack.effects.path(), "mode": mode}]}});
-    for (key, tool, request, expected, said) in [
+    for (key, tool, request, expected, expected_text) in [
         (
             none(),
             memory(600),
@@ -83,8 +84,14 @@ async fn asking_for_more_than_an_outer_level_allows_names_both_values() {
         );
         let response = stack.amqp.request("tool.execute.request", request).await;
         assert!(
-            code(&response) == expected && response.error.as_ref().unwrap().message.contains(said),
-            "{said}: {response:?}"
+            code(&response) == expected
+                && response
+                    .error
+                    .as_ref()
+                    .unwrap()
+                    .message
+                    .contains(expected_text),
+            "{expected_text}: {response:?}"
         );
     }
     assert_eq!(stack.effects().len(), 0);
@@ -113,10 +120,8 @@ async fn each_limit_ends_the_call_with_its_own_reason() {
             .add_shell_tool("t", script, json!({"limits": limits}))
             .await;
         let response = stack.call("t", json!({})).await;
-        assert_eq!(
-            (code(&response), &response.error.unwrap().details["limit"]),
-            (Code::RESOURCE_LIMIT, &json!(limit))
-        );
+        assert_eq!(code(&response), Code::RESOURCE_LIMIT);
+        assert_eq!(response.error.unwrap().details["limit"], json!(limit));
     }
     stack
         .add_shell_tool(

@@ -1,4 +1,4 @@
-//! A tool's way out, against a mock on loopback.
+//! A tool's network access, against a mock on loopback.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
@@ -10,13 +10,13 @@ use toolbus_client::Code;
 
 use crate::support::{Stack, client_tools_prefix, code, result};
 
-/// Answers each request with its path and its `Host`.
-struct Mock {
+/// A server that answers each request with its path and its `Host`.
+struct PathEchoServer {
     port: u16,
     connections: Arc<AtomicUsize>,
 }
 
-impl Mock {
+impl PathEchoServer {
     fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let connections = Arc::new(AtomicUsize::new(0));
@@ -54,7 +54,7 @@ impl Mock {
     }
 }
 
-async fn register(stack: &Stack, command: &[&str], network: Value) {
+async fn add_fetching_tool(stack: &Stack, command: &[&str], network: Value) {
     let run = json!({"kind": "process", "command": command, "output": "text"});
     stack
         .register(json!({"tool_id": "t", "description": "Fetches.", "permissions": {"network": network}, "run": run}))
@@ -63,9 +63,9 @@ async fn register(stack: &Stack, command: &[&str], network: Value) {
 
 #[tokio::test]
 async fn curl_python_and_node_reach_a_listed_host_unchanged() {
-    let mock = Mock::start();
-    let setup = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", mock.port));
-    let stack = setup
+    let mock = PathEchoServer::start();
+    let builder = Stack::builder().set("TOOLBUS_ALLOW_PRIVATE", format!("127.0.0.1:{}", mock.port));
+    let stack = builder
         .set(
             "TOOLBUS_RUNTIME_DIRS",
             client_tools_prefix().await.display(),
@@ -88,7 +88,7 @@ async fn curl_python_and_node_reach_a_listed_host_unchanged() {
             "fetch(process.argv[1]).then(answer => answer.text()).then(text => process.stdout.write(text))",
         ],
     ] {
-        register(
+        add_fetching_tool(
             &stack,
             &[command, &[&url]].concat(),
             json!([{"host": "localhost", "port": mock.port}]),
@@ -105,19 +105,19 @@ async fn curl_python_and_node_reach_a_listed_host_unchanged() {
         "-c",
         "import socket; print(socket.gethostbyname('api.invalid'))",
     ];
-    register(&stack, &resolve, json!([{"host": "api.invalid"}])).await;
+    add_fetching_tool(&stack, &resolve, json!([{"host": "api.invalid"}])).await;
     assert_eq!(result(&stack.call("t", json!({})).await), "127.77.1.1\n");
 }
 
 #[tokio::test]
 async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
-    let allowed = Mock::start();
-    let other = Mock::start();
-    let setup = Stack::builder().set(
+    let allowed = PathEchoServer::start();
+    let other = PathEchoServer::start();
+    let builder = Stack::builder().set(
         "TOOLBUS_ALLOW_PRIVATE",
         format!("127.0.0.1:{}", allowed.port),
     );
-    let stack = setup
+    let stack = builder
         .set(
             "TOOLBUS_RUNTIME_DIRS",
             client_tools_prefix().await.display(),
@@ -151,16 +151,17 @@ async fn an_unlisted_host_or_a_private_address_is_refused_with_its_reason() {
         ),
     ] {
         for scheme in ["http", "https"] {
-            register(
+            add_fetching_tool(
                 &stack,
                 &["curl", "-sSf", &format!("{scheme}://{host}:{port}/")],
                 json!([rule]),
             )
             .await;
             let response = stack.call("t", json!({})).await;
+            assert_eq!(code(&response), Code::NETWORK_DENIED);
             assert_eq!(
-                (code(&response), &response.execution_metadata.network_denied),
-                (Code::NETWORK_DENIED, &vec![format!("{host}:{port}")])
+                response.execution_metadata.network_denied,
+                vec![format!("{host}:{port}")]
             );
             assert!(
                 response.error.as_ref().unwrap().message.contains(reason),

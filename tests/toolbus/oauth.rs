@@ -11,8 +11,8 @@ use crate::support::{
     MockUpstream, Stack, ThirdPartyServer, code, eventually, http_response, json_ok, merge, result,
 };
 
-/// With the tool `t`, which asks the provider's `path` who is calling.
-async fn with_provider(path: &str, more: Value) -> (Stack, ThirdPartyServer) {
+/// Starts a stack and a real provider. The tool `t` asks the provider's `path` who is calling.
+async fn start_with_provider(path: &str, more: Value) -> (Stack, ThirdPartyServer) {
     let mut provider = ThirdPartyServer::reserve();
     let stack = Stack::builder()
         .set("TOOLBUS_ALLOW_PRIVATE", &provider.host)
@@ -56,7 +56,7 @@ fn consent_url(response: &Response) -> String {
         .to_owned()
 }
 
-/// Signs in and consents as a browser would. Gives the last page.
+/// Signs in and consents as a browser would, and returns the last page.
 async fn consent(link: &str, login: &str) -> String {
     let browser = reqwest::Client::builder()
         .no_proxy()
@@ -108,7 +108,7 @@ async fn consent(link: &str, login: &str) -> String {
 
 #[tokio::test]
 async fn a_client_gets_one_token_for_the_whole_fleet() {
-    let (stack, provider) = with_provider("/client", json!({})).await;
+    let (stack, provider) = start_with_provider("/client", json!({})).await;
     for response in join_all((0..10).map(|_| stack.call("t", json!({})))).await {
         assert_eq!(result(&response), "toolbus");
     }
@@ -117,7 +117,7 @@ async fn a_client_gets_one_token_for_the_whole_fleet() {
 
 #[tokio::test]
 async fn a_tenant_consents_once_and_its_rotating_grant_is_kept_alive() {
-    let (stack, provider) = with_provider("/me", json!({"scope": "openid"})).await;
+    let (stack, provider) = start_with_provider("/me", json!({"scope": "openid"})).await;
     let link = consent_url(&stack.call("t", json!({})).await);
     assert!(consent(&link, "u-1").await.contains("`api` is connected"));
     assert!(consent(&link, "u-2").await.contains("expired or been used"));
@@ -147,7 +147,7 @@ async fn a_tenant_consents_once_and_its_rotating_grant_is_kept_alive() {
 #[tokio::test]
 async fn each_user_consents_for_themselves() {
     let (stack, provider) =
-        with_provider("/me", json!({"scope": "openid", "per_user": true})).await;
+        start_with_provider("/me", json!({"scope": "openid", "per_user": true})).await;
     let cached = json!({"side_effects": "read", "cache": {}});
     stack
         .add_http_tool(
@@ -179,8 +179,8 @@ async fn each_user_consents_for_themselves() {
     assert_eq!(code(&unverified), Code::CREDENTIAL_MISSING);
 }
 
-/// With the tool `t`, and a grant that starts from the refresh token `refresh-0`.
-async fn with_mock(api: &MockUpstream) -> Stack {
+/// Starts a stack with the tool `t`, and a grant that starts from the refresh token `refresh-0`.
+async fn start_with_mock(api: &MockUpstream) -> Stack {
     let stack = api.stack_builder().workers(2).start().await;
     let client = json!({
         "kind": "oauth2", "token_url": format!("{}/token", api.url),
@@ -193,7 +193,7 @@ async fn with_mock(api: &MockUpstream) -> Stack {
     stack
 }
 
-fn refreshes(api: &MockUpstream) -> Vec<Value> {
+fn take_refresh_tokens(api: &MockUpstream) -> Vec<Value> {
     api.take_requests()
         .iter()
         .filter(|seen| seen.uri == "/token")
@@ -204,12 +204,12 @@ fn refreshes(api: &MockUpstream) -> Vec<Value> {
 #[tokio::test]
 async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_nothing() {
     let api = MockUpstream::start(|_| http_response(503, &[], "away")).await;
-    let stack = with_mock(&api).await;
+    let stack = start_with_mock(&api).await;
     assert_eq!(
         code(&stack.call("t", json!({})).await),
         Code::UPSTREAM_ERROR
     );
-    assert_eq!(refreshes(&api), ["refresh-0"]);
+    assert_eq!(take_refresh_tokens(&api), ["refresh-0"]);
 
     let mut round = 0;
     let mut is_revoked = false;
@@ -238,12 +238,12 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
         release
     );
     assert!(responses.iter().all(|response| result(response) == 1));
-    assert_eq!(refreshes(&api), ["refresh-0"]);
+    assert_eq!(take_refresh_tokens(&api), ["refresh-0"]);
 
     for worker in &stack.workers {
         worker.kill().await;
     }
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
     api.answer_with(|seen| {
         if seen.uri == "/token" {
             json_ok(json!({"access_token": "access-2"}))
@@ -256,7 +256,7 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
         Code::CREDENTIAL_REFUSED
     );
     assert_eq!(
-        refreshes(&api),
+        take_refresh_tokens(&api),
         ["refresh-1"],
         "the rotated token outlives the worker that got it"
     );
@@ -274,32 +274,33 @@ async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
         })
     })
     .await;
-    let stack = with_mock(&api).await;
+    let stack = start_with_mock(&api).await;
     for round in 1..=4 {
         assert_eq!(result(&stack.call("t", json!({})).await), round);
         // The access token expires after one second, so the next call must refresh it.
         tokio::time::sleep(Duration::from_secs(1)).await;
     }
-    assert_eq!(refreshes(&api), ["refresh-0"; 4]);
+    assert_eq!(take_refresh_tokens(&api), ["refresh-0"; 4]);
     stack
         .command_json(&["credential", "disconnect", "api"])
         .await;
     assert_eq!(
-        (code(&stack.call("t", json!({})).await), api.request_count()),
-        (Code::CREDENTIAL_MISSING, 0)
+        code(&stack.call("t", json!({})).await),
+        Code::CREDENTIAL_MISSING
     );
+    assert_eq!(api.request_count(), 0);
 }
 
-/// A client for which a person consents at the mock.
-fn consenting_client(api: &MockUpstream) -> Value {
+/// Builds an OAuth credential for which a person must consent at the mock.
+fn credential_needing_consent(api: &MockUpstream) -> Value {
     json!({
         "kind": "oauth2", "token_url": format!("{}/token", api.url), "authorize_url": format!("{}/authorize", api.url),
         "client_id": "id", "client_secret": "the-secret", "scope": "read",
     })
 }
 
-/// Comes back from the provider with a code. Gives the page that the person sees.
-async fn come_back(stack: &Stack, link: &str) -> String {
+/// Returns from the provider with an authorization code, and returns the page that the person sees.
+async fn return_from_provider(stack: &Stack, link: &str) -> String {
     let state = link.split_once("state=").unwrap().1;
     let browser = reqwest::Client::builder()
         .no_proxy()
@@ -315,7 +316,8 @@ async fn come_back(stack: &Stack, link: &str) -> String {
     page.await.unwrap().text().await.unwrap()
 }
 
-/// The API takes only the token that the token address gave last, which then gives `reply`.
+/// Makes the token endpoint answer with `status` and `reply`, and the API accept only the access
+/// token in `reply`.
 fn revoke_and_answer(api: &MockUpstream, status: u16, reply: Value) {
     api.answer_with(move |seen| match seen.uri.path() {
         "/token" => http_response(status, &[], axum::Json(reply.clone())),
@@ -333,7 +335,7 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
     stack
-        .put_api_credential(&api.host, consenting_client(&api))
+        .put_api_credential(&api.host, credential_needing_consent(&api))
         .await;
     stack
         .add_http_tool(
@@ -348,7 +350,7 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
         200,
         json!({"access_token": "access-1", "refresh_token": "refresh-1"}),
     );
-    let page = come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
+    let page = return_from_provider(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
     assert_eq!(page, "`api` is connected. You can close this page.\n");
 
     for (status, error, expected) in [
@@ -373,7 +375,7 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
         .put_api_credential(
             &api.host,
             merge(
-                consenting_client(&api),
+                credential_needing_consent(&api),
                 json!({"client_secret": "a-new-secret"}),
             ),
         )
@@ -398,13 +400,13 @@ async fn a_grant_outlives_a_new_secret_and_a_failed_renewal_names_its_cause() {
         json!({"hosts": [api.host, "b.example"]}),
     ] {
         stack
-            .put_api_credential(&api.host, merge(consenting_client(&api), change))
+            .put_api_credential(&api.host, merge(credential_needing_consent(&api), change))
             .await;
         consent_url(&stack.call("t", json!({})).await);
         stack
-            .put_api_credential(&api.host, consenting_client(&api))
+            .put_api_credential(&api.host, credential_needing_consent(&api))
             .await;
-        come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
+        return_from_provider(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
         assert_eq!(result(&stack.call("t", json!({})).await), "done");
     }
 }
@@ -414,7 +416,7 @@ async fn a_person_is_told_that_a_grant_without_a_refresh_token_will_lapse() {
     let api = MockUpstream::start(|_| json_ok(json!({}))).await;
     let stack = api.stack_builder().start().await;
     stack
-        .put_api_credential(&api.host, consenting_client(&api))
+        .put_api_credential(&api.host, credential_needing_consent(&api))
         .await;
     stack
         .add_http_tool(
@@ -429,7 +431,7 @@ async fn a_person_is_told_that_a_grant_without_a_refresh_token_will_lapse() {
         200,
         json!({"access_token": "access-1", "expires_in": 3600}),
     );
-    let page = come_back(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
+    let page = return_from_provider(&stack, &consent_url(&stack.call("t", json!({})).await)).await;
     assert!(
         page.contains("will lapse in about 59 min, because the provider gave no refresh token"),
         "{page}"
@@ -461,7 +463,7 @@ async fn a_refusal_under_200_renews_the_token_as_a_401_does() {
         },
     )
     .await;
-    let stack = with_mock(&api).await;
+    let stack = start_with_mock(&api).await;
     let run =
         json!({"credential": "api", "credential_refused_when": "body.error == 'token_expired'"});
     stack
@@ -471,5 +473,5 @@ async fn a_refusal_under_200_renews_the_token_as_a_401_does() {
         result(&stack.call("t", json!({})).await),
         json!({"ok": true})
     );
-    assert_eq!(refreshes(&api), ["refresh-0", "refresh-1"]);
+    assert_eq!(take_refresh_tokens(&api), ["refresh-0", "refresh-1"]);
 }

@@ -107,10 +107,9 @@ async fn githubs_whole_description_is_registered() {
         json!({"number": 1})
     );
     let seen = api.take_only_request();
-    assert_eq!(
-        (seen.method.as_str(), seen.uri.path(), seen.json()),
-        ("POST", "/repos/o/r/issues", json!({"title": "t"}))
-    );
+    assert_eq!(seen.method.as_str(), "POST");
+    assert_eq!(seen.uri.path(), "/repos/o/r/issues");
+    assert_eq!(seen.json(), json!({"title": "t"}));
     let manifest =
         std::fs::read_to_string(stack.dir.path().join("gh/gh__issues_get.yaml")).unwrap();
     assert!(manifest.contains("side_effects: read"), "{manifest}");
@@ -198,10 +197,8 @@ async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
         json!({"colour": "red & blue"})
     );
     let flags = &json!(listed)["execution_metadata"];
-    assert_eq!(
-        (&flags["truncated"], &flags["next"]),
-        (&json!(true), &json!("/orders?page=2"))
-    );
+    assert_eq!(flags["truncated"], json!(true));
+    assert_eq!(flags["next"], json!("/orders?page=2"));
 
     result(
         &stack
@@ -215,10 +212,8 @@ async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
     let cleared = stack
         .call("shop__create", json!({"body": {"ways": []}}))
         .await;
-    assert_eq!(
-        (cleared.error.unwrap().code, api.request_count()),
-        (Code::SCHEMA_VIOLATION, 0)
-    );
+    assert_eq!(cleared.error.unwrap().code, Code::SCHEMA_VIOLATION);
+    assert_eq!(api.request_count(), 0);
 
     result(
         &stack
@@ -244,10 +239,8 @@ async fn a_description_in_several_files_gives_tools_that_send_what_it_says() {
     ] {
         result(&stack.call("shop__change", json!({"body": body})).await);
         let seen = api.take_only_request();
-        assert_eq!(
-            (seen.header("content-type"), seen.json()),
-            (media_type, body)
-        );
+        assert_eq!(seen.header("content-type"), media_type);
+        assert_eq!(seen.json(), body);
     }
 
     api.answer_with(|_| json_ok(json!({"ok": false, "error": "shop_closed"})));
@@ -299,8 +292,8 @@ async fn importing_again_overwrites_an_edit_only_when_told_to() {
     let file = stack.dir.path().join("bank/bank__pay.yaml");
 
     describe("Pays.");
-    let (is_done, said) = import(&[]).await;
-    assert!(is_done && said.contains("--scope pay"), "{said}");
+    let (is_done, printed) = import(&[]).await;
+    assert!(is_done && printed.contains("--scope pay"), "{printed}");
     describe("Pays at once.");
     assert!(import(&[]).await.0);
     assert_eq!(registered("description").await, "Pays at once.");
@@ -315,10 +308,10 @@ async fn importing_again_overwrites_an_edit_only_when_told_to() {
         (&["--no-register"], "bank/bank__pay.yaml"),
         (&["--out", "elsewhere"], "the registered tool bank__pay"),
     ] {
-        let (is_done, said) = import(more).await;
+        let (is_done, printed) = import(more).await;
         assert!(
-            !is_done && said.contains(named) && said.contains("--replace"),
-            "{said}"
+            !is_done && printed.contains(named) && printed.contains("--replace"),
+            "{printed}"
         );
     }
     assert_eq!(std::fs::read_to_string(&file).unwrap(), edited);

@@ -7,8 +7,9 @@ use serde_json::json;
 use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::{ExtraRedis, Service};
 
-use crate::recovery::LEASE_SECONDS;
-use crate::support::{Stack, blocking, code_or_status, eventually, redis_at};
+use crate::support::{
+    SHORT_LEASE_SECONDS, Stack, assert_success, blocking, code_or_status, eventually, redis_at,
+};
 
 async fn restart(stack: &Stack, service: Service, check: &str) {
     let to_kill = Arc::clone(&stack.services);
@@ -39,10 +40,7 @@ async fn every_service_can_be_killed_under_a_running_call() {
         broker,
     ] {
         restart(&stack, service, check).await;
-        assert_eq!(
-            code_or_status(&stack.call("echo", json!({})).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.call("echo", json!({})).await);
         for queue in [
             stack.topology.requests_queue(),
             stack.topology.work_queue("default", true),
@@ -54,13 +52,8 @@ async fn every_service_can_be_killed_under_a_running_call() {
         }
     }
     stack.open_gate();
-    assert_eq!(
-        (
-            code_or_status(&stack.wait_for_outcome(&id).await),
-            stack.effects().len()
-        ),
-        (Ok(Status::Success), 1)
-    );
+    assert_success(&stack.wait_for_outcome(&id).await);
+    assert_eq!(stack.effects().len(), 1);
 }
 
 #[tokio::test]
@@ -91,10 +84,7 @@ async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_
         .await;
     stack.open_gate();
     worker.wait_for_failing_check("blocked").await;
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("first").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("first").await);
     stack
         .rabbitmqctl(&["set_vm_memory_high_watermark", "0.6"])
         .await;
@@ -109,11 +99,11 @@ async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_
 }
 
 #[tokio::test]
-async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
+async fn a_database_outage_pauses_consuming_and_uses_up_no_deliveries() {
     let stack = Stack::start().await;
     let inbox = stack.amqp.reply_queue().await;
     let queue = stack.topology.requests_queue();
-    stack.wire(Service::Postgres).cut();
+    stack.fault_proxy(Service::Postgres).cut();
     let body = json!({"invocation_id": "x", "tool_id": "echo", "capability_token": stack.key});
     stack
         .amqp
@@ -128,20 +118,15 @@ async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
             json!({"tool_id": "echo"}),
         )
         .await;
-    assert_eq!(
-        (
-            status,
-            &refusal["error"]["code"],
-            &refusal["error"]["retryable"]
-        ),
-        (503, &json!(Code::UNAVAILABLE), &json!(true))
-    );
+    assert_eq!(status, 503);
+    assert_eq!(refusal["error"]["code"], json!(Code::UNAVAILABLE));
+    assert_eq!(refusal["error"]["retryable"], json!(true));
     eventually("the request is back in its queue", async || {
         stack.amqp.message_and_consumer_counts(&queue).await == (1, 0)
     })
     .await;
 
-    // Time for a consumer that requeued at each try to use up any limit.
+    // A consumer that requeued the request at each try would use up its deliveries in this time.
     tokio::time::sleep(Duration::from_secs(3)).await;
     let channel = stack.amqp.channel().await;
     let message = channel
@@ -154,11 +139,8 @@ async fn a_database_outage_pauses_consuming_and_burns_no_deliveries() {
         .reject(lapin::options::BasicRejectOptions { requeue: true })
         .await
         .unwrap();
-    stack.wire(Service::Postgres).restore();
-    assert_eq!(
-        code_or_status(&inbox.responses(1).await[0]),
-        Ok(Status::Success)
-    );
+    stack.fault_proxy(Service::Postgres).restore();
+    assert_success(&inbox.responses(1).await[0]);
 }
 
 #[tokio::test]
@@ -172,32 +154,29 @@ async fn processes_start_in_any_order_and_before_their_services() {
         .unwrap();
     Service::ALL
         .iter()
-        .for_each(|service| stack.wire(*service).cut());
+        .for_each(|service| stack.fault_proxy(*service).cut());
     let worker = stack.spawn_node("worker", &[]);
     worker.wait_until_unready("PostgreSQL").await;
     assert!(worker.get("/healthz").await.contains("ok"));
     Service::ALL
         .iter()
-        .for_each(|service| stack.wire(*service).restore());
+        .for_each(|service| stack.fault_proxy(*service).restore());
     worker.wait_until_unready("waiting for a coordinator").await;
     let coordinators =
         [(); 2].map(|()| stack.spawn_node("coordinator", &[("TOOLBUS_BUS_AUTH", "broker")]));
     for node in coordinators.iter().chain([&worker]) {
         node.wait_until_ready().await;
     }
-    assert_eq!(
-        code_or_status(
-            &stack
-                .amqp
-                .request("tool.execute.request", json!({"tool_id": "echo"}))
-                .await
-        ),
-        Ok(Status::Success)
+    assert_success(
+        &stack
+            .amqp
+            .request("tool.execute.request", json!({"tool_id": "echo"}))
+            .await,
     );
 }
 
 #[tokio::test]
-async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
+async fn a_silent_stall_of_each_service_is_noticed_and_survived() {
     let stack = Stack::start().await;
     stack.add_logging_tool("pay", json!({"lock": "one"})).await;
     for (service, check) in [
@@ -205,16 +184,13 @@ async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
         (Service::Postgres, "PostgreSQL"),
         (Service::RabbitMq, "RabbitMQ"),
     ] {
-        stack.wire(service).stall();
+        stack.fault_proxy(service).stall();
         let heal = async {
             stack.coordinator.wait_for_failing_check(check).await;
             stack.workers[0].wait_for_failing_check(check).await;
-            stack.wire(service).restore();
+            stack.fault_proxy(service).restore();
         };
-        assert_eq!(
-            code_or_status(&tokio::join!(stack.call("pay", json!({})), heal).0),
-            Ok(Status::Success)
-        );
+        assert_success(&tokio::join!(stack.call("pay", json!({})), heal).0);
         stack.wait_until_ready().await;
     }
     assert_eq!(stack.effects().len(), 3);
@@ -223,13 +199,13 @@ async fn a_silent_stall_of_each_service_is_noticed_and_ridden_out() {
 #[tokio::test]
 async fn a_result_is_kept_through_a_database_outage_longer_than_the_lease() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
     stack.add_gated_tool("pay", json!({})).await;
     let id = stack.submit(Request::new("pay", json!({}))).await;
     stack.wait_for_effects(1).await;
-    stack.wire(Service::Postgres).cut();
+    stack.fault_proxy(Service::Postgres).cut();
     stack.open_gate();
     eventually("the lease lapses", async || {
         stack
@@ -238,22 +214,19 @@ async fn a_result_is_kept_through_a_database_outage_longer_than_the_lease() {
             == 1
     })
     .await;
-    stack.wire(Service::Postgres).restore();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome(&id).await),
-        Ok(Status::Success)
-    );
+    stack.fault_proxy(Service::Postgres).restore();
+    assert_success(&stack.wait_for_outcome(&id).await);
 }
 
 #[tokio::test]
 async fn a_caller_that_hangs_up_mid_statement_leaves_no_transaction_open() {
     let stack = Stack::builder().workers(0).start().await;
     stack
-        .wire(Service::Postgres)
+        .fault_proxy(Service::Postgres)
         .set_delay(Duration::from_millis(200));
     let new = serde_json::from_value(json!({"tenant_id": "late", "role": "agent"})).unwrap();
-    for patience in (1..=12).map(|steps| Duration::from_millis(50 * steps)) {
-        let _ = tokio::time::timeout(patience, stack.operator.create_key(&new)).await;
+    for deadline in (1..=12).map(|steps| Duration::from_millis(50 * steps)) {
+        let _ = tokio::time::timeout(deadline, stack.operator.create_key(&new)).await;
     }
     let id = stack.operator.create_key(&new).await.unwrap().id;
     let seen = "SELECT (SELECT count(*) FROM keys WHERE id::text = $1),
@@ -282,7 +255,7 @@ async fn without_redis_only_calls_that_need_a_lock_or_limit_wait() {
             json!({"circuit_breaker": {"min_calls": 2, "open_seconds": 600}}),
         )
         .await;
-    stack.wire(Service::Redis).cut();
+    stack.fault_proxy(Service::Redis).cut();
     let limited = stack.submit(Request::new("limited", json!({}))).await;
     stack.wait_until_waiting_for(&limited, "redis").await;
     for (tool_id, expected) in [
@@ -298,11 +271,8 @@ async fn without_redis_only_calls_that_need_a_lock_or_limit_wait() {
         );
     }
     assert_eq!(stack.effects().len(), 2);
-    stack.wire(Service::Redis).restore();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome(&limited).await),
-        Ok(Status::Success)
-    );
+    stack.fault_proxy(Service::Redis).restore();
+    assert_success(&stack.wait_for_outcome(&limited).await);
 }
 
 #[tokio::test]
@@ -311,16 +281,13 @@ async fn after_a_redis_failover_the_new_primary_is_used() {
     let services = Arc::clone(&stack.services);
     let [old, new] =
         blocking(move || [(); 2].map(|()| ExtraRedis::start(&services).unwrap())).await;
-    stack.wire(Service::Redis).set_targets(&[old.port()]);
+    stack.fault_proxy(Service::Redis).set_targets(&[old.port()]);
     let _worker = stack.add_node("worker", &[]).await;
     stack
         .add_logging_tool("quick", json!({"lock": "one"}))
         .await;
     stack.add_gated_tool("gated", json!({"lock": "one"})).await;
-    assert_eq!(
-        code_or_status(&stack.call("quick", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("quick", json!({})).await);
 
     let mut demoted = redis_at(&old.url()).await;
     let mut promoted = redis_at(&new.url()).await;
@@ -337,7 +304,7 @@ async fn after_a_redis_failover_the_new_primary_is_used() {
         1,
         "a lock that could not be written is not held"
     );
-    stack.wire(Service::Redis).set_targets(&[new.port()]);
+    stack.fault_proxy(Service::Redis).set_targets(&[new.port()]);
     stack.wait_for_effects(2).await;
     let locks: Vec<String> = redis::cmd("KEYS")
         .arg("*:lock:*")
@@ -350,19 +317,17 @@ async fn after_a_redis_failover_the_new_primary_is_used() {
 #[tokio::test]
 async fn a_slow_redis_still_grants_a_lock_and_a_write_that_timed_out_blocks_nobody_for_long() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
     stack.add_logging_tool("pay", json!({"lock": "one"})).await;
     stack.call("pay", json!({})).await;
-    // Each way, which together is more than the Redis client's default deadline.
+    // The delay applies in each direction, and the two together exceed the Redis client's default
+    // deadline.
     stack
-        .wire(Service::Redis)
+        .fault_proxy(Service::Redis)
         .set_delay(Duration::from_millis(300));
-    assert_eq!(
-        code_or_status(&stack.call("pay", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("pay", json!({})).await);
     assert_eq!(
         stack.workers[0]
             .metric(r#"toolbus_guard_waits_total{guard="redis"}"#)
@@ -371,15 +336,10 @@ async fn a_slow_redis_still_grants_a_lock_and_a_write_that_timed_out_blocks_nobo
     );
 
     // The write is held back past its deadline, and then arrives.
-    stack.wire(Service::Redis).stall();
+    stack.fault_proxy(Service::Redis).stall();
     let id = stack.submit(Request::new("pay", json!({}))).await;
     stack.wait_until_waiting_for(&id, "redis").await;
-    stack.wire(Service::Redis).restore();
-    assert_eq!(
-        (
-            code_or_status(&stack.wait_for_outcome(&id).await),
-            stack.effects().len()
-        ),
-        (Ok(Status::Success), 3)
-    );
+    stack.fault_proxy(Service::Redis).restore();
+    assert_success(&stack.wait_for_outcome(&id).await);
+    assert_eq!(stack.effects().len(), 3);
 }

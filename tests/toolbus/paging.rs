@@ -1,4 +1,4 @@
-//! A list that is cut says so, and where it goes on.
+//! Paged APIs. A list that is cut short says so, and says where it continues.
 
 use axum::response::Response as HttpResponse;
 use serde_json::{Value, json};
@@ -6,9 +6,9 @@ use toolbus_client::{Code, Response};
 
 use crate::support::{MockUpstream, RecordedRequest, code, http_response, json_ok, merge, result};
 
-/// Seven rows, three to a page, of which the even ones are active. Its links repeat the request's
-/// `key`.
-fn rows(seen: &RecordedRequest) -> HttpResponse {
+/// Serves seven rows, three to a page, of which the even ones are active. Its links repeat the
+/// request's `key`.
+fn serve_rows(seen: &RecordedRequest) -> HttpResponse {
     let query = seen.query();
     let at: usize = query["at"].as_str().map_or(0, |at| at.parse().unwrap());
     let rows: Vec<_> = (at..7)
@@ -33,7 +33,7 @@ fn rows(seen: &RecordedRequest) -> HttpResponse {
     )
 }
 
-/// The result, `truncated` and `next`.
+/// Returns the response's result, `truncated` and `next`.
 fn outcome(response: &Response) -> (Value, bool, Value) {
     let metadata = &response.execution_metadata;
     (result(response), metadata.truncated, json!(metadata.next))
@@ -49,7 +49,7 @@ fn by_cursor() -> Value {
 
 #[tokio::test]
 async fn a_cut_list_is_flagged_whatever_its_result_and_next_leads_to_each_row_once() {
-    let api = MockUpstream::start(rows).await;
+    let api = MockUpstream::start(serve_rows).await;
     let stack = api.stack_builder().start().await;
     let tool = async |run| {
         stack
@@ -116,15 +116,13 @@ async fn a_cut_list_is_flagged_whatever_its_result_and_next_leads_to_each_row_on
     let made_up = stack
         .call("t", json!({"cursor": format!("{}/keys", api.url)}))
         .await;
-    assert_eq!(
-        (code(&made_up), api.request_count()),
-        (Code::SCHEMA_VIOLATION, 0)
-    );
+    assert_eq!(code(&made_up), Code::SCHEMA_VIOLATION);
+    assert_eq!(api.request_count(), 0);
 }
 
 #[tokio::test]
 async fn a_limit_on_a_later_page_keeps_the_pages_so_far_and_any_other_failure_fails_the_call() {
-    let api = MockUpstream::start(rows).await;
+    let api = MockUpstream::start(serve_rows).await;
     let stack = api.stack_builder().start().await;
     let read = || json!({"side_effects": "read"});
     let run = merge(
@@ -156,7 +154,7 @@ async fn a_limit_on_a_later_page_keeps_the_pages_so_far_and_any_other_failure_fa
             if seen.query()["at"] == "6" {
                 failure()
             } else {
-                rows(seen)
+                serve_rows(seen)
             }
         });
     };

@@ -6,7 +6,7 @@ use toolbus_client::{Code, Json, Request, Status};
 
 use crate::support::{Stack, code_or_status, result};
 
-fn raw(tool_id: &str, parameters: &str) -> Request {
+fn raw_request(tool_id: &str, parameters: &str) -> Request {
     Request::new(tool_id, parameters.parse::<Json>().unwrap())
 }
 
@@ -23,7 +23,7 @@ async fn numbers_keep_their_digits_through_tool_cache_and_history() {
     };
     for (digit, is_cached) in [(7, false), (8, false), (7, true)] {
         for tool_id in ["echo", "copy"] {
-            let response = stack.send(raw(tool_id, &with(digit))).await;
+            let response = stack.send(raw_request(tool_id, &with(digit))).await;
             assert_eq!(response.result.as_ref().unwrap().as_str(), with(digit));
             assert_eq!(response.cached, is_cached && tool_id == "copy");
             assert_eq!(
@@ -69,10 +69,8 @@ async fn nul_survives_in_keys_values_and_errors_and_harms_no_neighbour() {
         )
         .await;
         for (response, payload) in responses.iter().zip(&payloads) {
-            assert_eq!(
-                (&result(response), &response.metadata),
-                (payload, &Some(payload.clone().into()))
-            );
+            assert_eq!(&result(response), payload);
+            assert_eq!(response.metadata, Some(payload.clone().into()));
         }
     }
     let failed = stack
@@ -119,10 +117,8 @@ async fn what_a_model_typed_is_repaired_before_the_cache_sees_it() {
     );
     assert!(stack.call("find", meant).await.cached);
     let error = stack.call("strict", typed).await.error.unwrap();
-    assert_eq!(
-        (error.code, &error.details["side"]),
-        (Code::SCHEMA_VIOLATION, &json!("parameters"))
-    );
+    assert_eq!(error.code, Code::SCHEMA_VIOLATION);
+    assert_eq!(error.details["side"], json!("parameters"));
     assert!(
         error
             .message
@@ -231,8 +227,8 @@ async fn what_is_too_large_is_refused_once_and_others_go_on() {
     stack.register(swelling).await;
     let nested = |depth: usize| format!("{}1{}", r#"{"a":"#.repeat(depth), "}".repeat(depth));
     for (request, expected, attempts) in [
-        (raw("huge", "{}"), Err(Code::TOO_LARGE), 1),
-        (raw("swelling", "{}"), Err(Code::TOO_LARGE), 1),
+        (raw_request("huge", "{}"), Err(Code::TOO_LARGE), 1),
+        (raw_request("swelling", "{}"), Err(Code::TOO_LARGE), 1),
         (
             Request::new("echo", json!({"a": "x".repeat(9 << 20)})),
             Err(Code::TOO_LARGE),
@@ -248,16 +244,22 @@ async fn what_is_too_large_is_refused_once_and_others_go_on() {
             Ok(Status::Success),
             1,
         ),
-        (raw("echo", &nested(101)), Err(Code::TOO_LARGE), 0),
-        (raw("echo", &nested(100_000)), Err(Code::TOO_LARGE), 0),
-        (raw("echo", &nested(100)), Ok(Status::Success), 1),
-        (raw("echo", r#"{"a":1,"a":2}"#), Err(Code::MALFORMED), 0),
+        (raw_request("echo", &nested(101)), Err(Code::TOO_LARGE), 0),
+        (
+            raw_request("echo", &nested(100_000)),
+            Err(Code::TOO_LARGE),
+            0,
+        ),
+        (raw_request("echo", &nested(100)), Ok(Status::Success), 1),
+        (
+            raw_request("echo", r#"{"a":1,"a":2}"#),
+            Err(Code::MALFORMED),
+            0,
+        ),
     ] {
         let response = stack.send(request).await;
-        assert_eq!(
-            (code_or_status(&response), response.attempts),
-            (expected, attempts)
-        );
+        assert_eq!(code_or_status(&response), expected);
+        assert_eq!(response.attempts, attempts);
         assert!(!response.error.is_some_and(|error| error.retryable));
     }
 }

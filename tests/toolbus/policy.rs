@@ -1,9 +1,9 @@
 //! Rego policies, at every entrance.
 
 use serde_json::json;
-use toolbus_client::{Code, Status};
+use toolbus_client::Code;
 
-use crate::support::{Stack, code, code_or_status, eventually};
+use crate::support::{Stack, assert_success, code, code_or_status, eventually};
 
 #[tokio::test]
 async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_first() {
@@ -23,10 +23,7 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
         )
         .await;
     let large = json!({"amount": "500"});
-    assert_eq!(
-        code_or_status(&stack.call("refund", large.clone()).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("refund", large.clone()).await);
 
     let rego = "package toolbus\r\n\r\ndeny contains sprintf(\"%d is too much\", [input.parameters.amount]) if {\r\n  \"money\" in input.tool.tags\r\n  input.parameters.amount > 100\r\n}\r\n";
     std::fs::write(
@@ -63,12 +60,10 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
         .command_json(&["policy", "set", "limits", "limits.rego"])
         .await;
     let denied = stack.call("refund", large.clone()).await;
+    assert_eq!(code(&denied), Code::NOT_ALLOWED);
     assert_eq!(
-        (
-            code(&denied),
-            denied.error.unwrap().details["reasons"].clone()
-        ),
-        (Code::NOT_ALLOWED, json!(["500 is too much"]))
+        denied.error.unwrap().details["reasons"].clone(),
+        json!(["500 is too much"])
     );
     let request = json!({"tool_id": "refund", "parameters": large, "capability_token": stack.key});
     assert_eq!(
@@ -91,10 +86,7 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
             .message
             .contains(&format!("fallback was refused with {}", Code::NOT_ALLOWED))
     );
-    assert_eq!(
-        code_or_status(&stack.call("refund", json!({"amount": 5})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("refund", json!({"amount": 5})).await);
     assert_eq!(stack.effects().len(), 2);
 
     let (status, wrong) = stack
@@ -105,10 +97,8 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
             json!({"rego": rego.replace("> 100", "> >")}),
         )
         .await;
-    assert_eq!(
-        (status, &wrong["error"]["details"]["line"]),
-        (400, &json!(5))
-    );
+    assert_eq!(status, 400);
+    assert_eq!(wrong["error"]["details"]["line"], json!(5));
 }
 
 #[tokio::test]
@@ -146,8 +136,5 @@ async fn a_policy_that_fails_or_never_ends_denies_and_spares_other_tenants() {
         code_or_status(&stack.call("echo", json!({})).await) == Err(Code::TOO_MANY_CALLS)
     })
     .await;
-    assert_eq!(
-        code_or_status(&stack.call_as(&other, "echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call_as(&other, "echo", json!({})).await);
 }

@@ -4,7 +4,8 @@ use serde_json::{Value, json};
 use toolbus_client::{Code, Request, Status};
 
 use crate::support::{
-    LOG_CALL, Stack, code, code_or_status, count_processes_with, eventually, python_prefix, result,
+    LOG_CALL, Stack, assert_success, code, code_or_status, count_processes_with, eventually,
+    python_prefix, result,
 };
 
 #[tokio::test]
@@ -74,7 +75,7 @@ async fn a_mount_must_lie_beneath_the_allowed_paths_once_links_are_resolved() {
 #[tokio::test]
 async fn each_way_of_failing_has_its_code() {
     let stack = Stack::start().await;
-    for (script, more, expected, said) in [
+    for (script, more, expected, expected_text) in [
         (
             "sleep 300",
             json!({"limits": {"timeout_seconds": 0.2}}),
@@ -100,7 +101,7 @@ async fn each_way_of_failing_has_its_code() {
         let error = stack.call("t", json!({})).await.error.unwrap();
         assert_eq!((error.code, error.retryable), (expected, false), "{error}");
         assert!(
-            error.message.contains(said) && error.message.len() < 10_000,
+            error.message.contains(expected_text) && error.message.len() < 10_000,
             "{error}"
         );
     }
@@ -115,18 +116,10 @@ async fn without_the_isolation_that_the_operator_demands_nothing_runs() {
         .await;
     stack.add_logging_tool("t", json!({})).await;
     let error = stack.call("t", json!({})).await.error.unwrap();
-    assert_eq!(
-        (
-            error.code,
-            error.details["remedy"].is_string(),
-            stack.effects().len()
-        ),
-        (Code::NO_SANDBOX, true, 0)
-    );
-    assert_eq!(
-        code_or_status(&stack.call("echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_eq!(error.code, Code::NO_SANDBOX);
+    assert!(error.details["remedy"].is_string());
+    assert_eq!(stack.effects().len(), 0);
+    assert_success(&stack.call("echo", json!({})).await);
 }
 
 #[tokio::test]
@@ -145,14 +138,9 @@ async fn large_input_goes_on_stdin_whether_or_not_the_tool_reads_it() {
             stack.shell_manifest("long", &"x".repeat(200 * 1024), json!({})),
         )
         .await;
-    assert_eq!(
-        (
-            status,
-            &body["error"]["details"]["field"],
-            &body["error"]["retryable"]
-        ),
-        (422, &json!("run.command"), &json!(false))
-    );
+    assert_eq!(status, 422);
+    assert_eq!(body["error"]["details"]["field"], json!("run.command"));
+    assert_eq!(body["error"]["retryable"], json!(false));
 }
 
 #[tokio::test]

@@ -128,10 +128,9 @@ async fn a_rate_limit_and_a_quota_hold_across_coordinators_and_usage_is_counted_
         .iter()
         .filter_map(|response| response.error.as_ref())
         .collect();
-    assert_eq!(
-        (refused.len(), refused[0].code, refused[0].retryable),
-        (20, Code::RATE_LIMITED, true)
-    );
+    assert_eq!(refused.len(), 20);
+    assert_eq!(refused[0].code, Code::RATE_LIMITED);
+    assert!(refused[0].retryable);
     assert!(refused[0].details["retry_after_ms"].as_u64().unwrap() > 3_000_000);
     let granted = answers
         .iter()
@@ -178,8 +177,6 @@ async fn a_rate_limit_and_a_quota_hold_across_coordinators_and_usage_is_counted_
             json!({"tool_id": "echo", "project_id": "p"}),
         )
         .await;
-    assert_eq!(
-        (status, &spent["error"]["details"]["limit"]),
-        (429, &json!("daily_quota"))
-    );
+    assert_eq!(status, 429);
+    assert_eq!(spent["error"]["details"]["limit"], json!("daily_quota"));
 }

@@ -1,5 +1,5 @@
-//! Who reads what of a call: its maker all of it, and others only what is theirs to see, with a
-//! flag where it is less.
+//! Who may read what of a call. Its caller reads all of it. Others read only what they may see, and
+//! a flag tells them that something was left out.
 
 use serde_json::{Value, json};
 use toolbus_client::{Code, Error, Request};
@@ -11,7 +11,7 @@ fn with_a_sensitive_pin() -> Value {
 }
 
 #[tokio::test]
-async fn a_maker_reads_its_call_as_it_was_and_others_are_told_of_each_mask() {
+async fn a_caller_reads_its_call_unmasked_and_others_are_told_of_each_mask() {
     let stack = Stack::start().await;
     stack
         .add_shell_tool(
@@ -33,14 +33,10 @@ async fn a_maker_reads_its_call_as_it_was_and_others_are_told_of_each_mask() {
         assert!(!response.execution_metadata.masked);
         let id = response.invocation_id.unwrap();
         let own = agent.execution(&id).await.unwrap();
-        assert_eq!(
-            (json!(own.history.parameters), result(&own.response)),
-            (parameters.clone(), parameters.clone())
-        );
-        assert_eq!(
-            (own.history.log, own.response.execution_metadata.masked),
-            (Some(parameters.to_string()), false)
-        );
+        assert_eq!(json!(own.history.parameters), parameters.clone());
+        assert_eq!(result(&own.response), parameters.clone());
+        assert_eq!(own.history.log, Some(parameters.to_string()));
+        assert!(!own.response.execution_metadata.masked);
         let others = stack.http.execution(&id).await.unwrap();
         assert_eq!(others.response.execution_metadata.masked, is_masked);
         assert_eq!(json!(others.history.parameters) != parameters, is_masked);
@@ -62,10 +58,8 @@ async fn a_tool_and_an_approver_are_given_only_a_verified_user() {
     // The verified user's call comes first, so that its cached result would show.
     for (key, user_id) in [(&bound, json!("u7")), (&plain, Value::Null)] {
         let context = result(&stack.call_as(key, "who", json!({"user_id": "u7"})).await);
-        assert_eq!(
-            (&context["user_id"], &context["claimed_user_id"]),
-            (&user_id, &json!("u7"))
-        );
+        assert_eq!(context["user_id"], user_id);
+        assert_eq!(context["claimed_user_id"], json!("u7"));
     }
 
     stack
@@ -80,10 +74,8 @@ async fn a_tool_and_an_approver_are_given_only_a_verified_user() {
         )
         .await;
     let waiting = stack.admin_request("GET", "/v1/approvals", json!({})).await["items"][0].take();
-    assert_eq!(
-        (&waiting["user_id"], &waiting["claimed_user_id"]),
-        (&Value::Null, &json!("u7"))
-    );
+    assert_eq!(waiting["user_id"], Value::Null);
+    assert_eq!(waiting["claimed_user_id"], json!("u7"));
 }
 
 #[tokio::test]
@@ -269,14 +261,15 @@ async fn an_artifact_that_holds_a_result_has_the_rights_and_the_lifetime_of_its_
             Code::ARTIFACT_NOT_FOUND
         );
         let read = stack.call_as(&maker, "head", passed).await;
+        assert_eq!(result(&read), json!(1));
         assert_eq!(
-            (result(&read), read.execution_metadata.sensitive),
-            (json!(1), parameters.get("pin").is_some())
+            read.execution_metadata.sensitive,
+            parameters.get("pin").is_some()
         );
         ids.push(id);
     }
 
-    // A coordinator sweeps when it starts. The upload shows that it has.
+    // A coordinator sweeps expired artifacts when it starts. The upload shows that it has done so.
     stack
         .http_request(&maker, "POST", "/v1/artifacts", "an upload")
         .await;

@@ -5,15 +5,15 @@ use serde_json::json;
 use toolbus_client::{Code, Request, Status};
 use toolbus_devstack::Service;
 
-use crate::support::{Stack, WAIT_FOR_GATE, code, code_or_status, eventually, result};
-
-/// Short, yet long enough that a busy machine does not lose one by accident.
-pub const LEASE_SECONDS: u32 = 4;
+use crate::support::{
+    SHORT_LEASE_SECONDS, Stack, WAIT_FOR_GATE, assert_success, code, code_or_status, eventually,
+    result,
+};
 
 #[tokio::test]
 async fn after_its_worker_dies_a_repeatable_call_runs_again_and_any_other_does_not() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
     stack
@@ -35,18 +35,14 @@ async fn after_its_worker_dies_a_repeatable_call_runs_again_and_any_other_does_n
     stack.workers[0].kill().await;
     stack.wait_until_no_tool_runs().await;
     stack.open_gate();
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
 
     let read = stack.wait_for_outcome("read").await;
     let pay = stack.wait_for_outcome("pay").await;
-    assert_eq!(
-        (code_or_status(&read), read.attempts),
-        (Ok(Status::Success), 2)
-    );
-    assert_eq!(
-        (code(&pay), pay.error.unwrap().retryable),
-        (Code::OUTCOME_UNKNOWN, false)
-    );
+    assert_success(&read);
+    assert_eq!(read.attempts, 2);
+    assert_eq!(code(&pay), Code::OUTCOME_UNKNOWN);
+    assert!(!pay.error.unwrap().retryable);
     assert_eq!(
         stack
             .effects()
@@ -68,7 +64,7 @@ async fn after_its_worker_dies_a_repeatable_call_runs_again_and_any_other_does_n
 #[tokio::test]
 async fn a_call_that_keeps_killing_its_worker_fails_once_and_the_next_runs() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .workers(0)
         .start()
         .await;
@@ -82,15 +78,10 @@ async fn a_call_that_keeps_killing_its_worker_fails_once_and_the_next_runs() {
         worker.kill().await;
     }
     let response = stack.wait_for_outcome(&id).await;
-    assert_eq!(
-        (code(&response), response.attempts),
-        (Code::LOST_TOO_OFTEN, 6)
-    );
+    assert_eq!(code(&response), Code::LOST_TOO_OFTEN);
+    assert_eq!(response.attempts, 6);
     let _worker = stack.add_node("worker", &[]).await;
-    assert_eq!(
-        code_or_status(&stack.call("echo", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("echo", json!({})).await);
     assert_eq!(
         stack
             .events
@@ -105,7 +96,7 @@ async fn a_call_that_keeps_killing_its_worker_fails_once_and_the_next_runs() {
 #[tokio::test]
 async fn a_frozen_worker_loses_its_tool_and_can_neither_commit_nor_release() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
     let script =
@@ -118,7 +109,7 @@ async fn a_frozen_worker_loses_its_tool_and_can_neither_commit_nor_release() {
     stack.wait_for_effects(1).await;
     stale.signal(Signal::STOP);
     stack.wait_until_no_tool_runs().await;
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
     stack.wait_for_effects(2).await;
 
     stale.signal(Signal::CONT);
@@ -145,13 +136,13 @@ async fn a_frozen_worker_loses_its_tool_and_can_neither_commit_nor_release() {
 #[tokio::test]
 async fn a_tool_longer_than_the_lease_keeps_it() {
     let stack = Stack::builder()
-        .set("TOOLBUS_LEASE_SECONDS", LEASE_SECONDS)
+        .set("TOOLBUS_LEASE_SECONDS", SHORT_LEASE_SECONDS)
         .start()
         .await;
     stack
         .add_shell_tool(
             "slow",
-            &format!("sleep {}; echo 1", 2 * LEASE_SECONDS),
+            &format!("sleep {}; echo 1", 2 * SHORT_LEASE_SECONDS),
             json!({"lock": "one", "max_concurrency": 1}),
         )
         .await;
@@ -172,22 +163,17 @@ async fn an_outcome_that_was_recorded_but_never_announced_is_announced() {
         .events
         .wait_for_event("tool.execution.started", "x")
         .await;
-    stack.wire(Service::RabbitMq).cut();
+    stack.fault_proxy(Service::RabbitMq).cut();
     stack.open_gate();
     stack.wait_for_outcome("x").await;
     stack.workers[0].kill().await;
     stack.coordinator.kill().await;
     assert!(inbox.messages(0).await.is_empty());
 
-    stack.wire(Service::RabbitMq).restore();
+    stack.fault_proxy(Service::RabbitMq).restore();
     let _coordinator = stack.add_node("coordinator", &[]).await;
-    assert_eq!(
-        (
-            code_or_status(&inbox.responses(1).await[0]),
-            stack.effects().len()
-        ),
-        (Ok(Status::Success), 1)
-    );
+    assert_success(&inbox.responses(1).await[0]);
+    assert_eq!(stack.effects().len(), 1);
     stack
         .events
         .assert_event_kinds("x", &["started", "completed"])
@@ -210,14 +196,9 @@ async fn a_draining_worker_finishes_what_runs_and_hands_back_the_rest() {
     stack.workers[0].wait_until_unready("shutting down").await;
     stack.open_gate();
     assert!(stack.workers[0].wait_for_exit().await.success());
-    assert_eq!(
-        (
-            stack.count_executions("status = 'success'").await,
-            stack.effects().len()
-        ),
-        (2, 2)
-    );
-    let _heir = stack.add_node("worker", &[]).await;
+    assert_eq!(stack.count_executions("status = 'success'").await, 2);
+    assert_eq!(stack.effects().len(), 2);
+    let _replacement = stack.add_node("worker", &[]).await;
     eventually("the rest succeed", async || {
         stack
             .count_executions("status = 'success' AND attempts = 1")
@@ -247,7 +228,7 @@ async fn at_the_drains_deadline_a_repeatable_call_moves_and_any_other_is_unknown
     stack.workers[0].signal(Signal::TERM);
     assert!(stack.workers[0].wait_for_exit().await.success());
     stack.open_gate();
-    let _heir = stack.add_node("worker", &[]).await;
+    let _replacement = stack.add_node("worker", &[]).await;
     assert_eq!(
         [
             code_or_status(&stack.wait_for_outcome("read").await),
@@ -265,30 +246,28 @@ async fn a_rolling_restart_under_load_fails_no_call() {
     let caller = async || {
         let mut calls = 0;
         while is_rolling.get() {
-            assert_eq!(
-                code_or_status(&stack.call("pay", json!({})).await),
-                Ok(Status::Success)
-            );
+            assert_success(&stack.call("pay", json!({})).await);
             calls += 1;
         }
         calls
     };
     let roll = async {
-        let mut heirs = Vec::new();
+        let mut replacements = Vec::new();
         for (role, old) in [
             ("coordinator", &stack.coordinator),
             ("worker", &stack.workers[0]),
         ] {
-            heirs.push(stack.add_node(role, &[]).await);
+            replacements.push(stack.add_node(role, &[]).await);
             stack.wait_for_effects(stack.effects().len() + 20).await;
             old.signal(Signal::TERM);
             assert!(old.wait_for_exit().await.success());
         }
         stack.wait_for_effects(stack.effects().len() + 20).await;
         is_rolling.set(false);
-        heirs
+        replacements
     };
-    let (calls, _heirs) = tokio::join!(futures::future::join_all((0..8).map(|_| caller())), roll);
+    let (calls, _replacements) =
+        tokio::join!(futures::future::join_all((0..8).map(|_| caller())), roll);
     assert_eq!(stack.effects().len(), calls.iter().sum::<usize>());
 }
 
@@ -316,8 +295,5 @@ async fn a_finished_call_is_forgotten_after_the_retention() {
         stack.count_executions("true").await == 1
     })
     .await;
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("new").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("new").await);
 }

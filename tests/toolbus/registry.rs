@@ -7,7 +7,7 @@ use toolbus_client::{Code, Http, Request};
 
 use crate::support::{OPERATOR_KEY, Stack, TEST_TIMEOUT, code, eventually, result};
 
-async fn post(stack: &Stack, manifest: &Value) -> (u16, Value) {
+async fn post_manifest(stack: &Stack, manifest: &Value) -> (u16, Value) {
     let (status, body) = stack
         .http_request(&stack.key, "POST", "/v1/tools", manifest)
         .await;
@@ -27,11 +27,11 @@ async fn a_version_never_changes() {
     let manifest = |script, more| stack.shell_manifest("t", script, more);
     let schema = |first: &str, second: &str| json!({"parameters_schema": {"properties": {first: {}, second: {}}}});
     assert_eq!(
-        post(&stack, &manifest("echo 1", schema("zebra", "a"))).await,
+        post_manifest(&stack, &manifest("echo 1", schema("zebra", "a"))).await,
         (201, json!("1.0.0"))
     );
     assert_eq!(
-        post(&stack, &manifest("echo 1", schema("a", "zebra"))).await,
+        post_manifest(&stack, &manifest("echo 1", schema("a", "zebra"))).await,
         (200, json!("1.0.0"))
     );
     let shown = stack
@@ -44,30 +44,35 @@ async fn a_version_never_changes() {
     );
 
     assert_eq!(
-        post(&stack, &manifest("echo 2", json!({}))).await,
+        post_manifest(&stack, &manifest("echo 2", json!({}))).await,
         (201, json!("1.0.1"))
     );
     assert_eq!(
-        post(&stack, &manifest("echo 3", json!({"version": "1.0.1"}))).await,
+        post_manifest(&stack, &manifest("echo 3", json!({"version": "1.0.1"}))).await,
         (409, json!(Code::VERSION_EXISTS))
     );
     assert_eq!(
-        post(&stack, &manifest("echo 3", json!({"version": 2.0}))).await,
+        post_manifest(&stack, &manifest("echo 3", json!({"version": 2.0}))).await,
         (201, json!("2.0.0"))
     );
     let mut with_a_file = manifest("echo 3", json!({"version": "2.0.0"}));
     with_a_file["run"]["files"] = json!({"a": "b"});
     assert_eq!(
-        post(&stack, &with_a_file).await,
+        post_manifest(&stack, &with_a_file).await,
         (409, json!(Code::VERSION_EXISTS))
     );
 
-    let rivals = ["echo 4", "echo 5", "echo 6"].map(|script| manifest(script, json!({})));
-    let mut versions: Vec<_> = join_all(rivals.iter().map(|each| post(&stack, each)))
-        .await
-        .iter()
-        .map(|each| each.1.to_string())
-        .collect();
+    let competing_manifests =
+        ["echo 4", "echo 5", "echo 6"].map(|script| manifest(script, json!({})));
+    let mut versions: Vec<_> = join_all(
+        competing_manifests
+            .iter()
+            .map(|each| post_manifest(&stack, each)),
+    )
+    .await
+    .iter()
+    .map(|each| each.1.to_string())
+    .collect();
     versions.sort();
     assert_eq!(versions, [r#""2.0.1""#, r#""2.0.2""#, r#""2.0.3""#]);
 }
@@ -153,12 +158,10 @@ async fn disabling_a_tool_stops_the_calls_that_wait_for_it() {
         .unwrap();
     let _worker = stack.add_node("worker", &[]).await;
     assert_eq!(
-        (
-            code(&stack.wait_for_outcome(&id).await),
-            stack.effects().len()
-        ),
-        (Code::TOOL_DISABLED, 0)
+        code(&stack.wait_for_outcome(&id).await),
+        Code::TOOL_DISABLED
     );
+    assert_eq!(stack.effects().len(), 0);
     stack.events.assert_event_kinds(&id, &["failed"]).await;
 }
 
@@ -232,9 +235,10 @@ async fn a_remote_reference_is_refused_and_never_fetched() {
         let (status, body) = stack
             .http_request(&stack.key, "POST", "/v1/tools", manifest)
             .await;
+        assert_eq!(status, 422, "{body}");
         assert_eq!(
-            (status, &body["error"]["details"]["field"]),
-            (422, &json!("parameters_schema")),
+            body["error"]["details"]["field"],
+            json!("parameters_schema"),
             "{body}"
         );
     }
@@ -245,7 +249,7 @@ async fn a_remote_reference_is_refused_and_never_fetched() {
 }
 
 #[tokio::test]
-async fn definitions_come_from_memory_then_redis_then_the_record() {
+async fn definitions_come_from_memory_then_redis_then_the_database() {
     let stack = Stack::start().await;
     let lookups = async |node: &crate::support::Node, source: &str| {
         node.metric(&format!(
@@ -280,11 +284,6 @@ async fn definitions_come_from_memory_then_redis_then_the_record() {
         .invoke(Request::new("one", json!({})), TEST_TIMEOUT)
         .await
         .unwrap();
-    assert_eq!(
-        (
-            lookups(&warmed, "postgres").await,
-            stack.redis_keys("definition:").await.len()
-        ),
-        (0.0, 6)
-    );
+    assert_eq!(lookups(&warmed, "postgres").await, 0.0);
+    assert_eq!(stack.redis_keys("definition:").await.len(), 6);
 }

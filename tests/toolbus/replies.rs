@@ -118,16 +118,14 @@ async fn a_request_names_only_a_verified_user_as_its_user() {
         )
         .await;
     assert_eq!(
-        (
-            code(
-                &stack
-                    .call_as(&plain, "mine", json!({"user_id": "u7"}))
-                    .await
-            ),
-            api.request_count()
+        code(
+            &stack
+                .call_as(&plain, "mine", json!({"user_id": "u7"}))
+                .await
         ),
-        (Code::NOT_ALLOWED, 0)
+        Code::NOT_ALLOWED
     );
+    assert_eq!(api.request_count(), 0);
 
     let bound = stack.new_key(json!({"user_id": "u7"})).await;
     result(&stack.call_as(&bound, "mine", json!({})).await);

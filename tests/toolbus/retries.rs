@@ -1,11 +1,11 @@
 //! Retries, fallbacks and expiry.
 
 use serde_json::json;
-use toolbus_client::{Code, Request, Status};
+use toolbus_client::{Code, Request};
 
-use crate::support::{LOG_CALL, Stack, TEST_TIMEOUT, code, code_or_status, result};
+use crate::support::{LOG_CALL, Stack, TEST_TIMEOUT, assert_success, code, result};
 
-const THIRD_TIME_LUCKY: &str = r#"[ "$(wc -l < "$DIR/log")" -ge 3 ] && echo 1"#;
+const SUCCEED_ON_THIRD_RUN: &str = r#"[ "$(wc -l < "$DIR/log")" -ge 3 ] && echo 1"#;
 
 #[tokio::test]
 async fn a_repeatable_failure_is_retried_with_events_and_a_timeline() {
@@ -15,7 +15,7 @@ async fn a_repeatable_failure_is_retried_with_events_and_a_timeline() {
     stack
         .add_shell_tool(
             "flaky",
-            &format!("{LOG_CALL} {THIRD_TIME_LUCKY}"),
+            &format!("{LOG_CALL} {SUCCEED_ON_THIRD_RUN}"),
             retried(5),
         )
         .await;
@@ -64,10 +64,8 @@ async fn a_repeatable_failure_is_retried_with_events_and_a_timeline() {
     for (script, attempts) in [("exit 1", 3), ("exit 64", 1)] {
         stack.add_shell_tool("hopeless", script, retried(2)).await;
         let response = stack.call("hopeless", json!({})).await;
-        assert_eq!(
-            (code(&response), response.attempts),
-            (Code::TOOL_FAILED, attempts)
-        );
+        assert_eq!(code(&response), Code::TOOL_FAILED);
+        assert_eq!(response.attempts, attempts);
     }
 }
 
@@ -79,14 +77,9 @@ async fn a_tool_that_may_have_acted_gets_neither_retry_nor_fallback() {
     for (script, expected) in [("exit 1", Code::TOOL_FAILED), ("sleep 300", Code::TIMEOUT)] {
         stack.add_shell_tool("pay", script, more.clone()).await;
         let response = stack.call("pay", json!({})).await;
-        assert_eq!(
-            (
-                code(&response),
-                response.attempts,
-                response.error.unwrap().retryable
-            ),
-            (expected, 1, false)
-        );
+        assert_eq!(code(&response), expected);
+        assert_eq!(response.attempts, 1);
+        assert!(!response.error.unwrap().retryable);
     }
 }
 
@@ -126,14 +119,9 @@ async fn a_fallback_answers_only_with_the_callers_own_rights() {
     let response = stack
         .send(Request::new("first", json!({"n": "7"})).with_id("x"))
         .await;
-    assert_eq!(
-        (
-            result(&response),
-            response.tool_id.as_deref(),
-            response.attempts
-        ),
-        (json!({"n": 7}), Some("second"), 2)
-    );
+    assert_eq!(result(&response), json!({"n": 7}));
+    assert_eq!(response.tool_id.as_deref(), Some("second"));
+    assert_eq!(response.attempts, 2);
     assert_eq!(
         response.execution_metadata.fallback_from.as_deref(),
         Some("first")
@@ -177,26 +165,21 @@ async fn a_fallback_answers_only_with_the_callers_own_rights() {
 async fn a_call_that_has_not_started_in_time_expires_and_one_that_has_does_not() {
     let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 1).start().await;
     stack.add_gated_tool("t", json!({})).await;
-    let within = |seconds| Request {
+    let expiring_in = |seconds| Request {
         expires_in_seconds: Some(seconds),
         ..Request::new("t", json!({}))
     };
-    let running = stack.submit(within(4.0)).await;
+    let running = stack.submit(expiring_in(4.0)).await;
     stack.wait_for_effects(1).await;
     let waiting = [
-        stack.submit(within(4.0)).await,
-        stack.submit(within(0.2)).await,
+        stack.submit(expiring_in(4.0)).await,
+        stack.submit(expiring_in(0.2)).await,
     ];
     for id in waiting {
         let error = stack.wait_for_outcome(&id).await.error.unwrap();
         assert_eq!((error.code, error.retryable), (Code::EXPIRED, true));
     }
     stack.open_gate();
-    assert_eq!(
-        (
-            code_or_status(&stack.wait_for_outcome(&running).await),
-            stack.effects().len()
-        ),
-        (Ok(Status::Success), 1)
-    );
+    assert_success(&stack.wait_for_outcome(&running).await);
+    assert_eq!(stack.effects().len(), 1);
 }

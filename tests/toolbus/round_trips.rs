@@ -12,8 +12,8 @@ const PIECES: [&str; 20] = [
     "é", "日", "😀", "\u{2028}",
 ];
 
-/// A value as JSON, and as the text that an API should get.
-fn any_value(random: &mut fastrand::Rng) -> (String, String) {
+/// Returns a random value as JSON, and as the text that an API should receive.
+fn random_value(random: &mut fastrand::Rng) -> (String, String) {
     if random.bool() {
         let text: String = (0..random.usize(1..8))
             .map(|_| *random.choice(&PIECES).unwrap())
@@ -27,7 +27,7 @@ fn any_value(random: &mut fastrand::Rng) -> (String, String) {
     (digits.clone(), digits)
 }
 
-/// The content of a multipart body's only part.
+/// Returns the content of a multipart body's only part.
 fn only_part(seen: &RecordedRequest) -> String {
     let (_, boundary) = seen.header("content-type").split_once("boundary=").unwrap();
     let (_, content) = std::str::from_utf8(&seen.body)
@@ -70,7 +70,7 @@ async fn any_number_or_text_reaches_an_api_and_comes_back_unchanged() {
 
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..ROUNDS {
-        let (json, text) = any_value(&mut random);
+        let (json, text) = random_value(&mut random);
         let parameters = format!(r#"{{"v":{json}}}"#);
         let call = async |tool_id| {
             let request = Request {
@@ -84,10 +84,8 @@ async fn any_number_or_text_reaches_an_api_and_comes_back_unchanged() {
             (response, seen)
         };
         let (response, seen) = call("json").await;
-        assert_eq!(
-            (&seen.body[..], response.result.unwrap().as_str()),
-            (parameters.as_bytes(), &*parameters)
-        );
+        assert_eq!(&seen.body[..], parameters.as_bytes());
+        assert_eq!(response.result.unwrap().as_str(), &*parameters);
         assert_eq!(call("form").await.1.form()["v"], text);
         assert_eq!(only_part(&call("multipart").await.1), text);
         assert_eq!(call("raw").await.1.body, text);
@@ -108,9 +106,7 @@ async fn an_integer_that_was_written_with_a_fraction_is_an_integer_in_a_url() {
         )
         .await;
     let response = stack.call("t", json!({"id": 4.0})).await;
-    assert_eq!(
-        (result(&response), response.execution_metadata.repaired),
-        (json!({}), vec!["/id".to_owned()])
-    );
+    assert_eq!(result(&response), json!({}));
+    assert_eq!(response.execution_metadata.repaired, vec!["/id".to_owned()]);
     assert_eq!(api.take_only_request().uri.path(), "/items/4");
 }

@@ -255,10 +255,8 @@ async fn personal_data_is_masked_for_readers_and_for_callers_where_that_is_asked
             .execution(&response.invocation_id.unwrap())
             .await
             .unwrap();
-        assert_eq!(
-            (result(&read.response), json!(read.history.parameters)),
-            (masked.clone(), masked.clone())
-        );
+        assert_eq!(result(&read.response), masked.clone());
+        assert_eq!(json!(read.history.parameters), masked.clone());
         assert!(
             read.history
                 .log

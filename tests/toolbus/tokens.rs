@@ -7,7 +7,9 @@ use rcgen::KeyPair;
 use serde_json::{Value, json};
 use toolbus_client::{Code, Request, Status};
 
-use crate::support::{Stack, TlsEchoServer, code, code_or_status, eventually, merge, result};
+use crate::support::{
+    Stack, TlsEchoServer, assert_success, code, code_or_status, eventually, merge, result,
+};
 
 struct Signer(Algorithm, KeyPair);
 
@@ -175,7 +177,7 @@ async fn an_issuers_token_is_checked_for_signature_audience_expiry_and_revocatio
 }
 
 #[tokio::test]
-async fn keys_behind_an_address_can_rotate_and_outlast_its_outage() {
+async fn keys_from_a_jwks_url_can_rotate_and_outlast_its_outage() {
     let vendor = TlsEchoServer::start();
     let stack = vendor.stack_builder().start().await;
     let [old, new] = [Algorithm::RS256, Algorithm::ES256].map(Signer::new);
@@ -371,8 +373,5 @@ async fn an_agents_running_calls_share_its_memory() {
     stack.wait_until_waiting_for("c", "agent_limits").await;
     assert_eq!(stack.effects().len(), 3);
     stack.open_gate();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("c").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("c").await);
 }

@@ -45,10 +45,8 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
         )
         .await;
     let response = stack.call("pay", json!({})).await;
-    assert_eq!(
-        (code(&response), counter.swap(0, Ordering::SeqCst)),
-        (Code::OUTCOME_UNKNOWN, 1)
-    );
+    assert_eq!(code(&response), Code::OUTCOME_UNKNOWN);
+    assert_eq!(counter.swap(0, Ordering::SeqCst), 1);
     assert!(
         response
             .error
@@ -66,12 +64,10 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
         )
         .await;
     assert_eq!(
-        (
-            code(&stack.call("read", json!({})).await),
-            counter.load(Ordering::SeqCst)
-        ),
-        (Code::CONNECTION_FAILED, 3)
+        code(&stack.call("read", json!({})).await),
+        Code::CONNECTION_FAILED
     );
+    assert_eq!(counter.load(Ordering::SeqCst), 3);
 
     stack
         .add_http_tool(
@@ -82,10 +78,8 @@ async fn a_write_whose_reply_is_lost_is_not_sent_again() {
         )
         .await;
     let response = stack.call("unsent", json!({})).await;
-    assert_eq!(
-        (code(&response), response.attempts),
-        (Code::CONNECTION_FAILED, 3)
-    );
+    assert_eq!(code(&response), Code::CONNECTION_FAILED);
+    assert_eq!(response.attempts, 3);
 }
 
 #[tokio::test]
@@ -302,9 +296,14 @@ async fn three_workers_open_one_breaker_and_send_one_probe() {
     );
     api.answer_with(|_| http_response(500, &[], ()));
     for tool_id in ["a", "b"] {
-        let brief = json!({"circuit_breaker": {"open_seconds": 2}});
+        let short_breaker = json!({"circuit_breaker": {"open_seconds": 2}});
         stack
-            .add_http_tool(tool_id, &format!("{}/{tool_id}", api.url), json!({}), brief)
+            .add_http_tool(
+                tool_id,
+                &format!("{}/{tool_id}", api.url),
+                json!({}),
+                short_breaker,
+            )
             .await;
     }
     // Every call is in flight before any fails, so the count does not depend on time.
@@ -371,11 +370,11 @@ async fn a_key_in_the_query_is_in_no_error_event_log_or_row() {
     let api = MockUpstream::start(|seen| http_response(400, &[], seen.uri.to_string())).await;
     let stopped = Port::reserve().unwrap();
     let stopped_host = format!("127.0.0.1:{}", stopped.number());
-    let setup = Stack::builder().set(
+    let builder = Stack::builder().set(
         "TOOLBUS_ALLOW_PRIVATE",
         format!("{},{stopped_host}", api.host),
     );
-    let stack = setup.set("TOOLBUS_LOG", "trace").start().await;
+    let stack = builder.set("TOOLBUS_LOG", "trace").start().await;
     stack
         .put_api_credential(
             "127.0.0.1",

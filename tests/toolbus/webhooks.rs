@@ -22,8 +22,9 @@ async fn start() -> (Stack, ThirdPartyServer) {
     (stack, receiver)
 }
 
-/// The status that a callback gets when `signed` was signed `age` seconds ago and `body` is sent.
-async fn call_back(
+/// Sends `body` as a callback, with the signature that `signed` got `age` seconds ago, and returns
+/// the status.
+async fn send_callback(
     receiver: &ThirdPartyServer,
     url: &Value,
     (signed, age): (&str, u32),
@@ -57,10 +58,8 @@ async fn a_webhook_verifies_under_its_own_secret_alone() {
         json!({"received": true})
     );
     let payload = &receiver.get("/verified").await[0];
-    assert_eq!(
-        (&payload["type"], &payload["data"]),
-        (&json!("hook"), &json!({"text": "é"}))
-    );
+    assert_eq!(payload["type"], json!("hook"));
+    assert_eq!(payload["data"], json!({"text": "é"}));
     stack
         .put_api_credential(
             &receiver.host,
@@ -103,12 +102,12 @@ async fn a_call_waits_without_a_worker_for_one_signed_callback_or_its_deadline()
 
     let sent = receiver.get("/verified").await;
     let url = &sent[0]["callback_url"];
-    let of_cancelled = &sent[1]["callback_url"];
-    assert_eq!(call_back(&receiver, url, ("1", 0), "2").await, 401);
-    assert_eq!(call_back(&receiver, url, ("1", 3600), "1").await, 401);
-    assert_eq!(call_back(&receiver, url, ("x", 0), "x").await, 400);
+    let cancelled_callback_url = &sent[1]["callback_url"];
+    assert_eq!(send_callback(&receiver, url, ("1", 0), "2").await, 401);
+    assert_eq!(send_callback(&receiver, url, ("1", 3600), "1").await, 401);
+    assert_eq!(send_callback(&receiver, url, ("x", 0), "x").await, 400);
     assert_eq!(
-        call_back(
+        send_callback(
             &receiver,
             &json!(format!("{}0", url.as_str().unwrap())),
             ("1", 0),
@@ -117,8 +116,8 @@ async fn a_call_waits_without_a_worker_for_one_signed_callback_or_its_deadline()
         .await,
         404
     );
-    assert_eq!(call_back(&receiver, url, ("42", 0), "42").await, 200);
-    assert_eq!(call_back(&receiver, url, ("43", 0), "43").await, 409);
+    assert_eq!(send_callback(&receiver, url, ("42", 0), "42").await, 200);
+    assert_eq!(send_callback(&receiver, url, ("43", 0), "43").await, 409);
     assert_eq!(result(&stack.wait_for_outcome(&ids[0]).await), 42);
     stack
         .events
@@ -126,7 +125,10 @@ async fn a_call_waits_without_a_worker_for_one_signed_callback_or_its_deadline()
         .await;
 
     stack.http.cancel(&ids[1]).await.unwrap();
-    assert_eq!(call_back(&receiver, of_cancelled, ("1", 0), "1").await, 409);
+    assert_eq!(
+        send_callback(&receiver, cancelled_callback_url, ("1", 0), "1").await,
+        409
+    );
 }
 
 #[tokio::test]
@@ -151,7 +153,7 @@ async fn a_callback_holds_although_its_delivery_then_fails() {
     let id = stack.submit(Request::new("hook", json!({}))).await;
     eventually("it is delivered", async || api.request_count() == 1).await;
     assert_eq!(
-        call_back(
+        send_callback(
             &signer,
             &api.take_only_request().json()["callback_url"],
             ("42", 0),
@@ -161,11 +163,6 @@ async fn a_callback_holds_although_its_delivery_then_fails() {
         200
     );
     api.hold_responses(false);
-    assert_eq!(
-        (
-            result(&stack.wait_for_outcome(&id).await),
-            api.request_count()
-        ),
-        (json!(42), 0)
-    );
+    assert_eq!(result(&stack.wait_for_outcome(&id).await), json!(42));
+    assert_eq!(api.request_count(), 0);
 }

@@ -123,10 +123,8 @@ async fn later_steps_read_a_result_that_was_too_large_for_its_response() {
         .await
         .unwrap();
     let whole: Value = serde_json::from_slice(&whole).unwrap();
-    assert_eq!(
-        (&whole["b"], &whole["c"]),
-        (&json!({"id": 7, "n": 5 << 20}), &json!((5 << 20) + 21))
-    );
+    assert_eq!(whole["b"], json!({"id": 7, "n": 5 << 20}));
+    assert_eq!(whole["c"], json!((5 << 20) + 21));
 
     assert_fails(
         &run(&stack, json!({"steps": steps(33 << 20)})).await,
@@ -199,13 +197,8 @@ async fn a_compensation_that_is_owed_outlasts_a_cancel_and_a_timeout_but_not_its
         until_stopped().await;
         approver.approve(&undo, &Default::default()).await.unwrap();
         let response = stack.wait_for_outcome(id).await;
-        assert_eq!(
-            (
-                response.error.unwrap().code,
-                response.steps["pay"].compensated
-            ),
-            (code, Some(true))
-        );
+        assert_eq!(response.error.unwrap().code, code);
+        assert_eq!(response.steps["pay"].compensated, Some(true));
         assert_eq!(
             stack.effects().last().unwrap(),
             &json!({"of": id}).to_string()

@@ -5,7 +5,7 @@ use toolbus_client::{Code, Request, Response, Status};
 
 use crate::support::{Stack, code, eventually, result};
 
-fn steps(response: &Response) -> Value {
+fn step_statuses(response: &Response) -> Value {
     response
         .steps
         .iter()
@@ -13,7 +13,7 @@ fn steps(response: &Response) -> Value {
         .collect()
 }
 
-fn registered(tool_id: &str, steps: Value) -> Value {
+fn workflow_manifest(tool_id: &str, steps: Value) -> Value {
     json!({"tool_id": tool_id, "description": "For a test.", "run": {"kind": "workflow", "steps": steps}})
 }
 
@@ -25,7 +25,7 @@ fn step_id(response: &Response, name: &str) -> String {
 async fn branches_conditions_loops_and_nesting_give_one_result() {
     let stack = Stack::start().await;
     stack
-        .register(registered(
+        .register(workflow_manifest(
             "inner",
             json!({"e": {"tool_id": "echo", "parameters": {"n": "${parameters.n}"}}}),
         ))
@@ -49,7 +49,7 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
         json!({"joined": {"all": [3, 1, 2], "other": "skipped"}, "text": "${steps}"})
     );
     assert_eq!(
-        steps(&response),
+        step_statuses(&response),
         json!({"join": "success", "list": "success", "each": "success", "none": "success", "never": "skipped"})
     );
     stack
@@ -103,16 +103,22 @@ async fn an_invalid_workflow_is_refused_before_anything_runs_and_nesting_ends() 
             Code::INVALID_WORKFLOW
         );
         let (status, body) = stack
-            .http_request(&stack.key, "POST", "/v1/tools", registered("w", steps))
+            .http_request(
+                &stack.key,
+                "POST",
+                "/v1/tools",
+                workflow_manifest("w", steps),
+            )
             .await;
-        assert_eq!(
-            (status, &body["error"]["code"]),
-            (422, &json!(Code::INVALID_WORKFLOW))
-        );
+        assert_eq!(status, 422);
+        assert_eq!(body["error"]["code"], json!(Code::INVALID_WORKFLOW));
     }
     assert!(stack.effects().is_empty());
     stack
-        .register(registered("again", json!({"a": {"tool_id": "again"}})))
+        .register(workflow_manifest(
+            "again",
+            json!({"a": {"tool_id": "again"}}),
+        ))
         .await;
     let response = stack.call("again", json!({})).await;
     assert!(
@@ -142,32 +148,23 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
         stack.call("workflow", json!({"steps": steps})).await
     };
     let failed = run(json!("fail")).await;
+    assert_eq!(code(&failed), Code::STEP_FAILED);
     assert_eq!(
-        (code(&failed), steps(&failed)),
-        (
-            Code::STEP_FAILED,
-            json!({"each": "failed", "after": "not_run"})
-        )
+        step_statuses(&failed),
+        json!({"each": "failed", "after": "not_run"})
     );
     assert_eq!(
         json!(failed.error.unwrap().details),
         json!({"step": "each", "cause": Code::TOOL_FAILED, "may_have_acted": true})
     );
-    assert_eq!(
-        (
-            stack.count_executions("tool_id = 'picky'").await,
-            stack.effects().len()
-        ),
-        (2, 0)
-    );
+    assert_eq!(stack.count_executions("tool_id = 'picky'").await, 2);
+    assert_eq!(stack.effects().len(), 0);
 
     let undone =
         run(json!({"tool_id": "act", "parameters": {"undo": "${item}", "why": "${error.code}"}}))
             .await;
-    assert_eq!(
-        (code(&undone), undone.steps["each"].compensated),
-        (Code::STEP_FAILED, Some(true))
-    );
+    assert_eq!(code(&undone), Code::STEP_FAILED);
+    assert_eq!(undone.steps["each"].compensated, Some(true));
     assert_eq!(
         stack.effects(),
         [format!(r#"{{"undo":2,"why":"{}"}}"#, Code::TOOL_FAILED)]
@@ -189,7 +186,7 @@ async fn steps_have_the_callers_rights_its_approvals_and_its_secrets() {
         .await;
     let calls =
         json!([{"tool_id": "pay", "parameters": {"card": "no. ${parameters.pin}", "n": true}}]);
-    let mut manifest = registered(
+    let mut manifest = workflow_manifest(
         "order",
         json!({"all": {"tool_id": "batch", "parameters": {"calls": calls}}}),
     );
@@ -280,7 +277,10 @@ async fn a_cancel_and_the_deadline_reach_nested_steps() {
     let stack = Stack::start().await;
     stack.add_gated_tool("slow", json!({})).await;
     stack
-        .register(registered("inner", json!({"a": {"tool_id": "slow"}})))
+        .register(workflow_manifest(
+            "inner",
+            json!({"a": {"tool_id": "slow"}}),
+        ))
         .await;
     let workflow =
         json!({"steps": {"a": {"tool_id": "inner"}, "b": {"tool_id": "slow", "depends_on": "a"}}});
@@ -292,9 +292,10 @@ async fn a_cancel_and_the_deadline_reach_nested_steps() {
         .admin_request("POST", &format!("/v1/executions/{id}/cancel"), json!({}))
         .await;
     let cancelled = stack.wait_for_outcome(&id).await;
+    assert_eq!(code(&cancelled), Code::CANCELLED);
     assert_eq!(
-        (code(&cancelled), steps(&cancelled)),
-        (Code::CANCELLED, json!({"a": "cancelled", "b": "not_run"}))
+        step_statuses(&cancelled),
+        json!({"a": "cancelled", "b": "not_run"})
     );
     let late = stack
         .call_as(
@@ -324,10 +325,8 @@ async fn a_batch_answers_each_call_in_order() {
         .enumerate()
         .filter(|(n, _)| *n != 7)
     {
-        assert_eq!(
-            (&item["status"], &item["result"]),
-            (&json!("success"), &json!({"n": n, "text": "${n}"}))
-        );
+        assert_eq!(item["status"], json!("success"));
+        assert_eq!(item["result"], json!({"n": n, "text": "${n}"}));
     }
     assert_eq!(
         answer["items"][7]["error"]["code"],

@@ -2,13 +2,13 @@
 
 use lapin::BasicProperties;
 use serde_json::{Value, json};
-use toolbus_client::{Code, Status};
+use toolbus_client::Code;
 
-use super::{echoing, ids, with_ollama};
-use crate::support::{Stack, code, code_or_status};
+use super::{echo_manifest, start_with_ollama, tool_ids};
+use crate::support::{Stack, assert_success, code};
 
 impl Stack {
-    /// Each as `SOURCE KIND TARGET CALLS`.
+    /// Returns a tool's edges, each written as `SOURCE KIND TARGET CALLS`.
     async fn edges(&self, tool_id: &str) -> Vec<String> {
         let edges = self.http.tool_usage(tool_id).await.unwrap().edges;
         edges
@@ -22,7 +22,7 @@ impl Stack {
             .collect()
     }
 
-    async fn recommended(&self, key: &str, query: &str) -> Value {
+    async fn recommendations(&self, key: &str, query: &str) -> Value {
         self.http_request(key, "GET", &format!("/v1/recommendations?{query}"), "")
             .await
             .1
@@ -33,20 +33,21 @@ impl Stack {
 async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
     let stack = Stack::start().await;
     let second = stack.add_node("coordinator", &[]).await;
-    stack.describe(&[("a", "First."), ("b", "Second.")]).await;
-    stack.session("ann", "s1", &["a", "b", "b", "a"]).await;
-    stack.until_counted().await;
-    stack.session("ann", "s1", &["b"]).await;
-    stack.session("bob", "s2", &["b"]).await;
+    stack
+        .add_described_tools(&[("a", "First."), ("b", "Second.")])
+        .await;
+    stack
+        .call_in_session("ann", "s1", &["a", "b", "b", "a"])
+        .await;
+    stack.wait_until_counted().await;
+    stack.call_in_session("ann", "s1", &["b"]).await;
+    stack.call_in_session("bob", "s2", &["b"]).await;
     let steps = json!({"x": {"tool_id": "a"}, "y": {"tool_id": "b", "depends_on": "x"}, "z": {"tool_id": "echo", "depends_on": "y", "when": false}});
     let workflow = json!({"invocation_id": "w", "parameters": {"steps": steps}, "agent_context": {"session_id": "s3"}});
-    assert_eq!(
-        code_or_status(
-            &stack
-                .call_as(&stack.key, "workflow", workflow.clone())
-                .await
-        ),
-        Ok(Status::Success)
+    assert_success(
+        &stack
+            .call_as(&stack.key, "workflow", workflow.clone())
+            .await,
     );
     assert_eq!(
         code(&stack.call("b", json!(7)).await),
@@ -61,12 +62,9 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
         .await;
     for id in ["first", "second"] {
         let repeated = json!({"invocation_id": id, "idempotency_key": "k"});
-        assert_eq!(
-            code_or_status(&stack.call_as(&stack.key, "fails", repeated).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.call_as(&stack.key, "fails", repeated).await);
     }
-    stack.until_counted().await;
+    stack.wait_until_counted().await;
     assert_eq!(
         stack.edges("b").await,
         [
@@ -110,22 +108,22 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
     })
     .await;
     second.kill().await;
-    stack.until_counted().await;
+    stack.wait_until_counted().await;
     assert_eq!(stack.http.tool_usage("b").await.unwrap(), before);
 }
 
 #[tokio::test]
 async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tools() {
-    let (stack, _ollama) = with_ollama().await;
+    let (stack, _ollama) = start_with_ollama().await;
     stack
-        .describe(&[
+        .add_described_tools(&[
             ("open", "Opens a file."),
             ("good", "Sends mail."),
             ("twin", "Also sends mail."),
         ])
         .await;
     stack
-        .register(echoing(
+        .register(echo_manifest(
             "close",
             "Stops the clock.",
             json!({"requires": ["open"]}),
@@ -137,14 +135,14 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
         .enumerate()
     {
         stack
-            .session("ann", &format!("s{number}"), &["open", next])
+            .call_in_session("ann", &format!("s{number}"), &["open", next])
             .await;
     }
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     let after = stack
         .command_json(&["tool", "recommend", "--after", "open"])
         .await;
-    assert_eq!(ids(&after), ["close", "good", "flaky"], "{after}");
+    assert_eq!(tool_ids(&after), ["close", "good", "flaky"], "{after}");
     let reasons: Vec<_> = after["items"]
         .as_array()
         .unwrap()
@@ -161,45 +159,53 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
     );
     assert_eq!(after["items"][2]["success_rate"], 0.0);
     assert_eq!(
-        ids(&stack
-            .recommended(&stack.key, "after=open&ranking=relevant")
-            .await)[0],
+        tool_ids(
+            &stack
+                .recommendations(&stack.key, "after=open&ranking=relevant")
+                .await
+        )[0],
         "flaky"
     );
     assert_eq!(
-        ids(&stack.recommended(&stack.key, "agent_did=ann").await)[0],
+        tool_ids(&stack.recommendations(&stack.key, "agent_did=ann").await)[0],
         "open"
     );
     assert_eq!(
-        ids(&stack.recommended(&stack.key, "agent_did=new&limit=1").await),
+        tool_ids(
+            &stack
+                .recommendations(&stack.key, "agent_did=new&limit=1")
+                .await
+        ),
         ["open"]
     );
     assert_eq!(
-        ids(&stack.recommended(&stack.key, "similar_to=good").await)[0],
+        tool_ids(&stack.recommendations(&stack.key, "similar_to=good").await)[0],
         "twin"
     );
     assert_eq!(
-        ids(&stack.recommended(&stack.key, "context=which+file").await)[0],
+        tool_ids(
+            &stack
+                .recommendations(&stack.key, "context=which+file")
+                .await
+        )[0],
         "open"
     );
 
     stack
-        .register(echoing(
+        .register(echo_manifest(
             "better",
             "Draws a map.",
             json!({"replaces": ["good"]}),
         ))
         .await;
-    let similar = stack.recommended(&stack.key, "similar_to=good").await;
-    assert_eq!(
-        (ids(&similar)[0], &similar["items"][0]["reason"]),
-        ("better", &json!("replaces good"))
-    );
+    let similar = stack.recommendations(&stack.key, "similar_to=good").await;
+    assert_eq!(tool_ids(&similar)[0], "better");
+    assert_eq!(similar["items"][0]["reason"], json!("replaces good"));
     let narrow = stack
         .new_key(json!({"tools": ["open", "flaky", "better"], "agent_did": "bob"}))
         .await;
     assert_eq!(
-        ids(&stack.recommended(&narrow, "after=open").await),
+        tool_ids(&stack.recommendations(&narrow, "after=open").await),
         ["flaky"]
     );
     for (query, expected) in [
@@ -209,13 +215,13 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
         ("limit=x", Code::MALFORMED),
     ] {
         assert_eq!(
-            stack.recommended(&narrow, query).await["error"]["code"],
+            stack.recommendations(&narrow, query).await["error"]["code"],
             json!(expected),
             "{query}"
         );
     }
 
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     stack.run_job("relate").await;
     assert!(
         stack
@@ -224,12 +230,12 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
             .contains(&"twin similar_to good 0".to_owned())
     );
     stack
-        .register(echoing("close", "Needs no other tool.", json!({})))
+        .register(echo_manifest("close", "Needs no other tool.", json!({})))
         .await;
     stack
         .admin_request("DELETE", "/v1/tools/twin", json!({}))
         .await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     stack.execute_sql("UPDATE edges SET weighed_at = now() - CASE WHEN target = 'flaky' THEN interval '100 d' ELSE interval '14 d' END").await;
     stack.run_job("decay").await;
     let left = stack.http.tool_usage("good").await.unwrap().edges;
@@ -241,7 +247,7 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
         [("ann", 1.0), ("open", 1.0), ("better", 1.0)]
     );
     assert_eq!(
-        ids(&stack.recommended(&stack.key, "after=open").await),
+        tool_ids(&stack.recommendations(&stack.key, "after=open").await),
         ["better", "good"]
     );
 }
@@ -249,9 +255,11 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
 #[tokio::test]
 async fn a_project_sees_which_of_two_rankings_is_followed_more() {
     let stack = Stack::start().await;
-    stack.describe(&[("a", "First."), ("b", "Second.")]).await;
-    stack.session("ann", "s", &["a", "b"]).await;
-    stack.until_counted().await;
+    stack
+        .add_described_tools(&[("a", "First."), ("b", "Second.")])
+        .await;
+    stack.call_in_session("ann", "s", &["a", "b"]).await;
+    stack.wait_until_counted().await;
     stack.command_json(&["project", "set", "p"]).await;
     stack.command_json(&["project", "allow", "p", "*"]).await;
     stack
@@ -263,7 +271,7 @@ async fn a_project_sees_which_of_two_rankings_is_followed_more() {
             break;
         }
         let query = format!("after=a&project_id=p&agent_did={agent}");
-        let ranking = stack.recommended(&stack.key, &query).await["ranking"].clone();
+        let ranking = stack.recommendations(&stack.key, &query).await["ranking"].clone();
         let arm = usize::from(ranking == "reliable");
         let context = json!({"agent_context": {"agent_did": agent, "project_id": "p"}});
         for _ in 0..2 {
@@ -272,12 +280,12 @@ async fn a_project_sees_which_of_two_rankings_is_followed_more() {
                 .await;
         }
         assert_eq!(
-            stack.recommended(&stack.key, &query).await["ranking"],
+            stack.recommendations(&stack.key, &query).await["ranking"],
             ranking
         );
         expected[arm] = [expected[arm][0] + 2, expected[arm][1] + arm];
     }
-    stack.until_counted().await;
+    stack.wait_until_counted().await;
     let report = stack
         .command_json(&["project", "experiment", "p", "fast", "reliable"])
         .await;
@@ -294,7 +302,7 @@ async fn a_project_sees_which_of_two_rankings_is_followed_more() {
         .await;
     assert_eq!(
         stack
-            .recommended(&stack.key, "project_id=p&agent_did=a")
+            .recommendations(&stack.key, "project_id=p&agent_did=a")
             .await["ranking"],
         "balanced"
     );
@@ -302,13 +310,13 @@ async fn a_project_sees_which_of_two_rankings_is_followed_more() {
         .command_json(&["project", "set", "p", "--off", "recommendations"])
         .await;
     assert_eq!(
-        stack.recommended(&stack.key, "project_id=p").await["error"]["code"],
+        stack.recommendations(&stack.key, "project_id=p").await["error"]["code"],
         json!(Code::NOT_ALLOWED)
     );
 }
 
 #[tokio::test]
-async fn one_coordinator_at_a_time_draws_advice_from_the_calls() {
+async fn one_coordinator_at_a_time_runs_the_advice_job() {
     let stack = Stack::start().await;
     let _second = stack.add_node("coordinator", &[]).await;
     stack
@@ -321,11 +329,13 @@ async fn one_coordinator_at_a_time_draws_advice_from_the_calls() {
             json!({"limits": {"timeout_seconds": 0.2}}),
         )
         .await;
-    stack.describe(&[("idle", "Never called.")]).await;
     stack
-        .session("ann", "s", &[&["same"; 10][..], &["slow"; 3]].concat())
+        .add_described_tools(&[("idle", "Never called.")])
         .await;
-    stack.until_counted().await;
+    stack
+        .call_in_session("ann", "s", &[&["same"; 10][..], &["slow"; 3]].concat())
+        .await;
+    stack.wait_until_counted().await;
     stack
         .execute_sql("UPDATE search_entries SET since = now() - interval '31 d'")
         .await;
@@ -337,13 +347,8 @@ async fn one_coordinator_at_a_time_draws_advice_from_the_calls() {
         .iter()
         .map(|item| &item["kind"])
         .collect();
-    assert_eq!(
-        (ids(&advice), json!(kinds)),
-        (
-            vec!["same", "slow", "idle"],
-            json!(["cache", "timeout", "unused"])
-        )
-    );
+    assert_eq!(tool_ids(&advice), vec!["same", "slow", "idle"]);
+    assert_eq!(json!(kinds), json!(["cache", "timeout", "unused"]));
 
     let runs = async || -> i64 {
         sqlx::query_scalar("SELECT runs FROM jobs WHERE name = 'advise'")
@@ -352,7 +357,7 @@ async fn one_coordinator_at_a_time_draws_advice_from_the_calls() {
             .unwrap()
     };
     let before = runs().await;
-    // As a holder that died would leave it.
+    // This leaves the job as it would be if the coordinator that held it had died.
     stack
         .execute_sql("UPDATE jobs SET holder = gen_random_uuid(), held_until = now() + interval '1 s' WHERE name = 'advise'")
         .await;

@@ -10,12 +10,12 @@ use crate::support::{
     MockUpstream, OPERATOR_KEY, RecordedRequest, Stack, eventually, json_ok, merge,
 };
 
-/// The mock's dimensions. A text has 1 in each whose word it holds.
+/// The dimensions of the mock's vectors. A text scores 1 in each dimension whose word it contains.
 const TOPICS: [&str; 8] = [
     "mail", "weather", "money", "file", "music", "map", "photo", "clock",
 ];
 
-/// Ollama's answer, with the first `size` of the topics.
+/// Builds Ollama's response, with vectors over the first `size` topics.
 fn embeddings(seen: &RecordedRequest, size: usize) -> axum::response::Response {
     assert_eq!(seen.uri.path(), "/api/embed");
     let vector = |text: &Value| {
@@ -34,7 +34,7 @@ fn embeddings(seen: &RecordedRequest, size: usize) -> axum::response::Response {
     )
 }
 
-async fn with_ollama() -> (Stack, MockUpstream) {
+async fn start_with_ollama() -> (Stack, MockUpstream) {
     let ollama = MockUpstream::start(|seen| embeddings(seen, 8)).await;
     (
         Stack::builder()
@@ -46,7 +46,7 @@ async fn with_ollama() -> (Stack, MockUpstream) {
     )
 }
 
-fn ids(answer: &Value) -> Vec<&str> {
+fn tool_ids(answer: &Value) -> Vec<&str> {
     answer["items"]
         .as_array()
         .unwrap_or_else(|| panic!("{answer}"))
@@ -55,7 +55,7 @@ fn ids(answer: &Value) -> Vec<&str> {
         .collect()
 }
 
-fn echoing(tool_id: &str, description: &str, more: Value) -> Value {
+fn echo_manifest(tool_id: &str, description: &str, more: Value) -> Value {
     merge(
         json!({"tool_id": tool_id, "description": description, "run": {"kind": "builtin", "name": "echo"}}),
         more,
@@ -63,9 +63,10 @@ fn echoing(tool_id: &str, description: &str, more: Value) -> Value {
 }
 
 impl Stack {
-    pub async fn describe(&self, tools: &[(&str, &str)]) {
+    /// Registers an echo tool for each id and description.
+    pub async fn add_described_tools(&self, tools: &[(&str, &str)]) {
         for (tool_id, description) in tools {
-            self.register(echoing(tool_id, description, json!({})))
+            self.register(echo_manifest(tool_id, description, json!({})))
                 .await;
         }
     }
@@ -81,15 +82,15 @@ impl Stack {
         .1
     }
 
-    /// Until every finished call has been counted.
-    pub async fn until_counted(&self) {
+    /// Waits until every finished call has been counted in the usage graph.
+    pub async fn wait_until_counted(&self) {
         eventually("counting", async || {
             self.http.search_status().await.unwrap().lag_seconds == 0.0
         })
         .await;
     }
 
-    async fn until_indexed(&self) {
+    async fn wait_until_indexed(&self) {
         let is_done = async || {
             let status = self.http.search_status().await.unwrap();
             status.model.is_some() && status.pending == 0 && status.lag_seconds == 0.0
@@ -97,8 +98,8 @@ impl Stack {
         eventually("indexing", is_done).await;
     }
 
-    /// One call after another, by `agent` in `session`.
-    pub async fn session(&self, agent: &str, session: &str, tools: &[&str]) {
+    /// Calls `tools` one after another, as `agent` in `session`.
+    pub async fn call_in_session(&self, agent: &str, session: &str, tools: &[&str]) {
         for tool_id in tools {
             let response = self
                 .call_as(
@@ -111,7 +112,7 @@ impl Stack {
         }
     }
 
-    /// Returns once a run that began after this was called has ended.
+    /// Asks for a run of a job, and returns once a run that began after the request has ended.
     pub async fn run_job(&self, name: &str) {
         let (_, asked) = self
             .http_request(OPERATOR_KEY, "POST", &format!("/v1/jobs/{name}/run"), "")

@@ -1,4 +1,5 @@
-//! The graph's copy, in ArcadeDB, which speaks Bolt and Cypher.
+//! The copy of the usage graph in Neo4j. ArcadeDB stands in for it, since it speaks Bolt and
+//! Cypher.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -7,18 +8,18 @@ use serde_json::{Value, json};
 use tokio::process::{Child, Command};
 use toolbus_devstack::Port;
 
-use super::{echoing, embeddings};
+use super::{echo_manifest, embeddings};
 use crate::support::{MockUpstream, Stack, eventually, http_client, python_with_wheels};
 
 const PASSWORD: &str = "long-enough";
 
-struct Arcade {
+struct ArcadeDb {
     package: PathBuf,
     bolt: Port,
     http: Port,
 }
 
-impl Arcade {
+impl ArcadeDb {
     async fn install() -> Self {
         let find = "from importlib.util import find_spec; print(find_spec('arcadedb_embedded').submodule_search_locations[0])";
         let found = python_with_wheels(&["arcadedb-embedded==26.10.2.post1"])
@@ -60,8 +61,8 @@ impl Arcade {
             .unwrap()
     }
 
-    /// The rows, or null while it does not answer.
-    async fn ask(&self, cypher: &str) -> Value {
+    /// Runs a query, and returns its rows, or null if the server does not answer.
+    async fn query(&self, cypher: &str) -> Value {
         let post = http_client().post(format!(
             "http://127.0.0.1:{}/api/v1/query/graph",
             self.http.number()
@@ -76,12 +77,12 @@ impl Arcade {
         response.json::<Value>().await.unwrap_or_default()["result"].take()
     }
 
-    async fn until_edges(&self, expected: &[&str]) {
+    async fn wait_for_edges(&self, expected: &[&str]) {
         let cypher = "MATCH (a)-[e]->(b:Tool) WHERE b.tool_id IN ['a', 'b'] RETURN coalesce(a.agent_did, a.tool_id) + ' ' + type(e) + ' ' + b.tool_id \
             + ' ' + toString(e.calls) AS edge ORDER BY edge";
         let expected = Value::from_iter(expected.iter().map(|edge| json!({"edge": edge})));
         eventually(&expected.to_string(), async || {
-            self.ask(cypher).await == expected
+            self.query(cypher).await == expected
         })
         .await;
     }
@@ -89,7 +90,7 @@ impl Arcade {
 
 #[tokio::test]
 async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
-    let arcade = Arcade::install().await;
+    let arcade = ArcadeDb::install().await;
     let ollama = MockUpstream::start(|seen| embeddings(seen, 8)).await;
     let url = format!(
         "bolt://root:{PASSWORD}@127.0.0.1:{}/graph",
@@ -101,12 +102,16 @@ async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
         .start()
         .await;
     stack
-        .describe(&[("a", "Sends mail."), ("b", "Reads mail.")])
+        .add_described_tools(&[("a", "Sends mail."), ("b", "Reads mail.")])
         .await;
     stack
-        .register(echoing("c", "Plays music.", json!({"replaces": ["a"]})))
+        .register(echo_manifest(
+            "c",
+            "Plays music.",
+            json!({"replaces": ["a"]}),
+        ))
         .await;
-    stack.session("ann", "s", &["a", "b"]).await;
+    stack.call_in_session("ann", "s", &["a", "b"]).await;
     stack
         .call(
             "workflow",
@@ -120,7 +125,7 @@ async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
 
     let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let mut server = arcade.start(dirs[0].path());
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     stack.run_job("relate").await;
     let mut edges = vec![
         "a FOLLOWED_BY b 1",
@@ -131,7 +136,7 @@ async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
         "c DEPENDS_ON a 1",
         "c REPLACES a 0",
     ];
-    arcade.until_edges(&edges).await;
+    arcade.wait_for_edges(&edges).await;
     let examples: Vec<_> = include_str!("../../../docs/search.md")
         .split("```cypher")
         .skip(1)
@@ -139,7 +144,7 @@ async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
     assert!(!examples.is_empty());
     for example in examples {
         let rows = arcade
-            .ask(
+            .query(
                 &example
                     .split("```")
                     .next()
@@ -154,14 +159,14 @@ async fn the_copy_catches_up_after_an_outage_and_after_being_emptied() {
     }
 
     stack
-        .register(echoing("c", "Plays music.", json!({})))
+        .register(echo_manifest("c", "Plays music.", json!({})))
         .await;
     edges.pop();
-    arcade.until_edges(&edges).await;
+    arcade.wait_for_edges(&edges).await;
     server.kill().await.unwrap();
-    stack.session("ann", "t", &["b"]).await;
+    stack.call_in_session("ann", "t", &["b"]).await;
     let _empty_server = arcade.start(dirs[1].path());
     edges[3] = "ann USES b 2";
-    arcade.until_edges(&edges).await;
+    arcade.wait_for_edges(&edges).await;
     assert!(!stack.coordinator.log().contains(PASSWORD));
 }

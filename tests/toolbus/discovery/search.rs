@@ -1,11 +1,11 @@
 //! Search, with the real model, with a mock of Ollama, and with none.
 
 use serde_json::json;
-use toolbus_client::{Code, Status};
+use toolbus_client::Code;
 
-use super::{echoing, embeddings, ids, with_ollama};
+use super::{echo_manifest, embeddings, start_with_ollama, tool_ids};
 use crate::support::{
-    McpClient, OPERATOR_KEY, Stack, code_or_status, eventually, http_response, result,
+    McpClient, OPERATOR_KEY, Stack, assert_success, eventually, http_response, result,
 };
 
 #[tokio::test]
@@ -53,15 +53,12 @@ async fn the_default_model_finds_by_meaning_and_is_read_from_a_folder_too() {
             "u",
         ])
         .await;
-    assert_eq!(
-        (&report["model"], &report["learned"]["at_1"]),
-        (&json!(name), &json!(1.0)),
-        "{report}"
-    );
+    assert_eq!(report["model"], json!(name), "{report}");
+    assert_eq!(report["learned"]["at_1"], json!(1.0), "{report}");
     assert!(report["cold"]["at_1"].as_f64().unwrap() > 0.6, "{report}");
 
     stack
-        .describe(&[("forecast", "Tells the weather in a city.")])
+        .add_described_tools(&[("forecast", "Tells the weather in a city.")])
         .await;
     stack.coordinator.signal(rustix::process::Signal::TERM);
     stack.coordinator.wait_for_exit().await;
@@ -75,24 +72,22 @@ async fn the_default_model_finds_by_meaning_and_is_read_from_a_folder_too() {
         )
         .await;
     stack.http = stack.http_as(&stack.key);
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     let found = stack
         .command_json(&["tool", "search", "is", "it", "raining"])
         .await;
-    assert_eq!(
-        (ids(&found)[0], &found["mode"]),
-        ("forecast", &json!("semantic"))
-    );
+    assert_eq!(tool_ids(&found)[0], "forecast");
+    assert_eq!(found["mode"], json!("semantic"));
 }
 
 #[tokio::test]
-async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_caller_may_call() {
+async fn without_a_model_search_matches_words_says_so_and_finds_only_allowed_tools() {
     let stack = Stack::builder()
         .set("TOOLBUS_EMBEDDING_MODEL", "/no/such/folder")
         .start()
         .await;
     stack
-        .describe(&[
+        .add_described_tools(&[
             ("mail", "Posts a letter."),
             ("mail_merge", "Mail merge: mails many mails."),
             ("off", "Sends mail."),
@@ -100,14 +95,14 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         ])
         .await;
     stack
-        .register(echoing(
+        .register(echo_manifest(
             "inbox",
             "Reads mail.\0",
             json!({"tool_name": "My Post-Box", "category": "comms", "tags": ["a", "b"], "side_effects": "read"}),
         ))
         .await;
     stack
-        .register(echoing(
+        .register(echo_manifest(
             "old",
             &format!("New mail. {}", "Ⱥ".repeat(700)),
             json!({"version": "2.0.0", "tags": ["new"]}),
@@ -118,7 +113,7 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
             OPERATOR_KEY,
             "POST",
             "/v1/tools",
-            echoing("mail", "A shared one that is hidden.", json!({})),
+            echo_manifest("mail", "A shared one that is hidden.", json!({})),
         )
         .await;
     stack
@@ -132,19 +127,20 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         found["mode"] == "text" && found["notice"].as_str().unwrap().contains("words alone"),
         "{found}"
     );
+    assert_eq!(tool_ids(&found).len(), 8, "{found}");
     assert_eq!(
-        (ids(&found).len(), &found["items"][0]["description"]),
-        (8, &json!("Posts a letter.")),
+        found["items"][0]["description"],
+        json!("Posts a letter."),
         "{found}"
     );
     assert!(
-        !ids(&found).contains(&"off")
-            && ids(&found)[1..4]
+        !tool_ids(&found).contains(&"off")
+            && tool_ids(&found)[1..4]
                 .iter()
                 .all(|id| ["inbox", "mail_merge", "old"].contains(id))
     );
     assert_eq!(
-        ids(&stack.search(&stack.key, "my postbox", json!({})).await)[0],
+        tool_ids(&stack.search(&stack.key, "my postbox", json!({})).await)[0],
         "inbox"
     );
     for filter in [
@@ -153,7 +149,7 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         json!({"tag": "a", "side_effects": "read"}),
     ] {
         assert_eq!(
-            ids(&stack.search(&stack.key, "anything", filter).await),
+            tool_ids(&stack.search(&stack.key, "anything", filter).await),
             ["inbox"]
         );
     }
@@ -164,7 +160,7 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         "http://a.example/b?c='d'&e",
     ] {
         assert_eq!(
-            ids(&stack.search(&stack.key, odd, json!({})).await).len(),
+            tool_ids(&stack.search(&stack.key, odd, json!({})).await).len(),
             5
         );
     }
@@ -192,12 +188,10 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
             )
             .await,
     );
+    assert_eq!(tool_ids(&found), vec!["old", "mail_merge", "search_tools"]);
+    assert_eq!(found["items"][0]["version"], json!("1.0.0"));
     assert_eq!(
-        (ids(&found), &found["items"][0]["version"]),
-        (vec!["old", "mail_merge", "search_tools"], &json!("1.0.0"))
-    );
-    assert_eq!(
-        ids(&stack.search(&narrow, "old", json!({"tag": "new"})).await),
+        tool_ids(&stack.search(&narrow, "old", json!({"tag": "new"})).await),
         [""; 0]
     );
     stack
@@ -210,7 +204,7 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         .new_key(json!({"tools": ["mail_*", "old"], "project_id": "p"}))
         .await;
     assert_eq!(
-        ids(&stack.search(&in_project, "mail", json!({})).await),
+        tool_ids(&stack.search(&in_project, "mail", json!({})).await),
         ["mail_merge"]
     );
 
@@ -221,28 +215,25 @@ async fn without_its_model_it_goes_by_words_says_so_and_gives_only_what_the_call
         stack.search(&stack.key, "mail", json!({})).await["items"][0]["description"],
         "A shared one that is hidden."
     );
-    assert_eq!(
-        code_or_status(&stack.call("inbox", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("inbox", json!({})).await);
     assert!(stack.coordinator.log().contains("cannot load a BERT model"));
 }
 
 #[tokio::test]
-async fn two_tools_stand_for_the_catalogue_over_mcp() {
-    let (stack, _ollama) = with_ollama().await;
+async fn mcp_can_offer_search_and_call_in_place_of_the_catalogue() {
+    let (stack, _ollama) = start_with_ollama().await;
     stack
-        .describe(&[("send", "Sends mail."), ("hidden", "More mail.")])
+        .add_described_tools(&[("send", "Sends mail."), ("hidden", "More mail.")])
         .await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     let http = stack.http_as(&stack.new_key(json!({"tools": ["send"]})).await);
     for session in [None, Some("s")] {
-        let speaker = McpClient {
+        let client = McpClient {
             query: vec![("tools", "search".into())],
             session,
             ..McpClient::new(&http)
         };
-        let listed = speaker.request("tools/list", json!({})).await;
+        let listed = client.request("tools/list", json!({})).await;
         assert_eq!(
             Vec::from_iter(
                 listed["tools"]
@@ -254,12 +245,14 @@ async fn two_tools_stand_for_the_catalogue_over_mcp() {
             ["call_tool", "search_tools"]
         );
         assert_eq!(
-            ids(&speaker
-                .call("search_tools", json!({"query": "mail", "limit": "3"}))
-                .await["structuredContent"]),
+            tool_ids(
+                &client
+                    .call("search_tools", json!({"query": "mail", "limit": "3"}))
+                    .await["structuredContent"]
+            ),
             ["send"]
         );
-        let called = speaker
+        let called = client
             .call(
                 "call_tool",
                 json!({"tool_id": "send", "parameters": r#"{"a": 1}"#, "intent": "photo"}),
@@ -283,20 +276,20 @@ async fn two_tools_stand_for_the_catalogue_over_mcp() {
                 Code::SCHEMA_VIOLATION.to_string(),
             ),
         ] {
-            let refused = speaker.call(tool, arguments).await;
+            let refused = client.call(tool, arguments).await;
             assert!(
                 refused["isError"] == true && refused.to_string().contains(&expected),
                 "{refused}"
             );
         }
     }
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     assert_eq!(stack.http.search_status().await.unwrap().intents, 1);
 }
 
 #[tokio::test]
 async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
-    let (stack, _ollama) = with_ollama().await;
+    let (stack, _ollama) = start_with_ollama().await;
     let far = ["c0", "c1", "c2", "c3", "c4"];
     let other = stack
         .new_key(json!({"tenant_id": "b", "role": "admin"}))
@@ -307,21 +300,21 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
                 &other,
                 "POST",
                 "/v1/tools",
-                echoing(tool_id, "A clock.", json!({"tags": ["far"]})),
+                echo_manifest(tool_id, "A clock.", json!({"tags": ["far"]})),
             )
             .await;
         stack
-            .register(echoing(tool_id, "A clock.", json!({"tags": ["far"]})))
+            .register(echo_manifest(tool_id, "A clock.", json!({"tags": ["far"]})))
             .await;
     }
-    stack.describe(&[("near", "Sends mail.")]).await;
+    stack.add_described_tools(&[("near", "Sends mail.")]).await;
     stack.execute_sql("INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash)
         SELECT gen_random_uuid(), owner, 'near' || n, version, replace(definition, '\"near\"', '\"near' || n || '\"'), files, files_hash
         FROM tools, generate_series(1, 2000) n WHERE tool_id = 'near'").await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     let nearest = stack.search(&stack.key, "email", json!({})).await;
-    assert!(!ids(&nearest).is_empty());
-    assert!(ids(&nearest).iter().all(|id| id.starts_with("near")));
+    assert!(!tool_ids(&nearest).is_empty());
+    assert!(tool_ids(&nearest).iter().all(|id| id.starts_with("near")));
     let narrow = stack.new_key(json!({"tools": ["c*"]})).await;
     for (key, filter) in [
         (&other, json!({"tags": "far"})),
@@ -329,13 +322,11 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
         (&narrow, json!({})),
     ] {
         let found = stack.search(key, "email", filter).await;
-        assert_eq!(
-            (ids(&found), &found["mode"]),
-            (far.to_vec(), &json!("semantic"))
-        );
+        assert_eq!(tool_ids(&found), far.to_vec());
+        assert_eq!(found["mode"], json!("semantic"));
     }
     assert_eq!(
-        ids(&stack.search(&other, "email", json!({"limit": 100})).await).len(),
+        tool_ids(&stack.search(&other, "email", json!({"limit": 100})).await).len(),
         9
     );
     let uses = "SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'search_vectors_8'";
@@ -352,7 +343,7 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
 
 #[tokio::test]
 async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
-    let (stack, ollama) = with_ollama().await;
+    let (stack, ollama) = start_with_ollama().await;
     ollama.answer_with(|seen| {
         if seen.json().to_string().contains("poison") {
             http_response(500, &[], "")
@@ -361,7 +352,7 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
         }
     });
     stack
-        .describe(&[
+        .add_described_tools(&[
             ("zero", "Says nothing."),
             ("nan", "Is broken."),
             ("refused", "Is poison."),
@@ -369,7 +360,7 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
             ("pay", "Moves money."),
         ])
         .await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     assert_eq!(ollama.take_requests()[0].json()["model"], "topics");
     let found = stack.search(&stack.key, "email", json!({"limit": 9})).await;
     assert!(
@@ -380,30 +371,28 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
             .all(|item| item["score"].is_f64()),
         "{found}"
     );
-    assert_eq!(
-        (ids(&found).len(), ids(&found)[0], &found["mode"]),
-        (9, "send", &json!("semantic"))
-    );
+    assert_eq!(tool_ids(&found).len(), 9);
+    assert_eq!(tool_ids(&found)[0], "send");
+    assert_eq!(found["mode"], json!("semantic"));
     let found = stack.search(&stack.key, "says nothing", json!({})).await;
-    assert_eq!((ids(&found)[0], &found["mode"]), ("zero", &json!("text")));
+    assert_eq!(tool_ids(&found)[0], "zero");
+    assert_eq!(found["mode"], json!("text"));
 
     ollama.answer_with(|seen| embeddings(seen, 4));
     ollama.hold_responses(true);
-    stack.describe(&[("late", "Plays music.")]).await;
-    assert_eq!(
-        code_or_status(&stack.call("late", json!({})).await),
-        Ok(Status::Success)
-    );
+    stack.add_described_tools(&[("late", "Plays music.")]).await;
+    assert_success(&stack.call("late", json!({})).await);
     let found = stack.search(&stack.key, "plays", json!({})).await;
-    assert_eq!((ids(&found)[0], &found["mode"]), ("late", &json!("text")));
+    assert_eq!(tool_ids(&found)[0], "late");
+    assert_eq!(found["mode"], json!("text"));
     ollama.hold_responses(false);
     let is_back = async || {
         let found = stack.search(&stack.key, "email", json!({})).await;
-        assert_eq!(ids(&found).len(), 5);
-        found["mode"] == "semantic" && ids(&found)[0] == "send"
+        assert_eq!(tool_ids(&found).len(), 5);
+        found["mode"] == "semantic" && tool_ids(&found)[0] == "send"
     };
     eventually("the new model is in use", is_back).await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     let sizes = "SELECT array_agg(DISTINCT dimensions) FROM search_vectors";
     assert_eq!(
         sqlx::query_scalar::<_, Vec<i32>>(sizes)
@@ -415,8 +404,8 @@ async fn unusable_vectors_are_refused_and_a_changed_model_is_indexed_again() {
 }
 
 #[tokio::test]
-async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_or_reset() {
-    let (stack, ollama) = with_ollama().await;
+async fn intents_are_learned_for_each_tenant_within_bounds_until_switched_off_or_reset() {
+    let (stack, ollama) = start_with_ollama().await;
     let other = stack
         .new_key(json!({"tenant_id": "b", "role": "admin"}))
         .await;
@@ -430,12 +419,12 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
                 OPERATOR_KEY,
                 "POST",
                 "/v1/tools",
-                echoing(tool_id, description, json!({})),
+                echo_manifest(tool_id, description, json!({})),
             )
             .await;
     }
     stack.add_shell_tool("fails", "exit 1", json!({})).await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     let score = async |key: &str, query: &str, tool_id: &str| {
         let found = stack.search(key, query, json!({"limit": 100})).await;
         found["items"]
@@ -468,18 +457,13 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
             )
             .await;
     }
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     assert_eq!(stack.http.search_status().await.unwrap().intents, 51);
     assert!(score(&stack.key, "photo", "pay").await > cold + 0.2);
+    assert_eq!(score(&other, "photo", "pay").await, cold);
+    assert_eq!(score(&stack.key, "photo", "fails").await, cold_failure);
     assert_eq!(
-        (
-            score(&other, "photo", "pay").await,
-            score(&stack.key, "photo", "fails").await
-        ),
-        (cold, cold_failure)
-    );
-    assert_eq!(
-        ids(&stack.search(&stack.key, "email", json!({})).await)[0],
+        tool_ids(&stack.search(&stack.key, "email", json!({})).await)[0],
         "send"
     );
     assert!(
@@ -514,7 +498,7 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
         .call_as(&stack.key, "send", json!({"intent": "a map"}))
         .await;
     stack.command_json(&["tenant", "--unset", "learning"]).await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     assert_eq!(
         stack.command_json(&["tool", "forget", "play"]).await["removed"],
         50
@@ -526,7 +510,7 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
     stack
         .call_as(&stack.key, "pay", json!({"intent": "a photo"}))
         .await;
-    stack.until_indexed().await;
+    stack.wait_until_indexed().await;
     stack
         .execute_sql("UPDATE intents SET at = at - interval '91 d'")
         .await;
@@ -535,15 +519,19 @@ async fn intents_teach_only_their_tenant_within_bounds_until_it_is_switched_off_
 }
 
 #[tokio::test]
-async fn one_caller_who_teaches_every_other_tool_the_same_intent_does_not_bury_the_right_one() {
-    let (stack, _ollama) = with_ollama().await;
-    stack.describe(&[("right", "Sends mail.")]).await;
+async fn one_callers_intent_on_every_other_tool_does_not_outrank_the_right_tool() {
+    let (stack, _ollama) = start_with_ollama().await;
+    stack.add_described_tools(&[("right", "Sends mail.")]).await;
     for tool_id in (0..70).map(|number| format!("t{number}")) {
-        stack.describe(&[(&tool_id, "Plays music by mail.")]).await;
+        stack
+            .add_described_tools(&[(&tool_id, "Plays music by mail.")])
+            .await;
         stack
             .call_as(&stack.key, &tool_id, json!({"intent": "email"}))
             .await;
     }
-    stack.until_indexed().await;
-    assert!(ids(&stack.search(&stack.key, "email", json!({"limit": 3})).await).contains(&"right"));
+    stack.wait_until_indexed().await;
+    assert!(
+        tool_ids(&stack.search(&stack.key, "email", json!({"limit": 3})).await).contains(&"right")
+    );
 }

@@ -11,7 +11,7 @@ use crate::support::{
 };
 
 #[tokio::test]
-async fn the_python_and_typescript_clients_list_and_call_in_both_eras_over_http_and_stdio() {
+async fn the_python_and_typescript_clients_work_in_both_revisions_over_http_and_stdio() {
     let stack = Stack::start().await;
     stack.add_shell_tool("failing", "exit 1", json!({})).await;
     let mut typescript = node_command("node").await;
@@ -43,7 +43,7 @@ async fn the_python_and_typescript_clients_list_and_call_in_both_eras_over_http_
 }
 
 #[tokio::test]
-async fn the_bridge_rides_out_a_coordinators_death_and_passes_cancels_on() {
+async fn the_bridge_survives_a_coordinators_death_and_forwards_cancels() {
     let stack = Stack::start().await;
     stack.add_gated_tool("slow", json!({})).await;
     let mut command = Command::new(BINARY);
@@ -96,12 +96,10 @@ async fn the_bridge_rides_out_a_coordinators_death_and_passes_cancels_on() {
         .unwrap();
     stack.open_gate();
     assert_eq!(
-        (
-            next().await["result"]["structuredContent"].clone(),
-            stack.effects().len()
-        ),
-        (json!({"n": 2}), 2)
+        next().await["result"]["structuredContent"].clone(),
+        json!({"n": 2})
     );
+    assert_eq!(stack.effects().len(), 2);
     drop(stdin);
     assert!(bridge.wait().await.unwrap().success());
 }

@@ -3,12 +3,12 @@
 use serde_json::{Value, json};
 use toolbus_client::Code;
 
-use super::pins::each;
+use super::pins::field_of_each;
 use crate::support::{LOG_CALL, McpClient, Stack, WAIT_FOR_GATE, eventually, http_client};
 
-async fn until_task(speaker: &McpClient, task: &Value, status: &str) -> Value {
+async fn wait_for_task_status(client: &McpClient, task: &Value, status: &str) -> Value {
     let get = async || {
-        speaker
+        client
             .request("tasks/get", json!({"taskId": task["taskId"]}))
             .await
     };
@@ -47,24 +47,22 @@ async fn a_caller_sees_only_what_it_may_call_and_reads_each_failure() {
             .admin_request("POST", "/v1/projects/p/tools", json!({"tool_id": tool_id}))
             .await;
     }
-    let speaker = McpClient::new(
+    let client = McpClient::new(
         &stack.http_as(
             &stack
                 .new_key(json!({"project_id": "p", "tools": ["m*", "disabled", "outside"]}))
                 .await,
         ),
     );
-    let tools = speaker.request("tools/list", json!({})).await["tools"].clone();
+    let tools = client.request("tools/list", json!({})).await["tools"].clone();
+    assert_eq!(field_of_each(&tools, "name"), json!(["maker", "mine"]));
+    assert_eq!(field_of_each(&tools, "outputSchema"), json!([null, schema]));
     assert_eq!(
-        (each(&tools, "name"), each(&tools, "outputSchema")),
-        (json!(["maker", "mine"]), json!([null, schema]))
-    );
-    assert_eq!(
-        each(&each(&tools, "annotations"), "readOnlyHint"),
+        field_of_each(&field_of_each(&tools, "annotations"), "readOnlyHint"),
         json!([false, true])
     );
 
-    let text = speaker
+    let text = client
         .post(
             "tools/call",
             json!({"name": "mine", "arguments": {"n": "HUGE"}}),
@@ -85,7 +83,7 @@ async fn a_caller_sees_only_what_it_may_call_and_reads_each_failure() {
         ("outside", Code::NOT_ALLOWED.to_string()),
         ("disabled", Code::TOOL_DISABLED.to_string()),
     ] {
-        let failure = speaker.call(name, json!({})).await;
+        let failure = client.call(name, json!({})).await;
         assert!(
             failure["isError"] == true
                 && failure["content"][0]["text"]
@@ -95,15 +93,13 @@ async fn a_caller_sees_only_what_it_may_call_and_reads_each_failure() {
             "{failure}"
         );
     }
-    assert_eq!(speaker.call("missing", json!({})).await["code"], -32602);
+    assert_eq!(client.call("missing", json!({})).await["code"], -32602);
 
-    let link = speaker.call("maker", json!({})).await["content"][1].clone();
+    let link = client.call("maker", json!({})).await["content"][1].clone();
+    assert_eq!(link["type"], json!("resource_link"));
+    assert_eq!(link["name"], json!("sheet.csv"));
     assert_eq!(
-        (&link["type"], &link["name"]),
-        (&json!("resource_link"), &json!("sheet.csv"))
-    );
-    assert_eq!(
-        speaker
+        client
             .request("resources/read", json!({"uri": link["uri"]}))
             .await["contents"][0]["text"],
         "a,b"
@@ -143,23 +139,21 @@ async fn a_task_begun_on_one_coordinator_is_read_from_another_after_the_first_is
         first.call("guarded", json!({"n": 2})),
         first.call("guarded", json!({}))
     );
-    assert_eq!(
-        (&slow["resultType"], &guarded["statusMessage"]),
-        (&json!("task"), &json!("waiting for approval"))
-    );
+    assert_eq!(slow["resultType"], json!("task"));
+    assert_eq!(guarded["statusMessage"], json!("waiting for approval"));
     stack.coordinator.kill().await;
 
-    let speaker = at(&second.url, &key);
+    let client = at(&second.url, &key);
     assert_eq!(
         at(&second.url, &stranger)
             .request("tasks/get", json!({"taskId": slow["taskId"]}))
             .await["code"],
         -32602
     );
-    speaker
+    client
         .request("tasks/cancel", json!({"taskId": unwanted["taskId"]}))
         .await;
-    until_task(&speaker, &unwanted, "cancelled").await;
+    wait_for_task_status(&client, &unwanted, "cancelled").await;
     stack.open_gate();
     at(&second.url, &stack.key)
         .http
@@ -168,7 +162,7 @@ async fn a_task_begun_on_one_coordinator_is_read_from_another_after_the_first_is
         .unwrap();
     for (task, n) in [(slow, 1), (guarded, 2)] {
         assert_eq!(
-            until_task(&speaker, &task, "completed").await["result"]["structuredContent"],
+            wait_for_task_status(&client, &task, "completed").await["result"]["structuredContent"],
             json!({"n": n})
         );
     }
@@ -191,8 +185,8 @@ async fn a_client_without_tasks_gets_progress_and_cancels_in_the_way_of_its_revi
         .add_logging_tool("guarded", json!({"requires_approval": true}))
         .await;
     let second = stack.add_node("coordinator", &[]).await;
-    let begin = async |speaker: &McpClient, name: &str, word: &str| {
-        let mut stream = speaker
+    let begin = async |client: &McpClient, name: &str, word: &str| {
+        let mut stream = client
             .post(
                 "tools/call",
                 json!({"name": name, "_meta": {"progressToken": "p"}}),

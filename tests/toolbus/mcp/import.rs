@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::pins::each;
-use super::stdio::said;
+use super::pins::field_of_each;
+use super::stdio::structured_content;
 use crate::support::{Stack, tool_listing};
 
 const SECRETS: [&str; 5] = [
@@ -21,7 +21,7 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
         .start()
         .await;
     let text = r#"{
-      // As VS Code writes it.
+      // This file is in the form that VS Code writes.
       "inputs": [{"id": "api-token", "password": true}],
       "servers": {
         "GitHub Tools": {"command": "npx", "args": ["-y", "@scope/server-github"], "env": {"GITHUB_TOKEN": "first-secret-value", "LOG": 1,},},
@@ -56,11 +56,11 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
         );
         let read: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!(
-            each(&read["errors"], "name"),
+            field_of_each(&read["errors"], "name"),
             json!(["old", "boxed", "unset"])
         );
         assert_eq!(
-            each(&read["items"], "packages"),
+            field_of_each(&read["items"], "packages"),
             json!([
                 ["npm:@scope/server-github"],
                 ["pip:mcp-server-time==1.0"],
@@ -75,7 +75,7 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
                 .starts_with("mcp_")
         }));
         assert_eq!(
-            each(&read["items"][0]["permissions"]["credentials"], "env"),
+            field_of_each(&read["items"][0]["permissions"]["credentials"], "env"),
             json!(["GITHUB_TOKEN", "LOG"])
         );
         assert_eq!(read["items"][3]["url"], "https://far.example/mcp?v=2");
@@ -128,7 +128,7 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
             .success()
     );
     assert_eq!(json!(stack.http.credentials().await.unwrap()), before);
-    let answer = said(
+    let answer = structured_content(
         &stack
             .call("mine__t", json!({"steps": [["env", "API_KEY"]]}))
             .await,
@@ -169,7 +169,10 @@ async fn every_value_is_sealed_only_secrets_are_masked_and_switched_off_tools_st
         .replace(r#""VERSION""#, "1.10");
     std::fs::write(stack.dir.path().join("mcp.json"), settings).unwrap();
     let imported = stack.command_json(&["mcp", "import", "mcp.json"]).await;
-    assert_eq!(each(&imported["items"][0]["tools"], "tool"), json!(["t"]));
+    assert_eq!(
+        field_of_each(&imported["items"][0]["tools"], "tool"),
+        json!(["t"])
+    );
 
     for (variable, expected) in [
         ("MODE", "read-only-mode"),
@@ -184,7 +187,7 @@ async fn every_value_is_sealed_only_secrets_are_masked_and_switched_off_tools_st
         let response = stack
             .call("mine__t", json!({"steps": [["env", variable]]}))
             .await;
-        assert_eq!(said(&response)["env"], expected, "{variable}");
+        assert_eq!(structured_content(&response)["env"], expected, "{variable}");
         assert_eq!(
             response.execution_metadata.masked,
             expected == "[secret]",
@@ -234,15 +237,15 @@ async fn whatever_narrows_a_server_is_honoured_or_the_server_is_refused() {
     };
     let read: Value = serde_json::from_slice(&import(settings.to_string()).await.stdout).unwrap();
     assert_eq!(
-        each(&read["items"], "name"),
+        field_of_each(&read["items"], "name"),
         json!(["bridged", "snake", "denied"])
     );
     assert_eq!(
-        each(&read["items"], "tools"),
+        field_of_each(&read["items"], "tools"),
         json!(vec![json!({"wipe": {"enabled": false}}); 3])
     );
     assert_eq!(
-        each(&read["errors"], "name"),
+        field_of_each(&read["errors"], "name"),
         json!(["pattern", "none", "unknown", "misspelt", "bare"])
     );
 

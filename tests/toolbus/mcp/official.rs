@@ -4,10 +4,10 @@ use futures::future::join_all;
 use serde_json::json;
 use toolbus_client::Code;
 
-use super::stdio::said;
+use super::stdio::structured_content;
 use crate::support::{Stack, code, result};
 
-pub fn package(name: &str) -> String {
+pub fn official_package(name: &str) -> String {
     format!("@modelcontextprotocol/server-{name}@2026.8.31")
 }
 
@@ -28,7 +28,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
             "--",
             "npx",
             "-y",
-            &package("everything"),
+            &official_package("everything"),
         ])
         .await;
     stack
@@ -41,7 +41,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
             "--",
             "npx",
             "-y",
-            &package("filesystem"),
+            &official_package("filesystem"),
             &dir,
         ])
         .await;
@@ -56,7 +56,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
             file,
             "--",
             "npx",
-            &package("memory"),
+            &official_package("memory"),
         ])
         .await;
 
@@ -72,7 +72,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
         );
     }
     assert!(
-        said(
+        structured_content(
             &stack
                 .call(
                     "everything__get-structured-content",
@@ -109,7 +109,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
     );
     assert_eq!(std::fs::read_to_string(&path).unwrap(), "kept");
     assert_eq!(
-        said(
+        structured_content(
             &stack
                 .call("files__read_text_file", json!({"path": path}))
                 .await
@@ -126,7 +126,7 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
     );
 
     let call = async |session: &str, tool, parameters| {
-        said(
+        structured_content(
             &stack
                 .call_as(
                     &stack.key,

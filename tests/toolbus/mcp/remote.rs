@@ -6,22 +6,23 @@ use futures::future::join_all;
 use serde_json::{Value, json};
 use toolbus_client::{Code, Status};
 
-use super::pins::each;
-use super::stdio::said;
+use super::pins::field_of_each;
+use super::stdio::structured_content;
 use crate::support::{
-    MockUpstream, RecordedRequest, Stack, code, code_or_status, http_response, json_ok,
-    tool_listing,
+    MockUpstream, RecordedRequest, Stack, assert_success, code, code_or_status, http_response,
+    json_ok, tool_listing,
 };
 
 const TOKEN: &str = "the remote server's token";
-const EVENTS: [(&str, &str); 1] = [("content-type", "text/event-stream")];
+const EVENT_STREAM_HEADERS: [(&str, &str); 1] = [("content-type", "text/event-stream")];
 
-fn reply(seen: &RecordedRequest, result: Value) -> Value {
+fn rpc_response(seen: &RecordedRequest, result: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": seen.json()["id"], "result": result})
 }
 
-/// A server of 2025 that knows one session, and gives `pages` by their cursors.
-fn older(session: &'static str, pages: Value) -> impl FnMut(&RecordedRequest) -> Response {
+/// Returns the handler of a server of the 2025 revision. It knows one session, and serves `pages`
+/// by their cursors.
+fn server_of_2025(session: &'static str, pages: Value) -> impl FnMut(&RecordedRequest) -> Response {
     move |seen| {
         let method = seen.json()["method"].clone();
         let params = seen.json()["params"].clone();
@@ -33,21 +34,21 @@ fn older(session: &'static str, pages: Value) -> impl FnMut(&RecordedRequest) ->
             ("initialize", "") => http_response(
                 200,
                 &[("mcp-session-id", session)],
-                axum::Json(reply(seen, greeting)),
+                axum::Json(rpc_response(seen, greeting)),
             ),
             (_, "") => http_response(400, &[], "no session"),
             (_, given) if given != session => http_response(404, &[], ""),
             _ if seen.header("mcp-protocol-version") != "2025-11-25" => {
                 http_response(400, &[], "no version")
             }
-            ("tools/list", _) => json_ok(reply(
+            ("tools/list", _) => json_ok(rpc_response(
                 seen,
                 pages[params["cursor"].as_str().unwrap_or("first")].clone(),
             )),
             ("tools/call", _) => match params["arguments"]["status"].as_u64() {
                 Some(200) => http_response(
                     200,
-                    &EVENTS,
+                    &EVENT_STREAM_HEADERS,
                     Body::from_stream(futures::stream::repeat_with(|| {
                         std::io::Result::Ok(vec![b'x'; 1 << 20])
                     })),
@@ -59,10 +60,10 @@ fn older(session: &'static str, pages: Value) -> impl FnMut(&RecordedRequest) ->
                     let result = json!({"content": [], "structuredContent": {"long": long, "key": seen.header("authorization")}});
                     http_response(
                         200,
-                        &EVENTS,
+                        &EVENT_STREAM_HEADERS,
                         format!(
                             "id: 1\r\ndata:\r\n\r\ndata: {}\r\n\r\n",
-                            reply(seen, result)
+                            rpc_response(seen, result)
                         ),
                     )
                 }
@@ -76,8 +77,9 @@ fn page(names: &[&str], next: Option<&str>) -> Value {
     json!({"tools": names.iter().map(|name| tool_listing(name, json!({}))).collect::<Value>(), "nextCursor": next})
 }
 
-async fn with_older() -> (Stack, MockUpstream) {
-    let upstream = MockUpstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
+async fn start_with_server_of_2025() -> (Stack, MockUpstream) {
+    let upstream =
+        MockUpstream::start(server_of_2025("one", json!({"first": page(&["t"], None)}))).await;
     let stack = upstream.stack_builder().start().await;
     stack
         .put_api_credential(&upstream.host, json!({"token": TOKEN}))
@@ -89,8 +91,8 @@ async fn with_older() -> (Stack, MockUpstream) {
 }
 
 #[tokio::test]
-async fn every_page_is_read_a_circle_ends_and_a_partial_list_removes_nothing() {
-    let (stack, upstream) = with_older().await;
+async fn every_page_is_read_a_cursor_loop_ends_and_a_partial_list_removes_nothing() {
+    let (stack, upstream) = start_with_server_of_2025().await;
     for (name, pages, tools, is_partial) in [
         (
             "three",
@@ -123,18 +125,12 @@ async fn every_page_is_read_a_circle_ends_and_a_partial_list_removes_nothing() {
             true,
         ),
     ] {
-        upstream.answer_with(older("one", pages));
+        upstream.answer_with(server_of_2025("one", pages));
         let server = stack
             .add_server(json!({"name": name, "url": upstream.url}))
             .await;
-        assert_eq!(
-            (
-                each(&server["tools"], "tool"),
-                server["partial_listing"] == true
-            ),
-            (tools, is_partial),
-            "{name}"
-        );
+        assert_eq!(field_of_each(&server["tools"], "tool"), tools, "{name}");
+        assert_eq!(server["partial_listing"] == true, is_partial, "{name}");
         assert!(
             server["tools"]
                 .as_array()
@@ -147,8 +143,8 @@ async fn every_page_is_read_a_circle_ends_and_a_partial_list_removes_nothing() {
 
 #[tokio::test]
 async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again() {
-    let (stack, upstream) = with_older().await;
-    let first = said(&stack.call("r__t", json!({})).await);
+    let (stack, upstream) = start_with_server_of_2025().await;
+    let first = structured_content(&stack.call("r__t", json!({})).await);
     assert!(
         first["key"]
             .as_str()
@@ -160,9 +156,9 @@ async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again
         assert_eq!(request.header("authorization"), format!("Bearer {TOKEN}"));
     }
 
-    upstream.answer_with(older("two", json!({"first": page(&["t"], None)})));
+    upstream.answer_with(server_of_2025("two", json!({"first": page(&["t"], None)})));
     for response in join_all((0..10).map(|_| stack.call("r__t", json!({})))).await {
-        assert_eq!(code_or_status(&response), Ok(Status::Success));
+        assert_success(&response);
     }
     let seen = upstream.take_requests();
     let count = |method, session| {
@@ -184,9 +180,9 @@ async fn an_expired_session_is_replaced_once_and_each_refused_call_is_sent_again
 
 #[tokio::test]
 async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code() {
-    let (stack, upstream) = with_older().await;
+    let (stack, upstream) = start_with_server_of_2025().await;
     assert_eq!(
-        said(&stack.call("r__t", json!({"long": 2 << 20})).await)["long"]
+        structured_content(&stack.call("r__t", json!({"long": 2 << 20})).await)["long"]
             .as_str()
             .unwrap()
             .len(),
@@ -205,10 +201,8 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
             .await
             .error
             .unwrap();
-        assert_eq!(
-            (error.code, error.details.contains_key("may_have_acted")),
-            (expected, may_have_acted)
-        );
+        assert_eq!(error.code, expected);
+        assert_eq!(error.details.contains_key("may_have_acted"), may_have_acted);
         assert_eq!(
             upstream
                 .take_requests()
@@ -219,12 +213,10 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
         );
     }
     assert_eq!(
-        (
-            code(&stack.call("r__t", json!({})).await),
-            upstream.request_count()
-        ),
-        (Code::RATE_LIMITED, 0)
+        code(&stack.call("r__t", json!({})).await),
+        Code::RATE_LIMITED
     );
+    assert_eq!(upstream.request_count(), 0);
     assert_eq!(
         code(
             &stack
@@ -247,48 +239,47 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
             json!({"name": "private", "url": unlisted.url}),
         )
         .await;
-    assert_eq!(
-        (status, &refusal["error"]["code"], unlisted.request_count()),
-        (403, &json!(Code::NETWORK_DENIED), 0)
-    );
+    assert_eq!(status, 403);
+    assert_eq!(refusal["error"]["code"], json!(Code::NETWORK_DENIED));
+    assert_eq!(unlisted.request_count(), 0);
 }
 
 #[tokio::test]
 async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
-    let far = Stack::start().await;
+    let remote_stack = Stack::start().await;
     let schema = json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}});
-    far.register(json!({"tool_id": "routed", "description": "x", "parameters_schema": schema, "run": {"kind": "builtin", "name": "echo"}})).await;
-    let host = far.coordinator.url.trim_start_matches("http://");
+    remote_stack.register(json!({"tool_id": "routed", "description": "x", "parameters_schema": schema, "run": {"kind": "builtin", "name": "echo"}})).await;
+    let host = remote_stack.coordinator.url.trim_start_matches("http://");
     let near = Stack::builder()
         .set("TOOLBUS_ALLOW_PRIVATE", host)
         .start()
         .await;
-    near.put_api_credential(host, json!({"token": far.key}))
+    near.put_api_credential(host, json!({"token": remote_stack.key}))
         .await;
     near.add_server(
-        json!({"name": "far", "url": format!("{}/mcp", far.coordinator.url), "credential": "api"}),
+        json!({"name": "far", "url": format!("{}/mcp", remote_stack.coordinator.url), "credential": "api"}),
     )
     .await;
     let parameters = json!({"region": " süd "});
     assert_eq!(
-        said(&near.call("far__routed", parameters.clone()).await),
+        structured_content(&near.call("far__routed", parameters.clone()).await),
         parameters
     );
-    // A client of 2025 would have had a session.
-    assert_eq!(far.count_executions("session_id IS NULL").await, 1);
+    // A client of the 2025 revision would have opened a session.
+    assert_eq!(remote_stack.count_executions("session_id IS NULL").await, 1);
 }
 
 #[tokio::test]
 async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
-    let (stack, upstream) = with_older().await;
+    let (stack, upstream) = start_with_server_of_2025().await;
     stack
         .put_api_credential(
             &upstream.host,
             json!({"token": "a user's own token", "user_id": "u"}),
         )
         .await;
-    let mut whole = older("one", json!({"first": page(&["t"], None)}));
-    let mut narrow = older("one", json!({"first": page(&[], None)}));
+    let mut whole = server_of_2025("one", json!({"first": page(&["t"], None)}));
+    let mut narrow = server_of_2025("one", json!({"first": page(&[], None)}));
     upstream.answer_with(move |seen| {
         if seen.header("authorization").ends_with(TOKEN) {
             whole(seen)
@@ -308,7 +299,8 @@ async fn a_users_narrower_list_holds_the_tool_for_nobody_else() {
 
 #[tokio::test]
 async fn an_imported_server_gets_every_one_of_its_headers() {
-    let upstream = MockUpstream::start(older("one", json!({"first": page(&["t"], None)}))).await;
+    let upstream =
+        MockUpstream::start(server_of_2025("one", json!({"first": page(&["t"], None)}))).await;
     let stack = upstream.stack_builder().start().await;
     let headers = json!({"Authorization": format!("Bearer {TOKEN}"), "X-MCP-Readonly": true, "X-Toolsets": "issues,repositories"});
     let settings = json!({"mcpServers": {"r": {"url": upstream.url, "headers": headers}}});
@@ -318,10 +310,7 @@ async fn an_imported_server_gets_every_one_of_its_headers() {
         !imported.to_string().contains("issues,repositories"),
         "{imported}"
     );
-    assert_eq!(
-        code_or_status(&stack.call("r__t", json!({})).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call("r__t", json!({})).await);
     let requests = upstream.take_requests();
     assert!(
         requests

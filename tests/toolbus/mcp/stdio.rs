@@ -1,4 +1,4 @@
-//! What a server in a sandbox may write, and how little of it may cost a call.
+//! A sandboxed server over stdio: its noise, its failures, and what they do to calls.
 
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -7,12 +7,12 @@ use toolbus_client::{Code, Request, Response};
 use crate::support::{Stack, code, eventually, result, tool_listing};
 
 #[track_caller]
-pub(super) fn said(response: &Response) -> Value {
+pub(super) fn structured_content(response: &Response) -> Value {
     result(response)["structuredContent"].clone()
 }
 
 #[tokio::test]
-async fn noise_floods_long_lines_and_the_servers_own_requests_cost_no_call() {
+async fn noise_floods_long_lines_and_the_servers_own_requests_fail_no_call() {
     let stack = Stack::start().await;
     stack.add_simple_server(json!({})).await;
     let noise = json!(["latin1", "booting\n\n{\"level\":\"info\"}\n".repeat(50)]);
@@ -29,13 +29,12 @@ async fn noise_floods_long_lines_and_the_servers_own_requests_cost_no_call() {
         first.execution_metadata.isolation.as_deref(),
         Some("namespaces")
     );
-    let first = said(&first);
+    let first = structured_content(&first);
     assert_eq!(first["long"].as_str().unwrap().len(), 2 << 20);
-    assert_eq!(
-        (&first["ping"], &first["no/such"]["code"]),
-        (&json!({}), &json!(-32601))
-    );
-    // Two for the listing's process, and three for this one.
+    assert_eq!(first["ping"], json!({}));
+    assert_eq!(first["no/such"]["code"], json!(-32601));
+    // The process that listed the tools caused two of these lines, and this call's process caused
+    // three.
     assert_eq!(
         stack.workers[0].log().matches("not JSON-RPC").count(),
         2 + 3
@@ -73,7 +72,7 @@ async fn noise_floods_long_lines_and_the_servers_own_requests_cost_no_call() {
             .as_str()
             .contains("18446744073709551617")
     );
-    assert_eq!(said(&digits)["process"], first["process"]);
+    assert_eq!(structured_content(&digits)["process"], first["process"]);
 
     let large = stack.call_scripted_tool(json!([["long", 5 << 20]])).await;
     assert_eq!(result(&large)["$artifact"], json!(large.artifacts[0].id));
@@ -82,7 +81,7 @@ async fn noise_floods_long_lines_and_the_servers_own_requests_cost_no_call() {
         Code::TOO_LARGE
     );
     assert_ne!(
-        said(&stack.call_scripted_tool(json!([])).await)["process"],
+        structured_content(&stack.call_scripted_tool(json!([])).await)["process"],
         first["process"]
     );
 }
@@ -91,7 +90,7 @@ async fn noise_floods_long_lines_and_the_servers_own_requests_cost_no_call() {
 async fn a_server_that_closes_its_stdout_fails_its_calls_and_is_replaced() {
     let stack = Stack::start().await;
     stack.add_simple_server(json!({})).await;
-    let before = said(&stack.call_scripted_tool(json!([])).await);
+    let before = structured_content(&stack.call_scripted_tool(json!([])).await);
     let waiting = stack
         .submit(Request::new(
             "s__t",
@@ -103,17 +102,12 @@ async fn a_server_that_closes_its_stdout_fails_its_calls_and_is_replaced() {
         stack.call_scripted_tool(json!([["close"]])).await,
         stack.wait_for_outcome(&waiting).await,
     ] {
-        assert_eq!(
-            (
-                code(&response),
-                response.attempts,
-                response.error.unwrap().retryable
-            ),
-            (Code::OUTCOME_UNKNOWN, 1, false)
-        );
+        assert_eq!(code(&response), Code::OUTCOME_UNKNOWN);
+        assert_eq!(response.attempts, 1);
+        assert!(!response.error.unwrap().retryable);
     }
     stack.wait_until_no_tool_runs().await;
-    let after = said(&stack.call_scripted_tool(json!([])).await);
+    let after = structured_content(&stack.call_scripted_tool(json!([])).await);
     assert!(after["process"] != before["process"] && after["calls"] == 1);
     assert!(
         stack
@@ -146,10 +140,8 @@ async fn a_tools_own_error_fails_the_call_and_is_neither_validated_nor_cached() 
         let response = stack
             .call_scripted_tool(json!([["log", "ran"], ["result", failure]]))
             .await;
-        assert_eq!(
-            (code(&response), response.error.unwrap().message.as_str()),
-            (Code::TOOL_FAILED, "no such order")
-        );
+        assert_eq!(code(&response), Code::TOOL_FAILED);
+        assert_eq!(response.error.unwrap().message.as_str(), "no such order");
         stack
             .events
             .assert_event_kinds(&response.invocation_id.unwrap(), &["started", "failed"])
@@ -177,7 +169,7 @@ async fn a_tools_own_error_fails_the_call_and_is_neither_validated_nor_cached() 
 async fn progress_and_cancels_pass_through_and_a_timeout_replaces_the_process() {
     let stack = Stack::start().await;
     stack.add_simple_server(json!({})).await;
-    let before = said(&stack.call_scripted_tool(json!([])).await);
+    let before = structured_content(&stack.call_scripted_tool(json!([])).await);
     let id = stack
         .submit(Request::new(
             "s__t",
@@ -196,18 +188,18 @@ async fn progress_and_cancels_pass_through_and_a_timeout_replaces_the_process() 
     })
     .await;
     assert_eq!(
-        said(&stack.call_scripted_tool(json!([])).await)["process"],
+        structured_content(&stack.call_scripted_tool(json!([])).await)["process"],
         before["process"]
     );
 
-    let hurried =
+    let short_timeout =
         json!({"parameters": {"steps": [["gate"]]}, "resource_limits": {"timeout_seconds": 1}});
     assert_eq!(
-        code(&stack.call_as(&stack.key, "s__t", hurried).await),
+        code(&stack.call_as(&stack.key, "s__t", short_timeout).await),
         Code::TIMEOUT
     );
     assert_ne!(
-        said(&stack.call_scripted_tool(json!([])).await)["process"],
+        structured_content(&stack.call_scripted_tool(json!([])).await)["process"],
         before["process"]
     );
 }
@@ -233,7 +225,10 @@ async fn a_frozen_workers_server_is_stopped_and_its_call_is_not_run_again() {
         Code::OUTCOME_UNKNOWN
     );
     stack.workers[0].signal(Signal::CONT);
-    assert_eq!(said(&stack.call_scripted_tool(json!([])).await)["calls"], 1);
+    assert_eq!(
+        structured_content(&stack.call_scripted_tool(json!([])).await)["calls"],
+        1
+    );
     assert_eq!(stack.effects(), ["once"]);
 }
 

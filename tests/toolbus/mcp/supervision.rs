@@ -4,13 +4,13 @@ use std::collections::HashSet;
 
 use futures::future::join_all;
 use serde_json::json;
-use toolbus_client::{Code, Request, Status};
+use toolbus_client::{Code, Request};
 
-use super::stdio::said;
-use crate::support::{Stack, code, code_or_status, count_processes_with, eventually, merge};
+use super::stdio::structured_content;
+use crate::support::{Stack, assert_success, code, count_processes_with, eventually, merge};
 
 #[tokio::test]
-async fn a_session_stays_with_one_process_across_three_workers_and_its_loss_is_told_once() {
+async fn a_session_stays_with_one_process_across_three_workers_and_its_loss_is_reported_once() {
     let stack = Stack::builder()
         .workers(3)
         .set("TOOLBUS_LEASE_SECONDS", 6)
@@ -31,10 +31,13 @@ async fn a_session_stays_with_one_process_across_three_workers_and_its_loss_is_t
         let answers: Vec<_> = join_all((0..12).map(|_| call(session, json!([]))))
             .await
             .iter()
-            .map(said)
+            .map(structured_content)
             .collect();
         processes.extend(answers.iter().map(|answer| answer["process"].to_string()));
-        assert_eq!(said(&call(session, json!([])).await)["calls"], 13);
+        assert_eq!(
+            structured_content(&call(session, json!([])).await)["calls"],
+            13
+        );
     }
     assert_eq!(processes.len(), 2);
 
@@ -44,13 +47,22 @@ async fn a_session_stays_with_one_process_across_three_workers_and_its_loss_is_t
     );
     let lost = call("one", json!([])).await;
     assert_eq!((code(&lost), lost.attempts), (Code::SESSION_LOST, 0));
-    assert_eq!(said(&call("one", json!([])).await)["calls"], 1);
-    assert_eq!(said(&call("two", json!([])).await)["calls"], 14);
+    assert_eq!(
+        structured_content(&call("one", json!([])).await)["calls"],
+        1
+    );
+    assert_eq!(
+        structured_content(&call("two", json!([])).await)["calls"],
+        14
+    );
 
     join_all(stack.workers.iter().map(|worker| worker.kill())).await;
     let _successor = stack.add_node("worker", &[]).await;
     assert_eq!(code(&call("two", json!([])).await), Code::SESSION_LOST);
-    assert_eq!(said(&call("two", json!([])).await)["calls"], 1);
+    assert_eq!(
+        structured_content(&call("two", json!([])).await)["calls"],
+        1
+    );
 }
 
 #[tokio::test]
@@ -67,7 +79,7 @@ async fn each_users_credential_has_its_own_process_and_is_never_shown() {
     let key = stack.new_key(json!({"act_for_users": true})).await;
     let mut seen = Vec::new();
     for user_id in ["u1", "u2", "u3"] {
-        let answer = said(
+        let answer = structured_content(
             &stack
                 .call_as(
                     &key,
@@ -99,7 +111,7 @@ async fn processes_are_bounded_never_shared_between_tenants_and_stopped_when_idl
         .unwrap();
     for key in [&stack.key, &other, &stack.key] {
         assert_eq!(
-            said(&stack.call_as(key, "s__t", json!({})).await)["calls"],
+            structured_content(&stack.call_as(key, "s__t", json!({})).await)["calls"],
             1
         );
         eventually("one process is left", async || {
@@ -112,10 +124,7 @@ async fn processes_are_bounded_never_shared_between_tenants_and_stopped_when_idl
     stack.workers[0] = stack
         .add_node("worker", &[("TOOLBUS_MCP_IDLE_SECONDS", "1")])
         .await;
-    assert_eq!(
-        code_or_status(&stack.call_scripted_tool(json!([])).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call_scripted_tool(json!([])).await);
     stack.wait_until_no_tool_runs().await;
 }
 
@@ -130,10 +139,7 @@ async fn a_server_that_hangs_or_cannot_start_holds_up_no_other() {
     let waiting =
         join_all((0..3).map(|_| stack.submit(Request::new("hanging__t", json!({}))))).await;
     stack.wait_until_waiting_for(&waiting[0], "upstream").await;
-    assert_eq!(
-        code_or_status(&stack.call_scripted_tool(json!([])).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.call_scripted_tool(json!([])).await);
     assert_eq!(stack.http.tools().await.unwrap().len(), 6);
     std::fs::remove_file(stack.effects.path().join("hang")).unwrap();
     for id in &waiting {
@@ -184,12 +190,12 @@ async fn a_session_is_neither_entered_by_naming_its_user_nor_crowded_out_by_anot
     for calls in 1..=2 {
         for key in [&verified, &stack.key] {
             assert_eq!(
-                said(&stack.call_as(key, "s__t", json!({"user_id": "u"})).await)["calls"],
+                structured_content(&stack.call_as(key, "s__t", json!({"user_id": "u"})).await)["calls"],
                 calls
             );
         }
         for session in 0..4 {
-            said(
+            structured_content(
                 &stack
                     .call_as(
                         &other,

@@ -6,8 +6,10 @@ use serde_json::json;
 use tokio::process::Command;
 use toolbus_client::{Code, Request, Status};
 
-use super::succeeds;
-use crate::support::{MockUpstream, OPERATOR_KEY, TEST_TIMEOUT, code_or_status, json_ok, result};
+use super::stdout_of;
+use crate::support::{
+    MockUpstream, OPERATOR_KEY, TEST_TIMEOUT, assert_success, code_or_status, json_ok, result,
+};
 
 #[tokio::test]
 async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
@@ -64,7 +66,7 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     let head = stack.http.verify_audit(None).await.unwrap().head;
     let file = stack.dir.path().join("dump");
     let bin = stack.services.bin_dir();
-    succeeds(
+    stdout_of(
         Command::new(bin.join("pg_dump"))
             .args(["--format=custom", "--dbname", &stack.postgres_url, "--file"])
             .arg(&file),
@@ -72,17 +74,14 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     .await;
     stack.open_gate();
     for id in ["writes", "reads"] {
-        assert_eq!(
-            code_or_status(&stack.wait_for_outcome(id).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.wait_for_outcome(id).await);
     }
     stack.workers.clear();
     stack.coordinator.kill().await;
 
-    let url = stack.another_database().await;
+    let url = stack.create_database().await;
     let namespace = format!("{}-2", stack.topology.namespace);
-    succeeds(
+    stdout_of(
         Command::new(bin.join("pg_restore"))
             .args(["--no-owner", "--single-transaction", "--dbname", &url])
             .arg(&file),
@@ -132,7 +131,7 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     );
     assert!(stack.http.verify_audit(head.as_deref()).await.unwrap().ok);
 
-    // The next start is no restore.
+    // The next start must not be taken for a restore.
     stack
         .http
         .submit(
@@ -148,8 +147,5 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         .approve("later", &Default::default())
         .await
         .unwrap();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("later").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("later").await);
 }

@@ -46,7 +46,7 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
         "git/policies/small.rego",
         "package toolbus\r\ndeny contains \"big\" if input.parameters.n > 9\r\n",
     );
-    stack.describe(&[("stray", "Not in git.")]).await;
+    stack.add_described_tools(&[("stray", "Not in git.")]).await;
     let all = json!([
         "set policy small",
         "register tool t@1.0.0",
@@ -58,10 +58,8 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
         code(&stack.call("t", json!({})).await),
         Code::TOOL_NOT_FOUND
     );
-    assert_eq!(
-        (stack.applied(&["git"]).await, stack.applied(&["git"]).await),
-        (all, json!([]))
-    );
+    assert_eq!(stack.applied(&["git"]).await, all);
+    assert_eq!(stack.applied(&["git"]).await, json!([]));
     assert_eq!(
         code(&stack.call("t", json!({"n": 10})).await),
         Code::NOT_ALLOWED
@@ -74,7 +72,7 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     stack.command_json(&["export", "copy"]).await;
     assert!(
         stack
-            .printed(&["export", "copy"])
+            .command_stdout(&["export", "copy"])
             .await
             .contains("--replace")
     );
@@ -97,7 +95,7 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     );
 
     stack.write("git/projects/p.YML", "tools: [echo]");
-    for (path, content, said) in [
+    for (path, content, expected_text) in [
         (
             "git/tools/t/tool.yaml",
             tool("1.0.0", "Two"),
@@ -112,8 +110,11 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     ] {
         stack.write(path, content);
         assert!(
-            stack.printed(&["apply", "git"]).await.contains(said),
-            "{said}"
+            stack
+                .command_stdout(&["apply", "git"])
+                .await
+                .contains(expected_text),
+            "{expected_text}"
         );
         std::fs::remove_file(stack.dir.path().join(path)).unwrap();
         stack.write("git/tools/t/tool.yaml", tool("1.1.0", "Two"));
@@ -129,7 +130,7 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     );
     assert!(
         stack
-            .printed(&["apply", "git"])
+            .command_stdout(&["apply", "git"])
             .await
             .contains("make tool t@1.1.0 active again")
     );
@@ -141,10 +142,10 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
 #[tokio::test]
 async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command() {
     let stack = Stack::start().await;
-    stack.describe(&[("t", "Works.")]).await;
+    stack.add_described_tools(&[("t", "Works.")]).await;
     assert!(
         stack
-            .printed(&["rollout", "back", "t"])
+            .command_stdout(&["rollout", "back", "t"])
             .await
             .contains("no active version before")
     );
@@ -194,11 +195,11 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
     );
     assert!(
         stack
-            .printed(&["rollout", "start", "t@3.0.0", "--percent", "1"])
+            .command_stdout(&["rollout", "start", "t@3.0.0", "--percent", "1"])
             .await
             .contains(&Code::VERSION_EXISTS.to_string())
     );
-    stack.until_counted().await;
+    stack.wait_until_counted().await;
     let versions = stack.command_json(&["rollout"]).await["items"][0]["versions"].take();
     assert_eq!(
         json!([0, 1].map(|at| [&versions[at]["version"], &versions[at]["error_rate"]])),
@@ -218,7 +219,7 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
     stack
         .command_json(&["rollout", "start", "t@2.0.1", "--percent", "0"])
         .await;
-    stack.describe(&[("t", "Works better.")]).await;
+    stack.add_described_tools(&[("t", "Works better.")]).await;
     assert_eq!(stack.version_for("t", json!({})).await, "1.0.0");
     stack.command_json(&["rollout", "finish", "t"]).await;
     assert_eq!(stack.version_for("t", json!({})).await, "2.0.1");
@@ -226,7 +227,7 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
     stack.write("t.json", broken.to_string().replace("2.0.0", "2.0.1"));
     assert!(
         stack
-            .printed(&["rollout", "start", "t.json", "--percent", "0"])
+            .command_stdout(&["rollout", "start", "t.json", "--percent", "0"])
             .await
             .contains(&Code::VERSION_EXISTS.to_string())
     );

@@ -7,7 +7,7 @@ use lapin::BasicProperties;
 use serde_json::json;
 use toolbus_client::Request;
 
-use super::succeeds;
+use super::stdout_of;
 use crate::support::{OPERATOR_KEY, Stack, eventually, node_command, npm_packages_dir};
 
 const MARKUP: &str =
@@ -24,7 +24,7 @@ async fn browse(stack: &Stack, part: &str) {
     let agent = stack.new_key(json!({})).await;
     let pictures = concat!(env!("CARGO_TARGET_TMPDIR"), "/console");
     let given = json!({"url": stack.coordinator.url, "link": link, "key": stack.key, "viewer": viewer, "agent": agent, "markup": MARKUP, "pictures": pictures});
-    succeeds(
+    stdout_of(
         node_command("node")
             .await
             .arg(npm_packages_dir().await.join("console.mjs"))
@@ -121,7 +121,7 @@ async fn every_page_works_empty_and_full() {
             == 1
     })
     .await;
-    stack.until_counted().await;
+    stack.wait_until_counted().await;
     browse(&stack, "full").await;
     assert!(
         stack

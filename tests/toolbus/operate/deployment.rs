@@ -1,4 +1,5 @@
-//! The deployment files: each before its validator, and Compose's settings as plain processes.
+//! The deployment files. Each is checked by its validator, and Compose's settings are run as plain
+//! processes.
 
 use std::cell::Cell;
 
@@ -6,13 +7,12 @@ use futures::future::join_all;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::process::Command;
-use toolbus_client::Status;
 use toolbus_devstack::{Cache, Progress};
 
-use super::{in_repository, succeeds};
-use crate::support::{Stack, code_or_status, eventually, python_with_wheels};
+use super::{repository_path, stdout_of};
+use crate::support::{Stack, assert_success, eventually, python_with_wheels};
 
-/// The Compose file as Compose reads it, with every profile.
+/// Returns the Compose file as Compose reads it, with every profile.
 async fn compose(dir: &std::path::Path) -> Value {
     let prefix = Cache::per_user()
         .ensure(&["docker-compose"], Progress::Silent)
@@ -20,7 +20,7 @@ async fn compose(dir: &std::path::Path) -> Value {
         .unwrap();
     std::fs::write(
         dir.join("env"),
-        succeeds(&mut Command::new(in_repository("deploy/make-env.sh"))).await,
+        stdout_of(&mut Command::new(repository_path("deploy/make-env.sh"))).await,
     )
     .unwrap();
     let mut command = Command::new(prefix.join("bin/docker-compose"));
@@ -29,9 +29,9 @@ async fn compose(dir: &std::path::Path) -> Value {
         .arg("--env-file")
         .arg(dir.join("env"))
         .arg("--file")
-        .arg(in_repository("docker-compose.yml"));
+        .arg(repository_path("docker-compose.yml"));
     serde_json::from_str(
-        &succeeds(command.args(["--profile", "*", "config", "--format", "json"])).await,
+        &stdout_of(command.args(["--profile", "*", "config", "--format", "json"])).await,
     )
     .unwrap()
 }
@@ -43,10 +43,10 @@ async fn the_kubernetes_manifests_build_and_match_their_schemas() {
         .ensure(&["kustomize"], Progress::Silent)
         .await
         .unwrap();
-    let built = succeeds(
+    let built = stdout_of(
         Command::new(prefix.join("bin/kustomize"))
             .arg("build")
-            .arg(in_repository("deploy/kubernetes")),
+            .arg(repository_path("deploy/kubernetes")),
     )
     .await;
     let (custom, usual): (Vec<_>, Vec<_>) = built
@@ -55,7 +55,7 @@ async fn the_kubernetes_manifests_build_and_match_their_schemas() {
     assert_eq!((custom.len(), usual.len()), (2, 9));
     std::fs::write(dir.path().join("all.yaml"), usual.join("\n---\n")).unwrap();
     let validate = "import sys, yaml, kubernetes_validate as k; [k.validate(each, '1.33', True) for each in yaml.safe_load_all(open(sys.argv[1]))]";
-    succeeds(
+    stdout_of(
         python_with_wheels(&["kubernetes-validate==1.37.0"])
             .await
             .args(["-c", validate])
@@ -67,7 +67,7 @@ async fn the_kubernetes_manifests_build_and_match_their_schemas() {
 #[tokio::test]
 async fn several_coordinators_migrate_an_empty_database_at_once() {
     let stack = Stack::builder().workers(0).start().await;
-    let url = stack.another_database().await;
+    let url = stack.create_database().await;
     let namespace = format!("{}-2", stack.topology.namespace);
     let all = [(); 4].map(|()| {
         stack.spawn_node(
@@ -154,10 +154,7 @@ async fn composes_workers_go_from_2_to_20_and_back_under_load_within_a_default_p
     let calls = Cell::new(0);
     let caller = async |number: usize| {
         while !is_over.get() {
-            assert_eq!(
-                code_or_status(&stack.call("works", json!({"caller": number})).await),
-                Ok(Status::Success)
-            );
+            assert_success(&stack.call("works", json!({"caller": number})).await);
             calls.set(calls.get() + 1);
         }
     };

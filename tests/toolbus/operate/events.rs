@@ -2,22 +2,23 @@
 
 use serde_json::json;
 use tokio::time::timeout;
-use toolbus_client::{Code, EventStreamItem, Events, Request, Status};
+use toolbus_client::{Code, EventStreamItem, Events, Request};
 
-use crate::support::{Stack, TEST_TIMEOUT, code_or_status, eventually, http_client};
+use crate::support::{Stack, TEST_TIMEOUT, assert_success, eventually, http_client};
 
-/// The invocation of each of the next `count` final events, and `gap` for a gap.
-async fn finals(events: &mut Events, count: usize) -> Vec<String> {
-    let mut heard = Vec::new();
-    while heard.len() < count {
+/// Returns the invocation id of each of the next `count` final events, with `gap` in place of a
+/// gap.
+async fn next_final_events(events: &mut Events, count: usize) -> Vec<String> {
+    let mut received = Vec::new();
+    while received.len() < count {
         match timeout(TEST_TIMEOUT, events.next()).await.unwrap().unwrap() {
-            EventStreamItem::Gap => heard.push("gap".to_owned()),
+            EventStreamItem::Gap => received.push("gap".to_owned()),
             EventStreamItem::Event(event) => {
-                heard.extend(event.data.status.is_final().then_some(event.subject))
+                received.extend(event.data.status.is_final().then_some(event.subject))
             }
         }
     }
-    heard
+    received
 }
 
 #[tokio::test]
@@ -36,19 +37,19 @@ async fn a_reader_resumes_on_any_coordinator_and_sees_only_what_it_may() {
     };
     call(&other, "theirs").await;
     call(&stack.key, "a").await;
-    assert_eq!(finals(&mut all, 1).await, ["a"]);
+    assert_eq!(next_final_events(&mut all, 1).await, ["a"]);
     let last = all.last_id().map(str::to_owned);
     drop(all);
     call(&agent, "b").await;
-    assert_eq!(finals(&mut own, 1).await, ["b"]);
+    assert_eq!(next_final_events(&mut own, 1).await, ["b"]);
     call(&stack.key, "c").await;
 
     let second = stack.add_node("coordinator", &[]).await;
     let http = toolbus_client::Http::new(&second.url, &stack.key).unwrap();
     let mut resumed = http.events(last.clone()).await.unwrap();
-    assert_eq!(finals(&mut resumed, 2).await, ["b", "c"]);
+    assert_eq!(next_final_events(&mut resumed, 2).await, ["b", "c"]);
     assert_eq!(
-        finals(&mut http.events(Some("1-5".to_owned())).await.unwrap(), 2).await,
+        next_final_events(&mut http.events(Some("1-5".to_owned())).await.unwrap(), 2).await,
         ["gap", "a"]
     );
     for id in ["x", "1-9223372036854775807", "1--4"] {
@@ -88,27 +89,24 @@ async fn a_reader_resumes_on_any_coordinator_and_sees_only_what_it_may() {
         .execute_sql("UPDATE event_streams SET read_at = now() - interval '2 d'")
         .await;
     stack.run_job("retire").await;
-    let mut anew = stack.http.events(last).await.unwrap();
+    let mut reconnected = stack.http.events(last).await.unwrap();
     call(&stack.key, "d").await;
-    assert_eq!(finals(&mut anew, 2).await, ["gap", "d"]);
+    assert_eq!(next_final_events(&mut reconnected, 2).await, ["gap", "d"]);
 }
 
 #[tokio::test]
-async fn a_reader_that_reads_nothing_holds_up_nobody_and_loses_nothing() {
+async fn a_stalled_event_reader_delays_nobody_and_loses_nothing() {
     let stack = Stack::start().await;
     let mut stalled = stack.http.events(None).await.unwrap();
-    let mut brisk = stack.http.events(None).await.unwrap();
+    let mut fast_reader = stack.http.events(None).await.unwrap();
     let mut calls = json!({"agent_context": {"session_id": "s".repeat(250), "agent_did": "a".repeat(250), "project_id": "p".repeat(250)}});
     calls["parameters"] = json!({"calls": vec![json!({"tool_id": "echo"}); 1000]});
     for _ in 0..3 {
-        assert_eq!(
-            code_or_status(&stack.call_as(&stack.key, "batch", calls.clone()).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.call_as(&stack.key, "batch", calls.clone()).await);
     }
-    let heard = finals(&mut brisk, 3003).await;
-    assert_eq!(finals(&mut stalled, 3003).await, heard);
-    assert!(!heard.contains(&"gap".to_owned()));
+    let received = next_final_events(&mut fast_reader, 3003).await;
+    assert_eq!(next_final_events(&mut stalled, 3003).await, received);
+    assert!(!received.contains(&"gap".to_owned()));
 }
 
 #[tokio::test]
@@ -120,7 +118,7 @@ async fn the_terminal_says_what_is_wrong_and_why() {
     stack
         .add_logging_tool("elsewhere", json!({"pool": "gpu"}))
         .await;
-    let follow = stack.printed(&[
+    let follow = stack.command_stdout(&[
         "--json", "events", "--type", "failed", "--tool", "fails", "--count", "1",
     ]);
     let fail = async {
@@ -148,7 +146,7 @@ async fn the_terminal_says_what_is_wrong_and_why() {
     );
     assert!(
         stack
-            .printed(&["explain", "f"])
+            .command_stdout(&["explain", "f"])
             .await
             .starts_with(&format!("It failed with {}", Code::TOOL_FAILED))
     );
@@ -157,7 +155,7 @@ async fn the_terminal_says_what_is_wrong_and_why() {
     let waiting = stack.submit(Request::new("elsewhere", json!({}))).await;
     assert!(
         stack
-            .printed(&["explain", &waiting])
+            .command_stdout(&["explain", &waiting])
             .await
             .contains("toolbus worker --pool gpu")
     );
@@ -165,10 +163,10 @@ async fn the_terminal_says_what_is_wrong_and_why() {
         !stack.command(&["status", "--all"]).await.status.success()
     })
     .await;
-    stack.until_counted().await;
+    stack.wait_until_counted().await;
     assert!(
         stack
-            .printed(&["status"])
+            .command_stdout(&["status"])
             .await
             .contains("2 calls, 2 failed")
     );
@@ -195,14 +193,14 @@ async fn the_terminal_says_what_is_wrong_and_why() {
     }
     assert!(
         stack
-            .printed(&["completions", "bash"])
+            .command_stdout(&["completions", "bash"])
             .await
             .contains("--dry-run")
     );
 }
 
 #[tokio::test]
-async fn a_call_is_run_again_with_its_makers_rights_and_shows_no_more_than_before() {
+async fn a_rerun_has_the_original_callers_rights_and_shows_no_more_than_before() {
     let stack = Stack::start().await;
     let schema =
         json!({"type": "object", "properties": {"pin": {"type": "string", "x-sensitive": true}}});
@@ -218,16 +216,13 @@ async fn a_call_is_run_again_with_its_makers_rights_and_shows_no_more_than_befor
         )
         .await;
     stack
-        .describe(&[("t", "A later version, which logs nothing.")])
+        .add_described_tools(&[("t", "A later version, which logs nothing.")])
         .await;
     let again = stack.command_json(&["executions", "rerun", "first"]).await["invocation_id"]
         .as_str()
         .unwrap()
         .to_owned();
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome(&again).await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome(&again).await);
     let shown = stack
         .admin_request("GET", &format!("/v1/executions/{again}"), json!({}))
         .await;

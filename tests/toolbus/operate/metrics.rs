@@ -1,9 +1,8 @@
 //! Who may read the metrics that name tenants' tools.
 
 use serde_json::json;
-use toolbus_client::Status;
 
-use crate::support::{Node, OPERATOR_KEY, Stack, code_or_status, http_client};
+use crate::support::{Node, OPERATOR_KEY, Stack, assert_success, http_client};
 
 pub(super) const METRICS_KEY: &str = "the key of the operator's Prometheus";
 
@@ -35,10 +34,7 @@ async fn only_a_reader_with_the_metrics_key_sees_the_names_of_tools() {
         .await;
     for (tool_id, pool) in [("merger_plans", "default"), ("merger_terms", "other")] {
         stack.add_logging_tool(tool_id, json!({"pool": pool})).await;
-        assert_eq!(
-            code_or_status(&stack.call(tool_id, json!({})).await),
-            Ok(Status::Success)
-        );
+        assert_success(&stack.call(tool_id, json!({})).await);
     }
     for node in [&stack.coordinator, &stack.workers[0], &keyed] {
         let mut pages = vec![node.get("/metrics").await];

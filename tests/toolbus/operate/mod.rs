@@ -21,12 +21,12 @@ use tokio::process::Command;
 
 use crate::support::Stack;
 
-fn in_repository(path: &str) -> PathBuf {
+fn repository_path(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// What a program that must succeed prints.
-async fn succeeds(command: &mut Command) -> String {
+/// Runs a program, asserts that it succeeded, and returns what it printed.
+async fn stdout_of(command: &mut Command) -> String {
     let output = command.kill_on_drop(true).output().await.unwrap();
     let printed = String::from_utf8_lossy(&output.stdout).into_owned();
     assert!(
@@ -38,14 +38,14 @@ async fn succeeds(command: &mut Command) -> String {
 }
 
 impl Stack {
-    /// The URL of a new and empty one.
-    async fn another_database(&self) -> String {
+    /// Creates an empty database, and returns its URL.
+    async fn create_database(&self) -> String {
         self.execute_sql(&format!("CREATE DATABASE {}_2", self.topology.namespace))
             .await;
         format!("{}_2", self.postgres_url)
     }
 
-    async fn printed(&self, arguments: &[&str]) -> String {
+    async fn command_stdout(&self, arguments: &[&str]) -> String {
         let output = self.command(arguments).await;
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
     }

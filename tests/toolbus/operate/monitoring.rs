@@ -7,20 +7,20 @@ use tokio::process::Command;
 use toolbus_devstack::Port;
 
 use super::metrics::{METRICS_KEY, scrape};
-use super::{in_repository, succeeds};
+use super::{repository_path, stdout_of};
 use crate::support::{Stack, eventually, http_client};
 
 #[tokio::test]
 async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of_the_dashboard() {
-    let folder = in_repository("deploy/prometheus");
+    let folder = repository_path("deploy/prometheus");
     // The file with the key exists only under Compose.
-    succeeds(
+    stdout_of(
         Command::new("promtool")
             .args(["check", "config", "--syntax-only", "prometheus.yml"])
             .current_dir(&folder),
     )
     .await;
-    succeeds(
+    stdout_of(
         Command::new("promtool")
             .args(["test", "rules", "alerts.test.yml"])
             .current_dir(&folder),
@@ -65,7 +65,7 @@ async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of
         .unwrap();
 
     let dashboard: Value = serde_json::from_slice(
-        &std::fs::read(in_repository("deploy/grafana/dashboards/toolbus.json")).unwrap(),
+        &std::fs::read(repository_path("deploy/grafana/dashboards/toolbus.json")).unwrap(),
     )
     .unwrap();
     let targets = dashboard["panels"]
@@ -108,7 +108,7 @@ async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of
     for node in nodes {
         let file = stack.dir.path().join("metrics");
         std::fs::write(&file, scrape(node, METRICS_KEY).await).unwrap();
-        succeeds(
+        stdout_of(
             Command::new("promtool")
                 .args(["check", "metrics"])
                 .stdin(std::fs::File::open(file).unwrap()),

@@ -7,7 +7,7 @@ use toolbus_schemas::json::to_bytes;
 use crate::support::Stack;
 
 /// Makes the first `count` entries two years old, as if they had been sealed then.
-async fn age(stack: &Stack, count: i64) {
+async fn backdate_entries(stack: &Stack, count: i64) {
     let vault = Vault::new(&stack.env["TOOLBUS_MASTER_KEY"]).unwrap();
     let mut database = stack.database().await;
     let mut link = Vec::new();
@@ -67,7 +67,7 @@ async fn old_entries_go_and_the_rest_still_shows_tampering() {
     stack
         .execute_sql("UPDATE audit_heads SET floor_seq = 0")
         .await;
-    age(&stack, 4).await;
+    backdate_entries(&stack, 4).await;
     stack
         .execute_sql(
             "UPDATE audit SET entry = entry || '{\"x\": 1}' WHERE tenant_id = 'acme' AND seq = 3",

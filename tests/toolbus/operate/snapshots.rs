@@ -1,13 +1,14 @@
-//! Copies of PostgreSQL's files: an older one is a restore, and one that has lost nothing is not.
+//! Copies of PostgreSQL's files. Switching to an older copy counts as a restore, and switching to a
+//! complete one does not.
 
 use std::sync::Arc;
 
 use serde_json::json;
 use sqlx::{Connection, PgConnection};
-use toolbus_client::{Code, Request, Status};
+use toolbus_client::{Code, Request};
 use toolbus_devstack::{PostgresCopy, Service, Services};
 
-use crate::support::{Stack, blocking, code, code_or_status, eventually};
+use crate::support::{Stack, assert_success, blocking, code, eventually};
 
 impl Stack {
     async fn copy_postgres(
@@ -32,9 +33,9 @@ impl Stack {
         self.http = self.http_as(&self.key);
     }
 
-    /// Every connection from now on leads to `copy`.
+    /// Sends every new database connection to `copy`.
     fn switch_to(&self, copy: &PostgresCopy) {
-        let wire = self.wire(Service::Postgres);
+        let wire = self.fault_proxy(Service::Postgres);
         wire.set_targets(&[copy.port()]);
         wire.cut();
         wire.restore();
@@ -49,7 +50,7 @@ impl Stack {
 }
 
 #[tokio::test]
-async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_failover_is_none() {
+async fn an_older_copy_is_a_restore_but_a_crash_or_a_synchronous_failover_is_not() {
     let mut stack = Stack::builder()
         .own_services()
         .workers(0)
@@ -75,17 +76,14 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
         services.revive(Service::Postgres).unwrap();
     })
     .await;
-    // Until the broker has answered, nothing says that this is no restore.
-    stack.wire(Service::RabbitMq).cut();
+    // Until the broker has answered, nothing shows that this is not a restore.
+    stack.fault_proxy(Service::RabbitMq).cut();
     let waiting = stack.spawn_node("coordinator", &[]);
     waiting.wait_until_unready("only the broker can tell").await;
     waiting.kill().await;
-    stack.wire(Service::RabbitMq).restore();
+    stack.fault_proxy(Service::RabbitMq).restore();
     stack.start_processes(&[]).await;
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("crash").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("crash").await);
 
     // A synchronous standby takes over, on a new timeline.
     let standby = stack.copy_postgres(PostgresCopy::standby).await;
@@ -115,20 +113,17 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     );
     stack.switch_to(&standby);
     stack.start_processes(&[]).await;
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("failover").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("failover").await);
 
-    // In each snapshot the first call still waits. The first is put beneath processes that go on
-    // running.
+    // In each snapshot the first call is still waiting. The first snapshot replaces the database
+    // while the processes keep running.
     stack.switch_to(&snapshots[0]);
     assert_eq!(
         code(&stack.wait_for_outcome("crash").await),
         Code::OUTCOME_UNKNOWN
     );
 
-    // The second gets new processes, and the broker as it was.
+    // The second snapshot gets new processes, and the broker as it was.
     stack.kill_processes().await;
     stack.switch_to(&snapshots[1]);
     stack.start_processes(&[]).await;
@@ -137,7 +132,7 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
         Code::OUTCOME_UNKNOWN
     );
 
-    // With the third, Redis and the broker are empty too.
+    // With the third snapshot, Redis and the broker are empty too.
     stack.kill_processes().await;
     stack.switch_to(&snapshots[2]);
     let namespace = format!("{}-2", stack.topology.namespace);
@@ -151,10 +146,7 @@ async fn an_older_copy_of_the_files_is_a_restore_and_a_crash_or_a_synchronous_fa
     stack
         .submit(Request::new("pays", json!({"for": "later"})).with_id("later"))
         .await;
-    assert_eq!(
-        code_or_status(&stack.wait_for_outcome("later").await),
-        Ok(Status::Success)
-    );
+    assert_success(&stack.wait_for_outcome("later").await);
 
     assert_eq!(
         stack.effects(),

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use serde_json::json;
-use toolbus_client::{Http, Request, Status};
+use toolbus_client::{Http, Request};
 use toolbus_devstack::{Port, Service};
 
-use crate::support::{Stack, TEST_TIMEOUT, blocking, code_or_status};
+use crate::support::{Stack, TEST_TIMEOUT, assert_success, blocking};
 
 #[tokio::test]
 async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate() {
@@ -90,14 +90,11 @@ async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate()
     let coordinator = stack.add_node("coordinator", &settings).await;
     let _worker = stack.add_node("worker", &settings).await;
     let http = Http::new(&coordinator.url, &stack.key).unwrap();
-    assert_eq!(
-        code_or_status(
-            &http
-                .invoke(Request::new("locked", json!({})), TEST_TIMEOUT)
-                .await
-                .unwrap()
-        ),
-        Ok(Status::Success)
+    assert_success(
+        &http
+            .invoke(Request::new("locked", json!({})), TEST_TIMEOUT)
+            .await
+            .unwrap(),
     );
 
     let untrusting = stack.spawn_node("worker", &settings[..3]);

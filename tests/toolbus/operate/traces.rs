@@ -5,22 +5,21 @@ use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use serde_json::{Value, json};
-use toolbus_client::Status;
 
 use crate::support::{
-    MockUpstream, Stack, code_or_status, eventually, http_client, http_response, json_ok,
+    MockUpstream, Stack, assert_success, eventually, http_client, http_response, json_ok,
 };
 
-const TRACE: &str = "0af7651916cd43dd8448eb211c80319c";
-const PUBLISHER: &str = "b7ad6b7169203331";
+const TRACE_ID: &str = "0af7651916cd43dd8448eb211c80319c";
+const PUBLISHER_SPAN_ID: &str = "b7ad6b7169203331";
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Waits for `count` spans, and gives them in the order of their starts, with all that was sent as
-/// text.
-async fn received(collector: &MockUpstream, count: usize) -> (Vec<Span>, String) {
+/// Waits for `count` spans. Returns them in the order of their starts, and the text of all that the
+/// collector received.
+async fn wait_for_spans(collector: &MockUpstream, count: usize) -> (Vec<Span>, String) {
     let mut spans = Vec::new();
     let mut text = String::new();
     let has_all = async || {
@@ -43,10 +42,11 @@ async fn received(collector: &MockUpstream, count: usize) -> (Vec<Span>, String)
     (spans, text)
 }
 
-/// Each span's name, with the place of its parent, which is `None` for the publisher's.
-fn tree(spans: &[Span]) -> Vec<(&str, Option<usize>)> {
+/// Returns each span's name and the index of its parent, which is `None` if the parent is the
+/// publisher's span.
+fn span_tree(spans: &[Span]) -> Vec<(&str, Option<usize>)> {
     assert!(
-        spans.iter().all(|span| hex(&span.trace_id) == TRACE),
+        spans.iter().all(|span| hex(&span.trace_id) == TRACE_ID),
         "{spans:#?}"
     );
     let parent = |span: &Span| {
@@ -57,7 +57,7 @@ fn tree(spans: &[Span]) -> Vec<(&str, Option<usize>)> {
     assert!(
         spans
             .iter()
-            .all(|span| parent(span).is_some() || hex(&span.parent_span_id) == PUBLISHER)
+            .all(|span| parent(span).is_some() || hex(&span.parent_span_id) == PUBLISHER_SPAN_ID)
     );
     spans
         .iter()
@@ -95,7 +95,7 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
         .await;
 
     let inbox = stack.amqp.reply_queue().await;
-    let header = format!("00-{TRACE}-{PUBLISHER}-01");
+    let header = format!("00-{TRACE_ID}-{PUBLISHER_SPAN_ID}-01");
     let mut headers = FieldTable::default();
     headers.insert(
         "traceparent".into(),
@@ -110,18 +110,15 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
             inbox.reply_properties().with_headers(headers),
         )
         .await;
-    assert_eq!(
-        code_or_status(&inbox.responses(1).await[0]),
-        Ok(Status::Success)
-    );
-    let (spans, text) = received(&collector, 5).await;
+    assert_success(&inbox.responses(1).await[0]);
+    let (spans, text) = wait_for_spans(&collector, 5).await;
     let process = format!(
         "process {}:tool.execute.request",
         stack.topology.requests_exchange
     );
     let attempt = ("execute_tool lookup", Some(0));
     assert_eq!(
-        tree(&spans),
+        span_tree(&spans),
         [
             (&*process, None),
             attempt,
@@ -145,7 +142,7 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
         .collect();
     assert_eq!(
         sent,
-        [2, 4].map(|at| format!("00-{TRACE}-{}-01", hex(&spans[at].span_id)))
+        [2, 4].map(|at| format!("00-{TRACE_ID}-{}-01", hex(&spans[at].span_id)))
     );
     assert!(
         ["toolbus-worker", "gen_ai.tool.call.id", "messaging.system"]
@@ -164,10 +161,8 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
             .unwrap(),
     )
     .unwrap();
-    assert_eq!(
-        (&line["trace_id"], &line["invocation_id"]),
-        (&json!(TRACE), &json!("i"))
-    );
+    assert_eq!(line["trace_id"], json!(TRACE_ID));
+    assert_eq!(line["invocation_id"], json!("i"));
     assert_eq!(
         stack
             .http
@@ -177,7 +172,7 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
             .history
             .trace_id
             .as_deref(),
-        Some(TRACE)
+        Some(TRACE_ID)
     );
 
     let workflow =
@@ -190,9 +185,9 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
         .send()
         .await
         .unwrap();
-    let (spans, _) = received(&collector, 3).await;
+    let (spans, _) = wait_for_spans(&collector, 3).await;
     assert_eq!(
-        tree(&spans),
+        span_tree(&spans),
         [
             ("POST /v1/executions", None),
             ("execute_tool workflow", Some(0)),
@@ -204,7 +199,7 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
 #[tokio::test]
 async fn with_no_collector_a_trace_still_reaches_the_tool() {
     let stack = Stack::start().await;
-    let header = format!("00-{TRACE}-{PUBLISHER}-01");
+    let header = format!("00-{TRACE_ID}-{PUBLISHER_SPAN_ID}-01");
     stack
         .add_shell_tool("t", r#"cat "$TOOLBUS_CONTEXT""#, json!({}))
         .await;
@@ -221,9 +216,7 @@ async fn with_no_collector_a_trace_still_reaches_the_tool() {
             .json()
             .await
             .unwrap();
-        assert_eq!(
-            (&response["status"], &response["result"]["traceparent"]),
-            (&json!("success"), &expected)
-        );
+        assert_eq!(response["status"], json!("success"));
+        assert_eq!(response["result"]["traceparent"], expected);
     }
 }

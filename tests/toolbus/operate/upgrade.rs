@@ -12,21 +12,21 @@ use serde_json::json;
 use tokio::process::Command;
 use toolbus_client::{Code, Request, Topology};
 
-use super::{in_repository, succeeds};
+use super::{repository_path, stdout_of};
 use crate::support::{OPERATOR_KEY, Stack, StackBuilder, TEST_TIMEOUT, code, eventually, result};
 
-/// Its keys belong to that database alone.
+/// What a release stored besides its database. The keys are valid only for that database.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredRelease {
     master_key: String,
     key: String,
     artifact: String,
     audit_head: Option<String>,
-    /// By queue, without the namespace.
+    /// The queued messages, by the queue's name without the namespace.
     messages: BTreeMap<String, Vec<u8>>,
 }
 
-fn keeping_everything() -> StackBuilder {
+fn builder_with_long_retention() -> StackBuilder {
     let settings = [
         "TOOLBUS_RETENTION_DAYS",
         "TOOLBUS_AUDIT_DAYS",
@@ -34,11 +34,13 @@ fn keeping_everything() -> StackBuilder {
     ];
     settings
         .into_iter()
-        .fold(Stack::builder(), |setup, name| setup.set(name, u16::MAX))
+        .fold(Stack::builder(), |builder, name| {
+            builder.set(name, u16::MAX)
+        })
 }
 
-async fn store(folder: &Path) {
-    let stack = keeping_everything()
+async fn store_release(folder: &Path) {
+    let stack = builder_with_long_retention()
         .set("TOOLBUS_LEASE_SECONDS", 300)
         .start()
         .await;
@@ -121,18 +123,18 @@ async fn store(folder: &Path) {
         };
         eventually(&format!("{name} gives its message"), take).await;
     }
-    // It will be opened beside another broker, which must not make a restore of it.
+    // The dump will be opened beside another broker, which must not make it count as a restore.
     stack
         .execute_sql("UPDATE high_water_mark SET mark = 0")
         .await;
     let mut dump = Command::new(stack.services.bin_dir().join("pg_dump"));
-    let dump = succeeds(dump.args(["--no-owner", "--dbname", &stack.postgres_url])).await;
+    let dump = stdout_of(dump.args(["--no-owner", "--dbname", &stack.postgres_url])).await;
     let statements = dump
         .lines()
         .filter(|line| !line.is_empty() && !line.starts_with("--"));
     let master_key = stack.env["TOOLBUS_MASTER_KEY"].clone();
     let artifact = artifact["$artifact"].as_str().unwrap().to_owned();
-    let stored = Stored {
+    let stored = StoredRelease {
         master_key,
         key: stack.key.clone(),
         artifact,
@@ -152,19 +154,19 @@ async fn store(folder: &Path) {
     .unwrap();
 }
 
-async fn open(folder: &Path) {
-    // It is to be an upgrade and no restore, no wait has run out, and only its stored message may
-    // start the queued call.
-    const AS_IT_WAS: &str = "SET search_path = public;
+async fn open_release(folder: &Path) {
+    // These statements make the dump count as an upgrade and not a restore, move its deadlines into
+    // the future, and ensure that only the stored message can start the queued call.
+    const PREPARE_DUMP: &str = "SET search_path = public;
         UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid;
         UPDATE executions SET wait_until = wait_until + (now() - created_at), started_at = started_at + (now() - created_at),
             created_at = now() WHERE status IS NULL;
         UPDATE executions SET due_at = CASE WHEN state = 'queued' THEN 'infinity' ELSE now() END
             WHERE state = 'queued' OR tool_id = 'workflow'";
-    let stored: Stored =
+    let stored: StoredRelease =
         serde_json::from_slice(&fs::read(folder.join("rest.json")).unwrap()).unwrap();
-    let mut stack = keeping_everything().workers(0).start().await;
-    let url = stack.another_database().await;
+    let mut stack = builder_with_long_retention().workers(0).start().await;
+    let url = stack.create_database().await;
     let topology = Topology::new(&format!("{}-2", stack.topology.namespace));
     let mut psql = Command::new(stack.services.bin_dir().join("psql"));
     psql.args([
@@ -176,9 +178,9 @@ async fn open(folder: &Path) {
         &url,
         "--file",
     ]);
-    succeeds(
+    stdout_of(
         psql.arg(folder.join("database.sql"))
-            .args(["--command", AS_IT_WAS]),
+            .args(["--command", PREPARE_DUMP]),
     )
     .await;
     let settings = [
@@ -262,7 +264,7 @@ async fn open(folder: &Path) {
     let letter = stack.command_json(&["dead", "list"]).await["items"][0]["id"].take();
     assert!(
         stack
-            .printed(&["dead", "show", letter.as_str().unwrap(), "--reveal"])
+            .command_stdout(&["dead", "show", letter.as_str().unwrap(), "--reveal"])
             .await
             .contains("unreadable")
     );
@@ -283,12 +285,12 @@ async fn open(folder: &Path) {
 }
 
 #[tokio::test]
-async fn what_each_release_stored_opens() {
-    let own = in_repository(concat!("tests/stored/", env!("CARGO_PKG_VERSION")));
+async fn the_data_that_each_release_stored_still_opens() {
+    let own = repository_path(concat!("tests/stored/", env!("CARGO_PKG_VERSION")));
     if std::env::var_os("STORE_RELEASE").is_some() && !own.exists() {
-        store(&own).await;
+        store_release(&own).await;
     }
-    for release in fs::read_dir(in_repository("tests/stored")).unwrap() {
-        open(&release.unwrap().path()).await;
+    for release in fs::read_dir(repository_path("tests/stored")).unwrap() {
+        open_release(&release.unwrap().path()).await;
     }
 }

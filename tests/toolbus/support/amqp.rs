@@ -81,9 +81,10 @@ impl Amqp {
     }
 
     pub async fn record_exchange(&self, exchange: &str, key: &str) -> QueueRecorder {
-        let tap = self.reply_queue().await;
-        let queue = tap.queue.as_str().into();
-        tap.channel
+        let recorder = self.reply_queue().await;
+        let queue = recorder.queue.as_str().into();
+        recorder
+            .channel
             .queue_bind(
                 queue,
                 exchange.into(),
@@ -93,7 +94,7 @@ impl Amqp {
             )
             .await
             .unwrap();
-        tap
+        recorder
     }
 
     pub async fn publish(&self, key: &str, body: impl ToString, properties: BasicProperties) {

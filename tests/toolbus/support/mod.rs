@@ -4,6 +4,7 @@
 mod amqp;
 mod mcp;
 mod partners;
+mod python;
 mod tools;
 mod upstream;
 mod vendor;
@@ -30,6 +31,7 @@ pub use mcp::{McpClient, tool_listing};
 pub use partners::{
     ThirdPartyServer, github_openapi_path, node_command, npm_packages_dir, python_with_wheels,
 };
+pub use python::{add_python_tool, python_stack_builder};
 pub use tools::{LOG_CALL, WAIT_FOR_GATE, count_processes_with, merge};
 pub use upstream::{MockUpstream, RecordedRequest, http_response, json_ok};
 pub use vendor::TlsEchoServer;
@@ -38,6 +40,8 @@ pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
 pub const OPERATOR_KEY: &str = "the operator's key, long enough";
 /// The deadline for anything that must happen. No test uses it to measure speed.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
+/// A lease that is short, yet long enough that a busy machine does not lose one by accident.
+pub const SHORT_LEASE_SECONDS: u32 = 4;
 
 /// A shell script that runs its arguments with at most 1,024 descriptors and 1 GiB of writable
 /// memory. Thread stacks count towards that in full.
@@ -90,6 +94,13 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
         assert!(began.elapsed() < TEST_TIMEOUT, "never happened: {what}");
         tokio::time::sleep(Duration::from_millis(25)).await;
     }
+}
+
+/// Asserts that the call has finished with success.
+#[track_caller]
+pub fn assert_success(response: &Response) {
+    assert_eq!(response.error, None);
+    assert_eq!(response.status, Status::Success);
 }
 
 /// Asserts that the call has an error, and returns its code.
@@ -147,7 +158,7 @@ pub struct StackBuilder {
     settings: Vec<(&'static str, String)>,
     has_own_services: bool,
     workers: Option<usize>,
-    is_capped: bool,
+    is_resource_limited: bool,
 }
 
 impl StackBuilder {
@@ -167,7 +178,7 @@ impl StackBuilder {
     /// Runs the coordinator and the workers under [`RESOURCE_LIMITED_LAUNCHER`].
     pub fn resource_limited(self) -> Self {
         Self {
-            is_capped: true,
+            is_resource_limited: true,
             ..self
         }
     }
@@ -198,7 +209,7 @@ impl StackBuilder {
         let postgres_url = format!("{}{name}", urls.postgres.strip_suffix("toolbus").unwrap());
         let [amqp, postgres, redis] =
             Service::ALL.map(|service| FaultProxy::start(services.port(service)));
-        let wires = [
+        let proxies = [
             amqp.await.unwrap(),
             postgres.await.unwrap(),
             redis.await.unwrap(),
@@ -206,9 +217,9 @@ impl StackBuilder {
         let dir = tempfile::tempdir().unwrap();
         let effects = tools::effects_dir();
         let usual = [
-            ("AMQP_URL", wires[0].url(&urls.amqp)),
-            ("POSTGRES_URL", wires[1].url(&postgres_url)),
-            ("REDIS_URL", wires[2].url(&urls.redis)),
+            ("AMQP_URL", proxies[0].url(&urls.amqp)),
+            ("POSTGRES_URL", proxies[1].url(&postgres_url)),
+            ("REDIS_URL", proxies[2].url(&urls.redis)),
             ("TOOLBUS_NAMESPACE", name.clone()),
             ("TOOLBUS_ADMIN_KEY", OPERATOR_KEY.to_owned()),
             (
@@ -225,7 +236,7 @@ impl StackBuilder {
             .chain(self.settings)
             .map(|(name, value)| (name.to_owned(), value))
             .collect();
-        let script = if self.is_capped {
+        let script = if self.is_resource_limited {
             RESOURCE_LIMITED_LAUNCHER
         } else {
             PLAIN_LAUNCHER
@@ -258,7 +269,7 @@ impl StackBuilder {
             topology,
             env,
             postgres_url,
-            wires,
+            proxies,
             services,
             dir,
             effects,
@@ -282,7 +293,7 @@ pub struct Stack {
     pub topology: Topology,
     pub env: BTreeMap<String, String>,
     pub postgres_url: String,
-    wires: [FaultProxy; 3],
+    proxies: [FaultProxy; 3],
     pub services: Arc<Services>,
     pub dir: TempDir,
     pub effects: TempDir,
@@ -334,8 +345,8 @@ impl Stack {
 
     /// Returns the proxy through which every coordinator and worker reaches `service`. The test's
     /// own connections bypass it.
-    pub fn wire(&self, service: Service) -> &FaultProxy {
-        &self.wires[service as usize]
+    pub fn fault_proxy(&self, service: Service) -> &FaultProxy {
+        &self.proxies[service as usize]
     }
 
     pub async fn call(&self, tool_id: &str, parameters: Value) -> Response {
@@ -589,23 +600,23 @@ impl Node {
     /// Waits until the process is connected to all of its services. Checks of its own machine or of
     /// a service's settings may still be failing.
     pub async fn wait_until_ready(&self) {
-        let has_everything = async || {
+        let is_connected = async || {
             let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await)
             else {
                 return false;
             };
-            let lasting = ["sandbox", "scratch", "events", "redis_eviction"];
+            let may_keep_failing = ["sandbox", "scratch", "events", "redis_eviction"];
             ready
                 && checks
                     .iter()
-                    .all(|(name, state)| state == "ok" || lasting.contains(&name.as_str()))
+                    .all(|(name, state)| state == "ok" || may_keep_failing.contains(&name.as_str()))
         };
-        eventually("ready", has_everything).await;
+        eventually("ready", is_connected).await;
     }
 
-    /// Waits until a failing check mentions `naming`, and returns whether the process is ready in
+    /// Waits until a failing check mentions `text`, and returns whether the process is ready in
     /// spite of it.
-    pub async fn wait_for_failing_check(&self, naming: &str) -> bool {
+    pub async fn wait_for_failing_check(&self, text: &str) -> bool {
         let mut is_ready = false;
         let fails = async || {
             let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await)
@@ -616,9 +627,9 @@ impl Node {
             let mut failing = checks
                 .iter()
                 .filter(|(_, state)| !["ok", "starting"].contains(&state.as_str()));
-            failing.any(|(name, state)| format!("{name}: {state}").contains(naming))
+            failing.any(|(name, state)| format!("{name}: {state}").contains(text))
         };
-        eventually(&format!("a check fails for {naming}"), fails).await;
+        eventually(&format!("a check fails for {text}"), fails).await;
         is_ready
     }
 
@@ -632,9 +643,9 @@ impl Node {
         peak.unwrap().parse::<u64>().unwrap() * 1024 / 1_000_000
     }
 
-    pub async fn wait_until_unready(&self, naming: &str) {
-        let is_unready = |body: String| body.contains(r#""ready":false"#) && body.contains(naming);
-        eventually(&format!("not ready for {naming}"), async || {
+    pub async fn wait_until_unready(&self, text: &str) {
+        let is_unready = |body: String| body.contains(r#""ready":false"#) && body.contains(text);
+        eventually(&format!("not ready for {text}"), async || {
             is_unready(self.get("/readyz").await)
         })
         .await;
