@@ -19,7 +19,11 @@ async fn a_parameter_stays_text_in_the_path_the_query_the_headers_and_the_body()
         "credential": "api",
         "query": {"q": "${parameters.text}", "absent": "${parameters.absent}"},
         "headers": {"X-Note": "${parameters.note}"},
-        "body": {"text": "say ${parameters.text}", "count": "${parameters.count}", "absent": "${parameters.absent}"},
+        "body": {
+            "text": "say ${parameters.text}",
+            "count": "${parameters.count}",
+            "absent": "${parameters.absent}",
+        },
         "result": "{id: body.id, status: status}",
     });
     stack

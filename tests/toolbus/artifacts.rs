@@ -74,9 +74,10 @@ async fn artifacts_stay_within_their_tenant_and_expire() {
     );
     assert_eq!(count_rows(&stack, "artifacts").await, 2);
     let stranger = stack.http_as(&stack.new_key(json!({"tenant_id": "other"})).await);
-    assert!(
-        matches!(stranger.artifact(&output).await, Err(Error::Refused(error)) if error.code == Code::ARTIFACT_NOT_FOUND)
-    );
+    assert!(matches!(
+        stranger.artifact(&output).await,
+        Err(Error::Refused(error)) if error.code == Code::ARTIFACT_NOT_FOUND
+    ));
     expire_all_artifacts(&stack).await;
     assert_eq!(count_rows(&stack, "artifact_parts").await, 0);
     assert_eq!(
@@ -145,7 +146,11 @@ async fn a_result_past_the_inline_limit_is_a_reference_and_is_never_cached() {
     let stack = Stack::start().await;
     let script =
         r#"read -r bytes; printf '["'; head -c "$bytes" /dev/zero | tr '\0' x; printf '"]'"#;
-    let more = json!({"side_effects": "pure", "cache": {"ttl_seconds": 600}, "parameters_schema": {"type": "object"}});
+    let more = json!({
+        "side_effects": "pure",
+        "cache": {"ttl_seconds": 600},
+        "parameters_schema": {"type": "object"},
+    });
     stack
         .add_shell_tool("big", &format!("tr -dc 0-9 | {{ {script}; }}"), more)
         .await;

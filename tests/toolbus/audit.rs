@@ -141,7 +141,8 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
     stack
         .execute_sql("CREATE TABLE entries AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads")
         .await;
-    let go_back = "DELETE FROM audit WHERE seq = 7; DELETE FROM audit_heads; INSERT INTO audit_heads TABLE early";
+    let go_back = "DELETE FROM audit WHERE seq = 7; DELETE FROM audit_heads; \
+        INSERT INTO audit_heads TABLE early";
     for (tampering, given, first_bad) in [
         (
             r#"UPDATE audit SET entry = entry || '{"outcome": "error"}' WHERE seq = 3"#,
@@ -174,7 +175,12 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
         let found = stack.http.verify_audit(given).await.unwrap();
         assert_eq!(found.ok, first_bad.is_none(), "{tampering}");
         assert_eq!(found.first_bad_seq, first_bad, "{tampering}");
-        stack.execute_sql("DELETE FROM audit; DELETE FROM audit_heads; INSERT INTO audit TABLE entries; INSERT INTO audit_heads TABLE heads").await;
+        stack
+            .execute_sql(
+                "DELETE FROM audit; DELETE FROM audit_heads; \
+                 INSERT INTO audit TABLE entries; INSERT INTO audit_heads TABLE heads",
+            )
+            .await;
     }
     stack.execute_sql("DELETE FROM audit WHERE seq = 4").await;
     assert!(!stack.command(&["audit", "verify"]).await.status.success());

@@ -146,7 +146,12 @@ fn an_image_is_the_read_only_root() {
     pack_image(author.0.path());
     let script =
         "read word < /only-here; test ! -e /usr/bin/env && ! (: > /only-here) && echo $word $FROM";
-    let run = json!({"kind": "process", "command": ["sh", "-c", script], "output": "text", "image": author.0.path().join("image.tar")});
+    let run = json!({
+        "kind": "process",
+        "command": ["sh", "-c", script],
+        "output": "text",
+        "image": author.0.path().join("image.tar"),
+    });
     author.write_manifest(json!({"run": run}));
     assert_eq!(
         author.toolbus(&["tool", "test", "t"]).1["error"]["code"],

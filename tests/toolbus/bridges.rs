@@ -50,9 +50,17 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         ])
         .await;
     let text = "${result.structuredContent.content}";
-    let get = json!({"tool_id": "files__read_text_file", "parameters": {"path": "${ref}"}, "result": text});
+    let get = json!({
+        "tool_id": "files__read_text_file",
+        "parameters": {"path": "${ref}"},
+        "result": text,
+    });
     let refs = "${lines(result.structuredContent.content)[?starts_with(@, '/')]}";
-    let search = json!({"tool_id": "files__search_files", "parameters": {"path": dir, "pattern": "${query}"}, "result": refs});
+    let search = json!({
+        "tool_id": "files__search_files",
+        "parameters": {"path": dir, "pattern": "${query}"},
+        "result": refs,
+    });
     stack
         .admin_request(
             "PUT",
@@ -64,7 +72,11 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
         &stack,
         "reader",
         DOCUMENT_READER,
-        json!({"side_effects": "read", "cache": {"ttl_seconds": 600, "scope": "tenant"}, "retry": {"max_retries": 1}}),
+        json!({
+            "side_effects": "read",
+            "cache": {"ttl_seconds": 600, "scope": "tenant"},
+            "retry": {"max_retries": 1},
+        }),
     )
     .await;
     let a = format!("{dir}/a.md");
@@ -74,7 +86,11 @@ async fn documents_come_from_the_filesystem_server_and_stay_as_they_were_read() 
             .await
     };
 
-    let request = json!({"tool_id": "reader", "parameters": {"flaky": true, "query": "*.txt"}, "document_context": {"document_refs": [a]}});
+    let request = json!({
+        "tool_id": "reader",
+        "parameters": {"flaky": true, "query": "*.txt"},
+        "document_context": {"document_refs": [a]},
+    });
     let id = stack
         .submit(Request::read(request.to_string().as_bytes()).unwrap())
         .await;
@@ -251,7 +267,11 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
         json!({"name": "${key} ${number}", "entityType": "${key}", "observations": ["${state}"]});
     let save = json!({"tool_id": "memory__create_entities", "parameters": {"entities": [entity]}});
     let last = "${result.structuredContent.entities[-1].observations[0]}";
-    let restore = json!({"tool_id": "memory__search_nodes", "parameters": {"query": "${key}"}, "result": last});
+    let restore = json!({
+        "tool_id": "memory__search_nodes",
+        "parameters": {"query": "${key}"},
+        "result": last,
+    });
     stack
         .admin_request(
             "PUT",
@@ -259,7 +279,12 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
             json!({"state": {"save": save, "restore": restore}}),
         )
         .await;
-    let source = "def run(steps, context):\n    for step in steps:\n        context.save({'at': step})\n    return context.checkpoint";
+    let source = concat!(
+        "def run(steps, context):\n",
+        "    for step in steps:\n",
+        "        context.save({'at': step})\n",
+        "    return context.checkpoint"
+    );
     add_python_tool(
         &stack,
         "t",

@@ -184,7 +184,8 @@ channel = pika.BlockingConnection(pika.URLParameters(url)).channel()
 channel.confirm_delivery()
 for n, id in enumerate(['a', b'\\xff\\xfe', 'b', 'c', 'nul\\0']):
     properties = pika.BasicProperties(reply_to=queue, correlation_id=id)
-    channel.basic_publish(exchange, 'tool.execute.request', body.replace('NUMBER', str(n)), properties)";
+    channel.basic_publish(exchange, 'tool.execute.request', body.replace('NUMBER', str(n)), \
+        properties)";
     let body = json!({"invocation_id": "NUMBER", "tool_id": "echo", "capability_token": stack.key})
         .to_string();
     let mut publisher = tokio::process::Command::new(python_prefix().await.join("bin/python3"));

@@ -38,9 +38,19 @@ async fn a_request_runs_in_a_sandbox_and_is_answered_with_its_events() {
         .await;
     let inbox = stack.amqp.reply_queue().await;
     let request = json!({
-        "invocation_id": "one", "tool_id": "context", "tool_version": "^1", "parameters": {"canary": "private"},
-        "agent_context": {"capability_token": stack.key, "agent_did": "agent:1", "session_id": "s", "project_id": "p"},
-        "resource_limits": {"timeout_seconds": 99.5}, "tool_context": {"locale": "de"}, "metadata": {"order": 881},
+        "invocation_id": "one",
+        "tool_id": "context",
+        "tool_version": "^1",
+        "parameters": {"canary": "private"},
+        "agent_context": {
+            "capability_token": stack.key,
+            "agent_did": "agent:1",
+            "session_id": "s",
+            "project_id": "p",
+        },
+        "resource_limits": {"timeout_seconds": 99.5},
+        "tool_context": {"locale": "de"},
+        "metadata": {"order": 881},
     });
     stack
         .amqp
@@ -58,11 +68,26 @@ async fn a_request_runs_in_a_sandbox_and_is_answered_with_its_events() {
     );
     assert_eq!(*properties.delivery_mode(), Some(2));
     let response: Value = serde_json::from_str(&body).unwrap();
-    let expected = json!({"invocation_id": "one", "tenant_id": "acme", "tool_id": "context", "tool_version": "1.0.0",
-        "status": "success", "error": null, "cached": false, "attempts": 1, "artifacts": [], "metadata": {"order": 881}});
+    let expected = json!({
+        "invocation_id": "one",
+        "tenant_id": "acme",
+        "tool_id": "context",
+        "tool_version": "1.0.0",
+        "status": "success",
+        "error": null,
+        "cached": false,
+        "attempts": 1,
+        "artifacts": [],
+        "metadata": {"order": 881},
+    });
     assert_eq!(merge(response.clone(), expected), response);
     assert_eq!(response["execution_metadata"]["isolation"], "namespaces");
-    let context = json!({"invocation_id": "one", "agent_did": "agent:1", "attempt": 1, "tool_context": {"locale": "de"}});
+    let context = json!({
+        "invocation_id": "one",
+        "agent_did": "agent:1",
+        "attempt": 1,
+        "tool_context": {"locale": "de"},
+    });
     assert_eq!(
         merge(response["result"].clone(), context),
         response["result"]
@@ -77,8 +102,17 @@ async fn a_request_runs_in_a_sandbox_and_is_answered_with_its_events() {
         .wait_for_event("tool.execution.completed", "one")
         .await["data"]
         .clone();
-    let expected = json!({"tenant_id": "acme", "agent_did": "agent:1", "session_id": "s", "project_id": "p",
-        "tool_id": "context", "tool_version": "1.0.0", "attempt": 1, "status": "success", "cached": false});
+    let expected = json!({
+        "tenant_id": "acme",
+        "agent_did": "agent:1",
+        "session_id": "s",
+        "project_id": "p",
+        "tool_id": "context",
+        "tool_version": "1.0.0",
+        "attempt": 1,
+        "status": "success",
+        "cached": false,
+    });
     assert_eq!(merge(data.clone(), expected), data);
     for (properties, event) in stack.events.messages(2).await {
         assert_eq!(
@@ -159,8 +193,19 @@ async fn with_broker_auth_existing_publishers_forms_need_no_token() {
         .set("TOOLBUS_DEFAULT_TENANT", "home")
         .start()
         .await;
-    let camel_case_request = json!({"requestId": "r1", "toolId": "echo", "agentId": "a", "tenantId": "acme", "parameters": {"x": 1.5}});
-    let event = json!({"specversion": "1.0", "id": "envelope", "type": REQUEST_KEY, "data": {"toolId": "echo"}});
+    let camel_case_request = json!({
+        "requestId": "r1",
+        "toolId": "echo",
+        "agentId": "a",
+        "tenantId": "acme",
+        "parameters": {"x": 1.5},
+    });
+    let event = json!({
+        "specversion": "1.0",
+        "id": "envelope",
+        "type": REQUEST_KEY,
+        "data": {"toolId": "echo"},
+    });
     let response = stack
         .amqp
         .request(

@@ -101,7 +101,15 @@ async fn a_folder_of_tools_registers_as_people_save_it_and_a_bad_one_gets_its_li
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, content).unwrap();
     };
-    let manifest = "\u{feff}tool_id: files\r\nversion: 1.0\r\ndescription: Lists.\r\nrun:\r\n  kind: process\r\n  command: [./run.sh]\r\n  output: text\r\n";
+    let manifest = concat!(
+        "\u{feff}tool_id: files\r\n",
+        "version: 1.0\r\n",
+        "description: Lists.\r\n",
+        "run:\r\n",
+        "  kind: process\r\n",
+        "  command: [./run.sh]\r\n",
+        "  output: text\r\n"
+    );
     write("tools/files/tool.yml", manifest.as_bytes());
     write(
         "tools/files/run.sh",

@@ -414,11 +414,26 @@ async fn each_user_of_slack_gets_their_own_token_and_never_the_bots() {
 #[tokio::test]
 async fn paging_reaches_the_501st_github_issue() {
     let api = MockUpstream::start(|seen| {
-        let page: u64 = seen.query()["after"].as_str().map_or(0, |page| page.parse().unwrap());
-        let issue = |number: u64| json!({"number": number, "pull_request": number.is_multiple_of(50).then_some(json!({"url": "u"}))});
-        let link = format!(r#"<http://{}/repositories/1/issues?after={}>; rel="next""#, seen.header("host"), page + 1);
+        let page: u64 = seen.query()["after"]
+            .as_str()
+            .map_or(0, |page| page.parse().unwrap());
+        let issue = |number: u64| {
+            json!({
+                "number": number,
+                "pull_request": number.is_multiple_of(50).then_some(json!({"url": "u"})),
+            })
+        };
+        let link = format!(
+            r#"<http://{}/repositories/1/issues?after={}>; rel="next""#,
+            seen.header("host"),
+            page + 1
+        );
         let issues: Vec<_> = (page * 100..page * 100 + 100).map(issue).collect();
-        http_response(200, &[("link", if page < 6 { &link } else { "" })], axum::Json(issues))
+        http_response(
+            200,
+            &[("link", if page < 6 { &link } else { "" })],
+            axum::Json(issues),
+        )
     })
     .await;
     let stack = api.stack_builder().start().await;

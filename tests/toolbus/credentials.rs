@@ -37,7 +37,10 @@ async fn put_credential(stack: &Stack, more: Value) {
 /// Registers a tool that runs `script`, with the placeholder in `$KEY` and the vendor's address in
 /// `$AT`.
 async fn add_tool(stack: &Stack, vendor: &TlsEchoServer, script: &str, more: Value) {
-    let network = json!([{"host": "localhost", "port": vendor.port}, {"host": "127.0.0.1", "port": vendor.port}]);
+    let network = json!([
+        {"host": "localhost", "port": vendor.port},
+        {"host": "127.0.0.1", "port": vendor.port},
+    ]);
     let env = json!({"AT": format!("localhost:{}", vendor.port), "PORT": vendor.port.to_string()});
     let usual = json!({
         "permissions": {"network": network, "credentials": [{"name": "api", "env": "KEY"}]},
@@ -53,9 +56,12 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
     put_credential(&stack, json!({})).await;
-    let python = "import os, urllib.request as web; headers = {'Authorization': 'Bearer ' + os.environ['KEY']}; \
-        print(web.urlopen(web.Request('https://' + os.environ['AT'], headers=headers)).read().decode())";
-    let node = "fetch('https://' + process.env.AT, {headers: {authorization: 'Bearer ' + process.env.KEY}}) \
+    let python = "import os, urllib.request as web; \
+        headers = {'Authorization': 'Bearer ' + os.environ['KEY']}; \
+        print(web.urlopen(web.Request('https://' + os.environ['AT'], \
+        headers=headers)).read().decode())";
+    let node = "fetch('https://' + process.env.AT, {headers: {authorization: 'Bearer ' + \
+        process.env.KEY}}) \
         .then(answer => answer.text()).then(console.log)";
     for script in [
         &format!(r#"{FETCH_WITH_KEY} "https://$AT/again" -i -H 'Host: another.example'"#),
@@ -101,7 +107,14 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
         &stack,
         &vendor,
         "",
-        json!({"run": {"kind": "python", "handler": "main.py:run", "files": {"main.py": handler}, "env": env}}),
+        json!({
+            "run": {
+                "kind": "python",
+                "handler": "main.py:run",
+                "files": {"main.py": handler},
+                "env": env,
+            },
+        }),
     )
     .await;
     let warm = stack.call("t", json!({})).await;
@@ -114,7 +127,10 @@ async fn curl_python_and_node_send_a_placeholder_and_the_vendor_gets_the_value()
 async fn a_value_goes_only_to_its_place_at_its_hosts() {
     let vendor = TlsEchoServer::start();
     let stack = start(&vendor).await;
-    let everywhere = r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "https://$AT/$KEY?other=$KEY&key=$KEY""#;
+    let everywhere = concat!(
+        r#"curl -sSf -H "X-Key: $KEY" -H "X-Other: $KEY" -u "me:$KEY" "#,
+        r#""https://$AT/$KEY?other=$KEY&key=$KEY""#
+    );
     add_tool(&stack, &vendor, everywhere, json!({})).await;
     assert_eq!(
         code(&stack.call("t", json!({})).await),

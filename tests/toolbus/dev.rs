@@ -146,10 +146,8 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
             run_client_command(&dir, &["executions", "show", id]).await["result"],
             response["result"]
         );
-        assert_eq!(
-            run_client_command(&dir, &["invoke", "text_stats", "text=a b"]).await["result"]["words"],
-            2
-        );
+        let stats = run_client_command(&dir, &["invoke", "text_stats", "text=a b"]).await;
+        assert_eq!(stats["result"]["words"], 2);
         dev.kill().await.unwrap();
         wait_until_all_have_stopped(&again).await;
     }

@@ -17,7 +17,12 @@ async fn one_id_sent_five_times_to_two_coordinators_and_two_workers_runs_once() 
     let stack = Stack::builder().workers(2).start().await;
     let second = stack.add_node("coordinator", &[]).await;
     stack.add_gated_tool("pay", json!({})).await;
-    let body = json!({"invocation_id": "same", "tool_id": "pay", "parameters": {"sum": 5}, "capability_token": stack.key});
+    let body = json!({
+        "invocation_id": "same",
+        "tool_id": "pay",
+        "parameters": {"sum": 5},
+        "capability_token": stack.key,
+    });
     let over_http = async |url: &str| {
         let request = Request::new("pay", json!({"sum": 5})).with_id("same");
         toolbus_client::Http::new(url, &stack.key)
@@ -190,7 +195,12 @@ async fn an_id_or_a_key_with_another_context_version_or_project_is_refused() {
             .await;
     }
     for name in ["invocation_id", "idempotency_key"] {
-        let first = json!({name: name, "tool_version": "1.0.0", "tool_context": {"a": 1, "b": 2}, "project_id": "p"});
+        let first = json!({
+            name: name,
+            "tool_version": "1.0.0",
+            "tool_context": {"a": 1, "b": 2},
+            "project_id": "p",
+        });
         let send = async |change| {
             code_or_status(
                 &stack
@@ -239,7 +249,13 @@ async fn a_redelivered_request_without_an_id_is_merged_and_flagged_unless_it_is_
     stack.add_logging_tool("pay", json!({})).await;
     stack.add_gated_tool("slow", json!({})).await;
     let inbox = stack.amqp.reply_queue().await;
-    let body = |tool_id, n| json!({"tool_id": tool_id, "parameters": {"n": n}, "capability_token": stack.key});
+    let body = |tool_id, n| {
+        json!({
+            "tool_id": tool_id,
+            "parameters": {"n": n},
+            "capability_token": stack.key,
+        })
+    };
     for (count, (tool_id, n)) in (1..).zip([("pay", 1), ("pay", 1), ("echo", 3)]) {
         stack
             .amqp

@@ -65,9 +65,11 @@ async fn masked_and_truncated_reach_every_entrance() {
     let over_mcp = McpClient::new(&stack.http).call("people", json!({})).await;
     assert_told(&over_mcp["content"].to_string());
     let meta = &over_mcp["_meta"];
-    assert_flagged(
-        &json!({"masked": meta["toolbus/masked"], "truncated": meta["toolbus/truncated"], "next": meta["toolbus/next"]}),
-    );
+    assert_flagged(&json!({
+        "masked": meta["toolbus/masked"],
+        "truncated": meta["toolbus/truncated"],
+        "next": meta["toolbus/next"],
+    }));
 
     let steps = json!({"a": {"tool_id": "people"}, "b": {"tool_id": "echo"}});
     let workflow = stack.call("workflow", json!({"steps": steps})).await;

@@ -15,7 +15,10 @@ async fn calls_with_one_lock_name_run_one_at_a_time_with_rising_tokens() {
         .execute(&mut stack.database().await)
         .await
         .unwrap();
-    let script = r#"mkdir "$DIR/inside" && sed 's/.*"fencing_token":\([^,}]*\).*/\1\n/' "$TOOLBUS_CONTEXT" >> "$DIR/log" && sleep 0.02 && rmdir "$DIR/inside""#;
+    let script = concat!(
+        r#"mkdir "$DIR/inside" && sed 's/.*"fencing_token":\([^,}]*\).*/\1\n/' "#,
+        r#""$TOOLBUS_CONTEXT" >> "$DIR/log" && sleep 0.02 && rmdir "$DIR/inside""#
+    );
     for tool_id in ["deposit", "withdraw"] {
         stack
             .add_shell_tool(
@@ -197,7 +200,8 @@ async fn calls_that_expire_at_the_rate_limit_delay_no_later_call() {
 /// it hang, or exit with the status for a caller's mistake.
 async fn add_tool_with_breaker(stack: &Stack, open_seconds: f64) {
     let script = format!(
-        r#"{LOG_CALL} case $call in *hang*) {WAIT_FOR_GATE};; *bad*) exit 64;; esac; [ -e "$DIR/healed" ]"#
+        "{LOG_CALL} case $call in *hang*) {WAIT_FOR_GATE};; *bad*) exit 64;; esac; \
+         [ -e \"$DIR/healed\" ]"
     );
     stack
         .add_shell_tool(

@@ -194,13 +194,14 @@ async fn a_full_database_disk_fails_readiness_but_no_call() {
         .await;
     // As on a full disk, rows and tables cannot be added, and a row that stays within its page can
     // be changed.
-    let stall = [
-        "
+    let stall = ["
         CREATE FUNCTION no_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
-        CREATE FUNCTION no_table() RETURNS event_trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
-        CREATE TRIGGER no_row BEFORE INSERT OR UPDATE ON executions FOR EACH ROW EXECUTE FUNCTION no_row();
-        CREATE EVENT TRIGGER no_table ON ddl_command_start WHEN TAG IN ('CREATE TABLE AS') EXECUTE FUNCTION no_table()",
-    ];
+        CREATE FUNCTION no_table() RETURNS event_trigger \
+            LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+        CREATE TRIGGER no_row BEFORE INSERT OR UPDATE ON executions FOR EACH ROW \
+            EXECUTE FUNCTION no_row();
+        CREATE EVENT TRIGGER no_table ON ddl_command_start WHEN TAG IN ('CREATE TABLE AS') \
+            EXECUTE FUNCTION no_table()"];
     assert_calls_outlast_stall(
         &stack,
         &stall,
@@ -320,7 +321,8 @@ async fn a_worker_whose_scratch_disk_is_full_leaves_sandboxed_calls_to_others_un
     let scratch = stack.dir.path().join("scratch");
     std::fs::create_dir(&scratch).unwrap();
     let small_disk_launcher = format!(
-        r#"exec unshare --map-current-user --keep-caps --mount sh -c 'mount -t tmpfs -o size=4m none "$TMPDIR" && {RESOURCE_LIMITED_LAUNCHER}' sh "$@""#
+        "exec unshare --map-current-user --keep-caps --mount sh -c 'mount -t tmpfs -o size=4m \
+         none \"$TMPDIR\" && {RESOURCE_LIMITED_LAUNCHER}' sh \"$@\""
     );
     let unfit = stack.spawn_node_with_launcher(
         &small_disk_launcher,

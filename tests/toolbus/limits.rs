@@ -27,7 +27,12 @@ async fn start_resource_limited() -> Stack {
 async fn register_schema(stack: &Stack, schema: Value) {
     let run = json!({"kind": "workflow", "steps": {"only": {"tool_id": "echo", "parameters": {}}}});
     stack
-        .register(json!({"tool_id": "t", "description": "For a test.", "parameters_schema": schema, "run": run}))
+        .register(json!({
+            "tool_id": "t",
+            "description": "For a test.",
+            "parameters_schema": schema,
+            "run": run,
+        }))
         .await;
 }
 
@@ -75,7 +80,8 @@ async fn connect(stack: &Stack) -> TcpStream {
 /// Builds the request line and the headers of an HTTP request.
 fn request_head(stack: &Stack, line: &str, body_bytes: usize) -> String {
     format!(
-        "{line} HTTP/1.1\r\nHost: t\r\nAuthorization: Bearer {}\r\nContent-Length: {body_bytes}\r\n\r\n",
+        "{line} HTTP/1.1\r\nHost: t\r\nAuthorization: Bearer {}\r\n\
+         Content-Length: {body_bytes}\r\n\r\n",
         stack.key
     )
 }
@@ -84,15 +90,23 @@ fn request_head(stack: &Stack, line: &str, body_bytes: usize) -> String {
 async fn a_mistake_at_the_bottom_of_a_recursive_choice_is_pointed_at() {
     let stack = start_resource_limited().await;
     let part = json!({"$ref": "#/$defs/part"});
-    let choices = ["and", "or", "not"]
-        .map(|name| json!({"type": "object", "properties": {"op": {"const": name}, "of": {"items": part}}}));
+    let choices = ["and", "or", "not"].map(|name| {
+        json!({
+            "type": "object",
+            "properties": {"op": {"const": name}, "of": {"items": part}},
+        })
+    });
     let choices = json!([choices[0], choices[1], choices[2], {"type": "string"}]);
     register_schema(
         &stack,
         json!({"properties": {"where": part}, "$defs": {"part": {"anyOf": choices}}}),
     )
     .await;
-    let nested = |bottom| json!({"where": (0..13).fold(bottom, |inner, _| json!({"op": "not", "of": [inner]}))});
+    let nested = |bottom| {
+        json!({
+            "where": (0..13).fold(bottom, |inner, _| json!({"op": "not", "of": [inner]})),
+        })
+    };
     for response in call_over_http_and_bus(&stack, "t", nested(json!(7))).await {
         let error = response.error.unwrap();
         assert_eq!(error.code, Code::SCHEMA_VIOLATION);
@@ -164,7 +178,8 @@ async fn a_schema_that_needs_too_much_ends_only_its_own_call() {
 async fn yaml_that_expands_is_refused() {
     let stack = start_resource_limited().await;
     let mut yaml = format!(
-        "tool_id: t\ndescription: d\nrun: {{kind: builtin, name: echo}}\nparameters_schema:\n  a0: &a0 {}\n",
+        "tool_id: t\ndescription: d\nrun: {{kind: builtin, name: echo}}\n\
+         parameters_schema:\n  a0: &a0 {}\n",
         "x".repeat(100_000)
     );
     for level in 1..9 {
@@ -277,7 +292,11 @@ async fn every_message_of_a_large_backlog_is_recorded() {
     stack.coordinator.kill().await;
     // Together the messages exceed the memory cap. No tool has this name, which keeps their
     // parameters out of the database.
-    let large = json!({"tool_id": "absent", "capability_token": stack.key, "parameters": {"text": "x".repeat(LARGE_BYTES)}});
+    let large = json!({
+        "tool_id": "absent",
+        "capability_token": stack.key,
+        "parameters": {"text": "x".repeat(LARGE_BYTES)},
+    });
     let large = large.to_string();
     for _ in 0..MESSAGES {
         stack
@@ -314,14 +333,24 @@ async fn large_messages_that_wait_hold_up_no_other_tenant_and_arrive_whole() {
         .execute(&mut holder)
         .await
         .unwrap();
-    stack.execute_sql("
-        CREATE FUNCTION wait() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NEW; END';
-        CREATE TRIGGER wait BEFORE INSERT ON executions FOR EACH ROW WHEN (NEW.tenant_id = 'acme') EXECUTE FUNCTION wait()").await;
+    stack
+        .execute_sql(
+            "
+        CREATE FUNCTION wait() RETURNS trigger \
+            LANGUAGE plpgsql AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN NEW; END';
+        CREATE TRIGGER wait BEFORE INSERT ON executions FOR EACH ROW \
+            WHEN (NEW.tenant_id = 'acme') EXECUTE FUNCTION wait()",
+        )
+        .await;
     // This is more than may wait in memory, so some messages wait on disk.
     let text = |number: usize| format!("{number}{}", "x".repeat(3_000_000));
     let inbox = stack.amqp.reply_queue().await;
     for number in 0..14 {
-        let request = json!({"tool_id": "echo", "capability_token": stack.key, "parameters": {"text": text(number)}});
+        let request = json!({
+            "tool_id": "echo",
+            "capability_token": stack.key,
+            "parameters": {"text": text(number)},
+        });
         stack
             .amqp
             .publish(
@@ -368,7 +397,8 @@ async fn a_request_of_too_many_values_is_refused_unparsed_by_every_entrance() {
         "json_values"
     );
     let mcp = format!(
-        r#"{{"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {{"name": "echo", "arguments": {zeros}}}}}"#
+        "{{\"jsonrpc\": \"2.0\", \"id\": 1, \"method\": \"tools/call\", \"params\": {{\"name\": \
+         \"echo\", \"arguments\": {zeros}}}}}"
     );
     for (path, body) in [
         ("/v1/executions", &request),
@@ -432,7 +462,10 @@ async fn a_policy_that_needs_too_much_memory_or_time_denies_the_call() {
 async fn an_expression_that_doubles_is_refused_within_a_small_budget() {
     let stack = start_resource_limited().await;
     let doubling = format!("${{parameters{}}}", "|[@,@]".repeat(30));
-    let plan = json!({"steps": {"a": {"tool_id": "echo", "parameters": {"all": doubling}}}, "parameters": {"a": 1}});
+    let plan = json!({
+        "steps": {"a": {"tool_id": "echo", "parameters": {"all": doubling}}},
+        "parameters": {"a": 1},
+    });
     let before = stack.coordinator.peak_megabytes();
     stack
         .add_logging_tool("locked", json!({"lock": doubling}))
@@ -489,7 +522,11 @@ async fn workflows_that_together_exceed_their_tenants_memory_share_all_finish() 
 #[tokio::test]
 async fn the_results_of_one_reply_of_a_model_have_a_limit_together() {
     let stack = start_resource_limited().await;
-    let run = json!({"kind": "process", "command": ["sh", "-c", "head -c 3000000 /dev/zero | tr '\\0' x"], "output": "text"});
+    let run = json!({
+        "kind": "process",
+        "command": ["sh", "-c", "head -c 3000000 /dev/zero | tr '\\0' x"],
+        "output": "text",
+    });
     stack.add_shell_tool("long", "", json!({"run": run})).await;
     let calls =
         Vec::from_iter((0..4).map(
@@ -618,7 +655,12 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
     assert_eq!(error.code, Code::OVER_STORAGE_QUOTA);
     assert_eq!(error.details["may_have_acted"], json!(true));
 
-    let source = "import os\ndef run(context):\n    for name in 'abcd':\n        context.save(os.urandom(300_000).hex(), name=name)\n";
+    let source = concat!(
+        "import os\n",
+        "def run(context):\n",
+        "    for name in 'abcd':\n",
+        "        context.save(os.urandom(300_000).hex(), name=name)\n"
+    );
     add_python_tool(&stack, "saves", source, json!({})).await;
     let error = stack.call("saves", json!({})).await.error.unwrap();
     assert!(
@@ -649,7 +691,12 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
         .admin_request("POST", "/v1/tools", with_file("second"))
         .await;
 
-    let used = json!({"tenant_id": "acme", "kind": "artifacts", "used_bytes": 800_000, "quota_bytes": 1 << 20});
+    let used = json!({
+        "tenant_id": "acme",
+        "kind": "artifacts",
+        "used_bytes": 800_000,
+        "quota_bytes": 1 << 20,
+    });
     assert_eq!(stack.command_json(&["status"]).await["storage"][0], used);
     let series = r#"toolbus_tenant_storage_bytes{tenant="acme",kind="artifacts"} 800000"#;
     let is_reported = async || {

@@ -86,7 +86,12 @@ async fn a_change_of_settings_keeps_what_is_absent_and_clears_what_is_null() {
         stack
             .command_json(&["tenant", "--approval-seconds", "60", "--unset", "learning"])
             .await,
-        json!({"require_project": true, "approval_seconds": 60, "documents": documents, "features": {"result_cache": false}})
+        json!({
+            "require_project": true,
+            "approval_seconds": 60,
+            "documents": documents,
+            "features": {"result_cache": false},
+        })
     );
     assert_eq!(
         put(
@@ -105,11 +110,21 @@ async fn a_change_of_settings_keeps_what_is_absent_and_clears_what_is_null() {
         Default::default()
     );
 
-    let guards = json!({"project_id": "p", "rate_limit": {"calls": 1, "per_seconds": 3600.0}, "daily_quota": null,
-        "mask_results": true, "members_only": false, "features": {"learning": false}});
+    let guards = json!({
+        "project_id": "p",
+        "rate_limit": {"calls": 1, "per_seconds": 3600.0},
+        "daily_quota": null,
+        "mask_results": true,
+        "members_only": false,
+        "features": {"learning": false},
+    });
     put(
         "/v1/projects/p",
-        json!({"rate_limit": guards["rate_limit"], "mask_results": true, "features": guards["features"]}),
+        json!({
+            "rate_limit": guards["rate_limit"],
+            "mask_results": true,
+            "features": guards["features"],
+        }),
     )
     .await;
     stack
@@ -161,7 +176,13 @@ async fn a_change_of_settings_keeps_what_is_absent_and_clears_what_is_null() {
         stack
             .admin_request("GET", "/v1/projects/p", json!({}))
             .await,
-        json!({"project_id": "p", "rate_limit": null, "daily_quota": 3, "mask_results": false, "members_only": false})
+        json!({
+            "project_id": "p",
+            "rate_limit": null,
+            "daily_quota": 3,
+            "mask_results": false,
+            "members_only": false,
+        })
     );
 
     let rollout = async |flags: &[&str]| {

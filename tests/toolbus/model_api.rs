@@ -7,9 +7,25 @@ use crate::support::{MockUpstream, RecordedRequest, Stack, json_ok, python_with_
 
 /// Builds a chat completion that holds one tool call for each name and its arguments.
 fn chat_completion(id: &str, calls: &[(&str, &str)]) -> Value {
-    let call = |(index, (name, arguments))| json!({"id": format!("call_{index}"), "type": "function", "function": {"name": name, "arguments": arguments}});
-    let message = json!({"role": "assistant", "content": null, "tool_calls": calls.iter().copied().enumerate().map(call).collect::<Value>()});
-    json!({"id": id, "object": "chat.completion", "created": 1, "model": "m", "choices": [{"index": 0, "finish_reason": "tool_calls", "message": message}]})
+    let call = |(index, (name, arguments))| {
+        json!({
+            "id": format!("call_{index}"),
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        })
+    };
+    let message = json!({
+        "role": "assistant",
+        "content": null,
+        "tool_calls": calls.iter().copied().enumerate().map(call).collect::<Value>(),
+    });
+    json!({
+        "id": id,
+        "object": "chat.completion",
+        "created": 1,
+        "model": "m",
+        "choices": [{"index": 0, "finish_reason": "tool_calls", "message": message}],
+    })
 }
 
 #[tokio::test]
@@ -91,11 +107,20 @@ async fn each_api_has_its_own_shapes() {
     for (format, tool) in [
         (
             "openai",
-            json!({"type": "function", "function": {"name": "echo", "description": description, "parameters": schema}}),
+            json!({
+                "type": "function",
+                "function": {"name": "echo", "description": description, "parameters": schema},
+            }),
         ),
         (
             "openai_responses",
-            json!({"type": "function", "name": "echo", "description": description, "parameters": schema, "strict": false}),
+            json!({
+                "type": "function",
+                "name": "echo",
+                "description": description,
+                "parameters": schema,
+                "strict": false,
+            }),
         ),
         (
             "anthropic",
@@ -113,12 +138,21 @@ async fn each_api_has_its_own_shapes() {
             tool
         );
     }
-    let reply = json!({"id": "r", "output": [{"type": "reasoning"}, {"type": "function_call", "call_id": "c", "name": "echo", "arguments": "{}"}]});
+    let reply = json!({
+        "id": "r",
+        "output": [
+            {"type": "reasoning"},
+            {"type": "function_call", "call_id": "c", "name": "echo", "arguments": "{}"},
+        ],
+    });
     assert_eq!(
         stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"],
         json!([{"type": "function_call_output", "call_id": "c", "output": "{}"}])
     );
-    let reply = json!({"id": "m", "content": [{"type": "tool_use", "id": "u", "name": "absent", "input": {}}]});
+    let reply = json!({
+        "id": "m",
+        "content": [{"type": "tool_use", "id": "u", "name": "absent", "input": {}}],
+    });
     let result =
         stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["content"][0]
             .clone();
@@ -134,8 +168,14 @@ async fn each_api_has_its_own_shapes() {
         json!([{"role": "function", "name": "echo", "content": r#"{"a":1}"#}])
     );
 
-    let parts = json!([{"functionCall": {"name": "echo", "args": {"a": 1}}}, {"functionCall": {"id": "g", "name": "absent"}}]);
-    let reply = json!({"responseId": "g", "candidates": [{"finishReason": "STOP", "content": {"parts": parts}}]});
+    let parts = json!([
+        {"functionCall": {"name": "echo", "args": {"a": 1}}},
+        {"functionCall": {"id": "g", "name": "absent"}},
+    ]);
+    let reply = json!({
+        "responseId": "g",
+        "candidates": [{"finishReason": "STOP", "content": {"parts": parts}}],
+    });
     let parts =
         stack.admin_request("POST", "/v1/tool-calls", reply).await["messages"][0]["parts"].take();
     assert_eq!(
@@ -202,7 +242,11 @@ async fn keys_that_an_api_refuses_are_renamed_and_mapped_back() {
     let stack = Stack::start().await;
     let schema = json!({
         "required": ["$top"],
-        "properties": {"$top": {"type": "integer"}, "rows": {"items": {"$ref": "#/$defs/row"}}, "labels": {"type": "object"}},
+        "properties": {
+            "$top": {"type": "integer"},
+            "rows": {"items": {"$ref": "#/$defs/row"}},
+            "labels": {"type": "object"},
+        },
         "$defs": {"row": {"properties": {"filter[id]": {"type": "array"}}}},
     });
     stack
@@ -218,7 +262,10 @@ async fn keys_that_an_api_refuses_are_renamed_and_mapped_back() {
         json!({})
     );
 
-    let arguments = r#"{"top": 18446744073709551617, "rows": [{"filter_id": [1.10]}], "labels": {"top": "top"}}"#;
+    let arguments = concat!(
+        r#"{"top": 18446744073709551617, "rows": [{"filter_id": [1.10]}], "#,
+        r#""labels": {"top": "top"}}"#
+    );
     stack
         .admin_request(
             "POST",
@@ -308,7 +355,10 @@ async fn a_catalogue_too_long_for_an_api_is_offered_as_search_and_call() {
 async fn a_model_gets_an_mcp_tools_data_and_not_only_its_summary() {
     let stack = Stack::start().await;
     stack.add_simple_server(json!({})).await;
-    let result = json!({"content": [{"type": "text", "text": "Found 1 order."}], "structuredContent": {"id": 7}});
+    let result = json!({
+        "content": [{"type": "text", "text": "Found 1 order."}],
+        "structuredContent": {"id": 7},
+    });
     let arguments = json!({"steps": [["result", result]]}).to_string();
     let ran = stack
         .admin_request(
@@ -328,10 +378,14 @@ fn mock_gemini(request: &Value) -> axum::response::Response {
     assert!(declarations.iter().any(|tool| tool["name"] == "echo"));
     let part = match request["contents"].as_array().unwrap().get(2) {
         Some(last) => {
-            json!({"text": format!("heard {}", last["parts"][0]["functionResponse"]["response"]["output"])})
+            let output = &last["parts"][0]["functionResponse"]["response"]["output"];
+            json!({"text": format!("heard {output}")})
         }
         None => {
-            json!({"functionCall": {"name": "echo", "args": {"city": "Oslo"}}, "thoughtSignature": "c2ln"})
+            json!({
+                "functionCall": {"name": "echo", "args": {"city": "Oslo"}},
+                "thoughtSignature": "c2ln",
+            })
         }
     };
     let candidate = json!({"finishReason": "STOP", "content": {"role": "model", "parts": [part]}});
@@ -364,9 +418,21 @@ fn mock_model(seen: &RecordedRequest) -> axum::response::Response {
         let (block, stop_reason) = heard.map_or((call, "tool_use"), |text| {
             (json!({"type": "text", "text": text}), "end_turn")
         });
-        reply = json!({"id": reply["id"], "type": "message", "role": "assistant", "model": "m", "content": [block], "stop_reason": stop_reason, "usage": {"input_tokens": 1, "output_tokens": 1}});
+        reply = json!({
+            "id": reply["id"],
+            "type": "message",
+            "role": "assistant",
+            "model": "m",
+            "content": [block],
+            "stop_reason": stop_reason,
+            "usage": {"input_tokens": 1, "output_tokens": 1},
+        });
     } else if let Some(text) = heard {
-        reply["choices"][0] = json!({"index": 0, "finish_reason": "stop", "message": {"role": "assistant", "content": text}});
+        reply["choices"][0] = json!({
+            "index": 0,
+            "finish_reason": "stop",
+            "message": {"role": "assistant", "content": text},
+        });
     }
     json_ok(reply)
 }

@@ -16,7 +16,11 @@ async fn asking_for_more_than_an_outer_level_allows_names_both_values() {
     let none = || json!({});
     let memory = |mb| json!({"limits": {"memory_mb": mb}});
     let host = |host| json!({"permissions": {"network": [{"host": host}]}});
-    let folder = |mode| json!({"permissions": {"filesystem": [{"path": stack.effects.path(), "mode": mode}]}});
+    let folder = |mode| {
+        json!({
+            "permissions": {"filesystem": [{"path": stack.effects.path(), "mode": mode}]},
+        })
+    };
     for (key, tool, request, expected, expected_text) in [
         (
             none(),

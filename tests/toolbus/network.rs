@@ -57,7 +57,12 @@ impl PathEchoServer {
 async fn add_fetching_tool(stack: &Stack, command: &[&str], network: Value) {
     let run = json!({"kind": "process", "command": command, "output": "text"});
     stack
-        .register(json!({"tool_id": "t", "description": "Fetches.", "permissions": {"network": network}, "run": run}))
+        .register(json!({
+            "tool_id": "t",
+            "description": "Fetches.",
+            "permissions": {"network": network},
+            "run": run,
+        }))
         .await;
 }
 
@@ -80,12 +85,14 @@ async fn curl_python_and_node_reach_a_listed_host_unchanged() {
         &[
             "python3",
             "-c",
-            "import sys, urllib.request as web; print(web.urlopen(sys.argv[1]).read().decode(), end='')",
+            "import sys, urllib.request as web; \
+             print(web.urlopen(sys.argv[1]).read().decode(), end='')",
         ],
         &[
             "node",
             "-e",
-            "fetch(process.argv[1]).then(answer => answer.text()).then(text => process.stdout.write(text))",
+            "fetch(process.argv[1]).then(answer => answer.text()).then(text => \
+             process.stdout.write(text))",
         ],
     ] {
         add_fetching_tool(

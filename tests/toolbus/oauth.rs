@@ -216,13 +216,18 @@ async fn twenty_calls_spend_a_refresh_token_once_and_a_failed_refresh_loses_noth
     api.answer_with(move |seen| match seen.uri.path() {
         "/token" if !is_revoked && seen.form()["refresh_token"] == format!("refresh-{round}") => {
             round += 1;
-            json_ok(json!({"access_token": format!("access-{round}"), "refresh_token": format!("refresh-{round}")}))
+            json_ok(json!({
+                "access_token": format!("access-{round}"),
+                "refresh_token": format!("refresh-{round}"),
+            }))
         }
         "/token" => {
             is_revoked = true;
             http_response(400, &[], r#"{"error": "invalid_grant"}"#)
         }
-        _ if is_revoked || seen.header("authorization") != format!("Bearer access-{round}") => http_response(401, &[], ()),
+        _ if is_revoked || seen.header("authorization") != format!("Bearer access-{round}") => {
+            http_response(401, &[], ())
+        }
         _ => json_ok(json!(round)),
     });
     api.hold_responses(true);
@@ -294,8 +299,12 @@ async fn a_refresh_that_brings_no_refresh_token_keeps_the_old_one() {
 /// Builds an OAuth credential for which a person must consent at the mock.
 fn credential_needing_consent(api: &MockUpstream) -> Value {
     json!({
-        "kind": "oauth2", "token_url": format!("{}/token", api.url), "authorize_url": format!("{}/authorize", api.url),
-        "client_id": "id", "client_secret": "the-secret", "scope": "read",
+        "kind": "oauth2",
+        "token_url": format!("{}/token", api.url),
+        "authorize_url": format!("{}/authorize", api.url),
+        "client_id": "id",
+        "client_secret": "the-secret",
+        "scope": "read",
     })
 }
 

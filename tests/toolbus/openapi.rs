@@ -138,12 +138,14 @@ paths:
 ";
 const LIST_ORDERS: &str = "
 operationId: list
-parameters: [{name: filter, in: query, schema: {type: object, additionalProperties: {type: string}}}]
+parameters: [{name: filter, in: query, schema: {type: object, additionalProperties: {type: \
+    string}}}]
 responses:
   200:
     content:
       application/json:
-        schema: {properties: {ok: {enum: [true]}, orders: {type: array}, next_page_uri: {type: string}}}
+        schema: {properties: {ok: {enum: [true]}, orders: {type: array}, next_page_uri: {type: \
+            string}}}
 ";
 const CREATE_ORDER: &str = "
 operationId: create
@@ -268,9 +270,19 @@ async fn importing_again_overwrites_an_edit_only_when_told_to() {
     let describe = |summary: &str| {
         let flows = json!({"clientCredentials": {"tokenUrl": "https://bank.example/token"}});
         let description = json!({
-            "openapi": "3.0.3", "info": {"title": "Bank"}, "servers": [{"url": "https://bank.example"}],
+            "openapi": "3.0.3",
+            "info": {"title": "Bank"},
+            "servers": [{"url": "https://bank.example"}],
             "components": {"securitySchemes": {"login": {"type": "oauth2", "flows": flows}}},
-            "paths": {"/pay": {"post": {"operationId": "pay", "summary": summary, "security": [{"login": ["pay"]}]}}},
+            "paths": {
+                "/pay": {
+                    "post": {
+                        "operationId": "pay",
+                        "summary": summary,
+                        "security": [{"login": ["pay"]}],
+                    },
+                },
+            },
         });
         write(&stack, "bank.json", &description.to_string());
     };

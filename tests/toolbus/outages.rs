@@ -59,7 +59,8 @@ async fn every_service_can_be_killed_under_a_running_call() {
 #[tokio::test]
 async fn a_memory_alarm_delays_the_announcement_and_a_short_ack_timeout_repeats_nothing() {
     let stack = Stack::builder().own_services().workers(0).start().await;
-    let timeouts = "application:set_env(rabbit, consumer_timeout, 2000), application:set_env(rabbit, channel_tick_interval, 200).";
+    let timeouts = "application:set_env(rabbit, consumer_timeout, 2000), \
+        application:set_env(rabbit, channel_tick_interval, 200).";
     let services = Arc::clone(&stack.services);
     blocking(move || services.rabbitmqctl(&["eval", timeouts]).unwrap()).await;
     let worker = stack
@@ -230,7 +231,8 @@ async fn a_caller_that_hangs_up_mid_statement_leaves_no_transaction_open() {
     }
     let id = stack.operator.create_key(&new).await.unwrap().id;
     let seen = "SELECT (SELECT count(*) FROM keys WHERE id::text = $1),
-        (SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%')";
+        (SELECT count(*) FROM pg_stat_activity \
+            WHERE datname = current_database() AND state LIKE 'idle in%')";
     let seen: (i64, i64) = sqlx::query_as(seen)
         .bind(id)
         .fetch_one(&mut stack.database().await)

@@ -63,7 +63,19 @@ async fn a_cut_list_is_flagged_whatever_its_result_and_next_leads_to_each_row_on
         )
         .await;
 
-    tool(merge(by_cursor(), json!({"paginate": {"by": "cursor", "items": "body.rows", "next": "body.next", "parameter": "at", "max_pages": 2}}))).await;
+    tool(merge(
+        by_cursor(),
+        json!({
+            "paginate": {
+                "by": "cursor",
+                "items": "body.rows",
+                "next": "body.next",
+                "parameter": "at",
+                "max_pages": 2,
+            },
+        }),
+    ))
+    .await;
     assert_eq!(
         outcome(&stack.call("t", json!({})).await),
         (json!([0, 1, 2, 3, 4, 5]), true, json!("6"))
@@ -98,7 +110,13 @@ async fn a_cut_list_is_flagged_whatever_its_result_and_next_leads_to_each_row_on
             paginate,
             json!({"items": "body.rows[?active]", "max_items": 1}),
         );
-        tool(json!({"query": query, "paginate": paginate, "result": "items[].id", "credential": "api"})).await;
+        tool(json!({
+            "query": query,
+            "paginate": paginate,
+            "result": "items[].id",
+            "credential": "api",
+        }))
+        .await;
         let mut joined = Vec::new();
         let mut parameters = json!({});
         for _ in 0..6 {

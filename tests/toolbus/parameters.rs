@@ -18,7 +18,8 @@ async fn numbers_keep_their_digits_through_tool_cache_and_history() {
         .await;
     let with = |last_digit| {
         format!(
-            r#"{{"a":9007199254740995,"b":1844674407370955161{last_digit},"c":0.1000,"d":1e999,"rows":[]}}"#
+            "{{\"a\":9007199254740995,\"b\":1844674407370955161{last_digit},\"c\":0.1000,\
+             \"d\":1e999,\"rows\":[]}}"
         )
     };
     for (digit, is_cached) in [(7, false), (8, false), (7, true)] {
@@ -92,8 +93,15 @@ async fn nul_survives_in_keys_values_and_errors_and_harms_no_neighbour() {
 #[tokio::test]
 async fn what_a_model_typed_is_repaired_before_the_cache_sees_it() {
     let stack = Stack::start().await;
-    let schema = json!({"type": "object", "properties": {
-        "n": {"type": "integer"}, "filter": {"type": "object"}, "zip": {"type": "string"}, "limit": {"type": "integer"}}});
+    let schema = json!({
+        "type": "object",
+        "properties": {
+            "n": {"type": "integer"},
+            "filter": {"type": "object"},
+            "zip": {"type": "string"},
+            "limit": {"type": "integer"},
+        },
+    });
     stack
         .add_logging_tool(
             "find",
@@ -177,8 +185,20 @@ async fn validate_chooses_the_sides_that_are_checked() {
 async fn local_and_recursive_references_validate_and_are_served_whole() {
     let stack = Stack::start().await;
     let schema = json!({
-        "$defs": {"tree": {"type": "object", "properties": {"size": {"type": "integer"}, "kids": {"items": {"$ref": "#/$defs/tree"}}}}},
-        "properties": {"root": {"$ref": "#/$defs/tree"}, "from": {"type": "string"}, "to": {"$ref": "#/properties/from"}},
+        "$defs": {
+            "tree": {
+                "type": "object",
+                "properties": {
+                    "size": {"type": "integer"},
+                    "kids": {"items": {"$ref": "#/$defs/tree"}},
+                },
+            },
+        },
+        "properties": {
+            "root": {"$ref": "#/$defs/tree"},
+            "from": {"type": "string"},
+            "to": {"$ref": "#/properties/from"},
+        },
     });
     stack
         .add_logging_tool("walk", json!({"parameters_schema": schema}))

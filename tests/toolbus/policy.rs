@@ -12,7 +12,12 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
     stack
         .add_logging_tool(
             "refund",
-            json!({"parameters_schema": schema, "tags": ["money"], "side_effects": "read", "cache": {}}),
+            json!({
+                "parameters_schema": schema,
+                "tags": ["money"],
+                "side_effects": "read",
+                "cache": {},
+            }),
         )
         .await;
     stack
@@ -25,7 +30,14 @@ async fn a_policy_holds_at_every_entrance_before_the_cache_and_can_be_tried_firs
     let large = json!({"amount": "500"});
     assert_success(&stack.call("refund", large.clone()).await);
 
-    let rego = "package toolbus\r\n\r\ndeny contains sprintf(\"%d is too much\", [input.parameters.amount]) if {\r\n  \"money\" in input.tool.tags\r\n  input.parameters.amount > 100\r\n}\r\n";
+    let rego = concat!(
+        "package toolbus\r\n",
+        "\r\n",
+        "deny contains sprintf(\"%d is too much\", [input.parameters.amount]) if {\r\n",
+        "  \"money\" in input.tool.tags\r\n",
+        "  input.parameters.amount > 100\r\n",
+        "}\r\n"
+    );
     std::fs::write(
         stack.dir.path().join("limits.rego"),
         format!("\u{feff}{rego}"),
@@ -120,7 +132,8 @@ async fn a_policy_that_fails_or_never_ends_denies_and_spares_other_tenants() {
     stack
         .put_policy(
             "p",
-            "deny contains 1 if { r := numbers.range(1, 9000); some a in r; some b in r; some c in r; a + b + c < 0 }",
+            "deny contains 1 if { r := numbers.range(1, 9000); some a in r; some b in r; \
+             some c in r; a + b + c < 0 }",
         )
         .await;
     assert!(

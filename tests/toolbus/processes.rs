@@ -21,10 +21,16 @@ async fn a_tool_sees_nothing_of_the_worker_and_has_no_network() {
 call = json.load(sys.stdin)
 scratch = os.listdir(os.environ['TMPDIR'])
 open(os.environ['TMPDIR'] + '/left', 'w').close()
-print(json.dumps({'connects': socket.socket().connect_ex(('127.0.0.1', call['port'])) == 0, 'scratch': scratch,
-    'sees': os.path.exists(call['marker']), 'writes': os.access('.', os.W_OK), 'own': open('data/a.txt').read(),
+print(json.dumps({'connects': socket.socket().connect_ex(('127.0.0.1', call['port'])) == 0, \
+    'scratch': scratch,
+    'sees': os.path.exists(call['marker']), 'writes': os.access('.', os.W_OK), 'own': \
+        open('data/a.txt').read(),
     'env': [name for name in os.environ if name.endswith(('_KEY', '_URL'))]}))";
-    let run = json!({"kind": "process", "command": ["python3", "main.py"], "files": {"main.py": script, "data/a.txt": "mine"}});
+    let run = json!({
+        "kind": "process",
+        "command": ["python3", "main.py"],
+        "files": {"main.py": script, "data/a.txt": "mine"},
+    });
     stack
         .register(json!({"tool_id": "look", "description": "Looks around.", "run": run}))
         .await;
@@ -39,7 +45,14 @@ print(json.dumps({'connects': socket.socket().connect_ex(('127.0.0.1', call['por
         );
         assert_eq!(
             seen,
-            json!({"connects": false, "scratch": [], "sees": false, "writes": false, "own": "mine", "env": []})
+            json!({
+                "connects": false,
+                "scratch": [],
+                "sees": false,
+                "writes": false,
+                "own": "mine",
+                "env": [],
+            })
         );
     }
 }

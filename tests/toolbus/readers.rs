@@ -90,13 +90,24 @@ async fn sensitivity_follows_data_through_steps_items_and_functions() {
         .await;
     let steps = json!({
         "login": {"tool_id": "login", "parameters": {"pin": "884122"}},
-        "read": {"tool_id": "echo", "parameters": {"auth": "${base64(steps.login.result.sessions[0])}", "page": 1}},
+        "read": {
+            "tool_id": "echo",
+            "parameters": {"auth": "${base64(steps.login.result.sessions[0])}", "page": 1},
+        },
         "again": {"tool_id": "echo", "parameters": {"all": "${steps.read.result}"}},
-        "each": {"tool_id": "echo", "for_each": "steps.login.result.sessions", "parameters": {"one": "${item}"}},
+        "each": {
+            "tool_id": "echo",
+            "for_each": "steps.login.result.sessions",
+            "parameters": {"one": "${item}"},
+        },
         "open": {"tool_id": "echo", "parameters": {"how": "${steps.login.status}"}},
     });
     stack
-        .register(json!({"tool_id": "w", "description": "For a test.", "run": {"kind": "workflow", "steps": steps}}))
+        .register(json!({
+            "tool_id": "w",
+            "description": "For a test.",
+            "run": {"kind": "workflow", "steps": steps},
+        }))
         .await;
     let response = stack.call("w", json!({})).await;
     assert_eq!(

@@ -283,8 +283,8 @@ async fn a_finished_call_is_forgotten_after_the_retention() {
         stack.count_executions("due_at IS NULL").await == 2
     })
     .await;
-    let age =
-        "UPDATE executions SET finished_at = now() - interval '31 days', id = '00000000-0000-7000-8000-000000000000'
+    let age = "UPDATE executions SET finished_at = now() - interval '31 days', id = \
+         '00000000-0000-7000-8000-000000000000'
         WHERE invocation_id = 'old'";
     sqlx::query(age)
         .execute(&mut stack.database().await)

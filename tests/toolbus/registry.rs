@@ -25,7 +25,11 @@ async fn post_manifest(stack: &Stack, manifest: &Value) -> (u16, Value) {
 async fn a_version_never_changes() {
     let stack = Stack::start().await;
     let manifest = |script, more| stack.shell_manifest("t", script, more);
-    let schema = |first: &str, second: &str| json!({"parameters_schema": {"properties": {first: {}, second: {}}}});
+    let schema = |first: &str, second: &str| {
+        json!({
+            "parameters_schema": {"properties": {first: {}, second: {}}},
+        })
+    };
     assert_eq!(
         post_manifest(&stack, &manifest("echo 1", schema("zebra", "a"))).await,
         (201, json!("1.0.0"))

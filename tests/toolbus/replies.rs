@@ -143,7 +143,11 @@ async fn a_sandboxed_tools_output_is_never_changed_to_make_it_text() {
         .set("TOOLBUS_RUNTIME_DIRS", python_prefix().await.display())
         .start()
         .await;
-    let printing = |script| json!({"run": {"kind": "process", "command": ["sh", "-c", script], "output": "text"}});
+    let printing = |script| {
+        json!({
+            "run": {"kind": "process", "command": ["sh", "-c", script], "output": "text"},
+        })
+    };
     stack
         .add_shell_tool("text", "", printing(r"printf 'caf\303\251'"))
         .await;

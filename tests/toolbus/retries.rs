@@ -86,7 +86,12 @@ async fn a_tool_that_may_have_acted_gets_neither_retry_nor_fallback() {
 #[tokio::test]
 async fn a_short_retry_does_not_wait_behind_a_long_one_and_neither_holds_a_slot() {
     let stack = Stack::builder().set("TOOLBUS_CONCURRENCY", 1).start().await;
-    let after = |seconds: f64| json!({"idempotent": true, "retry": {"max_retries": 1, "backoff_base": seconds, "max_backoff": 3600}});
+    let after = |seconds: f64| {
+        json!({
+            "idempotent": true,
+            "retry": {"max_retries": 1, "backoff_base": seconds, "max_backoff": 3600},
+        })
+    };
     stack.add_shell_tool("long", "exit 1", after(3600.0)).await;
     stack.add_shell_tool("short", "exit 1", after(1.0)).await;
     let long = stack.submit(Request::new("long", json!({}))).await;

@@ -46,7 +46,8 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
     stack
         .put_policy(
             "p",
-            "deny contains input.parameters.password if { print(input); input.parameters.mode == 9 }
+            "deny contains input.parameters.password if { print(input); \
+             input.parameters.mode == 9 }
         require_approval contains input.parameters.password if input.parameters.mode == 8",
         )
         .await;
@@ -57,11 +58,25 @@ async fn no_marker_is_left_in_the_stores_queues_events_or_logs() {
         vendor.port,
         PASSWORD_PART = PASSWORD.trim_end_matches("parameter"),
     );
-    let schema = json!({"properties": {"password": {"type": "string", "x-sensitive": true, "maxLength": 30}, "mode": {"type": "integer"}}});
+    let schema = json!({
+        "properties": {
+            "password": {"type": "string", "x-sensitive": true, "maxLength": 30},
+            "mode": {"type": "integer"},
+        },
+    });
     for (tool_id, expose) in [("lent", false), ("exposed", true)] {
-        let permissions = json!({"network": [{"host": "localhost", "port": vendor.port}], "credentials": [{"name": "api", "env": "KEY", "expose": expose}]});
-        let more = json!({"parameters_schema": schema, "lock": "${parameters.password}", "side_effects": "pure", "cache": {},
-            "permissions": permissions, "run": {"kind": "process", "command": ["sh", "-c", script], "output": "text"}});
+        let permissions = json!({
+            "network": [{"host": "localhost", "port": vendor.port}],
+            "credentials": [{"name": "api", "env": "KEY", "expose": expose}],
+        });
+        let more = json!({
+            "parameters_schema": schema,
+            "lock": "${parameters.password}",
+            "side_effects": "pure",
+            "cache": {},
+            "permissions": permissions,
+            "run": {"kind": "process", "command": ["sh", "-c", script], "output": "text"},
+        });
         stack.add_shell_tool(tool_id, "", more).await;
     }
 

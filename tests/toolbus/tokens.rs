@@ -70,7 +70,13 @@ impl Signer {
 fn claims(more: Value) -> Value {
     let exp = chrono::Utc::now().timestamp() + 3600;
     merge(
-        json!({"iss": "https://login.example", "aud": "toolbus:acme", "sub": "agent:1", "exp": exp, "tools": ["*"]}),
+        json!({
+            "iss": "https://login.example",
+            "aud": "toolbus:acme",
+            "sub": "agent:1",
+            "exp": exp,
+            "tools": ["*"],
+        }),
         more,
     )
 }
@@ -240,7 +246,12 @@ async fn a_minted_token_is_no_wider_than_its_key_and_ends_with_it() {
             )
             .await;
     }
-    let fields = json!({"role": "agent", "tools": ["whoami", "echo"], "limits": {"memory_mb": 256}, "act_for_users": true});
+    let fields = json!({
+        "role": "agent",
+        "tools": ["whoami", "echo"],
+        "limits": {"memory_mb": 256},
+        "act_for_users": true,
+    });
     let made = stack.admin_request("POST", "/v1/keys", fields).await;
     let key = made["key"].as_str().unwrap();
     let plain = stack.new_key(json!({"agent_did": "bound"})).await;

@@ -26,12 +26,14 @@ async fn a_path_that_finds_nothing_fails_its_step_unless_it_may_be_absent() {
     let stack = Stack::start().await;
     stack.add_logging_tool("act", json!({})).await;
     let with = |step: Value| {
-        json!({"steps": {
-            "a": {"tool_id": "echo", "parameters": {"id": 7, "note": null}},
-            "skipped": {"tool_id": "echo", "when": "steps.a.result.absent"},
-            "failed": {"tool_id": "missing", "on_error": "continue"},
-            "b": step,
-        }})
+        json!({
+            "steps": {
+                "a": {"tool_id": "echo", "parameters": {"id": 7, "note": null}},
+                "skipped": {"tool_id": "echo", "when": "steps.a.result.absent"},
+                "failed": {"tool_id": "missing", "on_error": "continue"},
+                "b": step,
+            },
+        })
     };
     let passing =
         |expression: &str| with(json!({"tool_id": "act", "parameters": {"id": expression}}));
@@ -68,8 +70,12 @@ async fn a_path_that_finds_nothing_fails_its_step_unless_it_may_be_absent() {
     assert!(stack.effects().is_empty());
 
     let parameters = json!({
-        "default": "${steps.a.result.di || `0`}", "null": "${steps.a.result.note}", "optional": "${parameters.absent}",
-        "skipped": "${steps.skipped.result.id}", "failed": "${steps.failed.result}", "no_error": "${steps.a.error.code}",
+        "default": "${steps.a.result.di || `0`}",
+        "null": "${steps.a.result.note}",
+        "optional": "${parameters.absent}",
+        "skipped": "${steps.skipped.result.id}",
+        "failed": "${steps.failed.result}",
+        "no_error": "${steps.a.error.code}",
     });
     let response = run(
         &stack,
@@ -84,7 +90,11 @@ async fn a_condition_orders_dates_and_refuses_text_against_a_number() {
     let stack = Stack::start().await;
     let when = |condition: &str| {
         let steps = json!({"a": {"tool_id": "echo", "when": condition}});
-        json!({"parameters": {"due": "2031-01-05", "stock": "12"}, "steps": steps, "result": "${steps.a.status}"})
+        json!({
+            "parameters": {"due": "2031-01-05", "stock": "12"},
+            "steps": steps,
+            "result": "${steps.a.status}",
+        })
     };
     assert_eq!(
         result(&run(&stack, when("parameters.due < '2031-02-01'")).await),
@@ -104,7 +114,10 @@ async fn a_condition_orders_dates_and_refuses_text_against_a_number() {
 #[tokio::test]
 async fn later_steps_read_a_result_that_was_too_large_for_its_response() {
     let stack = Stack::start().await;
-    let script = r#"bytes=$(tr -dc 0-9); printf '{"id": 7, "text": "'; head -c "$bytes" /dev/zero | tr '\0' x; printf '"}'"#;
+    let script = concat!(
+        r#"bytes=$(tr -dc 0-9); printf '{"id": 7, "text": "'; "#,
+        r#"head -c "$bytes" /dev/zero | tr '\0' x; printf '"}'"#
+    );
     stack.add_shell_tool("large", script, json!({})).await;
     stack
         .add_shell_tool("size", r#"wc -c < "$(cut -d'"' -f4)""#, json!({}))
@@ -112,7 +125,10 @@ async fn later_steps_read_a_result_that_was_too_large_for_its_response() {
     let steps = |bytes: usize| {
         json!({
             "a": {"tool_id": "large", "parameters": {"bytes": bytes}},
-            "b": {"tool_id": "echo", "parameters": {"id": "${steps.a.result.id}", "n": "${length(steps.a.result.text)}"}},
+            "b": {
+                "tool_id": "echo",
+                "parameters": {"id": "${steps.a.result.id}", "n": "${length(steps.a.result.text)}"},
+            },
             "c": {"tool_id": "size", "parameters": {"file": "${steps.a.artifacts[-1]}"}},
         })
     };
@@ -151,13 +167,18 @@ async fn a_compensation_that_is_owed_outlasts_a_cancel_and_a_timeout_but_not_its
         let steps = json!({
             "slow": {"tool_id": "slow"},
             "wait": {"tool_id": "until_slow_runs", "parameters": {"effects": effects}},
-            "pay": {"tool_id": "fails", "depends_on": "wait", "on_error": {"tool_id": "undo", "parameters": {"of": id}}},
+            "pay": {
+                "tool_id": "fails",
+                "depends_on": "wait",
+                "on_error": {"tool_id": "undo", "parameters": {"of": id}},
+            },
         });
         stack
             .submit(Request::new("workflow", json!({"steps": steps})).with_id(id))
             .await;
         let waiting = async || {
-            stack.admin_request("GET", "/v1/approvals", json!({})).await["items"][0]["invocation_id"].clone()
+            let approvals = stack.admin_request("GET", "/v1/approvals", json!({})).await;
+            approvals["items"][0]["invocation_id"].clone()
         };
         eventually("the compensation waits", async || {
             waiting().await.is_string()
@@ -165,7 +186,10 @@ async fn a_compensation_that_is_owed_outlasts_a_cancel_and_a_timeout_but_not_its
         .await;
         waiting().await.as_str().unwrap().to_owned()
     };
-    let script = r#"n=$(tr -dc 0-9); until [ "$(cat "$DIR/log" 2>/dev/null | wc -l)" -gt "$n" ]; do sleep 0.05; done"#;
+    let script = concat!(
+        r#"n=$(tr -dc 0-9); until [ "$(cat "$DIR/log" 2>/dev/null | wc -l)" -gt "$n" ]; "#,
+        "do sleep 0.05; done"
+    );
     stack
         .add_shell_tool("until_slow_runs", script, json!({}))
         .await;
@@ -180,7 +204,10 @@ async fn a_compensation_that_is_owed_outlasts_a_cancel_and_a_timeout_but_not_its
     };
     let timed_out = async |id: &str, ago: &str| {
         stack
-            .execute_sql(&format!("UPDATE executions SET wait_until = now() - interval '{ago}' WHERE invocation_id = '{id}'"))
+            .execute_sql(&format!(
+                "UPDATE executions SET wait_until = now() - interval '{ago}' \
+                 WHERE invocation_id = '{id}'"
+            ))
             .await;
     };
 

@@ -14,7 +14,11 @@ fn step_statuses(response: &Response) -> Value {
 }
 
 fn workflow_manifest(tool_id: &str, steps: Value) -> Value {
-    json!({"tool_id": tool_id, "description": "For a test.", "run": {"kind": "workflow", "steps": steps}})
+    json!({
+        "tool_id": tool_id,
+        "description": "For a test.",
+        "run": {"kind": "workflow", "steps": steps},
+    })
 }
 
 fn step_id(response: &Response, name: &str) -> String {
@@ -32,9 +36,22 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
         .await;
     let workflow = json!({
         "steps": {
-            "join": {"tool_id": "echo", "parameters": {"all": "${steps.each.result[*].e.n}", "other": "${steps.never.status}"}},
-            "list": {"tool_id": "echo", "parameters": {"items": [3, 1, 2], "text": "${parameters.text}"}},
-            "each": {"tool_id": "inner", "for_each": "${steps.list.result.items}", "parameters": {"n": "${item}"}},
+            "join": {
+                "tool_id": "echo",
+                "parameters": {
+                    "all": "${steps.each.result[*].e.n}",
+                    "other": "${steps.never.status}",
+                },
+            },
+            "list": {
+                "tool_id": "echo",
+                "parameters": {"items": [3, 1, 2], "text": "${parameters.text}"},
+            },
+            "each": {
+                "tool_id": "inner",
+                "for_each": "${steps.list.result.items}",
+                "parameters": {"n": "${item}"},
+            },
             "none": {"tool_id": "missing", "for_each": []},
             "never": {"tool_id": "missing", "when": "length(steps.list.result.items) > `3`"},
         },
@@ -50,7 +67,13 @@ async fn branches_conditions_loops_and_nesting_give_one_result() {
     );
     assert_eq!(
         step_statuses(&response),
-        json!({"join": "success", "list": "success", "each": "success", "none": "success", "never": "skipped"})
+        json!({
+            "join": "success",
+            "list": "success",
+            "each": "success",
+            "none": "success",
+            "never": "skipped",
+        })
     );
     stack
         .events
@@ -142,8 +165,16 @@ async fn a_failed_step_ends_the_workflow_is_passed_over_or_is_compensated() {
     let run = async |on_error: Value| {
         let each = json!({"items": [1, 2, 3], "concurrency": 1});
         let steps = json!({
-            "each": {"tool_id": "picky", "for_each": each, "parameters": {"n": "${item}"}, "on_error": on_error},
-            "after": {"tool_id": "act", "parameters": {"got": "${steps.each.result}", "why": "${steps.each.error.code}"}},
+            "each": {
+                "tool_id": "picky",
+                "for_each": each,
+                "parameters": {"n": "${item}"},
+                "on_error": on_error,
+            },
+            "after": {
+                "tool_id": "act",
+                "parameters": {"got": "${steps.each.result}", "why": "${steps.each.error.code}"},
+            },
         });
         stack.call("workflow", json!({"steps": steps})).await
     };

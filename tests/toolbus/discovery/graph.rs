@@ -42,8 +42,16 @@ async fn each_call_counts_once_whatever_is_replayed_and_whoever_counts() {
     stack.wait_until_counted().await;
     stack.call_in_session("ann", "s1", &["b"]).await;
     stack.call_in_session("bob", "s2", &["b"]).await;
-    let steps = json!({"x": {"tool_id": "a"}, "y": {"tool_id": "b", "depends_on": "x"}, "z": {"tool_id": "echo", "depends_on": "y", "when": false}});
-    let workflow = json!({"invocation_id": "w", "parameters": {"steps": steps}, "agent_context": {"session_id": "s3"}});
+    let steps = json!({
+        "x": {"tool_id": "a"},
+        "y": {"tool_id": "b", "depends_on": "x"},
+        "z": {"tool_id": "echo", "depends_on": "y", "when": false},
+    });
+    let workflow = json!({
+        "invocation_id": "w",
+        "parameters": {"steps": steps},
+        "agent_context": {"session_id": "s3"},
+    });
     assert_success(
         &stack
             .call_as(&stack.key, "workflow", workflow.clone())
@@ -236,7 +244,12 @@ async fn recommendations_weigh_success_give_reasons_and_keep_to_the_callers_tool
         .admin_request("DELETE", "/v1/tools/twin", json!({}))
         .await;
     stack.wait_until_indexed().await;
-    stack.execute_sql("UPDATE edges SET weighed_at = now() - CASE WHEN target = 'flaky' THEN interval '100 d' ELSE interval '14 d' END").await;
+    stack
+        .execute_sql(
+            "UPDATE edges SET weighed_at = now() - CASE \
+             WHEN target = 'flaky' THEN interval '100 d' ELSE interval '14 d' END",
+        )
+        .await;
     stack.run_job("decay").await;
     let left = stack.http.tool_usage("good").await.unwrap().edges;
     assert_eq!(
@@ -359,7 +372,10 @@ async fn one_coordinator_at_a_time_runs_the_advice_job() {
     let before = runs().await;
     // This leaves the job as it would be if the coordinator that held it had died.
     stack
-        .execute_sql("UPDATE jobs SET holder = gen_random_uuid(), held_until = now() + interval '1 s' WHERE name = 'advise'")
+        .execute_sql(
+            "UPDATE jobs SET holder = gen_random_uuid(), held_until = now() + interval \
+             '1 s' WHERE name = 'advise'",
+        )
         .await;
     stack.run_job("advise").await;
     assert_eq!(runs().await, before + 1);

@@ -29,9 +29,9 @@ fn embeddings(seen: &RecordedRequest, size: usize) -> axum::response::Response {
         };
         TOPICS[..size].iter().map(part).collect::<Value>()
     };
-    json_ok(
-        json!({"embeddings": seen.json()["input"].as_array().unwrap().iter().map(vector).collect::<Value>()}),
-    )
+    let body = seen.json();
+    let texts = body["input"].as_array().unwrap();
+    json_ok(json!({"embeddings": texts.iter().map(vector).collect::<Value>()}))
 }
 
 async fn start_with_ollama() -> (Stack, MockUpstream) {
@@ -57,7 +57,11 @@ fn tool_ids(answer: &Value) -> Vec<&str> {
 
 fn echo_manifest(tool_id: &str, description: &str, more: Value) -> Value {
     merge(
-        json!({"tool_id": tool_id, "description": description, "run": {"kind": "builtin", "name": "echo"}}),
+        json!({
+            "tool_id": tool_id,
+            "description": description,
+            "run": {"kind": "builtin", "name": "echo"},
+        }),
         more,
     )
 }

@@ -21,7 +21,8 @@ struct ArcadeDb {
 
 impl ArcadeDb {
     async fn install() -> Self {
-        let find = "from importlib.util import find_spec; print(find_spec('arcadedb_embedded').submodule_search_locations[0])";
+        let find = "from importlib.util import find_spec; \
+            print(find_spec('arcadedb_embedded').submodule_search_locations[0])";
         let found = python_with_wheels(&["arcadedb-embedded==26.10.2.post1"])
             .await
             .args(["-c", find])
@@ -78,7 +79,8 @@ impl ArcadeDb {
     }
 
     async fn wait_for_edges(&self, expected: &[&str]) {
-        let cypher = "MATCH (a)-[e]->(b:Tool) WHERE b.tool_id IN ['a', 'b'] RETURN coalesce(a.agent_did, a.tool_id) + ' ' + type(e) + ' ' + b.tool_id \
+        let cypher = "MATCH (a)-[e]->(b:Tool) WHERE b.tool_id IN ['a', 'b'] \
+            RETURN coalesce(a.agent_did, a.tool_id) + ' ' + type(e) + ' ' + b.tool_id \
             + ' ' + toString(e.calls) AS edge ORDER BY edge";
         let expected = Value::from_iter(expected.iter().map(|edge| json!({"edge": edge})));
         eventually(&expected.to_string(), async || {

@@ -19,7 +19,11 @@ async fn the_default_model_finds_by_meaning_and_is_read_from_a_folder_too() {
         .set("TOOLBUS_EMBEDDING_MODEL", name)
         .start()
         .await;
-    let tools = json!({"forecast": "Tells the weather in a city.", "Pay & Go": "Transfers money between bank accounts.", "zq": "Does task 41."});
+    let tools = json!({
+        "forecast": "Tells the weather in a city.",
+        "Pay & Go": "Transfers money between bank accounts.",
+        "zq": "Does task 41.",
+    });
     let lines = |pairs: &[(&str, &str)]| {
         pairs
             .iter()
@@ -98,7 +102,12 @@ async fn without_a_model_search_matches_words_says_so_and_finds_only_allowed_too
         .register(echo_manifest(
             "inbox",
             "Reads mail.\0",
-            json!({"tool_name": "My Post-Box", "category": "comms", "tags": ["a", "b"], "side_effects": "read"}),
+            json!({
+                "tool_name": "My Post-Box",
+                "category": "comms",
+                "tags": ["a", "b"],
+                "side_effects": "read",
+            }),
         ))
         .await;
     stack
@@ -308,9 +317,15 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
             .await;
     }
     stack.add_described_tools(&[("near", "Sends mail.")]).await;
-    stack.execute_sql("INSERT INTO tools (id, owner, tool_id, version, definition, files, files_hash)
-        SELECT gen_random_uuid(), owner, 'near' || n, version, replace(definition, '\"near\"', '\"near' || n || '\"'), files, files_hash
-        FROM tools, generate_series(1, 2000) n WHERE tool_id = 'near'").await;
+    stack
+        .execute_sql(
+            "INSERT INTO tools (id, owner, tool_id, version, definition, files, \
+        files_hash)
+        SELECT gen_random_uuid(), owner, 'near' || n, version, replace(definition, '\"near\"', \
+            '\"near' || n || '\"'), files, files_hash
+        FROM tools, generate_series(1, 2000) n WHERE tool_id = 'near'",
+        )
+        .await;
     stack.wait_until_indexed().await;
     let nearest = stack.search(&stack.key, "email", json!({})).await;
     assert!(!tool_ids(&nearest).is_empty());
@@ -472,7 +487,8 @@ async fn intents_are_learned_for_each_tenant_within_bounds_until_switched_off_or
             .iter()
             .any(|seen| seen.json().to_string().contains("ada@"))
     );
-    let readable = "SELECT array_agg(table_name::text) FROM information_schema.columns WHERE udt_name = 'vector'";
+    let readable = "SELECT array_agg(table_name::text) FROM information_schema.columns \
+        WHERE udt_name = 'vector'";
     let readable: Vec<String> = sqlx::query_scalar(readable)
         .fetch_one(&mut stack.database().await)
         .await

@@ -31,8 +31,14 @@ async fn the_python_and_typescript_clients_work_in_both_revisions_over_http_and_
             .into_iter()
             .flatten()
             .collect();
-        let expected = ["2025-11-25", "2025-11-25", "2026-07-28", "2026-07-28"]
-            .map(|version| json!([version, ["batch", "echo", "failing", "search_tools", "workflow"], {"a": 1}, true]));
+        let expected = ["2025-11-25", "2025-11-25", "2026-07-28", "2026-07-28"].map(|version| {
+            json!([
+                version,
+                ["batch", "echo", "failing", "search_tools", "workflow"],
+                {"a": 1},
+                true,
+            ])
+        });
         assert_eq!(
             lines,
             expected,
@@ -61,7 +67,14 @@ async fn the_bridge_survives_a_coordinators_death_and_forwards_cancels() {
     let mut lines = BufReader::new(bridge.stdout.take().unwrap()).lines();
     let mut next =
         async || serde_json::from_str::<Value>(&lines.next_line().await.unwrap().unwrap()).unwrap();
-    let call = |id| json!({"jsonrpc": "2.0", "id": id, "method": "tools/call", "params": {"name": "slow", "arguments": {"n": id}}});
+    let call = |id| {
+        json!({
+            "jsonrpc": "2.0",
+            "id": id,
+            "method": "tools/call",
+            "params": {"name": "slow", "arguments": {"n": id}},
+        })
+    };
     stdin
         .write_all(format!("not JSON\n{}\n{}\n", call(1), call(2)).as_bytes())
         .await

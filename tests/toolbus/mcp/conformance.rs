@@ -6,16 +6,23 @@ use serde_json::{Value, json};
 use crate::support::{Stack, ThirdPartyServer, node_command, npm_packages_dir, tool_listing};
 
 /// The scenarios that run under both revisions.
-const COMMON_SCENARIOS: &str = "tools-list tools-call-simple-text tools-call-image tools-call-audio tools-call-embedded-resource tools-call-mixed-content \
-    tools-call-error tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams dns-rebinding-protection resources-list";
+const COMMON_SCENARIOS: &str = "tools-list tools-call-simple-text tools-call-image \
+    tools-call-audio tools-call-embedded-resource tools-call-mixed-content \
+    tools-call-error tools-call-with-progress json-schema-2020-12 server-sse-multiple-streams \
+    dns-rebinding-protection resources-list";
 const SCENARIOS_2025: &str =
     "server-initialize server-session-lifecycle ping logging-set-level tools-call-with-logging";
-const SCENARIOS_2026: &str = "server-stateless http-header-validation http-custom-header-server-validation sep-2164-resource-not-found \
-    tasks-lifecycle tasks-capability-negotiation tasks-wire-fields tasks-request-state-removal tasks-request-headers \
-    tasks-dispatch-and-envelope tasks-status-notifications tasks-required-task-error tasks-mrtr-input tasks-mrtr-composition";
+const SCENARIOS_2026: &str = "server-stateless http-header-validation \
+    http-custom-header-server-validation sep-2164-resource-not-found \
+    tasks-lifecycle tasks-capability-negotiation tasks-wire-fields tasks-request-state-removal \
+    tasks-request-headers \
+    tasks-dispatch-and-envelope tasks-status-notifications tasks-required-task-error \
+    tasks-mrtr-input tasks-mrtr-composition";
 /// More scenarios of the 2026 revision. The full name of each starts with `input-required-result-`.
-const INPUT_SCENARIOS: &str = "basic-elicitation basic-sampling basic-list-roots request-state multiple-input-requests multi-round \
-    missing-input-response result-type unsupported-methods tampered-state capability-check ignore-extra-params validate-input";
+const INPUT_SCENARIOS: &str = "basic-elicitation basic-sampling basic-list-roots request-state \
+    multiple-input-requests multi-round \
+    missing-input-response result-type unsupported-methods tampered-state capability-check \
+    ignore-extra-params validate-input";
 /// How often a scenario may be run. The suite allows only half a second for some responses, which a
 /// busy machine can miss.
 const MAX_TRIES: usize = 4;
@@ -24,7 +31,10 @@ const MAX_TRIES: usize = 4;
 fn fixtures() -> Vec<(Value, &'static str)> {
     let text = json!({"type": "text", "text": "A text."});
     let image = json!({"type": "image", "mimeType": "image/png", "data": "AAAA"});
-    let resource = json!({"type": "resource", "resource": {"uri": "test://one", "mimeType": "text/plain", "text": "A resource."}});
+    let resource = json!({
+        "type": "resource",
+        "resource": {"uri": "test://one", "mimeType": "text/plain", "text": "A resource."},
+    });
     let with_content =
         |name, content| tool_listing(name, json!({"steps": [["result", {"content": content}]]}));
     let with_steps = |name, steps| tool_listing(name, json!({"steps": steps}));
@@ -33,15 +43,24 @@ fn fixtures() -> Vec<(Value, &'static str)> {
         .flat_map(|step| [json!(["progress", step]), json!(["sleep", 2])])
         .collect();
     let failure = json!([["result", {"isError": true, "content": [text]}]]);
-    let needs_sampling = json!([["error", {"code": -32021, "message": "no", "data": {"requiredCapabilities": {"sampling": {}}}}]]);
+    let needs_sampling = json!([
+        [
+            "error",
+            {"code": -32021, "message": "no", "data": {"requiredCapabilities": {"sampling": {}}}},
+        ],
+    ]);
     let asks = |kind| json!([["need", {"user_name": kind}]]);
     let all = json!([["need", {"a": "elicitation", "b": "sampling", "c": "roots"}]]);
     let rich_schema = json!({
-        "$schema": "https://json-schema.org/draft/2020-12/schema", "type": "object", "additionalProperties": false,
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "type": "object",
+        "additionalProperties": false,
         "$defs": {"address": {"$anchor": "addressDef", "type": "object"}},
         "properties": {"address": {"$ref": "#/$defs/address"}, "phone": {}, "email": {}},
         "allOf": [{"anyOf": [{"required": ["phone"]}, {"required": ["email"]}]}],
-        "if": {"required": ["address"]}, "then": {"required": ["phone"]}, "else": {"required": ["email"]},
+        "if": {"required": ["address"]},
+        "then": {"required": ["phone"]},
+        "else": {"required": ["email"]},
     });
     vec![
         (with_content("test_simple_text", json!([text])), "never"),
@@ -77,7 +96,10 @@ fn fixtures() -> Vec<(Value, &'static str)> {
         (
             with_schema(
                 "routed",
-                json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}}),
+                json!({
+                    "type": "object",
+                    "properties": {"region": {"type": "string", "x-mcp-header": "Region"}},
+                }),
             ),
             "never",
         ),

@@ -266,8 +266,12 @@ async fn a_servers_questions_reach_only_the_calls_own_client_and_only_where_it_m
     );
     let asked = own.call("s__t", arguments.clone()).await;
     assert_eq!(asked["inputRequests"]["who"]["params"]["message"], "Who?");
-    let again = json!({"name": "s__t", "arguments": arguments, "requestState": asked["requestState"],
-        "inputResponses": {"who": {"action": "accept", "content": {"name": "Canary"}}}});
+    let again = json!({
+        "name": "s__t",
+        "arguments": arguments,
+        "requestState": asked["requestState"],
+        "inputResponses": {"who": {"action": "accept", "content": {"name": "Canary"}}},
+    });
     let admin = McpClient {
         capabilities: json!({"extensions": {"io.modelcontextprotocol/tasks": {}}}),
         ..McpClient::new(&stack.http)

@@ -104,7 +104,15 @@ async fn each_clients_file_is_read_and_its_secrets_become_credentials() {
         "$(exit 1)",
         format!("--token={}", SECRETS[1])
     ]);
-    let settings = json!({"mcpServers": {"mine": {"command": "uvx", "args": arguments, "env": {"DIR": dir, "API_KEY": SECRETS[4]}}}});
+    let settings = json!({
+        "mcpServers": {
+            "mine": {
+                "command": "uvx",
+                "args": arguments,
+                "env": {"DIR": dir, "API_KEY": SECRETS[4]},
+            },
+        },
+    });
     std::fs::write(stack.dir.path().join("mcp.json"), settings.to_string()).unwrap();
     stack.command_json(&["mcp", "import", "mcp.json"]).await;
     let before = json!(stack.http.credentials().await.unwrap());
@@ -160,9 +168,19 @@ async fn every_value_is_sealed_only_secrets_are_masked_and_switched_off_tools_st
         "\u{feff}MODE=read-only-mode # or write\r\nexport PEM=\"line one\r\nline two\"\r\n";
     std::fs::write(stack.dir.path().join(".env"), dotenv).unwrap();
     let entry = json!({
-        "command": "uvx", "args": ["--from", "six", "python3", dir.join("server.py"), dir], "envFile": ".env",
-        "env": {"DIR": dir, "MAX_TOKENS": 4096, "API": "VERSION", "DB_PW": "open-sesame", "ROOT_PW": "admin", "EMPTY": ""},
-        "disabledTools": ["drop", "long_gone"], "includeTools": ["t", "drop"],
+        "command": "uvx",
+        "args": ["--from", "six", "python3", dir.join("server.py"), dir],
+        "envFile": ".env",
+        "env": {
+            "DIR": dir,
+            "MAX_TOKENS": 4096,
+            "API": "VERSION",
+            "DB_PW": "open-sesame",
+            "ROOT_PW": "admin",
+            "EMPTY": "",
+        },
+        "disabledTools": ["drop", "long_gone"],
+        "includeTools": ["t", "drop"],
     });
     let settings = json!({"mcpServers": {"mine": entry}})
         .to_string()
@@ -212,7 +230,12 @@ async fn every_value_is_sealed_only_secrets_are_masked_and_switched_off_tools_st
 #[tokio::test]
 async fn whatever_narrows_a_server_is_honoured_or_the_server_is_refused() {
     let stack = Stack::start().await;
-    let bridge = |more: &[&str]| json!({"command": "npx", "args": ([&["mcp-remote", "https://a.example/mcp"], more].concat())});
+    let bridge = |more: &[&str]| {
+        json!({
+            "command": "npx",
+            "args": ([&["mcp-remote", "https://a.example/mcp"], more].concat()),
+        })
+    };
     let settings = json!({
         "mcp": {"excluded": ["excluded"]},
         "permissions": {"deny": ["mcp__denied__wipe", "Bash(rm:*)"]},

@@ -140,7 +140,9 @@ async fn everything_filesystem_and_memory_work_over_the_bus_with_three_workers()
         call(
             "one",
             "memory__create_entities",
-            json!({"entities": [{"name": number.to_string(), "entityType": "n", "observations": []}]}),
+            json!({
+                "entities": [{"name": number.to_string(), "entityType": "n", "observations": []}],
+            }),
         )
         .await;
     }
@@ -168,7 +170,16 @@ async fn a_tools_own_module_imports_from_npm_and_an_unknown_package_is_refused()
     let stack = Stack::start().await;
     let tool = |package: &str| {
         let files = json!({"main.mjs": "import ms from 'ms'; console.log(ms('2s'))"});
-        json!({"tool_id": "t", "description": "x", "run": {"kind": "process", "command": ["node", "main.mjs"], "files": files, "packages": [package]}})
+        json!({
+            "tool_id": "t",
+            "description": "x",
+            "run": {
+                "kind": "process",
+                "command": ["node", "main.mjs"],
+                "files": files,
+                "packages": [package],
+            },
+        })
     };
     stack.register(tool("npm:ms@2.1.3")).await;
     assert_eq!(result(&stack.call("t", json!({})).await), 2000);

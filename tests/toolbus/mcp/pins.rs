@@ -56,7 +56,11 @@ async fn a_bad_tool_is_reported_by_name_and_keeps_no_other_out() {
         [Ok(Status::Success), Err(Code::TOOL_NOT_FOUND)]
     );
 
-    let forged = json!({"tool_id": "forged", "description": "x", "run": stack.admin_request("GET", "/v1/tools/s__good", json!({})).await["run"]});
+    let forged = json!({
+        "tool_id": "forged",
+        "description": "x",
+        "run": stack.admin_request("GET", "/v1/tools/s__good", json!({})).await["run"],
+    });
     assert_eq!(
         stack
             .http_request(&stack.key, "POST", "/v1/tools", forged)
@@ -303,7 +307,11 @@ async fn waiting_calls_go_on_where_registering_again_leaves_their_tool_unchanged
     };
     let register = async |release: &str, tightened: Value| {
         // The server takes one call at a time, so all the others wait behind the first.
-        let tools = json!({"*": {"lock": "one", "lock_wait_seconds": 300}, "guarded": {"requires_approval": true}, "tightened": tightened});
+        let tools = json!({
+            "*": {"lock": "one", "lock_wait_seconds": 300},
+            "guarded": {"requires_approval": true},
+            "tightened": tightened,
+        });
         let mut server = stack.scripted_server("s", json!({"tools": tools}));
         server["env"]["RELEASE"] = release.into();
         stack.add_server(server).await;

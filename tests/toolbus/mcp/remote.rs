@@ -26,7 +26,11 @@ fn server_of_2025(session: &'static str, pages: Value) -> impl FnMut(&RecordedRe
     move |seen| {
         let method = seen.json()["method"].clone();
         let params = seen.json()["params"].clone();
-        let greeting = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "mock", "version": "1"}});
+        let greeting = json!({
+            "protocolVersion": "2025-11-25",
+            "capabilities": {},
+            "serverInfo": {"name": "mock", "version": "1"},
+        });
         match (
             method.as_str().unwrap_or_default(),
             seen.header("mcp-session-id"),
@@ -57,7 +61,10 @@ fn server_of_2025(session: &'static str, pages: Value) -> impl FnMut(&RecordedRe
                 None => {
                     let long =
                         "x".repeat(params["arguments"]["long"].as_u64().unwrap_or(0) as usize);
-                    let result = json!({"content": [], "structuredContent": {"long": long, "key": seen.header("authorization")}});
+                    let result = json!({
+                        "content": [],
+                        "structuredContent": {"long": long, "key": seen.header("authorization")},
+                    });
                     http_response(
                         200,
                         &EVENT_STREAM_HEADERS,
@@ -74,7 +81,10 @@ fn server_of_2025(session: &'static str, pages: Value) -> impl FnMut(&RecordedRe
 }
 
 fn page(names: &[&str], next: Option<&str>) -> Value {
-    json!({"tools": names.iter().map(|name| tool_listing(name, json!({}))).collect::<Value>(), "nextCursor": next})
+    json!({
+        "tools": names.iter().map(|name| tool_listing(name, json!({}))).collect::<Value>(),
+        "nextCursor": next,
+    })
 }
 
 async fn start_with_server_of_2025() -> (Stack, MockUpstream) {
@@ -96,7 +106,11 @@ async fn every_page_is_read_a_cursor_loop_ends_and_a_partial_list_removes_nothin
     for (name, pages, tools, is_partial) in [
         (
             "three",
-            json!({"first": page(&["a"], Some("2")), "2": page(&["b", "a"], Some("3")), "3": page(&["c"], None)}),
+            json!({
+                "first": page(&["a"], Some("2")),
+                "2": page(&["b", "a"], Some("3")),
+                "3": page(&["c"], None),
+            }),
             json!(["a", "b", "c"]),
             false,
         ),
@@ -247,8 +261,18 @@ async fn a_long_event_is_read_an_endless_one_is_cut_and_each_status_has_its_code
 #[tokio::test]
 async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
     let remote_stack = Stack::start().await;
-    let schema = json!({"type": "object", "properties": {"region": {"type": "string", "x-mcp-header": "Region"}}});
-    remote_stack.register(json!({"tool_id": "routed", "description": "x", "parameters_schema": schema, "run": {"kind": "builtin", "name": "echo"}})).await;
+    let schema = json!({
+        "type": "object",
+        "properties": {"region": {"type": "string", "x-mcp-header": "Region"}},
+    });
+    remote_stack
+        .register(json!({
+            "tool_id": "routed",
+            "description": "x",
+            "parameters_schema": schema,
+            "run": {"kind": "builtin", "name": "echo"},
+        }))
+        .await;
     let host = remote_stack.coordinator.url.trim_start_matches("http://");
     let near = Stack::builder()
         .set("TOOLBUS_ALLOW_PRIVATE", host)
@@ -256,9 +280,11 @@ async fn a_server_of_2026_is_spoken_to_in_its_own_revision() {
         .await;
     near.put_api_credential(host, json!({"token": remote_stack.key}))
         .await;
-    near.add_server(
-        json!({"name": "far", "url": format!("{}/mcp", remote_stack.coordinator.url), "credential": "api"}),
-    )
+    near.add_server(json!({
+        "name": "far",
+        "url": format!("{}/mcp", remote_stack.coordinator.url),
+        "credential": "api",
+    }))
     .await;
     let parameters = json!({"region": " süd "});
     assert_eq!(
@@ -302,7 +328,11 @@ async fn an_imported_server_gets_every_one_of_its_headers() {
     let upstream =
         MockUpstream::start(server_of_2025("one", json!({"first": page(&["t"], None)}))).await;
     let stack = upstream.stack_builder().start().await;
-    let headers = json!({"Authorization": format!("Bearer {TOKEN}"), "X-MCP-Readonly": true, "X-Toolsets": "issues,repositories"});
+    let headers = json!({
+        "Authorization": format!("Bearer {TOKEN}"),
+        "X-MCP-Readonly": true,
+        "X-Toolsets": "issues,repositories",
+    });
     let settings = json!({"mcpServers": {"r": {"url": upstream.url, "headers": headers}}});
     std::fs::write(stack.dir.path().join("mcp.json"), settings.to_string()).unwrap();
     let imported = stack.command_json(&["mcp", "import", "mcp.json"]).await;

@@ -45,7 +45,8 @@ async fn noise_floods_long_lines_and_the_servers_own_requests_fail_no_call() {
         ("caf\u{e9}", "caf\u{fffd}"),
     ] {
         let line = format!(
-            "{{\"jsonrpc\":\"2.0\",\"id\":ID,\"result\":{{\"content\":[{{\"type\":\"text\",\"text\":\"{text}\"}}]}}}}\n"
+            "{{\"jsonrpc\":\"2.0\",\"id\":ID,\
+             \"result\":{{\"content\":[{{\"type\":\"text\",\"text\":\"{text}\"}}]}}}}\n"
         );
         let response = stack
             .call_scripted_tool(json!([["latin1", line], ["return"]]))

@@ -189,10 +189,8 @@ async fn a_session_is_neither_entered_by_naming_its_user_nor_crowded_out_by_anot
         .unwrap();
     for calls in 1..=2 {
         for key in [&verified, &stack.key] {
-            assert_eq!(
-                structured_content(&stack.call_as(key, "s__t", json!({"user_id": "u"})).await)["calls"],
-                calls
-            );
+            let response = stack.call_as(key, "s__t", json!({"user_id": "u"})).await;
+            assert_eq!(structured_content(&response)["calls"], calls);
         }
         for session in 0..4 {
             structured_content(

@@ -26,7 +26,12 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
         .admin_request(
             "PUT",
             "/v1/credentials/c",
-            json!({"kind": "bearer", "token": "a-token-of-ours", "hosts": [api.host], "allow_http": true}),
+            json!({
+                "kind": "bearer",
+                "token": "a-token-of-ours",
+                "hosts": [api.host],
+                "allow_http": true,
+            }),
         )
         .await;
     stack
@@ -50,7 +55,9 @@ async fn a_restore_brings_everything_back_and_repeats_no_side_effect() {
     stack
         .send(Request::new("echo", json!({"a": 1})).with_id("done"))
         .await;
-    let steps = json!({"steps": {"a": {"tool_id": "waits"}, "b": {"tool_id": "writes", "depends_on": "a"}}});
+    let steps = json!({
+        "steps": {"a": {"tool_id": "waits"}, "b": {"tool_id": "writes", "depends_on": "a"}},
+    });
     for (tool_id, parameters) in [
         ("writes", json!({})),
         ("reads", json!({"is": "read"})),

@@ -31,7 +31,8 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     let stack = Stack::start().await;
     let tool = |version: &str, word: &str| {
         format!(
-            "tool_id: t\nversion: {version}\ndescription: '{word}: no'\nrun: {{kind: process, command: [sh, main.sh], files: {{.hidden: x}}}}\n"
+            "tool_id: t\nversion: {version}\ndescription: '{word}: no'\n\
+             run: {{kind: process, command: [sh, main.sh], files: {{.hidden: x}}}}\n"
         )
     };
     stack.write("git/tools/t/tool.yaml", tool("1.0.0", "One"));
@@ -39,7 +40,8 @@ async fn a_tenant_follows_a_folder_and_an_export_reproduces_it() {
     stack.write("git/tools/t/data/raw", [0, 255]);
     stack.write(
         "git/projects/p.YML",
-        "\u{feff}tools: [t, 'echo@^1']\r\nagents: [ann]\r\ndaily_quota: 50\r\nfeatures: {learning: false}\r\n",
+        "\u{feff}tools: [t, 'echo@^1']\r\nagents: [ann]\r\ndaily_quota: 50\r\n\
+         features: {learning: false}\r\n",
     );
     stack.write("git/projects/odd.yaml", "project_id: ../é");
     stack.write(
@@ -149,7 +151,13 @@ async fn a_version_goes_to_some_callers_first_and_is_rolled_back_in_one_command(
             .await
             .contains("no active version before")
     );
-    let broken = json!({"tool_id": "t", "version": "2.0.0", "description": "Fails.", "result_schema": {"type": "string"}, "run": {"kind": "builtin", "name": "echo"}});
+    let broken = json!({
+        "tool_id": "t",
+        "version": "2.0.0",
+        "description": "Fails.",
+        "result_schema": {"type": "string"},
+        "run": {"kind": "builtin", "name": "echo"},
+    });
     stack.write("t.json", broken.to_string());
     stack
         .command_json(&["rollout", "start", "t.json", "--project", "canary"])

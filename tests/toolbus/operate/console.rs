@@ -23,7 +23,15 @@ async fn browse(stack: &Stack, part: &str) {
     let viewer = stack.new_key(json!({"role": "viewer"})).await;
     let agent = stack.new_key(json!({})).await;
     let pictures = concat!(env!("CARGO_TARGET_TMPDIR"), "/console");
-    let given = json!({"url": stack.coordinator.url, "link": link, "key": stack.key, "viewer": viewer, "agent": agent, "markup": MARKUP, "pictures": pictures});
+    let given = json!({
+        "url": stack.coordinator.url,
+        "link": link,
+        "key": stack.key,
+        "viewer": viewer,
+        "agent": agent,
+        "markup": MARKUP,
+        "pictures": pictures,
+    });
     stdout_of(
         node_command("node")
             .await
@@ -39,22 +47,62 @@ async fn every_page_works_empty_and_full() {
     browse(&stack, "empty").await;
 
     stack.workers.push(stack.add_node("worker", &[]).await);
-    let properties = json!({"amount": {"type": "integer", "description": "In cents."}, "reason": {"enum": ["damaged", "late"]}, "note": {"type": "string"}, "urgent": {"type": "boolean"}, "lines": {"type": "array"}});
+    let properties = json!({
+        "amount": {"type": "integer", "description": "In cents."},
+        "reason": {"enum": ["damaged", "late"]},
+        "note": {"type": "string"},
+        "urgent": {"type": "boolean"},
+        "lines": {"type": "array"},
+    });
     let schema = json!({"type": "object", "required": ["amount"], "properties": properties});
-    stack.add_logging_tool("quote", json!({"description": "Prices a refund.", "side_effects": "pure", "tags": ["billing"], "cache": {"ttl_seconds": 600}, "parameters_schema": schema})).await;
+    stack
+        .add_logging_tool(
+            "quote",
+            json!({
+                "description": "Prices a refund.",
+                "side_effects": "pure",
+                "tags": ["billing"],
+                "cache": {"ttl_seconds": 600},
+                "parameters_schema": schema,
+            }),
+        )
+        .await;
     stack
         .add_logging_tool(
             "refund",
-            json!({"description": "Pays money back.", "requires_approval": true, "requires": ["quote"]}),
+            json!({
+                "description": "Pays money back.",
+                "requires_approval": true,
+                "requires": ["quote"],
+            }),
         )
         .await;
     stack.add_gated_tool("slow", json!({})).await;
     let script = r#"printf '%s' "$TEXT" | tee "$TOOLBUS_OUT/page.html" >&2; cat"#;
-    let mut marked = stack.shell_manifest("marked", script, json!({"tool_name": MARKUP, "description": MARKUP, "tags": [MARKUP], "parameters_schema": {"properties": {MARKUP: {"enum": [MARKUP]}}}}));
+    let mut marked = stack.shell_manifest(
+        "marked",
+        script,
+        json!({
+            "tool_name": MARKUP,
+            "description": MARKUP,
+            "tags": [MARKUP],
+            "parameters_schema": {"properties": {MARKUP: {"enum": [MARKUP]}}},
+        }),
+    );
     marked["run"]["env"]["TEXT"] = MARKUP.into();
     stack.register(marked).await;
     let breaker = json!({"min_calls": 2, "window": 2, "open_seconds": 600});
-    stack.add_shell_tool("flaky", "echo 'the ledger is away' >&2; exit 1", json!({"side_effects": "read", "circuit_breaker": breaker, "retry": {"max_retries": 1, "backoff_base": 0.05}})).await;
+    stack
+        .add_shell_tool(
+            "flaky",
+            "echo 'the ledger is away' >&2; exit 1",
+            json!({
+                "side_effects": "read",
+                "circuit_breaker": breaker,
+                "retry": {"max_retries": 1, "backoff_base": 0.05},
+            }),
+        )
+        .await;
     stack
         .admin_request(
             "PUT",
@@ -69,8 +117,12 @@ async fn every_page_works_empty_and_full() {
             json!({"tool_id": "*"}),
         )
         .await;
-    let steps = json!({"price": {"tool_id": "quote", "parameters": {"amount": 1}}, "note": {"tool_id": "echo", "depends_on": "price"},
-        "each": {"tool_id": "echo", "for_each": [1, 2], "depends_on": "price"}, "end": {"tool_id": "echo", "depends_on": ["note", "each"]}});
+    let steps = json!({
+        "price": {"tool_id": "quote", "parameters": {"amount": 1}},
+        "note": {"tool_id": "echo", "depends_on": "price"},
+        "each": {"tool_id": "echo", "for_each": [1, 2], "depends_on": "price"},
+        "end": {"tool_id": "echo", "depends_on": ["note", "each"]},
+    });
     for (id, tool_id, parameters) in [
         ("q1", "quote", json!({"amount": 5})),
         ("q2", "quote", json!({"amount": 5})),
@@ -91,7 +143,11 @@ async fn every_page_works_empty_and_full() {
         .call_as(
             &stack.key,
             "marked",
-            json!({"invocation_id": "<b>/id", "parameters": {"text": MARKUP}, "agent_context": {"agent_did": MARKUP}}),
+            json!({
+                "invocation_id": "<b>/id",
+                "parameters": {"text": MARKUP},
+                "agent_context": {"agent_did": MARKUP},
+            }),
         )
         .await;
     let agent = stack.http_as(&stack.new_key(json!({})).await);

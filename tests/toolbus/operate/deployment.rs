@@ -54,7 +54,8 @@ async fn the_kubernetes_manifests_build_and_match_their_schemas() {
         .partition(|object| object.contains("keda.sh/"));
     assert_eq!((custom.len(), usual.len()), (2, 9));
     std::fs::write(dir.path().join("all.yaml"), usual.join("\n---\n")).unwrap();
-    let validate = "import sys, yaml, kubernetes_validate as k; [k.validate(each, '1.33', True) for each in yaml.safe_load_all(open(sys.argv[1]))]";
+    let validate = "import sys, yaml, kubernetes_validate as k; \
+        [k.validate(each, '1.33', True) for each in yaml.safe_load_all(open(sys.argv[1]))]";
     stdout_of(
         python_with_wheels(&["kubernetes-validate==1.37.0"])
             .await
@@ -109,7 +110,8 @@ async fn composes_workers_go_from_2_to_20_and_back_under_load_within_a_default_p
     let name = &stack.topology.namespace;
     stack
         .execute_sql(&format!(
-            "CREATE ROLE {name} LOGIN PASSWORD 'p' CONNECTION LIMIT 97 IN ROLE pg_read_all_data, pg_write_all_data;
+            "CREATE ROLE {name} LOGIN PASSWORD 'p' CONNECTION LIMIT 97 \
+             IN ROLE pg_read_all_data, pg_write_all_data;
         GRANT CREATE ON SCHEMA public TO {name}"
         ))
         .await;

@@ -99,7 +99,13 @@ async fn a_stalled_event_reader_delays_nobody_and_loses_nothing() {
     let stack = Stack::start().await;
     let mut stalled = stack.http.events(None).await.unwrap();
     let mut fast_reader = stack.http.events(None).await.unwrap();
-    let mut calls = json!({"agent_context": {"session_id": "s".repeat(250), "agent_did": "a".repeat(250), "project_id": "p".repeat(250)}});
+    let mut calls = json!({
+        "agent_context": {
+            "session_id": "s".repeat(250),
+            "agent_did": "a".repeat(250),
+            "project_id": "p".repeat(250),
+        },
+    });
     calls["parameters"] = json!({"calls": vec![json!({"tool_id": "echo"}); 1000]});
     for _ in 0..3 {
         assert_success(&stack.call_as(&stack.key, "batch", calls.clone()).await);

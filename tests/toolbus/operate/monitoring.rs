@@ -44,11 +44,15 @@ async fn prometheus_accepts_the_metrics_and_the_rules_and_answers_every_query_of
     let config = json!({
         "global": {"scrape_interval": "500ms", "evaluation_interval": "500ms"},
         "rule_files": [folder.join("alerts.yml")],
-        "scrape_configs": [{
-            "job_name": "toolbus",
-            "authorization": {"credentials": METRICS_KEY},
-            "static_configs": [{"targets": Vec::from_iter(nodes.iter().map(|node| &node.url[7..]))}],
-        }],
+        "scrape_configs": [
+            {
+                "job_name": "toolbus",
+                "authorization": {"credentials": METRICS_KEY},
+                "static_configs": [
+                    {"targets": Vec::from_iter(nodes.iter().map(|node| &node.url[7..]))},
+                ],
+            },
+        ],
     });
     std::fs::write(stack.dir.path().join("prometheus.yml"), config.to_string()).unwrap();
     let mut prometheus = Command::new("prometheus");

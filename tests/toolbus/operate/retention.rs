@@ -96,7 +96,10 @@ async fn old_entries_go_and_the_rest_still_shows_tampering() {
         .await;
     assert!(!verified().await.0);
     stack
-        .execute_sql("DELETE FROM audit WHERE tenant_id = 'acme'; UPDATE audit_heads SET floor_seq = seq, floor_link = link")
+        .execute_sql(
+            "DELETE FROM audit WHERE tenant_id = 'acme'; UPDATE audit_heads \
+             SET floor_seq = seq, floor_link = link",
+        )
         .await;
     assert!(!verified().await.0);
 }

@@ -42,7 +42,10 @@ async fn every_service_is_reached_over_tls_and_only_with_a_trusted_certificate()
         ("server.key", key.serialize_pem()),
     ] {
         stack
-            .execute_sql(&format!("COPY (SELECT string_to_table('{pem}', E'\\n')) TO PROGRAM 'umask 077; /bin/cat > {name}'"))
+            .execute_sql(&format!(
+                "COPY (SELECT string_to_table('{pem}', E'\\n')) \
+                 TO PROGRAM 'umask 077; /bin/cat > {name}'"
+            ))
             .await;
     }
     stack.execute_sql("ALTER SYSTEM SET ssl = on").await;

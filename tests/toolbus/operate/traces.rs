@@ -101,7 +101,12 @@ async fn one_trace_crosses_the_bus_a_retry_and_an_upstream_and_holds_no_paramete
         "traceparent".into(),
         AMQPValue::LongString(header.as_str().into()),
     );
-    let request = json!({"invocation_id": "i", "tool_id": "lookup", "parameters": {"word": "the-parameter"}, "capability_token": stack.key});
+    let request = json!({
+        "invocation_id": "i",
+        "tool_id": "lookup",
+        "parameters": {"word": "the-parameter"},
+        "capability_token": stack.key,
+    });
     stack
         .amqp
         .publish(

@@ -47,7 +47,12 @@ async fn store_release(folder: &Path) {
     let tool = |tool_id: &str, needs_approval: bool| {
         let run =
             json!({"kind": "process", "command": ["sh", "main.sh"], "files": {"main.sh": "cat"}});
-        json!({"tool_id": tool_id, "description": "Repeats.", "requires_approval": needs_approval, "run": run})
+        json!({
+            "tool_id": tool_id,
+            "description": "Repeats.",
+            "requires_approval": needs_approval,
+            "run": run,
+        })
     };
     stack.register(tool("repeats", false)).await;
     stack.register(tool("asks", true)).await;
@@ -76,7 +81,10 @@ async fn store_release(folder: &Path) {
             .send(Request::new("repeats", json!({"was": "done"})).with_id("done"))
             .await,
     );
-    let steps = json!({"a": {"tool_id": "echo"}, "b": {"tool_id": "asks", "depends_on": "a", "parameters": {"step": 2}}});
+    let steps = json!({
+        "a": {"tool_id": "echo"},
+        "b": {"tool_id": "asks", "depends_on": "a", "parameters": {"step": 2}},
+    });
     stack
         .submit(Request::new("workflow", json!({"steps": steps})).with_id("workflow"))
         .await;
@@ -94,8 +102,12 @@ async fn store_release(folder: &Path) {
         .await;
     let audit_head = stack.http.verify_audit(None).await.unwrap().head;
     stack.coordinator.kill().await;
-    let request = json!({"invocation_id": "sent", "tool_id": "repeats", "parameters": {"was": "sent"},
-        "agent_context": {"capability_token": stack.key}});
+    let request = json!({
+        "invocation_id": "sent",
+        "tool_id": "repeats",
+        "parameters": {"was": "sent"},
+        "agent_context": {"capability_token": stack.key},
+    });
     stack
         .amqp
         .publish("tool.execute.request", request, BasicProperties::default())
@@ -159,7 +171,8 @@ async fn open_release(folder: &Path) {
     // the future, and ensure that only the stored message can start the queued call.
     const PREPARE_DUMP: &str = "SET search_path = public;
         UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid;
-        UPDATE executions SET wait_until = wait_until + (now() - created_at), started_at = started_at + (now() - created_at),
+        UPDATE executions SET wait_until = wait_until + (now() - created_at), started_at = \
+            started_at + (now() - created_at),
             created_at = now() WHERE status IS NULL;
         UPDATE executions SET due_at = CASE WHEN state = 'queued' THEN 'infinity' ELSE now() END
             WHERE state = 'queued' OR tool_id = 'workflow'";

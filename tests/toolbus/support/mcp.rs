@@ -29,9 +29,13 @@ impl Stack {
     pub fn scripted_server(&self, name: &str, more: Value) -> Value {
         let dir = self.effects.path();
         let usual = json!({
-            "name": name, "command": ["python3", "server.py", self.process_marker()], "packages": ["python=3.12"], "env": {"DIR": dir},
+            "name": name,
+            "command": ["python3", "server.py", self.process_marker()],
+            "packages": ["python=3.12"],
+            "env": {"DIR": dir},
             "files": {"server.py": include_str!("../../partners/scripted.py")},
-            "permissions": {"filesystem": [{"path": dir, "mode": "rw"}]}, "limits": {"timeout_seconds": 300},
+            "permissions": {"filesystem": [{"path": dir, "mode": "rw"}]},
+            "limits": {"timeout_seconds": 300},
         });
         merge(usual, more)
     }

@@ -49,7 +49,11 @@ impl Stack {
             "description": "For a test.",
             "limits": {"timeout_seconds": 300},
             "permissions": {"filesystem": [{"path": dir, "mode": "rw"}]},
-            "run": {"kind": "process", "command": ["sh", "-c", script, self.process_marker()], "env": {"DIR": dir}},
+            "run": {
+                "kind": "process",
+                "command": ["sh", "-c", script, self.process_marker()],
+                "env": {"DIR": dir},
+            },
         });
         merge(usual, more)
     }

@@ -154,7 +154,12 @@ impl Stack {
     /// Registers an `http` tool. It is unrepeatable, unless `run` or `more` says otherwise.
     pub async fn add_http_tool(&self, tool_id: &str, url: &str, run: Value, more: Value) {
         let run = merge(json!({"kind": "http", "url": url}), run);
-        let usual = json!({"tool_id": tool_id, "description": "For a test.", "limits": {"timeout_seconds": 300}, "run": run});
+        let usual = json!({
+            "tool_id": tool_id,
+            "description": "For a test.",
+            "limits": {"timeout_seconds": 300},
+            "run": run,
+        });
         self.register(merge(usual, more)).await;
     }
 

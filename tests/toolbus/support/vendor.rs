@@ -117,7 +117,8 @@ fn serve(stream: impl Read + Write, seen: &Mutex<Vec<String>>, jwks: &Mutex<Stri
             "identity"
         };
         let answer = format!(
-            "HTTP/1.1 200 OK\r\nX-Echo: {}\r\nContent-Encoding: {encoding}\r\nContent-Length: {}\r\n\r\n{body}",
+            "HTTP/1.1 200 OK\r\nX-Echo: {}\r\nContent-Encoding: {encoding}\r\n\
+             Content-Length: {}\r\n\r\n{body}",
             lines.join("|"),
             body.len()
         );
