@@ -1,6 +1,7 @@
 //! Search, the usage graph and recommendations.
 
 mod graph;
+mod intents;
 mod neo4j;
 mod search;
 

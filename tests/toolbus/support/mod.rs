@@ -2,7 +2,9 @@
 //! share.
 
 mod amqp;
+mod builder;
 mod mcp;
+mod node;
 mod partners;
 mod python;
 mod tools;
@@ -10,24 +12,21 @@ mod upstream;
 mod vendor;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Output;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use sqlx::{AssertSqlSafe, Connection, PgConnection};
 use tempfile::TempDir;
-use toolbus_client::schemas::api::Readiness;
 use toolbus_client::{Bus, Code, Http, Request, Response, Status, Topology};
-use toolbus_devstack::{
-    Cache, Config, FaultProxy, Port, Progress, Service, Services, SupervisedProcess,
-};
+use toolbus_devstack::{Cache, FaultProxy, Progress, Service, Services};
 
 pub use amqp::{Amqp, QueueRecorder};
+pub use builder::StackBuilder;
 pub use mcp::{McpClient, tool_listing};
+pub use node::Node;
 pub use partners::{
     ThirdPartyServer, github_openapi_path, node_command, npm_packages_dir, python_with_wheels,
 };
@@ -48,40 +47,6 @@ pub const SHORT_LEASE_SECONDS: u32 = 4;
 pub const RESOURCE_LIMITED_LAUNCHER: &str =
     r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
 const PLAIN_LAUNCHER: &str = r#"exec "$@""#;
-
-/// After this many stacks the shared services are replaced, since each stack leaves its queues and
-/// database behind, which slows them down.
-const MAX_STACKS_PER_SERVICE_SET: u32 = 40;
-
-fn shared_services() -> Arc<Services> {
-    static SHARED: Mutex<Option<(Arc<Services>, u32)>> = Mutex::new(None);
-    let mut shared = SHARED.lock();
-    shared.take_if(|(_, stacks)| *stacks == MAX_STACKS_PER_SERVICE_SET);
-    let (services, stacks) = shared.get_or_insert_with(|| (start_services(), 0));
-    *stacks += 1;
-    Arc::clone(services)
-}
-
-fn start_services() -> Arc<Services> {
-    let dir = tempfile::Builder::new()
-        .prefix("toolbus-test-")
-        .tempdir()
-        .unwrap()
-        .keep();
-    let launcher = BINARY.into();
-    let cache = Cache::per_user();
-    let progress = Progress::Silent;
-    Services::start(Config {
-        dir,
-        launcher,
-        cache,
-        progress,
-        remove_on_exit: true,
-        restart_on_crash: false,
-    })
-    .unwrap()
-    .into()
-}
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
     tokio::task::spawn_blocking(work).await.unwrap()
@@ -151,132 +116,6 @@ pub async fn client_tools_prefix() -> PathBuf {
         )
         .await
         .unwrap()
-}
-
-#[derive(Default)]
-pub struct StackBuilder {
-    settings: Vec<(&'static str, String)>,
-    has_own_services: bool,
-    workers: Option<usize>,
-    is_resource_limited: bool,
-}
-
-impl StackBuilder {
-    pub fn set(mut self, name: &'static str, value: impl ToString) -> Self {
-        self.settings.push((name, value.to_string()));
-        self
-    }
-
-    /// Starts separate services, for a test that kills or reconfigures one.
-    pub fn own_services(self) -> Self {
-        Self {
-            has_own_services: true,
-            ..self
-        }
-    }
-
-    /// Runs the coordinator and the workers under [`RESOURCE_LIMITED_LAUNCHER`].
-    pub fn resource_limited(self) -> Self {
-        Self {
-            is_resource_limited: true,
-            ..self
-        }
-    }
-
-    pub fn workers(self, count: usize) -> Self {
-        Self {
-            workers: Some(count),
-            ..self
-        }
-    }
-
-    pub async fn start(self) -> Stack {
-        let services = blocking(move || {
-            if self.has_own_services {
-                start_services()
-            } else {
-                shared_services()
-            }
-        })
-        .await;
-        let name = format!("t{}", uuid::Uuid::new_v4().simple());
-        let urls = services.urls().clone();
-        let mut admin = PgConnection::connect(&urls.postgres).await.unwrap();
-        sqlx::query(AssertSqlSafe(format!("CREATE DATABASE {name}")))
-            .execute(&mut admin)
-            .await
-            .unwrap();
-        let postgres_url = format!("{}{name}", urls.postgres.strip_suffix("toolbus").unwrap());
-        let [amqp, postgres, redis] =
-            Service::ALL.map(|service| FaultProxy::start(services.port(service)));
-        let proxies = [
-            amqp.await.unwrap(),
-            postgres.await.unwrap(),
-            redis.await.unwrap(),
-        ];
-        let dir = tempfile::tempdir().unwrap();
-        let effects = tools::effects_dir();
-        let usual = [
-            ("AMQP_URL", proxies[0].url(&urls.amqp)),
-            ("POSTGRES_URL", proxies[1].url(&postgres_url)),
-            ("REDIS_URL", proxies[2].url(&urls.redis)),
-            ("TOOLBUS_NAMESPACE", name.clone()),
-            ("TOOLBUS_ADMIN_KEY", OPERATOR_KEY.to_owned()),
-            (
-                "TOOLBUS_MASTER_KEY",
-                toolbus_infra::crypto::vault::new_master_key(),
-            ),
-            ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
-            ("TOOLBUS_ALLOW_PATHS", effects.path().display().to_string()),
-            ("TMPDIR", dir.path().display().to_string()),
-            ("TOOLBUS_DIR", dir.path().display().to_string()),
-        ];
-        let env = usual
-            .into_iter()
-            .chain(self.settings)
-            .map(|(name, value)| (name.to_owned(), value))
-            .collect();
-        let script = if self.is_resource_limited {
-            RESOURCE_LIMITED_LAUNCHER
-        } else {
-            PLAIN_LAUNCHER
-        };
-        let coordinator = Node::start("coordinator", &env, dir.path(), script);
-        let workers = (0..self.workers.unwrap_or(1))
-            .map(|_| Node::start("worker", &env, dir.path(), script))
-            .collect();
-        coordinator.wait_until_ready().await;
-        let topology = Topology::new(&name);
-        let operator = Http::new(&coordinator.url, OPERATOR_KEY).unwrap();
-        let new_key =
-            serde_json::from_value(json!({"tenant_id": "acme", "role": "admin"})).unwrap();
-        let key = operator.create_key(&new_key).await.unwrap().key.unwrap();
-        let amqp = Amqp::new(&urls.amqp, &topology);
-        let stack = Stack {
-            events: amqp
-                .record_exchange(&topology.events_exchange, "tool.#")
-                .await,
-            http: Http::new(&coordinator.url, &key).unwrap(),
-            bus: Bus::new(&urls.amqp, topology.clone())
-                .unwrap()
-                .with_key(&key)
-                .into(),
-            coordinator,
-            workers,
-            amqp,
-            key,
-            operator,
-            topology,
-            env,
-            postgres_url,
-            proxies,
-            services,
-            dir,
-            effects,
-        };
-        stack.wait_until_ready().await;
-        stack
-    }
 }
 
 pub struct Stack {
@@ -539,136 +378,4 @@ pub fn http_client() -> reqwest::Client {
         .timeout(TEST_TIMEOUT)
         .build()
         .unwrap()
-}
-
-/// A coordinator or a worker. Its log is printed if the test fails.
-pub struct Node {
-    pub url: String,
-    pub process: SupervisedProcess,
-    log: PathBuf,
-    _port: Port,
-}
-
-impl Node {
-    fn start(role: &str, env: &BTreeMap<String, String>, dir: &Path, script: &str) -> Self {
-        let port = Port::reserve().unwrap();
-        let binary = Path::new(BINARY);
-        let listen = format!("127.0.0.1:{}", port.number());
-        let log = dir.join(format!("{role}-{}.log", uuid::Uuid::new_v4()));
-        let arguments = ["-c", script, "sh", BINARY, role, "--listen", &listen].map(str::to_owned);
-        let env = Vec::from_iter(env.clone());
-        let process =
-            SupervisedProcess::spawn(binary, Path::new("/bin/sh"), &arguments, &env, &log).unwrap();
-        Self {
-            url: format!("http://{listen}"),
-            process,
-            log,
-            _port: port,
-        }
-    }
-
-    pub fn signal(&self, signal: Signal) {
-        self.process.signal(signal).unwrap();
-    }
-
-    pub async fn kill(&self) {
-        self.signal(Signal::KILL);
-        self.wait_for_exit().await;
-    }
-
-    pub async fn wait_for_exit(&self) -> std::process::ExitStatus {
-        eventually("the process ends", async || {
-            self.process.try_wait().is_some()
-        })
-        .await;
-        self.process.try_wait().unwrap()
-    }
-
-    /// Returns the body of a route that needs no key, or an empty string if the process does not
-    /// answer.
-    pub async fn get(&self, path: &str) -> String {
-        let Ok(response) = http_client()
-            .get(format!("{}{path}", self.url))
-            .send()
-            .await
-        else {
-            return String::new();
-        };
-        response.text().await.unwrap_or_default()
-    }
-
-    /// Waits until the process is connected to all of its services. Checks of its own machine or of
-    /// a service's settings may still be failing.
-    pub async fn wait_until_ready(&self) {
-        let is_connected = async || {
-            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await)
-            else {
-                return false;
-            };
-            let may_keep_failing = ["sandbox", "scratch", "events", "redis_eviction"];
-            ready
-                && checks
-                    .iter()
-                    .all(|(name, state)| state == "ok" || may_keep_failing.contains(&name.as_str()))
-        };
-        eventually("ready", is_connected).await;
-    }
-
-    /// Waits until a failing check mentions `text`, and returns whether the process is ready in
-    /// spite of it.
-    pub async fn wait_for_failing_check(&self, text: &str) -> bool {
-        let mut is_ready = false;
-        let fails = async || {
-            let Ok(Readiness { ready, checks }) = serde_json::from_str(&self.get("/readyz").await)
-            else {
-                return false;
-            };
-            is_ready = ready;
-            let mut failing = checks
-                .iter()
-                .filter(|(_, state)| !["ok", "starting"].contains(&state.as_str()));
-            failing.any(|(name, state)| format!("{name}: {state}").contains(text))
-        };
-        eventually(&format!("a check fails for {text}"), fails).await;
-        is_ready
-    }
-
-    /// Returns the process's peak resident memory.
-    pub fn peak_megabytes(&self) -> u64 {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.process.pid())).unwrap();
-        let peak = status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next());
-        peak.unwrap().parse::<u64>().unwrap() * 1024 / 1_000_000
-    }
-
-    pub async fn wait_until_unready(&self, text: &str) {
-        let is_unready = |body: String| body.contains(r#""ready":false"#) && body.contains(text);
-        eventually(&format!("not ready for {text}"), async || {
-            is_unready(self.get("/readyz").await)
-        })
-        .await;
-    }
-
-    /// Returns the value of one metric series, or 0 if it does not exist yet.
-    pub async fn metric(&self, series: &str) -> f64 {
-        let metrics = self.get("/metrics").await;
-        metrics
-            .lines()
-            .find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
-            .unwrap_or(0.0)
-    }
-
-    pub fn log(&self) -> String {
-        std::fs::read_to_string(&self.log).unwrap_or_default()
-    }
-}
-
-impl Drop for Node {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("--- {}\n{}", self.log.display(), self.log());
-        }
-    }
 }
