@@ -21,6 +21,7 @@ pub mod request;
 pub mod resources;
 pub mod response;
 pub mod size;
+pub mod sse;
 pub mod state;
 mod status;
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! Watching and changing a running system.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use toolbus_schemas::Manifest;
@@ -8,6 +9,7 @@ use toolbus_schemas::api::{
     BreakerInfo, ConsoleKeys, Overview, Removed, RolledBack, Rollout, RolloutChange, RolloutStatus,
     SignInLink,
 };
+use toolbus_schemas::sse::{SseDecoder, SseEvent};
 
 use super::Http;
 use super::request::open;
@@ -100,7 +102,8 @@ impl Http {
         Ok(Events {
             http: self.clone(),
             stream,
-            unread: Vec::new(),
+            decoder: SseDecoder::default(),
+            unread: VecDeque::new(),
             last_id: after,
         })
     }
@@ -119,7 +122,8 @@ impl Http {
 pub struct Events {
     http: Http,
     stream: reqwest::Response,
-    unread: Vec<u8>,
+    decoder: SseDecoder,
+    unread: VecDeque<SseEvent>,
     last_id: Option<String>,
 }
 
@@ -140,26 +144,17 @@ impl Events {
     /// coordinator refuses it.
     pub async fn next(&mut self) -> Result<EventStreamItem, Error> {
         loop {
-            while let Some(end) = self.unread.windows(2).position(|pair| pair == b"\n\n") {
-                let frame =
-                    String::from_utf8_lossy(self.unread.drain(..end + 2).as_slice()).into_owned();
-                let field = |name: &str| {
-                    frame.lines().find_map(|line| {
-                        Some(line.strip_prefix(name)?.strip_prefix(':')?.trim_start())
-                    })
-                };
-                self.last_id = field("id").map(Into::into).or(self.last_id.take());
-                if field("event") == Some("gap") {
+            while let Some(frame) = self.unread.pop_front() {
+                self.last_id = frame.id.or(self.last_id.take());
+                if frame.name.as_deref() == Some("gap") {
                     return Ok(EventStreamItem::Gap);
-                } else if let Some(event) =
-                    field("data").and_then(|data| serde_json::from_str(data).ok())
-                {
+                } else if let Ok(event) = serde_json::from_slice(&frame.data) {
                     return Ok(EventStreamItem::Event(event));
                 }
             }
             match tokio::time::timeout(STREAM_IDLE_TIMEOUT, self.stream.chunk()).await {
-                Ok(Ok(Some(chunk))) if self.unread.len() < MAX_FRAME_BYTES => {
-                    self.unread.extend_from_slice(&chunk)
+                Ok(Ok(Some(chunk))) if self.decoder.buffered_bytes() < MAX_FRAME_BYTES => {
+                    self.unread.extend(self.decoder.feed(&chunk));
                 }
                 _ => self.reconnect().await?,
             }
@@ -167,7 +162,7 @@ impl Events {
     }
 
     async fn reconnect(&mut self) -> Result<(), Error> {
-        self.unread.clear();
+        self.decoder = SseDecoder::default();
         self.stream = loop {
             tokio::time::sleep(RETRY_DELAY).await;
             match self.http.open_events(self.last_id()).await {

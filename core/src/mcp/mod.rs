@@ -1,11 +1,12 @@
-//! The rules of MCP, without I/O: server registration, pinned tool definitions, HTTP framing, and
+//! The rules of MCP, without I/O: server registration, pinned tool definitions, HTTP headers, and
 //! results as a model reads them.
 
-pub mod framing;
+mod headers;
 mod pin;
 mod present;
 mod server;
 
+pub use headers::mirrored_headers;
 pub use pin::{ListedTool, ToolListing, differences, pin_of, suggested_side_effects};
 pub use present::{ARTIFACT_URI, ModelContent, input_schema};
 pub use server::{read_server, server_manifest, tool_manifest};

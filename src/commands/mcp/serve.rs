@@ -12,11 +12,12 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::task::JoinSet;
 use toolbus_client::{Error, Http};
-use toolbus_core::mcp::framing::{self, SseDecoder};
+use toolbus_core::mcp::mirrored_headers;
 use toolbus_schemas::Json;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::mcp::{INVOCATION_KEY, SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
+use toolbus_schemas::sse::SseDecoder;
 use uuid::Uuid;
 
 const MAX_CONCURRENT_MESSAGES: usize = 256;
@@ -191,7 +192,7 @@ impl StdioBridge {
             .filter(|_| method != "initialize")
             .collect();
         if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
-            headers = framing::mirrored_headers(
+            headers = mirrored_headers(
                 &method,
                 params,
                 self.schemas.lock().get(&params.get("name").text()),
@@ -226,7 +227,7 @@ impl StdioBridge {
         {
             if is_stream {
                 is_answered |= events
-                    .feed(&chunk)
+                    .feed_data(&chunk)
                     .iter()
                     .filter(|event| is_still_awaited() && self.relay_to_client(event))
                     .count()

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 use toolbus_client::schemas::json::Tree;
+use toolbus_client::schemas::sse::SseDecoder;
 use toolbus_client::{Http, Response};
-use toolbus_core::mcp::framing;
+use toolbus_core::mcp::mirrored_headers;
 
 use super::{Stack, merge};
 
@@ -98,11 +99,7 @@ impl McpClient {
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
             params["_meta"]["io.modelcontextprotocol/clientCapabilities"] =
                 self.capabilities.clone();
-            headers.extend(framing::mirrored_headers(
-                method,
-                &Tree::from(&params),
-                None,
-            ));
+            headers.extend(mirrored_headers(method, &Tree::from(&params), None));
         }
         let mut message = json!({"jsonrpc": "2.0", "method": method, "params": params});
         if !method.starts_with("notifications/") {
@@ -124,12 +121,9 @@ impl McpClient {
     /// Sends a request, and returns the response's `result`, or else its `error`.
     pub async fn request(&self, method: &str, params: Value) -> Value {
         let text = self.post(method, params).await.text().await.unwrap();
-        let last = text
-            .lines()
-            .filter_map(|line| line.strip_prefix("data:"))
-            .next_back()
-            .unwrap_or(&text);
-        let message: Value = serde_json::from_str(last).unwrap_or_else(|_| panic!("{text}"));
+        let events = SseDecoder::default().feed_data(text.as_bytes());
+        let last = events.last().map_or(text.as_bytes(), Vec::as_slice);
+        let message: Value = serde_json::from_slice(last).unwrap_or_else(|_| panic!("{text}"));
         message.get("result").unwrap_or(&message["error"]).clone()
     }
 

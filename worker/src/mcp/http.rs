@@ -8,11 +8,12 @@ use parking_lot::Mutex;
 use reqwest::header::{ACCEPT, CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use reqwest::{Method, RequestBuilder, Response};
 use toolbus_core::http_tool::retry_after;
-use toolbus_core::mcp::framing::{self, SseDecoder};
+use toolbus_core::mcp::mirrored_headers;
 use toolbus_infra::egress::{self, EgressClient, EgressError};
 use toolbus_schemas::credential::Kind;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::mcp::{SESSION_HEADER, VERSION_HEADER, VERSION_KEY};
+use toolbus_schemas::sse::SseDecoder;
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
@@ -111,7 +112,7 @@ impl RemoteServer {
             .request(Method::POST)?
             .header(ACCEPT, "application/json, text/event-stream");
         if let Some(version) = params.get("_meta").get(VERSION_KEY).as_str() {
-            let mirrored = framing::mirrored_headers(
+            let mirrored = mirrored_headers(
                 method,
                 params,
                 outgoing
@@ -172,7 +173,7 @@ impl RemoteServer {
             .await
             .map_err(|error| self.failure_from_egress(error.into()))?
         {
-            for event in events.feed(&chunk) {
+            for event in events.feed_data(&chunk) {
                 receive(&event).await;
             }
             if events.buffered_bytes() > MAX_MESSAGE_BYTES {
