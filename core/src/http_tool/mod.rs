@@ -3,6 +3,7 @@
 
 mod body_use;
 mod content;
+mod continuation;
 mod encode;
 mod paging;
 mod position;
@@ -13,11 +14,11 @@ mod result;
 mod testing;
 
 pub use content::{BodyFormat, DecodedBody, UnreadableJson};
+pub use continuation::Continuation;
 pub use paging::Paginator;
 pub use position::SignLink;
 pub use reply::{Reply, ResponseClass, retry_after};
 pub use request::{OutgoingRequest, Part, Payload};
-pub use result::Continuation;
 use serde_json::{Value, json};
 use toolbus_schemas::manifest::{Api, Encoding, Kind};
 use toolbus_schemas::network::{HostRule, origin};

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 use toolbus_schemas::manifest::{Encoding, Style};
 
+use super::media_type::{is_json, without_parameters};
 use super::operation::{ManifestDraft, parameter_expression};
 use super::outline::{ANY, Applicability, LIST, OBJECT, TEXT, is_file};
 use super::parameter::style_of;
@@ -299,21 +300,4 @@ fn raw_content_type<'a>(offers: &[MediaOption<'a>]) -> ContentType<'a> {
 /// Stripe gives each GET a body that can hold nothing.
 fn is_empty_object(schema: &Value) -> bool {
     *schema == json!({"type": "object", "properties": {}, "additionalProperties": false})
-}
-
-fn without_parameters(media_type: &str) -> String {
-    media_type
-        .split(';')
-        .next()
-        .unwrap_or_default()
-        .trim()
-        .to_lowercase()
-}
-
-/// Whether the media type holds a single JSON value, which `application/x-ndjson` does not.
-pub(super) fn is_json(media_type: &str) -> bool {
-    let essence = without_parameters(media_type);
-    essence.ends_with("/json")
-        || essence.ends_with("+json")
-        || essence.starts_with("application/x-amz-json")
 }

@@ -4,6 +4,7 @@
 
 mod access;
 mod body;
+mod media_type;
 mod operation;
 mod outline;
 mod parameter;

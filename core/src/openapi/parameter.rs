@@ -3,7 +3,7 @@
 use serde_json::Value;
 use toolbus_schemas::manifest::Style;
 
-use super::body::is_json;
+use super::media_type::is_json;
 use super::operation::{ManifestDraft, parameter_expression};
 use super::outline::{LIST, OBJECT};
 use super::references::entries;

@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::body::is_json;
+use super::media_type::is_json;
 use super::operation::field_expression;
 use super::outline::{Applicability, BOOLEAN, LIST, NUMBER, Properties, TEXT};
 use super::references::{entries, items};
