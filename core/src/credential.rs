@@ -1,5 +1,5 @@
-//! Credentials: how an admin stores one, how a manifest asks for one, and where its value may be
-//! sent.
+//! The rules for credentials: what an admin may store, which tools may use one, and where its value
+//! may be sent.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;

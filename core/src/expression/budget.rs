@@ -39,15 +39,15 @@ impl<'s> Budget<'s> {
         if self.live_bytes <= BASE_MEMORY && self.work_bytes <= BASE_WORK {
             return Ok(());
         }
-        let read = *self.scope_weight.get_or_insert_with(|| self.scope.weight());
-        let max_memory = (BASE_MEMORY + 16 * read).min(4 * BASE_MEMORY + 2 * read);
+        let scope_bytes = *self.scope_weight.get_or_insert_with(|| self.scope.weight());
+        let max_memory = (BASE_MEMORY + 16 * scope_bytes).min(4 * BASE_MEMORY + 2 * scope_bytes);
         if self.live_bytes > max_memory {
             let limit = max_memory / MIB;
             return Err(EvaluationError::Invalid(format!(
                 "it builds too much: the limit for what it reads is {limit} MiB"
             )));
         }
-        if self.work_bytes > BASE_WORK + (64 * read).min(2048 * MIB) {
+        if self.work_bytes > BASE_WORK + (64 * scope_bytes).min(2048 * MIB) {
             return Err(EvaluationError::Invalid(
                 "it takes too many steps for what it reads".to_owned(),
             ));

@@ -94,11 +94,11 @@ impl<'e, 's> Evaluation<'e, 's> {
         node: &'e Ast,
         current: Option<&'a Tree>,
     ) -> Result<Evaluated<'a>, EvaluationError> {
-        let held = self.budget.live_bytes();
+        let live_bytes = self.budget.live_bytes();
         self.budget.spend(STEP_COST)?;
         let found = self.evaluate_with_expectation(node, current)?;
         self.budget.release_except(
-            held,
+            live_bytes,
             if let Some(Cow::Owned(built)) = &found {
                 Some(built)
             } else {
@@ -122,12 +122,12 @@ impl<'e, 's> Evaluation<'e, 's> {
         else {
             return self.apply(node, current);
         };
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         self.is_on_path = true;
         let found = self.apply(node, current);
         self.is_on_path = false;
         if expected != PathExpectation::Present {
-            self.discard_missing_errors(mark);
+            self.discard_missing_errors(errors_before);
         }
         Ok(found?.filter(|value| expected != PathExpectation::Unset || **value != Tree::Null))
     }
@@ -262,18 +262,22 @@ impl<'e, 's> Evaluation<'e, 's> {
         rhs: &'e Ast,
         current: Option<&'a Tree>,
     ) -> Result<Evaluated<'a>, EvaluationError> {
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         match self.evaluate(lhs, current)? {
             Some(Cow::Borrowed(inner)) => self.evaluate(rhs, Some(inner)),
             Some(Cow::Owned(inner)) => Ok(self.evaluate_owned(rhs, Some(&inner))?.map(Cow::Owned)),
             None => {
                 // The left side's errors are the cause of any on the right, and a default on the
                 // right cancels them.
-                let middle = self.deferred_errors.len();
+                let errors_after_left = self.deferred_errors.len();
                 let found = self.evaluate(rhs, None)?;
-                let has_default = found.is_some() && self.deferred_errors.len() == middle;
-                self.deferred_errors
-                    .truncate(if has_default { mark } else { middle });
+                let has_default =
+                    found.is_some() && self.deferred_errors.len() == errors_after_left;
+                self.deferred_errors.truncate(if has_default {
+                    errors_before
+                } else {
+                    errors_after_left
+                });
                 Ok(found)
             }
         }
@@ -285,14 +289,14 @@ impl<'e, 's> Evaluation<'e, 's> {
         &mut self,
         choices: &[&'e Ast],
         current: Option<&'a Tree>,
-        will_do: fn(&Tree) -> bool,
+        is_acceptable: fn(&Tree) -> bool,
     ) -> Result<Evaluated<'a>, EvaluationError> {
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         let mut found = None;
         for choice in choices {
-            self.deferred_errors.truncate(mark);
+            self.deferred_errors.truncate(errors_before);
             found = self.evaluate(choice, current)?;
-            if found.as_deref().is_some_and(will_do) {
+            if found.as_deref().is_some_and(is_acceptable) {
                 break;
             }
         }
@@ -305,7 +309,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         node: &'e Ast,
         current: Option<&Tree>,
     ) -> Result<bool, EvaluationError> {
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         match node {
             Ast::And { lhs, rhs, .. } => {
                 Ok(self.evaluate_condition(lhs, current)?
@@ -315,10 +319,10 @@ impl<'e, 's> Evaluation<'e, 's> {
                 if self.evaluate_condition(lhs, current)? {
                     return Ok(true);
                 }
-                let middle = self.deferred_errors.len();
+                let errors_after_left = self.deferred_errors.len();
                 let holds = self.evaluate_condition(rhs, current)?;
                 if holds {
-                    self.deferred_errors.drain(mark..middle);
+                    self.deferred_errors.drain(errors_before..errors_after_left);
                 }
                 Ok(holds)
             }
@@ -326,7 +330,7 @@ impl<'e, 's> Evaluation<'e, 's> {
                 let found = self.evaluate(node, current)?;
                 let is_bare_path = matches!(node, Ast::Subexpr { .. }) || Path::of(node).is_some();
                 if found.is_none() && is_bare_path {
-                    self.discard_missing_errors(mark);
+                    self.discard_missing_errors(errors_before);
                 }
                 Ok(found.as_deref().is_some_and(is_truthy))
             }
@@ -340,7 +344,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         rhs: &'e Ast,
         current: Option<&Tree>,
     ) -> Result<Option<Tree>, EvaluationError> {
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         let left = self.evaluate(lhs, current)?;
         let right = self.evaluate(rhs, current)?;
         let [left, right] = [&left, &right].map(|side| side.as_deref().unwrap_or(&Tree::Null));
@@ -350,7 +354,7 @@ impl<'e, 's> Evaluation<'e, 's> {
             .iter()
             .any(|side| matches!(side, Ast::Literal { value, .. } if value.is_null()))
         {
-            self.deferred_errors.truncate(mark);
+            self.deferred_errors.truncate(errors_before);
         }
         let holds = match comparator {
             Comparator::Equal => compare::equal(left, right),
@@ -387,14 +391,14 @@ impl<'e, 's> Evaluation<'e, 's> {
             self.budget.spend(list.weight())?;
             return functions::sort_or_pick_by_keys(name, items, &keys).map(Some);
         }
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         let found = arguments
             .iter()
             .map(|argument| self.evaluate(argument, current))
             .collect::<Result<Vec<_>, _>>()?;
         match (name, &found[..]) {
             ("to_string" | "to_number" | "to_array", [None]) => return Ok(None),
-            ("type", [None]) => self.deferred_errors.truncate(mark),
+            ("type", [None]) => self.deferred_errors.truncate(errors_before),
             _ => {}
         }
         let values: Vec<_> = found
@@ -436,17 +440,17 @@ impl<'e, 's> Evaluation<'e, 's> {
         items: impl IntoIterator<Item = &'a Tree>,
         mut visit: impl FnMut(&mut Self, &Tree) -> Result<T, EvaluationError>,
     ) -> Result<Vec<T>, EvaluationError> {
-        let mark = self.deferred_errors.len();
+        let errors_before = self.deferred_errors.len();
         let mut values = Vec::new();
         let mut missing_in_all: Option<Vec<&'e Ast>> = None;
         let mut unconverted = None;
         for item in items {
             values.push(visit(self, item)?);
             let mut missing = Vec::new();
-            for gap in self.deferred_errors.drain(mark..) {
-                match gap {
+            for deferred in self.deferred_errors.drain(errors_before..) {
+                match deferred {
                     DeferredError::Missing(node) => missing.push(node),
-                    DeferredError::Conversion(_) => unconverted = Some(gap),
+                    DeferredError::Conversion(_) => unconverted = Some(deferred),
                 }
             }
             // A null stands for an item that failed, and says nothing about the fields of the
@@ -502,7 +506,7 @@ impl<'e, 's> Evaluation<'e, 's> {
         self.deferred_errors.extend(
             recent
                 .into_iter()
-                .filter(|gap| matches!(gap, DeferredError::Conversion(_))),
+                .filter(|deferred| matches!(deferred, DeferredError::Conversion(_))),
         );
     }
 

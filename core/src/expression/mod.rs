@@ -209,7 +209,7 @@ impl Template {
             match part {
                 Part::Text(literal) => text.push_str(literal),
                 Part::Expression(expression) => {
-                    let held = budget.live_bytes();
+                    let live_bytes = budget.live_bytes();
                     let value = expression
                         .evaluate(budget, expect)?
                         .filter(|value| *value != Tree::Null);
@@ -218,7 +218,7 @@ impl Template {
                     let piece =
                         write(&value, &text).map_err(|problem| expression.error(problem))?;
                     budget
-                        .release_except(held, None)
+                        .release_except(live_bytes, None)
                         .and_then(|()| budget.spend(piece.len()))
                         .map_err(|fault| expression.error(fault))?;
                     text.push_str(&piece);

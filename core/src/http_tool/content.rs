@@ -7,7 +7,7 @@ use toolbus_schemas::json::{Tree, TreeError};
 use toolbus_schemas::manifest::Kind;
 
 use super::ApiPlan;
-use super::body_use::BodyUsage;
+use super::body_usage::BodyUsage;
 use super::paging::PagingPlan;
 
 /// The size charged for each JSON value in addition to its text, since it takes far more memory

@@ -170,11 +170,11 @@ pub(super) struct Field {
 pub(super) fn url_encoded(
     object: &Tree,
     styles: &BTreeMap<String, Style>,
-    place: RequestLocation,
+    location: RequestLocation,
     reserved: &[String],
 ) -> Result<String, CallError> {
     let mut text = String::new();
-    for Field { name, value, style } in fields(object, styles, place, reserved)? {
+    for Field { name, value, style } in fields(object, styles, location, reserved)? {
         let mut escaped = escape(&value.text());
         if style == Style::Comma {
             escaped = escaped.replace("%2C", ",");
@@ -185,8 +185,8 @@ pub(super) fn url_encoded(
             "=",
             &escaped,
         ]);
-        if text.len() > place.max_bytes() {
-            return Err(place.too_large());
+        if text.len() > location.max_bytes() {
+            return Err(location.too_large());
         }
     }
     Ok(text)
@@ -197,11 +197,11 @@ pub(super) fn url_encoded(
 pub(super) fn fields(
     object: &Tree,
     styles: &BTreeMap<String, Style>,
-    place: RequestLocation,
+    location: RequestLocation,
     reserved: &[String],
 ) -> Result<Vec<Field>, CallError> {
     if !matches!(object, Tree::Null | Tree::Object(_)) {
-        let name = if place == RequestLocation::Query {
+        let name = if location == RequestLocation::Query {
             "run.query"
         } else {
             "run.body"
@@ -211,14 +211,14 @@ pub(super) fn fields(
             "a query or a form is made from an object",
         ));
     }
-    let usual = if place == RequestLocation::Multipart {
+    let default_style = if location == RequestLocation::Multipart {
         Style::JsonObjects
     } else {
         Style::Repeat
     };
     let mut writer = FieldWriter {
-        place,
-        style: usual,
+        location,
+        style: default_style,
         name: String::new(),
         fields: Vec::new(),
         bytes: 0,
@@ -231,7 +231,7 @@ pub(super) fn fields(
             .get(name)
             .or(styles.get("*"))
             .copied()
-            .unwrap_or(usual);
+            .unwrap_or(default_style);
         writer.name.clone_from(name);
         if writer.style == Style::Explode && !writer.is_single(value) {
             for (key, _) in non_null_fields(value) {
@@ -243,8 +243,8 @@ pub(super) fn fields(
                 }
             }
         }
-        writer.write(value).map_err(|refusal| match refusal {
-            WriteError::TooLarge => place.too_large(),
+        writer.write(value).map_err(|error| match error {
+            WriteError::TooLarge => location.too_large(),
             WriteError::Unrepresentable(problem) => unsendable_error(name, problem),
         })?;
     }
@@ -257,7 +257,7 @@ enum WriteError {
 }
 
 struct FieldWriter {
-    place: RequestLocation,
+    location: RequestLocation,
     style: Style,
     /// The name of the value being written. It grows and shrinks as the writer enters and leaves
     /// objects.
@@ -268,7 +268,7 @@ struct FieldWriter {
 
 impl FieldWriter {
     fn write(&mut self, value: &Tree) -> Result<(), WriteError> {
-        let is_query = self.place == RequestLocation::Query;
+        let is_query = self.location == RequestLocation::Query;
         match self.style {
             // In such a body, null or an empty list asks to clear a value. Leaving it out would
             // keep the value.
@@ -296,7 +296,7 @@ impl FieldWriter {
     fn is_single(&self, value: &Tree) -> bool {
         match value {
             Tree::Array(_) => false,
-            Tree::Object(_) => self.place == RequestLocation::Multipart && is_artifact(value),
+            Tree::Object(_) => self.location == RequestLocation::Multipart && is_artifact(value),
             _ => true,
         }
     }
@@ -334,7 +334,7 @@ impl FieldWriter {
                     })
             }
             _ => {
-                let keeps_null = is_deep && self.place != RequestLocation::Query;
+                let keeps_null = is_deep && self.location != RequestLocation::Query;
                 let mut fields = value
                     .fields()
                     .filter(|(_, field)| keeps_null || **field != Tree::Null);
@@ -356,7 +356,7 @@ impl FieldWriter {
 
     fn push(&mut self, value: Tree) -> Result<(), WriteError> {
         self.bytes += self.name.len() + value.text().len();
-        if self.bytes > self.place.max_bytes() || self.fields.len() == MAX_FIELDS {
+        if self.bytes > self.location.max_bytes() || self.fields.len() == MAX_FIELDS {
             return Err(WriteError::TooLarge);
         }
         self.fields.push(Field {
@@ -374,12 +374,12 @@ mod tests {
     use crate::testing::tree;
 
     /// The field `f`, with the escapes undone.
-    fn written(value: &str, style: Style, place: RequestLocation) -> Result<String, CallError> {
+    fn written(value: &str, style: Style, location: RequestLocation) -> Result<String, CallError> {
         let styles = BTreeMap::from([("f".to_owned(), style)]);
         let text = url_encoded(
             &Tree::object([("f", tree(value))]),
             &styles,
-            place,
+            location,
             &["limit".to_owned()],
         )?;
         Ok(percent_encoding::percent_decode_str(&text)

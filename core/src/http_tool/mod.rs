@@ -1,7 +1,7 @@
 //! Builds the request that a tool sends to an external API, and interprets the reply. It does no
 //! I/O.
 
-mod body_use;
+mod body_usage;
 mod content;
 mod continuation;
 mod encode;
@@ -24,7 +24,7 @@ use toolbus_schemas::manifest::{Api, Encoding, Kind};
 use toolbus_schemas::network::{HostRule, origin};
 use toolbus_schemas::{CallError, Code};
 
-use self::body_use::BodyUsage;
+use self::body_usage::BodyUsage;
 use crate::expression::{Expression, JsonTemplate, Template, TemplateError};
 use crate::validation::Side;
 

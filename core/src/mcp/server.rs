@@ -33,9 +33,9 @@ pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
         run.remove("name");
         run.insert("kind".to_owned(), "mcp_server".into());
         for field in ["permissions", "limits", "pool", "isolation"] {
-            run.remove(field)
-                .into_iter()
-                .for_each(|value| manifest[field] = value);
+            if let Some(value) = run.remove(field) {
+                manifest[field] = value;
+            }
         }
     }
     manifest["run"] = run;
@@ -138,14 +138,14 @@ fn check(server: &NewServer) -> Result<(), CallError> {
 
 /// Builds and validates the manifest for one tool of a registered server.
 pub fn tool_manifest(
-    (server_ref, of_server): (Uuid, &Manifest),
+    (server_ref, parent_manifest): (Uuid, &Manifest),
     listed: &ListedTool,
 ) -> Result<Manifest, CallError> {
-    let server = of_server
+    let server = parent_manifest
         .run
         .server()
         .ok_or_else(|| invalid("name", "names no MCP server"))?;
-    let name = of_server.server_name().unwrap_or_default();
+    let name = parent_manifest.server_name().unwrap_or_default();
     if !(1..=MAX_TOOL_NAME_BYTES).contains(&listed.name.len())
         || listed.name.contains(char::is_control)
     {
@@ -172,12 +172,12 @@ pub fn tool_manifest(
         (SideEffects::Write, idempotent) if server.stateful => (SideEffects::Stateful, idempotent),
         suggested => suggested,
     };
-    let (url, credential) = of_server.run.endpoint().unzip();
+    let (url, credential) = parent_manifest.run.endpoint().unzip();
     let mut manifest = json!({
         "tool_id": tool_id_for(name, &listed.name), "tool_name": listed.title, "description": listed.description(),
         "parameters_schema": listed.input_schema, "result_schema": listed.output_schema,
-        "side_effects": side_effects, "idempotent": idempotent, "pool": of_server.pool, "limits": of_server.limits,
-        "isolation": of_server.isolation, "permissions": of_server.permissions,
+        "side_effects": side_effects, "idempotent": idempotent, "pool": parent_manifest.pool, "limits": parent_manifest.limits,
+        "isolation": parent_manifest.isolation, "permissions": parent_manifest.permissions,
         "run": {
             "kind": "mcp", "server": name, "tool": listed.name, "server_ref": server_ref, "url": url, "credential": credential,
             "stateful": server.stateful, "trust_annotations": server.trust_annotations, "annotations": listed.annotations,
@@ -188,12 +188,12 @@ pub fn tool_manifest(
         .filter_map(|key| server.tools.get(key))
         .flatten();
     for (field, value) in settings.filter(|(field, _)| *field != "enabled") {
-        let place = if field == "timeout_seconds" {
+        let target = if field == "timeout_seconds" {
             &mut manifest["limits"]
         } else {
             &mut manifest
         };
-        place[field] = value.clone();
+        target[field] = value.clone();
     }
     manifest_from_value(manifest)
 }

@@ -40,19 +40,21 @@ struct MediaOption<'a> {
 impl ManifestDraft<'_> {
     pub(super) fn add_body(&mut self, body: &Value, method: &str) -> Result<(), String> {
         let documents = self.documents;
-        let mut offers = Vec::new();
+        let mut media_options = Vec::new();
         for (media_type, media) in entries(documents.resolve(&body["content"])?) {
             let media = documents.resolve(media)?;
             let family = self.media_family(media_type, &media["schema"]);
-            offers.push(MediaOption {
+            media_options.push(MediaOption {
                 family,
                 media_type,
                 schema: &media["schema"],
                 encoding: &media["encoding"],
             });
         }
-        offers.sort_by_key(|offer| offer.family);
-        let best = offers.first().ok_or("its request body has no `content`")?;
+        media_options.sort_by_key(|option| option.family);
+        let best = media_options
+            .first()
+            .ok_or("its request body has no `content`")?;
         let is_required = body["required"] == true;
         if !is_required
             && ["get", "head", "delete"].contains(&method)
@@ -61,10 +63,10 @@ impl ManifestDraft<'_> {
             return Ok(());
         }
 
-        let offered = |family| offers.iter().find(|offer| offer.family == family);
+        let offered = |family| media_options.iter().find(|option| option.family == family);
         let types = documents.allowed_types(&[best.schema]);
         let with_files = offered(MediaFamily::Multipart)
-            .filter(|offer| !self.file_fields(offer.schema).is_empty());
+            .filter(|option| !self.file_fields(option.schema).is_empty());
         let takes_patch_list =
             method == "patch" && (types & LIST == 0 || best.family == MediaFamily::MergePatch);
         let json_patch = offered(MediaFamily::JsonPatch).filter(|_| takes_patch_list);
@@ -104,8 +106,11 @@ impl ManifestDraft<'_> {
                 (self.json_patch_schema(best)?, Encoding::Json)
             }
             (MediaFamily::Raw, ..) => {
-                content_type = raw_content_type(&offers);
-                let kinds: Vec<_> = offers.iter().map(|offer| offer.media_type).collect();
+                content_type = raw_content_type(&media_options);
+                let kinds: Vec<_> = media_options
+                    .iter()
+                    .map(|option| option.media_type)
+                    .collect();
                 let text = json!({"type": "string", "description": format!("The body, as {}.", kinds.join(" or "))});
                 (json!({"anyOf": [text, artifact_schema()]}), Encoding::Raw)
             }
@@ -159,14 +164,14 @@ impl ManifestDraft<'_> {
         }
     }
 
-    fn data_schema(&mut self, offer: &MediaOption) -> Result<Value, String> {
-        self.schemas.convert(offer.schema, ValuePosition::Data)
+    fn data_schema(&mut self, option: &MediaOption) -> Result<Value, String> {
+        self.schemas.convert(option.schema, ValuePosition::Data)
     }
 
     /// A JSON Patch is a list, although Kubernetes describes it as an object.
-    fn json_patch_schema(&mut self, offer: &MediaOption) -> Result<Value, String> {
-        if self.documents.allowed_types(&[offer.schema]) == LIST {
-            return self.data_schema(offer);
+    fn json_patch_schema(&mut self, option: &MediaOption) -> Result<Value, String> {
+        if self.documents.allowed_types(&[option.schema]) == LIST {
+            return self.data_schema(option);
         }
         let operations = ["add", "remove", "replace", "move", "copy", "test"];
         let properties = json!({"op": {"enum": operations}, "path": {"type": "string"}, "from": {"type": "string"}, "value": {}});
@@ -187,19 +192,23 @@ impl ManifestDraft<'_> {
 
     /// Returns the schema of a multipart body that holds at least one file. A body without any is
     /// sent as JSON.
-    fn multipart_schema_with_file(&mut self, offer: &MediaOption) -> Result<Value, String> {
+    fn multipart_schema_with_file(&mut self, option: &MediaOption) -> Result<Value, String> {
         let files = json!({"anyOf": [artifact_schema(), {"type": "array", "items": {}, "contains": artifact_schema()}]});
         let holding = |name: &String| json!({"required": [name], "properties": {name: files}});
-        let choices: Vec<_> = self.file_fields(offer.schema).iter().map(holding).collect();
+        let choices: Vec<_> = self
+            .file_fields(option.schema)
+            .iter()
+            .map(holding)
+            .collect();
         Ok(
-            json!({"allOf": [self.form_schema(offer, ValuePosition::Multipart)?, {"anyOf": choices}]}),
+            json!({"allOf": [self.form_schema(option, ValuePosition::Multipart)?, {"anyOf": choices}]}),
         )
     }
 
     /// Returns the schema of a form or a multipart body, and records the style of each field.
     fn form_schema(
         &mut self,
-        offer: &MediaOption,
+        option: &MediaOption,
         position: ValuePosition,
     ) -> Result<Value, String> {
         let documents = self.documents;
@@ -208,8 +217,8 @@ impl ManifestDraft<'_> {
             // OpenAPI sends an object as JSON, unless its `encoding` gives a style.
             self.styles.body.insert("*".to_owned(), Style::JsonObjects);
         }
-        let fields = documents.properties(&[offer.schema], Applicability::Possible);
-        for (name, encoding) in entries(documents.resolve(offer.encoding)?) {
+        let fields = documents.properties(&[option.schema], Applicability::Possible);
+        for (name, encoding) in entries(documents.resolve(option.encoding)?) {
             let schemas = fields
                 .get(name.as_str())
                 .map_or(&[&Value::Null][..], Vec::as_slice);
@@ -244,7 +253,7 @@ impl ManifestDraft<'_> {
                 }
             }
         }
-        self.schemas.convert(offer.schema, position)
+        self.schemas.convert(option.schema, position)
     }
 }
 
@@ -284,11 +293,11 @@ impl ContentType<'_> {
 
 /// If several media types are accepted, a file is sent with its own media type rather than the
 /// first one listed.
-fn raw_content_type<'a>(offers: &[MediaOption<'a>]) -> ContentType<'a> {
-    let raw: Vec<_> = offers
+fn raw_content_type<'a>(media_options: &[MediaOption<'a>]) -> ContentType<'a> {
+    let raw: Vec<_> = media_options
         .iter()
-        .filter(|offer| offer.family == MediaFamily::Raw)
-        .map(|offer| offer.media_type)
+        .filter(|option| option.family == MediaFamily::Raw)
+        .map(|option| option.media_type)
         .collect();
     match raw.iter().find(|media_type| !media_type.contains('*')) {
         None => ContentType::FromEncoding,

@@ -52,9 +52,9 @@ impl ApiDescription<'_> {
                 !credential.is_sent_as(text_field(parameter, "name"), text_field(parameter, "in"))
             });
             if matches!(credential.kind, Kind::Bearer | Kind::Oauth2) {
-                parameters
-                    .iter_mut()
-                    .for_each(|parameter| draft.make_token_optional(parameter));
+                for parameter in &mut parameters {
+                    draft.make_token_optional(parameter);
+                }
             }
         }
         let mut run = self.reply_rules(operation, &parameters);
@@ -284,7 +284,8 @@ fn text_field<'a>(object: &'a Value, field: &str) -> &'a str {
 }
 
 fn is_same_parameter(one: &Value, other: &Value) -> bool {
-    let (name, other_name) = (text_field(one, "name"), text_field(other, "name"));
+    let name = text_field(one, "name");
+    let other_name = text_field(other, "name");
     one["in"] == other["in"]
         && (name == other_name || (one["in"] == "header" && name.eq_ignore_ascii_case(other_name)))
 }

@@ -48,15 +48,15 @@ impl ApiDescription<'_> {
         parameters: &[Value],
     ) -> Map<String, Value> {
         let takes = |name: &str| parameters.iter().any(|parameter| parameter["name"] == name);
-        let of_success = self.reply_properties(operation, |status| status.starts_with('2'));
-        let of_failure = self.reply_properties(operation, |status| !status.starts_with('2'));
+        let success_fields = self.reply_properties(operation, |status| status.starts_with('2'));
+        let failure_fields = self.reply_properties(operation, |status| !status.starts_with('2'));
         let mut rules = Map::new();
-        let mut signs = PagingHints::default();
+        let mut hints = PagingHints::default();
         let mut failures = Vec::from_iter(
             self.replies_with_json(operation)
                 .then(|| WEB_PAGE_CONDITION.to_owned()),
         );
-        if let Some(flag) = self.success_flag(&of_success, &of_failure) {
+        if let Some(flag) = self.success_flag(&success_fields, &failure_fields) {
             failures.push(format!("body.{flag} == `false`"));
             rules.insert(
                 "error_message".to_owned(),
@@ -71,7 +71,7 @@ impl ApiDescription<'_> {
             // Slack describes few of its replies, and all that take a cursor give the next one
             // here.
             if flag == "ok" && takes("cursor") {
-                signs
+                hints
                     .cursors
                     .push("body.response_metadata.next_cursor".to_owned());
             }
@@ -79,18 +79,18 @@ impl ApiDescription<'_> {
         if !failures.is_empty() {
             rules.insert("error_when".to_owned(), failures.join(" || ").into());
         }
-        if self.holds_list(&of_success) {
-            self.find_paging_hints(&of_success, "body", "", 0, &mut signs);
+        if self.holds_list(&success_fields) {
+            self.find_paging_hints(&success_fields, "body", "", 0, &mut hints);
         }
         // Stripe and OpenAI continue from the id of the last item.
-        let last_id = if of_success.contains_key("last_id") {
+        let last_id = if success_fields.contains_key("last_id") {
             Some("body.last_id")
         } else {
-            (takes("starting_after") && of_success.contains_key("data"))
+            (takes("starting_after") && success_fields.contains_key("data"))
                 .then_some("body.data[-1].id")
         };
         rules.extend(
-            signs
+            hints
                 .expression(last_id)
                 .map(|next| ("next".to_owned(), next.into())),
         );
@@ -143,8 +143,8 @@ impl ApiDescription<'_> {
     /// as in a health check, does not count.
     fn success_flag(
         &self,
-        of_success: &Properties,
-        of_failure: &Properties,
+        success_fields: &Properties,
+        failure_fields: &Properties,
     ) -> Option<&'static str> {
         let is_always = |properties: &Properties, name: &str, flag: bool| {
             let parts = self.documents.applicable_schemas(
@@ -155,14 +155,15 @@ impl ApiDescription<'_> {
                 .iter()
                 .any(|part| part["const"] == flag || part["enum"] == json!([flag]))
         };
-        let has_error = of_success.contains_key("error")
-            || (of_failure.contains_key("ok") && of_failure.contains_key("error"));
-        let is_flag =
-            |name: &&str| is_always(of_success, name, true) || is_always(of_failure, name, false);
+        let has_error = success_fields.contains_key("error")
+            || (failure_fields.contains_key("ok") && failure_fields.contains_key("error"));
+        let is_flag = |name: &&str| {
+            is_always(success_fields, name, true) || is_always(failure_fields, name, false)
+        };
         ["ok", "success"]
             .into_iter()
             .find(is_flag)
-            .or((of_success.contains_key("ok") && has_error).then_some("ok"))
+            .or((success_fields.contains_key("ok") && has_error).then_some("ok"))
     }
 
     /// A field such as `next` says nothing of pages in a reply that holds no list.
@@ -186,7 +187,7 @@ impl ApiDescription<'_> {
         object: &str,
         container: &str,
         depth: usize,
-        signs: &mut PagingHints,
+        hints: &mut PagingHints,
     ) {
         let mut page_number = None;
         let mut page_count = None;
@@ -203,14 +204,14 @@ impl ApiDescription<'_> {
                 || (container == "next" && is_among(CURSOR_FIELDS_IN_NEXT))
                 || (container == "metadata" && word == "continue");
             if is_cursor && types & TEXT != 0 {
-                signs.cursors.push(found.clone());
+                hints.cursors.push(found.clone());
             } else if is_cursor && types & NUMBER != 0 {
                 // Some APIs give 0 after the last page, and JMESPath takes 0 for true.
-                signs.cursors.push(format!("({found} != `0` && {found})"));
+                hints.cursors.push(format!("({found} != `0` && {found})"));
             } else if (is_cursor || is_among(HAS_MORE_FIELDS)) && types & BOOLEAN != 0 {
-                signs.flags.push(found.clone());
+                hints.flags.push(found.clone());
             } else if is_among(IS_LAST_FIELDS) && types == BOOLEAN {
-                signs.conditions.push(format!("{found} == `false`"));
+                hints.conditions.push(format!("{found} == `false`"));
             } else if is_among(PAGE_NUMBER_FIELDS) && types == NUMBER {
                 page_number = Some(found.clone());
             } else if is_among(PAGE_COUNT_FIELDS) && types == NUMBER {
@@ -222,12 +223,12 @@ impl ApiDescription<'_> {
                     &found,
                     &word,
                     depth + 1,
-                    signs,
+                    hints,
                 );
             }
         }
         if let Some((number, count)) = page_number.zip(page_count) {
-            signs.conditions.push(format!(
+            hints.conditions.push(format!(
                 "(type({number}) == 'number' && type({count}) == 'number' && {number} < {count})"
             ));
         }

@@ -154,16 +154,16 @@ impl<'d> SchemaConverter<'d> {
         let mut context = outer.clone();
         if ["properties", "required", "allOf", "anyOf", "oneOf"]
             .iter()
-            .any(|word| source.get(word).is_some())
+            .any(|keyword| source.get(keyword).is_some())
         {
             context
                 .read_only
                 .extend(self.read_only_properties(source, Applicability::Certain));
         }
         let mut schema = json!({});
-        for (word, value) in entries(source) {
-            if let Some(value) = self.convert_keyword(word, value, source, &context)? {
-                schema[modern_keyword(word, source)] = value;
+        for (keyword, value) in entries(source) {
+            if let Some(value) = self.convert_keyword(keyword, value, source, &context)? {
+                schema[modern_keyword(keyword, source)] = value;
             }
         }
         if source["format"] == "password" {
@@ -181,43 +181,45 @@ impl<'d> SchemaConverter<'d> {
     /// is dropped.
     fn convert_keyword(
         &mut self,
-        word: &str,
+        keyword: &str,
         value: &Value,
         source: &Value,
         context: &Context,
     ) -> Result<Option<Value>, String> {
         let documents = &self.description.documents;
-        Ok(match (word, value) {
+        Ok(match (keyword, value) {
             ("$ref", Value::String(reference)) => {
                 Some(format!("#/$defs/{}", self.definition_name(reference, context)?).into())
             }
             ("const" | "default" | "x-sensitive", _) => Some(value.clone()),
             _ if value.is_null()
-                || DROPPED_KEYWORDS.contains(&word)
-                || word.starts_with('$')
-                || word.starts_with("x-") =>
+                || DROPPED_KEYWORDS.contains(&keyword)
+                || keyword.starts_with('$')
+                || keyword.starts_with("x-") =>
             {
                 None
             }
             ("description" | "title", _) => documents.resolve_text(value).map(Value::from),
-            _ if SCHEMA_LIST_KEYWORDS.contains(&word) || (word == "items" && value.is_array()) => {
-                let inner = context.under(word);
+            _ if SCHEMA_LIST_KEYWORDS.contains(&keyword)
+                || (keyword == "items" && value.is_array()) =>
+            {
+                let inner = context.under(keyword);
                 let converted = documents
-                    .resolve_list(value, word)?
+                    .resolve_list(value, keyword)?
                     .iter()
                     .map(|item| self.convert_subschema(item, &inner));
                 Some(converted.collect::<Result<_, _>>()?)
             }
-            _ if SINGLE_SCHEMA_KEYWORDS.contains(&word) => {
-                Some(self.convert_subschema(value, &context.under(word))?)
+            _ if SINGLE_SCHEMA_KEYWORDS.contains(&keyword) => {
+                Some(self.convert_subschema(value, &context.under(keyword))?)
             }
-            _ if SCHEMA_MAP_KEYWORDS.contains(&word) => {
-                let inner = context.under(word);
+            _ if SCHEMA_MAP_KEYWORDS.contains(&keyword) => {
+                let inner = context.under(keyword);
                 let mut named = Map::new();
                 for (name, each) in entries(documents.resolve(value)?) {
-                    if word == "dependencies" && each.is_array() {
+                    if keyword == "dependencies" && each.is_array() {
                         named.insert(name.clone(), each.clone());
-                    } else if word != "properties" || !context.read_only.contains(name) {
+                    } else if keyword != "properties" || !context.read_only.contains(name) {
                         named.insert(name.clone(), self.convert_subschema(each, &inner)?);
                     }
                 }
@@ -228,7 +230,7 @@ impl<'d> SchemaConverter<'d> {
                 let in_a_branch = self.read_only_properties(source, Applicability::Possible);
                 let mut seen = HashSet::new();
                 let names = documents
-                    .resolve_list(value, word)?
+                    .resolve_list(value, keyword)?
                     .iter()
                     .filter_map(Value::as_str);
                 let sent = names.filter(|name| {
@@ -236,7 +238,7 @@ impl<'d> SchemaConverter<'d> {
                 });
                 Some(sent.filter(|name| seen.insert(*name)).collect())
             }
-            ("enum", _) => Some(documents.resolve_list(value, word)?.into()),
+            ("enum", _) => Some(documents.resolve_list(value, keyword)?.into()),
             ("exclusiveMinimum", Value::Bool(is_set)) => {
                 source.get("minimum").filter(|_| *is_set).cloned()
             }
@@ -334,22 +336,22 @@ impl<'d> SchemaConverter<'d> {
 }
 
 /// Returns the equivalent keyword of JSON Schema 2020-12.
-fn modern_keyword<'w>(word: &'w str, source: &Value) -> &'w str {
-    match word {
+fn modern_keyword<'w>(keyword: &'w str, source: &Value) -> &'w str {
+    match keyword {
         "items" if source["items"].is_array() => "prefixItems",
         "additionalItems" if source["items"].is_array() => "items",
         // A discriminator picks the branch, so the branches may overlap, and in practice they do.
         "oneOf" if source.get("discriminator").is_some() && source.get("anyOf").is_none() => {
             "anyOf"
         }
-        _ => word,
+        _ => keyword,
     }
 }
 
 fn or_null(mut schema: Value) -> Value {
     let is_simple = !["$ref", "allOf", "anyOf", "oneOf", "const"]
         .iter()
-        .any(|word| schema.get(word).is_some());
+        .any(|keyword| schema.get(keyword).is_some());
     let Some(kind) = schema
         .get("type")
         .filter(|kind| kind.is_string() && is_simple)

@@ -129,7 +129,8 @@ fn form_body(fields: &[Value], consumes: &[Value]) -> Result<Value, String> {
     let has_file = properties
         .values()
         .any(|schema| schema["type"] == "file" || schema["items"]["type"] == "file");
-    let (form, multipart) = ("application/x-www-form-urlencoded", "multipart/form-data");
+    let form = "application/x-www-form-urlencoded";
+    let multipart = "multipart/form-data";
     let media_type = if has_file || (takes(multipart) && !takes(form)) {
         multipart
     } else {

@@ -83,11 +83,11 @@ pub fn sanitize(text: &str) -> Cow<'_, str> {
 }
 
 pub fn mask_personal_data(text: &str) -> Cow<'_, str> {
-    let (any, shapes) = &*COMPILED_PATTERNS;
+    let (any, patterns) = &*COMPILED_PATTERNS;
     let mut masked = Cow::Borrowed(text);
     if any.is_match(text) {
-        for (shape, (mask, _, check)) in shapes.iter().zip(DETECTORS) {
-            masked = replace(&masked, shape, mask, check).into();
+        for (pattern, (mask, _, check)) in patterns.iter().zip(DETECTORS) {
+            masked = replace(&masked, pattern, mask, check).into();
         }
     }
     masked
@@ -98,11 +98,11 @@ pub fn mask_api_keys(text: &str) -> String {
     replace(text, &COMPILED_PATTERNS.1[0], DETECTORS[0].0, None)
 }
 
-fn replace(text: &str, shape: &Regex, mask: &str, check: Option<fn(&str) -> bool>) -> String {
+fn replace(text: &str, pattern: &Regex, mask: &str, check: Option<fn(&str) -> bool>) -> String {
     let mut masked = String::new();
     let mut copied = 0;
     let mut from = 0;
-    while let Some(found) = shape.find_at(text, from) {
+    while let Some(found) = pattern.find_at(text, from) {
         let end = check.map_or(Some(found.len()), |check| {
             // The match may include a neighbouring number or word, or be the fraction of a decimal.
             let is_fraction = matches!(text.as_bytes()[..found.start()], [.., b'0'..=b'9', b'.']);
@@ -319,13 +319,13 @@ pub fn mask_error(error: &mut CallError, mask: &impl Mask) -> bool {
 /// Masks the error, the log and the list of denied hosts, and records in the outcome whether
 /// anything was replaced.
 pub fn mask_diagnostics(outcome: &mut Outcome, mask: &impl Mask) {
-    let about = &mut outcome.execution_metadata;
-    about.masked |= outcome
+    let metadata = &mut outcome.execution_metadata;
+    metadata.masked |= outcome
         .error
         .as_mut()
         .is_some_and(|each| mask_error(each, mask));
-    for host in &mut about.network_denied {
-        about.masked |= mask_text(host, mask);
+    for host in &mut metadata.network_denied {
+        metadata.masked |= mask_text(host, mask);
     }
     outcome.is_log_masked |= outcome.log.as_mut().is_some_and(|log| mask_text(log, mask));
 }
@@ -334,13 +334,16 @@ pub fn mask_diagnostics(outcome: &mut Outcome, mask: &impl Mask) {
 pub fn mask_outcome(outcome: &mut Outcome, mask: &impl Mask) {
     mask_diagnostics(outcome, mask);
     mask_references(outcome, mask);
-    let about = &mut outcome.execution_metadata;
-    about.masked |= outcome
+    let metadata = &mut outcome.execution_metadata;
+    metadata.masked |= outcome
         .result
         .as_mut()
         .is_some_and(|result| mask_json(result, mask));
     // A link or a cursor with a part masked would lead nowhere.
-    about.masked |= about.next.take_if(|next| mask_json(next, mask)).is_some();
+    metadata.masked |= metadata
+        .next
+        .take_if(|next| mask_json(next, mask))
+        .is_some();
 }
 
 /// Masks what the outcome says of its sources and its artifacts.

@@ -41,15 +41,17 @@ pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
     }
 }
 
-/// Returns a JSON Pointer to each part of the scope that one of `shapes` would put in a sensitive
-/// field. Only the `parameters` part of that scope is known at this point.
+/// Returns a JSON Pointer to each part of the scope that one of `templates` would put in a
+/// sensitive field. Only the `parameters` part of that scope is known at this point.
 pub(crate) fn source_pointers<'s>(
     schema: &Value,
-    shapes: impl Iterator<Item = &'s JsonTemplate>,
+    templates: impl Iterator<Item = &'s JsonTemplate>,
     parameters: &Tree,
 ) -> Vec<String> {
     let mut search = Search::new(schema);
-    shapes.for_each(|shape| search.visit_template(vec![schema], shape, parameters));
+    for shape in templates {
+        search.visit_template(vec![schema], shape, parameters);
+    }
     search.found
 }
 
@@ -108,7 +110,7 @@ impl<'a> Search<'a> {
     }
 
     fn visit_template(&mut self, schemas: Vec<&'a Value>, shape: &JsonTemplate, parameters: &Tree) {
-        let all_it_reads = || {
+        let read_pointers = || {
             shape
                 .expressions()
                 .into_iter()
@@ -116,7 +118,7 @@ impl<'a> Search<'a> {
                 .map(|path| path.pointer())
         };
         let Some(schemas) = self.expand_unless_marked(schemas) else {
-            return self.found.extend(all_it_reads());
+            return self.found.extend(read_pointers());
         };
         match shape {
             JsonTemplate::Fixed(_) => {}
@@ -158,7 +160,7 @@ impl<'a> Search<'a> {
                 // The template's value is not known yet, and may turn out to hold a sensitive
                 // field.
                 _ if schemas.iter().copied().any(is_marked_anywhere) => {
-                    self.found.extend(all_it_reads())
+                    self.found.extend(read_pointers())
                 }
                 _ => {}
             },
@@ -167,10 +169,10 @@ impl<'a> Search<'a> {
 
     /// Returns these schemas with every branch that could apply. Returns `None` if one is marked
     /// sensitive, or if they cannot all be found.
-    fn expand_unless_marked(&mut self, mut left: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
+    fn expand_unless_marked(&mut self, mut pending: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
         let mut all: Vec<&Value> = Vec::new();
-        self.spend(left.len())?;
-        while let Some(schema) = left.pop() {
+        self.spend(pending.len())?;
+        while let Some(schema) = pending.pop() {
             self.spend(all.len())?;
             if all.iter().any(|seen| std::ptr::eq(*seen, schema)) {
                 continue;
@@ -178,25 +180,25 @@ impl<'a> Search<'a> {
             all.push(schema);
             for reference in ["$ref", "$dynamicRef"]
                 .iter()
-                .filter_map(|word| schema[word].as_str())
+                .filter_map(|keyword| schema[keyword].as_str())
             {
-                left.push(self.root.pointer(reference.strip_prefix('#')?)?);
+                pending.push(self.root.pointer(reference.strip_prefix('#')?)?);
             }
-            left.extend(
+            pending.extend(
                 ["allOf", "anyOf", "oneOf"]
                     .iter()
-                    .filter_map(|word| schema[word].as_array())
+                    .filter_map(|keyword| schema[keyword].as_array())
                     .flatten(),
             );
-            left.extend(
+            pending.extend(
                 ["if", "then", "else"]
                     .iter()
-                    .filter_map(|word| schema.get(word)),
+                    .filter_map(|keyword| schema.get(keyword)),
             );
             let dependent = ["dependentSchemas", "dependencies"]
                 .iter()
-                .filter_map(|word| schema[word].as_object());
-            left.extend(dependent.flat_map(|schemas| schemas.values()));
+                .filter_map(|keyword| schema[keyword].as_object());
+            pending.extend(dependent.flat_map(|schemas| schemas.values()));
             (all.len() <= MAX_PARTS && !is_marked(schema)).then_some(())?;
         }
         Some(all)
@@ -219,7 +221,7 @@ fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
         .flat_map(|schemas| schemas.values());
     ["additionalProperties", "unevaluatedProperties"]
         .iter()
-        .filter_map(|word| schema.get(word))
+        .filter_map(|keyword| schema.get(keyword))
         .chain(patterned)
         .collect()
 }
@@ -233,7 +235,7 @@ fn item_schemas(schema: &Value, index: usize) -> Vec<&Value> {
     }
     ["items", "additionalItems", "unevaluatedItems", "contains"]
         .iter()
-        .filter_map(|word| schema.get(word))
+        .filter_map(|keyword| schema.get(keyword))
         .collect()
 }
 
@@ -246,13 +248,13 @@ pub fn redact(value: &mut Tree, pointers: &[String]) -> Option<Secrets> {
             Tree::String(SECRET_PLACEHOLDER.to_owned()),
         ))
     };
-    let (mut left, mut values): (Vec<_>, _) =
+    let (mut pending, mut values): (Vec<_>, _) =
         (pointers.iter().filter_map(mask).collect(), Vec::new());
-    while let Some(part) = left.pop() {
+    while let Some(part) = pending.pop() {
         match part {
             Tree::String(text) | Tree::Number(text) => values.extend(masking::encoded_forms(&text)),
-            Tree::Array(items) => left.extend(items),
-            Tree::Object(fields) => left.extend(fields.into_values()),
+            Tree::Array(items) => pending.extend(items),
+            Tree::Object(fields) => pending.extend(fields.into_values()),
             Tree::Null | Tree::Bool(_) => {}
         }
         (values.len() <= MAX_SECRET_VALUES).then_some(())?;

@@ -50,7 +50,7 @@ pub struct SchemaCheck {
 impl SchemaCheck {
     /// Only a small schema without costly keywords is compiled here, so only such a schema can be
     /// rejected as invalid.
-    pub(crate) fn new(schema: &Value, treatment: CheckOptions) -> Result<Self, String> {
+    pub(crate) fn new(schema: &Value, options: CheckOptions) -> Result<Self, String> {
         let source = schema.to_string();
         let weight = JsonSize::of(&source).weight();
         let is_plain = weight <= MAX_QUICK_WEIGHT && !has_costly_keyword(schema);
@@ -62,7 +62,7 @@ impl SchemaCheck {
         Ok(Self {
             id: Uuid::new_v4(),
             source,
-            options: treatment,
+            options: options,
             cheap_schema: plain,
         })
     }
@@ -175,13 +175,13 @@ mod tests {
     use crate::testing::{any_tree, tree};
 
     fn check(schema: Value) -> SchemaCheck {
-        let treatment = CheckOptions {
+        let options = CheckOptions {
             side: Side::Parameters,
             repairs: true,
             validates: true,
             is_structured_content: false,
         };
-        SchemaCheck::new(&schema, treatment).unwrap()
+        SchemaCheck::new(&schema, options).unwrap()
     }
 
     #[test]

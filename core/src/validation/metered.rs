@@ -36,10 +36,11 @@ pub(super) fn with_error_limit<T>(validate: impl FnOnce() -> T) -> Result<T, Too
 }
 
 fn record_failure(value: &Value) {
-    let overrun = FAILED_VALUES.with_borrow_mut(|blamed| {
-        let blamed = blamed.as_mut()?;
-        blamed.push(address(value));
-        (blamed.len() > MAX_ERRORS).then(|| TooManyErrors(blamed.iter().copied().collect()))
+    let overrun = FAILED_VALUES.with_borrow_mut(|failed_values| {
+        let failed_values = failed_values.as_mut()?;
+        failed_values.push(address(value));
+        (failed_values.len() > MAX_ERRORS)
+            .then(|| TooManyErrors(failed_values.iter().copied().collect()))
     });
     if let Some(overrun) = overrun {
         resume_unwind(Box::new(overrun));

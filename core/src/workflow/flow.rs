@@ -3,6 +3,10 @@
 //! A run's state depends only on its calls' responses, so a coordinator that takes a run over can
 //! rebuild it from the database.
 
+mod steps;
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
@@ -13,10 +17,9 @@ use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::workflow::{StepReport, StepStatus};
 use toolbus_schemas::{CallError, Code, Json, Outcome, Response};
 
-use super::plan::{CallTemplate, OnError, WorkflowPlan};
-use super::scope::{EndedStep, ExpressionScope, tree_of};
+use super::plan::{OnError, WorkflowPlan};
+use super::scope::{ExpressionScope, tree_of};
 
-const MAX_ITEMS: usize = 50_000;
 /// The most JSON text that one run may retain as items and results.
 const MAX_RETAINED_BYTES: usize = 32 * MIB;
 /// The most memory that those items and results may take once parsed.
@@ -131,78 +134,78 @@ impl<'a> WorkflowRun<'a> {
         may_start: MayStart,
     ) -> Vec<StepCall> {
         let plan = self.plan;
-        let mut launches = Vec::new();
+        let mut calls = Vec::new();
         let mut bytes = 0;
-        let began = Instant::now();
+        let started_at = Instant::now();
         self.has_more = false;
         loop {
             let ended = self.ended_step_count();
-            for (at, step) in plan.steps.iter().enumerate() {
-                if self.step_states[at].items.is_none()
+            for (step_index, step) in plan.steps.iter().enumerate() {
+                if self.step_states[step_index].items.is_none()
                     && step
                         .needs
                         .iter()
                         .all(|need| self.step_states[*need].status.is_some())
                 {
-                    if self.is_too_large() || self.is_out_of_time(began) {
+                    if self.is_too_large() || self.is_out_of_time(started_at) {
                         continue;
                     }
-                    self.begin_step(at);
+                    self.begin_step(step_index);
                 }
                 while let StepState {
                     items: Some(items),
                     status: None,
                     launched,
-                    in_flight: open,
+                    in_flight,
                     ..
-                } = &self.step_states[at]
+                } = &self.step_states[step_index]
                     && *launched < items.len()
                     && bytes < MAX_PARAMETER_BYTES_PER_PASS
                 {
-                    let place = CallPosition {
-                        step: at,
+                    let position = CallPosition {
+                        step: step_index,
                         item: *launched,
                         is_compensation: false,
                     };
                     let has_room =
-                        *open < step.concurrency && self.in_flight.len() < CALL_CONCURRENCY;
+                        *in_flight < step.concurrency && self.in_flight.len() < CALL_CONCURRENCY;
                     let is_allowed = may_start == MayStart::Anything && self.failure.is_none();
-                    if !(is_allowed && has_room || exists(&self.call_key(place)))
-                        || self.is_out_of_time(began)
+                    if !(is_allowed && has_room || exists(&self.call_key(position)))
+                        || self.is_out_of_time(started_at)
                     {
                         break;
                     }
-                    self.step_states[at].launched += 1;
-                    let launch = self.prepare_call(place, &step.call, None);
-                    bytes += launch
+                    self.step_states[step_index].launched += 1;
+                    let step_call = self.prepare_call(position, &step.call, None);
+                    bytes += step_call
                         .as_ref()
-                        .map_or(0, |launch| launch.parameters.as_str().len());
-                    launches.extend(launch);
+                        .map_or(0, |step_call| step_call.parameters.as_str().len());
+                    calls.extend(step_call);
                 }
             }
             if self.ended_step_count() == ended {
                 break;
             }
         }
-        for (place, error) in std::mem::take(&mut self.pending_compensations) {
+        for (position, error) in std::mem::take(&mut self.pending_compensations) {
             let is_due = may_start != MayStart::Nothing && self.in_flight.len() < CALL_CONCURRENCY
-                || exists(&self.call_key(place));
-            match &plan.steps[place.step].on_error {
+                || exists(&self.call_key(position));
+            match &plan.steps[position.step].on_error {
                 OnError::Compensate(call)
                     if is_due
                         && bytes < MAX_PARAMETER_BYTES_PER_PASS
-                        && !self.is_out_of_time(began) =>
+                        && !self.is_out_of_time(started_at) =>
                 {
-                    let launch = self.prepare_call(place, call, Some(&error));
-                    bytes += launch
+                    let step_call = self.prepare_call(position, call, Some(&error));
+                    bytes += step_call
                         .as_ref()
-                        .map_or(0, |launch| launch.parameters.as_str().len());
-                    launches.extend(launch);
+                        .map_or(0, |step_call| step_call.parameters.as_str().len());
+                    calls.extend(step_call);
                 }
-                _ => self.pending_compensations.push((place, error)),
+                _ => self.pending_compensations.push((position, error)),
             }
         }
-        launches
+        calls
     }
 
     /// Whether the last [`Self::next_calls`] ran out of time and must be called again.
@@ -210,8 +213,8 @@ impl<'a> WorkflowRun<'a> {
         self.has_more
     }
 
-    fn is_out_of_time(&mut self, began: Instant) -> bool {
-        self.has_more |= began.elapsed() > MAX_TIME_PER_PASS;
+    fn is_out_of_time(&mut self, started_at: Instant) -> bool {
+        self.has_more |= started_at.elapsed() > MAX_TIME_PER_PASS;
         self.has_more
     }
 
@@ -266,10 +269,10 @@ impl<'a> WorkflowRun<'a> {
             .error
             .as_ref()
             .is_none_or(|error| error.details.contains_key("may_have_acted"));
-        let Some(place) = self.in_flight.remove(key) else {
+        let Some(position) = self.in_flight.remove(key) else {
             return;
         };
-        self.merge_flags(place, &response);
+        self.merge_flags(position, &response);
         let result_size = match response.result_artifact().filter(|_| !self.plan.is_batch) {
             Some(artifact) => JsonSize {
                 bytes: artifact.bytes as usize,
@@ -291,20 +294,20 @@ impl<'a> WorkflowRun<'a> {
         {
             // The run has failed, but the call's own outcome stands, so it is compensated only if
             // it failed.
-            return self.finish_call(place, Tree::Null, response.error);
+            return self.finish_call(position, Tree::Null, response.error);
         }
         if self.plan.is_batch {
-            return self.finish_call(place, tree_of(&response), response.error);
+            return self.finish_call(position, tree_of(&response), response.error);
         }
-        self.collect_artifacts_and_sources(place, &response);
+        self.collect_artifacts_and_sources(position, &response);
         match response
             .result
             .map(|result| result.lenient_tree())
             .transpose()
         {
-            Ok(result) => self.finish_call(place, result.unwrap_or(Tree::Null), response.error),
+            Ok(result) => self.finish_call(position, result.unwrap_or(Tree::Null), response.error),
             Err(error) => self.finish_call(
-                place,
+                position,
                 Tree::Null,
                 Some(CallError::for_field(Code::TOO_LARGE, "result", error)),
             ),
@@ -315,29 +318,29 @@ impl<'a> WorkflowRun<'a> {
     /// run's result.
     fn merge_flags(
         &mut self,
-        place: CallPosition,
+        position: CallPosition,
         Response {
             execution_metadata: flags,
             ..
         }: &Response,
     ) {
-        let run = &mut self.step_states[place.step];
-        run.is_sensitive |= flags.sensitive;
-        run.is_truncated |= flags.truncated;
-        let own = &mut self.outcome.execution_metadata;
-        own.sensitive |= flags.sensitive;
-        own.truncated |= flags.truncated;
-        own.masked |= flags.masked;
-        own.result_repaired |= flags.result_repaired;
+        let state = &mut self.step_states[position.step];
+        state.is_sensitive |= flags.sensitive;
+        state.is_truncated |= flags.truncated;
+        let merged = &mut self.outcome.execution_metadata;
+        merged.sensitive |= flags.sensitive;
+        merged.truncated |= flags.truncated;
+        merged.masked |= flags.masked;
+        merged.result_repaired |= flags.result_repaired;
     }
 
     /// Keeps a call's artifacts for later steps, and the first [`MAX_LISTED`] artifacts and sources
     /// for the run's own response.
-    fn collect_artifacts_and_sources(&mut self, place: CallPosition, response: &Response) {
-        if !place.is_compensation && !response.artifacts.is_empty() {
-            self.step_states[place.step]
+    fn collect_artifacts_and_sources(&mut self, position: CallPosition, response: &Response) {
+        if !position.is_compensation && !response.artifacts.is_empty() {
+            self.step_states[position.step]
                 .artifacts
-                .insert(place.item, response.artifacts.clone());
+                .insert(position.item, response.artifacts.clone());
         }
         let Outcome {
             artifacts,
@@ -360,7 +363,7 @@ impl<'a> WorkflowRun<'a> {
     pub fn in_flight_step_calls(&self) -> Vec<&str> {
         self.in_flight
             .iter()
-            .filter(|(_, place)| !place.is_compensation)
+            .filter(|(_, position)| !position.is_compensation)
             .map(|(key, _)| key.as_str())
             .collect()
     }
@@ -378,20 +381,20 @@ impl<'a> WorkflowRun<'a> {
     /// that the run was cut short, if it was.
     pub fn finish(mut self, stop: Option<CallError>) -> Outcome {
         let mut outcome = std::mem::take(&mut self.outcome);
-        for (place, _) in &self.pending_compensations {
-            self.step_states[place.step].compensated = Some(false);
+        for (position, _) in &self.pending_compensations {
+            self.step_states[position.step].compensated = Some(false);
         }
         if !self.plan.is_batch || stop.is_some() || self.failure.is_some() {
             let names = self.plan.steps.iter().map(|step| step.name.clone());
             *outcome.steps = names
                 .enumerate()
-                .map(|(at, name)| (name, self.step_report(at)))
+                .map(|(step_index, name)| (name, self.step_report(step_index)))
                 .collect();
         }
-        let is_whole =
-            self.step_states.iter().all(|run| run.status.is_some()) && self.failure.is_none();
-        let stop =
-            stop.filter(|_| !is_whole || self.step_states.iter().any(|run| run.error.is_some()));
+        let is_complete =
+            self.step_states.iter().all(|state| state.status.is_some()) && self.failure.is_none();
+        let stop = stop
+            .filter(|_| !is_complete || self.step_states.iter().any(|state| state.error.is_some()));
         match stop
             .or(self.failure.take())
             .map_or_else(|| self.build_result(), Err)
@@ -406,7 +409,7 @@ impl<'a> WorkflowRun<'a> {
     fn ended_step_count(&self) -> usize {
         self.step_states
             .iter()
-            .filter(|run| run.status.is_some())
+            .filter(|state| state.status.is_some())
             .count()
     }
 
@@ -415,7 +418,7 @@ impl<'a> WorkflowRun<'a> {
         CallPosition {
             step,
             item,
-            is_compensation: is_undo,
+            is_compensation,
         }: CallPosition,
     ) -> String {
         let step = &self.plan.steps[step];
@@ -424,199 +427,26 @@ impl<'a> WorkflowRun<'a> {
         } else {
             String::new()
         };
-        format!("{}{item}{}", step.name, if is_undo { ".undo" } else { "" })
+        format!(
+            "{}{item}{}",
+            step.name,
+            if is_compensation { ".undo" } else { "" }
+        )
     }
 
-    fn begin_step(&mut self, at: usize) {
-        let step = &self.plan.steps[at];
-        let items = || match step
-            .for_each
-            .as_ref()
-            .map(|items| self.scope.evaluate(items))
-            .transpose()?
-        {
-            None => Ok(vec![Tree::Null]),
-            Some(Tree::Array(items)) if items.len() <= MAX_ITEMS => Ok(items),
-            Some(_) => {
-                let problem = format!("must give a list of at most {MAX_ITEMS} items");
-                Err(CallError::for_field(
-                    Code::SCHEMA_VIOLATION,
-                    "for_each",
-                    problem,
-                ))
-            }
-        };
-        let holds = step
-            .when
-            .as_ref()
-            .map_or(Ok(true), |when| self.scope.evaluate_condition(when))
-            .map_err(CallError::from);
-        let items = holds.and_then(|holds| holds.then(items).transpose());
-        let size = items
-            .iter()
-            .flatten()
-            .flatten()
-            .map(|item| JsonSize::of(item.to_json().as_str()))
-            .sum();
-        let items = self.count_retained(size).and(items);
-        self.step_states[at].items = Some(Vec::new());
-        match items {
-            Ok(None) => self.end_step(at, StepStatus::Skipped),
-            Ok(Some(items)) if items.is_empty() => self.end_step(at, StepStatus::Success),
-            Ok(Some(items)) => {
-                self.step_states[at].results = vec![Tree::Null; items.len()];
-                self.step_states[at].items = Some(items);
-            }
-            Err(error) => {
-                self.record_step_error(at, error);
-                self.end_step(at, StepStatus::Failed);
-            }
-        }
-    }
-
-    /// Evaluates a call's parameters. If that fails, the call is finished with the error and `None`
-    /// is returned.
-    fn prepare_call(
-        &mut self,
-        place: CallPosition,
-        call: &CallTemplate,
-        error: Option<&CallError>,
-    ) -> Option<StepCall> {
-        let run = &mut self.step_states[place.step];
-        run.in_flight += usize::from(!place.is_compensation);
-        let item = run
-            .items
-            .iter()
-            .find_map(|items| items.get(place.item).cloned())
-            .unwrap_or(Tree::Null);
-        self.scope.enter_call(item, place.item, error);
-        let parameters = match self.scope.evaluate(&call.parameters) {
-            Ok(parameters) => parameters.to_json(),
-            Err(why) => {
-                self.finish_call(place, Tree::Null, Some(why.into()));
-                return None;
-            }
-        };
-        let key = self.call_key(place);
-        self.in_flight.insert(key.clone(), place);
-        Some(StepCall {
-            key,
-            tool_id: call.tool_id.clone(),
-            tool_version: call.tool_version.clone(),
-            parameters,
-            sensitive: self.scope.sensitive_parts(
-                &call.parameters,
-                self.plan.steps[place.step].for_each.as_ref(),
-            ),
-            is_compensation: place.is_compensation,
-        })
-    }
-
-    fn finish_call(&mut self, place: CallPosition, result: Tree, error: Option<CallError>) {
-        let run = &mut self.step_states[place.step];
-        if place.is_compensation {
-            run.compensated = Some(run.compensated.unwrap_or(true) && error.is_none());
-            return;
-        }
-        run.in_flight = run.in_flight - 1;
-        run.results[place.item] = result;
-        if let Some(error) = error {
-            run.failed_items.push(place.item);
-            if matches!(self.plan.steps[place.step].on_error, OnError::Compensate(_))
-                && error.code != Code::CANCELLED
-            {
-                self.pending_compensations.push((
-                    CallPosition {
-                        is_compensation: true,
-                        ..place
-                    },
-                    error.clone(),
-                ));
-            }
-            // The step reports the error of its lowest failed item, whatever the order in which the
-            // items ended.
-            if run.failed_items.iter().all(|item| place.item <= *item) {
-                run.error = None;
-            }
-            self.record_step_error(place.step, error);
-        }
-        let run = &self.step_states[place.step];
-        if run.in_flight == 0 && run.launched == run.results.len() {
-            self.end_step(
-                place.step,
-                if run.error.is_some() {
-                    StepStatus::Failed
-                } else {
-                    StepStatus::Success
-                },
-            );
-        }
-    }
-
-    fn record_step_error(&mut self, at: usize, error: CallError) {
-        let step = &self.plan.steps[at];
-        // A call that was cancelled because another failed is not the cause of the run's failure.
-        let cause = self
-            .failure
-            .as_ref()
-            .map(|failure| failure.details.get("cause").and_then(|code| code.as_str()));
-        let was_a_cancel =
-            cause == Some(Some(&Code::CANCELLED.to_string())) && error.code != Code::CANCELLED;
-        if !matches!(step.on_error, OnError::Continue) && (cause.is_none() || was_a_cancel) {
-            let failure = CallError::new(
-                Code::STEP_FAILED,
-                format!("the step `{}` failed with {error}", step.name),
-            );
-            self.failure = Some(
-                failure
-                    .with_detail("step", step.name.as_str())
-                    .with_detail("cause", error.code.to_string()),
-            );
-        }
-        self.step_states[at].error.get_or_insert(error);
-    }
-
-    /// Marks a step as ended, and makes its result readable by later steps.
-    fn end_step(&mut self, at: usize, status: StepStatus) {
-        let step = &self.plan.steps[at];
-        let run = &mut self.step_states[at];
-        run.status = Some(status);
-        let mut results = std::mem::take(&mut run.results);
-        let result = match status {
-            StepStatus::Skipped => Tree::Null,
-            _ if step.for_each.is_some() => Tree::Array(results),
-            _ => results.pop().unwrap_or(Tree::Null),
-        };
-        let artifacts = Tree::Array(
-            std::mem::take(&mut run.artifacts)
-                .values()
-                .flatten()
-                .map(tree_of)
-                .collect(),
-        );
-        let ended = EndedStep {
-            status,
-            result,
-            error: run.error.as_ref(),
-            artifacts,
-            is_sensitive: run.is_sensitive,
-        };
-        self.scope.add_step(&step.name, ended);
-    }
-
-    fn step_report(&self, at: usize) -> StepReport {
-        let step = &self.plan.steps[at];
-        let run = &self.step_states[at];
-        let error_code = run.error.as_ref().map(|error| error.code);
-        let status = match (run.status, error_code) {
+    fn step_report(&self, step_index: usize) -> StepReport {
+        let step = &self.plan.steps[step_index];
+        let state = &self.step_states[step_index];
+        let error_code = state.error.as_ref().map(|error| error.code);
+        let status = match (state.status, error_code) {
             (_, Some(Code::CANCELLED)) => StepStatus::Cancelled,
             (_, Some(_)) => StepStatus::Failed,
             (Some(status), None) => status,
-            (None, None) if run.launched > 0 => StepStatus::Cancelled,
+            (None, None) if state.launched > 0 => StepStatus::Cancelled,
             (None, None) => StepStatus::NotRun,
         };
         let mut failed_items = if step.for_each.is_some() {
-            run.failed_items.clone()
+            state.failed_items.clone()
         } else {
             Vec::new()
         };
@@ -624,12 +454,16 @@ impl<'a> WorkflowRun<'a> {
         failed_items.truncate(MAX_LISTED);
         StepReport {
             status,
-            invocation_id: (run.launched > 0).then(|| format!("{}{}", self.prefix, step.name)),
+            invocation_id: (state.launched > 0).then(|| format!("{}{}", self.prefix, step.name)),
             error_code,
-            items: step.for_each.as_ref().and(run.items.as_ref()).map(Vec::len),
+            items: step
+                .for_each
+                .as_ref()
+                .and(state.items.as_ref())
+                .map(Vec::len),
             failed_items,
-            compensated: run.compensated,
-            truncated: run.is_truncated,
+            compensated: state.compensated,
+            truncated: state.is_truncated,
         }
     }
 
@@ -658,6 +492,3 @@ impl<'a> WorkflowRun<'a> {
         result.ok_or_else(|| CallError::for_field(Code::TOO_LARGE, "result", problem))
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -13,7 +13,7 @@ use toolbus_schemas::manifest::{Encoding, Paginate, Paging};
 use toolbus_schemas::{CallError, Code};
 use url::Url;
 
-use super::body_use::BodyUsage;
+use super::body_usage::BodyUsage;
 use super::position::{self, PagePosition, SignLink, without_query_field};
 use super::reply::{body_summary, is_truthy, next_link, unexpected_reply_error};
 use super::{ApiPlan, Continuation, OutgoingRequest, REQUEST_VARIABLES};
@@ -109,7 +109,7 @@ impl PagingPlan {
             max_items: given
                 .max_items
                 .as_ref()
-                .map(|most| JsonTemplate::compile(most, PAGE_VARIABLES))
+                .map(|limit| JsonTemplate::compile(limit, PAGE_VARIABLES))
                 .transpose()?,
             settings: given.clone(),
         })
@@ -186,12 +186,12 @@ impl PagingPlan {
         let given = self
             .max_items
             .as_ref()
-            .map(|most| most.value(scope))
+            .map(|limit| limit.value(scope))
             .transpose()?;
-        let Some(most) = given.filter(|most| *most != Tree::Null) else {
+        let Some(limit) = given.filter(|limit| *limit != Tree::Null) else {
             return Ok(usize::MAX);
         };
-        whole_number(&most, "run.paginate.max_items")
+        whole_number(&limit, "run.paginate.max_items")
     }
 }
 
@@ -298,14 +298,14 @@ impl Paginator<'_> {
                 false,
             ),
         };
-        let goes_round =
+        let is_cycle =
             matches!(&after, NextPage::Page(next) if !self.followed_cursors.insert(next.text()));
         // An API that ignores the parameter gives the same page again.
         if self.repeats_last_page(&page)
-            && (goes_round || items_are_records(pager.settings.by, &page))
+            && (is_cycle || items_are_records(pager.settings.by, &page))
         {
             self.is_incomplete = true;
-            self.position = (!goes_round).then_some(PagePosition { cursor, skip });
+            self.position = (!is_cycle).then_some(PagePosition { cursor, skip });
             return Ok(None);
         }
 
@@ -333,7 +333,7 @@ impl Paginator<'_> {
             NextPage::End => self.is_incomplete |= self.plan.declared_next(scope)?.is_some(),
             // A feed that has been read to its end may answer with nothing but the cursor that it
             // was given.
-            NextPage::Page(next) if goes_round => {
+            NextPage::Page(next) if is_cycle => {
                 self.is_incomplete |= page_length > 0 || next.text() != cursor.text()
             }
             NextPage::Page(next) if pager.set_cursor(&mut request, &next).is_some() => {

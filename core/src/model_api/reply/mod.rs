@@ -274,9 +274,9 @@ impl Message {
                     "this call did not run, since the reply was stopped ({})",
                     excerpt(reason, 64)
                 );
-                self.calls
-                    .iter_mut()
-                    .for_each(|call| call.arguments = Err(malformed(&problem)));
+                for call in &mut self.calls {
+                    call.arguments = Err(malformed(&problem));
+                }
             }
             _ => {}
         }

@@ -49,11 +49,9 @@ fn rebuild_from_record<'a>(plan: &'a WorkflowPlan, record: &Record) -> WorkflowR
         } in launches
         {
             assert_eq!(*parameters, record[key].0.parameters);
-            record[key]
-                .1
-                .clone()
-                .into_iter()
-                .for_each(|response| flow.record_response(key, response));
+            if let Some(response) = record[key].1.clone() {
+                flow.record_response(key, response);
+            }
         }
     }
     flow
