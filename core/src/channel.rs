@@ -88,7 +88,8 @@ impl ChannelMessage {
                     .check()
                     .map(|()| Self::Request(ChannelRequest::Documents(wanted)))?,
                 _ => {
-                    let expected = "expected a `progress` from 0 to 100, a `checkpoint`, a `source`, or a `document` with `refs` or a `query`";
+                    let expected = "expected a `progress` from 0 to 100, a `checkpoint`, a \
+                        `source`, or a `document` with `refs` or a `query`";
                     return Err(CallError::new(Code::MALFORMED, expected));
                 }
             },

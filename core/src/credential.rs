@@ -185,7 +185,8 @@ impl TryFrom<NewCredential> for Credential {
             (Kind::Query, Some(name)) if (1..=64).contains(&name.len()) => name,
             (Kind::Env, Some(name)) if is_variable_name(&name) => name,
             (Kind::Header | Kind::Query | Kind::Env, _) => {
-                let problem = "must name the query's parameter, the variable, or a header other than Host and its kin";
+                let problem = "must name the query's parameter, the variable, or a header other \
+                    than Host and its kin";
                 return Err(bad("name", problem));
             }
         };
@@ -365,7 +366,8 @@ fn capitalise(word: &str) -> String {
 
 pub fn missing_error(name: &str) -> CallError {
     let message = format!(
-        "the tool needs the credential `{name}`: an admin must store it for the tenant or this user, with `toolbus credential set {name}`"
+        "the tool needs the credential `{name}`: an admin must store it for the tenant or this \
+         user, with `toolbus credential set {name}`"
     );
     CallError::new(Code::CREDENTIAL_MISSING, message).with_detail("credential", name)
 }

@@ -84,7 +84,8 @@ pub(super) fn blocks(source: &str) -> Result<Vec<Tree>, String> {
     if let Some((_, unused)) =
         definitions.find(|(_, definition)| !builder.used_addresses.contains(&definition.dest))
     {
-        let problem = "`[name]: address` defines a link that nothing uses, and would vanish: begin it with `\\[`";
+        let problem = "`[name]: address` defines a link that nothing uses, and would vanish: \
+            begin it with `\\[`";
         return Err(error_at_line(source, unused.span.start, problem));
     }
     Ok(normalize_all(&builder.blocks))

@@ -42,10 +42,14 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
             node("orderedList", &[node_with_paragraph("listItem", "a")]),
         ],
     );
-    let table = json!({"type": "table", "attrs": {"layout": "default", "localId": "1"}, "content": [
-        node("tableRow", &[node_with_paragraph("tableHeader", "a"), node_with_paragraph("tableHeader", "b")]),
-        node("tableRow", &[node_with_paragraph("tableCell", "1|2"), node("tableCell", &[node("paragraph", &[])])]),
-    ]});
+    let table = json!({
+        "type": "table",
+        "attrs": {"layout": "default", "localId": "1"},
+        "content": [
+            node("tableRow", &[node_with_paragraph("tableHeader", "a"), node_with_paragraph("tableHeader", "b")]),
+            node("tableRow", &[node_with_paragraph("tableCell", "1|2"), node("tableCell", &[node("paragraph", &[])])]),
+        ],
+    });
     for (block, markdown) in [
         (
             node(
@@ -55,7 +59,11 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
             "- 10\n- 20\n  1. a",
         ),
         (
-            json!({"type": "orderedList", "attrs": {"order": 3}, "content": [node_with_paragraph("listItem", "c")]}),
+            json!({
+                "type": "orderedList",
+                "attrs": {"order": 3},
+                "content": [node_with_paragraph("listItem", "c")],
+            }),
             "3. c",
         ),
         (
@@ -93,7 +101,11 @@ fn usual_documents_are_plain_markdown_in_both_directions() {
             "## Steps",
         ),
         (
-            json!({"type": "codeBlock", "attrs": {"language": "sh"}, "content": [text("a\n\n  b")]}),
+            json!({
+                "type": "codeBlock",
+                "attrs": {"language": "sh"},
+                "content": [text("a\n\n  b")],
+            }),
             "```sh\na\n\n  b\n```",
         ),
         (node_with_paragraph("blockquote", "said"), "> said"),
@@ -182,12 +194,22 @@ fn any_inline() -> impl Strategy<Value = Value> {
     ];
     prop_oneof![
         4 => any_words().prop_map(|words| text(&words)),
-        3 => (any_words(), prop::sample::subsequence(marks, 1..3)).prop_map(|(words, marks)| marked(&words, &marks)),
+        3 => (any_words(), prop::sample::subsequence(marks, 1..3))
+            .prop_map(|(words, marks)| marked(&words, &marks)),
         1 => any_words().prop_map(|words| marked(&words, &[json!({"type": "code"})])),
         1 => Just(json!({"type": "hardBreak"})),
-        1 => any_words().prop_map(|name| json!({"type": "mention", "attrs": {"id": "1:a", "text": name}})),
-        1 => any_words().prop_map(|path| json!({"type": "inlineCard", "attrs": {"url": format!("https://a.b/{path}")}})),
-        1 => any_words().prop_map(|name| json!({"type": "status", "attrs": {"text": name, "localId": "7"}})),
+        1 => any_words().prop_map(|name| json!({
+            "type": "mention",
+            "attrs": {"id": "1:a", "text": name},
+        })),
+        1 => any_words().prop_map(|path| json!({
+            "type": "inlineCard",
+            "attrs": {"url": format!("https://a.b/{path}")},
+        })),
+        1 => any_words().prop_map(|name| json!({
+            "type": "status",
+            "attrs": {"text": name, "localId": "7"},
+        })),
     ]
 }
 
@@ -204,9 +226,15 @@ fn with_content(shell: &Value, content: Vec<Value>) -> Value {
 fn any_block() -> impl Strategy<Value = Value> {
     let leaf = prop_oneof![
         5 => any_text_block(json!({"type": "paragraph"})),
-        1 => any_text_block(json!({"type": "paragraph", "marks": [{"type": "alignment", "attrs": {"align": "end"}}]})),
+        1 => any_text_block(json!({
+            "type": "paragraph",
+            "marks": [{"type": "alignment", "attrs": {"align": "end"}}],
+        })),
         1 => any_text_block(json!({"type": "heading", "attrs": {"level": 3}})),
-        1 => any_text_block(json!({"type": "taskItem", "attrs": {"localId": "1", "state": "TODO"}})),
+        1 => any_text_block(json!({
+            "type": "taskItem",
+            "attrs": {"localId": "1", "state": "TODO"},
+        })),
         1 => any_words().prop_map(|code| node("codeBlock", &[text(&code)])),
         1 => Just(json!({"type": "rule"})),
         1 => any_words().prop_map(|id| json!({"type": "media", "attrs": {"id": id, "width": 1.5}})),
@@ -243,7 +271,9 @@ proptest! {
     #![proptest_config(crate::testing::seeded_config(200))]
 
     #[test]
-    fn a_document_survives_being_read_and_written_back(blocks in prop::collection::vec(any_block(), 0..4)) {
+    fn a_document_survives_being_read_and_written_back(
+        blocks in prop::collection::vec(any_block(), 0..4),
+    ) {
         let document = document(&blocks);
         let markdown = to_markdown(&document).unwrap();
         prop_assert_eq!(from_markdown(&markdown).unwrap(), normalize(&document), "{}", markdown);
@@ -252,16 +282,21 @@ proptest! {
     /// Writing every paragraph as JSON, which is the writer's last resort, would pass the
     /// round-trip test above.
     #[test]
-    fn any_paragraph_with_text_is_written_as_text(content in prop::collection::vec(any_inline(), 1..5)) {
+    fn any_paragraph_with_text_is_written_as_text(
+        content in prop::collection::vec(any_inline(), 1..5),
+    ) {
         let markdown = to_markdown(&document(&[node("paragraph", &content)])).unwrap();
         prop_assert!(!markdown.starts_with(COMMENT_START), "{}", markdown);
     }
 
     #[test]
-    fn no_word_of_any_markdown_is_lost(markdown in r"(word|[ \n*_`~\[\]()<>|\\#!:-]|\n\n|    |\| - \|\n){0,24}") {
+    fn no_word_of_any_markdown_is_lost(
+        markdown in r"(word|[ \n*_`~\[\]()<>|\\#!:-]|\n\n|    |\| - \|\n){0,24}",
+    ) {
         if let Ok(document) = from_markdown(&markdown) {
             // The text of a link that is written by reference is there once, and its label twice.
-            let is_kept = document.to_json().as_str().matches("word").count() >= markdown.matches("word").count();
+            let is_kept = document.to_json().as_str().matches("word").count()
+                >= markdown.matches("word").count();
             prop_assert!(is_kept || markdown.contains("]:"), "{:?}", document);
         }
     }

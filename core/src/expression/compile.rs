@@ -24,7 +24,8 @@ pub(super) fn check_length(source: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        "has an expression that is too long: one may have {MAX_EXPRESSION_BYTES} bytes and {MAX_NESTING_CHARACTERS} brackets"
+        "has an expression that is too long: one may have {MAX_EXPRESSION_BYTES} bytes and \
+         {MAX_NESTING_CHARACTERS} brackets"
     ))
 }
 

@@ -159,9 +159,12 @@ impl Template {
                 .take(compile::MAX_NESTING_CHARACTERS);
             let found = ends.find_map(|end| Some((compile::parse(&after[..end]).ok()?, end)));
             let (root, end) = found.ok_or_else(|| {
-                let too_long = after.split_once('}').and_then(|(source, _)| compile::check_length(source).err());
+                let too_long = after
+                    .split_once('}')
+                    .and_then(|(source, _)| compile::check_length(source).err());
                 let unended =
-                    "has a `${` that no valid JMESPath expression and `}` follow; for the text `${`, write `${'${'}`";
+                    "has a `${` that no valid JMESPath expression and `}` follow; for the text \
+                     `${`, write `${'${'}`";
                 too_long.unwrap_or_else(|| unended.to_owned())
             })?;
             parts.push(Part::Text(text.to_owned()));

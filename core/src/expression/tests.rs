@@ -83,7 +83,12 @@ fn values_are_filled_in_once_with_their_digits_and_types() {
 
 #[test]
 fn a_null_in_the_data_is_kept_and_nothing_is_left_out() {
-    let fields = json!({"cleared": "${p.a}", "absent": "${p.b}", "unset": "${p.a || `null`}", "text": "${to_string(p.b)}"});
+    let fields = json!({
+        "cleared": "${p.a}",
+        "absent": "${p.b}",
+        "unset": "${p.a || `null`}",
+        "text": "${to_string(p.b)}",
+    });
     let value = JsonTemplate::compile(&fields, &["p"])
         .unwrap()
         .value(&tree(r#"{"p": {"a": null}}"#))
@@ -228,8 +233,12 @@ fn every_function_keeps_digits() {
 #[test]
 fn what_is_made_from_a_source_is_found_through_any_expression() {
     let fields = json!({
-        "copy": "${p.card}", "all": "${p}", "text": ["-", "no. ${base64(p.card.pin)}"], "other": "${p.cards}",
-        "picked": "${p.card.{n: pin}}", "brand": "${p.card.brand}",
+        "copy": "${p.card}",
+        "all": "${p}",
+        "text": ["-", "no. ${base64(p.card.pin)}"],
+        "other": "${p.cards}",
+        "picked": "${p.card.{n: pin}}",
+        "brand": "${p.card.brand}",
     });
     let parts = JsonTemplate::compile(&fields, &["p"])
         .unwrap()
@@ -268,23 +277,56 @@ proptest! {
     fn any_value_passes_unchanged_through_the_expressions_that_only_move_it(value in any_tree()) {
         let json = value.to_json();
         for expression in [
-            "p", "[p][0]", "{a: p}.a", "not_null(p, p)", "reverse([p, `1`])[1]", "values({a: p})[0]", "map(&@, [p])[0]",
-            "merge({a: `1`}, {a: p}).a", "descendants([{k: p}], 'k')[0]", "sort_by([{k: `1`, v: p}], &k)[0].v",
-            "max_by([{k: 'a', v: p}, {k: 'b', v: p}], &k).v", "min_by([{k: `2`, v: `0`}, {k: `1`, v: p}], &k).v",
+            "p",
+            "[p][0]",
+            "{a: p}.a",
+            "not_null(p, p)",
+            "reverse([p, `1`])[1]",
+            "values({a: p})[0]",
+            "map(&@, [p])[0]",
+            "merge({a: `1`}, {a: p}).a",
+            "descendants([{k: p}], 'k')[0]",
+            "sort_by([{k: `1`, v: p}], &k)[0].v",
+            "max_by([{k: 'a', v: p}, {k: 'b', v: p}], &k).v",
+            "min_by([{k: `2`, v: `0`}, {k: `1`, v: p}], &k).v",
             "to_array([p])[0]",
         ] {
-            prop_assert_eq!(evaluate_strictly(expression, json.as_str()), Ok(json.as_str().to_owned()), "{}", expression);
+            prop_assert_eq!(
+                evaluate_strictly(expression, json.as_str()),
+                Ok(json.as_str().to_owned()),
+                "{}",
+                expression
+            );
         }
         // The parser itself refuses a number beyond the range of a float.
-        let literal = evaluate_strictly(&format!("[`{}`][0]", json.as_str().replace('`', "\\`")), "1");
-        prop_assert_eq!(literal.ok(), json.parse::<serde_json::Value>().ok().map(|_| json.as_str().to_owned()));
+        let literal = evaluate_strictly(
+            &format!("[`{}`][0]", json.as_str().replace('`', "\\`")),
+            "1",
+        );
+        prop_assert_eq!(
+            literal.ok(),
+            json.parse::<serde_json::Value>()
+                .ok()
+                .map(|_| json.as_str().to_owned())
+        );
     }
 
     #[test]
     fn text_passes_unchanged_through_the_functions_on_text(text in "(?s).{0,12}") {
         let json = json!(text).to_string();
-        for expression in ["to_string(p)", "from_base64(base64(p))", "join('a', split(p, 'a'))", "reverse(reverse(p))", "max([p])"] {
-            prop_assert_eq!(evaluate_strictly(expression, &json), Ok(json.clone()), "{}", expression);
+        for expression in [
+            "to_string(p)",
+            "from_base64(base64(p))",
+            "join('a', split(p, 'a'))",
+            "reverse(reverse(p))",
+            "max([p])",
+        ] {
+            prop_assert_eq!(
+                evaluate_strictly(expression, &json),
+                Ok(json.clone()),
+                "{}",
+                expression
+            );
         }
     }
 
@@ -294,23 +336,46 @@ proptest! {
         offsets in prop::collection::vec(-2_000_000_i128..2_000_000, 2..6),
     ) {
         let mut numbers: Vec<_> = offsets.iter().map(|offset| start + offset).collect();
-        let list = |numbers: &[i128]| format!("[{}]", Vec::from_iter(numbers.iter().copied().map(decimal)).join(","));
+        let list = |numbers: &[i128]| {
+            format!(
+                "[{}]",
+                Vec::from_iter(numbers.iter().copied().map(decimal)).join(",")
+            )
+        };
         let p = list(&numbers);
         let gives = |expression| evaluate_strictly(expression, &p).unwrap();
         prop_assert_eq!(gives("p[0] < p[1]"), (numbers[0] < numbers[1]).to_string());
-        prop_assert_eq!(gives("contains(p[1:], p[0])"), numbers[1..].contains(&numbers[0]).to_string());
+        prop_assert_eq!(
+            gives("contains(p[1:], p[0])"),
+            numbers[1..].contains(&numbers[0]).to_string()
+        );
         prop_assert_eq!(gives("sum(p)"), decimal(numbers.iter().sum()));
         let with_exponent = format!("[{}e-6, {}]", numbers[0], decimal(numbers[1]));
-        prop_assert_eq!(evaluate_strictly("sum(p)", &with_exponent), Ok(decimal(numbers[0] + numbers[1])));
-        prop_assert_eq!(evaluate_strictly("p[0] < p[1]", &with_exponent), Ok((numbers[0] < numbers[1]).to_string()));
+        prop_assert_eq!(
+            evaluate_strictly("sum(p)", &with_exponent),
+            Ok(decimal(numbers[0] + numbers[1]))
+        );
+        prop_assert_eq!(
+            evaluate_strictly("p[0] < p[1]", &with_exponent),
+            Ok((numbers[0] < numbers[1]).to_string())
+        );
         prop_assert_eq!(gives("avg([p[0], p[0]]) == p[0]"), "true");
         prop_assert_eq!(gives("to_number(to_string(p[0]))"), decimal(numbers[0]));
         prop_assert_eq!(gives("abs(p[0])"), decimal(numbers[0].abs()));
-        prop_assert_eq!(gives("floor(p[0])"), numbers[0].div_euclid(1_000_000).to_string());
-        prop_assert_eq!(gives("ceil(p[0])"), (-(-numbers[0]).div_euclid(1_000_000)).to_string());
+        prop_assert_eq!(
+            gives("floor(p[0])"),
+            numbers[0].div_euclid(1_000_000).to_string()
+        );
+        prop_assert_eq!(
+            gives("ceil(p[0])"),
+            (-(-numbers[0]).div_euclid(1_000_000)).to_string()
+        );
         numbers.sort_unstable();
         prop_assert_eq!(gives("sort(p)"), list(&numbers));
-        prop_assert_eq!(gives("[min(p), max(p)]"), list(&[numbers[0], numbers[numbers.len() - 1]]));
+        prop_assert_eq!(
+            gives("[min(p), max(p)]"),
+            list(&[numbers[0], numbers[numbers.len() - 1]])
+        );
     }
 }
 
@@ -321,13 +386,27 @@ proptest! {
     fn the_library_finds_the_same(
         expression in r"p(\.[abs]|\[-?[0-3]\]|\[\*\]|\[\]|\.\*|\[-?[0-4]?:-?[0-4]?(:-?[12])?\]|\[\?a (<|==|!=|>=) `[12]`\]|\[\?!b\]|\.\{a: a, b: s\}|\.\[a, b\]| \|\| p\.s| && p\.b| \| (length|keys|type|reverse|not_null)\(@\)){0,4}",
     ) {
-        let scope = json!({"p": {"a": [{"a": 1, "b": [3, [4]]}, {"a": 2, "s": ""}, null, [5, 6]], "b": {"a": false, "s": "x"}, "s": "é"}});
+        let scope = json!({
+            "p": {
+                "a": [{"a": 1, "b": [3, [4]]}, {"a": 2, "s": ""}, null, [5, 6]],
+                "b": {"a": false, "s": "x"},
+                "s": "é",
+            },
+        });
         if let Ok(theirs) = jmespath::compile(&expression) {
             let theirs = theirs.search(&scope).ok().map(|found| json!(found));
-            match Expression::compile(&expression, &["p"]).unwrap().value(&(&scope).into()) {
+            match Expression::compile(&expression, &["p"])
+                .unwrap()
+                .value(&(&scope).into())
+            {
                 // The library orders anything, and gives null.
                 Err(why) if why.to_string().contains("have an order") => {}
-                ours => prop_assert_eq!(ours.ok().map(|found| found.into_approximate()), theirs, "{}", expression),
+                ours => prop_assert_eq!(
+                    ours.ok().map(|found| found.into_approximate()),
+                    theirs,
+                    "{}",
+                    expression
+                ),
             }
         }
     }

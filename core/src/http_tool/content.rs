@@ -383,9 +383,18 @@ mod tests {
             values in prop::collection::vec(any_tree(), 1..4),
             ending in "\r?\n",
         ) {
-            let text: String = values.iter().map(|value| value.to_json().as_str().to_owned() + &ending).collect();
-            prop_assert_eq!(read("body[0]", "application/x-ndjson", text.as_bytes()).body, Tree::Array(values));
-            prop_assert_eq!(read("body", "application/x-ndjson", text.as_bytes()).body, Tree::String(text));
+            let text: String = values
+                .iter()
+                .map(|value| value.to_json().as_str().to_owned() + &ending)
+                .collect();
+            prop_assert_eq!(
+                read("body[0]", "application/x-ndjson", text.as_bytes()).body,
+                Tree::Array(values)
+            );
+            prop_assert_eq!(
+                read("body", "application/x-ndjson", text.as_bytes()).body,
+                Tree::String(text)
+            );
         }
 
         #[test]

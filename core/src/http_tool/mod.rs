@@ -201,7 +201,12 @@ impl ApiPlan {
 
 /// Returns the default payload, in the form that the Standard Webhooks specification recommends.
 fn standard_webhook_payload() -> Value {
-    json!({"type": "${context.tool_id}", "timestamp": "${context.created_at}", "data": "${parameters}", "callback_url": "${context.callback_url}"})
+    json!({
+        "type": "${context.tool_id}",
+        "timestamp": "${context.created_at}",
+        "data": "${parameters}",
+        "callback_url": "${context.callback_url}",
+    })
 }
 
 fn invalid_field<P: std::fmt::Display>(field: &'static str) -> impl Fn(P) -> CallError {

@@ -111,7 +111,10 @@ mod tests {
 
         #[test]
         fn a_position_is_read_as_it_was_written(
-            cursor in prop_oneof![any_tree(), "a?(#toolbus-skip=1(-json)?)+".prop_map(Tree::String)],
+            cursor in prop_oneof![
+                any_tree(),
+                "a?(#toolbus-skip=1(-json)?)+".prop_map(Tree::String),
+            ],
             skip in 0..3_usize,
         ) {
             prop_assume!(cursor != "".into());

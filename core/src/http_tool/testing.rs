@@ -8,7 +8,11 @@ use super::{ApiPlan, Reply};
 
 /// The plan of an `http` tool at `https://a.example/list`, unless `run` says otherwise.
 pub(super) fn plan(run: Value) -> ApiPlan {
-    let mut manifest = json!({"tool_id": "t", "description": "d", "run": {"kind": "http", "url": "https://a.example/list"}});
+    let mut manifest = json!({
+        "tool_id": "t",
+        "description": "d",
+        "run": {"kind": "http", "url": "https://a.example/list"},
+    });
     for (name, field) in run.as_object().unwrap() {
         manifest["run"][name] = field.clone();
     }

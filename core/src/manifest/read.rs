@@ -244,9 +244,9 @@ mod tests {
 
     use super::*;
 
-    const CLEAN: &str = "tool_id: t\nversion: 1.10.0\ndescription: Zählt.\nlimits:\n  timeout_seconds: 1.5\n\
-        parameters_schema: {properties: {on: {enum: [yes, no]}}}\n\
-        run:\n  kind: process\n  command: [sleep, 1.50]\n  files:\n    a.sh: |\n      one\n      two\n";
+    const CLEAN: &str = "tool_id: t\nversion: 1.10.0\ndescription: Zählt.\nlimits:\n  \
+        timeout_seconds: 1.5\nparameters_schema: {properties: {on: {enum: [yes, no]}}}\nrun:\n  \
+        kind: process\n  command: [sleep, 1.50]\n  files:\n    a.sh: |\n      one\n      two\n";
 
     #[test]
     fn a_manifest_reads_the_same_however_it_was_saved() {
@@ -367,7 +367,8 @@ mod tests {
     fn a_number_in_a_template_keeps_its_digits_or_is_refused() {
         let api = |fields: &str| {
             format!(
-                "tool_id: t\ndescription: d\nrun:\n  kind: http\n  url: https://a.example\n  {fields}\n"
+                "tool_id: t\ndescription: d\nrun:\n  kind: http\n  url: https://a.example\n  \
+                 {fields}\n"
             )
         };
         let sent = |text: &str| {
@@ -418,11 +419,18 @@ mod tests {
         #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
-        fn a_damaged_manifest_is_read_or_refused(at in 0..CLEAN.len(), cut in 0..8usize, junk in "(?s).{0,4}") {
+        fn a_damaged_manifest_is_read_or_refused(
+            at in 0..CLEAN.len(),
+            cut in 0..8usize,
+            junk in "(?s).{0,4}",
+        ) {
             let mut bytes = CLEAN.as_bytes().to_vec();
             bytes.splice(at..(at + cut).min(CLEAN.len()), junk.bytes());
             match read(&bytes) {
-                Ok(manifest) => prop_assert_eq!(read(&toolbus_schemas::json::to_bytes(&manifest)).unwrap(), manifest),
+                Ok(manifest) => prop_assert_eq!(
+                    read(&toolbus_schemas::json::to_bytes(&manifest)).unwrap(),
+                    manifest
+                ),
                 Err(error) => prop_assert_eq!(error.code, Code::INVALID_MANIFEST),
             }
         }

@@ -84,7 +84,8 @@ pub(super) fn yaml_as_written(text: &str) -> Result<Tree, Misreading> {
                 {
                     let key = excerpt(key, 64);
                     return Err(doubt(format!(
-                        "`{key}` has no value. Within braces, put text that holds a comma in quotes, and a space after each colon"
+                        "`{key}` has no value. Within braces, put text that holds a comma in \
+                         quotes, and a space after each colon"
                     )));
                 }
                 (Tree::Number(value.into_owned()), anchor_id)
@@ -232,7 +233,8 @@ fn compare<'a>(
             if is_misread {
                 let digits = excerpt(digits, 64);
                 let cause = format!(
-                    "{digits} would be read as {number}: put it in quotes if it is text, or write {number}"
+                    "{digits} would be read as {number}: put it in quotes if it is text, or \
+                     write {number}"
                 );
                 return Err(Misreading {
                     line: None,

@@ -63,7 +63,12 @@ mod tests {
 
     #[test]
     fn an_argument_stays_text_in_its_header() {
-        let schema = json!({"properties": {"a": {"x-mcp-header": "A"}, "b": {"properties": {"c": {"x-mcp-header": "C"}}}}});
+        let schema = json!({
+            "properties": {
+                "a": {"x-mcp-header": "A"},
+                "b": {"properties": {"c": {"x-mcp-header": "C"}}},
+            },
+        });
         let params = tree(
             r#"{"name": "t", "arguments": {"a": "x\r\ny", "b": {"c": 18446744073709551617}}}"#,
         );

@@ -158,8 +158,11 @@ fn resource_link(artifact: &Artifact) -> Tree {
         ..
     } = artifact;
     Tree::from(&json!({
-        "type": "resource_link", "uri": format!("{ARTIFACT_URI}{id}"), "name": name.as_ref().unwrap_or(id),
-        "mimeType": media_type, "size": bytes,
+        "type": "resource_link",
+        "uri": format!("{ARTIFACT_URI}{id}"),
+        "name": name.as_ref().unwrap_or(id),
+        "mimeType": media_type,
+        "size": bytes,
     }))
 }
 

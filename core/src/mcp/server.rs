@@ -14,8 +14,9 @@ const MAX_SERVER_NAME_BYTES: usize = 40;
 const MAX_TOOL_NAME_BYTES: usize = 512;
 /// The manifest fields that a registration may set for a tool. The others are defined by the
 /// server, or shared by all of its tools because they share its process.
-const OVERRIDABLE_TOOL_FIELDS: &str = "enabled tool_id tool_name category tags examples validate coerce side_effects idempotent timeout_seconds cache \
-    retry circuit_breaker rate_limit max_concurrency lock lock_wait_seconds requires_approval mask_results fallback mcp_tasks";
+const OVERRIDABLE_TOOL_FIELDS: &str = "enabled tool_id tool_name category tags examples validate \
+    coerce side_effects idempotent timeout_seconds cache retry circuit_breaker rate_limit \
+    max_concurrency lock lock_wait_seconds requires_approval mask_results fallback mcp_tasks";
 
 /// Parses a registration from YAML or JSON, in any encoding that a manifest may have.
 pub fn read_server(bytes: &[u8]) -> Result<NewServer, CallError> {
@@ -27,7 +28,9 @@ pub fn server_manifest(server: &NewServer) -> Result<Manifest, CallError> {
     check(server)?;
     let mut run = json!(server);
     let mut manifest = json!({
-        "tool_id": server_id(&server.name), "description": "Lists an MCP server's tools.", "side_effects": "read",
+        "tool_id": server_id(&server.name),
+        "description": "Lists an MCP server's tools.",
+        "side_effects": "read",
     });
     if let Value::Object(run) = &mut run {
         run.remove("name");
@@ -69,7 +72,8 @@ fn check(server: &NewServer) -> Result<(), CallError> {
         || name.ends_with('_')
     {
         let problem = format!(
-            "must be 1 to {MAX_SERVER_NAME_BYTES} letters, digits, `-` or `_`, with no `__` and no `_` at its end"
+            "must be 1 to {MAX_SERVER_NAME_BYTES} letters, digits, `-` or `_`, with no `__` and \
+             no `_` at its end"
         );
         return Err(invalid("name", problem));
     }
@@ -174,13 +178,27 @@ pub fn tool_manifest(
     };
     let (url, credential) = parent_manifest.run.endpoint().unzip();
     let mut manifest = json!({
-        "tool_id": tool_id_for(name, &listed.name), "tool_name": listed.title, "description": listed.description(),
-        "parameters_schema": listed.input_schema, "result_schema": listed.output_schema,
-        "side_effects": side_effects, "idempotent": idempotent, "pool": parent_manifest.pool, "limits": parent_manifest.limits,
-        "isolation": parent_manifest.isolation, "permissions": parent_manifest.permissions,
+        "tool_id": tool_id_for(name, &listed.name),
+        "tool_name": listed.title,
+        "description": listed.description(),
+        "parameters_schema": listed.input_schema,
+        "result_schema": listed.output_schema,
+        "side_effects": side_effects,
+        "idempotent": idempotent,
+        "pool": parent_manifest.pool,
+        "limits": parent_manifest.limits,
+        "isolation": parent_manifest.isolation,
+        "permissions": parent_manifest.permissions,
         "run": {
-            "kind": "mcp", "server": name, "tool": listed.name, "server_ref": server_ref, "url": url, "credential": credential,
-            "stateful": server.stateful, "trust_annotations": server.trust_annotations, "annotations": listed.annotations,
+            "kind": "mcp",
+            "server": name,
+            "tool": listed.name,
+            "server_ref": server_ref,
+            "url": url,
+            "credential": credential,
+            "stateful": server.stateful,
+            "trust_annotations": server.trust_annotations,
+            "annotations": listed.annotations,
         },
     });
     let settings = ["*", &listed.name]
@@ -242,9 +260,16 @@ mod tests {
         #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
-        fn aliases_are_safe_and_distinct(server in "[a-z-]{1,40}", one in "(x{60})?[x._é]{1,4}", other in "(x{60})?[x._é]{1,4}") {
+        fn aliases_are_safe_and_distinct(
+            server in "[a-z-]{1,40}",
+            one in "(x{60})?[x._é]{1,4}",
+            other in "(x{60})?[x._é]{1,4}",
+        ) {
             prop_assert!(Name::is_valid(&tool_id_for(&server, &one)));
-            prop_assert_eq!(tool_id_for(&server, &one) == tool_id_for(&server, &other), one == other);
+            prop_assert_eq!(
+                tool_id_for(&server, &one) == tool_id_for(&server, &other),
+                one == other
+            );
         }
     }
 

@@ -54,7 +54,13 @@ pub fn build_definition(
         Format::OpenaiResponses => {
             let description = fit_description(description, &mut schema);
             // Strict is its default, which refuses any schema with an optional field.
-            json!({"type": "function", "name": tool_id, "description": description, "parameters": schema, "strict": false})
+            json!({
+                "type": "function",
+                "name": tool_id,
+                "description": description,
+                "parameters": schema,
+                "strict": false,
+            })
         }
         Format::Anthropic => {
             json!({"name": tool_id, "description": description, "input_schema": schema})

@@ -433,19 +433,34 @@ mod tests {
                 "$defs": {"row": {"properties": properties}},
             });
             let (format, place, rule) = match is_gemini {
-                true => (Format::Gemini, "parametersJsonSchema", "^[A-Za-z_][A-Za-z0-9_]{0,63}$"),
+                true => (
+                    Format::Gemini,
+                    "parametersJsonSchema",
+                    "^[A-Za-z_][A-Za-z0-9_]{0,63}$",
+                ),
                 false => (Format::Anthropic, "input_schema", "^[A-Za-z0-9_.-]{1,64}$"),
             };
             let tool = crate::model_api::build_definition(format, "t", "Lists.", schema.clone());
-            let shown = tool[place]["$defs"]["row"]["properties"].as_object().unwrap();
+            let shown = tool[place]["$defs"]["row"]["properties"]
+                .as_object()
+                .unwrap();
             let rule = regex::Regex::new(rule).unwrap();
-            prop_assert!(shown.len() == fields.len() && shown.keys().all(|key| rule.is_match(key)), "{shown:?}");
+            prop_assert!(
+                shown.len() == fields.len() && shown.keys().all(|key| rule.is_match(key)),
+                "{shown:?}"
+            );
 
             let with_keys = |keys: Vec<&String>| {
-                let row = Tree::Object(keys.into_iter().cloned().zip(fields.values().cloned()).collect());
+                let row = Tree::Object(
+                    keys.into_iter()
+                        .cloned()
+                        .zip(fields.values().cloned())
+                        .collect(),
+                );
                 Tree::object([("rows", Tree::Array(vec![row]))]).to_json()
             };
-            let restored = Aliases::of(&schema, format).restore(&schema, &with_keys(shown.keys().collect()));
+            let restored =
+                Aliases::of(&schema, format).restore(&schema, &with_keys(shown.keys().collect()));
             prop_assert_eq!(restored.unwrap(), with_keys(fields.keys().collect()));
         }
     }

@@ -42,7 +42,12 @@ fn tool_result(
         }
         Format::Anthropic => {
             let content: Vec<_> = result.content.iter().filter_map(anthropic_block).collect();
-            json!({"type": "tool_result", "tool_use_id": id, "content": content, "is_error": result.is_error})
+            json!({
+                "type": "tool_result",
+                "tool_use_id": id,
+                "content": content,
+                "is_error": result.is_error,
+            })
         }
         Format::Gemini => {
             // The result is sent as text, since Gemini would round a number in an object to a
@@ -64,9 +69,10 @@ fn anthropic_block(block: &Tree) -> Option<Value> {
         .as_str()
         .filter(|kind| ANTHROPIC_IMAGES.contains(kind));
     if let Some((media_type, data)) = media_type.zip(block.get("data").as_str()) {
-        return Some(
-            json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}),
-        );
+        return Some(json!({
+            "type": "image",
+            "source": {"type": "base64", "media_type": media_type, "data": data},
+        }));
     }
     Some(ModelContent::text_of(block))
         .filter(|text| !text.trim().is_empty())

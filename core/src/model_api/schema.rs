@@ -310,8 +310,13 @@ mod tests {
     #[test]
     fn a_combined_root_shows_its_branches_fields() {
         let flat = to_common_subset(json!({
-            "oneOf": [{"properties": {"by": {"const": "id"}}, "required": ["by"]}, {"$ref": "#/$defs/named"}],
-            "allOf": [{"allOf": [{"properties": {"shop": {}}, "required": ["shop"]}, {"$ref": "#"}]}],
+            "oneOf": [
+                {"properties": {"by": {"const": "id"}}, "required": ["by"]},
+                {"$ref": "#/$defs/named"},
+            ],
+            "allOf": [
+                {"allOf": [{"properties": {"shop": {}}, "required": ["shop"]}, {"$ref": "#"}]},
+            ],
             "$defs": {"named": {"properties": {"by": {"const": "name"}, "name": {}}}},
         }));
         let by = json!({"anyOf": [{"const": "id"}, {"const": "name"}]});
@@ -326,7 +331,14 @@ mod tests {
     #[test]
     fn a_reference_into_a_removed_branch_still_leads_somewhere() {
         let flat = to_common_subset(json!({
-            "anyOf": [{"properties": {"from": {"type": "array"}, "to": {"$ref": "#/anyOf/0/properties/from"}}}],
+            "anyOf": [
+                {
+                    "properties": {
+                        "from": {"type": "array"},
+                        "to": {"$ref": "#/anyOf/0/properties/from"},
+                    },
+                },
+            ],
         }));
         let target = resolve(&flat, flat["properties"]["to"]["$ref"].as_str().unwrap());
         assert_eq!(target, Some(&json!({"type": "array", "items": {}})));

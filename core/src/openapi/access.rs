@@ -177,7 +177,9 @@ impl ApiDescription<'_> {
             (None, None, _) => {
                 if stated.is_none() && entries(schemes).next().is_some() {
                     notes.insert(
-                        "no security scheme is applied, so no credential is sent; --credential adds one".into(),
+                        "no security scheme is applied, so no credential is sent; --credential \
+                         adds one"
+                            .into(),
                     );
                 }
                 return Ok(None);
@@ -220,7 +222,8 @@ impl ApiDescription<'_> {
             ("oauth2", ..) => oauth_credential(scheme, scopes, base_url),
             _ => {
                 return Err(format!(
-                    "its security scheme `{name}` is no key in a header or query, Basic, bearer or OAuth"
+                    "its security scheme `{name}` is no key in a header or query, Basic, bearer \
+                     or OAuth"
                 ));
             }
         };

@@ -79,7 +79,9 @@ impl ManifestDraft<'_> {
                 ));
             }
             (MediaFamily::Json, Some(multipart), _) if types & TEXT == 0 || types == ANY => (
-                json!({"anyOf": [self.data_schema(best)?, self.multipart_schema_with_file(multipart)?]}),
+                json!({
+                    "anyOf": [self.data_schema(best)?, self.multipart_schema_with_file(multipart)?],
+                }),
                 Encoding::Auto,
             ),
             (MediaFamily::Form, None, _) => {
@@ -111,7 +113,10 @@ impl ManifestDraft<'_> {
                     .iter()
                     .map(|option| option.media_type)
                     .collect();
-                let text = json!({"type": "string", "description": format!("The body, as {}.", kinds.join(" or "))});
+                let text = json!({
+                    "type": "string",
+                    "description": format!("The body, as {}.", kinds.join(" or ")),
+                });
                 (json!({"anyOf": [text, artifact_schema()]}), Encoding::Raw)
             }
             (_, _, Some(patch)) => {
@@ -174,7 +179,12 @@ impl ManifestDraft<'_> {
             return self.data_schema(option);
         }
         let operations = ["add", "remove", "replace", "move", "copy", "test"];
-        let properties = json!({"op": {"enum": operations}, "path": {"type": "string"}, "from": {"type": "string"}, "value": {}});
+        let properties = json!({
+            "op": {"enum": operations},
+            "path": {"type": "string"},
+            "from": {"type": "string"},
+            "value": {},
+        });
         let step = json!({"type": "object", "required": ["op", "path"], "properties": properties});
         Ok(json!({"type": "array", "description": "A JSON Patch (RFC 6902).", "items": step}))
     }
@@ -193,16 +203,21 @@ impl ManifestDraft<'_> {
     /// Returns the schema of a multipart body that holds at least one file. A body without any is
     /// sent as JSON.
     fn multipart_schema_with_file(&mut self, option: &MediaOption) -> Result<Value, String> {
-        let files = json!({"anyOf": [artifact_schema(), {"type": "array", "items": {}, "contains": artifact_schema()}]});
+        let files = json!({
+            "anyOf": [
+                artifact_schema(),
+                {"type": "array", "items": {}, "contains": artifact_schema()},
+            ],
+        });
         let holding = |name: &String| json!({"required": [name], "properties": {name: files}});
         let choices: Vec<_> = self
             .file_fields(option.schema)
             .iter()
             .map(holding)
             .collect();
-        Ok(
-            json!({"allOf": [self.form_schema(option, ValuePosition::Multipart)?, {"anyOf": choices}]}),
-        )
+        Ok(json!({
+            "allOf": [self.form_schema(option, ValuePosition::Multipart)?, {"anyOf": choices}],
+        }))
     }
 
     /// Returns the schema of a form or a multipart body, and records the style of each field.

@@ -11,9 +11,11 @@ use super::{ApiDescription, Operation};
 
 // Names are compared in lower case, with nothing but their letters.
 /// The objects in which a reply describes its page.
-const PAGE_INFO_OBJECTS: &str = "links pages meta metadata responsemetadata pagination paging pageinfo page cursor cursors next";
-const CURSOR_FIELDS: &str = "next nextpage nextpageurl nextpageuri nextpagelink nextpagetoken nextpagecursor nexturl nexturi \
-    nextlink nextcursor nexttoken nextmarker nextoffset nextrecordsurl continuationtoken odatanextlink";
+const PAGE_INFO_OBJECTS: &str = "links pages meta metadata responsemetadata pagination paging \
+    pageinfo page cursor cursors next";
+const CURSOR_FIELDS: &str = "next nextpage nextpageurl nextpageuri nextpagelink nextpagetoken \
+    nextpagecursor nexturl nexturi nextlink nextcursor nexttoken nextmarker nextoffset \
+    nextrecordsurl continuationtoken odatanextlink";
 /// These name a cursor only within an object called `next`.
 const CURSOR_FIELDS_IN_NEXT: &str = "href url link after cursor offset";
 const HAS_MORE_FIELDS: &str =
@@ -27,7 +29,8 @@ const MAX_CURSORS: usize = 4;
 const WEB_PAGE_CONDITION: &str =
     "type(body) == 'string' && contains(headers.\"content-type\" || '', 'text/html')";
 /// Detects Slack's errors for a token that no longer works.
-const REFUSED_TOKEN_CONDITION: &str = "body.ok == `false` && contains(['invalid_auth', 'not_authed', 'token_expired', 'token_revoked', 'account_inactive'], body.error || '')";
+const REFUSED_TOKEN_CONDITION: &str = "body.ok == `false` && contains(['invalid_auth', \
+    'not_authed', 'token_expired', 'token_revoked', 'account_inactive'], body.error || '')";
 
 /// Expressions over a reply that show whether there is another page.
 #[derive(Default)]

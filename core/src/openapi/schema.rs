@@ -92,7 +92,11 @@ pub(super) struct SchemaConverter<'d> {
 }
 
 pub(super) fn artifact_schema() -> Value {
-    json!({"type": "object", "description": "A file, as an artifact's reference.", "required": ["$artifact"]})
+    json!({
+        "type": "object",
+        "description": "A file, as an artifact's reference.",
+        "required": ["$artifact"],
+    })
 }
 
 impl<'d> SchemaConverter<'d> {

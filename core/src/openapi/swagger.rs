@@ -137,7 +137,8 @@ fn form_body(fields: &[Value], consumes: &[Value]) -> Result<Value, String> {
         form
     };
     let schema = json!({"type": "object", "properties": properties, "required": required});
-    Ok(
-        json!({"required": !required.is_empty(), "content": {media_type: {"schema": schema, "encoding": encoding}}}),
-    )
+    Ok(json!({
+        "required": !required.is_empty(),
+        "content": {media_type: {"schema": schema, "encoding": encoding}},
+    }))
 }

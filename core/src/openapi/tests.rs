@@ -46,8 +46,8 @@ fn import_files(text: &str, files: &[(&str, &str)], options: &Options) -> Import
 /// A description of OpenAPI 3.0 with the one operation `PATCH path`, and these schemas.
 fn description(path: &str, operation: &str, schemas: &str) -> String {
     format!(
-        "openapi: 3.0.3\nservers: [{{url: 'https://a.example'}}]\npaths:\n  '{path}':\n    patch: {}\n\
-         components:\n  schemas: {}\n",
+        "openapi: 3.0.3\nservers: [{{url: 'https://a.example'}}]\npaths:\n  '{path}':\n    \
+         patch: {}\ncomponents:\n  schemas: {}\n",
         operation.replace('\n', " "),
         schemas.replace('\n', " "),
     )
@@ -208,7 +208,8 @@ fn a_reference_is_followed_from_the_file_that_holds_it() {
     let files = [
         (
             "ops/add boat.yaml",
-            "{\"operationId\": \"add\", \"description\": {\"$ref\": \"../text.yaml#/add\"}, \"requestBody\": {\"$ref\": \"body.yaml\"}}",
+            "{\"operationId\": \"add\", \"description\": {\"$ref\": \"../text.yaml#/add\"}, \
+             \"requestBody\": {\"$ref\": \"body.yaml\"}}",
         ),
         ("text.yaml", "add: Adds a boat."),
         (
@@ -217,7 +218,8 @@ fn a_reference_is_followed_from_the_file_that_holds_it() {
         ),
         (
             "models/all.yaml",
-            "Boat: {properties: {length: {$ref: '#/Metres'}, tender: {$ref: '#/Boat'}}}\nMetres: {type: number}",
+            "Boat: {properties: {length: {$ref: '#/Metres'}, tender: {$ref: '#/Boat'}}}\nMetres: \
+             {type: number}",
         ),
     ];
     let text = description("/x", "{$ref: './ops/add%20boat.yaml'}", "{}");
@@ -279,7 +281,8 @@ fn what_cannot_be_resolved_or_sent_is_skipped() {
 
 #[test]
 fn a_parameter_is_sent_in_its_style_however_its_schema_is_composed() {
-    let schemas = "{Ids: {allOf: [{type: array}]}, Range: {allOf: [{properties: {from: {}}}, {properties: {to: {}}}]}}";
+    let schemas = "{Ids: {allOf: [{type: array}]}, Range: {allOf: [{properties: {from: {}}}, \
+        {properties: {to: {}}}]}}";
     let ids = "schema: {$ref: '#/components/schemas/Ids'}";
     let range = "schema: {$ref: '#/components/schemas/Range'}";
     let either = "schema: {oneOf: [{type: string}, {type: array}, {type: object}]}";
@@ -411,8 +414,11 @@ paths:
     );
     assert!(!accepts(post, json!({})) && !accepts(put, json!({})));
     let expected = json!({
-        "kind": "oauth2", "token_url": "https://id.example/token", "authorize_url": "https://a.example/allow",
-        "scope": "notes.read notes.write", "hosts": ["a.example:443"],
+        "kind": "oauth2",
+        "token_url": "https://id.example/token",
+        "authorize_url": "https://a.example/allow",
+        "scope": "notes.read notes.write",
+        "hosts": ["a.example:443"],
     });
     assert_eq!(json!(credentials["api"]), expected);
 }

@@ -17,18 +17,22 @@ pub const SECRET_PLACEHOLDER: &str = "[secret]";
 /// Matches control characters other than tab and line ends, format characters, blank fillers, and
 /// the selectors that can carry hidden text.
 static INVISIBLE: LazyLock<Regex> = LazyLock::new(|| {
-    compile(
-        r"[[\p{Cc}--[\t\n\r]]\p{Cf}\u{34f}\u{115f}\u{1160}\u{3164}\u{ffa0}\u{fe00}-\u{fe0d}\u{e0000}-\u{e0fff}]",
-    )
+    compile(concat!(
+        r"[[\p{Cc}--[\t\n\r]]\p{Cf}\u{34f}\u{115f}\u{1160}\u{3164}\u{ffa0}",
+        r"\u{fe00}-\u{fe0d}\u{e0000}-\u{e0fff}]"
+    ))
 });
 
 /// A placeholder, the pattern of the text that it replaces, and an optional checksum test for a
 /// match.
 type Detector = (&'static str, &'static str, Option<fn(&str) -> bool>);
 
-const KEY_PATTERN: &str = r"(?x) -----BEGIN[\ A-Z]*PRIVATE\ KEY----- (?s:.*?) (-----END[\ A-Z]*PRIVATE\ KEY-----|$)
-    | (?-u:\b) ( tbk_[0-9a-f]{16,} | eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]* | (AKIA|ASIA)[0-9A-Z]{16}
-    | (gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|sk-|[sr]k_(live|test)_|whsec_|hf_|npm_|AIza)[A-Za-z0-9_-]{20,} )";
+const KEY_PATTERN: &str = r"(?x) -----BEGIN[\ A-Z]*PRIVATE\ KEY-----
+    (?s:.*?) (-----END[\ A-Z]*PRIVATE\ KEY-----|$)
+    | (?-u:\b) ( tbk_[0-9a-f]{16,}
+    | eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]* | (AKIA|ASIA)[0-9A-Z]{16}
+    | (gh[pousr]_|github_pat_|glpat-|xox[abeprs]-|sk-|[sr]k_(live|test)_|whsec_|hf_|npm_|AIza)
+      [A-Za-z0-9_-]{20,} )";
 
 const DETECTORS: [Detector; 6] = [
     ("[key]", KEY_PATTERN, None),
@@ -56,7 +60,8 @@ const DETECTORS: [Detector; 6] = [
     ),
     (
         "[phone]",
-        r"(?x) ( \+[1-9]([\ ().-]{0,2}[0-9]){7,14} | (\([0-9]{3}\)\ ?|(?-u:\b)[0-9]{3}[.-])[0-9]{3}[\ .-][0-9]{4}
+        r"(?x) ( \+[1-9]([\ ().-]{0,2}[0-9]){7,14}
+        | (\([0-9]{3}\)\ ?|(?-u:\b)[0-9]{3}[.-])[0-9]{3}[\ .-][0-9]{4}
         | (?-u:\b)0[1-9][0-9]{1,3}[\ /][0-9]{3,4}\ ?[0-9]{3,5} ) (?-u:\b)",
         None,
     ),
@@ -435,17 +440,30 @@ mod tests {
         #![proptest_config(crate::testing::seeded_config(500))]
 
         #[test]
-        fn a_card_is_found_in_any_text(before in "[\\PC&&[^0-9@]]{0,8}", number in "4[0-9]{14}", after in "[\\PC&&[^0-9@]]{0,8}") {
-            let card = (0..10).map(|digit| format!("{number}{digit}")).find(|card| is_card(card)).unwrap();
+        fn a_card_is_found_in_any_text(
+            before in "[\\PC&&[^0-9@]]{0,8}",
+            number in "4[0-9]{14}",
+            after in "[\\PC&&[^0-9@]]{0,8}",
+        ) {
+            let card = (0..10)
+                .map(|digit| format!("{number}{digit}"))
+                .find(|card| is_card(card))
+                .unwrap();
             let masked = sanitize(&format!("{before} {card} {after}")).into_owned();
-            prop_assert!(masked.contains("[card]") && !masked.contains(&number), "{masked}");
+            prop_assert!(
+                masked.contains("[card]") && !masked.contains(&number),
+                "{masked}"
+            );
         }
 
         #[test]
         fn spelling_out_keeps_the_value(text in "[\\p{Cf}\\p{Cc}a\\\\]{0,8}") {
             let json = serde_json::to_string(&text).unwrap();
             prop_assert!(!INVISIBLE.is_match(&escape_invisible(&json)));
-            prop_assert_eq!(serde_json::from_str::<String>(&escape_invisible(&json)).unwrap(), text);
+            prop_assert_eq!(
+                serde_json::from_str::<String>(&escape_invisible(&json)).unwrap(),
+                text
+            );
         }
     }
 }

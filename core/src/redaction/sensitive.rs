@@ -283,13 +283,16 @@ mod tests {
     #[test]
     fn a_mark_is_found_through_references_branches_and_lists() {
         let secret = json!({"x-sensitive": true});
-        let schema = json!({"$defs": {"secret": secret, "loop": {"$ref": "#/$defs/loop"}}, "properties": {
-            "a/b": {"$ref": "#/$defs/secret"},
-            "list": {"items": {"anyOf": [{"type": "null"}, {"properties": {"pin": secret}}]}},
-            "map": {"additionalProperties": secret, "properties": {"open": {}}},
-            "anchored": {"$ref": "#elsewhere"},
-            "plain": {"$ref": "#/$defs/loop"},
-        }});
+        let schema = json!({
+            "$defs": {"secret": secret, "loop": {"$ref": "#/$defs/loop"}},
+            "properties": {
+                "a/b": {"$ref": "#/$defs/secret"},
+                "list": {"items": {"anyOf": [{"type": "null"}, {"properties": {"pin": secret}}]}},
+                "map": {"additionalProperties": secret, "properties": {"open": {}}},
+                "anchored": {"$ref": "#elsewhere"},
+                "plain": {"$ref": "#/$defs/loop"},
+            },
+        });
         let mut value = tree(
             r#"{"a/b":"first","list":[{"pin":12345,"n":1}],"map":{"open":1,"k":["second"]},"anchored":1,"plain":"p"}"#,
         );
@@ -310,7 +313,9 @@ mod tests {
     #[test]
     fn what_a_template_would_put_in_a_marked_field_is_found() {
         let secret = json!({"x-sensitive": true});
-        let schema = json!({"properties": {"pin": secret, "card": {"properties": {"number": secret}}, "to": {}}});
+        let schema = json!({
+            "properties": {"pin": secret, "card": {"properties": {"number": secret}}, "to": {}},
+        });
         let parameters = tree(r#"{"pin": 1, "to": 2, "paying": {"number": 3, "name": 4}}"#);
         for (shape, expected) in [
             (json!("${parameters}"), &["/parameters/pin"][..]),
@@ -342,9 +347,15 @@ mod tests {
         #[test]
         fn no_marked_value_survives(key in "(?s).{0,6}", secret in any_tree()) {
             let mut value = Tree::Object([(key.clone(), secret)].into());
-            let found = pointers(&json!({"properties": {&key: {"x-sensitive": true}}}), &value);
+            let found = pointers(
+                &json!({"properties": {&key: {"x-sensitive": true}}}),
+                &value,
+            );
             redact(&mut value, &found);
-            prop_assert_eq!(value, Tree::Object([(key, Tree::String(SECRET_PLACEHOLDER.into()))].into()));
+            prop_assert_eq!(
+                value,
+                Tree::Object([(key, Tree::String(SECRET_PLACEHOLDER.into()))].into())
+            );
         }
     }
 }

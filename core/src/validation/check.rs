@@ -208,8 +208,15 @@ mod tests {
 
         #[test]
         fn the_quick_way_agrees_with_the_full_one(given in any_tree(), is_quoted in any::<bool>()) {
-            let check = check(json!({"type": ["object", "array", "integer"], "items": {"type": ["number", "string"]}}));
-            let given = if is_quoted { Tree::String(given.to_json().as_str().to_owned()) } else { given };
+            let check = check(json!({
+                "type": ["object", "array", "integer"],
+                "items": {"type": ["number", "string"]},
+            }));
+            let given = if is_quoted {
+                Tree::String(given.to_json().as_str().to_owned())
+            } else {
+                given
+            };
             let mut quickly = given.clone();
             let mut fully = given.clone();
             let repaired = check.accept_quickly(&mut quickly);

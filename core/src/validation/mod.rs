@@ -40,15 +40,23 @@ impl Schema {
     pub fn compile(source: &Value) -> Result<Self, String> {
         let validator = jsonschema::options_for::<Metered>()
             .offline()
-            .with_pattern_options(PatternOptions::fancy_regex().backtrack_limit(MAX_BACKTRACK_STEPS))
+            .with_pattern_options(
+                PatternOptions::fancy_regex().backtrack_limit(MAX_BACKTRACK_STEPS),
+            )
             .build(source)
             .map_err(|error| {
                 let cause = excerpt(&error.to_string(), 400).into_owned();
                 match error.kind() {
                     ValidationErrorKind::Referencing(_) => {
-                        format!("has a `$ref` that does not point within the schema, and none is fetched: {cause}")
+                        format!(
+                            "has a `$ref` that does not point within the schema, and none is \
+                            fetched: {cause}"
+                        )
                     }
-                    _ => format!("is not a valid JSON Schema at `#{}`: {cause}", error.instance_path()),
+                    _ => format!(
+                        "is not a valid JSON Schema at `#{}`: {cause}",
+                        error.instance_path()
+                    ),
                 }
             })?;
         Ok(Self {
@@ -145,7 +153,10 @@ mod tests {
 
     #[test]
     fn a_refusal_points_at_each_field_and_quotes_no_value() {
-        let source = json!({"required": ["a/b"], "properties": {"n": {"type": "integer"}, "k": {"maxLength": 2}}});
+        let source = json!({
+            "required": ["a/b"],
+            "properties": {"n": {"type": "integer"}, "k": {"maxLength": 2}},
+        });
         let schema = Schema::compile(&source).unwrap();
         let error = schema
             .check(Side::Parameters, tree(r#"{"n": "canary", "k": "canary"}"#))
@@ -179,7 +190,12 @@ mod tests {
 
     #[test]
     fn a_mistake_deep_in_a_recursive_choice_is_found_without_explaining_every_branch() {
-        let branch = |operator| json!({"type": "object", "properties": {"op": {"const": operator}, "args": {"items": {"$ref": "#"}}}});
+        let branch = |operator| {
+            json!({
+                "type": "object",
+                "properties": {"op": {"const": operator}, "args": {"items": {"$ref": "#"}}},
+            })
+        };
         let source =
             json!({"anyOf": [branch("and"), branch("or"), branch("not"), {"type": "string"}]});
         let value = (0..30).fold(json!(7), |inner, _| json!({"op": "and", "args": [inner]}));

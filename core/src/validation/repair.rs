@@ -283,15 +283,22 @@ mod tests {
     use crate::validation::{Schema, Side};
 
     fn schema() -> Value {
-        json!({"type": "object", "required": ["must"], "$defs": {"count": {"type": "integer"}}, "properties": {
-            "must": {"type": "integer"},
-            "n": {"$ref": "#/$defs/count"},
-            "flag": {"type": "boolean"},
-            "zip": {"type": "string"},
-            "either": {"type": ["string", "integer"]},
-            "maybe": {"anyOf": [{"type": "array", "items": {"type": "number"}}, {"type": "null"}]},
-            "filter": {"type": "object", "additionalProperties": {"enum": [1, 2]}},
-        }})
+        json!({
+            "type": "object",
+            "required": ["must"],
+            "$defs": {"count": {"type": "integer"}},
+            "properties": {
+                "must": {"type": "integer"},
+                "n": {"$ref": "#/$defs/count"},
+                "flag": {"type": "boolean"},
+                "zip": {"type": "string"},
+                "either": {"type": ["string", "integer"]},
+                "maybe": {
+                    "anyOf": [{"type": "array", "items": {"type": "number"}}, {"type": "null"}],
+                },
+                "filter": {"type": "object", "additionalProperties": {"enum": [1, 2]}},
+            },
+        })
     }
 
     #[test]
@@ -341,18 +348,34 @@ mod tests {
 
         #[test]
         fn repair_keeps_the_values_of_valid_parameters_and_settles_at_once(
-            field in prop::sample::select(&["n", "flag", "zip", "either", "maybe", "filter", "other"][..]),
+            field in prop::sample::select(
+                &["n", "flag", "zip", "either", "maybe", "filter", "other"][..],
+            ),
             given in any_tree(),
             is_quoted in any::<bool>(),
         ) {
-            let given = if is_quoted { Tree::String(given.to_json().as_str().to_owned()) } else { given };
-            let original = tree(&format!(r#"{{"must":1,"{field}":{}}}"#, given.to_json().as_str()));
+            let given = if is_quoted {
+                Tree::String(given.to_json().as_str().to_owned())
+            } else {
+                given
+            };
+            let original = tree(&format!(
+                r#"{{"must":1,"{field}":{}}}"#,
+                given.to_json().as_str()
+            ));
             let mut value = original.clone();
             repair(&schema(), &mut value);
-            if Schema::compile(&schema()).unwrap().check(Side::Parameters, original.clone()).is_ok() {
+            if Schema::compile(&schema())
+                .unwrap()
+                .check(Side::Parameters, original.clone())
+                .is_ok()
+            {
                 match (value.get(field), original.get(field)) {
                     (Tree::Number(repaired), Tree::Number(given)) if repaired != given => {
-                        prop_assert_eq!(crate::number::exact(repaired).unwrap(), crate::number::exact(given).unwrap());
+                        prop_assert_eq!(
+                            crate::number::exact(repaired).unwrap(),
+                            crate::number::exact(given).unwrap()
+                        );
                     }
                     _ => prop_assert_eq!(&value, &original),
                 }

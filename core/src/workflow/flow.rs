@@ -237,7 +237,8 @@ impl<'a> WorkflowRun<'a> {
         let text = MAX_RETAINED_BYTES / MIB;
         let parsed = MAX_RETAINED_WEIGHT / MIB;
         let message = format!(
-            "the steps' items and results are over {text} MiB together, or {parsed} MiB once parsed: pass artifacts"
+            "the steps' items and results are over {text} MiB together, or {parsed} MiB once \
+             parsed: pass artifacts"
         );
         Err(self
             .failure

@@ -85,7 +85,8 @@ impl WorkflowPlan {
         let compiled =
             |field| crate::expression::compiled_weight(source.get(field).to_json().as_str());
         if compiled("steps") + compiled("result") > MAX_COMPILED_WEIGHT {
-            let problem = "hold too many expressions, or too much text beside them: move the data to `parameters`";
+            let problem = "hold too many expressions, or too much text beside them: move the \
+                data to `parameters`";
             return Err(CallError::for_field(Code::TOO_LARGE, "steps", problem));
         }
         let steps = source

@@ -177,7 +177,8 @@ impl PagingPlan {
             }
             None => Err(CallError::new(
                 Code::UPSTREAM_ERROR,
-                "it is not clear which rows of the reply the offset counts: `paginate.rows` must find that list",
+                "it is not clear which rows of the reply the offset counts: `paginate.rows` must \
+                 find that list",
             )),
         }
     }

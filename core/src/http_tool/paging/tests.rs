@@ -68,10 +68,22 @@ fn ways_to_page() -> Vec<Value> {
     let carried = json!({"at": "${parameters.cursor}"});
     vec![
         json!({"query": carried, "paginate": {"by": "offset", "parameter": "at"}}),
-        json!({"body": carried, "paginate": {"by": "offset", "parameter": "at", "in_body": true, "next": "body.next"}}),
-        json!({"query": carried, "paginate": {"by": "cursor", "parameter": "at", "next": "body.next"}}),
-        json!({"body": carried, "paginate": {"by": "cursor", "parameter": "at", "in_body": true, "next": "body.next"}}),
-        json!({"query": carried, "paginate": {"by": "link", "parameter": "at", "next": "body.link"}}),
+        json!({
+            "body": carried,
+            "paginate": {"by": "offset", "parameter": "at", "in_body": true, "next": "body.next"},
+        }),
+        json!({
+            "query": carried,
+            "paginate": {"by": "cursor", "parameter": "at", "next": "body.next"},
+        }),
+        json!({
+            "body": carried,
+            "paginate": {"by": "cursor", "parameter": "at", "in_body": true, "next": "body.next"},
+        }),
+        json!({
+            "query": carried,
+            "paginate": {"by": "link", "parameter": "at", "next": "body.link"},
+        }),
         json!({"paginate": {"by": "link", "next": "body.link", "start": "parameters.cursor"}}),
     ]
 }
@@ -87,10 +99,18 @@ proptest! {
         (size, max_items, max_pages) in (1..5_usize, 1..6_usize, 1..4_usize),
     ) {
         let row = |(id, (value, is_active)): (usize, (Tree, bool))| {
-            Tree::object([("id", Tree::Number(id.to_string())), ("value", value), ("active", Tree::Bool(is_active))])
+            Tree::object([
+                ("id", Tree::Number(id.to_string())),
+                ("value", value),
+                ("active", Tree::Bool(is_active)),
+            ])
         };
         let mut rows: Vec<_> = values.into_iter().enumerate().map(row).collect();
-        run["paginate"]["items"] = json!(if is_filtered { "body.rows[?active]" } else { "body.rows" });
+        run["paginate"]["items"] = json!(if is_filtered {
+            "body.rows[?active]"
+        } else {
+            "body.rows"
+        });
         run["paginate"]["max_items"] = json!(max_items);
         run["paginate"]["max_pages"] = json!(max_pages);
         let plan = plan(run);
@@ -170,7 +190,12 @@ fn an_api_that_ignores_the_parameter_gives_its_page_once() {
 
 #[test]
 fn a_list_that_cannot_be_followed_to_its_end_is_truncated() {
-    let by_cursor = json!({"by": "cursor", "next": "body.next", "items": "body.rows", "incomplete_when": "body.partial"});
+    let by_cursor = json!({
+        "by": "cursor",
+        "next": "body.next",
+        "items": "body.rows",
+        "incomplete_when": "body.partial",
+    });
     let by_link = json!({"by": "link", "next": "body.next", "items": "body.rows"});
     for (paginate, second_page, is_truncated) in [
         (&by_cursor, json!({"rows": [2]}), false),
@@ -180,7 +205,10 @@ fn a_list_that_cannot_be_followed_to_its_end_is_truncated() {
         (&by_cursor, json!({"rows": [2], "partial": true}), true),
         (&by_link, json!({"rows": [2], "next": "?other=2"}), true),
     ] {
-        let first_page = json!({"rows": [1], "next": if *paginate == by_link { json!("?at=1") } else { json!(1) }});
+        let first_page = json!({
+            "rows": [1],
+            "next": if *paginate == by_link { json!("?at=1") } else { json!(1) },
+        });
         let api = |at| Tree::from(if at == 0 { &first_page } else { &second_page });
         let (_, remainder) = call(&offset_plan(paginate.clone()), None, api).unwrap();
         assert_eq!(
@@ -196,7 +224,13 @@ fn a_list_that_cannot_be_followed_to_its_end_is_truncated() {
 
 #[test]
 fn only_a_link_that_the_same_request_led_to_goes_back_in() {
-    let paginate = json!({"by": "link", "items": "body.rows", "next": "body.link", "start": "parameters.cursor", "max_pages": 1});
+    let paginate = json!({
+        "by": "link",
+        "items": "body.rows",
+        "next": "body.link",
+        "start": "parameters.cursor",
+        "max_pages": 1,
+    });
     let own = plan(json!({"paginate": paginate}));
     let other = plan(json!({"query": {"state": "closed"}, "paginate": paginate}));
     let api = |at| page_of(&[Tree::Null, Tree::Bool(true)], at, 1);

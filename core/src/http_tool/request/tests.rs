@@ -73,12 +73,21 @@ proptest! {
     fn a_value_stays_where_it_was_put_in_a_url(value in scalar()) {
         let url = "https://a.example/x/${parameters.v}/y?fixed=${parameters.v}#end";
         let text = value.text();
-        match request(json!({"url": url, "query": {"q": "${parameters.v}"}}), &value) {
+        match request(
+            json!({"url": url, "query": {"q": "${parameters.v}"}}),
+            &value,
+        ) {
             Err(_) => prop_assert!(["", ".", ".."].contains(&text.as_str())),
             Ok(OutgoingRequest { url, .. }) => {
-                let segments = url.path_segments().unwrap().map(|part| percent_decode_str(part).decode_utf8().unwrap());
+                let segments = url
+                    .path_segments()
+                    .unwrap()
+                    .map(|part| percent_decode_str(part).decode_utf8().unwrap());
                 prop_assert_eq!(segments.collect::<Vec<_>>(), ["x", &text, "y"]);
-                prop_assert_eq!(json!(url.query_pairs().collect::<Vec<_>>()), json!([["fixed", text], ["q", text]]));
+                prop_assert_eq!(
+                    json!(url.query_pairs().collect::<Vec<_>>()),
+                    json!([["fixed", text], ["q", text]])
+                );
                 prop_assert_eq!(url.host_str(), Some("a.example"));
             }
         }
@@ -88,14 +97,22 @@ proptest! {
     fn a_header_is_sent_unchanged_or_refused(value in scalar()) {
         let text = value.text();
         let survives = !text.contains(char::is_control) && text.trim_matches(' ') == text;
-        let sent = request(json!({"url": "https://a.example", "headers": {"X-V": "${parameters.v}"}}), &value);
-        prop_assert_eq!(sent.ok().map(|sent| sent.headers), survives.then(|| vec![("x-v".to_owned(), text)]));
+        let sent = request(
+            json!({"url": "https://a.example", "headers": {"X-V": "${parameters.v}"}}),
+            &value,
+        );
+        prop_assert_eq!(
+            sent.ok().map(|sent| sent.headers),
+            survives.then(|| vec![("x-v".to_owned(), text)])
+        );
     }
 
     #[test]
     fn a_joined_list_splits_into_its_items_or_is_refused(
         items in prop::collection::vec(scalar(), 2..4),
-        (style, separator) in prop::sample::select(&[("comma", ','), ("space", ' '), ("pipe", '|'), ("tab", '\t')][..]),
+        (style, separator) in prop::sample::select(
+            &[("comma", ','), ("space", ' '), ("pipe", '|'), ("tab", '\t')][..],
+        ),
     ) {
         let texts: Vec<_> = items.iter().map(Tree::text).collect();
         let run = json!({
@@ -114,22 +131,41 @@ proptest! {
     }
 
     #[test]
-    fn forms_and_parts_keep_their_names_and_values(name in text(), items in prop::collection::vec(scalar(), 1..4)) {
-        let expected: Vec<_> = items.iter().map(|item| (name.clone(), item.text())).collect();
+    fn forms_and_parts_keep_their_names_and_values(
+        name in text(),
+        items in prop::collection::vec(scalar(), 1..4),
+    ) {
+        let expected: Vec<_> = items
+            .iter()
+            .map(|item| (name.clone(), item.text()))
+            .collect();
         let body = Tree::object([(name.as_str(), Tree::Array(items))]);
         let send = |encoding| {
-            let run = json!({"url": "https://a.example", "query": "${parameters.v}", "body": "${parameters.v}", "encoding": encoding});
+            let run = json!({
+                "url": "https://a.example",
+                "query": "${parameters.v}",
+                "body": "${parameters.v}",
+                "encoding": encoding,
+            });
             request(run, &body).unwrap()
         };
         let form = send("form");
         prop_assert_eq!(&pairs(form.url.query().unwrap().as_bytes()), &expected);
         prop_assert_eq!(&pairs(&body_of(&form).unwrap()), &expected);
         let parts = send("multipart").parts(&body).unwrap();
-        prop_assert_eq!(parts.into_iter().map(|part| (part.name, part.value.text())).collect::<Vec<_>>(), expected);
+        prop_assert_eq!(
+            parts
+                .into_iter()
+                .map(|part| (part.name, part.value.text()))
+                .collect::<Vec<_>>(),
+            expected
+        );
     }
 
     #[test]
-    fn a_deep_form_holds_every_leaf_or_is_refused(value in any_tree().prop_filter("given", |value| *value != Tree::Null)) {
+    fn a_deep_form_holds_every_leaf_or_is_refused(
+        value in any_tree().prop_filter("given", |value| *value != Tree::Null),
+    ) {
         let run = json!({
             "url": "https://a.example", "body": {"v": "${parameters.v}"}, "encoding": "form",
             "styles": {"body": {"*": "deep_object"}},
@@ -138,25 +174,43 @@ proptest! {
         match body_of(&request(run, &value).unwrap()) {
             Err(_) => {
                 let is_unclear = |key: &String| key.is_empty() || key.contains(['[', ']']);
-                prop_assert!(expected.iter().any(|(keys, text)| text.is_none() || keys.iter().any(is_unclear)));
+                prop_assert!(
+                    expected
+                        .iter()
+                        .any(|(keys, text)| text.is_none() || keys.iter().any(is_unclear))
+                );
             }
             Ok(form) => {
-                let keys = |name: &str| name.split('[').map(|key| key.trim_end_matches(']').to_owned()).collect();
-                let sent: Vec<_> = pairs(&form).into_iter().map(|(name, text)| (keys(&name), Some(text))).collect();
+                let keys = |name: &str| {
+                    name.split('[')
+                        .map(|key| key.trim_end_matches(']').to_owned())
+                        .collect()
+                };
+                let sent: Vec<_> = pairs(&form)
+                    .into_iter()
+                    .map(|(name, text)| (keys(&name), Some(text)))
+                    .collect();
                 prop_assert_eq!(sent, expected);
             }
         }
     }
 
     #[test]
-    fn json_is_sent_unchanged(value in any_tree().prop_filter("given", |value| *value != Tree::Null)) {
+    fn json_is_sent_unchanged(
+        value in any_tree().prop_filter("given", |value| *value != Tree::Null),
+    ) {
         let run = json!({
-            "url": "https://a.example", "query": {"v": "${parameters.v}"}, "body": "${parameters.v}",
+            "url": "https://a.example",
+            "query": {"v": "${parameters.v}"},
+            "body": "${parameters.v}",
             "styles": {"query": {"v": "json"}},
         });
         let sent = request(run, &value).unwrap();
         prop_assert_eq!(&tree(&sent.url.query_pairs().next().unwrap().1), &value);
-        prop_assert_eq!(&tree(std::str::from_utf8(&body_of(&sent).unwrap()).unwrap()), &value);
+        prop_assert_eq!(
+            &tree(std::str::from_utf8(&body_of(&sent).unwrap()).unwrap()),
+            &value
+        );
     }
 }
 
@@ -192,7 +246,11 @@ fn a_style_that_would_have_no_effect_is_refused() {
             "no media type",
         ),
     ] {
-        let run = json!({"url": "https://a.example", "query": {"ids": "${parameters.ids}"}, "styles": styles});
+        let run = json!({
+            "url": "https://a.example",
+            "query": {"ids": "${parameters.ids}"},
+            "styles": styles,
+        });
         let error = plan(run).unwrap_err();
         assert!(error.message.contains(cause), "{error}");
     }

@@ -420,18 +420,21 @@ fn malformed(problem: &str) -> CallError {
 
 fn unrecognised_reply_error() -> CallError {
     malformed(
-        "send the model's reply as its API returned it: it has `choices`, `output`, `content` or `candidates`",
+        "send the model's reply as its API returned it: it has `choices`, `output`, `content` or \
+         `candidates`",
     )
 }
 
 fn foreign_call_error(what: &str) -> CallError {
     malformed(&format!(
-        "the reply holds {what}, which toolbus cannot run, so nothing ran: send the reply as its API returned it, without the calls that you answer yourself"
+        "the reply holds {what}, which toolbus cannot run, so nothing ran: send the reply as its \
+         API returned it, without the calls that you answer yourself"
     ))
 }
 
 fn cut_off_error() -> CallError {
     malformed(
-        "this call did not run, since the reply was cut off before its end: make it again, shorter if you can",
+        "this call did not run, since the reply was cut off before its end: make it again, \
+         shorter if you can",
     )
 }

@@ -26,7 +26,12 @@ fn with_two_calls(format: Format, reason: &str) -> Value {
             json!({"status": reason, "output": calls})
         }
         Format::Anthropic => {
-            json!({"stop_reason": reason, "content": twice(json!({"type": "tool_use", "id": "c", "name": "t", "input": {}}))})
+            json!({"stop_reason": reason, "content": twice(json!({
+                "type": "tool_use",
+                "id": "c",
+                "name": "t",
+                "input": {},
+            }))})
         }
         Format::Gemini => {
             let parts = twice(json!({"functionCall": {"name": "t"}}));
@@ -93,18 +98,30 @@ fn a_call_that_cannot_be_answered_refuses_the_reply() {
     let chat_message = with_two_calls(Format::Openai, "")["choices"][0]["message"].take();
     let anthropic_content = with_two_calls(Format::Anthropic, "")["content"].take();
     for body in [
-        json!({"role": "assistant", "content": [{"toolUse": {"toolUseId": "c", "name": "t", "input": {}}}]}),
-        json!({"role": "assistant", "content": [{"type": "tool-call", "toolName": "t", "input": {}}]}),
+        json!({
+            "role": "assistant",
+            "content": [{"toolUse": {"toolUseId": "c", "name": "t", "input": {}}}],
+        }),
+        json!({
+            "role": "assistant",
+            "content": [{"type": "tool-call", "toolName": "t", "input": {}}],
+        }),
         json!({"content": "", "tool_calls": [{"id": "c", "name": "t", "args": {}}]}),
-        json!({"tool_calls": [{"id": "c", "type": "custom", "custom": {"name": "t", "input": "x"}}]}),
+        json!({
+            "tool_calls": [{"id": "c", "type": "custom", "custom": {"name": "t", "input": "x"}}],
+        }),
         json!({"tool_calls": [{"id": "c", "function": {"name": "t", "parameters": {"a": 1}}}]}),
         json!({"role": "assistant", "tool_calls": {"id": "c"}}),
-        json!({"output": [{"type": "custom_tool_call", "call_id": "c", "name": "t", "input": "x"}]}),
+        json!({
+            "output": [{"type": "custom_tool_call", "call_id": "c", "name": "t", "input": "x"}],
+        }),
         json!({"output": [{"type": "computer_call", "call_id": "c"}]}),
         json!({"status": "in_progress", "output": []}),
         json!({"choices": [{"delta": chat_message}]}),
         json!({"choices": [{"message": {"content": "No."}}, {"message": chat_message}]}),
-        json!({"choices": [{"finish_reason": "tool_calls", "message": {"content": "<tool_call>"}}]}),
+        json!({
+            "choices": [{"finish_reason": "tool_calls", "message": {"content": "<tool_call>"}}],
+        }),
         json!({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}),
         json!([chat_message]),
         json!([{"role": "assistant", "content": anthropic_content}]),
@@ -137,11 +154,17 @@ fn what_the_vendor_ran_itself_is_no_call() {
         ),
         (
             Format::Openai,
-            json!({"choices": [{"message": {"content": "Hi", "tool_calls": [], "function_call": null}}]}),
+            json!({
+                "choices": [
+                    {"message": {"content": "Hi", "tool_calls": [], "function_call": null}},
+                ],
+            }),
         ),
         (
             Format::Gemini,
-            json!({"candidates": [{"finish_reason": "STOP", "content": {"parts": [{"text": "Hi"}]}}]}),
+            json!({
+                "candidates": [{"finish_reason": "STOP", "content": {"parts": [{"text": "Hi"}]}}],
+            }),
         ),
     ] {
         let reply = read(&body).unwrap();
@@ -168,12 +191,44 @@ proptest! {
         let raw = arguments.as_str();
         let text = json!(arguments.as_str());
         for (format, inner, around) in [
-            (Format::Openai, format!(r#"[{{"id":"c","type":"function","function":{{"name":"t","arguments":{text}}}}}]"#), r#"{"choices":[{"message":{"tool_calls":INNER}}]}"#),
-            (Format::Openai, format!(r#"{{"function_call":{{"name":"t","arguments":{text}}}}}"#), r#"{"choices":[{"message":INNER}]}"#),
-            (Format::OpenaiResponses, format!(r#"[{{"type":"reasoning"}},{{"type":"function_call","call_id":"c","name":"t","arguments":{text}}}]"#), r#"{"output":INNER}"#),
-            (Format::Anthropic, format!(r#"[{{"type":"text"}},{{"type":"tool_use","id":"c","name":"t","input":{raw}}}]"#), r#"{"content":INNER}"#),
-            (Format::Gemini, format!(r#"[{{"text":"a"}},{{"functionCall":{{"name":"t","args":{raw}}}}}]"#), r#"{"candidates":[{"content":{"parts":INNER}}]}"#),
-            (Format::Gemini, format!(r#"{{"parts":[{{"text":null,"function_call":{{"id":null,"name":"t","args":{raw}}}}}]}}"#), r#"{"content":INNER}"#),
+            (
+                Format::Openai,
+                format!(
+                    r#"[{{"id":"c","type":"function","function":{{"name":"t","arguments":{text}}}}}]"#
+                ),
+                r#"{"choices":[{"message":{"tool_calls":INNER}}]}"#,
+            ),
+            (
+                Format::Openai,
+                format!(r#"{{"function_call":{{"name":"t","arguments":{text}}}}}"#),
+                r#"{"choices":[{"message":INNER}]}"#,
+            ),
+            (
+                Format::OpenaiResponses,
+                format!(
+                    r#"[{{"type":"reasoning"}},{{"type":"function_call","call_id":"c","name":"t","arguments":{text}}}]"#
+                ),
+                r#"{"output":INNER}"#,
+            ),
+            (
+                Format::Anthropic,
+                format!(
+                    r#"[{{"type":"text"}},{{"type":"tool_use","id":"c","name":"t","input":{raw}}}]"#
+                ),
+                r#"{"content":INNER}"#,
+            ),
+            (
+                Format::Gemini,
+                format!(r#"[{{"text":"a"}},{{"functionCall":{{"name":"t","args":{raw}}}}}]"#),
+                r#"{"candidates":[{"content":{"parts":INNER}}]}"#,
+            ),
+            (
+                Format::Gemini,
+                format!(
+                    r#"{{"parts":[{{"text":null,"function_call":{{"id":null,"name":"t","args":{raw}}}}}]}}"#
+                ),
+                r#"{"content":INNER}"#,
+            ),
         ] {
             for body in [around.replace("INNER", &inner), inner] {
                 let reply = ModelReply::read(&body.parse().unwrap()).unwrap();
@@ -181,6 +236,8 @@ proptest! {
                 prop_assert_eq!(reply.calls[0].arguments.as_ref(), Ok(&arguments));
             }
         }
-        prop_assert!(ModelReply::read(&noise.to_json()).map_or(true, |reply| reply.calls.is_empty()));
+        prop_assert!(
+            ModelReply::read(&noise.to_json()).map_or(true, |reply| reply.calls.is_empty())
+        );
     }
 }

@@ -4,8 +4,15 @@ use super::*;
 
 #[test]
 fn each_field_of_a_form_has_its_own_encoding() {
-    let encoding = "encoding: {deep: {style: deepObject}, joined: {explode: false}, json: {contentType: application/json}}";
-    let body = json!({"deep": ["card"], "joined": [1, 2], "json": [1], "list": [1, 2], "object": {"a": 1}});
+    let encoding = "encoding: {deep: {style: deepObject}, joined: {explode: false}, json: \
+        {contentType: application/json}}";
+    let body = json!({
+        "deep": ["card"],
+        "joined": [1, 2],
+        "json": [1],
+        "list": [1, 2],
+        "object": {"a": 1},
+    });
     let form = tool_with_body(
         &format!("{{application/x-www-form-urlencoded: {{{encoding}}}}}"),
         "{}",
@@ -114,8 +121,10 @@ fn a_read_only_property_is_not_asked_for_however_it_is_composed() {
         Needs: {required: [id, name]}}";
     for schema in [
         "{required: [id, name], properties: {id: {allOf: [{$ref: '#/components/schemas/Id'}]}}}",
-        "{required: [id, name], properties: {id: {$ref: '#/components/schemas/Needs', readOnly: true}}}",
-        "{required: [id, name], properties: {id: {anyOf: [{$ref: '#/components/schemas/Id'}, {type: 'null'}]}}}",
+        "{required: [id, name], properties: {id: {$ref: '#/components/schemas/Needs', readOnly: \
+         true}}}",
+        "{required: [id, name], properties: {id: {anyOf: [{$ref: '#/components/schemas/Id'}, \
+         {type: 'null'}]}}}",
         "{required: [id, name], allOf: [{$ref: '#/components/schemas/Marks'}]}",
         "{required: [id, name], oneOf: [{$ref: '#/components/schemas/Marks'}]}",
         "{allOf: [{$ref: '#/components/schemas/Needs'}, {$ref: '#/components/schemas/Marks'}]}",
@@ -164,7 +173,8 @@ fn schemas_keep_their_meaning_in_each_dialect() {
         ("{enum: [007, 1_000, no]}", json!("007"), json!(7)),
         ("{items: [{type: boolean}]}", json!([true, 1]), json!([1])),
         (
-            "{oneOf: [{type: object}, {required: [a], type: object}], discriminator: {propertyName: a}}",
+            "{oneOf: [{type: object}, {required: [a], type: object}], discriminator: \
+             {propertyName: a}}",
             json!({"a": 1}),
             json!(1),
         ),

@@ -61,42 +61,62 @@ proptest! {
     #![proptest_config(crate::testing::seeded_config(400))]
 
     #[test]
-    fn a_run_that_changes_hands_anywhere_makes_each_call_once_and_accounts_for_all(
+    fn a_run_taken_over_at_any_point_makes_each_call_once_and_accounts_for_all(
         steps in prop::collection::vec((any::<u8>(), 0..5_u8, 0..3_usize, 0..6_u8), 1..8),
         choices in prop::collection::vec((any::<usize>(), any::<bool>()), 64),
     ) {
         let mut source = json!({});
-        for (at, (needs, kind, on_error, luck)) in steps.iter().enumerate() {
-            let read: Vec<_> = (0..at).filter(|other| needs >> other & 1 == 1).map(|other| format!("${{steps.s{other}.status}}")).collect();
+        for (at, (needs, kind, on_error, failure_roll)) in steps.iter().enumerate() {
+            let read: Vec<_> = (0..at)
+                .filter(|other| needs >> other & 1 == 1)
+                .map(|other| format!("${{steps.s{other}.status}}"))
+                .collect();
             source[format!("s{at}")] = json!({
-                "tool_id": if *luck == 0 { "fails" } else { "echo" },
+                "tool_id": if *failure_roll == 0 { "fails" } else { "echo" },
                 "parameters": {"read": read},
                 "when": *kind != 0,
                 "for_each": (*kind == 1).then(|| json!({"items": [1, 2, 3], "concurrency": 2})),
                 "on_error": ([json!("fail"), json!("continue"), json!({"tool_id": "undo"})][*on_error]),
             });
         }
-        let plan = WorkflowPlan::compile(&Workflow { steps: source, result: None }).unwrap();
+        let plan = WorkflowPlan::compile(&Workflow {
+            steps: source,
+            result: None,
+        })
+        .unwrap();
         let mut record = Record::new();
         let mut flow = rebuild_from_record(&plan, &record);
-        for (choice, changes_hands) in choices {
-            for launch in all_due_calls(&mut flow, &record, MayStart::Anything) {
-                prop_assert!(!launch.parameters.as_str().contains("null"), "it began before what it reads had ended");
-                prop_assert!(record.insert(launch.key.clone(), (launch, None)).is_none());
+        for (choice, is_taken_over) in choices {
+            for call in all_due_calls(&mut flow, &record, MayStart::Anything) {
+                prop_assert!(
+                    !call.parameters.as_str().contains("null"),
+                    "it began before what it reads had ended"
+                );
+                prop_assert!(record.insert(call.key.clone(), (call, None)).is_none());
             }
-            let mut open: Vec<_> = record.values_mut().filter(|(_, response)| response.is_none()).collect();
-            let Some(at) = choice.checked_rem(open.len()) else { break };
-            let (launch, response) = &mut *open[at];
-            let fails = (launch.tool_id == "fails").then(|| CallError::new(Code::TOOL_FAILED, "no").into());
-            let ended = response.insert(Response::new(fails.or(Some(Outcome::success(launch.parameters.clone())))));
-            flow.record_response(&launch.key, ended.clone());
-            if changes_hands {
+            let mut open: Vec<_> = record
+                .values_mut()
+                .filter(|(_, response)| response.is_none())
+                .collect();
+            let Some(at) = choice.checked_rem(open.len()) else {
+                break;
+            };
+            let (call, response) = &mut *open[at];
+            let fails =
+                (call.tool_id == "fails").then(|| CallError::new(Code::TOOL_FAILED, "no").into());
+            let ended = response.insert(Response::new(
+                fails.or(Some(Outcome::success(call.parameters.clone()))),
+            ));
+            flow.record_response(&call.key, ended.clone());
+            if is_taken_over {
                 flow = rebuild_from_record(&plan, &record);
             }
         }
         prop_assert!(flow.in_flight.is_empty() && flow.pending_compensations.is_empty());
         let outcome = flow.finish(None);
-        let must_fail = steps.iter().any(|(_, kind, on_error, luck)| *kind != 0 && *on_error != 1 && *luck == 0);
+        let must_fail = steps.iter().any(|(_, kind, on_error, failure_roll)| {
+            *kind != 0 && *on_error != 1 && *failure_roll == 0
+        });
         prop_assert_eq!(outcome.error.is_some(), must_fail);
         for (name, report) in outcome.steps.iter() {
             let was_called = record.keys().any(|key| key.starts_with(name));

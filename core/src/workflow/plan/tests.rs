@@ -74,9 +74,20 @@ proptest! {
 
     #[test]
     fn any_value_in_any_field_is_read_or_refused(value in any_tree(), field in 0..6_usize) {
-        let field = ["tool_version", "parameters", "depends_on", "when", "for_each", "on_error"][field];
+        let field = [
+            "tool_version",
+            "parameters",
+            "depends_on",
+            "when",
+            "for_each",
+            "on_error",
+        ][field];
         let step = Tree::object([("tool_id", "t".into()), (field, value)]);
-        let read = WorkflowPlan::compile_inline(&Tree::object([("steps", Tree::object([("a", step)]))]));
-        prop_assert!(read.err().is_none_or(|error| error.code == Code::INVALID_WORKFLOW));
+        let read =
+            WorkflowPlan::compile_inline(&Tree::object([("steps", Tree::object([("a", step)]))]));
+        prop_assert!(
+            read.err()
+                .is_none_or(|error| error.code == Code::INVALID_WORKFLOW)
+        );
     }
 }
