@@ -5,7 +5,7 @@ use std::path::Path;
 
 use toolbus_schemas::manifest::Manifest;
 use toolbus_schemas::network::HostRule;
-use toolbus_schemas::resources::{Bounds, LIMITS, Mount, MountMode};
+use toolbus_schemas::resources::{Bounds, LIMITS, Limits, Mount, MountMode};
 use toolbus_schemas::{CallError, Code};
 
 /// Refuses these bounds if they exceed those of `key`.
@@ -61,7 +61,9 @@ pub fn resolve_limits(
     request: &Bounds,
 ) -> Result<ResolvedLimits, CallError> {
     let mut granted = [0.0; 5];
-    for (index, (name, default, ..)) in LIMITS.into_iter().enumerate() {
+    let defaults = Limits::defaults(tool.run.profile().default_timeout_seconds);
+    for (index, (name, ..)) in LIMITS.into_iter().enumerate() {
+        let default = defaults[index];
         let [operator, key, token, tool, request] = [
             &operator.limits,
             &key.limits,

@@ -15,7 +15,7 @@ pub const MAX_PERMISSIONS: usize = 32;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Limits {
-    /// 30 by default.
+    /// 30 by default, and a day for a workflow or a batch.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub timeout_seconds: Option<f64>,
     /// 1024 by default.
@@ -32,16 +32,21 @@ pub struct Limits {
     pub scratch_mb: Option<u32>,
 }
 
-/// Each limit's name, default, minimum and maximum.
-pub const LIMITS: [(&str, f64, f64, f64); 5] = [
-    ("timeout_seconds", 30.0, 0.001, MAX_RUN_SECONDS),
-    ("memory_mb", 1024.0, 1.0, 1_048_576.0),
-    ("cpu_millicores", 1000.0, 1.0, 1_024_000.0),
-    ("processes", 256.0, 1.0, 32_768.0),
-    ("scratch_mb", 100.0, 1.0, 1_048_576.0),
+/// Each limit's name, minimum and maximum, in the order of [`Limits::values`].
+pub const LIMITS: [(&str, f64, f64); 5] = [
+    ("timeout_seconds", 0.001, MAX_RUN_SECONDS),
+    ("memory_mb", 1.0, 1_048_576.0),
+    ("cpu_millicores", 1.0, 1_024_000.0),
+    ("processes", 1.0, 32_768.0),
+    ("scratch_mb", 1.0, 1_048_576.0),
 ];
 
 impl Limits {
+    /// The defaults, in the order of [`Self::values`]. The timeout's depends on the tool's kind.
+    pub fn defaults(timeout_seconds: f64) -> [f64; 5] {
+        [timeout_seconds, 1024.0, 1000.0, 256.0, 100.0]
+    }
+
     /// Whether any limit other than the timeout is set.
     pub fn has_process_limits(&self) -> bool {
         Self {
@@ -62,7 +67,7 @@ impl Limits {
     }
 
     pub fn check(&self, code: Code) -> Result<(), CallError> {
-        for (value, (name, _, least, most)) in self.values().into_iter().zip(LIMITS) {
+        for (value, (name, least, most)) in self.values().into_iter().zip(LIMITS) {
             if value.is_some_and(|value| !(least..=most).contains(&value)) {
                 return Err(CallError::for_field(
                     code,

@@ -60,7 +60,7 @@ pub(crate) async fn defer_if_unable_to_run(
     tool: &Definition,
 ) -> bool {
     let manifest = &tool.manifest;
-    if !manifest.run.is_sandboxed() {
+    if !manifest.run.profile().is_sandboxed {
         return false;
     }
     let tier = manifest.isolation.unwrap_or(Isolation::None);

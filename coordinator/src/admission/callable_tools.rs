@@ -214,6 +214,6 @@ impl<'a> CallableTools<'a> {
             return Ok(None);
         };
         Ok(Some(self.coordinator.registry.definition(&tool).await?)
-            .filter(|tool| tool.manifest.run.server().is_none()))
+            .filter(|tool| tool.manifest.run.profile().is_listed))
     }
 }

@@ -113,6 +113,7 @@ impl CheckedCall {
         self.tool
             .manifest
             .run
+            .profile()
             .is_run_by_coordinator()
             .then_some(Wait::Steps)
     }
@@ -302,7 +303,7 @@ impl CallChecker<'_> {
             ..
         } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
-        if needs_sandbox && !manifest.run.is_sandboxed() {
+        if needs_sandbox && !manifest.run.profile().is_sandboxed {
             let problem = format!(
                 "names a `{}` tool, which runs in no sandbox: use tool.execute.request",
                 manifest.run.kind()
@@ -365,7 +366,7 @@ impl CallChecker<'_> {
                 return Err(error);
             }
         };
-        if manifest.run.is_composite() {
+        if manifest.run.profile().makes_child_calls {
             budget
                 .compute(tenant_id, || {
                     relations::check_composite(tool, &parameters, &bounds, &proposal.ties)
@@ -467,8 +468,7 @@ impl CallChecker<'_> {
             call.credential_owners.push(place.user_id);
         }
         call.public_url = Some(config.public_url.clone());
-        let is_paced = tool.manifest.run.api().is_some() || tool.manifest.run.is_mcp();
-        call.pause_key = is_paced.then(|| {
+        call.pause_key = tool.manifest.run.profile().obeys_pauses.then(|| {
             let host = tool.manifest.hosts().into_iter().next();
             coordinator.infra.vault.hash(
                 "pause",
@@ -564,7 +564,7 @@ impl CallChecker<'_> {
         let token = self
             .caller
             .token()
-            .filter(|_| self.tool.manifest.run.is_sandboxed())?;
+            .filter(|_| self.tool.manifest.run.profile().is_sandboxed)?;
         let most_memory_mb = token.bounds.limits.memory_mb;
         let most_cpu_millicores = token.bounds.limits.cpu_millicores;
         most_memory_mb.or(most_cpu_millicores)?;

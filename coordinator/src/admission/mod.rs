@@ -247,7 +247,7 @@ async fn admit_from(
 /// Whether running a possible duplicate is safer than merging it with the earlier call. A fallback
 /// or a workflow's step may be any tool, so those never are.
 fn may_run_twice(tool: &Manifest) -> bool {
-    tool.is_repeatable() && tool.fallback.is_none() && !tool.run.is_composite()
+    tool.is_repeatable() && tool.fallback.is_none() && !tool.run.profile().makes_child_calls
 }
 
 /// Gives an outcome to each call whose result is cached. Without Redis they all run.

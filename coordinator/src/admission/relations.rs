@@ -25,12 +25,12 @@ pub(super) async fn resolve(
     tool: &Definition,
     proposal: &mut ProposedCall<'_>,
 ) -> Result<(), CallError> {
-    let is_program = matches!(tool.manifest.run, Run::Sandboxed(_));
+    let has_context = tool.manifest.run.profile().has_context;
     for (field, is_given) in [
         ("document_context", proposal.ties.documents.is_some()),
         ("resume_from", proposal.resume_from.is_some()),
     ] {
-        if is_given && !is_program {
+        if is_given && !has_context {
             return Err(CallError::for_field(
                 Code::MALFORMED,
                 field,
@@ -38,7 +38,7 @@ pub(super) async fn resolve(
             ));
         }
     }
-    proposal.ties.is_mirrored = is_program && settings.state.is_some();
+    proposal.ties.is_mirrored = has_context && settings.state.is_some();
     if let Some(from) = proposal.resume_from {
         Box::pin(resolve_resume(
             coordinator,

@@ -87,7 +87,8 @@ fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
     };
     let is_many = |count: i64, share: f64| count as f64 >= runs as f64 * share;
     let could_cache = manifest.side_effects == SideEffects::Pure && manifest.cache.is_none();
-    let is_worth_it = !matches!(manifest.run, Run::Builtin(_) | Run::Workflow(_));
+    let profile = manifest.run.profile();
+    let is_worth_it = !profile.is_instant && !profile.is_run_by_coordinator();
     if could_cache && is_worth_it && runs >= MIN_RUNS && is_many(repeats, HIGH_REPEAT_RATIO) {
         advise(
             AdviceKind::Cache,
@@ -97,7 +98,11 @@ fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
             ),
         );
     }
-    let timeout = manifest.limits.timeout_seconds.unwrap_or(MAX_RUN_SECONDS);
+    let timeout = manifest.timeout_seconds();
+    if timeout >= MAX_RUN_SECONDS {
+        // There is no longer timeout to advise.
+        return all;
+    }
     let slow = sample
         .p95_seconds
         .filter(|seconds| runs >= MIN_RUNS && *seconds >= timeout * NEAR_TIMEOUT_RATIO);

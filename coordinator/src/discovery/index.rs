@@ -53,7 +53,7 @@ pub(super) async fn refresh(
             let mut found = None;
             if let Ok(best) = registry::choose(&tool.tool_id, None, &own)
                 && let Ok(definition) = infra.catalog.get(best.id).await?
-                && definition.manifest.run.server().is_none()
+                && definition.manifest.run.profile().is_listed
             {
                 found = Some(entry(
                     &definition.manifest,

@@ -180,9 +180,9 @@ async fn decide(
             .await?;
         // A workflow is never rerun after a restore, even if it is repeatable: the steps that it
         // made after the backup have no rows.
-        if !tool
-            .is_ok_and(|tool| tool.manifest.is_repeatable() && !tool.manifest.run.is_composite())
-        {
+        if !tool.is_ok_and(|tool| {
+            tool.manifest.is_repeatable() && !tool.manifest.run.profile().makes_child_calls
+        }) {
             let called_back = callbacks::sql::get(&backplane.store, execution.id).await?;
             return Ok(Some(NextStep::Finish(called_back.unwrap_or_else(|| {
                 lifecycle::restored_from_backup_error().into()

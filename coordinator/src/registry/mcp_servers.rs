@@ -89,7 +89,7 @@ impl<'a> RegisteredServer<'a> {
         let manifest = &self.server.manifest;
         ServerInfo {
             name: manifest.server_name().unwrap_or_default().to_owned(),
-            transport: if manifest.run.is_sandboxed() {
+            transport: if manifest.run.profile().is_sandboxed {
                 "stdio"
             } else {
                 "http"

@@ -118,7 +118,7 @@ impl Dispatcher {
                 works[*index].1.tickets.push(ticket);
                 continue;
             }
-            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if is_instant(&tool))
+            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if tool.manifest.run.profile().is_instant)
             {
                 open.insert(key, (works.len(), bytes));
             }
@@ -183,8 +183,4 @@ impl Dispatcher {
         self.poll_interval.wake();
         Ok(self.send(released).await.then_some(survey))
     }
-}
-
-fn is_instant(tool: &Definition) -> bool {
-    matches!(tool.manifest.run, Run::Builtin(_))
 }

@@ -176,7 +176,7 @@ pub fn check(manifest: &Manifest) -> Result<(), CallError> {
     }
     require(
         "isolation",
-        manifest.isolation.is_none() || manifest.run.is_sandboxed(),
+        manifest.isolation.is_none() || manifest.run.profile().is_sandboxed,
         "is only for sandboxed tools",
     )?;
     manifest.run.program().map(check_program).transpose()?;
@@ -211,7 +211,7 @@ fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
     ];
     let given = fields
         .into_iter()
-        .find(|(_, is_given)| *is_given && manifest.run.is_run_by_coordinator());
+        .find(|(_, is_given)| *is_given && manifest.run.profile().is_run_by_coordinator());
     given.map_or(Ok(()), |(field, _)| {
         Err(invalid(
             field,
@@ -223,7 +223,7 @@ fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
 fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
     let field = "permissions.credentials";
     let uses = &manifest.permissions.credentials;
-    if manifest.run.is_mcp() && !manifest.run.is_sandboxed() {
+    if manifest.run.is_mcp() && !manifest.run.profile().is_sandboxed {
         let are_names = uses
             .iter()
             .all(|each| matches!(each, CredentialUse::Named(_)));
@@ -232,7 +232,7 @@ fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
     }
     require(
         field,
-        uses.is_empty() || manifest.run.is_sandboxed(),
+        uses.is_empty() || manifest.run.profile().is_sandboxed,
         "is only for sandboxed tools: an API takes `run.credential`",
     )?;
     require(

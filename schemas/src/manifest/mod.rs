@@ -1,15 +1,15 @@
 //! A tool's manifest: what it is, what it may do and how it runs.
 
-mod api;
-mod mcp;
 mod policy;
 mod run;
 mod styles;
 
-pub use api::{Api, Encoding, Paginate, Paging};
-pub use mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
 pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
-pub use run::{Builtin, EntryPoint, FileContent, Files, Isolation, Kind, Output, Program, Run};
+pub use run::api::{Api, Encoding, Paginate, Paging};
+pub use run::mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
+pub use run::profile::{CoordinatorExecutor, Executor, Profile, WorkerExecutor};
+pub use run::program::{EntryPoint, FileContent, Files, Isolation, Output, Program};
+pub use run::{Builtin, Kind, Run};
 use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
@@ -114,6 +114,12 @@ pub struct Manifest {
 }
 
 impl Manifest {
+    /// The longest that one attempt may run. A key, a token or a request can only shorten it.
+    pub fn timeout_seconds(&self) -> f64 {
+        let default = self.run.profile().default_timeout_seconds;
+        self.limits.timeout_seconds.unwrap_or(default)
+    }
+
     /// Whether it is safe to start the tool again after it may have acted.
     pub fn is_repeatable(&self) -> bool {
         self.idempotent || self.side_effects.only_reads()
@@ -146,8 +152,12 @@ impl Manifest {
     /// Returns the circuit breaker's settings. API and MCP tools get the default breaker unless the
     /// manifest sets one.
     pub fn breaker(&self) -> Option<CircuitBreaker> {
-        self.circuit_breaker
-            .or_else(|| matches!(self.run, Run::Api(_) | Run::Mcp(_)).then(CircuitBreaker::default))
+        self.circuit_breaker.or_else(|| {
+            self.run
+                .profile()
+                .has_default_breaker
+                .then(CircuitBreaker::default)
+        })
     }
 
     /// Returns the name of the MCP server that this manifest describes, or that this tool belongs

@@ -177,7 +177,10 @@ async fn graph(
         return Ok(Vec::new());
     };
     let tool = infra.catalog.get(tool_ref).await?;
-    let Some(tool) = tool.ok().filter(|tool| tool.manifest.run.is_composite()) else {
+    let Some(tool) = tool
+        .ok()
+        .filter(|tool| tool.manifest.run.profile().makes_child_calls)
+    else {
         return Ok(Vec::new());
     };
     let steps = || {

@@ -4,9 +4,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::is_default;
-use super::run::Kind;
-use crate::manifest::Styles;
+use super::Kind;
+use crate::manifest::{Styles, is_default};
 use crate::{Name, words};
 
 /// How to call an API. Strings may contain `${...}` expressions. Those that build the request can

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 use uuid::Uuid;
 
-use super::Program;
+use super::program::Program;
 use crate::{Name, words};
 
 /// Manifest fields to override, keyed by the server's name for a tool, or by `*` for all tools.

@@ -1,0 +1,86 @@
+//! A program that runs in a sandbox: the `run` of the kinds `process` and `python`.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::words;
+
+/// What runs in a sandbox.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Program {
+    pub entry: EntryPoint,
+    pub files: Files,
+    pub env: BTreeMap<String, String>,
+    pub packages: Vec<String>,
+    pub image: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum EntryPoint {
+    /// Parameters on stdin, the result on stdout.
+    Command {
+        command: Vec<String>,
+        output: Output,
+    },
+    /// A Python function, as `FILE:NAME`.
+    Handler(String),
+}
+
+words! {
+    /// How stdout becomes the result.
+    #[derive(Default)]
+    Output {
+        #[default]
+        Json = "json",
+        Text = "text",
+    }
+}
+
+/// A tool's own files, by relative path.
+pub type Files = BTreeMap<String, FileContent>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "a file must be its text, or {base64: ...}")]
+pub enum FileContent {
+    Text(String),
+    Binary { base64: String },
+}
+
+impl FileContent {
+    pub fn bytes(&self) -> Result<Cow<'_, [u8]>, base64::DecodeError> {
+        match self {
+            Self::Text(text) => Ok(text.as_bytes().into()),
+            Self::Binary { base64 } => BASE64_STANDARD.decode(base64).map(Cow::Owned),
+        }
+    }
+}
+
+impl From<Vec<u8>> for FileContent {
+    fn from(bytes: Vec<u8>) -> Self {
+        match String::from_utf8(bytes) {
+            Ok(text) if !text.contains('\0') => Self::Text(text),
+            Ok(text) => Self::Binary {
+                base64: BASE64_STANDARD.encode(text),
+            },
+            Err(error) => Self::Binary {
+                base64: BASE64_STANDARD.encode(error.as_bytes()),
+            },
+        }
+    }
+}
+
+words! {
+    /// The tiers of sandbox, weakest first.
+    #[derive(PartialOrd, Ord)]
+    Isolation {
+        None = "none",
+        Landlock = "landlock",
+        Namespaces = "namespaces",
+        Gvisor = "gvisor",
+    }
+}
