@@ -7,7 +7,6 @@ mod access;
 mod admission;
 mod approvals;
 mod audit;
-mod bridges;
 mod callbacks;
 mod discovery;
 mod epoch_cache;
@@ -29,13 +28,14 @@ mod scheduler;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::Execution;
-use toolbus_infra::postgres::steps::{self, ExecutionChange};
+use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::{Infra, announce};
 use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::request::Secret;
@@ -43,7 +43,7 @@ use toolbus_schemas::{Name, Outcome};
 
 use self::epoch_cache::Epoch;
 use self::executions::waiters::Waiters;
-use self::executors::workflow::WorkflowRunner;
+use self::executors::Executors;
 use self::poll_interval::PollInterval;
 use self::scheduler::Dispatcher;
 use self::scheduler::outstanding::OutstandingCalls;
@@ -59,8 +59,8 @@ pub use ingress::router::routes;
 pub use toolbus_embedding::ModelSource as EmbeddingSource;
 
 /// The database connections that a coordinator opens beside its pool: one watches the database's
-/// health, one listens for changes, and the rest serve searches.
-pub const OTHER_CONNECTIONS: u32 = 2 + toolbus_infra::postgres::REPORTING_CONNECTIONS;
+/// health, one listens for changes, one renews leases, and the rest serve searches.
+pub const OTHER_CONNECTIONS: u32 = 3 + toolbus_infra::postgres::REPORTING_CONNECTIONS;
 /// The time after the drain's deadline in which callers that still wait are sent a 202.
 const FINAL_REPLY_GRACE: Duration = Duration::from_secs(3);
 
@@ -88,6 +88,7 @@ pub struct Config {
     pub neo4j: Option<discovery::neo4j::Neo4jConfig>,
 }
 
+/// The parts of one coordinator, which its ingresses, executors and background loops share.
 struct Coordinator {
     id: uuid::Uuid,
     config: Config,
@@ -100,7 +101,7 @@ struct Coordinator {
     dispatcher: Dispatcher,
     outstanding: OutstandingCalls,
     waiters: Waiters,
-    workflows: WorkflowRunner,
+    executors: Executors,
     embeddings: EmbeddingIndex,
     learned: LearnedCache,
     search_limiter: SearchLimiter,
@@ -113,55 +114,60 @@ impl Coordinator {
     /// Ends a call that no worker holds, and announces it. Returns false if its row has changed
     /// meanwhile.
     async fn finish(&self, execution: Execution, outcome: Outcome) -> bool {
-        let change = ExecutionChange::for_execution(&execution, NextStep::Finish(outcome.clone()));
-        let Some(applied) = steps::apply(&self.infra.store, &[change])
+        let changes = [ExecutionChange::for_execution(
+            &execution,
+            NextStep::Finish(outcome.clone()),
+        )];
+        let Some(applied) = steps::apply(&self.infra.store, &changes)
             .await
             .pop()
             .flatten()
         else {
             return false;
         };
-        announce::record_outcome_metrics(&outcome);
-        // What the broker does not take stays due.
-        let _ = self
-            .infra
-            .announcer
-            .announce_finished(&[], &[(applied.merge_into(execution), outcome)])
-            .await;
+        if !execution.purpose.is_internal() {
+            announce::record_outcome_metrics(&outcome);
+            let finished = [(applied.merge_into(execution), outcome)];
+            // What the broker does not take stays due.
+            let _ = self.infra.announcer.announce_finished(&[], &finished).await;
+        }
         true
     }
 }
 
 /// Serves the bus and `listener` until `stop`, then drains.
-pub async fn run(
+///
+/// The future is boxed so that its code is generated in this crate, and not in the caller's.
+pub fn run(
     config: Config,
-    backplane: Arc<Infra>,
+    infra: Arc<Infra>,
+    listener: TcpListener,
+    stop: CancellationToken,
+) -> LocalBoxFuture<'static, ()> {
+    Box::pin(serve_until_stopped(config, infra, listener, stop))
+}
+
+async fn serve_until_stopped(
+    config: Config,
+    infra: Arc<Infra>,
     listener: TcpListener,
     stop: CancellationToken,
 ) {
     let epoch = Epoch::default();
-    let auditor = Arc::new(Auditor::new(
-        backplane.store.clone(),
-        backplane.vault.clone(),
-    ));
+    let auditor = Arc::new(Auditor::new(infra.store.clone(), infra.vault.clone()));
     let coordinator = Arc::new(Coordinator {
-        access: Authenticator::new(
-            &config,
-            Arc::clone(&backplane),
-            Arc::clone(&auditor),
-            &epoch,
-        ),
-        rules: TenantRules::new(backplane.store.clone(), &epoch),
+        access: Authenticator::new(&config, Arc::clone(&infra), Arc::clone(&auditor), &epoch),
+        rules: TenantRules::new(infra.store.clone(), &epoch),
         auditor,
         registry: Registry::new(
-            Arc::clone(&backplane),
+            Arc::clone(&infra),
             epoch.clone(),
             config.environments.clone(),
         ),
-        dispatcher: Dispatcher::new(Arc::clone(&backplane), config.lease),
+        dispatcher: Dispatcher::new(Arc::clone(&infra), config.lease),
         outstanding: OutstandingCalls::new(config.max_outstanding),
         waiters: Waiters::default(),
-        workflows: WorkflowRunner::new(),
+        executors: Executors::new(),
         embeddings: EmbeddingIndex::new(config.embedding.is_some()),
         learned: LearnedCache::new(),
         search_limiter: SearchLimiter::default(),
@@ -170,48 +176,52 @@ pub async fn run(
         drain_expired: CancellationToken::new(),
         epoch,
         config,
-        infra: backplane,
+        infra,
     });
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let store = &coordinator.infra.store;
     // Every check exists before health is served, or the coordinator would be ready for a moment
     // without its queues.
-    let sources = ingress::amqp::Sources::new(&backplane.health);
-    let responses = backplane.health.optional_check("responses");
+    let sources = ingress::amqp::Sources::new(&infra.health);
+    let responses = infra.health.optional_check("responses");
     let serve = async {
         let from_the_bus = ingress::amqp::serve(&coordinator, sources, &stop);
         tokio::join!(
             ingress::router::serve(&coordinator, listener, stop.clone()),
             from_the_bus
         );
-        tokio::join!(backplane.announcer.flush(), coordinator.auditor.flush());
+        tokio::join!(infra.announcer.flush(), coordinator.auditor.flush());
     };
     let deadline = async {
         stop.cancelled().await;
         tokio::time::sleep(coordinator.config.drain).await;
         coordinator.drain_expired.cancel();
         tokio::time::sleep(FINAL_REPLY_GRACE).await;
+        tracing::warn!(
+            "the drain's deadline has passed; what is unanswered will be delivered again"
+        );
     };
     // Each of these loops has a task of its own, so that none of its work holds up the calls.
     let mut background = JoinSet::new();
-    let own = Arc::clone(&coordinator);
-    background.spawn(async move { discovery::run_background_loops(&own).await });
-    let own = Arc::clone(&coordinator);
-    background.spawn(async move { reconciler::run_reconciler(&own).await });
-    let own = Arc::clone(&coordinator);
-    background.spawn(async move { bridges::run_bridge_loop(&own).await });
-    let own = Arc::clone(&coordinator);
-    background.spawn(async move { own.waiters.listen(&own.infra, responses).await });
+    let shared = Arc::clone(&coordinator);
+    background.spawn(async move { discovery::run_background_loops(&shared).await });
+    let shared = Arc::clone(&coordinator);
+    background.spawn(async move { reconciler::run_reconciler(&shared).await });
+    let shared = Arc::clone(&coordinator);
+    background.spawn(async move { executors::run_executors(&shared).await });
+    let shared = Arc::clone(&coordinator);
+    background.spawn(async move { shared.waiters.listen(&shared.infra, responses).await });
+    let dispatcher = &coordinator.dispatcher;
+    let outstanding = &coordinator.outstanding;
     // These go on through the drain, since the calls that are being waited for need them.
     tokio::select! {
         () = serve => {}
-        () = deadline => tracing::warn!("the drain's deadline has passed; what is unanswered will be delivered again"),
+        () = deadline => {}
         Some(Err(error)) = background.join_next() => std::panic::resume_unwind(error.into_panic()),
         never = store.watch_changes(|| coordinator.epoch.advance()) => match never {},
-        never = coordinator.dispatcher.run_release_loop(&coordinator.outstanding) => match never {},
-        never = coordinator.outstanding.run_count_loop(store, &coordinator.dispatcher) => match never {},
+        never = dispatcher.run_release_loop(outstanding) => match never {},
+        never = outstanding.run_count_loop(store, dispatcher) => match never {},
         never = coordinator.auditor.run_sealer() => match never {},
-        never = executors::workflow::run_workflow_loop(&coordinator) => match never {},
         never = reconciler::run_storage_meter(&coordinator) => match never {},
         never = reconciler::run_sweeper(&coordinator) => match never {},
         never = reconciler::run_retention_job(&coordinator) => match never {},

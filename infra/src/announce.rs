@@ -18,7 +18,7 @@ use uuid::Uuid;
 use crate::amqp::{BusError, Message, Publisher, ReplyTo};
 use crate::batch::Batcher;
 use crate::health::HealthCheck;
-use crate::postgres::steps::{self, SentMessages};
+use crate::postgres::announcements::{self, SentMessages};
 use crate::postgres::{Execution, Store, replies};
 use crate::redis::RedisClient;
 use crate::redis::status::{self, StatusEntry};
@@ -57,7 +57,7 @@ impl Announcer {
         let mark = move |ids: Vec<Uuid>| {
             let store = marked.clone();
             async move {
-                if let Ok(awaited) = steps::mark_announced(&store, &ids).await {
+                if let Ok(awaited) = announcements::mark_announced(&store, &ids).await {
                     let _ = replies::wake_waiters(&store, &awaited).await;
                 }
                 tokio::time::sleep(BACKGROUND_WRITE_PAUSE).await;
@@ -155,7 +155,7 @@ impl Announcer {
         self.announced_writer.submit_best_effort(announced);
         if !partly_announced.is_empty() {
             // A lost mark only repeats an announcement.
-            let _ = steps::mark_partly_announced(&self.store, &partly_announced).await;
+            let _ = announcements::mark_partly_announced(&self.store, &partly_announced).await;
         }
         Ok(())
     }
@@ -183,12 +183,17 @@ impl Announcer {
         execution: &Execution,
         step: &NextStep,
     ) -> Option<Message> {
-        self.cache_status(execution, Status::Pending);
+        if !matches!(step, NextStep::Suspend { .. }) {
+            self.cache_status(execution, Status::Pending);
+        }
         let (after, code) = match step {
             NextStep::Retry { after, code } => (*after, *code),
             NextStep::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),
             NextStep::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
-            NextStep::Finish(_) | NextStep::Requeue | NextStep::Wait { .. } => return None,
+            NextStep::Finish(_)
+            | NextStep::Requeue
+            | NextStep::Wait { .. }
+            | NextStep::Suspend { .. } => return None,
         };
         let error = Some(EventError { code });
         let retry_in_ms = Some(after.as_millis() as u64);

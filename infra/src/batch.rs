@@ -1,13 +1,9 @@
-//! Merges the writes of many tasks into batches, by taking whatever is ready.
-//!
-//! A lone write is not delayed, unless the batcher's owner asks it to linger because more writes
-//! are about to come.
+//! Merges the writes of many tasks into batches, by taking whatever is ready. No write waits for
+//! others to come.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::{Mutex, mpsc, oneshot};
-use tokio::time::{Instant, timeout_at};
 
 const MAX_QUEUED_JOBS: usize = 1024;
 const MAX_BATCH_ITEMS: usize = 512;
@@ -43,28 +39,13 @@ impl<I: Send + 'static, O: Send + 'static> Batcher<I, O> {
     where
         F: Future<Output = Vec<O>> + Send + 'static,
     {
-        Self::with_linger(concurrency, bytes, |_| Duration::ZERO, write)
-    }
-
-    /// Like [`Self::new`], but a batch may wait for more items. Given the number of items so far,
-    /// `linger` returns how long after its first item the batch stops waiting.
-    pub fn with_linger<F>(
-        concurrency: usize,
-        bytes: fn(&I) -> usize,
-        linger: impl Fn(usize) -> Duration + Clone + Send + Sync + 'static,
-        write: impl Fn(Vec<I>) -> F + Clone + Send + 'static,
-    ) -> Self
-    where
-        F: Future<Output = Vec<O>> + Send + 'static,
-    {
         let (jobs, queue) = mpsc::channel(MAX_QUEUED_JOBS);
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..concurrency {
             let queue = Arc::clone(&queue);
-            let linger = linger.clone();
             let write = write.clone();
             tokio::spawn(async move {
-                while let Some((items, waiters)) = next_batch(&queue, bytes, &linger).await {
+                while let Some((items, waiters)) = next_batch(&queue, bytes).await {
                     let mut outputs = write(items).await.into_iter();
                     for (count, done) in waiters {
                         // A submitter that has stopped waiting needs no answer.
@@ -118,14 +99,12 @@ type Waiters<O> = Vec<(usize, oneshot::Sender<Vec<O>>)>;
 async fn next_batch<I, O>(
     queue: &Mutex<mpsc::Receiver<Job<I, O>>>,
     bytes: fn(&I) -> usize,
-    linger: impl Fn(usize) -> Duration,
 ) -> Option<(Vec<I>, Waiters<O>)> {
     let mut queue = queue.lock().await;
     let mut items = Vec::new();
     let mut waiters = Vec::new();
     let mut total_bytes = 0;
     let mut next = Some(queue.recv().await?);
-    let began = Instant::now();
     while let Some(job) = next {
         total_bytes += job.items.iter().map(bytes).sum::<usize>();
         waiters.push((job.items.len(), job.done));
@@ -134,12 +113,6 @@ async fn next_batch<I, O>(
             break;
         }
         next = queue.try_recv().ok();
-        if next.is_none()
-            && let wait = linger(items.len())
-            && !wait.is_zero()
-        {
-            next = timeout_at(began + wait, queue.recv()).await.ok().flatten();
-        }
     }
     Some((items, waiters))
 }

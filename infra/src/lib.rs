@@ -14,6 +14,7 @@ pub mod delta;
 pub mod egress;
 pub mod health;
 pub mod http_server;
+pub mod leases;
 pub mod oauth;
 pub mod postgres;
 pub mod quota;

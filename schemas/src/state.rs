@@ -56,7 +56,38 @@ words! {
         Upstream = "upstream",
         /// A webhook has been delivered, and its receiver has yet to call back.
         Callback = "callback",
-        /// The call is a workflow, and a coordinator is making its child calls.
-        Steps = "steps",
+        /// A coordinator runs it, and none holds it at the moment.
+        Coordinator = "coordinator",
+    }
+}
+
+words! {
+    /// Why a call is made.
+    #[derive(Default)]
+    Purpose {
+        /// A caller or a workflow wants the tool's result.
+        #[default]
+        Call = "call",
+        /// An admin is registering an MCP server, and this call lists its tools.
+        ListServerTools = "list_server_tools",
+        /// This call reads one of an MCP server's resources, as a document.
+        ReadServerResource = "read_server_resource",
+        /// A worker needs the documents of a call that it runs.
+        ReadDocuments = "read_documents",
+        /// A worker needs the mirrored checkpoint that a call resumes from.
+        RestoreCheckpoint = "restore_checkpoint",
+        /// A worker has saved a checkpoint, which is to be copied to the tenant's own store.
+        MirrorCheckpoint = "mirror_checkpoint",
+    }
+}
+
+impl Purpose {
+    /// An internal call is work that a worker hands to the coordinators. It names no tool, and no
+    /// caller ever sees it: it has no response, no event and no audit entry.
+    pub fn is_internal(self) -> bool {
+        match self {
+            Self::Call | Self::ListServerTools | Self::ReadServerResource => false,
+            Self::ReadDocuments | Self::RestoreCheckpoint | Self::MirrorCheckpoint => true,
+        }
     }
 }

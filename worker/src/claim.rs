@@ -7,35 +7,25 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::amqp::work::{Ticket, WorkMessage};
 use toolbus_infra::amqp::{self, Delivery};
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::Store;
-use toolbus_infra::postgres::claims::{self, Claim, ClaimedExecution};
-use toolbus_infra::postgres::steps::ExecutionChange;
+use toolbus_infra::postgres::transitions::claims::{self, Claim, ClaimedExecution};
+use toolbus_infra::postgres::transitions::steps::ExecutionChange;
 use toolbus_infra::redis::guards::{BreakerVerdict, Guards};
 use toolbus_sandbox_runner::protocol::BootInstant;
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::version::ToolStatus;
 use uuid::Uuid;
 
-use crate::consume::Slot;
 use crate::guards::{self, GuardDecision, GuardPermit};
+use crate::run::{ClaimedCall, run_attempt};
+use crate::slot::Slot;
 use crate::{Worker, executors, mcp, report, sandbox_health};
 
 const INSTALL_RECHECK_DELAY: Duration = Duration::from_secs(1);
-
-/// A call that this worker has claimed.
-pub(crate) struct ClaimedCall<'a> {
-    pub claim: Claim,
-    pub claimed: ClaimedExecution,
-    /// A time no later than when the database began the lease, so that our deadline never falls
-    /// after the database's.
-    pub leased_at: BootInstant,
-    pub permit: GuardPermit<'a>,
-}
 
 pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) {
     let (work, tool) = match read_work(&worker, &delivery).await {
@@ -49,17 +39,8 @@ pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) 
     process_work(&worker, &work, &tool, amqp::ack(&delivery), Some(slot)).await;
 }
 
-/// Runs a child call in the slot of the call that is waiting for it. Otherwise calls that all wait
-/// for documents could fill the slots that are needed to read those documents.
-pub(crate) fn run_in_parent_slot(
-    worker: Arc<Worker>,
-    work: WorkMessage,
-    tool: Arc<Definition>,
-) -> BoxFuture<'static, ()> {
-    Box::pin(async move { process_work(&worker, &work, &tool, async {}, None).await })
-}
-
-async fn process_work(
+/// Claims and runs the calls of one work message. `ack` acknowledges it.
+pub(crate) async fn process_work(
     worker: &Arc<Worker>,
     work: &WorkMessage,
     tool: &Arc<Definition>,
@@ -72,19 +53,10 @@ async fn process_work(
     if sandbox_health::defer_if_unable_to_run(worker, work, tool).await {
         return ack.await;
     }
-    let Some(program) = executors::prepare(worker, tool).await else {
+    let Some(prepared) = executors::prepare(worker, tool).await else {
         let after = INSTALL_RECHECK_DELAY.mul_f64(1.0 + fastrand::f64());
-        let wait = |ticket| {
-            ExecutionChange::for_ticket(
-                ticket,
-                NextStep::Wait {
-                    reason: Wait::Packages,
-                    after,
-                    wake_key: None,
-                    limit: None,
-                },
-            )
-        };
+        let wait =
+            |ticket| ExecutionChange::for_ticket(ticket, NextStep::wait(Wait::Packages, after));
         worker
             .changes
             .submit(work.tickets.iter().map(wait).collect())
@@ -101,7 +73,7 @@ async fn process_work(
         if has_successor(worker, tool, &call.claimed).await {
             send_to_successor(worker, call).await;
         } else {
-            ended.push(executors::attempt(worker, tool, &program, call).await);
+            ended.push(run_attempt(worker, tool, &prepared, call).await);
         }
     }
     report::record_attempts(worker, tool, ended, slot).await;
@@ -115,11 +87,11 @@ async fn has_successor(worker: &Worker, tool: &Definition, claimed: &ClaimedExec
     }
     // This claim counts as an attempt already.
     let has_run = claimed.execution.attempts > 1;
-    let backplane = &worker.infra;
+    let infra = &worker.infra;
     let successor = Box::pin(
-        backplane
+        infra
             .store
-            .retry_until_available(|| backplane.catalog.successor(tool, has_run)),
+            .retry_until_available(|| infra.catalog.successor(tool, has_run)),
     )
     .await;
     matches!(successor, Ok(Some(_)))
@@ -127,12 +99,7 @@ async fn has_successor(worker: &Worker, tool: &Definition, claimed: &ClaimedExec
 
 /// Hands the call back, because only a coordinator can admit it at another version.
 async fn send_to_successor(worker: &Worker, call: ClaimedCall<'_>) {
-    let step = NextStep::Wait {
-        reason: Wait::NewVersion,
-        after: Duration::ZERO,
-        wake_key: None,
-        limit: None,
-    };
+    let step = NextStep::wait(Wait::NewVersion, Duration::ZERO);
     let change = ExecutionChange {
         never_started: true,
         ..ExecutionChange::for_execution(&call.claimed.execution, step)
@@ -170,7 +137,7 @@ async fn claim<'a>(
         .map_or(worker.config.lease, Duration::from_secs_f64);
     let mut calls = Vec::new();
     let mut waits = Vec::new();
-    let mut batched = Vec::new();
+    let mut to_claim_together = Vec::new();
     for ticket in &work.tickets {
         let claim = Claim {
             id: ticket.id,
@@ -193,20 +160,29 @@ async fn claim<'a>(
         }
         match GuardDecision::acquire(worker, guards, &claim, ticket).await {
             GuardDecision::Wait(step) => waits.push(ExecutionChange::for_ticket(ticket, *step)),
-            GuardDecision::Proceed(pass) if lock_key.is_none() => batched.push((claim, pass)),
-            GuardDecision::Proceed(pass) => match claim_locked(worker, ticket, claim, pass).await {
-                Ok(call) => calls.extend(call),
-                Err(wait) => waits.push(*wait),
-            },
+            GuardDecision::Proceed(permit) if lock_key.is_none() => {
+                to_claim_together.push((claim, permit))
+            }
+            GuardDecision::Proceed(permit) => {
+                match claim_locked(worker, ticket, claim, permit).await {
+                    Ok(call) => calls.extend(call),
+                    Err(wait) => waits.push(*wait),
+                }
+            }
         }
     }
     worker.changes.submit(waits).await;
-    let taken = worker
+    let claimed = worker
         .claims
-        .submit(batched.iter().map(|(claim, _)| claim.clone()).collect())
+        .submit(
+            to_claim_together
+                .iter()
+                .map(|(claim, _)| claim.clone())
+                .collect(),
+        )
         .await;
-    for ((claim, pass), taken) in batched.into_iter().zip(taken) {
-        calls.extend(keep_or_release_permit(worker, claim, pass, taken).await);
+    for ((claim, permit), claimed) in to_claim_together.into_iter().zip(claimed) {
+        calls.extend(keep_or_release_permit(worker, claim, permit, claimed).await);
     }
     calls
 }
@@ -217,11 +193,11 @@ async fn claim_while_checking_breaker<'a>(
     ticket: &Ticket,
     claim: Claim,
 ) -> Option<ClaimedCall<'a>> {
-    let (mut taken, pass) = tokio::join!(
+    let (mut claimed, permit) = tokio::join!(
         worker.claims.submit(vec![claim.clone()]),
         GuardPermit::check_breaker(worker, guards, &claim, ticket)
     );
-    keep_or_release_permit(worker, claim, pass, taken.pop().flatten()).await
+    keep_or_release_permit(worker, claim, permit, claimed.pop().flatten()).await
 }
 
 /// Claims a call with a lock in a statement of its own, because the database refuses a second
@@ -230,7 +206,7 @@ async fn claim_locked<'a>(
     worker: &Worker,
     ticket: &Ticket,
     claim: Claim,
-    pass: GuardPermit<'a>,
+    permit: GuardPermit<'a>,
 ) -> Result<Option<ClaimedCall<'a>>, Box<ExecutionChange>> {
     let store = &worker.infra.store;
     let claims = [claim.clone()];
@@ -238,19 +214,20 @@ async fn claim_locked<'a>(
         .retry_until_available(|| take_claims(store, worker.id, &claims))
         .await
     {
-        Ok((mut taken, leased_at)) => Ok(keep_or_release_permit(
+        Ok((mut claimed, leased_at)) => Ok(keep_or_release_permit(
             worker,
             claim,
-            pass,
-            taken.pop().map(|taken| (taken, leased_at)),
+            permit,
+            claimed.pop().map(|claimed| (claimed, leased_at)),
         )
         .await),
         Err(_) => {
-            pass.release_without_waking(worker, BreakerVerdict::Unused)
+            permit
+                .release_without_waking(worker, BreakerVerdict::Unused)
                 .await;
             Err(ExecutionChange::for_ticket(
                 ticket,
-                guards::wait_step(pass.guards, ticket, Wait::Lock, None),
+                guards::wait_step(permit.guards, ticket, Wait::Lock, None),
             )
             .into())
         }
@@ -260,18 +237,18 @@ async fn claim_locked<'a>(
 async fn keep_or_release_permit<'a>(
     worker: &Worker,
     claim: Claim,
-    pass: GuardPermit<'a>,
-    taken: Option<(ClaimedExecution, BootInstant)>,
+    permit: GuardPermit<'a>,
+    claimed: Option<(ClaimedExecution, BootInstant)>,
 ) -> Option<ClaimedCall<'a>> {
-    if taken.is_none() {
+    if claimed.is_none() {
         // The message was a duplicate, or the call has changed since it was sent.
-        pass.release(worker, BreakerVerdict::Unused).await;
+        permit.release(worker, BreakerVerdict::Unused).await;
     }
-    taken.map(|(claimed, leased_at)| ClaimedCall {
+    claimed.map(|(claimed, leased_at)| ClaimedCall {
         claim,
         claimed,
         leased_at,
-        permit: pass,
+        permit,
     })
 }
 
@@ -296,10 +273,10 @@ pub(crate) async fn claim_all(
         .retry_until_available(|| take_claims(&store, worker_id, &claims))
         .await
     {
-        Ok((taken, leased_at)) => {
-            by_token.extend(taken.into_iter().map(|row| (row.token, (row, leased_at))))
+        Ok((claimed, leased_at)) => {
+            by_token.extend(claimed.into_iter().map(|row| (row.token, (row, leased_at))))
         }
-        Err(error) => tracing::error!(%error, "the record refused some claims"),
+        Err(error) => tracing::error!(%error, "the database refused some claims"),
     }
     claims
         .iter()

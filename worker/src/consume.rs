@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::slot::Slot;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -24,7 +25,7 @@ pub(crate) async fn serve(
     check: &HealthCheck,
     stop: &CancellationToken,
 ) {
-    let backplane = &worker.infra;
+    let infra = &worker.infra;
     let slots = Arc::new(Semaphore::new(worker.config.concurrency.into()));
     metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned())
         .set(worker.config.concurrency);
@@ -36,7 +37,7 @@ pub(crate) async fn serve(
                 .map_or(Ok(()), |Err(error)| Err(error))
         }
     };
-    backplane.run_consumer_loop(check, stop, consume).await;
+    infra.run_consumer_loop(check, stop, consume).await;
 }
 
 async fn consume(
@@ -89,27 +90,5 @@ async fn consume(
         express.close().await?;
         normal.close().await?;
         own.close().await?;
-    }
-}
-
-/// The capacity to run one work message in a pool. It is freed when this is dropped.
-pub(crate) struct Slot {
-    _permit: tokio::sync::OwnedSemaphorePermit,
-    busy: metrics::Gauge,
-}
-
-impl Slot {
-    fn new(permit: tokio::sync::OwnedSemaphorePermit, busy: metrics::Gauge) -> Self {
-        busy.increment(1);
-        Self {
-            _permit: permit,
-            busy,
-        }
-    }
-}
-
-impl Drop for Slot {
-    fn drop(&mut self) {
-        self.busy.decrement(1);
     }
 }

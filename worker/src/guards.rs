@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use toolbus_core::delay;
 use toolbus_core::lifecycle::{AttemptEnd, NextStep};
 use toolbus_infra::amqp::work::Ticket;
-use toolbus_infra::postgres::claims::Claim;
+use toolbus_infra::postgres::transitions::claims::Claim;
 use toolbus_infra::redis::guards::{AcquireResult, BreakerChange, BreakerVerdict, Guards};
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::{CallError, Code};

@@ -7,26 +7,30 @@ mod claim;
 mod consume;
 mod executors;
 mod guards;
-mod leases;
 mod mcp;
 mod report;
+mod run;
 pub mod sandbox;
 mod sandbox_health;
+mod slot;
 mod staged_tools;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
+use futures::future::{BoxFuture, LocalBoxFuture, join_all};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::batch::Batcher;
+use toolbus_infra::catalog::Definition;
 use toolbus_infra::egress::EgressClient;
-use toolbus_infra::postgres::claims::{Claim, ClaimedExecution};
-use toolbus_infra::postgres::steps::{self, AppliedChange, ExecutionChange};
+use toolbus_infra::leases::Leases;
+use toolbus_infra::postgres::transitions::claims::{Claim, ClaimedExecution};
+use toolbus_infra::postgres::transitions::steps::{self, AppliedChange, ExecutionChange};
 use toolbus_infra::postgres::workers::{self, WorkerPresence};
 use toolbus_infra::{Infra, http_server, telemetry};
 use toolbus_sandbox_runner::protocol::BootInstant;
@@ -36,7 +40,6 @@ use uuid::Uuid;
 use self::sandbox_health::SandboxHealth;
 use self::staged_tools::StagedTools;
 use crate::breaker::LocalBreakers;
-use crate::leases::Leases;
 use crate::sandbox::{Sandbox, SandboxConfig};
 
 /// How many database connections a worker opens beside its pool: one watches the database, and one
@@ -48,10 +51,6 @@ const FINAL_WRITES_TIMEOUT: Duration = Duration::from_secs(5);
 /// The most connections for health probes and metric scrapes.
 const MAX_HEALTH_CONNECTIONS: usize = 64;
 const HEALTH_CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a claim, and below it an outcome, may wait to be batched with others while sandboxes
-/// are waiting for a core.
-const CLAIM_BATCH_DELAY: Duration = Duration::from_millis(5);
-const OUTCOME_BATCH_DELAY: Duration = Duration::from_millis(80);
 
 pub struct Config {
     pub pools: Vec<Name>,
@@ -93,13 +92,24 @@ struct Worker {
 }
 
 /// Runs a worker until `stop` is cancelled, then drains it.
-pub async fn run(
+///
+/// The future is boxed so that its code is generated in this crate, and not in the caller's.
+pub fn run(
     config: Config,
-    backplane: Arc<Infra>,
+    infra: Arc<Infra>,
+    listener: Option<TcpListener>,
+    stop: CancellationToken,
+) -> LocalBoxFuture<'static, ()> {
+    Box::pin(serve_until_stopped(config, infra, listener, stop))
+}
+
+async fn serve_until_stopped(
+    config: Config,
+    infra: Arc<Infra>,
     listener: Option<TcpListener>,
     stop: CancellationToken,
 ) {
-    let worker = Arc::new(Worker::new(config, backplane));
+    let worker = Arc::new(Worker::new(config, infra));
     tracing::info!(worker = %worker.id, isolation = worker.isolation(), "starting");
     // Every check exists before health is served, or the worker would be ready for a moment without
     // its queues.
@@ -132,10 +142,13 @@ pub async fn run(
         }
         std::future::pending().await
     };
+    let renew_leases = worker
+        .leases
+        .run_renewal_loop(&worker.infra.store, worker.config.lease);
     tokio::select! {
         () = work => {}
         never = report_health => never,
-        never = worker.leases.run_renewal_loop(&worker.infra.store, worker.config.lease) => match never {},
+        never = renew_leases => match never {},
         never = staged_tools::run_cleanup_loop(&worker) => match never {},
         never = worker.mcp_connections.run_eviction_loop() => match never {},
         never = worker.run_heartbeat_loop() => match never {},
@@ -150,32 +163,26 @@ pub async fn run(
 }
 
 impl Worker {
-    fn new(config: Config, backplane: Arc<Infra>) -> Self {
+    fn new(config: Config, infra: Arc<Infra>) -> Self {
         let id = Uuid::new_v4();
-        let store = backplane.store.clone();
+        let store = infra.store.clone();
         let sandbox = Sandbox::start(&config.executable, config.sandbox.clone());
-        let claims = Batcher::with_linger(
+        let claims = Batcher::new(
             1,
             |_| 0,
-            sandbox.start_limiter.batch_delay(CLAIM_BATCH_DELAY),
             move |claims| claim::claim_all(store.clone(), id, claims),
         );
-        let store = backplane.store.clone();
+        let store = infra.store.clone();
         let result_bytes = |change: &ExecutionChange| {
             change
                 .outcome()
                 .and_then(|end| end.result.as_ref())
                 .map_or(0, |json| json.as_str().len())
         };
-        let changes = Batcher::with_linger(
-            1,
-            result_bytes,
-            sandbox.start_limiter.batch_delay(OUTCOME_BATCH_DELAY),
-            move |changes: Vec<ExecutionChange>| {
-                let store = store.clone();
-                async move { steps::apply(&store, &changes).await }
-            },
-        );
+        let changes = Batcher::new(1, result_bytes, move |changes: Vec<ExecutionChange>| {
+            let store = store.clone();
+            async move { steps::apply(&store, &changes).await }
+        });
         Self {
             id,
             mcp_connections: mcp::ConnectionPool::new(
@@ -183,9 +190,9 @@ impl Worker {
                 config.mcp_idle_timeout,
             ),
             sandbox,
-            sandbox_health: SandboxHealth::new(&backplane.health),
+            sandbox_health: SandboxHealth::new(&infra.health),
             config,
-            infra: backplane,
+            infra,
             staged_tools: StagedTools::default(),
             leases: Leases::default(),
             breakers: LocalBreakers::default(),
@@ -195,6 +202,15 @@ impl Worker {
             interrupt: CancellationToken::new(),
             draining: CancellationToken::new(),
         }
+    }
+
+    /// Runs a child call that came in no message, while its parent holds a slot and waits for it.
+    fn run_without_slot(
+        self: Arc<Self>,
+        work: WorkMessage,
+        tool: Arc<Definition>,
+    ) -> BoxFuture<'static, ()> {
+        Box::pin(async move { claim::process_work(&self, &work, &tool, async {}, None).await })
     }
 
     fn isolation(&self) -> Option<&'static str> {

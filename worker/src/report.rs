@@ -10,16 +10,16 @@ use toolbus_core::lifecycle::{self, AttemptEnd, FailurePolicy, NextStep};
 use toolbus_infra::amqp::Message;
 use toolbus_infra::announce;
 use toolbus_infra::catalog::Definition;
+use toolbus_infra::leases::Lease;
 use toolbus_infra::postgres::Execution;
-use toolbus_infra::postgres::steps::ExecutionChange;
+use toolbus_infra::postgres::transitions::steps::ExecutionChange;
 use toolbus_infra::redis::guards::{BreakerChange, BreakerVerdict};
 use toolbus_infra::redis::results::{self, CacheWriteOptions};
 use toolbus_schemas::{Outcome, Status, event};
 
 use crate::Worker;
-use crate::consume::Slot;
 use crate::guards::GuardPermit;
-use crate::leases::Lease;
+use crate::slot::Slot;
 
 /// How long an event that cannot be rebuilt from the database waits for the broker to come back.
 const EVENT_PUBLISH_TIMEOUT: Duration = Duration::from_secs(600);
@@ -42,10 +42,10 @@ pub(crate) async fn record_attempts(
     ended: Vec<EndedAttempt<'_>>,
     slot: Option<Slot>,
 ) {
-    let rules = FailurePolicy::from(&tool.manifest);
+    let policy = FailurePolicy::from(&tool.manifest);
     let decide = |ended: &EndedAttempt| {
         let step = lifecycle::after_attempt(
-            rules,
+            policy,
             ended.execution.progress(),
             ended.ending.clone(),
             fastrand::f64(),
@@ -56,21 +56,22 @@ pub(crate) async fn record_attempts(
         }
     };
     let changes: Vec<_> = ended.iter().map(decide).collect();
-    let told = join_all(
+    let released = join_all(
         ended
             .iter()
             .map(|ended| ended.permit.release_early(worker, ended.verdict)),
     );
-    let (applied, told) = tokio::join!(worker.changes.submit(changes.clone()), told);
+    let (applied, released) = tokio::join!(worker.changes.submit(changes.clone()), released);
 
     let announcer = &worker.infra.announcer;
     let mut events = Vec::new();
     let mut finished = Vec::new();
-    for (((ended, change), applied), told) in ended.into_iter().zip(changes).zip(applied).zip(told)
+    for (((ended, change), applied), released) in
+        ended.into_iter().zip(changes).zip(applied).zip(released)
     {
         let EndedAttempt {
             execution,
-            permit: pass,
+            permit,
             verdict,
             started_event: started,
             lease,
@@ -79,11 +80,11 @@ pub(crate) async fn record_attempts(
         drop(lease);
         events.extend(started);
         if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
-            cache_result(worker, &pass, outcome).await;
+            cache_result(worker, &permit, outcome).await;
         }
-        let breaker_change = match told {
+        let breaker_change = match released {
             Some(change) => change,
-            None => pass.release(worker, verdict).await,
+            None => permit.release(worker, verdict).await,
         };
         events.extend(breaker_change.map(|change| breaker_event(worker, &execution, change)));
         let Some(applied) = applied else {
@@ -98,7 +99,7 @@ pub(crate) async fn record_attempts(
                 tracing::warn!(
                     invocation_id = execution.invocation_id,
                     tenant = execution.tenant_id,
-                    "the record has moved on; dropping this attempt's outcome"
+                    "the call has moved on; dropping this attempt's outcome"
                 );
             }
             continue;
@@ -140,14 +141,14 @@ pub(crate) fn publish_in_background(worker: &Worker, events: Vec<Message>) {
     });
 }
 
-async fn cache_result(worker: &Worker, pass: &GuardPermit<'_>, outcome: &Outcome) {
+async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outcome) {
     let (Some(slot), Some(policy)) = (
-        pass.guards.result_cache_key(),
-        pass.guards.tool.manifest.cache,
+        permit.guards.result_cache_key(),
+        permit.guards.tool.manifest.cache,
     ) else {
         return;
     };
-    let Some(generation) = &pass.cache_generation else {
+    let Some(generation) = &permit.cache_generation else {
         return;
     };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);

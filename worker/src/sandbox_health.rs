@@ -9,7 +9,7 @@ use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::amqp::work::{Ticket, WorkMessage};
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::health::{Health, HealthCheck};
-use toolbus_infra::postgres::steps::ExecutionChange;
+use toolbus_infra::postgres::transitions::steps::ExecutionChange;
 use toolbus_infra::postgres::workers;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::state::Wait;

@@ -5,28 +5,26 @@ use std::sync::Arc;
 
 use toolbus_core::http_tool::ApiPlan;
 use toolbus_core::redaction::{masking, sensitive};
-use toolbus_core::resource_limits::{ResolvedLimits, resolve_limits};
+use toolbus_core::resource_limits::resolve_limits;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
-use toolbus_infra::postgres::steps::AdmissionTerms;
 use toolbus_infra::postgres::tools::ToolVersion;
-use toolbus_infra::postgres::{self, CallRelations, Execution, StoredCall};
-use toolbus_infra::telemetry::traces::TraceParent;
+use toolbus_infra::postgres::transitions::readmit::AdmissionTerms;
+use toolbus_infra::postgres::{self, Execution, StoredCall};
 use toolbus_schemas::api::Feature;
-use toolbus_schemas::bridge::ResumeFrom;
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::{Tree, to_bytes};
-use toolbus_schemas::manifest::CacheScope;
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::state::Wait;
+use toolbus_schemas::state::{Purpose, Wait};
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Code, Json, Request, artifact, excerpt};
+use toolbus_schemas::{CallError, Code, artifact, excerpt};
 use uuid::Uuid;
 
-use super::relations;
+use super::proposal::ProposedCall;
 use super::versions::VersionChooser;
+use super::{keys, relations};
 use crate::Coordinator;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
@@ -34,51 +32,6 @@ use crate::access::{Caller, unavailable};
 use crate::projects::sql::ProjectId;
 
 const MAX_REASON_BYTES: usize = 512;
-
-/// A call to be checked: one tool and the parameters for it.
-pub(crate) struct ProposedCall<'a> {
-    pub tool_id: &'a str,
-    pub tool_version: Option<&'a str>,
-    pub parameters: Tree,
-    pub tool_context: Option<&'a Json>,
-    pub intent: Option<&'a str>,
-    pub bounds: Bounds,
-    pub needs_sandbox: bool,
-    /// Whether the call lists an MCP server's tools for an admin. No project, policy or tool list
-    /// applies to such a call.
-    pub is_server_listing: bool,
-    /// JSON pointers to the parameters that an earlier tool of the same call marked as sensitive.
-    pub sensitive: &'a [String],
-    /// Policies to evaluate in place of the tenant's own, for a dry run.
-    pub policies: Option<&'a [Arc<Policy>]>,
-    pub ties: CallRelations,
-    pub resume_from: Option<&'a ResumeFrom>,
-    pub trace: Option<TraceParent>,
-}
-
-impl<'a> ProposedCall<'a> {
-    pub(crate) fn from_request(request: &'a Request, parameters: Tree) -> Self {
-        Self {
-            tool_id: &request.tool_id,
-            tool_version: request.tool_version.as_deref(),
-            parameters,
-            tool_context: request.tool_context.as_ref(),
-            intent: request.intent.as_deref(),
-            bounds: request.bounds(),
-            needs_sandbox: false,
-            is_server_listing: false,
-            sensitive: &[],
-            policies: None,
-            ties: CallRelations {
-                priority: request.priority,
-                documents: request.document_context.clone(),
-                ..CallRelations::default()
-            },
-            resume_from: request.resume_from.as_ref(),
-            trace: None,
-        }
-    }
-}
 
 /// A call that has passed every check. If it has `approval_reasons`, it must still be approved
 /// before it runs.
@@ -115,28 +68,31 @@ impl CheckedCall {
             .run
             .profile()
             .is_run_by_coordinator()
-            .then_some(Wait::Steps)
+            .then_some(Wait::Coordinator)
     }
 }
 
-pub(crate) struct Refusal {
+/// Why a call may not run.
+pub(crate) struct FailedCheck {
     pub error: CallError,
     /// The tool version that was chosen, if the checks got that far.
     pub tool: Option<Arc<Definition>>,
 }
 
-impl From<CallError> for Refusal {
+impl From<CallError> for FailedCheck {
     fn from(error: CallError) -> Self {
         Self { error, tool: None }
     }
 }
 
+/// Finds the tool version that the caller gets, and checks the call against it.
 pub(crate) async fn check(
     coordinator: &Coordinator,
     caller: &Caller,
     mut proposal: ProposedCall<'_>,
-) -> Result<CheckedCall, Refusal> {
-    if proposal.is_server_listing {
+) -> Result<CheckedCall, FailedCheck> {
+    // No project, policy or list of tools applies to an admin who registers an MCP server.
+    if proposal.purpose == Purpose::ListServerTools {
         let version = coordinator
             .registry
             .find(&caller.tenant_id, proposal.tool_id, proposal.tool_version)
@@ -168,11 +124,11 @@ pub(crate) async fn check(
     }
     .resolve(coordinator, proposal.tool_id, proposal.tool_version)
     .await?;
-    let (tool, _room) = coordinator
+    let (tool, _reservation) = coordinator
         .registry
         .definition_within_share(&caller.tenant_id, &version)
         .await?;
-    if tool.manifest.run.server().is_some() && !proposal.ties.reads_resource {
+    if !tool.manifest.run.profile().is_listed && proposal.purpose != Purpose::ReadServerResource {
         return Err(CallError::for_field(
             Code::TOOL_NOT_FOUND,
             "tool_id",
@@ -181,25 +137,25 @@ pub(crate) async fn check(
         .into());
     }
     let policies = proposal.policies.unwrap_or(&tenant.policies);
-    let checking = CallChecker {
+    let checker = CallChecker {
         coordinator,
         caller,
         project,
         tool: &tool,
     };
-    let checked = async {
+    let run_checks = async {
         relations::resolve(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
-        checking.run(&version, policies, proposal).await
+        checker.run(&version, policies, proposal).await
     };
-    let mut cleared = checked.await.map_err(|error| Refusal {
+    let mut checked = run_checks.await.map_err(|error| FailedCheck {
         error,
         tool: Some(Arc::clone(&tool)),
     })?;
-    cleared.has_learnable_intent &= tenant.has_feature(project, Feature::Learning);
-    cleared
+    checked.has_learnable_intent &= tenant.has_feature(project, Feature::Learning);
+    checked
         .cache_key
         .take_if(|_| !tenant.has_feature(project, Feature::ResultCache));
-    Ok(cleared)
+    Ok(checked)
 }
 
 /// Checks a recorded call against the given tool, with the rights that its maker has now.
@@ -249,24 +205,24 @@ async fn check_stored(
         intent: call.intent.as_deref(),
         bounds: call.request_bounds,
         needs_sandbox: execution.reply_to().sandbox,
-        is_server_listing: false,
+        purpose: execution.purpose,
         sensitive: &call.sensitive,
         policies: None,
-        ties: call.ties,
+        relations: call.relations,
         resume_from: None,
         trace: call.trace,
     };
     let caller = coordinator.access.caller_of(execution, call.token).await?;
-    let mut cleared = check(coordinator, &caller, proposal)
+    let mut checked = check(coordinator, &caller, proposal)
         .await
-        .map_err(|refusal| refusal.error)?;
-    cleared.call.repaired = call.repaired;
-    cleared.call.fallback_from = call.fallback_from;
+        .map_err(|failed| failed.error)?;
+    checked.call.repaired = call.repaired;
+    checked.call.fallback_from = call.fallback_from;
     // The reasons that an approver was shown stay on record.
     if tool_id == execution.tool_id && !call.approval_reasons.is_empty() {
-        cleared.call.approval_reasons = call.approval_reasons;
+        checked.call.approval_reasons = call.approval_reasons;
     }
-    Ok(cleared)
+    Ok(checked)
 }
 
 struct CallChecker<'a> {
@@ -303,30 +259,7 @@ impl CallChecker<'_> {
             ..
         } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
-        if needs_sandbox && !manifest.run.profile().is_sandboxed {
-            let problem = format!(
-                "names a `{}` tool, which runs in no sandbox: use tool.execute.request",
-                manifest.run.kind()
-            );
-            return Err(CallError::for_field(Code::NO_SANDBOX, "tool_id", problem));
-        }
-        let is_merely_claimed = caller.user_id.is_some() && caller.verified_user().is_none();
-        // The request would go out without the user, and so perhaps for everybody.
-        if is_merely_claimed
-            && tool
-                .compiled
-                .api_plan
-                .as_ref()
-                .is_some_and(ApiPlan::names_only_a_verified_user)
-        {
-            let problem = "is not verified, and this tool acts for its user: use a key that is bound to the user, \
-                or that has `act_for_users`";
-            return Err(CallError::for_field(
-                Code::NOT_ALLOWED,
-                "agent_context.user_id",
-                problem,
-            ));
-        }
+        self.check_kind_of_tool(needs_sandbox)?;
         let inputs = manifest
             .run
             .program()
@@ -337,28 +270,7 @@ impl CallChecker<'_> {
             .evaluator
             .repair_and_validate(tenant_id, &tool.compiled.parameters, &mut parameters)
             .await;
-        let mut sensitive = sensitive.to_vec();
-        let inline = relations::inline_call_pointers(&manifest.run)
-            .iter()
-            .filter(|at| parameters.at_mut(at).is_some());
-        sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
-        if tool.compiled.is_sensitive {
-            let find = || sensitive::pointers(&manifest.parameters_schema, &parameters);
-            sensitive.extend(budget.compute(tenant_id, find).await);
-        }
-        if let Some(plan) = &tool.compiled.workflow {
-            sensitive.extend(
-                Box::pin(relations::sensitive_inputs(
-                    coordinator,
-                    tenant_id,
-                    plan,
-                    &parameters,
-                ))
-                .await?,
-            );
-        }
-        sensitive.sort_unstable();
-        sensitive.dedup();
+        let sensitive = self.find_sensitive(sensitive, &mut parameters).await?;
         let repaired = match accepted {
             Ok(repaired) => repaired,
             Err(mut error) => {
@@ -369,12 +281,17 @@ impl CallChecker<'_> {
         if manifest.run.profile().makes_child_calls {
             budget
                 .compute(tenant_id, || {
-                    relations::check_composite(tool, &parameters, &bounds, &proposal.ties)
+                    relations::check_composite(
+                        tool,
+                        &parameters,
+                        &bounds,
+                        &proposal.relations.inherited,
+                    )
                 })
                 .await?;
         }
         let mut call = StoredCall {
-            ties: proposal.ties,
+            relations: proposal.relations,
             trace: proposal.trace,
             parameters: parameters.to_json(),
             tool_context: tool_context.cloned(),
@@ -396,7 +313,7 @@ impl CallChecker<'_> {
                 || project.is_some_and(|project| project.settings.mask_results),
         };
         // The worker adds the operator's bounds, which may differ from pool to pool.
-        let grant = resolve_limits(
+        let limits = resolve_limits(
             &Bounds::default(),
             [&call.agent_bounds, &call.token_bounds()],
             manifest,
@@ -422,7 +339,7 @@ impl CallChecker<'_> {
             .then(|| artifact::extract_inputs(&mut parameters.clone()))
             .transpose()?;
         let files = uploads.as_ref().unwrap_or(&call.inputs);
-        call.ties.inherits_secrets |= coordinator
+        call.relations.inherited.inherits_secrets |= coordinator
             .infra
             .artifacts
             .reserve_inputs(caller.as_reader(), files)
@@ -435,11 +352,82 @@ impl CallChecker<'_> {
                 .map(|project| project.id.clone()),
             lock_key: lock_name
                 .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
-            cache_key: self.cache_key(&call, &parameters, &credentials),
-            share: self.resource_share(&grant),
+            cache_key: keys::cache_key(vault, caller, tool, &call, &parameters, &credentials),
+            share: keys::agent_share(vault, caller, tool, &limits),
             has_learnable_intent: intent.is_some_and(|intent| !intent.trim().is_empty()),
             call,
         })
+    }
+
+    /// Refuses a tool that cannot keep a promise that the request relies on.
+    fn check_kind_of_tool(&self, needs_sandbox: bool) -> Result<(), CallError> {
+        let Self { caller, tool, .. } = self;
+        let manifest = &tool.manifest;
+        if needs_sandbox && !manifest.run.profile().is_sandboxed {
+            let problem = format!(
+                "names a `{}` tool, which runs in no sandbox: use tool.execute.request",
+                manifest.run.kind()
+            );
+            return Err(CallError::for_field(Code::NO_SANDBOX, "tool_id", problem));
+        }
+        let is_merely_claimed = caller.user_id.is_some() && caller.verified_user().is_none();
+        // The request would go out without the user, and so perhaps for everybody.
+        if is_merely_claimed
+            && tool
+                .compiled
+                .api_plan
+                .as_ref()
+                .is_some_and(ApiPlan::names_only_a_verified_user)
+        {
+            let problem = "is not verified, and this tool acts for its user: \
+                use a key that is bound to the user, or that has `act_for_users`";
+            return Err(CallError::for_field(
+                Code::NOT_ALLOWED,
+                "agent_context.user_id",
+                problem,
+            ));
+        }
+        Ok(())
+    }
+
+    /// Returns JSON pointers to the sensitive parameters, including those that are `known` already.
+    async fn find_sensitive(
+        &self,
+        known: &[String],
+        parameters: &mut Tree,
+    ) -> Result<Vec<String>, CallError> {
+        let Self {
+            coordinator,
+            caller,
+            tool,
+            ..
+        } = self;
+        let manifest = &tool.manifest;
+        let tenant_id = &caller.tenant_id;
+        let budget = &coordinator.infra.budget;
+        let mut sensitive = known.to_vec();
+        let inline = relations::inline_call_pointers(&manifest.run)
+            .iter()
+            .filter(|at| parameters.at_mut(at).is_some());
+        sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
+        if tool.compiled.is_sensitive {
+            let find = || sensitive::pointers(&manifest.parameters_schema, parameters);
+            sensitive.extend(budget.compute(tenant_id, find).await);
+        }
+        if let Some(plan) = &tool.compiled.workflow {
+            sensitive.extend(
+                Box::pin(relations::sensitive_inputs(
+                    coordinator,
+                    tenant_id,
+                    plan,
+                    parameters,
+                ))
+                .await?,
+            );
+        }
+        sensitive.sort_unstable();
+        sensitive.dedup();
+        Ok(sensitive)
     }
 
     /// Finds the call's credentials, and returns their ids and the ids of their OAuth grants.
@@ -453,19 +441,19 @@ impl CallChecker<'_> {
         let config = &self.coordinator.config;
         let mut ids = Vec::new();
         for asked in tool.manifest.credentials() {
-            let (place, stored) = coordinator.rules.credential(caller, asked.name()).await?;
+            let (key, stored) = coordinator.rules.credential(caller, asked.name()).await?;
             stored.credential.check_use(&asked, &tool.manifest)?;
-            let reach = (&coordinator.infra.store, &config.egress);
+            let services = (&coordinator.infra.store, &config.egress);
             if let Some(client) = oauth::GrantClient::new(
-                reach,
-                (&place, &stored),
+                services,
+                (&key, &stored),
                 caller.verified_user(),
                 &config.public_url,
             )? {
                 ids.push(coordinator.rules.oauth_grant_id(&client).await?);
             }
             ids.push(stored.id);
-            call.credential_owners.push(place.user_id);
+            call.credential_owners.push(key.user_id);
         }
         call.public_url = Some(config.public_url.clone());
         call.pause_key = tool.manifest.run.profile().obeys_pauses.then(|| {
@@ -494,95 +482,23 @@ impl CallChecker<'_> {
         if policies.is_empty() {
             return Ok(reasons);
         }
-        let about = policy::input_for(self.caller, self.tool);
+        let input = policy::input_for(self.caller, self.tool);
         let evaluator = &self.coordinator.infra.budget.evaluator;
         let verdict = Box::pin(evaluator.evaluate_policies(
             &self.caller.tenant_id,
             policies,
-            about,
+            input,
             &call.parameters,
         ))
         .await?;
-        let shown = |reason: &String| excerpt(&call.mask()(reason), MAX_REASON_BYTES).into_owned();
+        let mask_reason =
+            |reason: &String| excerpt(&call.mask()(reason), MAX_REASON_BYTES).into_owned();
         if !verdict.denials.is_empty() {
-            let denials: Vec<_> = verdict.denials.iter().map(shown).collect();
+            let denials: Vec<_> = verdict.denials.iter().map(mask_reason).collect();
             let message = format!("a policy denies the call: {}", denials.join("; "));
             return Err(CallError::new(Code::NOT_ALLOWED, message).with_detail("reasons", denials));
         }
-        reasons.extend(verdict.approval_reasons.iter().map(shown));
+        reasons.extend(verdict.approval_reasons.iter().map(mask_reason));
         Ok(reasons)
-    }
-
-    fn cache_key(
-        &self,
-        call: &StoredCall,
-        parameters: &Tree,
-        credentials: &[Uuid],
-    ) -> Option<Hash> {
-        if call.ties.documents.is_some() || call.ties.resume.is_some() {
-            return None;
-        }
-        let ([agent, user], project) = match self.tool.manifest.cache?.scope {
-            CacheScope::Caller => (
-                self.caller.identity(),
-                self.caller.project_id.as_deref().unwrap_or_default(),
-            ),
-            CacheScope::Tenant => Default::default(),
-        };
-        // The tool sees its context, so another context may give another result.
-        let context = call
-            .tool_context
-            .as_ref()
-            .and_then(|json| json.tree().ok())
-            .map(|tree| tree.canonical());
-        // Other files, hosts or credentials may also give another result.
-        let scope = (
-            &call.request_bounds.permissions,
-            &call.inputs,
-            credentials,
-            call.masks_results,
-        );
-        // A caller that only claims a user must not share the verified user's results.
-        let scope = to_bytes(&(scope, call.has_verified_user && !user.is_empty()));
-        let tenant = self.caller.tenant_id.as_bytes();
-        let project = project.as_bytes();
-        let id = self.tool.id.as_bytes();
-        let parts = [
-            tenant,
-            agent,
-            user,
-            project,
-            id,
-            &parameters.canonical(),
-            &context.unwrap_or_default(),
-            &scope,
-        ];
-        Some(self.coordinator.infra.vault.hash("cache", &parts))
-    }
-
-    fn resource_share(&self, grant: &ResolvedLimits) -> Option<AgentShare> {
-        let token = self
-            .caller
-            .token()
-            .filter(|_| self.tool.manifest.run.profile().is_sandboxed)?;
-        let most_memory_mb = token.bounds.limits.memory_mb;
-        let most_cpu_millicores = token.bounds.limits.cpu_millicores;
-        most_memory_mb.or(most_cpu_millicores)?;
-        let agent = self.coordinator.infra.vault.hash(
-            "agent",
-            &[self.caller.tenant_id.as_bytes(), token.agent_did.as_bytes()],
-        );
-        let ResolvedLimits {
-            memory_mb,
-            cpu_millicores,
-            ..
-        } = *grant;
-        Some(AgentShare {
-            agent: hex::encode(agent),
-            memory_mb,
-            cpu_millicores,
-            most_memory_mb,
-            most_cpu_millicores,
-        })
     }
 }

@@ -6,41 +6,50 @@ use std::collections::HashMap;
 use toolbus_infra::postgres::Store;
 use toolbus_schemas::{CallError, Code};
 
-use super::Admitted;
+use super::decision::{Admitted, Decision};
 use crate::projects;
 use crate::projects::sql::{ProjectId, QuotaCharge};
 
-/// Counts the batch, and refuses the calls that exceed their project's rate limit or quota.
-pub(crate) async fn enforce(store: &Store, batch: &mut [Admitted]) {
-    let mut by_project: HashMap<ProjectId, Vec<&mut Admitted>> = HashMap::new();
-    for admitted in batch {
-        if let Some(project) = admitted.metered_project.clone() {
-            by_project.entry(project).or_default().push(admitted);
+/// Counts the batch against its projects. Returns for each call whether it is within its project's
+/// rate limit and quota.
+pub(super) async fn charge(store: &Store, batch: &mut [Decision]) -> Vec<Result<(), CallError>> {
+    let mut verdicts = vec![Ok(()); batch.len()];
+    let mut by_project: HashMap<ProjectId, Vec<(usize, &mut Admitted)>> = HashMap::new();
+    for (index, decision) in batch.iter_mut().enumerate() {
+        if let Ok(admitted) = decision
+            && let Some(project) = admitted.metered_project.take()
+        {
+            by_project
+                .entry(project)
+                .or_default()
+                .push((index, admitted));
         }
     }
     for (project, calls) in by_project {
         let wanted = calls.len();
-        let counted = store
-            .retry_until_available(|| projects::sql::charge_calls(store, &project, wanted))
-            .await
-            .ok()
-            .flatten();
+        let charge = || projects::sql::charge_calls(store, &project, wanted);
+        let counted = store.retry_until_available(charge).await.ok().flatten();
         let granted = counted
             .as_ref()
             .map_or(0, |counted| counted.granted as usize);
-        calls
-            .into_iter()
-            .skip(granted)
-            .for_each(|admitted| admitted.refuse(refusal(counted.as_ref())));
+        for (place, (index, admitted)) in calls.into_iter().enumerate() {
+            if place < granted {
+                admitted.pending.charged_project = Some(project.clone());
+            } else {
+                verdicts[index] = Err(refusal(counted.as_ref()));
+            }
+        }
     }
+    verdicts
 }
 
-/// Takes back the counts of requests that turned out to be duplicates of earlier ones.
-pub(crate) async fn refund(store: &Store, mut copies: Vec<ProjectId>) {
-    copies.sort_by(|a, b| (&a.tenant_id, &a.id).cmp(&(&b.tenant_id, &b.id)));
-    for same in copies.chunk_by(|a, b| a == b) {
+/// Takes back the counts of requests that made no new call: duplicates, and those that were
+/// refused afterwards.
+pub(crate) async fn refund(store: &Store, mut charged: Vec<ProjectId>) {
+    charged.sort_by(|a, b| (&a.tenant_id, &a.id).cmp(&(&b.tenant_id, &b.id)));
+    for calls in charged.chunk_by(|a, b| a == b) {
         // If this fails, they stay counted until the window or the day ends.
-        let _ = projects::sql::refund_calls(store, &same[0], same.len()).await;
+        let _ = projects::sql::refund_calls(store, &calls[0], calls.len()).await;
     }
 }
 

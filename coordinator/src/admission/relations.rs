@@ -1,9 +1,10 @@
 //! Checks what links a call to others: its workflow steps, its documents, and the checkpoint that
 //! it resumes from.
 
+use toolbus_core::manifest::inline_plan;
 use toolbus_core::workflow::WorkflowPlan;
 use toolbus_infra::catalog::Definition;
-use toolbus_infra::postgres::{self, CallRelations, ResumePoint, checkpoints};
+use toolbus_infra::postgres::{self, CallRelations, Inherited, ResumePoint, checkpoints};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::ResumeFrom;
 use toolbus_schemas::json::Tree;
@@ -12,10 +13,9 @@ use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::workflow::MAX_DEPTH;
 use toolbus_schemas::{CallError, Code};
 
-use super::ProposedCall;
+use super::proposal::ProposedCall;
 use crate::Coordinator;
 use crate::access::{Caller, unavailable};
-use crate::executors::workflow;
 
 /// Validates the call's `document_context` and `resume_from`, and fills in its links.
 pub(super) async fn resolve(
@@ -27,7 +27,10 @@ pub(super) async fn resolve(
 ) -> Result<(), CallError> {
     let has_context = tool.manifest.run.profile().has_context;
     for (field, is_given) in [
-        ("document_context", proposal.ties.documents.is_some()),
+        (
+            "document_context",
+            proposal.relations.context.documents.is_some(),
+        ),
         ("resume_from", proposal.resume_from.is_some()),
     ] {
         if is_given && !has_context {
@@ -38,14 +41,14 @@ pub(super) async fn resolve(
             ));
         }
     }
-    proposal.ties.is_mirrored = has_context && settings.state.is_some();
+    proposal.relations.context.is_mirrored = has_context && settings.state.is_some();
     if let Some(from) = proposal.resume_from {
         Box::pin(resolve_resume(
             coordinator,
             caller,
             from,
             proposal.tool_id,
-            &mut proposal.ties,
+            &mut proposal.relations,
         ))
         .await?;
     }
@@ -57,10 +60,10 @@ async fn resolve_resume(
     caller: &Caller,
     from: &ResumeFrom,
     tool_id: &str,
-    ties: &mut CallRelations,
+    relations: &mut CallRelations,
 ) -> Result<(), CallError> {
     let store = &coordinator.infra.store;
-    let none = || {
+    let not_found = || {
         CallError::for_field(
             Code::CHECKPOINT_NOT_FOUND,
             "resume_from",
@@ -83,7 +86,7 @@ async fn resolve_resume(
         let call = postgres::executions::stored_call(store, earlier.id)
             .await
             .map_err(unavailable)?
-            .ok_or_else(none)?;
+            .ok_or_else(not_found)?;
         // A caller that only claims a user must not resume the verified user's call.
         let is_own = caller.is_maker_of(&earlier)
             && caller
@@ -91,17 +94,21 @@ async fn resolve_resume(
                 .as_ref()
                 .is_none_or(|bearer| bearer.can_see(&earlier))
             && (caller.verified_user().is_some() || !call.has_verified_user);
-        resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(none)?);
+        resume.execution_id = Some(is_own.then_some(earlier.id).ok_or_else(not_found)?);
         number = checkpoints::find(store, earlier.id, tool_id, name)
             .await
             .map_err(unavailable)?;
-        ties.inherits_secrets |= call.is_sensitive();
-        ties.documents = ties.documents.take().or(call.ties.documents);
+        relations.inherited.inherits_secrets |= call.is_sensitive();
+        relations.context.documents = relations
+            .context
+            .documents
+            .take()
+            .or(call.relations.context.documents);
     }
-    if number.is_none() && (name.is_some() || !ties.is_mirrored) {
-        return Err(none());
+    if number.is_none() && (name.is_some() || !relations.context.is_mirrored) {
+        return Err(not_found());
     }
-    ties.resume = Some(resume);
+    relations.context.resume = Some(resume);
     Ok(())
 }
 
@@ -119,10 +126,10 @@ pub(super) fn check_composite(
     tool: &Definition,
     parameters: &Tree,
     bounds: &Bounds,
-    ties: &CallRelations,
+    inherited: &Inherited,
 ) -> Result<(), CallError> {
     let run = &tool.manifest.run;
-    if ties.depth >= MAX_DEPTH {
+    if inherited.depth >= MAX_DEPTH {
         return Err(CallError::new(
             Code::INVALID_WORKFLOW,
             format!("workflows may be nested {MAX_DEPTH} deep"),
@@ -133,7 +140,7 @@ pub(super) fn check_composite(
             "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
         return Err(CallError::new(Code::INVALID_WORKFLOW, message));
     }
-    workflow::inline_plan(run, parameters)?
+    inline_plan(run, parameters)?
         .iter()
         .chain(&tool.compiled.workflow)
         .try_for_each(WorkflowPlan::check_paths)

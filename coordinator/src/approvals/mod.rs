@@ -6,7 +6,8 @@ pub(crate) mod sql;
 use std::time::Duration;
 
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::postgres::steps::{self, AdmissionTerms, ExecutionChange};
+use toolbus_infra::postgres::transitions::readmit::{AdmissionTerms, Readmission, readmit};
+use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::state::Wait;
@@ -21,21 +22,21 @@ const MAX_DECISION_TRIES: usize = 5;
 
 /// Audits and announces that the calls wait for approval, then gives each its deadline. If any of
 /// this fails the call stays due, and the reconciler tries again.
-pub(crate) async fn request_approvals(coordinator: &Coordinator, undecided: &[Execution]) {
-    if !undecided.is_empty() && coordinator.infra.publisher.is_ready() {
-        let _ = Box::pin(try_request_approvals(coordinator, undecided)).await;
+pub(crate) async fn request_approvals(coordinator: &Coordinator, calls: &[Execution]) {
+    if !calls.is_empty() && coordinator.infra.publisher.is_ready() {
+        let _ = Box::pin(try_request_approvals(coordinator, calls)).await;
     }
 }
 
 async fn try_request_approvals(
     coordinator: &Coordinator,
-    undecided: &[Execution],
+    calls: &[Execution],
 ) -> Result<(), CallError> {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let mut entries = Vec::new();
     let mut changes = Vec::new();
-    for execution in undecided {
-        let call = postgres::executions::stored_call(&backplane.store, execution.id)
+    for execution in calls {
+        let call = postgres::executions::stored_call(&infra.store, execution.id)
             .await
             .map_err(unavailable)?;
         let token_id = call
@@ -69,21 +70,17 @@ async fn try_request_approvals(
         .record(entries)
         .await
         .map_err(unavailable)?;
-    let events: Vec<_> = undecided
+    let events: Vec<_> = calls
         .iter()
-        .map(|execution| backplane.announcer.approval_event(execution))
+        .map(|execution| infra.announcer.approval_event(execution))
         .collect();
-    let taken = backplane
-        .publisher
-        .publish(&events)
-        .await
-        .unwrap_or_default();
+    let taken = infra.publisher.publish(&events).await.unwrap_or_default();
     let changes: Vec<_> = changes
         .into_iter()
         .zip(taken)
         .filter_map(|(change, is_taken)| is_taken.then_some(change))
         .collect();
-    steps::apply(&backplane.store, &changes).await;
+    steps::apply(&infra.store, &changes).await;
     Ok(())
 }
 
@@ -98,17 +95,14 @@ pub(crate) async fn decide(
     coordinator: &Coordinator,
     approver: &Bearer,
     invocation_id: &str,
-    ruling: ApprovalDecision<'_>,
+    decision: ApprovalDecision<'_>,
 ) -> Result<Execution, CallError> {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     for _ in 0..MAX_DECISION_TRIES {
-        let found = postgres::executions::by_invocation(
-            &backplane.store,
-            &approver.tenant_id,
-            invocation_id,
-        )
-        .await
-        .map_err(unavailable)?;
+        let found =
+            postgres::executions::by_invocation(&infra.store, &approver.tenant_id, invocation_id)
+                .await
+                .map_err(unavailable)?;
         let execution = found
             .ok_or_else(|| {
                 CallError::for_field(Code::NOT_FOUND, "invocation_id", "names no execution")
@@ -117,7 +111,7 @@ pub(crate) async fn decide(
         if execution.waiting_for() != Some(Wait::Approval) {
             break;
         }
-        let refusal = match ruling {
+        let refusal = match decision {
             ApprovalDecision::Reject(reason) => {
                 let because = reason
                     .map(|reason| format!(": {reason}"))
@@ -128,7 +122,8 @@ pub(crate) async fn decide(
                 )
             }
             ApprovalDecision::Approve if is_own_call(approver, &execution) => {
-                let message = "nobody may approve their own call: it takes another key, of another agent and user";
+                let message = "nobody may approve their own call: it takes another key, \
+                    of another agent and user";
                 return Err(CallError::new(Code::NOT_ALLOWED, message));
             }
             ApprovalDecision::Approve => match approve(coordinator, &execution).await {
@@ -154,29 +149,35 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
     if Box::pin(reconciler::move_to_successor(coordinator, execution)).await? {
         return Ok(false);
     }
-    let cleared = admission::check_again(
+    let checked = admission::check_again(
         coordinator,
         execution,
         &execution.tool_id,
         execution.tool_version.as_deref(),
     )
     .await?;
-    if Some(cleared.tool.id) != execution.tool_ref {
+    if Some(checked.tool.id) != execution.tool_ref {
         return Err(CallError::new(
             Code::NOT_APPROVED,
             "another tool has taken this name since the call was made: call again",
         ));
     }
     let terms = AdmissionTerms {
-        wait: cleared.wait_once_approved(),
-        ..cleared.terms(&coordinator.infra.vault, execution.id)
+        wait: checked.wait_once_approved(),
+        ..checked.terms(&coordinator.infra.vault, execution.id)
     };
-    let is_in_line = sql::approve(&coordinator.infra.store, execution, &terms)
-        .await
-        .map_err(unavailable)?;
+    let is_approved = readmit(
+        &coordinator.infra.store,
+        Readmission::Approved,
+        execution,
+        &checked.tool,
+        &terms,
+    )
+    .await
+    .map_err(unavailable)?;
     coordinator.dispatcher.poll_interval.wake();
     coordinator.reconciler_poll.wake();
-    Ok(is_in_line)
+    Ok(is_approved)
 }
 
 fn is_own_call(approver: &Bearer, execution: &Execution) -> bool {

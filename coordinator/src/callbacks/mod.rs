@@ -2,13 +2,13 @@
 //! authenticate it in place of a key.
 
 pub(crate) mod routes;
-pub(crate) mod sql;
 
 use chrono::Utc;
 use toolbus_core::redaction::masking::{self, Secrets};
 use toolbus_infra::crypto::webhook;
 use toolbus_infra::postgres;
 use toolbus_infra::postgres::credentials::{self, CredentialKey};
+use toolbus_infra::postgres::transitions::callback;
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
@@ -23,7 +23,7 @@ pub(crate) async fn accept(
     signed: [&str; 3],
     body: &[u8],
 ) -> Result<(), CallError> {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let store = &coordinator.infra.store;
     let unknown = || {
         CallError::for_field(
@@ -32,7 +32,7 @@ pub(crate) async fn accept(
             "names no call that awaits a callback",
         )
     };
-    let id = webhook::verify_callback_id(&backplane.vault, id).ok_or_else(unknown)?;
+    let id = webhook::verify_callback_id(&infra.vault, id).ok_or_else(unknown)?;
     let execution = postgres::executions::by_id(store, id)
         .await
         .map_err(unavailable)?
@@ -42,7 +42,7 @@ pub(crate) async fn accept(
         .await
         .map_err(unavailable)?
         .ok_or_else(unknown)?;
-    let tool = backplane
+    let tool = infra
         .catalog
         .get(execution.tool_ref.unwrap_or_default())
         .await
@@ -54,12 +54,12 @@ pub(crate) async fn accept(
         .filter(|api| api.await_callback)
         .and_then(|api| api.credential.as_ref())
         .ok_or_else(unknown)?;
-    let place = CredentialKey {
+    let key = CredentialKey {
         tenant_id: execution.tenant_id.clone(),
         name: name.to_string(),
         user_id: call.credential_owners.concat(),
     };
-    let credential = credentials::get(store, &place)
+    let credential = credentials::get(store, &key)
         .await
         .map_err(unavailable)?
         .map(|stored| stored.credential);
@@ -97,7 +97,7 @@ pub(crate) async fn accept(
     let result: Json = serde_json::from_slice(body).map_err(|error| malformed(&error))?;
     result.check().map_err(|error| malformed(&error))?;
     if let Some(check) = &tool.compiled.result {
-        backplane
+        infra
             .budget
             .evaluator
             .check_result(&execution.tenant_id, check, &result)
@@ -119,7 +119,10 @@ pub(crate) async fn accept(
     if call.masks_results {
         masking::mask_outcome(&mut outcome, &masking::sanitize);
     }
-    if !sql::put(store, id, &outcome).await.map_err(unavailable)? {
+    if !callback::put(store, id, &outcome)
+        .await
+        .map_err(unavailable)?
+    {
         return Err(CallError::new(
             Code::ALREADY_FINISHED,
             "the call has had its callback, or has ended without it",

@@ -6,7 +6,7 @@ use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::Manifest;
 use toolbus_schemas::api::{Advice, AdviceKind};
 use toolbus_schemas::limits::MAX_RUN_SECONDS;
-use toolbus_schemas::manifest::{Run, SideEffects};
+use toolbus_schemas::manifest::SideEffects;
 
 use super::sql::advice::{self, UNUSED_DAYS, VersionSample};
 use crate::access::sql::tenants;

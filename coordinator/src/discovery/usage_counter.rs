@@ -12,7 +12,6 @@ use toolbus_schemas::{Outcome, excerpt};
 
 use super::sql::graph::count::{self, Dependency, LearnableCall};
 use super::sql::intents::{self, Intent};
-use crate::executors::workflow;
 use crate::{Coordinator, jobs};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -90,7 +89,7 @@ async fn dependencies_of(
     let Ok(tool) = infra.catalog.get(finished.tool_ref).await? else {
         return Ok(Vec::new());
     };
-    let inline = workflow::inline_plan(
+    let inline = toolbus_core::manifest::inline_plan(
         &tool.manifest.run,
         &call.parameters.tree().unwrap_or(Tree::Null),
     )

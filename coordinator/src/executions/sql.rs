@@ -41,16 +41,17 @@ struct SummaryRow {
 
 const STATUS: &str = "
     coalesce(status, CASE
-        WHEN state = 'running' OR wait = 'steps' AND started_at IS NOT NULL THEN 'running'
+        WHEN state = 'running' OR wait = 'coordinator' AND started_at IS NOT NULL THEN 'running'
         WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval'
         ELSE 'pending'
     END)";
 const COLUMNS: &str = "
     id, tenant_id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, session_id,
-    project_id, error_code, attempts, created_at, finished_at";
+    project_id, error_code, attempts, created_at, finished_at, is_internal";
 const MATCHES: &str = "
     tenant_id = $1
     AND id < $2
+    AND NOT is_internal
     AND ($3::text IS NULL OR agent_did = $3)
     AND ($4::uuid IS NULL OR key_id = $4)
     AND ($5::text IS NULL OR tool_id = $5)

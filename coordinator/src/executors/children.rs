@@ -11,10 +11,11 @@ use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
 use toolbus_core::workflow::StepCall;
 use toolbus_infra::artifacts::{ArtifactError, ArtifactReader};
-use toolbus_infra::postgres::{self, CallRelations, Execution, StoredCall, children};
+use toolbus_infra::postgres::{self, CallRelations, Execution, Inherited, StoredCall, children};
 use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::artifact::{self, Artifact, TEXT_RESULT_NAME};
 use toolbus_schemas::json::{Tree, escape_pointer};
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::workflow::child_prefix;
 use toolbus_schemas::{AgentContext, CallError, Code, Json, Request, Response};
 use uuid::Uuid;
@@ -35,19 +36,20 @@ type PendingResponse<'a> =
 
 /// Which parameters of the child calls are treated as sensitive.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Secrecy {
-    /// Only those that the child's tool or its launch marks as sensitive.
+pub(super) enum Secrecy {
+    /// Only those that the child's tool or the parent marks as sensitive.
     Marked,
     All,
 }
 
-pub(crate) struct ChildCalls<'a> {
+pub(super) struct ChildCalls<'a> {
     coordinator: &'a Coordinator,
     parent: &'a Execution,
     call: &'a StoredCall,
     pub prefix: String,
     pub secrecy: Secrecy,
-    pub ties: CallRelations,
+    pub purpose: Purpose,
+    pub inherited: Inherited,
     pub may_outlive_parent: bool,
     pub trace: Option<TraceParent>,
     /// The children that an earlier run of the parent made, by key.
@@ -61,7 +63,7 @@ pub(crate) struct ChildCalls<'a> {
 
 impl<'a> ChildCalls<'a> {
     /// `scope` is put before each key in the children's invocation ids.
-    pub(crate) fn new(
+    pub(super) fn new(
         coordinator: &'a Coordinator,
         parent: &'a Execution,
         call: &'a StoredCall,
@@ -77,10 +79,11 @@ impl<'a> ChildCalls<'a> {
             } else {
                 Secrecy::Marked
             },
-            ties: CallRelations {
-                depth: call.ties.depth.saturating_add(1),
-                priority: call.ties.priority,
-                ..CallRelations::default()
+            purpose: Purpose::Call,
+            inherited: Inherited {
+                depth: call.relations.inherited.depth.saturating_add(1),
+                priority: call.relations.inherited.priority,
+                inherits_secrets: false,
             },
             may_outlive_parent: false,
             trace: call.trace,
@@ -93,7 +96,7 @@ impl<'a> ChildCalls<'a> {
         }
     }
 
-    pub(crate) async fn find_earlier(&mut self) -> Result<(), CallError> {
+    pub(super) async fn find_earlier(&mut self) -> Result<(), CallError> {
         let store = &self.coordinator.infra.store;
         let made = children::list(store, &self.parent.tenant_id, &self.prefix)
             .await
@@ -105,7 +108,7 @@ impl<'a> ChildCalls<'a> {
         Ok(())
     }
 
-    pub(crate) fn was_made_earlier(&self, key: &str) -> bool {
+    pub(super) fn was_made_earlier(&self, key: &str) -> bool {
         self.earlier.contains_key(key)
     }
 
@@ -118,21 +121,23 @@ impl<'a> ChildCalls<'a> {
 
     /// Also waits for the earlier children that have not been launched again. Returns false if
     /// there is nothing to wait for.
-    pub(crate) fn adopt_remaining(&mut self) -> bool {
+    pub(super) fn adopt_remaining(&mut self) -> bool {
         let keys: Vec<_> = self.earlier.keys().cloned().collect();
-        keys.into_iter().for_each(|key| self.adopt(key));
+        for key in keys {
+            self.adopt(key);
+        }
         !self.unfinished.is_empty()
     }
 
-    pub(crate) fn tenant_id(&self) -> &'a str {
+    pub(super) fn tenant_id(&self) -> &'a str {
         &self.parent.tenant_id
     }
 
-    pub(crate) fn is_empty(&self) -> bool {
+    pub(super) fn is_empty(&self) -> bool {
         self.unfinished.is_empty() && self.ended.is_empty()
     }
 
-    pub(crate) async fn caller(&self) -> Result<Caller, CallError> {
+    pub(super) async fn caller(&self) -> Result<Caller, CallError> {
         self.coordinator
             .access
             .caller_of(self.parent, self.call.token.clone())
@@ -141,13 +146,13 @@ impl<'a> ChildCalls<'a> {
 
     /// Starts the calls. Fails only if a service is unavailable; a refusal becomes that call's
     /// response.
-    pub(crate) async fn launch(&mut self, launches: Vec<StepCall>) -> Result<(), CallError> {
-        let (earlier, new): (Vec<_>, Vec<_>) = launches
+    pub(super) async fn launch(&mut self, step_calls: Vec<StepCall>) -> Result<(), CallError> {
+        let (earlier, new): (Vec<_>, Vec<_>) = step_calls
             .into_iter()
             .partition(|each| self.was_made_earlier(&each.key));
-        earlier
-            .into_iter()
-            .for_each(|launch| self.adopt(launch.key));
+        for call in earlier {
+            self.adopt(call.key);
+        }
         if new.is_empty() {
             return Ok(());
         }
@@ -161,43 +166,43 @@ impl<'a> ChildCalls<'a> {
     }
 
     /// The size of the `tool_context`, of which each child gets its own copy.
-    pub(crate) fn context_bytes(&self) -> usize {
+    pub(super) fn context_bytes(&self) -> usize {
         self.call
             .tool_context
             .as_ref()
             .map_or(0, |context| context.as_str().len())
     }
 
-    pub(crate) fn batch_size(&self) -> usize {
+    pub(super) fn batch_size(&self) -> usize {
         (MAX_CONTEXT_BYTES_PER_BATCH / self.context_bytes().max(1)).max(1)
     }
 
     async fn submit_batch(
         &mut self,
-        launches: Vec<StepCall>,
+        step_calls: Vec<StepCall>,
         caller: &Result<Caller, CallError>,
     ) -> Result<(), CallError> {
         let coordinator = self.coordinator;
         let mut batch = Vec::new();
         let mut waiters = Vec::new();
-        for launch in launches {
-            let key = launch.key.clone();
+        for step_call in step_calls {
+            let key = step_call.key.clone();
             let waiter = coordinator
                 .waiters
                 .register(&coordinator.infra, &self.parent.tenant_id);
-            let admitted = match caller.clone() {
+            let decision = match caller.clone() {
                 Ok(caller) => {
                     let submission = Submission {
                         reply_to: waiter.reply_to.clone(),
-                        ..self.submission(launch, caller)
+                        ..self.submission(step_call, caller)
                     };
                     Box::pin(admission::admit(coordinator, &submission)).await
                 }
                 Err(error) => Err(error),
             };
-            match admitted {
-                Ok(admitted) => {
-                    batch.push(admitted);
+            match decision {
+                Ok(decision) => {
+                    batch.push(decision);
                     waiters.push((key, waiter));
                 }
                 Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
@@ -223,40 +228,44 @@ impl<'a> ChildCalls<'a> {
         Ok(())
     }
 
-    fn submission(&self, launch: StepCall, caller: Caller) -> Submission {
-        let mut sensitive = launch.sensitive;
+    fn submission(&self, step_call: StepCall, caller: Caller) -> Submission {
+        let mut sensitive = step_call.sensitive;
         if self.secrecy == Secrecy::All {
-            let parameters = launch.parameters.tree().unwrap_or(Tree::Null);
+            let parameters = step_call.parameters.tree().unwrap_or(Tree::Null);
             sensitive = parameters
                 .fields()
                 .map(|(name, _)| format!("/{}", escape_pointer(name)))
                 .collect();
         }
-        let bytes = launch.parameters.as_str().len();
+        let bytes = step_call.parameters.as_str().len();
         let request = Request {
-            invocation_id: Some(format!("{}{}", self.prefix, launch.key)),
-            tool_version: launch.tool_version,
+            invocation_id: Some(format!("{}{}", self.prefix, step_call.key)),
+            tool_version: step_call.tool_version,
             agent_context: AgentContext {
                 session_id: self.parent.session_id.clone(),
                 ..AgentContext::default()
             },
-            priority: self.ties.priority,
+            priority: self.inherited.priority,
             intent: self.call.intent.clone(),
             tool_context: self.call.tool_context.clone(),
-            ..Request::new(launch.tool_id, launch.parameters)
+            ..Request::new(step_call.tool_id, step_call.parameters)
         };
         let parent_id = (!self.may_outlive_parent).then_some(self.parent.id);
         Submission {
             trace: self.trace,
+            purpose: self.purpose,
             child_origin: Some(ChildOrigin {
                 caller,
                 parent_id,
-                ties: CallRelations {
-                    inherits_secrets: !sensitive.is_empty(),
-                    ..self.ties.clone()
+                relations: CallRelations {
+                    inherited: Inherited {
+                        inherits_secrets: !sensitive.is_empty(),
+                        ..self.inherited.clone()
+                    },
+                    ..CallRelations::default()
                 },
                 sensitive,
-                is_compensation: launch.is_compensation,
+                is_compensation: step_call.is_compensation,
             }),
             ..Submission::new(request, bytes)
         }
@@ -264,7 +273,7 @@ impl<'a> ChildCalls<'a> {
 
     /// Waits for calls to end and returns them. The list may be empty after a poll. This future is
     /// cancel safe.
-    pub(crate) async fn next_ended(&mut self) -> Result<Vec<(String, Response)>, CallError> {
+    pub(super) async fn next_ended(&mut self) -> Result<Vec<(String, Response)>, CallError> {
         if self.ended.is_empty() {
             match timeout_at(self.next_poll, self.deliveries.next()).await {
                 Ok(Some(first)) => {
@@ -283,7 +292,7 @@ impl<'a> ChildCalls<'a> {
     }
 
     /// Checks PostgreSQL for calls that have ended.
-    pub(crate) async fn poll(&mut self) -> Result<(), CallError> {
+    pub(super) async fn poll(&mut self) -> Result<(), CallError> {
         let ids: Vec<_> = self.unfinished.values().map(|(id, _)| *id).collect();
         let found = postgres::executions::finished(&self.coordinator.infra.store, &ids)
             .await
@@ -310,7 +319,7 @@ impl<'a> ChildCalls<'a> {
     }
 
     /// Returns the calls that are known to have ended, without waiting.
-    pub(crate) fn take_ended(&mut self) -> Vec<(String, Response)> {
+    pub(super) fn take_ended(&mut self) -> Vec<(String, Response)> {
         std::mem::take(&mut self.ended)
     }
 
@@ -318,17 +327,19 @@ impl<'a> ChildCalls<'a> {
         if let Some((key, response)) = ended
             && let Some((_, delivery)) = self.unfinished.remove(&key)
         {
-            delivery.inspect(AbortHandle::abort);
+            if let Some(delivery) = delivery {
+                delivery.abort();
+            }
             self.ended.push((key, response));
         }
     }
 
     /// Starts the calls, waits for every child, and returns the responses by key.
-    pub(crate) async fn launch_and_wait(
+    pub(super) async fn launch_and_wait(
         &mut self,
-        launches: Vec<StepCall>,
+        step_calls: Vec<StepCall>,
     ) -> Result<HashMap<String, Response>, CallError> {
-        self.launch(launches).await?;
+        self.launch(step_calls).await?;
         let mut responses = HashMap::new();
         while !self.is_empty() {
             responses.extend(self.next_ended().await?);
@@ -338,7 +349,7 @@ impl<'a> ChildCalls<'a> {
 
     /// Reads a result that was too large for its response. The outer error means that PostgreSQL is
     /// unavailable.
-    pub(crate) async fn read_result(
+    pub(super) async fn read_result(
         &self,
         artifact: &Artifact,
     ) -> Result<Result<Json, CallError>, CallError> {
@@ -366,7 +377,7 @@ impl<'a> ChildCalls<'a> {
             .ok_or_else(|| artifact::not_found(&artifact.id)))
     }
 
-    pub(crate) async fn cancel_all(&self) -> Result<(), CallError> {
+    pub(super) async fn cancel_all(&self) -> Result<(), CallError> {
         self.cancel(
             &Vec::from_iter(self.unfinished.keys().map(String::as_str)),
             false,
@@ -376,7 +387,7 @@ impl<'a> ChildCalls<'a> {
 
     /// Cancels the children with these keys. With `spare_started`, those that have started keep
     /// running.
-    pub(crate) async fn cancel(&self, keys: &[&str], spare_started: bool) -> Result<(), CallError> {
+    pub(super) async fn cancel(&self, keys: &[&str], spare_started: bool) -> Result<(), CallError> {
         let ids: Vec<_> = keys
             .iter()
             .filter_map(|key| Some(self.unfinished.get(*key)?.0))

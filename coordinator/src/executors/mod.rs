@@ -1,4 +1,172 @@
-//! Runs the calls that need a coordinator, since they make other calls or read the registry.
+//! Runs the calls that need a coordinator, because they make child calls or read the registry.
+//!
+//! A coordinator claims, leases and finishes such a call with the same statements as a worker. The
+//! one difference is that its attempt can be suspended. All that an executor here has done is
+//! recorded as child calls, so any coordinator can resume it.
 
-pub(crate) mod children;
-pub(crate) mod workflow;
+mod attempt;
+mod bridges;
+mod children;
+mod memory_share;
+mod search_tools;
+mod tool_call;
+mod workflow;
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+use toolbus_core::lifecycle::NextStep;
+use toolbus_infra::leases::{LeaseState, Leases};
+use toolbus_infra::postgres::Execution;
+use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
+use toolbus_schemas::CallError;
+use toolbus_schemas::state::Purpose;
+
+use self::attempt::{Attempt, LEASE};
+use self::memory_share::{MemoryAllowance, Shortages};
+use crate::Coordinator;
+
+/// How many calls of tools one coordinator holds at once.
+const MAX_TOOL_CALLS: usize = 2048;
+/// The same for each of the two kinds of internal call. Fewer of them run: see `bridges`.
+const MAX_INTERNAL_CALLS: usize = 256;
+/// How long a call stays suspended after it has given way, or has met an outage.
+const SUSPENSION: Duration = Duration::from_secs(5);
+
+type Submitted = (Execution, OwnedSemaphorePermit);
+
+pub(crate) struct Executors {
+    tool_slots: Arc<Semaphore>,
+    read_slots: Arc<Semaphore>,
+    mirror_slots: Arc<Semaphore>,
+    sender: mpsc::Sender<Submitted>,
+    receiver: Mutex<mpsc::Receiver<Submitted>>,
+    leases: Leases,
+    shortages: Shortages,
+    bridge_permits: bridges::Permits,
+}
+
+impl Executors {
+    pub(crate) fn new() -> Self {
+        let (sender, receiver) = mpsc::channel(MAX_TOOL_CALLS + 2 * MAX_INTERNAL_CALLS);
+        Self {
+            tool_slots: Semaphore::new(MAX_TOOL_CALLS).into(),
+            read_slots: Semaphore::new(MAX_INTERNAL_CALLS).into(),
+            mirror_slots: Semaphore::new(MAX_INTERNAL_CALLS).into(),
+            sender,
+            receiver: receiver.into(),
+            leases: Leases::default(),
+            shortages: Shortages::default(),
+            bridge_permits: bridges::Permits::new(),
+        }
+    }
+
+    /// Offers this coordinator a call to claim, as a work message does to a worker. If no slot is
+    /// free, the call stays in PostgreSQL and is due again shortly.
+    pub(crate) fn submit(&self, execution: Execution) {
+        let slots = match execution.purpose {
+            Purpose::MirrorCheckpoint => &self.mirror_slots,
+            purpose if purpose.is_internal() => &self.read_slots,
+            _ => &self.tool_slots,
+        };
+        if let Ok(slot) = Arc::clone(slots).try_acquire_owned() {
+            let _ = self.sender.try_send((execution, slot));
+        }
+    }
+
+    /// Whether slots are scarce, in which case calls that only wait give theirs up.
+    fn is_crowded(&self) -> bool {
+        self.tool_slots.available_permits() < MAX_TOOL_CALLS / 8
+    }
+}
+
+/// Runs each submitted call in a task of its own, and renews their leases.
+pub(crate) async fn run_executors(coordinator: &Arc<Coordinator>) -> Infallible {
+    let executors = &coordinator.executors;
+    let spawn_calls = async {
+        let mut submitted = executors.receiver.lock().await;
+        let mut tasks = JoinSet::new();
+        while let Some((execution, slot)) = submitted.recv().await {
+            while tasks.try_join_next().is_some() {}
+            let coordinator = Arc::clone(coordinator);
+            tasks.spawn(async move {
+                let _slot = slot;
+                if let Err(error) = Box::pin(execute(&coordinator, &execution)).await {
+                    tracing::warn!(execution = %execution.id, %error, "leaving a call for later");
+                }
+            });
+        }
+        std::future::pending().await
+    };
+    tokio::select! {
+        never = spawn_calls => never,
+        never = executors.leases.run_renewal_loop(&coordinator.infra.store, LEASE) => never,
+    }
+}
+
+/// Reserves what the call needs, then claims and runs it. A call that gets no reservation has not
+/// been claimed, and is due again shortly.
+async fn execute(coordinator: &Coordinator, due: &Execution) -> Result<(), CallError> {
+    if due.purpose.is_internal() {
+        let _permit = coordinator
+            .executors
+            .bridge_permits
+            .acquire(due.purpose)
+            .await?;
+        claim_and_run(coordinator, due, |attempt| {
+            bridges::run(coordinator, attempt)
+        })
+        .await
+    } else {
+        let memory = MemoryAllowance::reserve(coordinator, due).await?;
+        claim_and_run(coordinator, due, |attempt| {
+            tool_call::run(coordinator, attempt, memory)
+        })
+        .await
+    }
+}
+
+/// `executor` decides the call's next step. It fails only in an outage or for want of memory,
+/// which suspends the attempt.
+async fn claim_and_run<F>(
+    coordinator: &Coordinator,
+    due: &Execution,
+    executor: impl FnOnce(Attempt) -> F,
+) -> Result<(), CallError>
+where
+    F: Future<Output = Result<NextStep, CallError>>,
+{
+    let leases = &coordinator.executors.leases;
+    let store = &coordinator.infra.store;
+    let Some((attempt, mut lease)) = attempt::claim(store, leases, coordinator.id, due).await
+    else {
+        return Ok(());
+    };
+    let execution = attempt.execution.clone();
+    let lease_lost = async {
+        let _ = lease
+            .state
+            .wait_for(|state| *state == LeaseState::Lost)
+            .await;
+    };
+    let decided = tokio::select! {
+        decided = Box::pin(executor(attempt)) => decided,
+        () = lease_lost => return Ok(()),
+    };
+    let (step, result) = match decided {
+        Ok(step) => (step, Ok(())),
+        Err(error) => (NextStep::Suspend { after: SUSPENSION }, Err(error)),
+    };
+    match step {
+        NextStep::Finish(outcome) => {
+            coordinator.finish(execution, outcome).await;
+        }
+        step => {
+            steps::apply(store, &[ExecutionChange::for_execution(&execution, step)]).await;
+        }
+    }
+    result
+}

@@ -4,9 +4,9 @@
 use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::ReplyTo;
 use toolbus_infra::postgres::executions::{self, ExecutionRecord};
-use toolbus_infra::postgres::insert::{self, Inserted, NewExecution};
 use toolbus_infra::postgres::lanes::ReleasedCall;
-use toolbus_infra::postgres::{StoreError, replies};
+use toolbus_infra::postgres::transitions::insert::{self, Inserted, NewExecution};
+use toolbus_infra::postgres::{StoreError, duplicates, replies};
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code, Response, Status};
 use uuid::Uuid;
@@ -67,14 +67,14 @@ async fn try_resolve(
     )
     .await?;
     if existing.is_none() && row.delivery_hash.is_some() {
-        existing = insert::find_redelivery_original(store, row).await?;
+        existing = duplicates::find_redelivery_original(store, row).await?;
     }
     if let Some(existing) = existing {
         coordinator.reconciler_poll.wake();
         return join(coordinator, row, existing).await.map(Some);
     }
     if let Some(hash) = &row.idempotency_hash
-        && let Some(leader) = insert::idempotency_holder(store, hash).await?
+        && let Some(leader) = duplicates::idempotency_holder(store, hash).await?
     {
         if !is_same_call(row, &leader) {
             return Ok(Some(refuse(coordinator, row, id_reused("idempotency_key"))));

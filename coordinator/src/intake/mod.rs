@@ -1,5 +1,5 @@
-//! Records admitted calls in batches, then dispatches or announces them. A request is acknowledged
-//! only after that.
+//! Records admission's decisions in batches, then dispatches or announces them. A request is
+//! acknowledged only after that.
 
 pub(crate) mod duplicates;
 mod recorder;
@@ -10,15 +10,15 @@ use futures::StreamExt;
 use toolbus_infra::amqp::work::Ticket;
 use toolbus_infra::announce;
 use toolbus_infra::postgres::Execution;
-use toolbus_infra::postgres::insert::{self, Inserted, NewExecution};
 use toolbus_infra::postgres::lanes::{LaneId, ReleasedCall};
+use toolbus_infra::postgres::transitions::insert::{self, Inserted, NewExecution};
 use toolbus_infra::telemetry::traces::{self, KeyValue, Span, TraceParent};
 use toolbus_schemas::state::{State, Wait};
-use toolbus_schemas::{CallError, Response};
+use toolbus_schemas::{CallError, Outcome, Response};
 use uuid::Uuid;
 
 use self::duplicates::Resolution;
-use crate::admission::{self, Admitted, project_quota};
+use crate::admission::{self, Decision, PendingRow};
 use crate::{Coordinator, approvals};
 
 pub(crate) use self::recorder::Recorder;
@@ -35,122 +35,133 @@ pub(crate) enum Recorded {
     Answer(Box<Response>),
 }
 
-/// Records the batch. It retries through any outage of PostgreSQL with the same rows, so that a
-/// write whose reply was lost is found again.
-pub(crate) async fn record(coordinator: &Coordinator, mut batch: Vec<Admitted>) -> Vec<Recorded> {
+/// Records the batch, and returns one answer for each decision. It retries through any outage of
+/// PostgreSQL with the same rows, so that a write whose reply was lost is found again.
+pub(crate) async fn record(coordinator: &Coordinator, batch: Vec<Decision>) -> Vec<Recorded> {
     if batch.is_empty() {
         return Vec::new();
     }
-    let store = &coordinator.infra.store;
-    let _rooms: Vec<_> = batch
-        .iter_mut()
-        .map(|admitted| admitted.reservation.take())
-        .collect();
-    project_quota::enforce(store, &mut batch).await;
-    let metered: Vec<_> = batch
-        .iter_mut()
-        .map(|admitted| admitted.metered_project.take())
-        .collect();
-    admission::answer_from_cache(coordinator, &mut batch).await;
-    coordinator.outstanding.enforce(store, &mut batch).await;
-    let rows = choose_initial_states(coordinator, batch);
+    let mut rows = Vec::new();
+    let mut charged_projects = Vec::new();
+    let mut reservations = Vec::new();
+    for pending in admission::apply_shared_limits(coordinator, batch).await {
+        let PendingRow {
+            row,
+            charged_project,
+            reservation,
+        } = pending;
+        rows.push(*row);
+        charged_projects.push(charged_project);
+        reservations.push(reservation);
+    }
+    choose_initial_states(coordinator, &mut rows);
     let mut inserted = insert_all(coordinator, &rows).await;
-    let settling: Vec<_> = rows
+    let resolving: Vec<_> = rows
         .into_iter()
         .map(|row| duplicates::resolve(coordinator, inserted.remove(&row.execution.id), row))
         .collect();
-    let settled: Vec<_> = futures::stream::iter(settling)
+    let resolutions: Vec<_> = futures::stream::iter(resolving)
         .buffered(CONFLICT_CONCURRENCY)
         .collect()
         .await;
 
-    let mut queued = Vec::new();
-    let mut finished = Vec::new();
-    let mut recorded = Vec::new();
-    let mut undecided = Vec::new();
-    let mut copies = Vec::new();
-    for (settled, metered) in settled.into_iter().zip(metered) {
-        copies.extend(
-            metered.filter(|_| !matches!(&settled, Resolution::New(row, _) if row.call.is_some())),
-        );
-        recorded.push(match settled {
+    let mut follow_up = FollowUp::default();
+    let mut to_refund = Vec::new();
+    let mut answers = Vec::new();
+    for (resolution, charged_project) in resolutions.into_iter().zip(charged_projects) {
+        let is_new_call = matches!(&resolution, Resolution::New(row, _) if row.call.is_some());
+        if !is_new_call {
+            to_refund.extend(charged_project);
+        }
+        answers.push(match resolution {
+            Resolution::New(row, inserted) => follow_up.add(coordinator, *row, inserted),
             Resolution::Answer(response) => Recorded::Answer(response),
             Resolution::Joined { id, resend } => {
-                queued.extend(resend);
+                follow_up.to_dispatch.extend(resend);
                 Recorded::Pending(id)
-            }
-            Resolution::New(
-                row,
-                Inserted {
-                    id,
-                    state,
-                    created_at,
-                },
-            ) => {
-                queued.extend(
-                    (state == State::Queued)
-                        .then(|| work_for(&row, &row.execution))
-                        .flatten(),
-                );
-                if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Steps) {
-                    coordinator.workflows.try_enqueue(Execution {
-                        created_at,
-                        ..row.execution.clone()
-                    });
-                } else if state == State::Delayed || state != row.execution.state {
-                    coordinator.reconciler_poll.wake();
-                }
-                if state == State::Delayed && row.execution.waiting_for() == Some(Wait::Approval) {
-                    undecided.push(Execution {
-                        created_at,
-                        ..row.execution.clone()
-                    });
-                }
-                match row.outcome.filter(|_| state == State::Finished) {
-                    None => Recorded::Pending(id),
-                    Some(outcome) => {
-                        let execution = Execution {
-                            created_at,
-                            finished_at: Some(created_at),
-                            ..row.execution
-                        };
-                        let response = execution.response(Some(outcome.clone()));
-                        announce::record_outcome_metrics(&outcome);
-                        finished.push((execution, outcome));
-                        Recorded::Announced(response.into())
-                    }
-                }
             }
         });
     }
-    coordinator.dispatcher.poll_interval.wake();
-    // Whatever the broker does not take stays due in PostgreSQL.
-    let _ = tokio::join!(
-        coordinator.dispatcher.send(queued),
-        coordinator
-            .infra
-            .announcer
-            .announce_finished(&[], &finished)
-    );
-    approvals::request_approvals(coordinator, &undecided).await;
-    project_quota::refund(store, copies).await;
-    recorded
+    follow_up.carry_out(coordinator).await;
+    admission::refund_quota(&coordinator.infra.store, to_refund).await;
+    answers
+}
+
+/// What is to be published for a batch once its rows are committed.
+#[derive(Default)]
+struct FollowUp {
+    to_dispatch: Vec<ReleasedCall>,
+    to_announce: Vec<(Execution, Outcome)>,
+    needing_approval: Vec<Execution>,
+}
+
+impl FollowUp {
+    fn add(
+        &mut self,
+        coordinator: &Coordinator,
+        row: NewExecution,
+        inserted: Inserted,
+    ) -> Recorded {
+        let Inserted {
+            id,
+            state,
+            created_at,
+        } = inserted;
+        if state == State::Queued {
+            self.to_dispatch.extend(work_for(&row, &row.execution));
+        }
+        let mut execution = Execution {
+            created_at,
+            ..row.execution
+        };
+        match (state, execution.waiting_for(), row.outcome) {
+            (State::Finished, _, Some(outcome)) => {
+                execution.finished_at = Some(created_at);
+                let response = execution.response(Some(outcome.clone()));
+                announce::record_outcome_metrics(&outcome);
+                self.to_announce.push((execution, outcome));
+                return Recorded::Announced(response.into());
+            }
+            (State::Delayed, Some(Wait::Coordinator), _) => coordinator.executors.submit(execution),
+            (State::Delayed, wait, _) => {
+                coordinator.reconciler_poll.wake();
+                if wait == Some(Wait::Approval) {
+                    self.needing_approval.push(execution);
+                }
+            }
+            // A cancel came first, so the reconciler ends the call.
+            _ if state != execution.state => coordinator.reconciler_poll.wake(),
+            _ => {}
+        }
+        Recorded::Pending(id)
+    }
+
+    async fn carry_out(self, coordinator: &Coordinator) {
+        coordinator.dispatcher.poll_interval.wake();
+        let announcer = &coordinator.infra.announcer;
+        // Whatever the broker does not take stays due in PostgreSQL.
+        let _ = tokio::join!(
+            coordinator.dispatcher.send(self.to_dispatch),
+            announcer.announce_finished(&[], &self.to_announce)
+        );
+        approvals::request_approvals(coordinator, &self.needing_approval).await;
+    }
 }
 
 /// Decides which calls are queued at once, and which are held.
-fn choose_initial_states(coordinator: &Coordinator, batch: Vec<Admitted>) -> Vec<NewExecution> {
-    let mut hashes = HashSet::new();
-    let place = |Admitted { mut row, .. }| {
-        if row.execution.state == State::Held && coordinator.dispatcher.has_room(&lane(&row)) {
+fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
+    let mut delivery_hashes = HashSet::new();
+    for row in rows {
+        if row.execution.state == State::Held && coordinator.dispatcher.has_room(&lane(row)) {
             row.execution.state = State::Queued;
         }
         // Identical first deliveries are separate calls, and one of them is enough for a redelivery
         // to find.
-        row.delivery_hash
-            .take_if(|hash| !row.is_redelivered && !hashes.insert(hash.clone()));
-        row
-    };
-    batch.into_iter().map(place).collect()
+        if !row.is_redelivered {
+            row.delivery_hash
+                .take_if(|hash| !delivery_hashes.insert(hash.clone()));
+        }
+    }
 }
 
 /// Inserts the rows and returns those that went in. Conflicting rows are left out. So is the whole
@@ -209,9 +220,9 @@ fn row_bytes(row: &NewExecution) -> usize {
 }
 
 /// Records the result of admission in the request's span and in the log.
-pub(crate) fn trace_admission(span: &mut Span, admitted: &Result<Admitted, CallError>) {
-    let row = match admitted {
-        Ok(Admitted { row, .. }) => row,
+pub(crate) fn trace_admission(span: &mut Span, decided: &Result<Decision, CallError>) {
+    let row = match decided {
+        Ok(decision) => admission::row_of(decision),
         Err(error) => return span.set_error(error.code),
     };
     let execution = &row.execution;
@@ -225,7 +236,9 @@ pub(crate) fn trace_admission(span: &mut Span, admitted: &Result<Admitted, CallE
             traces::masked(&execution.invocation_id),
         )
     });
-    code.into_iter().for_each(|code| span.set_error(code));
+    if let Some(code) = code {
+        span.set_error(code);
+    }
     let invocation_id = &execution.invocation_id;
     let tenant = &execution.tenant_id;
     tracing::debug!(

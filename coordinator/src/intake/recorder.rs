@@ -8,13 +8,13 @@ use toolbus_infra::batch::Batcher;
 
 use super::{Recorded, record, row_bytes};
 use crate::Coordinator;
-use crate::admission::Admitted;
+use crate::admission::{Decision, row_of};
 use crate::memory::SMALL_BYTES;
 
 #[derive(Clone)]
 pub(crate) struct Recorder {
-    small: Batcher<Admitted, Recorded>,
-    large: Batcher<Admitted, Recorded>,
+    small: Batcher<Decision, Recorded>,
+    large: Batcher<Decision, Recorded>,
 }
 
 impl Recorder {
@@ -24,7 +24,7 @@ impl Recorder {
             let coordinator = Arc::clone(&coordinator);
             async move { record(&coordinator, batch).await }
         };
-        let size = |admitted: &Admitted| row_bytes(&admitted.row);
+        let size = |decision: &Decision| row_bytes(row_of(decision));
         Self {
             small: Batcher::new(2, size, write.clone()),
             large: Batcher::new(1, size, move |batch| run_blocking(write(batch))),
@@ -32,10 +32,10 @@ impl Recorder {
     }
 
     /// Gives one answer for each call, in order.
-    pub(crate) async fn record(&self, calls: Vec<Admitted>) -> Vec<Recorded> {
+    pub(crate) async fn record(&self, calls: Vec<Decision>) -> Vec<Recorded> {
         let has_large = calls
             .iter()
-            .any(|admitted| row_bytes(&admitted.row) > SMALL_BYTES);
+            .any(|decision| row_bytes(row_of(decision)) > SMALL_BYTES);
         if has_large { &self.large } else { &self.small }
             .submit(calls)
             .await

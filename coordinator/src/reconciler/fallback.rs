@@ -3,7 +3,8 @@
 
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::postgres::executions::ExecutionRecord;
-use toolbus_infra::postgres::{Execution, StoreError, steps};
+use toolbus_infra::postgres::transitions::readmit::{Readmission, readmit};
+use toolbus_infra::postgres::{Execution, StoreError};
 use toolbus_schemas::{CallError, Code, Outcome};
 
 use crate::access::unavailable;
@@ -13,13 +14,13 @@ use crate::{Coordinator, admission};
 /// first tool's error.
 pub(super) async fn hand_over(
     coordinator: &Coordinator,
-    found: &ExecutionRecord,
+    record: &ExecutionRecord,
 ) -> Result<Option<NextStep>, StoreError> {
-    match admit(coordinator, &found.execution).await {
+    match admit(coordinator, &record.execution).await {
         Ok(()) => Ok(None),
         Err(refusal) if refusal.code == Code::UNAVAILABLE => Err(StoreError::Unavailable),
         Err(refusal) => {
-            let outcome = found.provisional_outcome();
+            let outcome = record.provisional_outcome();
             let error = outcome.error.map(|error| {
                 let message = format!(
                     "{} (and its fallback was refused with {})",
@@ -33,20 +34,27 @@ pub(super) async fn hand_over(
 }
 
 async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), CallError> {
-    let backplane = &coordinator.infra;
-    let failed = backplane
+    let infra = &coordinator.infra;
+    let failed = infra
         .catalog
         .get(execution.tool_ref.unwrap_or_default())
         .await
         .map_err(unavailable)??;
     let fallback = failed.manifest.fallback.as_deref().unwrap_or_default();
-    let mut cleared = admission::check_again(coordinator, execution, fallback, None).await?;
-    cleared
+    let mut checked = admission::check_again(coordinator, execution, fallback, None).await?;
+    checked
         .call
         .fallback_from
         .get_or_insert_with(|| execution.tool_id.clone());
-    let terms = cleared.terms(&backplane.vault, execution.id);
-    steps::move_to_fallback(&backplane.store, execution, &cleared.tool, &terms)
-        .await
-        .map_err(unavailable)
+    let terms = checked.terms(&infra.vault, execution.id);
+    readmit(
+        &infra.store,
+        Readmission::Fallback,
+        execution,
+        &checked.tool,
+        &terms,
+    )
+    .await
+    .map_err(unavailable)?;
+    Ok(())
 }

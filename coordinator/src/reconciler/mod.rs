@@ -2,6 +2,7 @@
 //! expiry, cancels, and unannounced outcomes. Messages only make these happen sooner, so this loop
 //! is what guarantees that every call ends.
 
+mod duplicates;
 mod fallback;
 pub(crate) mod new_version;
 mod retention;
@@ -16,14 +17,15 @@ use std::time::Duration;
 use toolbus_budget::FairPool;
 use toolbus_core::lifecycle::{self, DueState, FailurePolicy, NextStep};
 use toolbus_infra::announce;
-use toolbus_infra::postgres::steps::{self, ExecutionChange};
-use toolbus_infra::postgres::{self, Execution, StoreError, replies};
+use toolbus_infra::postgres::transitions::callback;
+use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
+use toolbus_infra::postgres::{self, Execution, StoreError, internal_calls, replies};
 use toolbus_infra::redis::guards::{BreakerVerdict, Guards};
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
-use crate::{Coordinator, approvals, callbacks};
+use crate::{Coordinator, approvals};
 use sql::DueExecution;
 
 pub(crate) use new_version::move_to_successor;
@@ -45,7 +47,7 @@ pub(crate) async fn run_reconciler(coordinator: &Arc<Coordinator>) -> Infallible
         coordinator.infra.store.until_up().await;
         let passes = tokio::join!(
             reconcile_due(coordinator, &readmissions),
-            answer_duplicates(coordinator)
+            duplicates::answer_duplicates(coordinator)
         );
         // A row that a failed pass has taken is due again shortly.
         let rows = passes.0.unwrap_or(0);
@@ -65,15 +67,15 @@ async fn reconcile_due(
     coordinator: &Arc<Coordinator>,
     readmissions: &FairPool,
 ) -> Result<usize, StoreError> {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let lease = coordinator.config.lease;
-    let may_reap = backplane.store.has_been_up_for(lease);
-    let may_announce = backplane.publisher.is_ready();
-    let taken = sql::take(&backplane.store, may_reap, may_announce, lease).await?;
+    let may_reap = infra.store.has_been_up_for(lease);
+    let may_announce = infra.publisher.is_ready();
+    let taken = sql::take(&infra.store, may_reap, may_announce, lease).await?;
     let count = taken.len();
     // Admission may have to wait for its tenant's share, which must hold up no other row.
     let needs_admission = |row: &DueExecution| {
-        let execution = &row.found.execution;
+        let execution = &row.record.execution;
         execution.state == State::Delayed
             && matches!(
                 execution.waiting_for(),
@@ -84,16 +86,16 @@ async fn reconcile_due(
     let mut by_tenant: HashMap<String, Vec<DueExecution>> = HashMap::new();
     for row in to_admit {
         by_tenant
-            .entry(row.found.execution.tenant_id.clone())
+            .entry(row.record.execution.tenant_id.clone())
             .or_default()
             .push(row);
     }
     for (tenant_id, rows) in by_tenant {
         // Rows that get no permit, or whose task fails, are due again shortly.
-        if let Some(turn) = readmissions.try_reserve(&tenant_id, 1) {
+        if let Some(permit) = readmissions.try_reserve(&tenant_id, 1) {
             let coordinator = Arc::clone(coordinator);
             tokio::spawn(async move {
-                let _turn = turn;
+                let _permit = permit;
                 let _ = act_on(&coordinator, rows).await;
                 coordinator.reconciler_poll.wake();
             });
@@ -103,20 +105,24 @@ async fn reconcile_due(
 }
 
 async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(), StoreError> {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     let count = taken.len();
-    let mut room = MAX_BATCH_BYTES;
+    let mut bytes_left = MAX_BATCH_BYTES;
     let mut finished = Vec::new();
     let mut changed = Vec::new();
     let mut changes = Vec::new();
-    let mut undecided = Vec::new();
+    let mut needing_approval = Vec::new();
     let mut sent = Vec::new();
+    let mut finished_internal = Vec::new();
     for row in taken {
-        if let Some(outcome) = row.found.outcome() {
+        let execution = &row.record.execution;
+        if execution.purpose.is_internal() && execution.state == State::Finished {
+            finished_internal.push(execution.id);
+        } else if let Some(outcome) = row.record.outcome() {
             metrics::counter!("toolbus_announcements_repeated_total").increment(1);
-            finished.push((row.found.execution, outcome));
+            finished.push((row.record.execution, outcome));
             sent.push(row.sent);
-        } else if let Some(step) = decide(coordinator, &row, &mut room).await? {
+        } else if let Some(step) = decide(coordinator, &row, &mut bytes_left).await? {
             if matches!(
                 step,
                 NextStep::Wait {
@@ -124,14 +130,14 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
                     ..
                 }
             ) {
-                undecided.push(row.found.execution);
+                needing_approval.push(row.record.execution);
                 continue;
             }
-            changes.push(ExecutionChange::for_execution(&row.found.execution, step));
-            changed.push((row.found.execution, row.claim));
+            changes.push(ExecutionChange::for_execution(&row.record.execution, step));
+            changed.push((row.record.execution, row.claim));
         }
     }
-    let applied = steps::apply(&backplane.store, &changes).await;
+    let applied = steps::apply(&infra.store, &changes).await;
     let mut events = Vec::new();
     for (((execution, claim), change), applied) in changed.into_iter().zip(changes).zip(applied) {
         let Some(execution) = applied.map(|applied| applied.merge_into(execution)) else {
@@ -140,12 +146,14 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
         if let Some(claim) = claim {
             free_guards(coordinator, &execution, claim).await;
             events.extend(
-                backplane
+                infra
                     .announcer
                     .note_unfinished_attempt(&execution, &change.step),
             );
         }
-        if let NextStep::Finish(outcome) = change.step {
+        if let NextStep::Finish(outcome) = change.step
+            && !execution.purpose.is_internal()
+        {
             announce::record_outcome_metrics(&outcome);
             finished.push((execution, outcome));
         }
@@ -154,11 +162,14 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
         coordinator.dispatcher.poll_interval.wake();
     }
     // What the broker does not take stays due.
-    let _ = backplane
+    let _ = infra
         .announcer
         .announce_unsent(&events, &finished, &sent)
         .await;
-    approvals::request_approvals(coordinator, &undecided).await;
+    approvals::request_approvals(coordinator, &needing_approval).await;
+    if !finished_internal.is_empty() {
+        internal_calls::delete_unread(&infra.store, &finished_internal).await?;
+    }
     Ok(())
 }
 
@@ -166,15 +177,15 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
 async fn decide(
     coordinator: &Coordinator,
     row: &DueExecution,
-    room: &mut usize,
+    bytes_left: &mut usize,
 ) -> Result<Option<NextStep>, StoreError> {
-    let execution = &row.found.execution;
+    let execution = &row.record.execution;
     let wait = execution.waiting_for();
     // A call that shares another's outcome never runs, and one whose callback is in has its
     // outcome.
     if row.is_restored && wait != Some(Wait::IdempotencyKey) {
-        let backplane = &coordinator.infra;
-        let tool = backplane
+        let infra = &coordinator.infra;
+        let tool = infra
             .catalog
             .get(execution.tool_ref.unwrap_or_default())
             .await?;
@@ -183,58 +194,61 @@ async fn decide(
         if !tool.is_ok_and(|tool| {
             tool.manifest.is_repeatable() && !tool.manifest.run.profile().makes_child_calls
         }) {
-            let called_back = callbacks::sql::get(&backplane.store, execution.id).await?;
+            let called_back = callback::get(&infra.store, execution.id).await?;
             return Ok(Some(NextStep::Finish(called_back.unwrap_or_else(|| {
                 lifecycle::restored_from_backup_error().into()
             }))));
         }
     }
-    // Only its lease holder can end a workflow that has started, since its steps must end first.
-    if wait == Some(Wait::Steps)
-        && (execution.started_at.is_some()
-            || !(execution.cancel_requested || row.is_expired && execution.attempts == 0))
-    {
-        coordinator.workflows.try_enqueue(execution.clone());
-        return Ok(None);
-    }
     match wait.filter(|_| !execution.cancel_requested) {
-        Some(Wait::IdempotencyKey) => return follow_leader(coordinator, row, room).await.map(Some),
+        Some(Wait::IdempotencyKey) => {
+            return follow_leader(coordinator, row, bytes_left).await.map(Some);
+        }
         Some(Wait::Callback)
             if let Some(outcome) =
-                callbacks::sql::get(&coordinator.infra.store, execution.id).await? =>
+                callback::get(&coordinator.infra.store, execution.id).await? =>
         {
             return Ok(Some(NextStep::Finish(outcome)));
         }
-        Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.found).await,
+        Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.record).await,
         Some(Wait::NewVersion) => {
             return Box::pin(new_version::decide(coordinator, execution)).await;
         }
         _ => {}
     }
     // A tool whose manifest cannot be read is taken to be unrepeatable.
-    let mut rules = FailurePolicy::default();
+    let mut policy = FailurePolicy::default();
     if let (Some(_), Some(tool_ref)) = (row.claim, execution.tool_ref) {
-        rules = coordinator
+        policy = coordinator
             .infra
             .catalog
             .get(tool_ref)
             .await?
-            .map_or(rules, |tool| FailurePolicy::from(&tool.manifest));
+            .map_or(policy, |tool| FailurePolicy::from(&tool.manifest));
     }
     let due = DueState {
         state: execution.state,
         wait,
         is_expired: row.is_expired,
-        has_wait_timed_out: row.is_out_of_patience,
+        has_wait_timed_out: row.has_wait_timed_out,
+        is_run_by_coordinator: row.is_run_by_coordinator,
+        has_open_attempt: execution.started_at.is_some(),
     };
-    Ok(Some(lifecycle::when_due(due, rules, execution.progress())))
+    match lifecycle::when_due(due, policy, execution.progress()) {
+        // The coordinators' own calls do not go through the broker.
+        NextStep::Requeue if row.is_run_by_coordinator => {
+            coordinator.executors.submit(execution.clone());
+            Ok(None)
+        }
+        step => Ok(Some(step)),
+    }
 }
 
-/// Copies the leader's outcome, if the pass has `room` for more bytes.
+/// Copies the leader's outcome, if the pass has any `bytes_left`.
 async fn follow_leader(
     coordinator: &Coordinator,
     row: &DueExecution,
-    room: &mut usize,
+    bytes_left: &mut usize,
 ) -> Result<NextStep, StoreError> {
     let look_again = |after| NextStep::Wait {
         reason: Wait::IdempotencyKey,
@@ -242,7 +256,7 @@ async fn follow_leader(
         wake_key: row.waits_on.clone(),
         limit: None,
     };
-    if *room == 0 {
+    if *bytes_left == 0 {
         return Ok(look_again(Duration::ZERO));
     }
     let leader = row
@@ -256,7 +270,7 @@ async fn follow_leader(
             CallError::new(Code::OUTCOME_UNKNOWN, message).into(),
         ));
     };
-    *room = room.saturating_sub(leader.response_bytes());
+    *bytes_left = bytes_left.saturating_sub(leader.response_bytes());
     Ok(leader
         .outcome()
         .map_or_else(|| look_again(LEADER_POLL_INTERVAL), NextStep::Finish))
@@ -265,7 +279,7 @@ async fn follow_leader(
 /// Releases the locks and slots that a lost worker held, so that the next call need not wait for
 /// them to expire.
 async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uuid) {
-    let backplane = &coordinator.infra;
+    let infra = &coordinator.infra;
     tracing::warn!(
         invocation_id = execution.invocation_id,
         tenant = execution.tenant_id,
@@ -273,7 +287,7 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
         "a lease has lapsed"
     );
     metrics::counter!("toolbus_leases_reaped_total").increment(1);
-    let Ok(Ok(tool)) = backplane
+    let Ok(Ok(tool)) = infra
         .catalog
         .get(execution.tool_ref.unwrap_or_default())
         .await
@@ -291,56 +305,10 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
     };
     if guards.has_any()
         && guards
-            .release(&backplane.redis, claim, BreakerVerdict::Neutral)
+            .release(&infra.redis, claim, BreakerVerdict::Neutral)
             .await
             .is_ok()
     {
-        guards.wake_waiters(&backplane.store).await;
+        guards.wake_waiters(&infra.store).await;
     }
-}
-
-/// Sends finished calls' outcomes to the senders of duplicate requests. Returns how many replies it
-/// took.
-async fn answer_duplicates(coordinator: &Coordinator) -> Result<usize, StoreError> {
-    let backplane = &coordinator.infra;
-    let store = &coordinator.infra.store;
-    let due = replies::take_due(store).await?;
-    let mut left = due.iter().peekable();
-    while left.peek().is_some() {
-        let mut gone = Vec::new();
-        let mut answered = Vec::new();
-        let mut messages = Vec::new();
-        let mut bytes = 0;
-        while let Some(reply) = left.next_if(|_| bytes < MAX_BATCH_BYTES) {
-            match postgres::executions::by_id(store, reply.execution_id).await? {
-                None => gone.push(reply.id),
-                Some(found) if found.execution.finished_at.is_some() => {
-                    bytes += found.response_bytes();
-                    answered.push(reply.id);
-                    let sender = reply.reply_to();
-                    messages.push(
-                        backplane
-                            .announcer
-                            .response_message(&sender, &found.response_to(&sender)),
-                    );
-                }
-                Some(_) => {}
-            }
-        }
-        let taken = backplane
-            .publisher
-            .publish(&messages)
-            .await
-            .unwrap_or_default();
-        gone.extend(
-            answered
-                .into_iter()
-                .zip(taken)
-                .filter_map(|(id, is_taken)| is_taken.then_some(id)),
-        );
-        if !gone.is_empty() {
-            replies::remove(store, &gone).await?;
-        }
-    }
-    Ok(due.len())
 }

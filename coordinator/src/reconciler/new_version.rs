@@ -2,7 +2,7 @@
 //! registered again. It is admitted there like any call, with the caller's rights as they are now.
 
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::postgres::steps::{self, AdmissionTerms};
+use toolbus_infra::postgres::transitions::readmit::{AdmissionTerms, Readmission, readmit};
 use toolbus_infra::postgres::{self, Execution, StoreError};
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::{CallError, Code};
@@ -31,14 +31,14 @@ pub(crate) async fn move_to_successor(
     coordinator: &Coordinator,
     execution: &Execution,
 ) -> Result<bool, CallError> {
-    let backplane = &coordinator.infra;
-    let tool = backplane
+    let infra = &coordinator.infra;
+    let tool = infra
         .catalog
         .get(execution.tool_ref.unwrap_or_default())
         .await
         .map_err(unavailable)??;
     let has_run = execution.attempts > 0;
-    let Some(successor) = backplane
+    let Some(successor) = infra
         .catalog
         .successor(&tool, has_run)
         .await
@@ -47,27 +47,33 @@ pub(crate) async fn move_to_successor(
         return Ok(false);
     };
     let version = successor.version.to_string();
-    let cleared =
+    let checked =
         admission::check_again(coordinator, execution, &execution.tool_id, Some(&version)).await?;
 
     // An approval holds, since neither the parameters nor what the tool says of itself have
     // changed.
-    let call = postgres::executions::stored_call(&backplane.store, execution.id)
+    let call = postgres::executions::stored_call(&infra.store, execution.id)
         .await
         .map_err(unavailable)?;
     let needed_approval = call.is_some_and(|call| !call.approval_reasons.is_empty());
     let is_approved = needed_approval && execution.waiting_for() != Some(Wait::Approval);
-    let terms = cleared.terms(&backplane.vault, execution.id);
+    let terms = checked.terms(&infra.vault, execution.id);
     let terms = if is_approved {
         AdmissionTerms {
-            wait: cleared.wait_once_approved(),
+            wait: checked.wait_once_approved(),
             ..terms
         }
     } else {
         terms
     };
-    steps::move_to_version(&backplane.store, execution, &cleared.tool, &terms)
-        .await
-        .map_err(unavailable)?;
+    readmit(
+        &infra.store,
+        Readmission::NewVersion,
+        execution,
+        &checked.tool,
+        &terms,
+    )
+    .await
+    .map_err(unavailable)?;
     Ok(true)
 }

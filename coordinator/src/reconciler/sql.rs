@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use toolbus_infra::postgres::announcements::SentMessages;
 use toolbus_infra::postgres::execution::columns;
 use toolbus_infra::postgres::executions::ExecutionRecord;
-use toolbus_infra::postgres::steps::SentMessages;
 use toolbus_infra::postgres::{Store, StoreError};
 use uuid::{Builder, Uuid};
 
@@ -13,14 +13,15 @@ pub(crate) const BATCH_SIZE: usize = 256;
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct DueExecution {
     #[sqlx(flatten)]
-    pub found: ExecutionRecord,
+    pub record: ExecutionRecord,
     pub claim: Option<Uuid>,
     pub waits_on: Option<Vec<u8>>,
     pub is_restored: bool,
     #[sqlx(flatten)]
     pub sent: SentMessages,
     pub is_expired: bool,
-    pub is_out_of_patience: bool,
+    pub has_wait_timed_out: bool,
+    pub is_run_by_coordinator: bool,
 }
 
 /// Takes due executions for this coordinator alone.
@@ -39,20 +40,34 @@ pub(crate) async fn take(
     lease: Duration,
 ) -> Result<Vec<DueExecution>, StoreError> {
     const TAKE: &str = concat!(
-        "WITH due AS (SELECT id, due_at, coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
+        "WITH due AS (
+            SELECT id, due_at,
+                coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
             FROM executions
             WHERE due_at <= now() AND (status IS NULL OR $4)
-                AND (claim IS NULL OR $1 AND (SELECT beat_at > now() - interval '3 s'
-                    AND greatest(steady_since, pg_postmaster_start_time()) + $2 * interval '1 s' <= now() FROM heartbeat))
-            ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED)
-        UPDATE executions e SET revision = e.revision + 1,
-            due_at = now() + least(greatest(interval '5 s', now() - e.finished_at), interval '10 min')
-        WHERE e.id = ANY(ARRAY(SELECT id FROM (SELECT id, sum(bytes) OVER (ORDER BY due_at, id) - bytes AS before
-            FROM due) sized WHERE before < 16 * 1024 * 1024))
-        RETURNING ", columns!(), ", e.fingerprint, e.outcome, e.claim, e.waits_on, e.is_restored,
+                AND (claim IS NULL OR $1 AND (
+                    SELECT beat_at > now() - interval '3 s'
+                        AND greatest(steady_since, pg_postmaster_start_time())
+                            + $2 * interval '1 s' <= now()
+                    FROM heartbeat))
+            ORDER BY due_at LIMIT $3 FOR UPDATE SKIP LOCKED
+        )
+        UPDATE executions e
+        SET revision = e.revision + 1,
+            due_at = now() + least(
+                greatest(interval '5 s', now() - e.finished_at), interval '10 min')
+        -- The batch ends once it holds 16 MiB.
+        WHERE e.id = ANY(ARRAY(
+            SELECT id
+            FROM (SELECT id, sum(bytes) OVER (ORDER BY due_at, id) - bytes AS before FROM due) sized
+            WHERE before < 16 * 1024 * 1024))
+        RETURNING ",
+        columns!(),
+        ", e.fingerprint, e.outcome, e.claim, e.waits_on, e.is_restored,
             e.is_response_sent, e.is_event_sent,
+            e.pool = '' AS is_run_by_coordinator,
             coalesce(e.expires_at <= now(), false) AS is_expired,
-            coalesce(e.wait_until <= now(), false) AS is_out_of_patience"
+            coalesce(e.wait_until <= now(), false) AS has_wait_timed_out"
     );
     let query = sqlx::query_as(TAKE)
         .bind(may_reap)
@@ -62,7 +77,7 @@ pub(crate) async fn take(
     Ok(taken
         .into_iter()
         .map(|row| DueExecution {
-            found: row.found.decrypted(store),
+            record: row.record.decrypted(store),
             ..row
         })
         .collect())
@@ -79,15 +94,26 @@ pub(crate) async fn delete_past_retention(
         WITH workers AS (DELETE FROM worker_pools WHERE alive_until < now() - interval '1 h'),
         cancels AS (DELETE FROM cancellations WHERE created_at < now() - interval '24 h'),
         sessions AS (DELETE FROM mcp_sessions WHERE used_at < now() - interval '7 d'),
-        gone AS (DELETE FROM executions WHERE id = ANY(ARRAY(SELECT id FROM executions
-            WHERE id < $1 AND due_at IS NULL AND finished_at < now() - $2 * interval '1 s'
-                AND NOT EXISTS (SELECT FROM executions p WHERE p.id = executions.parent_id AND p.status IS NULL)
-                AND NOT EXISTS (SELECT FROM audit_pending WHERE ready_at < now() - interval '1 h')
-            ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED)) RETURNING id),
-        artifacts AS (UPDATE artifacts SET expires_at = least(expires_at, now())
-            WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))),
+        gone AS (
+            DELETE FROM executions WHERE id = ANY(ARRAY(
+                SELECT id FROM executions
+                WHERE id < $1 AND due_at IS NULL AND finished_at < now() - $2 * interval '1 s'
+                    -- An unfinished parent is rebuilt from its children.
+                    AND NOT EXISTS (SELECT FROM executions p
+                        WHERE p.id = executions.parent_id AND p.status IS NULL)
+                    AND NOT EXISTS (SELECT FROM audit_pending
+                        WHERE ready_at < now() - interval '1 h')
+                ORDER BY id LIMIT 5000 FOR UPDATE SKIP LOCKED))
+            RETURNING id
+        ),
+        artifacts AS (
+            UPDATE artifacts SET expires_at = least(expires_at, now())
+            WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))
+        ),
         pins AS (DELETE FROM pins WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))),
-        checkpoints AS (DELETE FROM checkpoints WHERE execution_id = ANY(ARRAY(SELECT id FROM gone)))
+        checkpoints AS (
+            DELETE FROM checkpoints WHERE execution_id = ANY(ARRAY(SELECT id FROM gone))
+        )
         SELECT count(*) FROM gone";
     // An id begins with its creation time, so the primary key also finds the old rows.
     let cutoff_ms = chrono::Utc::now()

@@ -12,11 +12,9 @@ use parking_lot::Mutex;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::Infra;
 use toolbus_infra::amqp::work::WorkMessage;
-use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::StoreError;
 use toolbus_infra::postgres::lanes::{self, LaneId, LaneLoad, ReleasedCall};
-use toolbus_infra::postgres::steps::{self, ExecutionChange};
-use toolbus_schemas::manifest::Run;
+use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use uuid::Uuid;
 
 use self::outstanding::OutstandingCalls;
@@ -175,7 +173,12 @@ impl Dispatcher {
         if open.is_empty() {
             return Ok(Some(survey));
         }
-        let released = lanes::release(store, &open, self.claim_timeout).await?;
+        let released = toolbus_infra::postgres::transitions::release::release(
+            store,
+            &open,
+            self.claim_timeout,
+        )
+        .await?;
         let now = Instant::now();
         released
             .iter()

@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use toolbus_infra::postgres::lanes::{self, LaneBacklog};
-use toolbus_infra::postgres::{Store, StoreError, workers};
+use toolbus_infra::postgres::{COORDINATOR_POOL, Store, StoreError, workers};
 use toolbus_schemas::api::PoolLoad;
 use toolbus_schemas::{CallError, Code};
 
-use crate::admission::Admitted;
 use crate::overview;
 use crate::scheduler::Dispatcher;
 
@@ -39,7 +38,7 @@ struct Counts {
     pools: HashSet<String>,
     skip_count_until: Option<Instant>,
     last_call: Option<Instant>,
-    census: Vec<LaneBacklog>,
+    backlogs: Vec<LaneBacklog>,
 }
 
 impl OutstandingCalls {
@@ -56,55 +55,57 @@ impl OutstandingCalls {
     pub(crate) async fn sleep_while_idle(&self) {
         let _ = tokio::time::timeout(
             IDLE_SLEEP,
-            self.is_idle.subscribe().wait_for(|is_lull| !is_lull),
+            self.is_idle.subscribe().wait_for(|is_idle| !is_idle),
         )
         .await;
     }
 
-    fn set_idle(&self, is_lull: bool) {
+    fn set_idle(&self, is_idle: bool) {
         self.is_idle
-            .send_if_modified(|was| std::mem::replace(was, is_lull) != is_lull);
+            .send_if_modified(|was| std::mem::replace(was, is_idle) != is_idle);
     }
 
-    /// Refuses the calls that would take their tenant past its limit.
-    pub(crate) async fn enforce(&self, store: &Store, batch: &mut [Admitted]) {
-        let mut unfinished: Vec<_> = batch
-            .iter_mut()
-            .filter(|each| each.row.outcome.is_none())
-            .collect();
-        let room = self.limit.saturating_sub(unfinished.len() as u32);
-        let is_near = |each: &&mut Admitted| {
+    /// Counts one more unfinished call for each tenant that is named. Returns for each entry
+    /// whether its tenant is still within its limit.
+    pub(crate) async fn reserve(
+        &self,
+        store: &Store,
+        tenants: &[Option<&str>],
+    ) -> Vec<Result<(), CallError>> {
+        let new_calls = tenants.iter().flatten().count() as u32;
+        let safe_count = self.limit.saturating_sub(new_calls);
+        let is_near_limit = |tenant_id: &&str| {
             self.counts
                 .lock()
                 .by_tenant
-                .get(&each.row.execution.tenant_id)
-                .is_some_and(|count| *count > room)
+                .get(*tenant_id)
+                .is_some_and(|count| *count > safe_count)
         };
         // The running total does not know which calls have finished, so the calls are counted
         // afresh before any is refused.
-        if unfinished.iter().any(is_near) {
+        if tenants.iter().flatten().any(is_near_limit) {
             let _ = self.count(store).await;
         }
         let mut counts = self.counts.lock();
         counts.last_call = Some(Instant::now());
         self.set_idle(false);
-        for admitted in &mut unfinished {
-            let count = counts
-                .by_tenant
-                .entry(admitted.row.execution.tenant_id.clone())
-                .or_default();
-            if *count < self.limit {
-                *count += 1;
-            } else {
-                let message = format!(
-                    "the tenant has {} unfinished calls, its limit: call again later",
-                    self.limit
-                );
-                admitted.refuse(
-                    CallError::new(Code::TOO_MANY_CALLS, message).with_detail("limit", self.limit),
+        let reserve = |tenant_id: &Option<&str>| {
+            let Some(tenant_id) = *tenant_id else {
+                return Ok(());
+            };
+            let count = counts.by_tenant.entry(tenant_id.to_owned()).or_default();
+            if *count >= self.limit {
+                let limit = self.limit;
+                let message =
+                    format!("the tenant has {limit} unfinished calls, its limit: call again later");
+                return Err(
+                    CallError::new(Code::TOO_MANY_CALLS, message).with_detail("limit", limit)
                 );
             }
-        }
+            *count += 1;
+            Ok(())
+        };
+        tenants.iter().map(reserve).collect()
     }
 
     pub(crate) async fn run_count_loop(
@@ -114,14 +115,14 @@ impl OutstandingCalls {
     ) -> Infallible {
         loop {
             store.until_up().await;
-            if let Ok(served) = workers::capacity(store).await {
-                served
-                    .iter()
-                    .for_each(|each| dispatcher.set_pool_slots(&each.pool, each.slots));
+            if let Ok(capacities) = workers::capacity(store).await {
+                for capacity in &capacities {
+                    dispatcher.set_pool_slots(&capacity.pool, capacity.slots);
+                }
                 let pools = &mut self.counts.lock().pools;
-                pools.extend(served.iter().map(|each| each.pool.clone()));
+                pools.extend(capacities.iter().map(|each| each.pool.clone()));
                 for pool in pools.iter() {
-                    let found = served.iter().find(|each| each.pool == *pool);
+                    let found = capacities.iter().find(|each| each.pool == *pool);
                     let (workers, slots) =
                         found.map_or((0, 0), |found| (found.workers, found.slots));
                     metrics::gauge!("toolbus_pool_workers", "pool" => pool.clone())
@@ -131,8 +132,8 @@ impl OutstandingCalls {
             }
             // The last figures stand until the next count.
             if self.count(store).await.is_ok() {
-                let census = self.counts.lock().census.clone();
-                let _ = overview::sql::record_backlog(store, &census).await;
+                let backlogs = self.counts.lock().backlogs.clone();
+                let _ = overview::sql::record_backlog(store, &backlogs).await;
             }
             tokio::time::sleep(COUNT_INTERVAL).await;
         }
@@ -148,23 +149,24 @@ impl OutstandingCalls {
         {
             return Ok(());
         }
-        let census = lanes::count_unfinished(store).await?;
+        let mut backlogs = lanes::count_unfinished(store).await?;
         let took = began.elapsed();
         let mut counts = self.counts.lock();
         counts.skip_count_until =
             (took > SLOW_COUNT_THRESHOLD).then(|| began + took * SLOW_COUNT_BACKOFF_FACTOR);
         self.set_idle(
-            census.is_empty() && counts.last_call.is_none_or(|at| at.elapsed() > IDLE_AFTER),
+            backlogs.is_empty() && counts.last_call.is_none_or(|at| at.elapsed() > IDLE_AFTER),
         );
         counts.by_tenant.clear();
-        for lane in &census {
+        for lane in &backlogs {
             *counts
                 .by_tenant
                 .entry(lane.lane.tenant_id.clone())
-                .or_default() +=
-                (lane.waiting + lane.running + lane.undecided + lane.composite) as u32;
+                .or_default() += (lane.waiting + lane.running + lane.undecided) as u32;
         }
-        for load in by_pool(counts.pools.clone(), &census) {
+        // The rest is about the load on workers, and the coordinators' own calls need none.
+        backlogs.retain(|lane| lane.lane.pool != COORDINATOR_POOL);
+        for load in by_pool(counts.pools.clone(), &backlogs) {
             let gauge = |name: &'static str, value: f64| {
                 metrics::gauge!(name, "pool" => load.pool.clone()).set(value)
             };
@@ -174,7 +176,7 @@ impl OutstandingCalls {
             gauge("toolbus_awaiting_approval", load.awaiting_approval as f64);
             counts.pools.insert(load.pool);
         }
-        counts.census = census;
+        counts.backlogs = backlogs;
         Ok(())
     }
 
@@ -189,7 +191,7 @@ impl OutstandingCalls {
             pools,
             self.counts
                 .lock()
-                .census
+                .backlogs
                 .iter()
                 .filter(|lane| tenant_id.is_none_or(|own| own == lane.lane.tenant_id)),
         )
@@ -198,13 +200,13 @@ impl OutstandingCalls {
 
 fn by_pool<'a>(
     pools: impl IntoIterator<Item = String>,
-    census: impl IntoIterator<Item = &'a LaneBacklog>,
+    backlogs: impl IntoIterator<Item = &'a LaneBacklog>,
 ) -> Vec<PoolLoad> {
     let mut loads: BTreeMap<_, _> = pools
         .into_iter()
         .map(|pool| (pool, PoolLoad::default()))
         .collect();
-    for lane in census {
+    for lane in backlogs {
         let load = loads.entry(lane.lane.pool.clone()).or_default();
         load.waiting += lane.waiting;
         load.running += lane.running;

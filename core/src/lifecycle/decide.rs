@@ -86,13 +86,13 @@ impl AttemptEnd {
 
 /// Decides what follows an attempt. `jitter` is a uniform random number from 0 to 1.
 pub fn after_attempt(
-    rules: FailurePolicy,
+    policy: FailurePolicy,
     progress: ExecutionProgress,
     ending: AttemptEnd,
     jitter: f64,
 ) -> NextStep {
     let may_fall_back =
-        rules.has_fallback && progress.fallbacks < MAX_FALLBACKS && !progress.is_cancelled;
+        policy.has_fallback && progress.fallbacks < MAX_FALLBACKS && !progress.is_cancelled;
     let give_up = |outcome| {
         if may_fall_back {
             NextStep::FallBack(outcome)
@@ -107,12 +107,7 @@ pub fn after_attempt(
             NextStep::Finish(cancelled_error().into())
         }
         AttemptEnd::HandedBack => NextStep::Requeue,
-        AttemptEnd::Deferred(after) => NextStep::Wait {
-            reason: Wait::Upstream,
-            after,
-            wake_key: None,
-            limit: None,
-        },
+        AttemptEnd::Deferred(after) => NextStep::wait(Wait::Upstream, after),
         AttemptEnd::AwaitingCallback(limit) => NextStep::Wait {
             reason: Wait::Callback,
             after: Duration::ZERO,
@@ -120,16 +115,16 @@ pub fn after_attempt(
             limit: Some(limit),
         },
 
-        AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) if !rules.is_repeatable => {
+        AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) if !policy.is_repeatable => {
             NextStep::Finish(Outcome {
                 error: outcome.error.map(CallError::mark_may_have_acted),
                 ..outcome
             })
         }
-        AttemptEnd::Cancelled if !rules.is_repeatable => {
+        AttemptEnd::Cancelled if !policy.is_repeatable => {
             NextStep::Finish(cancelled_error().mark_may_have_acted().into())
         }
-        AttemptEnd::Interrupted | AttemptEnd::Lost if !rules.is_repeatable => {
+        AttemptEnd::Interrupted | AttemptEnd::Lost if !policy.is_repeatable => {
             let message = "the worker was lost while the tool ran: check whether it acted before calling again";
             NextStep::Finish(
                 CallError::new(Code::OUTCOME_UNKNOWN, message)
@@ -140,11 +135,11 @@ pub fn after_attempt(
 
         AttemptEnd::Rejected(outcome) => NextStep::Finish(outcome),
         AttemptEnd::Faulted(outcome) | AttemptEnd::NoEffect(outcome) => {
-            match (rules.retry, &outcome.error) {
-                (Some(policy), Some(error))
-                    if progress.retries < policy.max_retries && !progress.is_cancelled =>
+            match (policy.retry, &outcome.error) {
+                (Some(retry), Some(error))
+                    if progress.retries < retry.max_retries && !progress.is_cancelled =>
                 {
-                    let backoff = delay::before_retry(&policy, progress.retries, jitter);
+                    let backoff = delay::before_retry(&retry, progress.retries, jitter);
                     NextStep::Retry {
                         after: backoff.max(error.retry_after().unwrap_or_default()),
                         code: error.code,
@@ -185,14 +180,25 @@ pub struct DueState {
     pub is_expired: bool,
     /// Whether the call has waited as long as it may for its lock, its approval or its callback.
     pub has_wait_timed_out: bool,
+    pub is_run_by_coordinator: bool,
+    /// Whether an attempt has started and not ended, though nobody may hold it now.
+    pub has_open_attempt: bool,
 }
 
 /// Decides what the reconciler does with a due execution. It never requeues a call that is waiting
 /// for approval: only an approver's decision does that.
-pub fn when_due(due: DueState, rules: FailurePolicy, progress: ExecutionProgress) -> NextStep {
+pub fn when_due(due: DueState, policy: FailurePolicy, progress: ExecutionProgress) -> NextStep {
     let end = |code, message| NextStep::Finish(CallError::new(code, message).into());
-    if due.state == State::Running {
-        after_attempt(rules, progress, AttemptEnd::Lost, 0.0)
+    if due.is_run_by_coordinator && due.state == State::Running {
+        // All that the lost coordinator did is recorded as child calls, so another can go on.
+        NextStep::Suspend {
+            after: Duration::ZERO,
+        }
+    } else if due.is_run_by_coordinator && due.has_open_attempt {
+        // Only its executor may end it, even after a cancel, since its child calls must end first.
+        NextStep::Requeue
+    } else if due.state == State::Running {
+        after_attempt(policy, progress, AttemptEnd::Lost, 0.0)
     } else if due.wait == Some(Wait::Callback) {
         let late = CallError::new(
             Code::UPSTREAM_TIMEOUT,
@@ -230,12 +236,7 @@ pub fn when_due(due: DueState, rules: FailurePolicy, progress: ExecutionProgress
             "nobody approved the call in time, and it did not run",
         )
     } else if due.wait == Some(Wait::Approval) {
-        NextStep::Wait {
-            reason: Wait::Approval,
-            after: Duration::ZERO,
-            wake_key: None,
-            limit: None,
-        }
+        NextStep::wait(Wait::Approval, Duration::ZERO)
     } else {
         NextStep::Requeue
     }

@@ -30,6 +30,11 @@ pub enum NextStep {
         after: Duration,
         code: Code,
     },
+    /// Give up a coordinator's claim, and keep the attempt open. Any coordinator resumes it after
+    /// `after`.
+    Suspend {
+        after: Duration,
+    },
     /// Hand over to the fallback tool. If that call is refused, this outcome is final.
     FallBack(Outcome),
     /// Check again after `after`, or sooner if the resource named by `wake_key` is released.
@@ -42,10 +47,35 @@ pub enum NextStep {
     },
 }
 
+impl NextStep {
+    /// A wait that ends only with time.
+    pub fn wait(reason: Wait, after: Duration) -> Self {
+        Self::Wait {
+            reason,
+            after,
+            wake_key: None,
+            limit: None,
+        }
+    }
+}
+
+/// Every way in which a recorded execution's state is written. Each has one statement in
+/// `infra/src/postgres/transitions/`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StateChange<'a> {
+    /// The scheduler sends a held call to the broker.
     Dispatch,
+    /// A worker or a coordinator takes the call, to run it.
     Claim,
+    /// The lock, slot or identical call that it waited for has been released.
+    Wake,
+    /// It has passed admission again: after its approval, for its fallback, or at a new version.
+    /// It must then wait if it needs an approval or a coordinator.
+    Readmit {
+        must_wait: bool,
+    },
+    /// Its webhook's callback has arrived, possibly before the worker has reported.
+    ReceiveCallback,
     Apply(&'a NextStep),
 }
 
@@ -53,21 +83,24 @@ pub enum StateChange<'a> {
 #[error("an execution that is {0} cannot make that move")]
 pub struct IllegalTransition(pub State);
 
-/// Returns the state that follows `next`. This function defines every legal transition.
-pub fn transition(state: State, next: StateChange) -> Result<State, IllegalTransition> {
+/// Returns the state that follows `change`. This function defines every legal transition.
+pub fn transition(state: State, change: StateChange) -> Result<State, IllegalTransition> {
+    use NextStep::{FallBack, Finish, Recover, Requeue, Retry, Suspend};
     use State::{Delayed, Finished, Held, Queued, Running};
-    match (state, next) {
-        (Held, StateChange::Dispatch) => Ok(Queued),
-        (Queued, StateChange::Claim) => Ok(Running),
-        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Finish(_))) => {
-            Ok(Finished)
-        }
-        (Held | Queued | Delayed | Running, StateChange::Apply(NextStep::Requeue))
-        | (Running, StateChange::Apply(NextStep::Recover)) => Ok(Held),
-        (Running, StateChange::Apply(NextStep::Retry { .. } | NextStep::FallBack(_))) => {
-            Ok(Delayed)
-        }
-        (Queued | Delayed | Running, StateChange::Apply(NextStep::Wait { .. })) => Ok(Delayed),
+    use StateChange::{Apply, Claim, Dispatch, Readmit, ReceiveCallback, Wake};
+    match (state, change) {
+        (Held, Dispatch) => Ok(Queued),
+        // A worker claims a held call only in the slot of a parent that waits for it, and a
+        // coordinator claims its own calls while they are delayed.
+        (Held | Queued | Delayed, Claim) => Ok(Running),
+        (Delayed, Wake | Readmit { must_wait: false }) => Ok(Held),
+        (Delayed, Readmit { must_wait: true }) => Ok(Delayed),
+        (Held | Queued | Delayed | Running, ReceiveCallback) => Ok(Delayed),
+        (Held | Queued | Delayed | Running, Apply(Finish(_))) => Ok(Finished),
+        (Held | Queued | Delayed | Running, Apply(Requeue)) => Ok(Held),
+        (Running, Apply(Recover)) => Ok(Held),
+        (Running, Apply(Retry { .. } | FallBack(_) | Suspend { .. })) => Ok(Delayed),
+        (Queued | Delayed | Running, Apply(NextStep::Wait { .. })) => Ok(Delayed),
         (Held | Queued | Delayed | Running | Finished, _) => Err(IllegalTransition(state)),
     }
 }

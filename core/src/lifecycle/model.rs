@@ -1,7 +1,11 @@
 //! A model test of the state machine. It drives one execution through reordered, repeated and
-//! interrupted actions, as coordinators and workers would, and checks the invariants.
+//! interrupted actions, as coordinators and workers would, and checks the promises at the end.
+
+use std::collections::HashSet;
+use std::mem::discriminant;
 
 use proptest::prelude::*;
+use proptest::sample::Index;
 use proptest::strategy::ValueTree;
 use toolbus_schemas::manifest::Retry;
 use toolbus_schemas::{CallError, Json, limits};
@@ -11,326 +15,419 @@ use super::*;
 #[derive(Clone, Debug)]
 enum Action {
     Dispatch,
+    /// A worker finds a held child call, to run it in its parent's slot.
+    FindHeld,
     /// Any message ever sent may arrive, any number of times.
-    Deliver(prop::sample::Index),
-    Defer(prop::sample::Index),
-    /// Any worker that ever claimed may report, however stale, and may repeat itself.
-    Report(prop::sample::Index, Box<AttemptEnd>),
+    Deliver(Index),
+    /// A worker finds the call's lock taken.
+    Defer(Index),
+    /// The call's lock is released.
+    Wake,
+    /// Whoever has ever claimed may report, however stale, and may repeat itself.
+    Report(Index, Box<AttemptEnd>),
+    /// A coordinator that has claimed gives up its claim.
+    Suspend(Index),
     /// The reconciler takes the due row, and may die before it writes its decision.
     TakeDue {
         is_expired: bool,
     },
-    Decide(prop::sample::Index),
+    Decide(Index),
+    /// The call is approved, or admitted for its fallback, which may need an approval in turn.
+    Readmit {
+        needs_approval: bool,
+    },
+    ReceiveCallback,
     Cancel,
 }
 
+#[derive(Clone, Copy, Debug, Default)]
+struct Tool {
+    policy: FailurePolicy,
+    is_run_by_coordinator: bool,
+}
+
 struct Simulation {
-    rules: FailurePolicy,
-    is_guarded: bool,
+    tool: Tool,
+    /// Whether a claim needs the current revision. It is false only to test the model itself.
+    guards_claims: bool,
     state: State,
     wait: Option<Wait>,
     revision: u32,
     progress: ExecutionProgress,
-    messages: Vec<u32>,
+    has_open_attempt: bool,
+    has_callback: bool,
+    /// The revisions at which somebody may try to claim.
+    tickets: Vec<u32>,
+    /// The revisions that claims have made.
     claims: Vec<u32>,
     decisions: Vec<(u32, NextStep)>,
-    /// The number of claims that may have started the tool.
+    /// The number of attempts that may have started the tool.
     possible_effects: u32,
     outcomes: Vec<Outcome>,
+    /// The name of each kind of change that has been written.
+    written: HashSet<String>,
+}
+
+fn pick(revisions: &[u32], index: Index) -> Option<u32> {
+    (!revisions.is_empty()).then(|| *index.get(revisions))
+}
+
+fn success() -> Outcome {
+    Outcome::success(Json::empty_object())
 }
 
 impl Simulation {
-    fn new(rules: FailurePolicy, is_guarded: bool) -> Self {
-        let (progress, messages, claims, decisions, outcomes) = Default::default();
-        let state = State::Held;
+    fn new(tool: Tool, guards_claims: bool) -> Self {
+        let wait = tool.is_run_by_coordinator.then_some(Wait::Coordinator);
         Self {
-            rules,
-            is_guarded,
-            state,
-            wait: None,
+            tool,
+            guards_claims,
+            state: wait.map_or(State::Held, |_| State::Delayed),
+            wait,
             revision: 0,
-            progress,
-            messages,
-            claims,
-            decisions,
+            progress: ExecutionProgress::default(),
+            has_open_attempt: false,
+            has_callback: false,
+            tickets: Vec::new(),
+            claims: Vec::new(),
+            decisions: Vec::new(),
             possible_effects: 0,
-            outcomes,
+            outcomes: Vec::new(),
+            written: HashSet::new(),
         }
     }
 
+    /// Each arm's condition is the one in its statement's `WHERE`, or in the code that calls it.
     fn act(&mut self, action: Action) {
-        let pick =
-            |list: &[u32], index: prop::sample::Index| (!list.is_empty()).then(|| *index.get(list));
+        let is_on_worker = !self.tool.is_run_by_coordinator;
+        let is_finished = self.state == State::Finished;
         match action {
-            Action::Dispatch if self.guarded_write(self.revision, StateChange::Dispatch) => {
-                self.messages.push(self.revision)
+            Action::Dispatch if self.state == State::Held => {
+                self.write(self.revision, StateChange::Dispatch);
+                self.tickets.push(self.revision);
             }
+            Action::FindHeld if self.state == State::Held => self.tickets.push(self.revision),
             Action::Deliver(index) => {
-                let Some(revision) = pick(&self.messages, index) else {
-                    return;
-                };
-                if self.guarded_write(revision, StateChange::Claim) || !self.is_guarded {
-                    self.claims.push(self.revision);
-                    self.progress.attempts += 1;
-                    self.possible_effects += 1;
+                if let Some(revision) = pick(&self.tickets, index) {
+                    self.claim(revision);
                 }
             }
-            Action::Defer(index) => {
-                let step = NextStep::Wait {
-                    reason: Wait::Lock,
-                    after: Duration::ZERO,
-                    wake_key: None,
-                    limit: None,
-                };
-                pick(&self.messages, index)
-                    .map(|revision| self.guarded_write(revision, StateChange::Apply(&step)));
+            Action::Defer(index) if is_on_worker && self.state != State::Held => {
+                if let Some(revision) = pick(&self.tickets, index) {
+                    self.apply(revision, &NextStep::wait(Wait::Lock, Duration::ZERO));
+                }
+            }
+            Action::Wake if self.wait == Some(Wait::Lock) => {
+                self.write(self.revision, StateChange::Wake);
             }
             Action::Report(index, ending) => {
-                let Some(revision) = pick(&self.claims, index) else {
-                    return;
-                };
-                let never_started = matches!(
-                    *ending,
-                    AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::Deferred(_)
-                );
-                let step = after_attempt(self.rules, self.progress, *ending, 0.5);
-                if self.guarded_write(revision, StateChange::Apply(&step)) && never_started {
-                    self.progress.attempts -= 1;
-                    self.possible_effects -= 1;
+                if let Some(revision) = pick(&self.claims, index) {
+                    self.report(revision, *ending);
                 }
             }
-            Action::TakeDue { is_expired } if self.state != State::Finished => {
-                self.revision += 1;
-                let due = DueState {
-                    state: self.state,
-                    wait: self.wait,
-                    is_expired,
-                    has_wait_timed_out: is_expired,
-                };
-                self.decisions
-                    .push((self.revision, when_due(due, self.rules, self.progress)));
+            Action::Suspend(index) if !is_on_worker => {
+                if let Some(revision) = pick(&self.claims, index) {
+                    self.apply(
+                        revision,
+                        &NextStep::Suspend {
+                            after: Duration::ZERO,
+                        },
+                    );
+                }
             }
+            Action::TakeDue { is_expired } if !is_finished => self.take_due(is_expired),
             Action::Decide(index) if !self.decisions.is_empty() => {
                 let (revision, step) = index.get(&self.decisions).clone();
-                self.guarded_write(revision, StateChange::Apply(&step));
+                self.apply(revision, &step);
+            }
+            Action::Readmit { needs_approval }
+                if matches!(self.wait, Some(Wait::Fallback | Wait::Approval)) =>
+            {
+                self.write(
+                    self.revision,
+                    StateChange::Readmit {
+                        must_wait: needs_approval,
+                    },
+                );
+            }
+            // Only a webhook that has been sent can be answered.
+            Action::ReceiveCallback
+                if is_on_worker
+                    && self.possible_effects > 0
+                    && !self.has_callback
+                    && !is_finished =>
+            {
+                self.has_callback = self.write(self.revision, StateChange::ReceiveCallback);
             }
             Action::Cancel => self.progress.is_cancelled = true,
-            Action::Dispatch | Action::TakeDue { .. } | Action::Decide(_) => {}
+            _ => {}
         }
+    }
+
+    fn claim(&mut self, revision: u32) {
+        let is_resumed = self.has_open_attempt && self.tool.is_run_by_coordinator;
+        if self.write(revision, StateChange::Claim) || !self.guards_claims {
+            self.claims.push(self.revision);
+            if !is_resumed {
+                self.progress.attempts += 1;
+                self.possible_effects += 1;
+            }
+        }
+    }
+
+    fn report(&mut self, revision: u32, ending: AttemptEnd) {
+        if self.tool.is_run_by_coordinator {
+            self.apply(revision, &NextStep::Finish(success()));
+            return;
+        }
+        let never_started = matches!(
+            ending,
+            AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::Deferred(_)
+        );
+        let step = after_attempt(self.tool.policy, self.progress, ending, 0.5);
+        if self.apply(revision, &step) && never_started {
+            self.progress.attempts -= 1;
+            self.possible_effects -= 1;
+        }
+    }
+
+    fn take_due(&mut self, is_expired: bool) {
+        self.revision += 1;
+        let due = DueState {
+            state: self.state,
+            wait: self.wait,
+            is_expired,
+            has_wait_timed_out: is_expired,
+            is_run_by_coordinator: self.tool.is_run_by_coordinator,
+            has_open_attempt: self.has_open_attempt,
+        };
+        match when_due(due, self.tool.policy, self.progress) {
+            _ if self.has_callback => self
+                .decisions
+                .push((self.revision, NextStep::Finish(success()))),
+            NextStep::Requeue if due.is_run_by_coordinator => self.tickets.push(self.revision),
+            step => self.decisions.push((self.revision, step)),
+        }
+    }
+
+    fn apply(&mut self, revision: u32, step: &NextStep) -> bool {
+        self.write(revision, StateChange::Apply(step))
     }
 
     /// Models the store's write, which succeeds only at the current revision.
-    fn guarded_write(&mut self, revision: u32, next: StateChange) -> bool {
+    fn write(&mut self, revision: u32, change: StateChange) -> bool {
         if revision != self.revision {
             return false;
         }
-        let Ok(state) = transition(self.state, next) else {
-            assert_eq!(
-                next,
-                StateChange::Dispatch,
-                "a decision made on the current revision is always legal"
-            );
-            return false;
+        self.state = transition(self.state, change)
+            .expect("a change that is decided on the current revision is legal");
+        self.revision += 1;
+        self.has_open_attempt = matches!(
+            change,
+            StateChange::Claim | StateChange::Apply(NextStep::Suspend { .. })
+        );
+        self.wait = match change {
+            StateChange::Apply(NextStep::Wait { reason, .. }) => Some(*reason),
+            StateChange::Apply(NextStep::Retry { .. }) => Some(Wait::Retry),
+            StateChange::Apply(NextStep::FallBack(_)) => Some(Wait::Fallback),
+            StateChange::Apply(NextStep::Suspend { .. }) => Some(Wait::Coordinator),
+            StateChange::Readmit { must_wait: true } => Some(Wait::Approval),
+            StateChange::ReceiveCallback => Some(Wait::Callback),
+            _ => None,
         };
-        self.state = state;
-        self.revision = revision + 1;
-        self.wait = if let StateChange::Apply(NextStep::Wait { reason, .. }) = next {
-            Some(*reason)
-        } else {
-            None
+        let StateChange::Apply(step) = change else {
+            self.written
+                .insert(format!("change {:?}", discriminant(&change)));
+            return true;
         };
-        match next {
-            StateChange::Apply(NextStep::Finish(outcome)) => self.outcomes.push(outcome.clone()),
-            StateChange::Apply(NextStep::Recover) => self.progress.lost_workers += 1,
-            StateChange::Apply(NextStep::Retry { .. }) => self.progress.retries += 1,
-            StateChange::Apply(NextStep::FallBack(_)) => self.progress.fallbacks += 1,
-            StateChange::Dispatch
-            | StateChange::Claim
-            | StateChange::Apply(NextStep::Requeue | NextStep::Wait { .. }) => {}
+        self.written
+            .insert(format!("step {:?}", discriminant(step)));
+        match step {
+            NextStep::Finish(outcome) => self.outcomes.push(outcome.clone()),
+            NextStep::Recover => self.progress.lost_workers += 1,
+            NextStep::Retry { .. } => self.progress.retries += 1,
+            NextStep::FallBack(_) => self.progress.fallbacks += 1,
+            NextStep::Requeue | NextStep::Wait { .. } | NextStep::Suspend { .. } => {}
         }
         true
     }
 
     /// Finishes the call as if every earlier process had died. The reconciler and one healthy
-    /// worker must still reach an outcome.
+    /// worker or coordinator must still reach an outcome, within a few passes.
     fn run_to_completion(&mut self) {
-        if self.state == State::Finished {
-            return;
-        }
-        self.act(Action::TakeDue {
-            is_expired: self.wait == Some(Wait::Callback),
-        });
-        let (revision, step) = self.decisions.pop().unwrap();
-        self.guarded_write(revision, StateChange::Apply(&step));
-        if self.state == State::Delayed {
-            self.guarded_write(self.revision, StateChange::Apply(&NextStep::Requeue));
-        }
-        if self.guarded_write(self.revision, StateChange::Dispatch)
-            && self.guarded_write(self.revision, StateChange::Claim)
-        {
-            self.possible_effects += 1;
-            self.guarded_write(
-                self.revision,
-                StateChange::Apply(&NextStep::Finish(Outcome::success(Json::empty_object()))),
-            );
+        for _ in 0..3 {
+            if self.state == State::Finished {
+                return;
+            }
+            self.take_due(matches!(self.wait, Some(Wait::Callback | Wait::Approval)));
+            if let Some((revision, step)) = self.decisions.pop() {
+                self.apply(revision, &step);
+            }
+            self.act(Action::Dispatch);
+            if self.tickets.last() == Some(&self.revision) {
+                self.claim(self.revision);
+                self.apply(self.revision, &NextStep::Finish(success()));
+            }
         }
     }
 
-    fn violated_invariant(&self) -> Option<&'static str> {
-        let is_retryable = self
-            .outcomes
-            .iter()
-            .flat_map(|outcome| &outcome.error)
-            .any(|error| error.retryable);
-        let is_once_only = !self.rules.is_repeatable;
-        [
-            (self.outcomes.len() != 1, "not exactly one outcome"),
-            (
-                is_once_only && self.possible_effects > 1,
-                "a side effect was repeated",
-            ),
-            (
-                is_once_only && self.possible_effects > 0 && is_retryable,
-                "retryable after a side effect",
-            ),
-            (
-                self.progress.lost_workers > limits::MAX_LOST_WORKERS,
-                "too many recoveries",
-            ),
-            (
-                self.progress.retries > self.rules.retry.map_or(0, |retry| retry.max_retries),
-                "too many retries",
-            ),
-            (
-                self.progress.fallbacks > limits::MAX_FALLBACKS,
-                "too many fallbacks",
-            ),
-        ]
-        .into_iter()
-        .find_map(|(is_broken, promise)| is_broken.then_some(promise))
+    fn broken_promise(&self) -> Option<&'static str> {
+        let mut errors = self.outcomes.iter().flat_map(|outcome| &outcome.error);
+        let is_retryable = errors.any(|error| error.retryable);
+        let policy = self.tool.policy;
+        let max_retries = policy.retry.map_or(0, |retry| retry.max_retries);
+        if self.outcomes.len() != 1 {
+            Some("not exactly one outcome")
+        } else if !policy.is_repeatable && self.possible_effects > 1 {
+            Some("a side effect was repeated")
+        } else if !policy.is_repeatable && self.possible_effects > 0 && is_retryable {
+            Some("retryable after a side effect")
+        } else if self.progress.lost_workers > limits::MAX_LOST_WORKERS {
+            Some("too many recoveries")
+        } else if self.progress.retries > max_retries {
+            Some("too many retries")
+        } else if self.progress.fallbacks > limits::MAX_FALLBACKS {
+            Some("too many fallbacks")
+        } else {
+            None
+        }
     }
 }
 
 fn any_action() -> impl Strategy<Value = Action> {
     let failure = |code| Outcome::from(CallError::new(code, "no"));
     let endings = prop::sample::select(vec![
-        AttemptEnd::Succeeded(Outcome::success(Json::empty_object())),
+        AttemptEnd::Succeeded(success()),
         AttemptEnd::Faulted(failure(Code::TIMEOUT)),
         AttemptEnd::Faulted(failure(Code::TOOL_FAILED)),
         AttemptEnd::Rejected(failure(Code::TOOL_FAILED)),
         AttemptEnd::NotStarted(failure(Code::BREAKER_OPEN)),
         AttemptEnd::HandedBack,
-        AttemptEnd::Deferred(std::time::Duration::ZERO),
-        AttemptEnd::AwaitingCallback(std::time::Duration::ZERO),
+        AttemptEnd::Deferred(Duration::ZERO),
+        AttemptEnd::AwaitingCallback(Duration::ZERO),
         AttemptEnd::Cancelled,
         AttemptEnd::Interrupted,
         AttemptEnd::Lost,
     ]);
-    let index = any::<prop::sample::Index>;
+    let index = any::<Index>;
+    let reports = (index(), endings).prop_map(|(index, end)| Action::Report(index, end.into()));
+    let takes = prop::bool::weighted(0.1).prop_map(|is_expired| Action::TakeDue { is_expired });
+    let readmissions = any::<bool>().prop_map(|needs_approval| Action::Readmit { needs_approval });
     prop_oneof![
         8 => Just(Action::Dispatch),
+        1 => Just(Action::FindHeld),
         16 => index().prop_map(Action::Deliver),
         2 => index().prop_map(Action::Defer),
-        8 => (index(), endings).prop_map(|(index, ending)| Action::Report(index, ending.into())),
-        4 => prop::bool::weighted(0.1).prop_map(|is_expired| Action::TakeDue { is_expired }),
+        2 => Just(Action::Wake),
+        8 => reports,
+        2 => index().prop_map(Action::Suspend),
+        4 => takes,
         12 => index().prop_map(Action::Decide),
+        4 => readmissions,
+        1 => Just(Action::ReceiveCallback),
         1 => Just(Action::Cancel),
     ]
 }
 
-fn run(rules: FailurePolicy, is_guarded: bool, actions: Vec<Action>) -> Option<&'static str> {
-    let mut world = Simulation::new(rules, is_guarded);
-    actions.into_iter().for_each(|action| world.act(action));
-    world.run_to_completion();
-    world.violated_invariant()
+fn any_scenario() -> impl Strategy<Value = (Tool, Vec<Action>)> {
+    let flags = (any::<[bool; 3]>(), prop::bool::weighted(0.2));
+    let tools = flags.prop_map(
+        |([is_repeatable, retries, has_fallback], is_run_by_coordinator)| Tool {
+            policy: FailurePolicy {
+                is_repeatable,
+                retry: retries.then(Retry::default),
+                has_fallback,
+            },
+            is_run_by_coordinator,
+        },
+    );
+    (tools, prop::collection::vec(any_action(), 0..120))
+}
+
+fn simulate(tool: Tool, guards_claims: bool, actions: Vec<Action>) -> Simulation {
+    let mut simulation = Simulation::new(tool, guards_claims);
+    for action in actions {
+        simulation.act(action);
+    }
+    simulation.run_to_completion();
+    simulation
 }
 
 proptest! {
     #![proptest_config(crate::testing::seeded_config(2000))]
 
     #[test]
-    fn no_order_of_steps_breaks_a_promise(
-        (is_repeatable, retries, has_fallback) in any::<(bool, bool, bool)>(),
-        actions in prop::collection::vec(any_action(), 0..120),
-    ) {
-        let rules = FailurePolicy { is_repeatable, retry: retries.then(Retry::default), has_fallback };
-        prop_assert_eq!(run(rules, true, actions), None);
+    fn no_order_of_steps_breaks_a_promise((tool, actions) in any_scenario()) {
+        prop_assert_eq!(simulate(tool, true, actions).broken_promise(), None);
     }
+}
+
+#[test]
+fn the_model_makes_every_kind_of_change() {
+    let mut runner = proptest::test_runner::TestRunner::deterministic();
+    let scenarios = any_scenario();
+    let mut written = HashSet::new();
+    for _ in 0..500 {
+        let (tool, actions) = scenarios.new_tree(&mut runner).unwrap().current();
+        written.extend(simulate(tool, true, actions).written);
+    }
+    // `StateChange` has five variants beside `Apply`, and `NextStep` has seven.
+    assert_eq!(written.len(), 5 + 7, "{written:?}");
 }
 
 #[test]
 fn the_model_notices_an_unguarded_claim() {
     let mut runner = proptest::test_runner::TestRunner::deterministic();
-    let deliver = Action::Deliver(
-        any::<prop::sample::Index>()
-            .new_tree(&mut runner)
-            .unwrap()
-            .current(),
-    );
+    let deliver = Action::Deliver(any::<Index>().new_tree(&mut runner).unwrap().current());
     let actions = vec![Action::Dispatch, deliver.clone(), deliver];
+    let simulation = simulate(Tool::default(), false, actions);
     assert_eq!(
-        run(FailurePolicy::default(), false, actions),
+        simulation.broken_promise(),
         Some("a side effect was repeated")
     );
 }
 
 #[test]
 fn a_repeatable_call_is_recovered_five_times() {
-    let rules = FailurePolicy {
+    let policy = FailurePolicy {
         is_repeatable: true,
         ..FailurePolicy::default()
     };
-    let after = |losses| {
-        after_attempt(
-            rules,
-            ExecutionProgress {
-                lost_workers: losses,
-                ..ExecutionProgress::default()
-            },
-            AttemptEnd::Lost,
-            0.0,
-        )
+    let after = |lost_workers| {
+        let progress = ExecutionProgress {
+            lost_workers,
+            ..ExecutionProgress::default()
+        };
+        after_attempt(policy, progress, AttemptEnd::Lost, 0.0)
     };
     assert_eq!(after(4), NextStep::Recover);
-    assert!(matches!(
-        after(5),
-        NextStep::Finish(Outcome {
-            error: Some(CallError {
-                code: Code::LOST_TOO_OFTEN,
-                ..
-            }),
-            ..
-        })
-    ));
+    let NextStep::Finish(outcome) = after(5) else {
+        panic!("the call goes on")
+    };
+    assert_eq!(outcome.error.unwrap().code, Code::LOST_TOO_OFTEN);
 }
 
 #[test]
 fn no_due_time_puts_an_unapproved_call_into_line() {
     for flags in 0..16 {
-        let [is_expired, is_out_of_patience, is_cancelled, has_run] =
+        let [is_expired, has_wait_timed_out, is_cancelled, has_run] =
             [1, 2, 4, 8].map(|bit| flags & bit != 0);
         let due = DueState {
             state: State::Delayed,
             wait: Some(Wait::Approval),
             is_expired,
-            has_wait_timed_out: is_out_of_patience,
+            has_wait_timed_out,
+            is_run_by_coordinator: false,
+            has_open_attempt: false,
         };
-        let step = when_due(
-            due,
-            FailurePolicy::default(),
-            ExecutionProgress {
-                is_cancelled,
-                attempts: has_run.into(),
-                ..ExecutionProgress::default()
-            },
-        );
-        assert!(matches!(
-            step,
-            NextStep::Finish(Outcome { error: Some(_), .. })
-                | NextStep::Wait {
-                    reason: Wait::Approval,
-                    ..
-                }
-        ));
+        let progress = ExecutionProgress {
+            is_cancelled,
+            attempts: has_run.into(),
+            ..ExecutionProgress::default()
+        };
+        match when_due(due, FailurePolicy::default(), progress) {
+            NextStep::Finish(outcome) => assert!(outcome.error.is_some()),
+            step => assert_eq!(step, NextStep::wait(Wait::Approval, Duration::ZERO)),
+        }
     }
 }

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use toolbus_schemas::credential::CredentialUse;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::{MAX_RUN_SECONDS, MAX_TOOL_FILES_BYTES, MIB};
-use toolbus_schemas::manifest::{EntryPoint, Manifest, Program, Run, Validate};
+use toolbus_schemas::manifest::{Builtin, EntryPoint, Manifest, Program, Run, Validate};
 use toolbus_schemas::{CallError, Code, resources};
 
 use crate::expression::{Template, TemplateError};
@@ -347,6 +347,21 @@ fn check_numbers(manifest: &Manifest) -> Result<(), CallError> {
             &problem,
         )
     })
+}
+
+/// Compiles the plan of a built-in tool that takes it as its parameters. Returns `None` for any
+/// other tool.
+pub fn inline_plan(
+    run: &Run,
+    parameters: &Tree,
+) -> Result<Option<workflow::WorkflowPlan>, CallError> {
+    match run {
+        Run::Builtin(Builtin::Workflow) => {
+            workflow::WorkflowPlan::compile_inline(parameters).map(Some)
+        }
+        Run::Builtin(Builtin::Batch) => workflow::WorkflowPlan::compile_batch(parameters).map(Some),
+        _ => Ok(None),
+    }
 }
 
 fn check_program(program: &Program) -> Result<(), CallError> {

@@ -8,8 +8,8 @@ use toolbus_cli_support::output::note;
 use toolbus_client::{CallError, Code, Http, Json};
 use toolbus_infra::artifacts::ArtifactStoreConfig;
 use toolbus_infra::crypto::vault::Vault;
-use toolbus_infra::postgres::insert::{self, NewExecution};
-use toolbus_infra::postgres::{Execution, steps};
+use toolbus_infra::postgres::transitions::insert::{self, NewExecution};
+use toolbus_infra::postgres::{Execution, announcements};
 use toolbus_infra::quota::QuotaSettings;
 use toolbus_infra::{Endpoints, Infra, InfraLimits};
 use toolbus_schemas::Outcome;
@@ -103,7 +103,7 @@ pub(super) async fn populate(
         store
             .retry_until_available(|| insert::insert_all(store, &rows, Duration::ZERO))
             .await?;
-        steps::mark_announced(
+        announcements::mark_announced(
             store,
             &Vec::from_iter(rows.iter().map(|row| row.execution.id)),
         )

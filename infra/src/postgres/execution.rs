@@ -1,24 +1,19 @@
 //! An execution's row, and the messages that are made from it.
 
 use chrono::{DateTime, Utc};
-use serde::{Deserialize, Serialize};
 use toolbus_core::lifecycle::ExecutionProgress;
-use toolbus_core::redaction::masking::Mask;
-use toolbus_core::redaction::sensitive;
-use toolbus_schemas::artifact::ArtifactInput;
-use toolbus_schemas::bridge::DocumentContext;
-use toolbus_schemas::capability::{AgentShare, CapabilityClaims};
+use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::event::EventData;
-use toolbus_schemas::json::{Tree, to_bytes};
-use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::response::ExecutionMetadata;
-use toolbus_schemas::state::{State, Wait};
+use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::state::{Purpose, State, Wait};
 use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status};
 use uuid::Uuid;
 
 use crate::amqp::ReplyTo;
 use crate::crypto::vault::{Hash, Vault};
-use crate::telemetry::traces::TraceParent;
+
+/// The pool of the calls that coordinators run. No worker can have it, since it is not a name.
+pub const COORDINATOR_POOL: &str = "";
 
 /// Larger metadata is not repeated on each artifact, or the response could exceed the broker's
 /// message size.
@@ -29,17 +24,20 @@ const MAX_REPEATED_METADATA_BYTES: usize = 16 * 1024;
 #[macro_export]
 macro_rules! execution_columns {
     () => {
-        "e.id, e.revision, e.state, e.tenant_id, e.invocation_id, e.key_id, e.agent_did, e.user_id, e.session_id,
-        e.project_id, e.tool_id, e.tool_version, e.tool_ref, e.attempts, e.retries, e.losses, e.fallbacks,
-        e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.share, e.reply, e.metadata, e.created_at, e.started_at,
-        e.finished_at, e.parent_id"
+        "e.id, e.revision, e.state, e.tenant_id, e.invocation_id, e.key_id, e.agent_did, e.user_id,
+        e.session_id, e.project_id, e.tool_id, e.tool_version, e.tool_ref, e.attempts, e.retries,
+        e.losses, e.fallbacks, e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.share,
+        e.reply, e.metadata, e.created_at, e.started_at, e.finished_at, e.parent_id,
+        coalesce(e.purpose, 'call') AS purpose"
     };
 }
 pub use execution_columns as columns;
 
+/// A recorded call.
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub struct Execution {
     pub id: Uuid,
+    /// Every change of state raises it, and every write must match it.
     pub revision: i32,
     #[sqlx(try_from = "String")]
     pub state: State,
@@ -57,20 +55,27 @@ pub struct Execution {
     pub tool_ref: Option<Uuid>,
     pub attempts: i32,
     pub retries: i32,
+    /// How many attempts lost their worker.
     pub losses: i32,
     pub fallbacks: i32,
     pub cancel_requested: bool,
+    /// The word of the last [`Wait`]. See [`Self::waiting_for`].
     pub wait: Option<String>,
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
+    /// What the call takes of the memory and CPU that its agent's token allows.
     #[sqlx(json(nullable))]
     pub share: Option<AgentShare>,
+    /// Where the response goes. See [`Self::reply_to`].
     pub reply: Vec<u8>,
     pub metadata: Option<Vec<u8>>,
     pub created_at: DateTime<Utc>,
     pub started_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
+    /// The call on whose behalf this one is made.
     pub parent_id: Option<Uuid>,
+    #[sqlx(try_from = "String")]
+    pub purpose: Purpose,
 }
 
 impl Execution {
@@ -105,6 +110,7 @@ impl Execution {
             started_at: None,
             finished_at: None,
             parent_id: None,
+            purpose: Purpose::Call,
         }
     }
 
@@ -147,7 +153,8 @@ impl Execution {
     pub fn status(&self) -> Option<Status> {
         match self.waiting_for() {
             Some(Wait::Approval) => Some(Status::PendingApproval),
-            Some(Wait::Steps) if self.started_at.is_some() => Some(Status::Running),
+            // A suspended attempt is still running, as far as its caller can tell.
+            Some(Wait::Coordinator) if self.started_at.is_some() => Some(Status::Running),
             _ => self.state.status(),
         }
     }
@@ -225,154 +232,4 @@ pub fn parse_outcome(bytes: &[u8]) -> Outcome {
     serde_json::from_slice(bytes).unwrap_or_else(|_| {
         CallError::new(Code::OUTCOME_UNKNOWN, "the stored outcome cannot be read").into()
     })
-}
-
-/// The parts of an admitted request that a worker needs.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct StoredCall {
-    /// The parameters, after any repair.
-    pub parameters: Json,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub tool_context: Option<Json>,
-    /// The artifacts whose placeholders are in the parameters.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub inputs: Vec<ArtifactInput>,
-    /// The limits and permissions of the caller's API key.
-    #[serde(default, skip_serializing_if = "Bounds::is_empty")]
-    pub agent_bounds: Bounds,
-    #[serde(default, skip_serializing_if = "Bounds::is_empty")]
-    pub request_bounds: Bounds,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub intent: Option<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub repaired: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub fallback_from: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub token: Option<CapabilityClaims>,
-    /// A pointer to each parameter that is marked as sensitive by any tool that the call has been
-    /// meant for.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub sensitive: Vec<String>,
-    /// For each of the tool's credentials, the user who owns it, or an empty string for the
-    /// tenant's own.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub credential_owners: Vec<String>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub approval_reasons: Vec<String>,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub masks_results: bool,
-    /// The coordinators' public URL, for a call that may need a consent link or a callback.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub public_url: Option<String>,
-    /// The call's user is verified, so the call may use that user's own grants.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub has_verified_user: bool,
-    /// Identifies the call's API and credential together. Upstream pauses and MCP connections are
-    /// kept by this key.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pause_key: Option<Hash>,
-    #[serde(default, skip_serializing_if = "CallRelations::is_empty")]
-    pub ties: CallRelations,
-    /// The span in which the call was admitted.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub trace: Option<TraceParent>,
-    /// How long PostgreSQL keeps the call once it has finished.
-    #[serde(default)]
-    pub retention_days: u64,
-}
-
-/// How a call relates to other calls.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct CallRelations {
-    /// How many workflows enclose the call.
-    pub depth: u8,
-    /// The priority to give to its child calls.
-    pub priority: Option<u8>,
-    /// The call receives another call's sensitive data: in its parameters, as a file or as a
-    /// checkpoint.
-    pub inherits_secrets: bool,
-    pub documents: Option<DocumentContext>,
-    pub resume: Option<ResumePoint>,
-    /// The call's checkpoints are also sent to the tenant's state bridge.
-    pub is_mirrored: bool,
-    /// The call reads a resource of the MCP server that it names.
-    pub reads_resource: bool,
-}
-
-impl CallRelations {
-    fn is_empty(&self) -> bool {
-        *self == Self::default()
-    }
-}
-
-/// The checkpoint that a call starts from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ResumePoint {
-    pub invocation_id: String,
-    /// The execution that saved the checkpoint, if PostgreSQL still has it.
-    pub execution_id: Option<Uuid>,
-    /// The checkpoint's name. Without one, the last checkpoint is used.
-    pub name: Option<String>,
-}
-
-impl StoredCall {
-    pub fn token_bounds(&self) -> Bounds {
-        self.token
-            .as_ref()
-            .map(|token| token.bounds.clone())
-            .unwrap_or_default()
-    }
-
-    /// Returns whether only the caller may read the call's output.
-    pub fn is_sensitive(&self) -> bool {
-        !self.sensitive.is_empty() || self.ties.inherits_secrets
-    }
-
-    /// Returns the user that `execution` acts for, if that user is verified and not just a label.
-    pub fn verified_user<'a>(&self, execution: &'a Execution) -> Option<&'a str> {
-        execution
-            .user_id
-            .as_deref()
-            .filter(|_| self.has_verified_user)
-    }
-
-    /// Adds what admission knows about the call to an outcome's metadata.
-    pub fn annotate(&self, about: ExecutionMetadata) -> ExecutionMetadata {
-        ExecutionMetadata {
-            repaired: self.repaired.clone(),
-            fallback_from: self.fallback_from.clone(),
-            sensitive: about.sensitive || self.is_sensitive(),
-            ..about
-        }
-    }
-
-    /// Returns the parameters with the sensitive ones masked.
-    pub fn masked_parameters(&self) -> Json {
-        if self.sensitive.is_empty() {
-            return self.parameters.clone();
-        }
-        let mut parameters = self.parameters.tree().unwrap_or(Tree::Null);
-        sensitive::redact(&mut parameters, &self.sensitive);
-        parameters.to_json()
-    }
-
-    /// Returns a mask that hides the values of the sensitive parameters.
-    pub fn mask(&self) -> impl Mask + use<> {
-        let parameters = Some(&self.parameters)
-            .filter(|_| !self.sensitive.is_empty())
-            .and_then(|json| json.tree().ok());
-        sensitive::mask(parameters.unwrap_or(Tree::Null), &self.sensitive)
-    }
-
-    pub fn seal(&self, vault: &Vault, execution: Uuid) -> Vec<u8> {
-        vault.seal(execution.as_bytes(), to_bytes(self))
-    }
-
-    pub fn open(vault: &Vault, execution: Uuid, bytes: Vec<u8>) -> Result<Self, CallError> {
-        let plain = vault.open(execution.as_bytes(), bytes).ok();
-        let call = plain.and_then(|plain| serde_json::from_slice(&plain).ok());
-        call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))
-    }
 }

@@ -128,7 +128,12 @@ pub async fn by_invocation(
     let is_it = |next: &ExecutionRecord| {
         next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id
     };
-    Ok(next.filter(is_it).map(|found| found.decrypted(store)))
+    // No caller may reach an internal call by its id.
+    let is_visible = |found: &ExecutionRecord| !found.execution.purpose.is_internal();
+    Ok(next
+        .filter(is_it)
+        .filter(is_visible)
+        .map(|found| found.decrypted(store)))
 }
 
 pub async fn by_id(store: &Store, id: Uuid) -> Result<Option<ExecutionRecord>, StoreError> {

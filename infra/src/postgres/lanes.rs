@@ -1,11 +1,8 @@
-//! A lane is one tenant's calls in one pool. This module counts the calls in each lane, and
-//! releases held calls to the broker.
-
-use std::time::Duration;
+//! A lane is one tenant's calls in one pool. This module counts the calls in each lane.
 
 use uuid::Uuid;
 
-use super::{Store, StoreError, column};
+use super::{Store, StoreError};
 use crate::amqp::work::Ticket;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx::FromRow)]
@@ -28,20 +25,33 @@ pub struct LaneLoad {
 /// Returns every lane with a call that is active or held. Of a pool without workers, it returns
 /// only the first lane with held calls. Its cost does not grow with the number of held calls.
 pub async fn survey(store: &Store) -> Result<Vec<LaneLoad>, StoreError> {
-    // `~` sorts after every name.
     const SURVEY: &str = "
-        WITH RECURSIVE served AS (SELECT pool, sum(slots) AS slots FROM worker_pools WHERE alive_until > now() GROUP BY pool),
+        WITH RECURSIVE served AS (
+            SELECT pool, sum(slots) AS slots FROM worker_pools
+            WHERE alive_until > now() GROUP BY pool
+        ),
+        -- This skips from lane to lane in the index. `~` sorts after every tenant's name.
         held AS (
-            (SELECT pool, tenant_id FROM executions WHERE state = 'held' ORDER BY pool, tenant_id LIMIT 1)
+            (SELECT pool, tenant_id FROM executions
+                WHERE state = 'held' ORDER BY pool, tenant_id LIMIT 1)
             UNION ALL
-            SELECT next.* FROM held, LATERAL (SELECT pool, tenant_id FROM executions
-                WHERE state = 'held' AND (pool, tenant_id)
-                    > (held.pool, CASE WHEN held.pool IN (SELECT pool FROM served) THEN held.tenant_id ELSE '~' END)
-                ORDER BY pool, tenant_id LIMIT 1) next)
+            SELECT next.* FROM held, LATERAL (
+                SELECT pool, tenant_id FROM executions
+                WHERE state = 'held' AND (pool, tenant_id) > (held.pool,
+                    CASE WHEN held.pool IN (SELECT pool FROM served)
+                        THEN held.tenant_id ELSE '~' END)
+                ORDER BY pool, tenant_id LIMIT 1
+            ) next
+        )
         SELECT pool, tenant_id, sum(active)::bigint AS active, bool_or(has_held) AS has_held,
             coalesce((SELECT slots FROM served WHERE served.pool = lanes.pool), 0) AS slots
-        FROM (SELECT pool, tenant_id, 1 AS active, false AS has_held FROM executions WHERE state IN ('queued', 'running')
-            UNION ALL SELECT pool, tenant_id, 0, true FROM held) lanes
+        FROM (
+            -- The coordinators' pool has the empty name, and no window.
+            SELECT pool, tenant_id, 1 AS active, false AS has_held FROM executions
+            WHERE state IN ('queued', 'running') AND pool > ''
+            UNION ALL
+            SELECT pool, tenant_id, 0, true FROM held WHERE pool > ''
+        ) lanes
         GROUP BY pool, tenant_id ORDER BY pool, tenant_id";
     store.fetch_all(sqlx::query_as(SURVEY)).await
 }
@@ -57,39 +67,6 @@ pub struct ReleasedCall {
     pub bytes: i32,
 }
 
-/// Queues each lane's first held calls, until the lane has as many active calls as its window. The
-/// statement counts the active calls itself, so that several coordinators do not each fill the
-/// window.
-pub async fn release(
-    store: &Store,
-    windows: &[(LaneId, u32)],
-    dispatch_timeout: Duration,
-) -> Result<Vec<ReleasedCall>, StoreError> {
-    const RELEASE: &str = "
-        WITH released AS (UPDATE executions SET state = 'queued', revision = revision + 1,
-            due_at = least(now() + $4 * interval '1 s', CASE WHEN attempts = 0 THEN expires_at END)
-        WHERE id = ANY(ARRAY(SELECT first.id
-            FROM unnest($1::text[], $2::text[], $3::bigint[]) AS l(pool, tenant_id, size),
-            LATERAL (SELECT id FROM executions
-                WHERE state = 'held' AND pool = l.pool AND tenant_id = l.tenant_id
-                    AND NOT cancel_requested AND (attempts > 0 OR expires_at IS NULL OR expires_at > now())
-                ORDER BY rank_at, id
-                LIMIT greatest(0, l.size - (SELECT count(*) FROM executions
-                    WHERE state IN ('queued', 'running') AND pool = l.pool AND tenant_id = l.tenant_id))
-                FOR UPDATE SKIP LOCKED) first))
-        RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits, rank_at,
-            wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn,
-            coalesce(octet_length(call), 0) + coalesce(octet_length(metadata), 0) AS bytes)
-        SELECT * FROM released ORDER BY rank_at, id";
-    let windows: Vec<_> = windows.iter().collect();
-    let query = sqlx::query_as(RELEASE)
-        .bind(column(&windows, |(lane, _)| lane.pool.as_str()))
-        .bind(column(&windows, |(lane, _)| lane.tenant_id.as_str()))
-        .bind(column(&windows, |(_, window)| i64::from(*window)))
-        .bind(dispatch_timeout.as_secs_f64());
-    store.fetch_all(query).await
-}
-
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub struct LaneBacklog {
     #[sqlx(flatten)]
@@ -98,22 +75,25 @@ pub struct LaneBacklog {
     pub running: i64,
     /// The calls that wait for approval, which no number of workers would start.
     pub undecided: i64,
-    /// The workflows, which need no worker either.
-    pub composite: i64,
     /// The age of the oldest call that lacks only a worker for its first attempt.
     pub oldest_seconds: f64,
 }
 
 /// Counts every unfinished call, so its cost grows with the backlog.
 pub async fn count_unfinished(store: &Store) -> Result<Vec<LaneBacklog>, StoreError> {
-    const CENSUS: &str = "
-        SELECT pool, tenant_id, count(*) - count(claim) - count(undecided) - count(composite) AS waiting,
-            count(claim) AS running, count(undecided) AS undecided, count(composite) AS composite,
+    const COUNT: &str = "
+        SELECT pool, tenant_id,
+            count(*) - count(claim) - count(undecided) AS waiting,
+            count(claim) AS running,
+            count(undecided) AS undecided,
             coalesce(extract(epoch FROM now() - min(in_line_since)), 0)::float8 AS oldest_seconds
-        FROM (SELECT pool, tenant_id, claim, CASE WHEN wait = 'approval' THEN true END AS undecided,
-                CASE WHEN wait = 'steps' THEN true END AS composite,
-                CASE WHEN state IN ('held', 'queued') AND wait IS NULL AND attempts = 0 THEN created_at END AS in_line_since
-            FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0) e
+        FROM (
+            SELECT pool, tenant_id, claim,
+                CASE WHEN wait = 'approval' THEN true END AS undecided,
+                CASE WHEN state IN ('held', 'queued') AND wait IS NULL AND attempts = 0
+                    THEN created_at END AS in_line_since
+            FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0
+        ) e
         GROUP BY pool, tenant_id";
-    store.fetch_all(sqlx::query_as(CENSUS)).await
+    store.fetch_all(sqlx::query_as(COUNT)).await
 }

@@ -5,17 +5,17 @@
 //! two round trips and a dropped future cannot leave one behind. Losing a race is a return value.
 //! Times are the database's.
 
+pub mod announcements;
 pub mod artifacts;
-pub mod asks;
 pub mod checkpoints;
 pub mod children;
-pub mod claims;
 pub mod credentials;
+pub mod duplicates;
 pub mod execution;
 pub mod executions;
 pub mod grants;
 mod heartbeat;
-pub mod insert;
+pub mod internal_calls;
 pub mod keyring;
 pub mod lanes;
 mod monitor;
@@ -23,9 +23,10 @@ mod pool;
 pub mod replies;
 mod restore_detection;
 pub mod servers;
-pub mod steps;
 pub mod storage;
+mod stored_call;
 pub mod tools;
+pub mod transitions;
 pub mod workers;
 
 use std::sync::Arc;
@@ -43,9 +44,10 @@ use self::pool::{PlanMode, Pool};
 use crate::crypto::vault::Vault;
 use crate::{BadSetting, Endpoints, ReconnectBackoff};
 
-pub use execution::{CallRelations, Execution, ResumePoint, StoredCall};
+pub use execution::{COORDINATOR_POOL, Execution};
 pub use heartbeat::find_stall;
 pub use monitor::{FatalError, Migration, describe_server};
+pub use stored_call::{CallRelations, ContextInputs, Inherited, ResumePoint, StoredCall};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The size of the reporting pool. Only a coordinator opens these connections.

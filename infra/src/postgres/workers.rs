@@ -125,7 +125,7 @@ pub async fn loads(store: &Store) -> Result<Vec<WorkerLoad>, StoreError> {
 /// Returns an execution's pool, and whether that pool has a live worker.
 pub async fn pool_of(store: &Store, execution_id: Uuid) -> Result<(String, bool), StoreError> {
     const POOL: &str = "
-        SELECT pool,
+        SELECT coalesce(nullif(pool, ''), 'coordinator'),
             (SELECT count(*) FROM worker_pools w WHERE w.pool = e.pool AND alive_until > now()) > 0
         FROM executions e
         WHERE id = $1";

@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::results::{self, ResultCacheKey};
 use super::{RedisClient, RedisClientError, milliseconds};
 use crate::catalog::Definition;
-use crate::postgres::{Store, steps};
+use crate::postgres::Store;
 
 macro_rules! script {
     ($file:literal) => {
@@ -143,7 +143,7 @@ impl<'a> Guards<'a> {
             | Wait::Sandbox
             | Wait::Upstream
             | Wait::Callback
-            | Wait::Steps => None,
+            | Wait::Coordinator => None,
         }
     }
 
@@ -157,7 +157,8 @@ impl<'a> Guards<'a> {
             (Wait::IdenticalCall, MAX_IDENTICAL_CALLS_WOKEN),
         ] {
             if let Some(key) = self.wake_key(reason) {
-                let _ = steps::wake_waiters(store, &key, max_calls).await;
+                let _ = crate::postgres::transitions::release::wake_waiters(store, &key, max_calls)
+                    .await;
             }
         }
     }

@@ -101,7 +101,7 @@ fn describe_wait(wait: Wait) -> (&'static str, Option<&'static str>) {
         Wait::AgentLimits => ("its agent's other calls to free memory or CPU", None),
         Wait::Upstream => ("the end of a pause that its API asked for", None),
         Wait::Callback => ("its webhook's receiver to call back", None),
-        Wait::Steps => ("a coordinator to start it", None),
+        Wait::Coordinator => ("a coordinator to start it", None),
     }
 }
 

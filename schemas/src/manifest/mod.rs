@@ -14,12 +14,12 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
-pub use styles::{Style, Styles};
 
 use crate::credential::CredentialUse;
 use crate::network::HostRule;
 use crate::resources::{Limits, Mount};
 use crate::{Name, words};
+pub use styles::{Style, Styles};
 
 /// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is
 /// refused.

@@ -12,8 +12,8 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
+use super::AttemptInput;
 use crate::Worker;
-use crate::executors::AttemptInput;
 use crate::sandbox::{RunOutput, TempFolder};
 
 /// How long to retry while the artifact store is unavailable. PostgreSQL's outages do not count,

@@ -1,72 +1,127 @@
-//! Asks the coordinators for a call's documents or its mirrored state, and waits for the answer.
+//! Has the coordinators read a call's documents, and mirror and restore its checkpoints. Each of
+//! these is an internal child call.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 use toolbus_infra::amqp::work::WorkMessage;
-use toolbus_infra::postgres::asks::{self, WorkerRequestKind};
-use toolbus_infra::postgres::{Execution, StoreError, children};
+use toolbus_infra::postgres::transitions::insert::insert_internal;
+use toolbus_infra::postgres::{Execution, Store, StoreError, children, internal_calls};
 use toolbus_schemas::bridge::{Document, DocumentContext};
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
-use crate::{Worker, claim};
+use crate::Worker;
 
 /// Long enough for a second coordinator to answer if the first has died.
-const ANSWER_TIMEOUT: Duration = asks::ANSWER_TIMEOUT
+const OUTCOME_TIMEOUT: Duration = internal_calls::TIMEOUT
     .saturating_mul(2)
     .saturating_add(Duration::from_secs(10));
-const POLL_INTERVAL: Duration = Duration::from_millis(25);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) async fn fetch_documents(
     worker: &Arc<Worker>,
     execution: &Execution,
     wanted: DocumentContext,
 ) -> Result<Vec<Document>, CallError> {
-    let answer = ask_coordinator(
+    let code = Code::DOCUMENTS_UNAVAILABLE;
+    let documents = call_and_wait(
         worker,
         execution,
-        WorkerRequestKind::Documents(wanted),
-        Code::DOCUMENTS_UNAVAILABLE,
+        Purpose::ReadDocuments,
+        Some(&wanted),
+        code,
     )
     .await?;
-    answer
+    documents
         .parse()
-        .map_err(|_| CallError::new(Code::DOCUMENTS_UNAVAILABLE, "the documents cannot be read"))
+        .map_err(|_| CallError::new(code, "the documents cannot be read"))
 }
 
-/// Asks a question and waits for the answer. `code` is the error to give if none comes.
-pub(crate) async fn ask_coordinator(
+/// Returns the mirrored state that the call resumes from.
+pub(crate) async fn restore_mirrored(
     worker: &Arc<Worker>,
     execution: &Execution,
-    question: WorkerRequestKind,
-    code: Code,
 ) -> Result<Json, CallError> {
-    let store = &worker.infra.store;
-    let id = Uuid::new_v4();
-    let wait = async {
-        store
-            .retry_until_available(|| asks::put(store, id, execution.id, &question))
-            .await
-            .ok()?;
-        loop {
-            sleep(POLL_INTERVAL).await;
-            if let Ok(Some(answer)) = asks::take_answer(store, id).await {
-                return Some(answer);
-            }
-            // A failure here is harmless, since any other worker may run the child call too.
-            let _ = run_waiting_child_call(worker, execution).await;
-        }
-    };
-    let answer = timeout(ANSWER_TIMEOUT, wait).await.ok().flatten();
-    answer.unwrap_or_else(|| Err(CallError::new(code, "no coordinator answered in time")))
+    call_and_wait(
+        worker,
+        execution,
+        Purpose::RestoreCheckpoint,
+        None,
+        Code::RESTORE_FAILED,
+    )
+    .await
 }
 
+/// Has the call's latest checkpoint mirrored, and returns the id of the internal call that does it.
+/// A mirror reads the latest checkpoint when it starts, so a `previous` one that still waits will
+/// do.
+pub(crate) async fn request_mirror(
+    store: &Store,
+    execution: &Execution,
+    previous: Option<Uuid>,
+) -> Result<Uuid, StoreError> {
+    if let Some(previous) = previous
+        && internal_calls::is_waiting(store, previous).await?
+    {
+        return Ok(previous);
+    }
+    let id = Uuid::now_v7();
+    insert_internal(store, id, execution, Purpose::MirrorCheckpoint, None).await?;
+    Ok(id)
+}
+
+/// Makes an internal call and waits for its result. `timeout_code` is the error if none comes.
+async fn call_and_wait(
+    worker: &Arc<Worker>,
+    parent: &Execution,
+    purpose: Purpose,
+    wanted: Option<&DocumentContext>,
+    timeout_code: Code,
+) -> Result<Json, CallError> {
+    let store = &worker.infra.store;
+    let id = Uuid::now_v7();
+    let request =
+        wanted.map(|wanted| internal_calls::seal_request(&worker.infra.vault, id, wanted));
+    let wait = async {
+        let insert = || insert_internal(store, id, parent, purpose, request.as_deref());
+        store.retry_until_available(insert).await.ok()?;
+        let mut interval = MIN_POLL_INTERVAL;
+        loop {
+            sleep(interval).await;
+            if let Ok(Some(outcome)) = internal_calls::take_outcome(store, id).await {
+                return Some(outcome);
+            }
+            // A failure here is harmless, since any other worker may run the child call too.
+            interval = match run_waiting_child_call(worker, parent).await {
+                Ok(true) => MIN_POLL_INTERVAL,
+                Ok(false) | Err(_) => (interval * 5 / 4).min(MAX_POLL_INTERVAL),
+            };
+        }
+    };
+    let Ok(Some(outcome)) = timeout(OUTCOME_TIMEOUT, wait).await else {
+        return Err(CallError::new(
+            timeout_code,
+            "no coordinator answered in time",
+        ));
+    };
+    match outcome.error {
+        Some(error) => Err(error),
+        None => Ok(outcome
+            .result
+            .unwrap_or_else(|| serde_json::Value::Null.into())),
+    }
+}
+
+/// Runs one of the call's children in the call's own slot, if one waits for a worker. Otherwise
+/// calls that all wait for documents could fill the slots that are needed to read those documents.
 async fn run_waiting_child_call(
     worker: &Arc<Worker>,
     execution: &Execution,
-) -> Result<(), StoreError> {
+) -> Result<bool, StoreError> {
     let pools: Vec<_> = worker
         .config
         .pools
@@ -74,7 +129,7 @@ async fn run_waiting_child_call(
         .map(ToString::to_string)
         .collect();
     let Some(child) = children::next_waiting(&worker.infra.store, execution, &pools).await? else {
-        return Ok(());
+        return Ok(false);
     };
     if let Ok(tool) = worker.infra.catalog.get(child.tool_ref).await? {
         let work = WorkMessage {
@@ -86,8 +141,8 @@ async fn run_waiting_child_call(
         // call that waits for it.
         let _ = worker
             .tasks
-            .spawn(claim::run_in_parent_slot(Arc::clone(worker), work, tool))
+            .spawn(Arc::clone(worker).run_without_slot(work, tool))
             .await;
     }
-    Ok(())
+    Ok(true)
 }

@@ -8,15 +8,14 @@ use tokio::task::block_in_place;
 use tokio::time::timeout;
 use toolbus_core::channel::CheckpointRequest;
 use toolbus_infra::delta::DeltaChain;
-use toolbus_infra::postgres::asks::{self, WorkerRequestKind};
 use toolbus_infra::postgres::{ResumePoint, StoreError, checkpoints};
 use toolbus_schemas::api::StorageKind;
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
+use super::AttemptInput;
 use super::bridges;
 use crate::Worker;
-use crate::executors::AttemptInput;
 
 const MAX_NAMES: usize = 32;
 const DEFAULT_LIFETIME_SECONDS: f64 = 7.0 * 86_400.0;
@@ -54,7 +53,8 @@ pub(crate) async fn restore(
     let Some(ResumePoint {
         execution_id, name, ..
     }) = call
-        .ties
+        .relations
+        .context
         .resume
         .as_ref()
         .filter(|_| call.fallback_from.is_none())
@@ -73,14 +73,7 @@ pub(crate) async fn restore(
             "names a checkpoint that has expired",
         ));
     }
-    bridges::ask_coordinator(
-        worker,
-        execution,
-        WorkerRequestKind::Restore,
-        Code::RESTORE_FAILED,
-    )
-    .await
-    .map(Some)
+    bridges::restore_mirrored(worker, execution).await.map(Some)
 }
 
 pub(crate) struct CheckpointSaver<'a> {
@@ -88,6 +81,8 @@ pub(crate) struct CheckpointSaver<'a> {
     input: &'a AttemptInput<'a>,
     chain: DeltaChain,
     names: HashSet<String>,
+    /// The internal call that was last made to mirror a checkpoint.
+    last_mirror: Option<Uuid>,
 }
 
 impl<'a> CheckpointSaver<'a> {
@@ -97,6 +92,7 @@ impl<'a> CheckpointSaver<'a> {
             input,
             chain: DeltaChain::new(input.execution.attempts),
             names: HashSet::new(),
+            last_mirror: None,
         }
     }
 
@@ -160,15 +156,11 @@ impl<'a> CheckpointSaver<'a> {
             return Err(refusal);
         }
         metrics::counter!("toolbus_checkpoints_total").increment(1);
-        if call.ties.is_mirrored && !call.is_sensitive() {
+        if call.relations.context.is_mirrored && !call.is_sensitive() {
             // If this fails, the next checkpoint asks again.
-            let _ = asks::put(
-                store,
-                execution.id,
-                execution.id,
-                &WorkerRequestKind::Mirror,
-            )
-            .await;
+            self.last_mirror = bridges::request_mirror(store, execution, self.last_mirror)
+                .await
+                .ok();
         }
         Ok(())
     }

@@ -10,8 +10,8 @@ use toolbus_infra::postgres::credentials::{self, CredentialKey};
 use toolbus_schemas::request::Secret;
 use toolbus_schemas::{CallError, Code};
 
+use super::AttemptInput;
 use crate::Worker;
-use crate::executors::AttemptInput;
 use crate::sandbox::CallCredential;
 
 /// Long enough for a dead worker's lease on an OAuth grant to expire.

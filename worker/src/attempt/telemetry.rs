@@ -8,7 +8,7 @@ use toolbus_infra::telemetry::metrics::tool_label;
 use toolbus_infra::telemetry::traces::{Span, TraceParent};
 use toolbus_schemas::limits::MIB;
 
-use crate::executors::AttemptInput;
+use super::AttemptInput;
 
 /// Puts the call's ids on whatever is logged during its run.
 pub(crate) fn log_span(

@@ -18,12 +18,13 @@ use toolbus_schemas::bridge::Document;
 use toolbus_schemas::manifest::Program;
 use toolbus_schemas::{CallError, Code, Json, excerpt};
 
-use super::AttemptInput;
-use crate::Worker;
 use crate::attempt::checkpoints::{self, CheckpointSaver};
 use crate::attempt::masking::OutputMasker;
+use crate::attempt::{Attempt, AttemptInput, Executor};
 use crate::attempt::{artifacts, bridges, credentials};
 use crate::sandbox::{Job, StagedTool, StopSignal, ToolContext, ToolRequest};
+use crate::{Worker, staged_tools};
+use futures::future::BoxFuture;
 
 /// A tool may report progress as often as it likes. Its latest report is published this often.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
@@ -31,13 +32,36 @@ const MAX_PROGRESS_MESSAGE_BYTES: usize = 1024;
 const MAX_DOCUMENT_REQUESTS: usize = 100;
 const PROGRESS_PUBLISH_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(super) async fn run(
+pub(super) struct PreparedProgram<'a> {
+    program: &'a Program,
+    staged: Arc<StagedTool>,
+}
+
+/// Returns `None` while the tool's packages or image are being installed.
+pub(super) async fn prepare<'a>(
     worker: &Arc<Worker>,
-    tool: &Definition,
-    (program, staged): (&Program, &Arc<StagedTool>),
-    input: &AttemptInput<'_>,
-    stop_signal: StopSignal,
-) -> AttemptEnd {
+    tool: &Arc<Definition>,
+    program: &'a Program,
+) -> Option<Result<PreparedProgram<'a>, CallError>> {
+    let staged = staged_tools::get(worker, tool, program).await?;
+    Some(staged.map(|staged| PreparedProgram { program, staged }))
+}
+
+impl Executor for PreparedProgram<'_> {
+    fn run<'a>(&'a self, attempt: Attempt<'a>) -> BoxFuture<'a, AttemptEnd> {
+        Box::pin(run(self, attempt))
+    }
+}
+
+async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd {
+    let PreparedProgram { program, staged } = prepared;
+    let Attempt {
+        worker,
+        tool,
+        input,
+        stop_signal,
+        ..
+    } = attempt;
     let AttemptInput {
         execution,
         call,
@@ -59,7 +83,7 @@ pub(super) async fn run(
         let checkpoint = checkpoints::restore(worker, input).await?;
         let mut documents = Vec::new();
         let mut inputs = None;
-        if let Some(wanted) = &call.ties.documents {
+        if let Some(wanted) = &call.relations.context.documents {
             documents = bridges::fetch_documents(worker, execution, wanted.clone()).await?;
         }
         if !call.inputs.is_empty() {
@@ -145,7 +169,7 @@ pub(super) async fn run(
         publish_progress(worker, execution, &masker, reported, &finished),
         finished.run_until_cancelled(serve)
     );
-    output.ending = super::check_result(worker, tool, input, output.ending).await;
+    output.ending = crate::attempt::check_result(worker, tool, input, output.ending).await;
     if let Some(outcome) = output.ending.outcome_mut() {
         outcome.sources.splice(..0, sources);
     }

@@ -35,6 +35,8 @@ use toolbus_schemas::network::PrivateRule;
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest};
 
+pub use toolbus_infra::leases::LeaseState;
+
 pub use channel::ToolRequest;
 pub(crate) use ending::accept_result;
 pub use proxy::CallCredential;
@@ -70,7 +72,7 @@ pub struct Sandbox {
     // Declared before `tiers`, so that the parents end before their runner.
     warm_parents: warm::WarmParents,
     pub tiers: Tiers,
-    pub(crate) start_limiter: start_limiter::StartLimiter,
+    start_limiter: start_limiter::StartLimiter,
 }
 
 /// One call of a tool.
@@ -120,16 +122,6 @@ pub struct ToolContext<'a> {
     pub traceparent: Option<String>,
     pub checkpoint: Option<&'a Json>,
     pub documents: &'a [Document],
-}
-
-/// The state of a running call's lease.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LeaseState {
-    /// The tool may run until then.
-    HeldUntil(BootInstant),
-    Cancelled,
-    /// The database has given the call to another claim.
-    Lost,
 }
 
 /// The two ways in which a call is stopped from outside: through its lease, or by the worker's

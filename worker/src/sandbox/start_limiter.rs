@@ -1,13 +1,10 @@
 //! Limits how many programs start at once to one for each core.
 //!
-//! Building a sandbox is CPU-bound, and many builds at once only evict each other's caches. While
-//! calls queue here the cores are full, so database writes can be delayed at no cost, and share a
-//! commit.
+//! Building a sandbox is CPU-bound, and many builds at once only evict each other's caches.
 
 use std::fs::read_to_string;
 use std::pin::pin;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -20,22 +17,9 @@ const MAX_TIME_SLICES: u32 = 5;
 /// After waiting this long a program starts without a permit, since the queue may be another pool's
 /// or tenant's.
 const MAX_WAIT: Duration = Duration::from_millis(250);
-/// Putting more writes than this in one commit saves little.
-const FULL_BATCH_SIZE: usize = 12;
 
-#[derive(Clone)]
-pub(crate) struct StartLimiter {
-    permits: Arc<Semaphore>,
-    waiting: Arc<AtomicUsize>,
-    concurrency: usize,
-}
-
-struct WaitingGuard<'a>(&'a AtomicUsize);
-
-impl Drop for WaitingGuard<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
+pub(super) struct StartLimiter {
+    permits: Semaphore,
 }
 
 impl StartLimiter {
@@ -45,17 +29,12 @@ impl StartLimiter {
 
     fn new(concurrency: usize) -> Self {
         Self {
-            permits: Semaphore::new(concurrency).into(),
-            waiting: Arc::default(),
-            concurrency,
+            permits: Semaphore::new(concurrency),
         }
     }
 
     pub(super) async fn run_limited<T>(&self, run: impl Future<Output = T>) -> T {
-        self.waiting.fetch_add(1, Ordering::Relaxed);
-        let waiting = WaitingGuard(&self.waiting);
         let permit = timeout(MAX_WAIT, self.permits.acquire()).await;
-        drop(waiting);
         let mut run = pin!(run);
         for _ in 0..MAX_TIME_SLICES {
             match timeout(TIME_SLICE, &mut run).await {
@@ -66,27 +45,6 @@ impl StartLimiter {
         }
         drop(permit);
         run.await
-    }
-
-    /// Returns whether the queue is long enough to keep the cores full for a while.
-    pub(crate) fn is_saturated(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > self.concurrency
-    }
-
-    /// Returns a function that tells a batcher how long to wait, given the size of its batch:
-    /// `longest` while this limiter is saturated and the batch is small, and otherwise zero.
-    pub(crate) fn batch_delay(
-        &self,
-        max_delay: Duration,
-    ) -> impl Fn(usize) -> Duration + Clone + use<> {
-        let limiter = self.clone();
-        move |gathered| {
-            if limiter.is_saturated() && gathered < FULL_BATCH_SIZE {
-                max_delay
-            } else {
-                Duration::ZERO
-            }
-        }
     }
 }
 
@@ -121,25 +79,14 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn writes_wait_only_behind_a_line_and_no_program_keeps_its_turn() {
+    async fn no_program_keeps_its_permit_and_none_waits_for_ever() {
         let limiter = StartLimiter::new(1);
-        let batch_delay = limiter.batch_delay(TIME_SLICE);
         let mut endless = Vec::new();
-        for expected in [Duration::ZERO, Duration::ZERO, TIME_SLICE] {
+        for _ in 0..2 {
             let mut run = Box::pin(limiter.run_limited(pending::<()>()));
             assert_eq!((&mut run).now_or_never(), None);
             endless.push(run);
-            assert_eq!(
-                (batch_delay(1), batch_delay(FULL_BATCH_SIZE)),
-                (expected, Duration::ZERO)
-            );
         }
-        endless.pop();
-        assert_eq!(
-            batch_delay(1),
-            Duration::ZERO,
-            "one that gave up has left the line"
-        );
         let freed = async {
             tokio::select! {
                 _ = futures::future::join_all(endless) => false,

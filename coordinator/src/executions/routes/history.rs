@@ -22,7 +22,6 @@ use toolbus_schemas::{CallError, Code, Outcome, Response, Status};
 
 use crate::access::Bearer;
 use crate::executions::sql::{self, ExecutionFilter};
-use crate::executors::workflow;
 use crate::ingress::http::extract::{PathId, Query, TenantMember};
 use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::ingress::http::{ApiResult, App, acquire_permit, page, page_size, single_page};
@@ -184,7 +183,7 @@ async fn graph(
         return Ok(Vec::new());
     };
     let steps = || {
-        let inline = workflow::inline_plan(
+        let inline = toolbus_core::manifest::inline_plan(
             &tool.manifest.run,
             &call.parameters.tree().unwrap_or(Tree::Null),
         )

@@ -130,11 +130,9 @@ async fn rerun(
     };
     take_idempotency_key(&mut request, &headers)?;
     let caller = coordinator.access.caller_of(&old, call.token).await;
-    let ties = CallRelations {
-        documents: call.ties.documents,
-        inherits_secrets: call.ties.inherits_secrets,
-        ..CallRelations::default()
-    };
+    let mut relations = CallRelations::default();
+    relations.context.documents = call.relations.context.documents;
+    relations.inherited.inherits_secrets = call.relations.inherited.inherits_secrets;
     let caller = caller.map_err(|error| match error.code {
         Code::UNAVAILABLE => error,
         _ => CallError::new(
@@ -145,7 +143,7 @@ async fn rerun(
     let child_origin = Some(ChildOrigin {
         caller,
         parent_id: None,
-        ties,
+        relations,
         sensitive: call.sensitive,
         is_compensation: false,
     });

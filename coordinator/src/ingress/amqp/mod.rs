@@ -26,7 +26,7 @@ use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
 use toolbus_schemas::{CallError, Code, Request, Response};
 
 use self::tenant_queues::{Batch, Lanes, PREFETCH, Receipt, WaitingDelivery};
-use crate::admission::{self, Admitted, Submission};
+use crate::admission::{self, Decision, Submission};
 use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded};
 use crate::{Coordinator, memory};
@@ -298,7 +298,7 @@ impl<'a> IncomingMessage<'a> {
         source: Source,
         reservation: Option<Arc<Reservation>>,
         outbox: &mut Outbox,
-    ) -> Option<Admitted> {
+    ) -> Option<Decision> {
         let coordinator = self.coordinator;
         let delivery = self.delivery;
         if let Some(error) = self.sanitize_reply_address() {

@@ -110,10 +110,13 @@ impl App {
             let admitted = admission::admit(coordinator, &submission).await;
             intake::trace_admission(&mut span, &admitted);
             let admitted = admitted?;
-            let status = admitted.row.execution.status().unwrap_or(Status::Pending);
+            let status = admission::row_of(&admitted)
+                .execution
+                .status()
+                .unwrap_or(Status::Pending);
             let so_far = Response {
                 status,
-                ..admitted.row.execution.response(None)
+                ..admission::row_of(&admitted).execution.response(None)
             };
             let recorded = if coordinator.infra.store.is_up() {
                 self.recorder.record(vec![admitted]).await.pop()

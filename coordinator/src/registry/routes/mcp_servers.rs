@@ -12,6 +12,7 @@ use toolbus_infra::postgres::{servers, workers};
 use toolbus_schemas::api::endpoints::{self, PageQuery};
 use toolbus_schemas::api::{Page, Removed};
 use toolbus_schemas::mcp::{Acceptance, ServerInfo};
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Request};
 
@@ -151,7 +152,7 @@ async fn list_tools(
         .submit(
             Submission {
                 bearer: Some(Arc::clone(admin)),
-                is_server_listing: true,
+                purpose: Purpose::ListServerTools,
                 ..Submission::new(request, 0)
             },
             RequestOrigin {

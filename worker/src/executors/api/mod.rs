@@ -29,11 +29,12 @@ use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Outcome, excerpt};
 use url::Url;
 
-use super::AttemptInput;
 use crate::Worker;
 use crate::attempt::masking::OutputMasker;
+use crate::attempt::{Attempt, AttemptInput, Executor};
 use crate::attempt::{artifacts, credentials};
-use crate::sandbox::{self, CallCredential, StopSignal};
+use crate::sandbox::{self, CallCredential};
+use futures::future::BoxFuture;
 
 pub(super) const MAX_PAUSE: Duration = Duration::from_hours(1);
 const MAX_ERROR_MESSAGE_BYTES: usize = 2000;
@@ -84,7 +85,7 @@ fn pause_key(tool: &Definition, call: &StoredCall) -> Option<Vec<u8>> {
 }
 
 /// Returns how a call ends without starting, if its API has asked for a pause.
-pub(super) async fn ending_if_paused(
+pub(crate) async fn ending_if_paused(
     worker: &Worker,
     tool: &Definition,
     call: &StoredCall,
@@ -97,13 +98,31 @@ pub(super) async fn ending_if_paused(
     })
 }
 
-pub(super) async fn run(
-    worker: &Worker,
-    tool: &Definition,
-    (api, plan): (&Api, &ApiPlan),
-    input: &AttemptInput<'_>,
-    stop_signal: StopSignal,
-) -> AttemptEnd {
+pub(super) struct PreparedApi<'a> {
+    api: &'a Api,
+    plan: &'a ApiPlan,
+}
+
+pub(super) fn prepare<'a>(tool: &'a Definition, api: &'a Api) -> Option<PreparedApi<'a>> {
+    let plan = tool.compiled.api_plan.as_ref()?;
+    Some(PreparedApi { api, plan })
+}
+
+impl Executor for PreparedApi<'_> {
+    fn run<'a>(&'a self, attempt: Attempt<'a>) -> BoxFuture<'a, AttemptEnd> {
+        Box::pin(run(self, attempt))
+    }
+}
+
+async fn run(prepared: &PreparedApi<'_>, attempt: Attempt<'_>) -> AttemptEnd {
+    let PreparedApi { api, plan } = *prepared;
+    let Attempt {
+        worker,
+        tool,
+        input,
+        stop_signal,
+        ..
+    } = attempt;
     let began = Instant::now();
     let timeout = Duration::from_secs_f64(input.grant.timeout_seconds);
     let mut api_call = ApiCall {
@@ -173,7 +192,7 @@ pub(super) async fn run(
             ending => ending,
         },
     };
-    let ending = super::check_result(worker, tool, input, ending).await;
+    let ending = crate::attempt::check_result(worker, tool, input, ending).await;
     let masker = OutputMasker::new(input.call, &api_call.credentials);
     let mut ran = masker.apply(ending.into());
     if let Some(error) = ran

@@ -14,7 +14,7 @@ use toolbus_schemas::{CallError, Code, Json, network};
 use url::Url;
 
 use super::{EarlyExit, McpCall};
-use crate::executors::AttemptInput;
+use crate::attempt::AttemptInput;
 use crate::mcp::{
     Connection, ConnectionKey, Endpoint, FailureKind, RemoteServer, RequestFailure, Session,
 };

@@ -21,15 +21,18 @@ use toolbus_infra::telemetry::traces;
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::McpTool;
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
 use super::api::MAX_PAUSE;
-use super::{AttemptInput, sandboxed};
+use super::sandboxed;
 use crate::attempt::masking::OutputMasker;
+use crate::attempt::{Attempt, AttemptInput, Executor};
 use crate::attempt::{artifacts, credentials};
 use crate::mcp::{Connection, ConnectionPool, FailureKind, RequestFailure, RequestState};
-use crate::sandbox::{self, CallCredential, StagedTool, StopSignal};
+use crate::sandbox::{self, CallCredential, StagedTool};
 use crate::{Worker, staged_tools};
+use futures::future::BoxFuture;
 
 const LISTING_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -108,14 +111,24 @@ struct McpCall<'a> {
     awaits_answers: AtomicBool,
 }
 
-pub(super) async fn run(
-    worker: &Worker,
-    tool: &Definition,
-    server: &PreparedServer,
-    input: &AttemptInput<'_>,
-    stop_signal: StopSignal,
-    announce_start: &(dyn Fn() + Sync),
-) -> AttemptEnd {
+impl Executor for PreparedServer {
+    fn run<'a>(&'a self, attempt: Attempt<'a>) -> BoxFuture<'a, AttemptEnd> {
+        Box::pin(run(self, attempt))
+    }
+
+    fn announces_its_start(&self) -> bool {
+        true
+    }
+}
+
+async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
+    let Attempt {
+        worker,
+        tool,
+        input,
+        stop_signal,
+        announce_start,
+    } = attempt;
     let mut mcp_call = McpCall {
         worker,
         tool,
@@ -193,7 +206,9 @@ impl McpCall<'_> {
         loop {
             let ran = match self.tool.manifest.run.mcp() {
                 Some(tool) => self.call(tool).await,
-                None if self.input.call.ties.reads_resource => self.read_resource().await,
+                None if self.input.execution.purpose == Purpose::ReadServerResource => {
+                    self.read_resource().await
+                }
                 None => self.list().await,
             };
             match (&ran, self.credentials.last().cloned()) {
@@ -343,7 +358,7 @@ impl McpCall<'_> {
             .into());
         };
         let (result, was_repaired) = answered?;
-        let mut ending = super::check_result(
+        let mut ending = crate::attempt::check_result(
             self.worker,
             self.tool,
             self.input,

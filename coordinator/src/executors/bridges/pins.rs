@@ -5,7 +5,7 @@ use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{Store, StoreError};
 use uuid::Uuid;
 
-pub(crate) async fn get(
+pub(super) async fn get(
     store: &Store,
     execution_id: Uuid,
     key: &Hash,
@@ -18,7 +18,7 @@ pub(crate) async fn get(
 }
 
 /// Pins `text`, and returns the text that is in effect: the first that was pinned under this key.
-pub(crate) async fn put(
+pub(super) async fn put(
     store: &Store,
     execution_id: Uuid,
     key: &Hash,
@@ -41,7 +41,7 @@ pub(crate) async fn put(
 }
 
 /// Copies the pins of the call `from` to the call that resumes it.
-pub(crate) async fn inherit(store: &Store, heir: Uuid, from: Uuid) -> Result<(), StoreError> {
+pub(super) async fn inherit(store: &Store, heir: Uuid, from: Uuid) -> Result<(), StoreError> {
     const COPY: &str = "INSERT INTO pins SELECT $1, key, content FROM pins WHERE execution_id = $2
         AND NOT EXISTS (SELECT FROM pins WHERE execution_id = $1) ON CONFLICT DO NOTHING";
     store

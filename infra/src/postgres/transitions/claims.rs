@@ -1,12 +1,12 @@
-//! A worker's claim on executions, and the lease that it renews.
+//! The claim that a worker or a coordinator has on a running call, and the lease that it renews.
 
 use std::time::Duration;
 
 use toolbus_schemas::version::ToolStatus;
 use uuid::Uuid;
 
-use super::execution::columns;
-use super::{Execution, Store, StoreError, column};
+use crate::postgres::execution::columns;
+use crate::postgres::{Execution, Store, StoreError, column};
 
 #[derive(Clone, Debug)]
 pub struct Claim {
@@ -25,9 +25,23 @@ pub struct ClaimedExecution {
     pub token: Uuid,
     pub fencing_token: Option<i64>,
     pub is_restored: bool,
+    /// How long ago the attempt started. It is zero unless this claim resumes a suspended one.
+    pub seconds_since_start: f64,
     /// The tool's status now, which may differ from when the call was admitted.
     #[sqlx(try_from = "String")]
     pub tool_status: ToolStatus,
+}
+
+/// Whether the call `e` must stop for its parent's sake. A compensation outlasts its parent's
+/// cancel, and a mirror outlasts its parent altogether.
+macro_rules! is_stopped_by_parent {
+    () => {
+        "coalesce((
+            SELECT p.cancel_requested AND NOT e.is_compensation OR p.status IS NOT NULL
+            FROM executions p
+            WHERE p.id = e.parent_id AND e.purpose IS DISTINCT FROM 'mirror_checkpoint'
+        ), false)"
+    };
 }
 
 /// Claims each execution that is still at its ticket's revision.
@@ -36,27 +50,35 @@ pub struct ClaimedExecution {
 /// violation means that another running call holds the lock.
 pub async fn claim(
     store: &Store,
-    worker_id: Uuid,
+    process_id: Uuid,
     claims: &[Claim],
 ) -> Result<Vec<ClaimedExecution>, StoreError> {
     const CLAIM: &str = concat!(
-        "UPDATE executions e SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
-            attempts = e.attempts + (e.claim IS NULL)::int, started_at = now(),
-            due_at = now() + c.lease * interval '1 s', wait = NULL, wait_until = NULL, waits = 0,
-            fencing_token = CASE WHEN e.lock_key IS NOT NULL AND e.claim IS NULL THEN nextval('fencing_tokens')
-                ELSE e.fencing_token END,
-            cancel_requested = e.cancel_requested OR (SELECT true FROM cancellations x
-                WHERE (x.tenant_id, x.invocation_id, x.agent_did, x.user_id)
-                    = (e.tenant_id, e.invocation_id, coalesce(e.agent_did, ''), coalesce(e.user_id, ''))) IS NOT NULL
-                OR coalesce((SELECT p.cancel_requested AND NOT e.is_compensation OR p.status IS NOT NULL FROM executions p
-                    WHERE p.id = e.parent_id), false)
-        FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[]) AS c(id, revision, token, lease)
+        "UPDATE executions e
+        SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
+            due_at = now() + c.lease * interval '1 s', wait = NULL, waits = 0,
+            -- A call that has a start is being resumed, or this statement is being repeated.
+            attempts = e.attempts + (e.started_at IS NULL)::int,
+            started_at = coalesce(e.started_at, now()),
+            wait_until = CASE WHEN e.started_at IS NOT NULL THEN e.wait_until END,
+            fencing_token = CASE WHEN e.lock_key IS NOT NULL AND e.claim IS NULL
+                THEN nextval('fencing_tokens') ELSE e.fencing_token END,
+            cancel_requested = e.cancel_requested OR (
+                SELECT true FROM cancellations x
+                WHERE (x.tenant_id, x.invocation_id, x.agent_did, x.user_id) = (e.tenant_id,
+                    e.invocation_id, coalesce(e.agent_did, ''), coalesce(e.user_id, ''))
+            ) IS NOT NULL OR ",
+        is_stopped_by_parent!(),
+        "
+        FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[])
+            AS c(id, revision, token, lease)
         WHERE e.id = ANY($1) AND e.id = c.id
             AND (e.revision = c.revision OR e.revision = c.revision + 1 AND e.claim = c.token)
             AND (e.attempts > 0 OR e.expires_at IS NULL OR e.expires_at > now())
         RETURNING ",
         columns!(),
         ", coalesce(e.call, '') AS call, e.claim AS token, e.fencing_token, e.is_restored,
+            date_part('epoch', now() - e.started_at) AS seconds_since_start,
             coalesce((SELECT status FROM tools WHERE id = e.tool_ref), 'removed') AS tool_status"
     );
     let mut claims: Vec<_> = claims.iter().collect();
@@ -66,7 +88,7 @@ pub async fn claim(
         .bind(column(&claims, |claim| claim.revision))
         .bind(column(&claims, |claim| claim.token))
         .bind(column(&claims, |claim| claim.lease.as_secs_f64()))
-        .bind(worker_id);
+        .bind(process_id);
     let claimed: Vec<ClaimedExecution> = store.fetch_all_on(&store.hot_path_pool, query).await?;
     Ok(claimed
         .into_iter()
@@ -82,7 +104,8 @@ pub async fn claim(
 pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreError> {
     const RENEW: &str = "
         UPDATE executions e SET due_at = now() + c.lease * interval '1 s'
-        FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[]) AS c(id, revision, token, lease)
+        FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[])
+            AS c(id, revision, token, lease)
         WHERE e.id = c.id AND e.revision = c.revision + 1 AND e.claim = c.token
         RETURNING e.claim";
     let mut claims: Vec<_> = claims.iter().collect();
@@ -100,10 +123,14 @@ pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreEr
         .collect())
 }
 
-/// Returns those of `ids` that somebody has asked to cancel.
+/// Returns those of `ids` that somebody has asked to cancel, or whose parent has stopped.
 pub async fn cancel_requested(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
-    let query = sqlx::query_as("SELECT id FROM executions WHERE id = ANY($1) AND cancel_requested")
-        .bind(ids);
+    const FIND: &str = concat!(
+        "SELECT id FROM executions e WHERE id = ANY($1) AND (cancel_requested OR ",
+        is_stopped_by_parent!(),
+        ")"
+    );
+    let query = sqlx::query_as(FIND).bind(ids);
     Ok(store
         .fetch_all(query)
         .await?

@@ -1,17 +1,15 @@
-//! A workflow run's share of its tenant's memory and CPU. A run that cannot get memory is dropped,
-//! and later resumed from PostgreSQL.
+//! The share of its tenant's memory and CPU that a call has while a coordinator runs it. A run that
+//! cannot get memory is suspended.
 
 use std::time::{Duration, Instant};
 
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use toolbus_budget::Reservation;
-use toolbus_core::workflow::{MayStart, StepCall, WorkflowRun};
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::CallError;
 use uuid::Uuid;
 
-use super::ChildCalls;
 use crate::access::unavailable;
 use crate::{Coordinator, memory};
 
@@ -52,7 +50,7 @@ impl Shortages {
 }
 
 pub(super) struct MemoryAllowance<'a> {
-    pub coordinator: &'a Coordinator,
+    coordinator: &'a Coordinator,
     run: Uuid,
     tenant_id: String,
     reservation: Reservation,
@@ -65,32 +63,30 @@ impl<'a> MemoryAllowance<'a> {
     /// waits for twice what it needed then.
     pub(super) async fn reserve(
         coordinator: &'a Coordinator,
-        workflow: &Execution,
+        execution: &Execution,
     ) -> Result<Self, CallError> {
-        let backplane = &coordinator.infra;
-        let shortages = &coordinator.workflows.shortages;
-        let run = workflow.id;
-        let tenant_id = workflow.tenant_id.clone();
-        let stored = postgres::executions::stored_bytes(
-            &backplane.store,
-            &tenant_id,
-            &workflow.invocation_id,
-        )
-        .await;
+        let infra = &coordinator.infra;
+        let shortages = &coordinator.executors.shortages;
+        let run = execution.id;
+        let tenant_id = execution.tenant_id.clone();
+        let stored =
+            postgres::executions::stored_bytes(&infra.store, &tenant_id, &execution.invocation_id)
+                .await;
         let base_bytes = BYTES_PER_RUN + 2 * stored.map_err(unavailable)?;
         let lacked = shortages.runs.remove(&run);
         let bytes = lacked.map_or(base_bytes, |lacked| 2 * lacked);
-        let pool = &backplane.budget.requests;
+        let pool = &infra.budget.requests;
         let account = memory::workflows_account(&tenant_id);
-        let room = pool
+        let reservation = pool
             .reserve_within(&account, bytes, pool.total(), WAIT_TIMEOUT)
             .await;
-        let room = room.ok_or_else(|| shortages.record(run, &tenant_id, bytes / 2))?;
+        let reservation =
+            reservation.ok_or_else(|| shortages.record(run, &tenant_id, bytes / 2))?;
         Ok(Self {
             coordinator,
             run,
             tenant_id,
-            reservation: room,
+            reservation,
             base_bytes,
         })
     }
@@ -103,14 +99,14 @@ impl<'a> MemoryAllowance<'a> {
         }
         Err(self
             .coordinator
-            .workflows
+            .executors
             .shortages
             .record(self.run, &self.tenant_id, bytes))
     }
 
     /// Whether the run should give up its memory while it only waits.
     pub(super) fn is_needed_by_others(&self) -> bool {
-        let shortages = &self.coordinator.workflows.shortages;
+        let shortages = &self.coordinator.executors.shortages;
         let has_shortage = shortages
             .last
             .lock()
@@ -126,24 +122,5 @@ impl<'a> MemoryAllowance<'a> {
             .budget
             .compute(&self.tenant_id, work)
             .await
-    }
-
-    pub(super) async fn next_launches(
-        &mut self,
-        flow: &mut WorkflowRun<'_>,
-        children: &ChildCalls<'_>,
-        may_start: MayStart,
-    ) -> Result<Vec<StepCall>, CallError> {
-        let launches = self
-            .compute(|| flow.next_calls(|key| children.was_made_earlier(key), may_start))
-            .await;
-        let parameter_bytes: usize = launches
-            .iter()
-            .map(|launch| launch.parameters.as_str().len())
-            .sum();
-        let launched_bytes =
-            parameter_bytes + launches.len().min(children.batch_size()) * children.context_bytes();
-        self.grow_to(flow.weight() + memory::for_request(launched_bytes))
-            .map(|()| launches)
     }
 }

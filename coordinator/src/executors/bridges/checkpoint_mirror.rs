@@ -6,7 +6,7 @@ use toolbus_schemas::{CallError, Code, Json};
 
 use super::BridgeTask;
 use crate::access::unavailable;
-use crate::executors::workflow::Secrecy;
+use crate::executors::children::Secrecy;
 
 impl BridgeTask<'_> {
     /// Copies the latest checkpoint. One that a later checkpoint has superseded is never sent.
@@ -51,7 +51,7 @@ impl BridgeTask<'_> {
             .settings
             .state
             .as_ref()
-            .zip(self.call.ties.resume.as_ref())
+            .zip(self.call.relations.context.resume.as_ref())
             .ok_or_else(none)?;
         let scope = Tree::object([("key", self.state_key(&resume.invocation_id))]);
         self.children.secrecy = Secrecy::All;

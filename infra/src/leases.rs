@@ -1,25 +1,36 @@
 //! Renews the leases of running calls and polls for their cancellation, on a database connection
 //! that no other work can hold up.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use toolbus_infra::postgres::claims::{self, Claim};
-use toolbus_infra::postgres::{Execution, Store, StoreError};
-use toolbus_sandbox_runner::protocol::BootInstant;
 use uuid::Uuid;
 
-use crate::sandbox::LeaseState;
+use crate::postgres::transitions::claims::{self, Claim};
+use crate::postgres::{Execution, Store, StoreError};
+
+pub use toolbus_sandbox_runner::protocol::BootInstant;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// A tool is stopped this long before its lease ends in the database, which leaves time to kill it.
 const KILL_MARGIN: Duration = Duration::from_millis(600);
 
+/// The state of a running call's lease.
+#[derive(Clone, Copy, PartialEq)]
+pub enum LeaseState {
+    /// The tool may run until then.
+    HeldUntil(BootInstant),
+    Cancelled,
+    /// The database has given the call to another claim.
+    Lost,
+}
+
+/// The leases that one worker or coordinator holds.
 #[derive(Default)]
-pub(crate) struct Leases(Mutex<HashMap<Uuid, LeaseEntry>>);
+pub struct Leases(Mutex<HashMap<Uuid, LeaseEntry>>);
 
 struct LeaseEntry {
     claim: Claim,
@@ -30,7 +41,7 @@ struct LeaseEntry {
 }
 
 /// The lease is renewed until this is dropped.
-pub(crate) struct Lease<'a> {
+pub struct Lease<'a> {
     leases: &'a Leases,
     token: Uuid,
     pub state: watch::Receiver<LeaseState>,
@@ -47,13 +58,8 @@ fn deadline(claim: &Claim, leased_at: BootInstant) -> BootInstant {
 }
 
 impl Leases {
-    pub(crate) fn hold(
-        &self,
-        claim: &Claim,
-        leased_at: BootInstant,
-        execution: &Execution,
-    ) -> Lease<'_> {
-        let (sender, standing) = watch::channel(LeaseState::HeldUntil(deadline(claim, leased_at)));
+    pub fn hold(&self, claim: &Claim, leased_at: BootInstant, execution: &Execution) -> Lease<'_> {
+        let (sender, state) = watch::channel(LeaseState::HeldUntil(deadline(claim, leased_at)));
         let entry = LeaseEntry {
             claim: claim.clone(),
             renew_at: leased_at + claim.lease / 4,
@@ -65,18 +71,18 @@ impl Leases {
         Lease {
             leases: self,
             token: claim.token,
-            state: standing,
+            state,
         }
     }
 
-    pub(crate) async fn run_renewal_loop(&self, store: &Store, lease: Duration) -> Infallible {
+    pub async fn run_renewal_loop(&self, store: &Store, lease: Duration) -> Infallible {
         // The timeout is short enough that a renewal lost on a dead connection leaves time for
         // another on a new one.
         let store = store.with_dedicated_connection((lease / 4).max(Duration::from_secs(1)));
         loop {
             tokio::time::sleep(POLL_INTERVAL.min(lease / 10)).await;
-            if let Some(reprieved_at) = store.last_stall_seen_at() {
-                self.extend_during_stall(lease.saturating_sub(reprieved_at.elapsed()));
+            if let Some(stall_seen_at) = store.last_stall_seen_at() {
+                self.extend_during_stall(lease.saturating_sub(stall_seen_at.elapsed()));
             }
             // The next tick tries again, and the sandbox stops any tool whose lease runs out
             // meanwhile.
@@ -95,8 +101,8 @@ impl Leases {
         };
         let until = BootInstant::now() + span;
         for entry in self.0.lock().values().filter(|entry| !entry.has_lock) {
-            let standing = *entry.state.borrow();
-            if matches!(standing, LeaseState::HeldUntil(earlier) if earlier < until) {
+            let state = *entry.state.borrow();
+            if matches!(state, LeaseState::HeldUntil(earlier) if earlier < until) {
                 entry.update_state(LeaseState::HeldUntil(until));
             }
         }
@@ -114,7 +120,7 @@ impl Leases {
         if due.is_empty() {
             return Ok(());
         }
-        let held = claims::renew(store, &due).await?;
+        let held: HashSet<_> = claims::renew(store, &due).await?.into_iter().collect();
         let mut entries = self.0.lock();
         for claim in due {
             let Some(entry) = entries.get_mut(&claim.token) else {
@@ -131,16 +137,19 @@ impl Leases {
     }
 
     async fn find_cancels(&self, store: &Store) -> Result<(), StoreError> {
-        let is_slow = |entry: &&LeaseEntry| entry.held_since.elapsed() >= POLL_INTERVAL;
+        let has_run_a_while = |entry: &&LeaseEntry| entry.held_since.elapsed() >= POLL_INTERVAL;
         let ids: Vec<_> = self
             .0
             .lock()
             .values()
-            .filter(is_slow)
+            .filter(has_run_a_while)
             .map(|entry| entry.claim.id)
             .collect();
         if !ids.is_empty() {
-            let cancelled = claims::cancel_requested(store, &ids).await?;
+            let cancelled: HashSet<_> = claims::cancel_requested(store, &ids)
+                .await?
+                .into_iter()
+                .collect();
             let entries = self.0.lock();
             entries
                 .values()
@@ -152,13 +161,16 @@ impl Leases {
 }
 
 impl LeaseEntry {
-    /// Changes the state only while the lease is held, so that an order to stop is never taken
-    /// back.
-    fn update_state(&self, news: LeaseState) {
-        self.state.send_if_modified(|standing| {
-            let may_change = matches!(standing, LeaseState::HeldUntil(_));
+    /// An order to stop is never taken back. A cancelled call can still lose its lease.
+    fn update_state(&self, new: LeaseState) {
+        self.state.send_if_modified(|state| {
+            let may_change = match state {
+                LeaseState::HeldUntil(_) => true,
+                LeaseState::Cancelled => new == LeaseState::Lost,
+                LeaseState::Lost => false,
+            };
             if may_change {
-                *standing = news;
+                *state = new;
             }
             may_change
         });

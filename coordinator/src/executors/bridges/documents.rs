@@ -8,16 +8,17 @@ use toolbus_schemas::bridge::{
 };
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json, Request, Status, excerpt};
 
-use super::{BridgeTask, sql};
+use super::{BridgeTask, pins};
 use crate::access::unavailable;
 use crate::admission::{self, ProposedCall};
 
 impl BridgeTask<'_> {
     pub(super) async fn read_documents(
         &mut self,
-        wanted: &DocumentContext,
+        wanted: DocumentContext,
     ) -> Result<Json, CallError> {
         let missing = |what| {
             CallError::new(
@@ -32,12 +33,13 @@ impl BridgeTask<'_> {
             .ok_or_else(|| missing("documents"))?;
         if let Some(earlier) = self
             .call
-            .ties
+            .relations
+            .context
             .resume
             .as_ref()
             .and_then(|resume| resume.execution_id)
         {
-            sql::inherit(&self.coordinator.infra.store, self.execution.id, earlier)
+            pins::inherit(&self.coordinator.infra.store, self.execution.id, earlier)
                 .await
                 .map_err(unavailable)?;
         }
@@ -60,7 +62,9 @@ impl BridgeTask<'_> {
                 ));
             }
         }
-        self.children.ties.reads_resource = bridge.server.is_some();
+        if bridge.server.is_some() {
+            self.children.purpose = Purpose::ReadServerResource;
+        }
         let get = get_mapping(bridge)?;
         let mut documents = Vec::new();
         let mut bytes = 0;
@@ -98,7 +102,13 @@ impl BridgeTask<'_> {
     }
 
     fn pinning(&self) -> Option<&Pinning> {
-        self.call.ties.documents.as_ref()?.version_pinning.as_ref()
+        self.call
+            .relations
+            .context
+            .documents
+            .as_ref()?
+            .version_pinning
+            .as_ref()
     }
 
     /// Returns the text of a `ref`, or the refs that a `query` finds as JSON.
@@ -114,7 +124,7 @@ impl BridgeTask<'_> {
         let scope = Tree::object([(kind, name.into())]);
         let key = self.pin_key(kind, name);
         let is_pinned = self.pinning() != Some(&Pinning::Kept(false));
-        if is_pinned && let Some(text) = sql::get(store, id, &key).await.map_err(unavailable)? {
+        if is_pinned && let Some(text) = pins::get(store, id, &key).await.map_err(unavailable)? {
             self.may_still_read(mapping, &scope)
                 .await
                 .map_err(|error| document_error(name, error))?;
@@ -141,7 +151,7 @@ impl BridgeTask<'_> {
             }
         };
         if is_pinned {
-            sql::put(store, id, &key, text).await.map_err(unavailable)
+            pins::put(store, id, &key, text).await.map_err(unavailable)
         } else {
             Ok(text)
         }
@@ -162,9 +172,8 @@ impl BridgeTask<'_> {
     /// not outlive either.
     async fn may_still_read(&mut self, mapping: &Mapping, scope: &Tree) -> Result<(), CallError> {
         let request = Request::new(mapping.tool_id.to_string(), Json::empty_object());
-        let ties = self.children.ties.clone();
         let proposal = ProposedCall {
-            ties,
+            purpose: self.children.purpose,
             ..ProposedCall::from_request(&request, render_parameters(mapping, scope)?)
         };
         let caller = self.children.caller().await?;

@@ -1,0 +1,182 @@
+//! An admitted request, as it is sealed into its execution's row for whoever runs it.
+
+use super::execution::Execution;
+use crate::crypto::vault::{Hash, Vault};
+use crate::telemetry::traces::TraceParent;
+use serde::{Deserialize, Serialize};
+use toolbus_core::redaction::masking::Mask;
+use toolbus_core::redaction::sensitive;
+use toolbus_schemas::artifact::ArtifactInput;
+use toolbus_schemas::bridge::DocumentContext;
+use toolbus_schemas::capability::CapabilityClaims;
+use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::resources::Bounds;
+use toolbus_schemas::response::ExecutionMetadata;
+use toolbus_schemas::{CallError, Code, Json};
+use uuid::Uuid;
+
+/// The parts of an admitted request that a worker needs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StoredCall {
+    /// The parameters, after any repair.
+    pub parameters: Json,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tool_context: Option<Json>,
+    /// The artifacts whose placeholders are in the parameters.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inputs: Vec<ArtifactInput>,
+    /// The limits and permissions of the caller's API key.
+    #[serde(default, skip_serializing_if = "Bounds::is_empty")]
+    pub agent_bounds: Bounds,
+    #[serde(default, skip_serializing_if = "Bounds::is_empty")]
+    pub request_bounds: Bounds,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub intent: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub repaired: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fallback_from: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<CapabilityClaims>,
+    /// A pointer to each parameter that is marked as sensitive by any tool that the call has been
+    /// meant for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sensitive: Vec<String>,
+    /// For each of the tool's credentials, the user who owns it, or an empty string for the
+    /// tenant's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub credential_owners: Vec<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub approval_reasons: Vec<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub masks_results: bool,
+    /// The coordinators' public URL, for a call that may need a consent link or a callback.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub public_url: Option<String>,
+    /// The call's user is verified, so the call may use that user's own grants.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_verified_user: bool,
+    /// Identifies the call's API and credential together. Upstream pauses and MCP connections are
+    /// kept by this key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pause_key: Option<Hash>,
+    #[serde(
+        rename = "ties",
+        default,
+        skip_serializing_if = "CallRelations::is_empty"
+    )]
+    pub relations: CallRelations,
+    /// The span in which the call was admitted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trace: Option<TraceParent>,
+    /// How long PostgreSQL keeps the call once it has finished.
+    #[serde(default)]
+    pub retention_days: u64,
+}
+
+/// How a call relates to other calls. It is stored as one flat object.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct CallRelations {
+    #[serde(flatten)]
+    pub inherited: Inherited,
+    #[serde(flatten)]
+    pub context: ContextInputs,
+}
+
+/// What a call has from its parent, and hands on to its own child calls.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Inherited {
+    /// How many calls enclose this one.
+    pub depth: u8,
+    pub priority: Option<u8>,
+    /// The call receives another call's sensitive data: in its parameters, as a file or as a
+    /// checkpoint.
+    pub inherits_secrets: bool,
+}
+
+/// What a tool's context is filled from: documents, and a checkpoint.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ContextInputs {
+    pub documents: Option<DocumentContext>,
+    pub resume: Option<ResumePoint>,
+    /// The call's checkpoints are also sent to the tenant's state bridge.
+    pub is_mirrored: bool,
+}
+
+impl CallRelations {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// The checkpoint that a call starts from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ResumePoint {
+    pub invocation_id: String,
+    /// The execution that saved the checkpoint, if PostgreSQL still has it.
+    pub execution_id: Option<Uuid>,
+    /// The checkpoint's name. Without one, the last checkpoint is used.
+    pub name: Option<String>,
+}
+
+impl StoredCall {
+    pub fn token_bounds(&self) -> Bounds {
+        self.token
+            .as_ref()
+            .map(|token| token.bounds.clone())
+            .unwrap_or_default()
+    }
+
+    /// Returns whether only the caller may read the call's output.
+    pub fn is_sensitive(&self) -> bool {
+        !self.sensitive.is_empty() || self.relations.inherited.inherits_secrets
+    }
+
+    /// Returns the user that `execution` acts for, if that user is verified and not just a label.
+    pub fn verified_user<'a>(&self, execution: &'a Execution) -> Option<&'a str> {
+        execution
+            .user_id
+            .as_deref()
+            .filter(|_| self.has_verified_user)
+    }
+
+    /// Adds what admission knows metadata the call to an outcome's metadata.
+    pub fn annotate(&self, metadata: ExecutionMetadata) -> ExecutionMetadata {
+        ExecutionMetadata {
+            repaired: self.repaired.clone(),
+            fallback_from: self.fallback_from.clone(),
+            sensitive: metadata.sensitive || self.is_sensitive(),
+            ..metadata
+        }
+    }
+
+    /// Returns the parameters with the sensitive ones masked.
+    pub fn masked_parameters(&self) -> Json {
+        if self.sensitive.is_empty() {
+            return self.parameters.clone();
+        }
+        let mut parameters = self.parameters.tree().unwrap_or(Tree::Null);
+        sensitive::redact(&mut parameters, &self.sensitive);
+        parameters.to_json()
+    }
+
+    /// Returns a mask that hides the values of the sensitive parameters.
+    pub fn mask(&self) -> impl Mask + use<> {
+        let parameters = Some(&self.parameters)
+            .filter(|_| !self.sensitive.is_empty())
+            .and_then(|json| json.tree().ok());
+        sensitive::mask(parameters.unwrap_or(Tree::Null), &self.sensitive)
+    }
+
+    pub fn seal(&self, vault: &Vault, execution: Uuid) -> Vec<u8> {
+        vault.seal(execution.as_bytes(), to_bytes(self))
+    }
+
+    pub fn open(vault: &Vault, execution: Uuid, bytes: Vec<u8>) -> Result<Self, CallError> {
+        let plain = vault.open(execution.as_bytes(), bytes).ok();
+        let call = plain.and_then(|plain| serde_json::from_slice(&plain).ok());
+        call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))
+    }
+}

@@ -1,0 +1,64 @@
+//! Moves waiting calls towards a worker: from `delayed` to `held`, and from `held` to `queued`.
+
+use std::time::Duration;
+
+use crate::postgres::lanes::{LaneId, ReleasedCall};
+use crate::postgres::{Store, StoreError, column};
+
+/// Queues each lane's first held calls, until the lane has as many active calls as its window. The
+/// statement counts the active calls itself, so that several coordinators do not each fill the
+/// window.
+pub async fn release(
+    store: &Store,
+    windows: &[(LaneId, u32)],
+    dispatch_timeout: Duration,
+) -> Result<Vec<ReleasedCall>, StoreError> {
+    const RELEASE: &str = "
+        WITH released AS (
+            UPDATE executions
+            SET state = 'queued', revision = revision + 1,
+                due_at = least(
+                    now() + $4 * interval '1 s', CASE WHEN attempts = 0 THEN expires_at END)
+            WHERE id = ANY(ARRAY(
+                SELECT first.id
+                FROM unnest($1::text[], $2::text[], $3::bigint[]) AS l(pool, tenant_id, size),
+                LATERAL (
+                    SELECT id FROM executions
+                    WHERE state = 'held' AND pool = l.pool AND tenant_id = l.tenant_id
+                        AND NOT cancel_requested
+                        AND (attempts > 0 OR expires_at IS NULL OR expires_at > now())
+                    ORDER BY rank_at, id
+                    LIMIT greatest(0, l.size - (
+                        SELECT count(*) FROM executions
+                        WHERE state IN ('queued', 'running')
+                            AND pool = l.pool AND tenant_id = l.tenant_id))
+                    FOR UPDATE SKIP LOCKED
+                ) first))
+            RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits,
+                rank_at, wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn,
+                coalesce(octet_length(call), 0) + coalesce(octet_length(metadata), 0) AS bytes
+        )
+        SELECT * FROM released ORDER BY rank_at, id";
+    let windows: Vec<_> = windows.iter().collect();
+    let query = sqlx::query_as(RELEASE)
+        .bind(column(&windows, |(lane, _)| lane.pool.as_str()))
+        .bind(column(&windows, |(lane, _)| lane.tenant_id.as_str()))
+        .bind(column(&windows, |(_, window)| i64::from(*window)))
+        .bind(dispatch_timeout.as_secs_f64());
+    store.fetch_all(query).await
+}
+
+/// Makes the first `max_calls` calls that wait on `key` ready to be dispatched again.
+pub async fn wake_waiters(store: &Store, key: &[u8], max_calls: u32) -> Result<(), StoreError> {
+    // Only a delayed call has `waits_on`.
+    const WAKE: &str = "
+        UPDATE executions
+        SET state = 'held', revision = revision + 1, waits_on = NULL,
+            due_at = least('infinity', CASE WHEN attempts = 0 THEN expires_at END)
+        WHERE id = ANY(ARRAY(
+            SELECT id FROM executions WHERE waits_on = $1 AND NOT cancel_requested
+            ORDER BY rank_at LIMIT $2 FOR UPDATE SKIP LOCKED))";
+    store
+        .execute(sqlx::query_as(WAKE).bind(key).bind(i64::from(max_calls)))
+        .await
+}
