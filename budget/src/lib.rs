@@ -16,6 +16,7 @@ use std::pin::pin;
 pub use evaluator::Evaluator;
 pub use pool::{FairPool, Reservation};
 use tokio::task::block_in_place;
+use toolbus_schemas::TenantId;
 use toolbus_schemas::size::JsonSize;
 
 /// JSON that takes less memory than this is parsed without a reservation of its own, so a request's
@@ -64,7 +65,7 @@ impl Budget {
     /// once.
     pub async fn parse<T>(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         size: JsonSize,
         work: impl Future<Output = T>,
     ) -> T {
@@ -77,7 +78,7 @@ impl Budget {
 
     /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own
     /// time and memory.
-    pub async fn compute<T>(&self, tenant_id: &str, work: impl FnOnce() -> T) -> T {
+    pub async fn compute<T>(&self, tenant_id: &TenantId, work: impl FnOnce() -> T) -> T {
         let _slot = self.compute_slots.reserve(tenant_id, 1).await;
         block_in_place(work)
     }

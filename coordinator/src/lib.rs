@@ -39,7 +39,7 @@ use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::{Infra, announce};
 use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::request::Secret;
-use toolbus_schemas::{Name, Outcome};
+use toolbus_schemas::{Outcome, TenantId};
 
 use self::epoch_cache::Epoch;
 use self::executions::waiters::Waiters;
@@ -67,7 +67,7 @@ const FINAL_REPLY_GRACE: Duration = Duration::from_secs(3);
 pub struct Config {
     pub admin_key: Secret,
     pub bus_auth: BusAuth,
-    pub default_tenant: Name,
+    pub default_tenant: TenantId,
     pub lease: Duration,
     pub drain: Duration,
     /// The unfinished calls that one tenant may have.

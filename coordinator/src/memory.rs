@@ -7,7 +7,7 @@ use std::time::Duration;
 use toolbus_budget::{Budget, FairPool, Reservation};
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 /// Anything larger is handled off the threads and batches that small requests share.
 pub(crate) const SMALL_BYTES: usize = 64 << 10;
@@ -18,19 +18,19 @@ const BYTES_PER_REQUEST: usize = 8 << 10;
 /// A request is copied as it is read, hashed, repaired, sealed and written.
 const COPIES_PER_REQUEST: usize = 8;
 
-pub(crate) fn messages_account(tenant_id: &str) -> String {
+pub(crate) fn messages_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} messages")
 }
 
-pub(crate) fn definitions_account(tenant_id: &str) -> String {
+pub(crate) fn definitions_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} definitions")
 }
 
-pub(crate) fn replies_account(tenant_id: &str) -> String {
+pub(crate) fn replies_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} replies")
 }
 
-pub(crate) fn workflows_account(tenant_id: &str) -> String {
+pub(crate) fn workflows_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} workflows")
 }
 
@@ -64,7 +64,7 @@ pub(crate) async fn reserve(
 /// Waits in line for the memory to read `bytes` stored bytes into a reply.
 pub(crate) async fn reserve_reply(
     budget: &Budget,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     bytes: usize,
 ) -> Result<Reservation, CallError> {
     reserve(

@@ -18,7 +18,7 @@ use toolbus_schemas::artifact::{
     self, Artifact, ArtifactInput, JSON_RESULT_NAME, TEXT_RESULT_NAME,
 };
 use toolbus_schemas::limits::{MAX_INPUT_BYTES, MIB};
-use toolbus_schemas::{CallError, Code, Json};
+use toolbus_schemas::{CallError, Code, Json, TenantId};
 use uuid::Uuid;
 
 use crate::BadSetting;
@@ -117,7 +117,7 @@ impl From<ArtifactError> for CallError {
 #[derive(Clone, Copy)]
 pub enum ArtifactOrigin<'a> {
     /// An upload by the tenant with this id.
-    Upload(&'a str),
+    Upload(&'a TenantId),
     /// A file that a tool wrote. The whole tenant may read it, unless the call is sensitive.
     File(&'a Execution, &'a StoredCall),
     /// A call's result. It has the same readers and the same retention as the call.
@@ -180,10 +180,10 @@ impl Artifacts {
         let (tenant_id, owner) = match origin {
             ArtifactOrigin::Upload(tenant_id) => (tenant_id, None),
             ArtifactOrigin::File(execution, call) if !call.is_sensitive() => {
-                (&*execution.tenant_id, None)
+                (&execution.tenant_id, None)
             }
             ArtifactOrigin::File(execution, call) | ArtifactOrigin::Result(execution, call) => (
-                &*execution.tenant_id,
+                &execution.tenant_id,
                 Some((execution.id, call.is_sensitive())),
             ),
         };
@@ -195,15 +195,7 @@ impl Artifacts {
         };
         let mut existing = None;
         if owner.is_none()
-            && let Some(found) = self
-                .find(
-                    ArtifactReader {
-                        tenant_id,
-                        ..ArtifactReader::default()
-                    },
-                    &id,
-                )
-                .await?
+            && let Some(found) = self.find(ArtifactReader::anonymous(tenant_id), &id).await?
             && found.execution_id.is_none()
         {
             existing = rows::extend_lifetime(store, &[found.copy], lifetime)
@@ -215,7 +207,7 @@ impl Artifacts {
             None => {
                 let new = StoredArtifact {
                     copy: Uuid::now_v7(),
-                    tenant_id: tenant_id.to_owned(),
+                    tenant_id: tenant_id.clone(),
                     id,
                     bytes: content.len() as i64,
                     media_type: media_type.to_owned(),

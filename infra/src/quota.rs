@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use toolbus_schemas::api::{StorageKind, StorageUse};
 use toolbus_schemas::limits::MIB;
-use toolbus_schemas::{CallError, Code, Name};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use crate::postgres::{Store, StoreError, storage};
 
@@ -14,7 +14,7 @@ use crate::postgres::{Store, StoreError, storage};
 #[derive(Clone, Debug, Default)]
 pub struct Quota {
     default_mb: u32,
-    by_tenant: HashMap<String, u32>,
+    by_tenant: HashMap<TenantId, u32>,
 }
 
 impl FromStr for Quota {
@@ -29,10 +29,11 @@ impl FromStr for Quota {
             .and_then(|default| default.parse().ok())
             .ok_or(EXPECTED)?;
         let parse_override = |part: &str| {
-            let (tenant_id, megabytes) = part
-                .split_once('=')
-                .filter(|(name, _)| Name::is_valid(name.trim()))?;
-            Some((tenant_id.trim().to_owned(), megabytes.trim().parse().ok()?))
+            let (tenant_id, megabytes) = part.split_once('=')?;
+            Some((
+                tenant_id.trim().parse().ok()?,
+                megabytes.trim().parse().ok()?,
+            ))
         };
         let by_tenant = parts
             .filter(|part| !part.is_empty())
@@ -72,7 +73,7 @@ impl Quotas {
     /// its quota.
     pub async fn check(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         kind: StorageKind,
         more_bytes: usize,
     ) -> Result<Result<(), CallError>, StoreError> {
@@ -113,14 +114,14 @@ impl Quotas {
             .with_detail("value", quota_bytes)))
     }
 
-    pub async fn tenant_usage(&self, tenant_id: &str) -> Result<Vec<StorageUse>, StoreError> {
+    pub async fn tenant_usage(&self, tenant_id: &TenantId) -> Result<Vec<StorageUse>, StoreError> {
         futures::future::try_join_all(StorageKind::ALL.map(|kind| self.usage(tenant_id, kind)))
             .await
     }
 
     /// Returns every tenant's storage use, with those nearest to their quotas first.
     pub async fn all_usage_fullest_first(&self) -> Result<Vec<StorageUse>, StoreError> {
-        let describe = |(tenant_id, kind, bytes): (String, String, i64)| {
+        let describe = |(tenant_id, kind, bytes): (TenantId, String, i64)| {
             Some(self.with_quota(&tenant_id, kind.parse().ok()?, bytes.max(0).unsigned_abs()))
         };
         let mut all: Vec<_> = storage::used_by_all_tenants(&self.store)
@@ -132,7 +133,11 @@ impl Quotas {
         Ok(all)
     }
 
-    async fn usage(&self, tenant_id: &str, kind: StorageKind) -> Result<StorageUse, StoreError> {
+    async fn usage(
+        &self,
+        tenant_id: &TenantId,
+        kind: StorageKind,
+    ) -> Result<StorageUse, StoreError> {
         Ok(self.with_quota(
             tenant_id,
             kind,
@@ -140,7 +145,7 @@ impl Quotas {
         ))
     }
 
-    fn with_quota(&self, tenant_id: &str, kind: StorageKind, used_bytes: u64) -> StorageUse {
+    fn with_quota(&self, tenant_id: &TenantId, kind: StorageKind, used_bytes: u64) -> StorageUse {
         let quota = match kind {
             StorageKind::Artifacts => &self.settings.artifacts,
             StorageKind::Checkpoints => &self.settings.checkpoints,
@@ -149,7 +154,7 @@ impl Quotas {
         let quota_bytes =
             u64::from(*quota.by_tenant.get(tenant_id).unwrap_or(&quota.default_mb)) * MIB as u64;
         StorageUse {
-            tenant_id: tenant_id.to_owned(),
+            tenant_id: tenant_id.to_string(),
             kind,
             used_bytes,
             quota_bytes,
@@ -166,7 +171,7 @@ mod tests {
         let quota: Quota = " 10, acme = 20,".parse().unwrap();
         assert_eq!(
             (quota.default_mb, quota.by_tenant),
-            (10, [("acme".to_owned(), 20)].into())
+            (10, [("acme".parse().unwrap(), 20)].into())
         );
         for wrong in ["", "10GB", "acme=20", "10,acme", "10,a b=1", "-1"] {
             assert!(wrong.parse::<Quota>().is_err(), "{wrong}");

@@ -24,6 +24,7 @@ pub mod size;
 pub mod sse;
 pub mod state;
 mod status;
+mod tenant_id;
 #[cfg(test)]
 mod testing;
 mod text;
@@ -39,6 +40,7 @@ pub use name::{Name, check_id};
 pub use request::{AgentContext, Request};
 pub use response::{Outcome, Response};
 pub use status::Status;
+pub use tenant_id::TenantId;
 pub use text::{closest_match, excerpt};
 
 #[derive(Debug, thiserror::Error)]

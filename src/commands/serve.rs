@@ -20,7 +20,7 @@ use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::FatalError;
 use toolbus_infra::quota::{Quota, QuotaSettings};
 use toolbus_infra::{ConnectionTasks, Endpoints, Infra, InfraLimits, telemetry};
-use toolbus_schemas::Name;
+use toolbus_schemas::{Name, TenantId};
 use toolbus_worker::sandbox::SandboxConfig;
 
 use crate::embedded;
@@ -100,7 +100,7 @@ pub struct CoordinatorArgs {
     bus_auth: BusAuth,
     /// With `broker`, the tenant of a request that names none
     #[arg(long, env = "TOOLBUS_DEFAULT_TENANT", default_value = "default")]
-    default_tenant: Name,
+    default_tenant: TenantId,
     /// The unfinished calls that one tenant may have
     #[arg(
         long,

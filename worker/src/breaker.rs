@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use moka::sync::Cache;
 use parking_lot::Mutex;
 use toolbus_infra::redis::guards::{BreakerChange, BreakerVerdict, Guards};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::manifest::CircuitBreaker;
 use uuid::Uuid;
 
-pub(crate) struct LocalBreakers(Cache<(String, Option<String>), Arc<Mutex<Breaker>>>);
+pub(crate) struct LocalBreakers(Cache<(TenantId, Option<String>), Arc<Mutex<Breaker>>>);
 
 impl Default for LocalBreakers {
     fn default() -> Self {
@@ -44,7 +45,7 @@ impl LocalBreakers {
 
     fn breaker_for(&self, guards: Guards) -> Arc<Mutex<Breaker>> {
         self.0.get_with(
-            (guards.tenant_id.to_owned(), guards.breaker_name()),
+            (guards.tenant_id.clone(), guards.breaker_name()),
             Arc::default,
         )
     }

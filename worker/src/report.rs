@@ -98,7 +98,7 @@ pub(crate) async fn record_attempts(
                 metrics::counter!("toolbus_leases_lost_total").increment(1);
                 tracing::warn!(
                     invocation_id = execution.invocation_id,
-                    tenant = execution.tenant_id,
+                    tenant = execution.tenant_id.as_str(),
                     "the call has moved on; dropping this attempt's outcome"
                 );
             }
@@ -174,7 +174,7 @@ fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) 
         BreakerChange::Closed => (event::BREAKER_CLOSED, Status::Success),
     };
     tracing::warn!(
-        tenant = execution.tenant_id,
+        tenant = execution.tenant_id.as_str(),
         tool = execution.tool_id,
         "{kind}"
     );

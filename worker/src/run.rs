@@ -101,7 +101,7 @@ pub(crate) async fn run_attempt<'a>(
     let input = AttemptInput {
         execution: &execution,
         call,
-        grant: limits,
+        limits,
         fencing_token: claimed.fencing_token,
         trace: span.context,
     };

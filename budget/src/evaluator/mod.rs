@@ -18,7 +18,7 @@ use toolbus_core::validation::SchemaCheck;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::{CallError, Code, Json, Manifest};
+use toolbus_schemas::{CallError, Code, Json, Manifest, TenantId};
 use uuid::Uuid;
 
 use self::process::{EvaluatorProcess, ProcessFailure};
@@ -56,7 +56,7 @@ pub struct Evaluator {
     large_job_slots: FairPool,
     idle: Mutex<Vec<EvaluatorProcess>>,
     /// The time at which each tenant's CPU debt will be paid off.
-    debts: Cache<String, Arc<Mutex<Instant>>>,
+    debts: Cache<TenantId, Arc<Mutex<Instant>>>,
 }
 
 /// A Rego policy's source. Its id must be derived from its name and its text, since children cache
@@ -69,7 +69,7 @@ pub struct Policy {
 
 /// A job, with its input and its limits.
 struct Task<'a> {
-    tenant_id: &'a str,
+    tenant_id: &'a TenantId,
     /// How an error message describes the job.
     subject: &'a str,
     /// The schemas or policies that the child must compile first: each one's id, compile job and
@@ -97,7 +97,7 @@ impl Evaluator {
     /// Repairs the parameters in place and validates them. Returns a JSON Pointer to each repair.
     pub async fn repair_and_validate(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         check: &SchemaCheck,
         parameters: &mut Tree,
     ) -> Result<Vec<String>, CallError> {
@@ -135,7 +135,7 @@ impl Evaluator {
     /// tenant's CPU debt.
     pub async fn check_result(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         check: &SchemaCheck,
         result: &Json,
     ) -> Result<(), CallError> {
@@ -159,7 +159,7 @@ impl Evaluator {
 
     async fn run_schema_check(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         subject: &str,
         check: &SchemaCheck,
         value: &Json,
@@ -184,7 +184,7 @@ impl Evaluator {
     /// that exceed a limit deny the call.
     pub async fn evaluate_policies(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         policies: &[Arc<Policy>],
         context: serde_json::Value,
         parameters: &Json,
@@ -221,7 +221,7 @@ impl Evaluator {
     /// Refuses a policy that does not compile, or that has a misspelt name.
     pub async fn check_policy(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         name: &str,
         rego: &str,
     ) -> Result<(), CallError> {
@@ -241,7 +241,7 @@ impl Evaluator {
     /// Reads and checks a manifest, as [`toolbus_core::manifest::read`] does.
     pub async fn read_manifest(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         source: &[u8],
     ) -> Result<Manifest, CallError> {
         self.run_manifest_job(tenant_id, Job::ReadManifest, source)
@@ -249,7 +249,11 @@ impl Evaluator {
     }
 
     /// Returns the manifest of the MCP server that `source` describes.
-    pub async fn read_server(&self, tenant_id: &str, source: &[u8]) -> Result<Manifest, CallError> {
+    pub async fn read_server(
+        &self,
+        tenant_id: &TenantId,
+        source: &[u8],
+    ) -> Result<Manifest, CallError> {
         self.run_manifest_job(tenant_id, Job::ReadServer, source)
             .await
     }
@@ -257,7 +261,7 @@ impl Evaluator {
     /// Returns the manifest for one entry of an MCP server's list of tools.
     pub async fn read_listed_tool(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         (server_ref, server): (Uuid, &Manifest),
         entry: &Json,
     ) -> Result<Manifest, CallError> {
@@ -271,7 +275,7 @@ impl Evaluator {
 
     async fn run_manifest_job(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         job: Job,
         source: &[u8],
     ) -> Result<Manifest, CallError> {
@@ -344,7 +348,7 @@ impl Evaluator {
         Err(task.error(failure, memory_bytes))
     }
 
-    fn charge(&self, tenant_id: &str, cpu: Duration) {
+    fn charge(&self, tenant_id: &TenantId, cpu: Duration) {
         let debt = self
             .debts
             .get_with_by_ref(tenant_id, || Mutex::new(Instant::now()).into());
@@ -352,7 +356,7 @@ impl Evaluator {
         *paid_at = Instant::now().max(*paid_at) + cpu * CPU_DEBT_MULTIPLIER;
     }
 
-    fn check_debt(&self, tenant_id: &str) -> Result<(), CallError> {
+    fn check_debt(&self, tenant_id: &TenantId) -> Result<(), CallError> {
         let paid_at = self.debts.get(tenant_id).map(|paid_at| *paid_at.lock());
         let Some(wait) = paid_at
             .and_then(|paid_at| paid_at.checked_duration_since(Instant::now() + BURST_ALLOWANCE))
@@ -368,7 +372,7 @@ impl Evaluator {
 }
 
 impl<'a> Task<'a> {
-    fn for_json(tenant_id: &'a str, subject: &'a str, job: Job, value: &'a Json) -> Self {
+    fn for_json(tenant_id: &'a TenantId, subject: &'a str, job: Job, value: &'a Json) -> Self {
         let weight = JsonSize::of(value.as_str()).weight();
         Self {
             tenant_id,
@@ -382,7 +386,7 @@ impl<'a> Task<'a> {
         }
     }
 
-    fn for_source(tenant_id: &'a str, subject: &'a str, job: Job, input: &'a [u8]) -> Self {
+    fn for_source(tenant_id: &'a TenantId, subject: &'a str, job: Job, input: &'a [u8]) -> Self {
         Self {
             tenant_id,
             subject,
@@ -435,7 +439,12 @@ impl<'a> Task<'a> {
                 return CallError::unavailable("the evaluator");
             }
         };
-        tracing::warn!(tenant = self.tenant_id, limit, "{} {problem}", self.subject);
+        tracing::warn!(
+            tenant = self.tenant_id.as_str(),
+            limit,
+            "{} {problem}",
+            self.subject
+        );
         metrics::counter!("toolbus_limits_reached_total", "limit" => limit).increment(1);
         CallError::new(Code::RESOURCE_LIMIT, format!("{} {problem}", self.subject))
             .with_detail("limit", limit)

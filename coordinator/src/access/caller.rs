@@ -10,7 +10,7 @@ use toolbus_schemas::api::Role;
 use toolbus_schemas::api::endpoints::Access;
 use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
 use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::{AgentContext, CallError, Code};
+use toolbus_schemas::{AgentContext, CallError, Code, TenantId};
 use uuid::Uuid;
 
 use super::invalid_context;
@@ -23,7 +23,7 @@ pub(crate) const CALLER_ROLES: &[Role] = Access::CALLER.roles;
 /// that it was minted from. Where there are both, whatever either forbids is forbidden.
 #[derive(Debug)]
 pub(crate) struct Bearer {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub key: Option<ApiKey>,
     pub token: Option<CapabilityClaims>,
 }
@@ -163,19 +163,35 @@ impl Bearer {
     /// Combines the bearer with the identity that a request claims. Fails if the two contradict
     /// each other.
     pub(crate) fn to_caller(self: &Arc<Self>, context: &AgentContext) -> Result<Caller, CallError> {
-        let bind = |field, named: &Option<String>, bound: Option<&String>| match (named, bound) {
+        let bind = |field, named: &Option<String>, bound: Option<&str>| match (named, bound) {
             (Some(named), Some(bound)) if named != bound => Err(invalid_context(
                 field,
                 format!("contradicts the {}: leave it out", self.credential_kind()),
             )),
-            _ => Ok(named.as_ref().or(bound).cloned()),
+            _ => Ok(named.as_deref().or(bound).map(str::to_owned)),
         };
-        bind("tenant_id", &context.tenant_id, Some(&self.tenant_id))?;
+        bind(
+            "tenant_id",
+            &context.tenant_id,
+            Some(self.tenant_id.as_str()),
+        )?;
         Ok(Caller {
             tenant_id: self.tenant_id.clone(),
-            agent_did: bind("agent_did", &context.agent_did, self.agent_did())?,
-            user_id: bind("user_id", &context.user_id, self.user_id())?,
-            project_id: bind("project_id", &context.project_id, self.project_id())?,
+            agent_did: bind(
+                "agent_did",
+                &context.agent_did,
+                self.agent_did().map(String::as_str),
+            )?,
+            user_id: bind(
+                "user_id",
+                &context.user_id,
+                self.user_id().map(String::as_str),
+            )?,
+            project_id: bind(
+                "project_id",
+                &context.project_id,
+                self.project_id().map(String::as_str),
+            )?,
             bearer: Some(Arc::clone(self)),
         })
     }
@@ -192,7 +208,7 @@ impl ExecutionVisibility<'_> {
 /// The verified identity behind a call.
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     /// `None` where the deployment trusts the broker to authenticate callers.
     pub bearer: Option<Arc<Bearer>>,
     pub agent_did: Option<String>,

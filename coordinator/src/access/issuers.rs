@@ -13,7 +13,7 @@ use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{IssuerInfo, NewIssuer};
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::{CallError, Code, check_id};
+use toolbus_schemas::{CallError, Code, TenantId, check_id};
 
 use super::sql::issuers::{self, Issuer};
 use super::unavailable;
@@ -33,10 +33,10 @@ const FETCH_TIMEOUT: Duration = Duration::from_secs(1);
 pub(crate) struct Issuers {
     store: Store,
     egress: EgressClient,
-    cache: EpochCache<String, Vec<Arc<TrustedIssuer>>>,
+    cache: EpochCache<TenantId, Vec<Arc<TrustedIssuer>>>,
     /// The tenants that have already waited for a fetch. Each may wait once per
     /// [`FETCH_RETRY_INTERVAL`].
-    waited_for: Cache<String, ()>,
+    waited_for: Cache<TenantId, ()>,
 }
 
 pub(super) struct TrustedIssuer {
@@ -60,7 +60,7 @@ impl Issuers {
 
     pub(crate) async fn register(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         name: String,
         definition: NewIssuer,
     ) -> Result<IssuerInfo, CallError> {
@@ -84,7 +84,7 @@ impl Issuers {
             _ => return Err(bad("public_key", "or `jwks_url` is required, and not both")),
         };
         let row = Issuer {
-            tenant_id: tenant_id.to_owned(),
+            tenant_id: tenant_id.clone(),
             name,
             definition,
             jwks,
@@ -105,7 +105,7 @@ impl Issuers {
 
     pub(super) async fn is_registered(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         registration: &str,
     ) -> Result<bool, StoreError> {
         Ok(self
@@ -119,7 +119,7 @@ impl Issuers {
     /// lack `kid`.
     pub(super) async fn find(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         iss: &str,
         kid: Option<&str>,
     ) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
@@ -159,7 +159,10 @@ impl Issuers {
         Ok(found)
     }
 
-    async fn for_tenant(&self, tenant_id: &str) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
+    async fn for_tenant(
+        &self,
+        tenant_id: &TenantId,
+    ) -> Result<Vec<Arc<TrustedIssuer>>, StoreError> {
         let read = async {
             Ok(issuers::list(&self.store, tenant_id)
                 .await?
@@ -167,7 +170,7 @@ impl Issuers {
                 .map(|row| TrustedIssuer::new(row).into())
                 .collect())
         };
-        self.cache.get_or_load(&tenant_id.to_owned(), read).await
+        self.cache.get_or_load(tenant_id, read).await
     }
 }
 
@@ -245,7 +248,7 @@ async fn refresh(store: Store, egress: EgressClient, issuer: Issuer) {
         Ok(jwks) => drop(issuers::put_jwks(&store, &issuer, &jwks).await),
         Err(problem) => {
             tracing::warn!(
-                tenant = issuer.tenant_id,
+                tenant = issuer.tenant_id.as_str(),
                 issuer = issuer.name,
                 "the issuer's address {problem}"
             )

@@ -17,7 +17,7 @@ use toolbus_infra::crypto::vault::{Hash, sha256};
 use toolbus_infra::postgres::{Execution, StoreError};
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::capability::CapabilityClaims;
-use toolbus_schemas::{AgentContext, CallError, Code, Name};
+use toolbus_schemas::{AgentContext, CallError, Code, TenantId};
 use uuid::Uuid;
 
 use self::issuers::Issuers;
@@ -75,7 +75,7 @@ pub(crate) struct Authenticator {
     pub issuers: Issuers,
     operator_hash: Hash,
     bus_auth: BusAuth,
-    default_tenant: Name,
+    default_tenant: TenantId,
     bearers: EpochCache<Hash, BearerLookup>,
 }
 
@@ -143,7 +143,7 @@ impl Authenticator {
 
     async fn load_bearer(
         &self,
-        tenant_id: String,
+        tenant_id: TenantId,
         key_id: Option<Uuid>,
         token: Option<CapabilityClaims>,
     ) -> Result<BearerLookup, StoreError> {
@@ -222,14 +222,14 @@ impl Authenticator {
         .map_err(|error| self.audit_refusal(bearer.as_deref(), error))
     }
 
-    /// The tenant whose share a bus message counts against. It is empty if admission is going to
-    /// refuse the message.
-    pub(crate) async fn tenant_of(&self, context: &AgentContext) -> String {
+    /// The tenant whose share a bus message counts against. It is [`TenantId::none`] if admission
+    /// is going to refuse the message.
+    pub(crate) async fn tenant_of(&self, context: &AgentContext) -> TenantId {
         let Some(secret) = &context.capability_token else {
             return self
                 .broker_trusted_caller(context)
                 .map(|caller| caller.tenant_id)
-                .unwrap_or_default();
+                .unwrap_or_else(|_| TenantId::none());
         };
         let known = self
             .look_up_cached(secret.reveal(), &sha256(secret.reveal().as_bytes()))
@@ -237,8 +237,7 @@ impl Authenticator {
         known
             .ok()
             .and_then(|known| known.require_valid().ok())
-            .map(|bearer| bearer.tenant_id.clone())
-            .unwrap_or_default()
+            .map_or_else(TenantId::none, |bearer| bearer.tenant_id.clone())
     }
 
     fn broker_trusted_caller(&self, context: &AgentContext) -> Result<Caller, CallError> {
@@ -255,13 +254,12 @@ impl Authenticator {
                 "is required: put the caller's key or token there",
             ));
         }
-        let tenant_id = tenant_id.unwrap_or_else(|| self.default_tenant.to_string());
-        if !Name::is_valid(&tenant_id) {
-            return Err(invalid_context(
-                "tenant_id",
-                "must be 1 to 64 letters, digits, `_` or `-`",
-            ));
-        }
+        let tenant_id = match tenant_id {
+            Some(named) => named.parse().map_err(|_| {
+                invalid_context("tenant_id", "must be 1 to 64 letters, digits, `_` or `-`")
+            })?,
+            None => self.default_tenant.clone(),
+        };
         Ok(Caller {
             tenant_id,
             bearer: None,

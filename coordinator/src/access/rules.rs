@@ -13,7 +13,7 @@ use toolbus_infra::postgres::grants::{self, GrantId, OauthGrant};
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::{Feature, ProjectSettings, Rollout, TenantSettings};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::caller::tool_not_listed;
 use super::policy::{self, Policy};
@@ -27,7 +27,7 @@ const CACHE_TTL: Duration = Duration::from_secs(2);
 
 pub(crate) struct TenantRules {
     store: Store,
-    tenants: EpochCache<String, Arc<Tenant>>,
+    tenants: EpochCache<TenantId, Arc<Tenant>>,
     projects: EpochCache<ProjectId, Option<Arc<Project>>>,
     credentials: EpochCache<CredentialKey, Option<StoredCredential>>,
     grants: EpochCache<GrantId, OauthGrant>,
@@ -60,7 +60,7 @@ impl TenantRules {
         }
     }
 
-    pub(crate) async fn tenant(&self, tenant_id: &String) -> Result<Arc<Tenant>, CallError> {
+    pub(crate) async fn tenant(&self, tenant_id: &TenantId) -> Result<Arc<Tenant>, CallError> {
         self.tenants
             .get_or_load(tenant_id, async {
                 Box::pin(self.read_tenant(tenant_id)).await
@@ -69,7 +69,7 @@ impl TenantRules {
             .map_err(unavailable)
     }
 
-    async fn read_tenant(&self, tenant_id: &str) -> Result<Arc<Tenant>, StoreError> {
+    async fn read_tenant(&self, tenant_id: &TenantId) -> Result<Arc<Tenant>, StoreError> {
         let (settings, stored, rollouts, has_projects) = tokio::try_join!(
             tenants::settings(&self.store, tenant_id),
             tenants::policies(&self.store, tenant_id),

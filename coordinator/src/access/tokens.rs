@@ -15,7 +15,7 @@ use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
 use toolbus_schemas::limits::MAX_TOKEN_BYTES;
 use toolbus_schemas::request::is_misspelling;
 use toolbus_schemas::resources::{Bounds, Limits, Scope};
-use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
+use toolbus_schemas::{AgentContext, CallError, Code, TenantId, check_id, excerpt};
 use uuid::Uuid;
 
 use super::Bearer;
@@ -29,7 +29,7 @@ const MINTED_PREFIX: &str = "minted-";
 const CONFINING_CLAIMS: [&str; 3] = ["project_id", "limits", "permissions"];
 
 pub(super) struct VerifiedToken {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     /// The key that the token was minted from. `None` for an issuer's token.
     pub key_id: Option<Uuid>,
     pub token: CapabilityClaims,
@@ -103,7 +103,7 @@ pub(super) async fn verify(
 
 /// Returns the header, the tenant id and the claims. None of them can be trusted until the
 /// signature has been checked.
-fn decode_unverified(text: &str) -> Result<(Header, String, Claims), CallError> {
+fn decode_unverified(text: &str) -> Result<(Header, TenantId, Claims), CallError> {
     if text.len() > MAX_TOKEN_BYTES {
         return Err(invalid_token(format!("is over {MAX_TOKEN_BYTES} bytes")));
     }
@@ -127,7 +127,7 @@ fn decode_unverified(text: &str) -> Result<(Header, String, Claims), CallError> 
         .tenant_id
         .as_deref()
         .or(addressed)
-        .filter(|id| Name::is_valid(id));
+        .and_then(|id| id.parse().ok());
     let tenant_id = tenant_id.ok_or_else(|| {
         invalid_token("needs the claim `tenant_id`, or the audience `toolbus:TENANT`")
     })?;
@@ -136,7 +136,7 @@ fn decode_unverified(text: &str) -> Result<(Header, String, Claims), CallError> 
             "has a `crit` header, which is not understood",
         ));
     }
-    Ok((read.header, tenant_id.to_owned(), claims))
+    Ok((read.header, tenant_id, claims))
 }
 
 fn check_spelling(claims: &Value) -> Result<(), CallError> {
@@ -188,7 +188,7 @@ impl Claims {
     fn into_verified(
         self,
         text: &str,
-        tenant_id: String,
+        tenant_id: TenantId,
         issuer: Option<String>,
     ) -> Result<VerifiedToken, CallError> {
         let Self {
@@ -333,7 +333,7 @@ pub(crate) fn mint(
         sub: agent_did.clone(),
         exp: exp.into(),
         jti: Some(id.clone()),
-        tenant_id: Some(key.tenant_id.clone()),
+        tenant_id: Some(key.tenant_id.to_string()),
         user_id: caller.user_id,
         project_id: caller.project_id,
         tools: tools.unwrap_or(own_tools),
@@ -366,7 +366,7 @@ pub(crate) fn mint(
 }
 
 /// Minted tokens are not stored, so the id carries a keyed checksum that reveals a mistyped one.
-fn minted_id(vault: &Vault, tenant_id: &str, unique: Uuid) -> String {
+fn minted_id(vault: &Vault, tenant_id: &TenantId, unique: Uuid) -> String {
     let checksum = vault.hash("token id", &[tenant_id.as_bytes(), unique.as_bytes()]);
     format!(
         "{MINTED_PREFIX}{}{}",
@@ -377,7 +377,7 @@ fn minted_id(vault: &Vault, tenant_id: &str, unique: Uuid) -> String {
 
 /// Whether this tenant has minted a token with `id`. `None` where the id does not have the form of
 /// a minted one.
-pub(crate) fn was_minted(vault: &Vault, tenant_id: &str, id: &str) -> Option<bool> {
+pub(crate) fn was_minted(vault: &Vault, tenant_id: &TenantId, id: &str) -> Option<bool> {
     let digits = id.strip_prefix(MINTED_PREFIX)?;
     let unique = digits
         .get(..uuid::fmt::Simple::LENGTH)

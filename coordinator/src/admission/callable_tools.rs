@@ -8,7 +8,7 @@ use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::tools::ToolVersion;
 use toolbus_schemas::api::{Feature, Page};
 use toolbus_schemas::capability::ToolNameSet;
-use toolbus_schemas::{CallError, Manifest};
+use toolbus_schemas::{CallError, Manifest, TenantId};
 
 use super::versions::VersionChooser;
 use crate::Coordinator;
@@ -54,7 +54,7 @@ impl<'a> CallableTools<'a> {
         })
     }
 
-    pub(crate) fn tenant_id(&self) -> &str {
+    pub(crate) fn tenant_id(&self) -> &TenantId {
         &self.caller.tenant_id
     }
 

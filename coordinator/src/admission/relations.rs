@@ -11,7 +11,7 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::{Builtin, Run};
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::workflow::MAX_DEPTH;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::proposal::ProposedCall;
 use crate::Coordinator;
@@ -150,7 +150,7 @@ pub(super) fn check_composite(
 /// of its tool.
 pub(super) async fn sensitive_inputs(
     coordinator: &Coordinator,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     plan: &WorkflowPlan,
     parameters: &Tree,
 ) -> Result<Vec<String>, CallError> {

@@ -3,7 +3,7 @@
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::Execution;
 use toolbus_infra::redis::results::{self, ResultCacheKey};
-use toolbus_schemas::CallError;
+use toolbus_schemas::{CallError, TenantId};
 
 use super::decision::{Admitted, Decision, PendingRow, Refused};
 use super::project_quota;
@@ -47,9 +47,9 @@ fn refuse_where_failed(
     batch.into_iter().zip(verdicts).map(judge).collect()
 }
 
-fn tenant_if_unfinished(decision: &Decision) -> Option<&str> {
+fn tenant_if_unfinished(decision: &Decision) -> Option<&TenantId> {
     let row = &decision.as_ref().ok()?.pending.row;
-    row.outcome.is_none().then_some(&*row.execution.tenant_id)
+    row.outcome.is_none().then_some(&row.execution.tenant_id)
 }
 
 /// Gives an outcome to each call whose result is cached. Without Redis they all run.

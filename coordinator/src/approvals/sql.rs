@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::execution::columns;
 use toolbus_infra::postgres::{Execution, Store, StoreError};
+use toolbus_schemas::TenantId;
 use uuid::Uuid;
 
 #[derive(Debug, sqlx::FromRow)]
@@ -15,7 +16,7 @@ pub(crate) struct PendingApproval {
 /// Lists a tenant's calls that wait for approval, oldest first.
 pub(crate) async fn list(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     after: Uuid,
     limit: u32,
 ) -> Result<Vec<PendingApproval>, StoreError> {

@@ -13,6 +13,7 @@ use chrono::DateTime;
 use serde_json::Value;
 use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::postgres::StoreError;
+use toolbus_schemas::TenantId;
 use toolbus_schemas::audit::{AuditEntry, Verification, format_time};
 use toolbus_schemas::json::to_bytes;
 
@@ -36,7 +37,7 @@ impl Auditor {
     }
 
     /// Seals a bounded number of pending entries, and returns the head of the tenant's chain.
-    pub(crate) async fn head(&self, tenant_id: &str) -> Result<ChainHead, StoreError> {
+    pub(crate) async fn head(&self, tenant_id: &TenantId) -> Result<ChainHead, StoreError> {
         for _ in 0..MAX_SEAL_PASSES_BEFORE_READ {
             if self.seal().await.is_ok_and(|sealed| sealed < BATCH_SIZE) {
                 break;
@@ -61,7 +62,7 @@ impl Auditor {
         let tenants = Vec::from_iter(
             pending
                 .iter()
-                .map(|each| each.tenant_id.as_str())
+                .map(|each| &each.tenant_id)
                 .collect::<BTreeSet<_>>(),
         );
         let heads = sql::heads(&self.store, &tenants).await?;
@@ -105,13 +106,13 @@ impl Auditor {
     /// without a valid MAC is ignored.
     async fn start_walk(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         earlier: Option<(i64, Hash)>,
     ) -> Result<(ChainWalk, i64), StoreError> {
         let ChainFloor { seq, link, mark } = sql::floor(&self.store, tenant_id).await?;
         let mut walk = ChainWalk::new(tenant_id, earlier);
         let floor = ChainHead {
-            tenant_id: tenant_id.to_owned(),
+            tenant_id: tenant_id.clone(),
             seq,
             link,
         };
@@ -123,7 +124,7 @@ impl Auditor {
     }
 
     /// The sequence number of the last entry that retention has removed.
-    pub(crate) async fn floor(&self, tenant_id: &str) -> Result<i64, StoreError> {
+    pub(crate) async fn floor(&self, tenant_id: &TenantId) -> Result<i64, StoreError> {
         Ok(self.start_walk(tenant_id, None).await?.1)
     }
 
@@ -161,7 +162,7 @@ impl Auditor {
                     .try_for_each(|row| walk.step(&self.vault, row))
                 {
                     tracing::warn!(
-                        tenant = tenant_id,
+                        tenant = tenant_id.as_str(),
                         seq = walk.head.seq + 1,
                         "keeping an audit entry that {problem}"
                     );
@@ -212,7 +213,7 @@ impl Auditor {
     /// that the chain must still hold.
     pub(crate) async fn verify(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         earlier: Option<(i64, Hash)>,
     ) -> Result<Verification, StoreError> {
         let (mut walk, mut retired) = self.start_walk(tenant_id, earlier.clone()).await?;
@@ -288,10 +289,10 @@ struct ChainWalk {
 }
 
 impl ChainWalk {
-    fn new(tenant_id: &str, earlier: Option<(i64, Hash)>) -> Self {
+    fn new(tenant_id: &TenantId, earlier: Option<(i64, Hash)>) -> Self {
         Self {
             head: ChainHead {
-                tenant_id: tenant_id.to_owned(),
+                tenant_id: tenant_id.clone(),
                 seq: 0,
                 link: Hash::new(),
             },
@@ -358,7 +359,9 @@ fn tally_usage(pending: &[PendingAuditEntry]) -> Vec<ProjectUsageDelta> {
                 day,
                 tool_id: tool_id.clone(),
                 agent_did: agent_did.to_owned(),
-                ..ProjectUsageDelta::default()
+                calls: 0,
+                failed: 0,
+                duration_ms: 0,
             });
         tally.calls += 1;
         tally.failed += i64::from(call.error_code.is_some());
@@ -377,42 +380,43 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+            #![proptest_config(ProptestConfig {
+                rng_seed: RngSeed::Fixed(1),
+                failure_persistence: None,
+                ..ProptestConfig::default()
+            })]
 
-        #[test]
-        fn the_first_entry_that_was_tampered_with_is_named(place in 0..8_usize, how in 0..5) {
-            let [vault, other] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
-            let mut walk = ChainWalk::new("t", None);
-            let mut end = ChainWalk::new("t", None).head;
-            let mut rows = Vec::new();
-            for number in 0..8 {
-                let signer = if how == 0 && number >= place { &other } else { &vault };
-                let at = "2030-01-31T08:00:00Z";
-                let entry = json!({"n": number, "at": at, "sealed_at": at});
-                rows.push(append(signer, &mut end, entry));
-            }
-            match how {
-                0 => {}
-                1 => rows[place].entry["n"] = json!("changed"),
-                2 => drop(rows.remove(place)),
-                3 => {
-                    rows.remove(place);
-                    rows[place..].iter_mut().for_each(|row| row.seq -= 1);
-                    end.seq -= 1;
+            #[test]
+            fn the_first_entry_that_was_tampered_with_is_named(place in 0..8_usize, how in 0..5) {
+                let [vault, other] = [(); 2].map(|()| Vault::new(&new_master_key()).unwrap());
+                let tenant_id = "t".parse().unwrap();
+    let mut walk = ChainWalk::new(&tenant_id, None);
+                let mut end = ChainWalk::new(&tenant_id, None).head;
+                let mut rows = Vec::new();
+                for number in 0..8 {
+                    let signer = if how == 0 && number >= place { &other } else { &vault };
+                    let at = "2030-01-31T08:00:00Z";
+                    let entry = json!({"n": number, "at": at, "sealed_at": at});
+                    rows.push(append(signer, &mut end, entry));
                 }
-                _ => {
-                    rows.truncate(place);
-                    end.seq = place as i64;
-                    end.link = rows.last().map_or(vec![0], |row| row.hash.clone());
+                match how {
+                    0 => {}
+                    1 => rows[place].entry["n"] = json!("changed"),
+                    2 => drop(rows.remove(place)),
+                    3 => {
+                        rows.remove(place);
+                        rows[place..].iter_mut().for_each(|row| row.seq -= 1);
+                        end.seq -= 1;
+                    }
+                    _ => {
+                        rows.truncate(place);
+                        end.seq = place as i64;
+                        end.link = rows.last().map_or(vec![0], |row| row.hash.clone());
+                    }
                 }
+                let walked = rows.into_iter().try_for_each(|row| walk.step(&vault, row));
+                let walked = walked.and_then(|()| walk.finish(&end));
+                prop_assert_eq!((walked.is_err(), walk.head.seq), (true, place as i64));
             }
-            let walked = rows.into_iter().try_for_each(|row| walk.step(&vault, row));
-            let walked = walked.and_then(|()| walk.finish(&end));
-            prop_assert_eq!((walked.is_err(), walk.head.seq), (true, place as i64));
         }
-    }
 }

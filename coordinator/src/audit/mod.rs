@@ -15,11 +15,11 @@ use toolbus_infra::batch::Batcher;
 use toolbus_infra::crypto::vault::Vault;
 use toolbus_infra::postgres::{Execution, Store, StoreError};
 use toolbus_schemas::audit::{AuditEntry, format_time};
-use toolbus_schemas::{CallError, excerpt};
+use toolbus_schemas::{CallError, TenantId, excerpt};
 use uuid::Uuid;
 
 /// The chain for entries that concern no tenant.
-pub(crate) const OPERATOR_CHAIN: &str = "";
+pub(crate) const OPERATOR_CHAIN: &TenantId = &TenantId::none();
 /// The limit for one chain on one coordinator. Strangers can cause refusals, and must not be able
 /// to fill the disk quickly.
 const MAX_REFUSALS_PER_SECOND: u32 = 50;
@@ -30,8 +30,8 @@ const MAX_TEXT_BYTES: usize = 4096;
 pub(crate) struct Auditor {
     store: Store,
     vault: Vault,
-    refusals: Batcher<(String, AuditEntry), ()>,
-    recent_refusals: Cache<String, Arc<AtomicU32>>,
+    refusals: Batcher<(TenantId, AuditEntry), ()>,
+    recent_refusals: Cache<TenantId, Arc<AtomicU32>>,
     sealing: tokio::sync::Mutex<()>,
 }
 
@@ -65,7 +65,7 @@ impl Auditor {
 
     pub(crate) async fn record(
         &self,
-        entries: Vec<(String, AuditEntry)>,
+        entries: Vec<(TenantId, AuditEntry)>,
     ) -> Result<(), StoreError> {
         let masked: Vec<_> = entries
             .into_iter()
@@ -75,7 +75,12 @@ impl Auditor {
     }
 
     /// Records a refusal that has no execution row. The write happens in the background.
-    pub(crate) fn record_refusal(&self, tenant_id: &str, entry: AuditEntry, error: &CallError) {
+    pub(crate) fn record_refusal(
+        &self,
+        tenant_id: &TenantId,
+        entry: AuditEntry,
+        error: &CallError,
+    ) {
         let recent = self
             .recent_refusals
             .get_with_by_ref(tenant_id, Arc::default);
@@ -83,7 +88,7 @@ impl Auditor {
             return metrics::counter!("toolbus_audit_refusals_skipped_total").increment(1);
         }
         self.refusals.submit_best_effort(vec![(
-            tenant_id.to_owned(),
+            tenant_id.clone(),
             self.masked(refused(entry, error)),
         )]);
     }
@@ -92,7 +97,7 @@ impl Auditor {
     /// [`Self::finish_change`].
     pub(crate) async fn begin_change(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         entry: AuditEntry,
     ) -> Result<i64, StoreError> {
         let entry = self.masked(AuditEntry {
@@ -102,7 +107,12 @@ impl Auditor {
         sql::enqueue_provisional(&self.store, tenant_id, &entry, CHANGE_TIMEOUT).await
     }
 
-    pub(crate) async fn finish_change(&self, change_id: i64, tenant_id: &str, entry: AuditEntry) {
+    pub(crate) async fn finish_change(
+        &self,
+        change_id: i64,
+        tenant_id: &TenantId,
+        entry: AuditEntry,
+    ) {
         if let Err(error) =
             sql::replace_provisional(&self.store, change_id, tenant_id, &self.masked(entry)).await
         {

@@ -11,7 +11,7 @@ use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::execution::{open_outcome, parse_outcome};
 use toolbus_infra::postgres::{Store, StoreError, column};
 use toolbus_schemas::audit::AuditEntry;
-use toolbus_schemas::{CallError, Outcome};
+use toolbus_schemas::{CallError, Outcome, TenantId};
 use uuid::Uuid;
 
 pub(crate) const BATCH_SIZE: usize = 1000;
@@ -19,7 +19,7 @@ pub(crate) const BATCH_SIZE: usize = 1000;
 /// Queues entries for the next sealing, which adds them to their tenants' chains.
 pub(crate) async fn enqueue(
     store: &Store,
-    entries: &[(String, AuditEntry)],
+    entries: &[(TenantId, AuditEntry)],
 ) -> Result<(), StoreError> {
     let entries: Vec<_> = entries.iter().collect();
     let query = sqlx::query_as(
@@ -40,7 +40,7 @@ pub(crate) async fn enqueue(
 /// as it stands unless [`replace_provisional`] replaces it within `grace`.
 pub(crate) async fn enqueue_provisional(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     entry: &AuditEntry,
     timeout: Duration,
 ) -> Result<i64, StoreError> {
@@ -63,7 +63,7 @@ pub(crate) async fn enqueue_provisional(
 pub(crate) async fn replace_provisional(
     store: &Store,
     change_id: i64,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     entry: &AuditEntry,
 ) -> Result<(), StoreError> {
     const CONCLUDE: &str = "WITH replaced AS (DELETE FROM audit_pending WHERE id = $1)
@@ -82,7 +82,7 @@ pub(crate) async fn replace_provisional(
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct PendingAuditEntry {
     pub id: i64,
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     #[sqlx(json(nullable))]
     pub entry: Option<AuditEntry>,
     pub at: DateTime<Utc>,
@@ -144,14 +144,17 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, Sto
 /// The end of a tenant's chain. A new chain ends at 0, with an empty link.
 #[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
 pub(crate) struct ChainHead {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub seq: i64,
     pub link: Hash,
 }
 
 /// Returns the tenants' heads. If somebody has moved a head back, `seq` still follows the last
 /// entry, so that sealing goes on and verification fails.
-pub(crate) async fn heads(store: &Store, tenants: &[&str]) -> Result<Vec<ChainHead>, StoreError> {
+pub(crate) async fn heads(
+    store: &Store,
+    tenants: &[&TenantId],
+) -> Result<Vec<ChainHead>, StoreError> {
     const HEADS: &str = "
         SELECT t AS tenant_id,
             coalesce(h.link, '') AS link,
@@ -172,7 +175,7 @@ pub(crate) struct ChainFloor {
     pub mark: Hash,
 }
 
-pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<ChainFloor, StoreError> {
+pub(crate) async fn floor(store: &Store, tenant_id: &TenantId) -> Result<ChainFloor, StoreError> {
     const FLOOR: &str = "
         SELECT floor_seq AS seq, floor_link AS link, floor_mark AS mark
         FROM audit_heads
@@ -187,7 +190,7 @@ pub(crate) async fn floor(store: &Store, tenant_id: &str) -> Result<ChainFloor, 
 pub(crate) async fn tenants_with_entries_before(
     store: &Store,
     cutoff: &str,
-) -> Result<Vec<String>, StoreError> {
+) -> Result<Vec<TenantId>, StoreError> {
     const OLDER: &str = r#"
         SELECT tenant_id
         FROM audit_heads h
@@ -208,7 +211,7 @@ pub(crate) async fn tenants_with_entries_before(
 /// has moved it.
 pub(crate) async fn raise_floor(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     from: i64,
     to: &ChainFloor,
 ) -> Result<(), StoreError> {
@@ -235,15 +238,15 @@ pub(crate) async fn raise_floor(
 
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct AuditRow {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub seq: i64,
     pub hash: Hash,
     pub entry: Value,
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Serialize)]
 pub(crate) struct ProjectUsageDelta {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub project_id: String,
     pub day: NaiveDate,
     pub tool_id: String,
@@ -303,11 +306,11 @@ pub(crate) async fn seal(
     let heads: Vec<_> = heads.iter().collect();
     let query = sqlx::query_as(SEAL)
         .bind(pending)
-        .bind(column(&rows, |row| row.tenant_id.as_str()))
+        .bind(column(&rows, |row| &row.tenant_id))
         .bind(column(&rows, |row| row.seq))
         .bind(column(&rows, |row| row.hash.as_slice()))
         .bind(column(&rows, |row| &row.entry))
-        .bind(column(&heads, |head| head.tenant_id.as_str()))
+        .bind(column(&heads, |head| &head.tenant_id))
         .bind(column(&heads, |head| head.seq))
         .bind(column(&heads, |head| head.link.as_slice()))
         .bind(Json(usage));
@@ -317,7 +320,7 @@ pub(crate) async fn seal(
 /// Returns a batch of the entries after `after`, up to and including `last`, oldest first.
 pub(crate) async fn range(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     after: i64,
     last: i64,
 ) -> Result<Vec<AuditRow>, StoreError> {
@@ -347,7 +350,7 @@ pub(crate) struct AuditFilter {
 /// Searches the entries in `seqs`, newest first.
 pub(crate) async fn search(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     seqs: std::ops::Range<i64>,
     search: &AuditFilter,
     limit: u32,

@@ -3,10 +3,10 @@
 
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::StoreError;
-use toolbus_schemas::Manifest;
 use toolbus_schemas::api::{Advice, AdviceKind};
 use toolbus_schemas::limits::MAX_RUN_SECONDS;
 use toolbus_schemas::manifest::SideEffects;
+use toolbus_schemas::{Manifest, TenantId};
 
 use super::sql::advice::{self, UNUSED_DAYS, VersionSample};
 use crate::access::sql::tenants;
@@ -21,7 +21,7 @@ const NEAR_TIMEOUT_RATIO: f64 = 0.8;
 
 pub(super) async fn refresh(infra: &Infra, registry: &Registry) -> Result<(), StoreError> {
     let store = &infra.store;
-    let mut after = String::new();
+    let mut after = TenantId::none();
     while let ids @ [_, ..] = &tenants::ids(store, &after).await?[..] {
         for tenant_id in ids {
             advice::put(
@@ -39,7 +39,7 @@ pub(super) async fn refresh(infra: &Infra, registry: &Registry) -> Result<(), St
 async fn for_tenant(
     infra: &Infra,
     registry: &Registry,
-    tenant_id: &str,
+    tenant_id: &TenantId,
 ) -> Result<Vec<Advice>, StoreError> {
     let mut all = Vec::new();
     for sample in advice::samples(&infra.store, tenant_id).await? {

@@ -2,6 +2,7 @@
 
 use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::StoreError;
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::Search;
 use toolbus_schemas::capability::ToolNameSet;
 
@@ -24,7 +25,7 @@ pub(super) async fn link_similar_tools(coordinator: &Coordinator) -> Result<(), 
     };
     let everything = ToolNameSet::common_to([]);
     let no_words = Search::default();
-    let mut after = Default::default();
+    let mut after = (TenantId::none(), String::new());
     loop {
         let mut tools = vectors::without_similar_tools(store, model.id, &after).await?;
         for owned in tools.chunk_by(|a, b| a.0 == b.0) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use toolbus_infra::postgres::{StoreError, tools};
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{Manifest, excerpt};
+use toolbus_schemas::{Manifest, TenantId, excerpt};
 
 use super::sql::search::entries::{self, SearchEntry};
 use crate::{Coordinator, jobs, registry};
@@ -28,7 +28,7 @@ pub(super) async fn run_indexer(coordinator: &Coordinator) -> Infallible {
 /// Returns false if none was stale.
 pub(super) async fn refresh(
     coordinator: &Coordinator,
-    tenant_id: Option<&str>,
+    tenant_id: Option<&TenantId>,
 ) -> Result<bool, StoreError> {
     let infra = &coordinator.infra;
     let store = &coordinator.infra.store;
@@ -70,7 +70,7 @@ pub(super) async fn refresh(
             match entries::refresh(store, one).await {
                 Err(error) if error.is_data_error() => {
                     tracing::warn!(
-                        owner = one[0].0.owner,
+                        owner = one[0].0.owner.as_str(),
                         tool = one[0].0.tool_id,
                         %error,
                         "leaving a tool out of the search"

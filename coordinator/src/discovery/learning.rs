@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use moka::sync::Cache;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::capability::ToolNameSet;
 
 use super::sql::search::learned::{self, LearnedVector, LearnedVectorsVersion};
@@ -16,7 +17,7 @@ use super::sql::search::matches::{IntentSimilarity, Match};
 const MAX_BYTES: u64 = 128 << 20;
 
 /// Caches learned vectors by tenant and embedding model.
-pub(crate) struct LearnedCache(Cache<(String, i32), Arc<LearnedVectors>>);
+pub(crate) struct LearnedCache(Cache<(TenantId, i32), Arc<LearnedVectors>>);
 
 /// Each tool's vector, with its revision.
 #[derive(Clone, Default)]
@@ -36,10 +37,10 @@ impl LearnedCache {
     pub(super) async fn get(
         &self,
         store: &Store,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         model: i32,
     ) -> Result<Arc<LearnedVectors>, StoreError> {
-        let key = (tenant_id.to_owned(), model);
+        let key = (tenant_id.clone(), model);
         let stamp = learned::current_version(store, tenant_id, model).await?;
         let known = self.0.get(&key).unwrap_or_default();
         if known.stamp() == stamp {
@@ -97,7 +98,7 @@ impl LearnedVectors {
     async fn updated(
         mut self,
         store: &Store,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         model: i32,
     ) -> Result<Self, StoreError> {
         let newest = self

@@ -95,7 +95,7 @@ async fn forget(
             .await?;
     }
     Ok(with_audit(
-        query.tool_id.unwrap_or_else(|| admin.tenant_id.clone()),
+        query.tool_id.unwrap_or_else(|| admin.tenant_id.to_string()),
         IntentsForgotten { removed },
     ))
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Feature, Hit, Hits, Search, SearchMode, SearchStatus};
-use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
+use toolbus_schemas::{CallError, Code, Json, Manifest, TenantId, excerpt};
 
 use super::embedding_index::ReadyModel;
 use super::index::{self, label, name_key, storable};
@@ -276,7 +276,7 @@ pub(super) async fn candidates(
 /// can be found as soon as it can be called.
 pub(super) async fn refresh_and_survey(
     coordinator: &Coordinator,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     model: i32,
 ) -> Result<IndexStatus, StoreError> {
     let mut refreshes = 0..MAX_REFRESHES_BEFORE_SEARCH;

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use moka::sync::Cache;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 const CONCURRENCY_PER_TENANT: usize = 3;
 const WAIT_TIMEOUT: Duration = Duration::from_secs(15);
 
-pub(crate) struct SearchLimiter(Cache<String, Arc<Semaphore>>);
+pub(crate) struct SearchLimiter(Cache<TenantId, Arc<Semaphore>>);
 
 impl Default for SearchLimiter {
     fn default() -> Self {
@@ -20,7 +20,10 @@ impl Default for SearchLimiter {
 }
 
 impl SearchLimiter {
-    pub(super) async fn acquire(&self, tenant_id: &str) -> Result<OwnedSemaphorePermit, CallError> {
+    pub(super) async fn acquire(
+        &self,
+        tenant_id: &TenantId,
+    ) -> Result<OwnedSemaphorePermit, CallError> {
         let permits = self
             .0
             .get_with_by_ref(tenant_id, || Semaphore::new(CONCURRENCY_PER_TENANT).into());

@@ -182,7 +182,7 @@ impl Subscription {
 
     async fn may_see(&self, Event { data, .. }: &Event) -> Option<bool> {
         let bearer = &self.bearer;
-        let is_own_tenant = data.tenant_id == self.bearer.tenant_id;
+        let is_own_tenant = data.tenant_id == bearer.tenant_id.as_str();
         if bearer.can_read_whole_tenant()
             || !is_own_tenant
             || bearer
@@ -194,7 +194,7 @@ impl Subscription {
         let _permit = acquire_permit(&self.app.event_readers.lookups).await.ok()?;
         let found = postgres::executions::by_invocation(
             &self.app.coordinator.infra.store,
-            &data.tenant_id,
+            &bearer.tenant_id,
             &data.invocation_id,
         )
         .await

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use moka::sync::Cache;
 use tokio::sync::{Mutex, Semaphore};
 use toolbus_infra::amqp::BrokerConnection;
+use toolbus_schemas::TenantId;
 
 pub(super) const MAX_READERS: usize = 1024;
 pub(super) const MAX_READERS_PER_TENANT: usize = 64;
@@ -15,7 +16,7 @@ pub(crate) struct EventReaders {
     pub(super) slots: Arc<Semaphore>,
     /// Limits the database lookups for readers that may see only their own calls.
     pub(super) lookups: Semaphore,
-    pub(super) tenant_slots: Cache<String, Arc<Semaphore>>,
+    pub(super) tenant_slots: Cache<TenantId, Arc<Semaphore>>,
 }
 
 impl Default for EventReaders {

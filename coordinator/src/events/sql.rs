@@ -1,9 +1,10 @@
 //! Records which tenants have an event stream in the broker, and when each was last read.
 
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 
 /// Notes that the tenant's stream is being read, and returns its epoch.
-pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreError> {
+pub(crate) async fn touch(store: &Store, tenant_id: &TenantId) -> Result<i64, StoreError> {
     const TOUCH: &str = "
         INSERT INTO event_streams (tenant_id, epoch) VALUES ($1, 1000 * date_part('epoch', now()))
         ON CONFLICT (tenant_id) DO UPDATE SET read_at = now() RETURNING epoch";
@@ -13,7 +14,7 @@ pub(crate) async fn touch(store: &Store, tenant_id: &str) -> Result<i64, StoreEr
 }
 
 /// Returns the tenant and epoch of a batch of streams that nobody has read for a day.
-pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError> {
+pub(crate) async fn idle(store: &Store) -> Result<Vec<(TenantId, i64)>, StoreError> {
     store
         .fetch_all_reporting(sqlx::query_as(
             "SELECT tenant_id, epoch
@@ -24,7 +25,11 @@ pub(crate) async fn idle(store: &Store) -> Result<Vec<(String, i64)>, StoreError
         .await
 }
 
-pub(crate) async fn forget(store: &Store, tenant_id: &str, epoch: i64) -> Result<(), StoreError> {
+pub(crate) async fn forget(
+    store: &Store,
+    tenant_id: &TenantId,
+    epoch: i64,
+) -> Result<(), StoreError> {
     store
         .execute_reporting(
             sqlx::query_as("DELETE FROM event_streams WHERE tenant_id = $1 AND epoch = $2")

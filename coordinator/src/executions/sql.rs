@@ -5,7 +5,7 @@ use chrono::{DateTime, Utc};
 use sqlx::AssertSqlSafe;
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::api::ExecutionSummary;
-use toolbus_schemas::{Code, Status};
+use toolbus_schemas::{Code, Status, TenantId};
 use uuid::Uuid;
 
 /// Each field that is set must match.
@@ -65,7 +65,7 @@ const MATCHES: &str = "
 /// Lists executions, newest first. Each comes with the id to pass as `before` to continue after it.
 pub(crate) async fn list(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     filter: &ExecutionFilter,
     before: Option<Uuid>,
     limit: u32,

@@ -12,7 +12,7 @@ use toolbus_infra::Infra;
 use toolbus_infra::amqp::{BrokerConnection, BusError, ReplyTo};
 use toolbus_infra::health::HealthCheck;
 use toolbus_infra::postgres::executions;
-use toolbus_schemas::Response;
+use toolbus_schemas::{Response, TenantId};
 use uuid::Uuid;
 
 use crate::memory;
@@ -31,7 +31,7 @@ pub(crate) struct Waiters {
 type Delivered = (Response, Option<Reservation>);
 
 struct Entry {
-    tenant_id: String,
+    tenant_id: TenantId,
     response: oneshot::Sender<Delivered>,
 }
 
@@ -63,13 +63,13 @@ pub(crate) struct Waiter<'a> {
 
 impl Waiters {
     /// Registers a waiter. Do this before recording the call, so that no response can arrive first.
-    pub(crate) fn register(&self, backplane: &Infra, tenant_id: &str) -> Waiter<'_> {
+    pub(crate) fn register(&self, backplane: &Infra, tenant_id: &TenantId) -> Waiter<'_> {
         let id = Uuid::new_v4();
         let (sender, response) = oneshot::channel();
         self.waiting.lock().insert(
             id,
             Entry {
-                tenant_id: tenant_id.to_owned(),
+                tenant_id: tenant_id.clone(),
                 response: sender,
             },
         );
@@ -145,7 +145,7 @@ impl Waiter<'_> {
     pub(crate) async fn outcome(
         &mut self,
         backplane: &Infra,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         execution: Uuid,
     ) -> Response {
         let poll = async {

@@ -17,7 +17,7 @@ use toolbus_schemas::artifact::{self, Artifact, TEXT_RESULT_NAME};
 use toolbus_schemas::json::{Tree, escape_pointer};
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::workflow::child_prefix;
-use toolbus_schemas::{AgentContext, CallError, Code, Json, Request, Response};
+use toolbus_schemas::{AgentContext, CallError, Code, Json, Request, Response, TenantId};
 use uuid::Uuid;
 
 use crate::Coordinator;
@@ -129,7 +129,7 @@ impl<'a> ChildCalls<'a> {
         !self.unfinished.is_empty()
     }
 
-    pub(super) fn tenant_id(&self) -> &'a str {
+    pub(super) fn tenant_id(&self) -> &'a TenantId {
         &self.parent.tenant_id
     }
 

@@ -7,7 +7,7 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use toolbus_budget::Reservation;
 use toolbus_infra::postgres::{self, Execution};
-use toolbus_schemas::CallError;
+use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
 use crate::access::unavailable;
@@ -25,7 +25,7 @@ const SMALL_RUN_BYTES: usize = 4 << 20;
 pub(super) struct Shortages {
     /// The bytes that each run needed.
     runs: Cache<Uuid, usize>,
-    tenants: Cache<String, ()>,
+    tenants: Cache<TenantId, ()>,
     last: Mutex<Option<Instant>>,
 }
 
@@ -41,9 +41,9 @@ impl Default for Shortages {
 
 impl Shortages {
     /// Records a shortage. The returned error suspends the run, just as an outage does.
-    fn record(&self, run: Uuid, tenant_id: &str, bytes: usize) -> CallError {
+    fn record(&self, run: Uuid, tenant_id: &TenantId, bytes: usize) -> CallError {
         self.runs.insert(run, bytes);
-        self.tenants.insert(tenant_id.to_owned(), ());
+        self.tenants.insert(tenant_id.clone(), ());
         *self.last.lock() = Some(Instant::now());
         CallError::unavailable("memory for the tenant's workflows")
     }
@@ -52,7 +52,7 @@ impl Shortages {
 pub(super) struct MemoryAllowance<'a> {
     coordinator: &'a Coordinator,
     run: Uuid,
-    tenant_id: String,
+    tenant_id: TenantId,
     reservation: Reservation,
     /// The memory for the run's own call and its plan.
     pub base_bytes: usize,

@@ -240,7 +240,7 @@ pub(crate) fn trace_admission(span: &mut Span, decided: &Result<Decision, CallEr
         span.set_error(code);
     }
     let invocation_id = &execution.invocation_id;
-    let tenant = &execution.tenant_id;
+    let tenant = execution.tenant_id.as_str();
     tracing::debug!(
         invocation_id,
         trace_id = span.context.map(TraceParent::trace_id),

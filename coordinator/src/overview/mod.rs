@@ -8,7 +8,7 @@ use chrono::{DateTime, TimeDelta, Utc};
 use toolbus_infra::postgres::workers;
 use toolbus_schemas::api::endpoints::{self, OverviewQuery};
 use toolbus_schemas::api::{Identity, Overview, Point};
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use crate::access::Principal;
 use crate::ingress::http::extract::Query;
@@ -34,7 +34,7 @@ async fn identity(asker: Principal) -> Json<Identity> {
         None
     };
     Json(Identity {
-        tenant_id: asker.tenant_id().map(Into::into),
+        tenant_id: asker.tenant_id().map(TenantId::to_string),
         role,
     })
 }

@@ -4,6 +4,7 @@
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::lanes::LaneBacklog;
 use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_schemas::TenantId;
 
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub(crate) struct LatencyBucket {
@@ -18,7 +19,7 @@ pub(crate) struct LatencyBucket {
 /// Returns the latency histogram of one tenant or of all, in steps that begin at `since`.
 pub(crate) async fn latency_buckets(
     store: &Store,
-    tenant_id: Option<&str>,
+    tenant_id: Option<&TenantId>,
     since: DateTime<Utc>,
     step_seconds: u32,
 ) -> Result<Vec<LatencyBucket>, StoreError> {
@@ -43,7 +44,7 @@ pub(crate) async fn latency_buckets(
 
 pub(crate) async fn backlogs(
     store: &Store,
-    tenant_id: Option<&str>,
+    tenant_id: Option<&TenantId>,
     since: DateTime<Utc>,
 ) -> Result<Vec<(DateTime<Utc>, i64)>, StoreError> {
     const BACKLOGS: &str = "
@@ -77,7 +78,7 @@ pub(crate) async fn record_backlog(
     store
         .execute(
             sqlx::query_as(NOTE)
-                .bind(column(&lanes, |each| each.lane.tenant_id.as_str()))
+                .bind(column(&lanes, |each| &each.lane.tenant_id))
                 .bind(column(&lanes, |each| each.waiting)),
         )
         .await

@@ -3,11 +3,12 @@
 use chrono::NaiveDate;
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{ProjectChange, ProjectInfo, ProjectSettings, Usage};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ProjectId {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub id: String,
 }
 
@@ -100,7 +101,10 @@ pub(crate) async fn list(
         .collect())
 }
 
-pub(crate) async fn tenant_has_any(store: &Store, tenant_id: &str) -> Result<bool, StoreError> {
+pub(crate) async fn tenant_has_any(
+    store: &Store,
+    tenant_id: &TenantId,
+) -> Result<bool, StoreError> {
     let query = sqlx::query_as("SELECT FROM projects WHERE tenant_id = $1 LIMIT 1").bind(tenant_id);
     Ok(store.fetch_optional::<()>(query).await?.is_some())
 }

@@ -22,7 +22,7 @@ use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{self, Execution, StoreError, internal_calls, replies};
 use toolbus_infra::redis::guards::{BreakerVerdict, Guards};
 use toolbus_schemas::state::{State, Wait};
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 use uuid::Uuid;
 
 use crate::{Coordinator, approvals};
@@ -83,7 +83,7 @@ async fn reconcile_due(
             )
     };
     let (to_admit, others): (Vec<_>, Vec<_>) = taken.into_iter().partition(needs_admission);
-    let mut by_tenant: HashMap<String, Vec<DueExecution>> = HashMap::new();
+    let mut by_tenant: HashMap<TenantId, Vec<DueExecution>> = HashMap::new();
     for row in to_admit {
         by_tenant
             .entry(row.record.execution.tenant_id.clone())
@@ -282,7 +282,7 @@ async fn free_guards(coordinator: &Coordinator, execution: &Execution, claim: Uu
     let infra = &coordinator.infra;
     tracing::warn!(
         invocation_id = execution.invocation_id,
-        tenant = execution.tenant_id,
+        tenant = execution.tenant_id.as_str(),
         attempt = execution.attempts,
         "a lease has lapsed"
     );

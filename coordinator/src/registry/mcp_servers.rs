@@ -13,7 +13,7 @@ use toolbus_infra::postgres::tools;
 use toolbus_schemas::manifest::McpTool;
 use toolbus_schemas::mcp::{Acceptance, Change, ServerInfo, ServerTool, Skipped, server_id};
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Code, Json, Manifest, excerpt};
+use toolbus_schemas::{CallError, Code, Json, Manifest, TenantId, excerpt};
 
 use crate::Coordinator;
 use crate::access::unavailable;
@@ -21,7 +21,7 @@ use crate::access::unavailable;
 /// A snapshot of one tenant's MCP server and its tools.
 pub(crate) struct RegisteredServer<'a> {
     coordinator: &'a Coordinator,
-    owner: &'a str,
+    owner: &'a TenantId,
     /// The server's newest version.
     server: Arc<Definition>,
     tools: Vec<RegisteredTool>,
@@ -40,7 +40,7 @@ struct RegisteredTool {
 impl<'a> RegisteredServer<'a> {
     pub(crate) async fn read(
         coordinator: &'a Coordinator,
-        owner: &'a str,
+        owner: &'a TenantId,
         name: &str,
     ) -> Result<Self, CallError> {
         let parts = servers::tool_versions(&coordinator.infra.store, owner, name)

@@ -19,7 +19,7 @@ use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::MAX_DEFINITION_BYTES;
 use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{CallError, Code, Manifest, Name, closest_match, excerpt};
+use toolbus_schemas::{CallError, Code, Manifest, Name, TenantId, closest_match, excerpt};
 use uuid::Uuid;
 
 use crate::access::unavailable;
@@ -51,8 +51,8 @@ const MAX_REGISTRATION_TRIES: u32 = 50;
 pub(crate) struct Registry {
     infra: Arc<Infra>,
     environments: Environments,
-    listings: EpochCache<(String, String), Arc<Vec<ToolVersion>>>,
-    names: EpochCache<String, Arc<Vec<String>>>,
+    listings: EpochCache<(TenantId, String), Arc<Vec<ToolVersion>>>,
+    names: EpochCache<TenantId, Arc<Vec<String>>>,
 }
 
 impl Registry {
@@ -88,7 +88,7 @@ impl Registry {
     /// confirmed in PostgreSQL, so a tool can be called as soon as its registration has returned.
     pub(crate) async fn find(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         tool_id: &str,
         wanted: Option<&str>,
     ) -> Result<ToolVersion, CallError> {
@@ -101,11 +101,11 @@ impl Registry {
     /// Like [`Self::find`], but `pick` chooses among the versions.
     pub(crate) async fn find_with(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         tool_id: &str,
         pick: impl Fn(&[ToolVersion]) -> Result<ToolVersion, CallError>,
     ) -> Result<ToolVersion, CallError> {
-        let key = (tenant_id.to_owned(), tool_id.to_owned());
+        let key = (tenant_id.clone(), tool_id.to_owned());
         let copy = self
             .listings
             .get(&key)
@@ -136,7 +136,7 @@ impl Registry {
     /// of the tenant's memory.
     pub(crate) async fn definition_within_share(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         version: &ToolVersion,
     ) -> Result<(Arc<Definition>, Option<Reservation>), CallError> {
         let weight = match self.definition(version).await? {
@@ -152,7 +152,7 @@ impl Registry {
     /// Every version that the tenant sees under this name.
     pub(crate) async fn versions(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         tool_id: &str,
     ) -> Result<Vec<ToolVersion>, CallError> {
         if !Name::is_valid(tool_id) {
@@ -168,7 +168,7 @@ impl Registry {
     /// For each of the next `limit` tools, the version that a call without `tool_version` gets.
     pub(crate) async fn page(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         after: &str,
         limit: u32,
     ) -> Result<Vec<ToolVersion>, CallError> {
@@ -182,7 +182,7 @@ impl Registry {
     /// Returns the next `limit` tools, each as all the versions that the tenant sees.
     pub(crate) async fn page_of_versions(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         after: &str,
         limit: u32,
     ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
@@ -196,7 +196,7 @@ impl Registry {
     /// Returns the versions that the tenant sees of each of `tool_ids` that exists.
     pub(crate) async fn versions_of(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         tool_ids: &[&str],
     ) -> Result<Vec<Vec<ToolVersion>>, CallError> {
         Ok(by_tool(
@@ -209,11 +209,11 @@ impl Registry {
     /// The tool that a mistyped name most likely meant, among those that `is_allowed`.
     pub(crate) async fn suggest(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         typed: &str,
         is_allowed: impl Fn(&str) -> bool,
     ) -> Option<String> {
-        let names = match self.names.get(&tenant_id.to_owned()) {
+        let names = match self.names.get(tenant_id) {
             Some(names) => names,
             None => {
                 let page = self.page(tenant_id, "", MAX_NAMES_COMPARED);
@@ -221,7 +221,7 @@ impl Registry {
                     page.await
                         .map(|page| Arc::new(page.into_iter().map(|tool| tool.tool_id).collect()))
                 };
-                self.names.load(tenant_id.to_owned(), read).await.ok()?
+                self.names.load(tenant_id.clone(), read).await.ok()?
             }
         };
         closest_match(
@@ -236,7 +236,7 @@ impl Registry {
 
     pub(crate) async fn register(
         &self,
-        owner: &str,
+        owner: &TenantId,
         mut manifest: Manifest,
     ) -> Result<Registered, CallError> {
         let mut files = to_bytes(
@@ -347,7 +347,7 @@ impl Registry {
             {
                 self.listings.expire_all();
                 self.infra.catalog.put_in_caches(id, &definition).await?;
-                tracing::info!(owner, tool = tool_id, %version, "registered");
+                tracing::info!(owner = owner.as_str(), tool = tool_id, %version, "registered");
                 return Ok(Registered {
                     tool_id,
                     version,
@@ -362,7 +362,7 @@ impl Registry {
     /// Sets the status of the version `only`, or of all versions.
     pub(crate) async fn set_status(
         &self,
-        owner: &str,
+        owner: &TenantId,
         tool_id: &str,
         only: Option<&Version>,
         status: ToolStatus,
@@ -390,7 +390,13 @@ impl Registry {
         for id in ids {
             self.infra.catalog.evict(id).await;
         }
-        tracing::info!(owner, tool = tool_id, %status, versions = own.len(), "status changed");
+        tracing::info!(
+            owner = owner.as_str(),
+            tool = tool_id,
+            %status,
+            versions = own.len(),
+            "status changed"
+        );
         Ok(own
             .into_iter()
             .map(|each| VersionInfo {
@@ -402,7 +408,7 @@ impl Registry {
 
     async fn own_versions(
         &self,
-        owner: &str,
+        owner: &TenantId,
         tool_id: &str,
     ) -> Result<Vec<ToolVersion>, CallError> {
         let mut versions = tools::versions(&self.infra.store, owner, tool_id)

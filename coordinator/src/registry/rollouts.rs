@@ -5,7 +5,7 @@ use toolbus_infra::postgres::{Store, StoreError, tools};
 use toolbus_schemas::api::{RolledBack, Rollout, RolloutStatus, VersionRecord};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::sql::{self, StoredRollout};
 use crate::access::{Caller, unavailable};
@@ -30,7 +30,7 @@ pub(crate) fn includes_caller(rollout: &Rollout, tool_id: &str, caller: &Caller)
 
 pub(crate) async fn status(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     stored: StoredRollout,
 ) -> Result<RolloutStatus, StoreError> {
     let StoredRollout {
@@ -65,7 +65,7 @@ pub(crate) async fn status(
 pub(crate) async fn roll_back(
     store: &Store,
     registry: &Registry,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
 ) -> Result<RolledBack, CallError> {
     let versions = registry.versions(tenant_id, tool_id).await?;

@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{Rollout, RolloutChange};
 
 pub(crate) const MAX_ROLLOUTS: i64 = 200;
@@ -15,7 +16,10 @@ pub(crate) struct StoredRollout {
     pub started_at: DateTime<Utc>,
 }
 
-pub(crate) async fn list(store: &Store, tenant_id: &str) -> Result<Vec<StoredRollout>, StoreError> {
+pub(crate) async fn list(
+    store: &Store,
+    tenant_id: &TenantId,
+) -> Result<Vec<StoredRollout>, StoreError> {
     store
         .fetch_all(
             sqlx::query_as("SELECT * FROM rollouts WHERE tenant_id = $1 ORDER BY tool_id")
@@ -28,7 +32,7 @@ pub(crate) async fn list(store: &Store, tenant_id: &str) -> Result<Vec<StoredRol
 /// tenant has [`MAX_ROLLOUTS`] others.
 pub(crate) async fn put(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
     rollout: &RolloutChange,
 ) -> Result<bool, StoreError> {
@@ -52,7 +56,7 @@ pub(crate) async fn put(
 
 pub(crate) async fn remove(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
 ) -> Result<bool, StoreError> {
     let query =
@@ -66,7 +70,7 @@ pub(crate) async fn remove(
 /// Returns each version with its calls and failures, from the day of `since` on.
 pub(crate) async fn version_stats(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
     since: DateTime<Utc>,
 ) -> Result<Vec<(String, i64, i64)>, StoreError> {

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use toolbus_infra::postgres::lanes::{self, LaneBacklog};
 use toolbus_infra::postgres::{COORDINATOR_POOL, Store, StoreError, workers};
 use toolbus_schemas::api::PoolLoad;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use crate::overview;
 use crate::scheduler::Dispatcher;
@@ -33,7 +33,7 @@ pub(crate) struct OutstandingCalls {
 #[derive(Default)]
 struct Counts {
     /// The last count, plus what this coordinator has admitted since.
-    by_tenant: HashMap<String, u32>,
+    by_tenant: HashMap<TenantId, u32>,
     /// Every pool that has had a gauge, so that an emptied one is set to zero.
     pools: HashSet<String>,
     skip_count_until: Option<Instant>,
@@ -70,11 +70,11 @@ impl OutstandingCalls {
     pub(crate) async fn reserve(
         &self,
         store: &Store,
-        tenants: &[Option<&str>],
+        tenants: &[Option<&TenantId>],
     ) -> Vec<Result<(), CallError>> {
         let new_calls = tenants.iter().flatten().count() as u32;
         let safe_count = self.limit.saturating_sub(new_calls);
-        let is_near_limit = |tenant_id: &&str| {
+        let is_near_limit = |tenant_id: &&TenantId| {
             self.counts
                 .lock()
                 .by_tenant
@@ -89,11 +89,11 @@ impl OutstandingCalls {
         let mut counts = self.counts.lock();
         counts.last_call = Some(Instant::now());
         self.set_idle(false);
-        let reserve = |tenant_id: &Option<&str>| {
+        let reserve = |tenant_id: &Option<&TenantId>| {
             let Some(tenant_id) = *tenant_id else {
                 return Ok(());
             };
-            let count = counts.by_tenant.entry(tenant_id.to_owned()).or_default();
+            let count = counts.by_tenant.entry(tenant_id.clone()).or_default();
             if *count >= self.limit {
                 let limit = self.limit;
                 let message =
@@ -185,7 +185,7 @@ impl OutstandingCalls {
     pub(crate) fn loads(
         &self,
         pools: impl IntoIterator<Item = String>,
-        tenant_id: Option<&str>,
+        tenant_id: Option<&TenantId>,
     ) -> Vec<PoolLoad> {
         by_pool(
             pools,
@@ -193,7 +193,7 @@ impl OutstandingCalls {
                 .lock()
                 .backlogs
                 .iter()
-                .filter(|lane| tenant_id.is_none_or(|own| own == lane.lane.tenant_id)),
+                .filter(|lane| tenant_id.is_none_or(|own| *own == lane.lane.tenant_id)),
         )
     }
 }

@@ -180,7 +180,7 @@ mod tests {
     fn lane(tenant: &str) -> LaneId {
         LaneId {
             pool: "default".to_owned(),
-            tenant_id: tenant.to_owned(),
+            tenant_id: tenant.parse().unwrap(),
         }
     }
 

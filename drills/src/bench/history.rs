@@ -12,8 +12,8 @@ use toolbus_infra::postgres::transitions::insert::{self, NewExecution};
 use toolbus_infra::postgres::{Execution, announcements};
 use toolbus_infra::quota::QuotaSettings;
 use toolbus_infra::{Endpoints, Infra, InfraLimits};
-use toolbus_schemas::Outcome;
 use toolbus_schemas::state::State;
+use toolbus_schemas::{Outcome, TenantId};
 use uuid::Uuid;
 
 use super::Args;
@@ -69,6 +69,7 @@ pub(super) async fn populate(
     http: &Http,
     tenant_id: &str,
 ) -> anyhow::Result<()> {
+    let tenant_id: TenantId = tenant_id.parse().map_err(anyhow::Error::msg)?;
     let limits = InfraLimits {
         memory_bytes: 128 << 20,
         database_connections: 3,
@@ -96,7 +97,7 @@ pub(super) async fn populate(
     for first in (0..executions).step_by(INSERT_BATCH_SIZE) {
         let rows: Vec<_> = (first..executions)
             .take(INSERT_BATCH_SIZE)
-            .map(|number| finished_execution(tenant_id, number, pick_tool()))
+            .map(|number| finished_execution(&tenant_id, number, pick_tool()))
             .collect();
         let store = &infra.store;
         let rows = Vec::from_iter(&rows);
@@ -112,7 +113,7 @@ pub(super) async fn populate(
     wait_until_indexed(http).await.map(drop)
 }
 
-fn finished_execution(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
+fn finished_execution(tenant_id: &TenantId, number: u32, tool: u32) -> NewExecution {
     let id = Uuid::now_v7();
     let session = number / CALLS_PER_SESSION;
     let execution = Execution {
@@ -120,7 +121,7 @@ fn finished_execution(tenant_id: &str, number: u32, tool: u32) -> NewExecution {
         session_id: Some(format!("session-{session}")),
         tool_version: Some("1.0.0".to_owned()),
         state: State::Finished,
-        ..Execution::new(id, tenant_id.to_owned(), id.to_string(), tool_id(tool))
+        ..Execution::new(id, tenant_id.clone(), id.to_string(), tool_id(tool))
     };
     let outcome = match number % 50 {
         49 => CallError::new(Code::SCHEMA_VIOLATION, "for `toolbus bench`").into(),

@@ -10,6 +10,7 @@ use lapin::options::{
 };
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{Channel, Consumer};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::topology::{Topology, tenant_key};
 
 use super::{BrokerConnection, BusError, declare, with_broker_timeout};
@@ -38,7 +39,7 @@ impl StreamReader {
     pub async fn open(
         connection: &BrokerConnection,
         topology: &Topology,
-        (tenant_id, epoch): (&str, i64),
+        (tenant_id, epoch): (&TenantId, i64),
         start: StreamStart,
     ) -> Result<Self, BusError> {
         let channel = connection.channel().await?;
@@ -111,7 +112,7 @@ impl StreamReader {
 pub async fn delete(
     connection: &BrokerConnection,
     topology: &Topology,
-    (tenant_id, epoch): (&str, i64),
+    (tenant_id, epoch): (&TenantId, i64),
 ) -> Result<(), BusError> {
     let name = topology.event_stream(tenant_id, epoch);
     with_broker_timeout(

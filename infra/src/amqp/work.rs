@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::topology::Topology;
@@ -16,7 +17,7 @@ use crate::crypto::vault::Hash;
 /// tool is known to be quick.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkMessage {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub tool_ref: Uuid,
     pub tickets: Vec<Ticket>,
 }

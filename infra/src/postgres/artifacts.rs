@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use chrono::{DateTime, Utc};
+use toolbus_schemas::TenantId;
 use uuid::Uuid;
 
 use super::{Execution, Store, StoreError, StoredCall};
@@ -11,7 +12,7 @@ use super::{Execution, Store, StoreError, StoredCall};
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub struct StoredArtifact {
     pub copy: Uuid,
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub id: String,
     pub bytes: i64,
     pub media_type: String,
@@ -28,9 +29,9 @@ pub struct StoredArtifact {
 }
 
 /// The identity of whoever asks for an artifact.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub struct ArtifactReader<'a> {
-    pub tenant_id: &'a str,
+    pub tenant_id: &'a TenantId,
     pub key_id: Option<Uuid>,
     /// A reader with a token sees only the calls of its own agent and user, and not all the calls
     /// of its key.
@@ -40,6 +41,17 @@ pub struct ArtifactReader<'a> {
 }
 
 impl<'a> ArtifactReader<'a> {
+    /// A reader in the tenant who has no key, agent or user.
+    pub(crate) fn anonymous(tenant_id: &'a TenantId) -> Self {
+        Self {
+            tenant_id,
+            key_id: None,
+            has_token: false,
+            agent_did: None,
+            user_id: None,
+        }
+    }
+
     pub fn caller_of(execution: &'a Execution, call: &StoredCall) -> Self {
         Self {
             tenant_id: &execution.tenant_id,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use toolbus_schemas::TenantId;
 use toolbus_schemas::workflow::child_prefix;
 use uuid::Uuid;
 
@@ -18,7 +19,7 @@ fn prefix_range(prefix: String) -> (String, String) {
 /// `prefix`.
 pub async fn list(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     prefix: &str,
 ) -> Result<Vec<(String, Uuid)>, StoreError> {
     const LIST: &str = "SELECT invocation_id, id FROM executions

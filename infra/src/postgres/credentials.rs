@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use sqlx::PgConnection;
 use toolbus_core::credential::Credential;
+use toolbus_schemas::TenantId;
 use toolbus_schemas::credential::{CredentialInfo, Kind};
 use toolbus_schemas::json::to_bytes;
 use uuid::Uuid;
@@ -12,7 +13,7 @@ use crate::crypto::vault::Vault;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub struct CredentialKey {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub name: String,
     /// Empty for a credential that belongs to the whole tenant.
     pub user_id: String,
@@ -155,7 +156,7 @@ pub async fn get(
         .and_then(|plain| serde_json::from_slice(&plain).ok());
     if opened.is_none() {
         tracing::error!(
-            tenant = key.tenant_id,
+            tenant = key.tenant_id.as_str(),
             credential = key.name,
             "a stored credential cannot be opened"
         );
@@ -211,7 +212,7 @@ pub(super) async fn reseal(connection: &mut PgConnection, vault: &Vault) -> sqlx
         UPDATE credentials SET sealed = $5
         WHERE tenant_id = $1 AND name = $2 AND user_id = $3 AND sealed = $4";
     let mut key = CredentialKey {
-        tenant_id: String::new(),
+        tenant_id: TenantId::none(),
         name: String::new(),
         user_id: String::new(),
     };

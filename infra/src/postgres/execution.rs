@@ -6,7 +6,7 @@ use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::event::EventData;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::state::{Purpose, State, Wait};
-use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status};
+use toolbus_schemas::{CallError, Code, Json, Outcome, Response, Status, TenantId};
 use uuid::Uuid;
 
 use crate::amqp::ReplyTo;
@@ -41,7 +41,7 @@ pub struct Execution {
     pub revision: i32,
     #[sqlx(try_from = "String")]
     pub state: State,
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub invocation_id: String,
     pub key_id: Option<Uuid>,
     pub agent_did: Option<String>,
@@ -80,7 +80,7 @@ pub struct Execution {
 
 impl Execution {
     /// Creates an execution in the state `Held`, with no caller and no tool version.
-    pub fn new(id: Uuid, tenant_id: String, invocation_id: String, tool_id: String) -> Self {
+    pub fn new(id: Uuid, tenant_id: TenantId, invocation_id: String, tool_id: String) -> Self {
         Self {
             id,
             revision: 0,
@@ -179,7 +179,7 @@ impl Execution {
             .for_each(|artifact| artifact.metadata = repeated.cloned());
         Response {
             invocation_id: Some(self.invocation_id.clone()),
-            tenant_id: Some(self.tenant_id.clone()),
+            tenant_id: Some(self.tenant_id.to_string()),
             tool_id: Some(self.tool_id.clone()),
             tool_version: self.tool_version.clone(),
             status: self.status().unwrap_or(response.status),
@@ -192,7 +192,7 @@ impl Execution {
     pub fn event_data(&self, status: Status) -> EventData {
         EventData {
             invocation_id: self.invocation_id.clone(),
-            tenant_id: self.tenant_id.clone(),
+            tenant_id: self.tenant_id.to_string(),
             agent_did: self.agent_did.clone(),
             session_id: self.session_id.clone(),
             project_id: self.project_id.clone(),

@@ -3,7 +3,7 @@
 use sqlx::types::Json;
 use toolbus_schemas::api::Moment;
 use toolbus_schemas::state::State;
-use toolbus_schemas::{Outcome, Response};
+use toolbus_schemas::{Outcome, Response, TenantId};
 use uuid::Uuid;
 
 use super::execution::{columns, open_outcome, parse_outcome};
@@ -111,7 +111,7 @@ impl ExecutionRecord {
 
 pub async fn by_invocation(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     invocation_id: &str,
 ) -> Result<Option<ExecutionRecord>, StoreError> {
     // A row comparison can use only the unique index. Plain equality could also pick the tenant's
@@ -126,7 +126,7 @@ pub async fn by_invocation(
         .fetch_optional(sqlx::query_as(FIND).bind(tenant_id).bind(invocation_id))
         .await?;
     let is_it = |next: &ExecutionRecord| {
-        next.execution.tenant_id == tenant_id && next.execution.invocation_id == invocation_id
+        next.execution.tenant_id == *tenant_id && next.execution.invocation_id == invocation_id
     };
     // No caller may reach an internal call by its id.
     let is_visible = |found: &ExecutionRecord| !found.execution.purpose.is_internal();
@@ -190,7 +190,7 @@ pub async fn outcome_bytes(store: &Store, id: Uuid) -> Result<Option<usize>, Sto
 /// execution.
 pub async fn stored_bytes(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     invocation_id: &str,
 ) -> Result<usize, StoreError> {
     const SIZE: &str = "

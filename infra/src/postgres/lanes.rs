@@ -1,5 +1,6 @@
 //! A lane is one tenant's calls in one pool. This module counts the calls in each lane.
 
+use toolbus_schemas::TenantId;
 use uuid::Uuid;
 
 use super::{Store, StoreError};
@@ -8,7 +9,7 @@ use crate::amqp::work::Ticket;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx::FromRow)]
 pub struct LaneId {
     pub pool: String,
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
 }
 
 #[derive(Clone, Debug, PartialEq, sqlx::FromRow)]

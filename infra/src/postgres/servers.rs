@@ -1,6 +1,6 @@
 //! The registry's rows that belong to MCP servers.
 
-use toolbus_schemas::Json;
+use toolbus_schemas::{Json, TenantId};
 use uuid::Uuid;
 
 use super::tools::ToolVersion;
@@ -17,7 +17,7 @@ pub struct ServerToolVersion {
 /// Returns the first `limit` server names that follow `after`.
 pub async fn names(
     store: &Store,
-    owner: &str,
+    owner: &TenantId,
     after: &str,
     limit: u32,
 ) -> Result<Vec<String>, StoreError> {
@@ -38,7 +38,7 @@ pub async fn names(
 /// id.
 pub async fn tool_versions(
     store: &Store,
-    owner: &str,
+    owner: &TenantId,
     server: &str,
 ) -> Result<Vec<ServerToolVersion>, StoreError> {
     const PARTS: &str =

@@ -1,12 +1,13 @@
 //! How much each tenant stores. Triggers keep the count.
 
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::StorageKind;
 
 use super::{Store, StoreError};
 
 pub(crate) async fn used_bytes(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     kind: StorageKind,
 ) -> Result<u64, StoreError> {
     const USED: &str = "
@@ -21,7 +22,7 @@ pub(crate) async fn used_bytes(
 /// Returns the tenant, the kind and the bytes, for every tenant that stores anything.
 pub(crate) async fn used_by_all_tenants(
     store: &Store,
-) -> Result<Vec<(String, String, i64)>, StoreError> {
+) -> Result<Vec<(TenantId, String, i64)>, StoreError> {
     const ALL: &str = "
         SELECT tenant_id, kind, sum(bytes)::bigint FROM storage_use
         WHERE tenant_id <> ''

@@ -1,6 +1,7 @@
 //! The registry's rows: one for each version of a tool.
 
 use semver::Version;
+use toolbus_schemas::TenantId;
 use toolbus_schemas::manifest::Files;
 use toolbus_schemas::version::ToolStatus;
 use uuid::Uuid;
@@ -9,7 +10,7 @@ use super::{Store, StoreError};
 use crate::crypto::vault::Hash;
 
 /// The owner of a tool that every tenant has.
-pub const SHARED_OWNER: &str = "";
+pub const SHARED_OWNER: &TenantId = &TenantId::none();
 
 #[derive(Clone, Debug)]
 pub struct ToolVersion {
@@ -27,7 +28,7 @@ impl sqlx::FromRow<'_, sqlx::postgres::PgRow> for ToolVersion {
         Ok(Self {
             id: row.try_get("id")?,
             tool_id: row.try_get("tool_id")?,
-            is_shared: row.try_get::<&str, _>("owner")? == SHARED_OWNER,
+            is_shared: row.try_get::<&str, _>("owner")? == SHARED_OWNER.as_str(),
             version: row
                 .try_get::<&str, _>("version")?
                 .parse()
@@ -44,7 +45,7 @@ impl sqlx::FromRow<'_, sqlx::postgres::PgRow> for ToolVersion {
 /// Returns every version of a tool that `owner` has, and every shared version.
 pub async fn versions(
     store: &Store,
-    owner: &str,
+    owner: &TenantId,
     tool_id: &str,
 ) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str = "
@@ -58,7 +59,7 @@ pub async fn versions(
 /// Like [`versions`] for several tools, ordered by tool id.
 pub async fn versions_of_many(
     store: &Store,
-    owner: &str,
+    owner: &TenantId,
     tool_ids: &[&str],
 ) -> Result<Vec<ToolVersion>, StoreError> {
     const VERSIONS: &str = "SELECT id, owner, tool_id, version, status, files_hash FROM tools
@@ -72,7 +73,7 @@ pub async fn versions_of_many(
 /// The hidden tool that stands for an MCP server is left out.
 pub async fn page(
     store: &Store,
-    owner: &str,
+    owner: &TenantId,
     after: &str,
     limit: u32,
 ) -> Result<Vec<ToolVersion>, StoreError> {
@@ -94,7 +95,7 @@ pub async fn page(
 
 pub struct NewVersion<'a> {
     pub id: Uuid,
-    pub owner: &'a str,
+    pub owner: &'a TenantId,
     pub tool_id: &'a str,
     pub version: &'a Version,
     pub definition: &'a str,

@@ -2,24 +2,25 @@
 //! scripts open and close them as calls run.
 
 use chrono::{DateTime, Utc};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{BreakerInfo, BreakerState};
 
 use super::{RedisClient, RedisClientError};
 
 const MAX_LISTED: u32 = 200;
 
-fn opened_set_key(redis: &RedisClient, tenant_id: &str) -> String {
+fn opened_set_key(redis: &RedisClient, tenant_id: &TenantId) -> String {
     redis.key(format_args!("breakers:{tenant_id}"))
 }
 
-fn breaker_key(redis: &RedisClient, tenant_id: &str, name: &str) -> String {
+fn breaker_key(redis: &RedisClient, tenant_id: &TenantId, name: &str) -> String {
     redis.key(format_args!("breaker:{tenant_id}:{name}"))
 }
 
 /// Adds a breaker to the tenant's list, which keeps only the most recently opened.
 pub(super) async fn note_opened(
     redis: &RedisClient,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     name: &str,
 ) -> Result<(), RedisClientError> {
     let key = opened_set_key(redis, tenant_id);
@@ -46,7 +47,7 @@ pub(super) async fn note_opened(
 
 pub async fn list(
     redis: &RedisClient,
-    tenant_id: &str,
+    tenant_id: &TenantId,
 ) -> Result<Vec<BreakerInfo>, RedisClientError> {
     let names: Vec<String> = redis
         .command(
@@ -83,7 +84,7 @@ pub async fn list(
 
 pub async fn close(
     redis: &RedisClient,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     name: &str,
 ) -> Result<bool, RedisClientError> {
     redis

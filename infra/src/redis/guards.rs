@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::{Script, ScriptInvocation};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::state::Wait;
 use uuid::Uuid;
@@ -41,7 +42,7 @@ const MAX_AGENT_CALLS_WOKEN: u32 = 8;
 /// The guards of one call.
 #[derive(Clone, Copy)]
 pub struct Guards<'a> {
-    pub tenant_id: &'a str,
+    pub tenant_id: &'a TenantId,
     pub tool: &'a Definition,
     pub lock_key: Option<&'a [u8]>,
     pub cache_key: Option<&'a [u8]>,

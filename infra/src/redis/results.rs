@@ -5,8 +5,8 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use redis::Script;
-use toolbus_schemas::Outcome;
 use toolbus_schemas::api::CacheStats;
+use toolbus_schemas::{Outcome, TenantId};
 
 use super::{RedisClient, RedisClientError, milliseconds};
 use crate::crypto::vault::Vault;
@@ -33,7 +33,7 @@ static GET: LazyLock<Script> =
 /// Identifies one call's entry in the result cache.
 #[derive(Clone, Copy)]
 pub struct ResultCacheKey<'a> {
-    pub tenant_id: &'a str,
+    pub tenant_id: &'a TenantId,
     pub tool_id: &'a str,
     pub cache_key: &'a [u8],
 }
@@ -56,18 +56,18 @@ impl ResultCacheKey<'_> {
     }
 }
 
-fn prefix(redis: &RedisClient, tenant_id: &str) -> String {
+fn prefix(redis: &RedisClient, tenant_id: &TenantId) -> String {
     redis.key(format_args!("result:{tenant_id}:"))
 }
 
-pub(super) fn counts_key(redis: &RedisClient, tenant_id: &str) -> String {
+pub(super) fn counts_key(redis: &RedisClient, tenant_id: &TenantId) -> String {
     redis.key(format_args!("result-counts:{tenant_id}"))
 }
 
 fn prepare_script<'a>(
     script: &'a Script,
     redis: &RedisClient,
-    tenant_id: &str,
+    tenant_id: &TenantId,
 ) -> redis::ScriptInvocation<'a> {
     let mut invocation = script.key(redis.key(format_args!("result-index:{tenant_id}")));
     invocation
@@ -138,7 +138,7 @@ pub async fn put(
 /// removed.
 pub async fn clear(
     redis: &RedisClient,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
 ) -> Result<u64, RedisClientError> {
     let mut cursor = "0".to_owned();
@@ -159,7 +159,10 @@ pub async fn clear(
     }
 }
 
-pub async fn stats(redis: &RedisClient, tenant_id: &str) -> Result<CacheStats, RedisClientError> {
+pub async fn stats(
+    redis: &RedisClient,
+    tenant_id: &TenantId,
+) -> Result<CacheStats, RedisClientError> {
     let (entries, counts): (u64, HashMap<String, i64>) = redis
         .script(&prepare_script(&STATS, redis, tenant_id))
         .await?;

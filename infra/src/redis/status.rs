@@ -4,9 +4,9 @@
 use std::sync::LazyLock;
 
 use redis::Script;
-use toolbus_schemas::Status;
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::{Status, TenantId};
 use uuid::Uuid;
 
 use super::{RedisClient, RedisClientError};
@@ -25,7 +25,7 @@ static PUT: LazyLock<Script> =
 pub type CachedStatus = (Status, Option<Uuid>, Option<String>);
 
 pub(crate) struct StatusEntry {
-    tenant_id: String,
+    tenant_id: TenantId,
     invocation_id: String,
     revision: i32,
     cached: CachedStatus,
@@ -42,7 +42,7 @@ impl StatusEntry {
     }
 }
 
-fn key(redis: &RedisClient, tenant_id: &str, invocation_id: &str) -> String {
+fn key(redis: &RedisClient, tenant_id: &TenantId, invocation_id: &str) -> String {
     redis.key(format_args!("status:{tenant_id}:{invocation_id}"))
 }
 
@@ -72,7 +72,7 @@ pub(crate) async fn put(
 
 pub async fn get(
     redis: &RedisClient,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     invocation_id: &str,
 ) -> Result<Option<CachedStatus>, RedisClientError> {
     let value: Option<Vec<u8>> = redis

@@ -12,7 +12,7 @@ impl Span {
                 KeyValue::new("gen_ai.tool.name", execution.tool_id.clone()),
                 KeyValue::new("gen_ai.tool.type", "extension"),
                 KeyValue::new("gen_ai.tool.call.id", masked(&execution.invocation_id)),
-                KeyValue::new("toolbus.tenant_id", execution.tenant_id.clone()),
+                KeyValue::new("toolbus.tenant_id", execution.tenant_id.to_string()),
                 KeyValue::new("toolbus.attempt", i64::from(execution.attempts)),
             ];
             if let Some(version) = &execution.tool_version {

@@ -14,7 +14,7 @@ use toolbus_core::manifest::CompiledManifest;
 use toolbus_core::resource_limits::resolve_limits;
 use toolbus_schemas::manifest::{Example, Program};
 use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::{Json, Manifest, Outcome, excerpt};
+use toolbus_schemas::{Json, Manifest, Outcome, TenantId, excerpt};
 use toolbus_worker::sandbox::{Job, Sandbox, StagedTool, StopSignal, ToolContext};
 
 use crate::commands::tool_files;
@@ -139,13 +139,14 @@ impl ToolUnderTest<'_> {
         let mut parameters = Json::of(&example.parameters)?.tree()?;
         let unbound = Bounds::default();
         let admitted = compiled.parameters.accept(&mut parameters);
-        let grant = match admitted
+        let limits = match admitted
             .and_then(|_| resolve_limits(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound))
         {
-            Ok(grant) => grant,
+            Ok(limits) => limits,
             Err(refusal) => return Ok((refusal.into(), Vec::new())),
         };
-        let timeout = Duration::from_secs_f64(grant.timeout_seconds);
+        let tenant_id: TenantId = "test".parse().expect("a valid name");
+        let timeout = Duration::from_secs_f64(limits.timeout_seconds);
         let began = Instant::now();
         let tool_id = &*manifest.tool_id;
         let deadline = chrono::Utc::now() + timeout;
@@ -154,18 +155,18 @@ impl ToolUnderTest<'_> {
             compiled,
             program,
             staged: stage,
-            grant: &grant,
+            limits: &limits,
             parameters: &parameters.to_json(),
             credentials: &[],
             has_sensitive_parameters: false,
             inputs_dir: None,
             context: ToolContext {
                 invocation_id: "test",
-                tenant_id: "test",
+
                 tool_id,
                 attempt: 1,
                 deadline,
-                ..ToolContext::default()
+                ..ToolContext::for_tenant(&tenant_id)
             },
             stop_signal: StopSignal::without_lease(timeout + Duration::from_secs(60)),
             progress: tokio::sync::watch::channel(None).0,

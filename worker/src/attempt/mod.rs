@@ -45,7 +45,7 @@ pub(crate) struct Attempt<'a> {
 pub(crate) struct AttemptInput<'a> {
     pub execution: &'a Execution,
     pub call: &'a StoredCall,
-    pub grant: ResolvedLimits,
+    pub limits: ResolvedLimits,
     pub fencing_token: Option<i64>,
     /// The span of this attempt.
     pub trace: Option<TraceParent>,

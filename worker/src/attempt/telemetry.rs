@@ -52,7 +52,7 @@ pub(crate) fn record_attempt(
     metrics::counter!("toolbus_tool_attempts_total", "tool" => label, "result" => result)
         .increment(1);
     let invocation_id = &execution.invocation_id;
-    let tenant = &execution.tenant_id;
+    let tenant = execution.tenant_id.as_str();
     let tool = &execution.tool_id;
     let attempt = execution.attempts;
     match code {

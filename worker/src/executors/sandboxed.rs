@@ -65,7 +65,7 @@ async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd
     let AttemptInput {
         execution,
         call,
-        grant,
+        limits,
         fencing_token,
         trace,
     } = input;
@@ -110,7 +110,7 @@ async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd
         tool_id: &execution.tool_id,
         tool_version: execution.tool_version.as_deref(),
         attempt: execution.attempts,
-        deadline: Utc::now() + Duration::from_secs_f64(grant.timeout_seconds),
+        deadline: Utc::now() + Duration::from_secs_f64(limits.timeout_seconds),
         tool_context: call.tool_context.as_ref(),
         fencing_token: *fencing_token,
         traceparent: trace.map(Into::into),
@@ -125,7 +125,7 @@ async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd
         compiled: &tool.compiled,
         program,
         staged,
-        grant,
+        limits,
         parameters: inputs
             .as_ref()
             .map_or(&call.parameters, |(_, parameters)| parameters),

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use toolbus_core::resource_limits::GrantedMount;
 use toolbus_infra::crypto::vault::Hash;
-use toolbus_schemas::CallError;
 use toolbus_schemas::network::HostRule;
+use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
 use super::Connection;
@@ -36,7 +36,7 @@ const SESSION_IDLE_MULTIPLIER: u32 = 6;
 /// Calls share a connection only if all of these fields are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct ConnectionKey {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub server_ref: Uuid,
     pub is_remote: bool,
     /// A hash that identifies the credentials and their OAuth grants.
@@ -175,16 +175,16 @@ impl ConnectionPool {
                 self.max_processes
             }
         {
-            let mut entries_by_tenant = HashMap::<&str, usize>::new();
+            let mut entries_by_tenant = HashMap::<&TenantId, usize>::new();
             for (key, _) in same_kind() {
                 *entries_by_tenant.entry(&key.tenant_id).or_default() += 1;
             }
             let own = entries_by_tenant
-                .get(newcomer.tenant_id.as_str())
+                .get(&newcomer.tenant_id)
                 .copied()
                 .unwrap_or(0);
             let is_evictable = |(key, entry): &(&ConnectionKey, &PoolEntry)| match (
-                entries_by_tenant[key.tenant_id.as_str()],
+                entries_by_tenant[&key.tenant_id],
                 entry.is_idle(),
             ) {
                 (_, true) if key.session.is_none() || entry.live().is_none() => true,
@@ -195,7 +195,7 @@ impl ConnectionPool {
                 (
                     entry.live().is_some(),
                     key.session.is_some(),
-                    Reverse(entries_by_tenant[key.tenant_id.as_str()]),
+                    Reverse(entries_by_tenant[&key.tenant_id]),
                     entry.last_used,
                 )
             };

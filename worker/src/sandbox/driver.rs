@@ -41,7 +41,7 @@ impl Sandbox {
         spec.lease_until = stop_signal.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
         let (socket, channel) = sockets.map_err(|error| AttemptEnd::NotStarted(error.into()))?;
         let proxy = Proxy::new(
-            &job.grant.network,
+            &job.limits.network,
             &self.config.allow_private,
             job.credentials,
             self.authority.lock().clone(),
@@ -99,8 +99,8 @@ impl Sandbox {
         let reuse_key = (
             job.context.tenant_id,
             &job.staged.folder.0,
-            &job.grant.mounts,
-            &job.grant.network,
+            &job.limits.mounts,
+            &job.limits.network,
         );
         let run = async {
             let sockets = self.open_for_job(job, reuse_key, &spec.tier, &[]);

@@ -112,7 +112,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
     let FinishedRun {
         report, denials, ..
     } = finished;
-    let grant = job.grant;
+    let limits = job.limits;
     let log = stderr_log(job.has_secrets(), report);
     let failure = |code, what: String| match log.trim() {
         "" => CallError::new(code, what),
@@ -206,10 +206,10 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
             ),
             "artifacts",
         ),
-        RunEnd::OverLimit(Limit::Memory) => over_limit("memory_mb", grant.memory_mb),
-        RunEnd::OverLimit(Limit::Cpu) => over_limit("cpu_millicores", grant.cpu_millicores),
-        RunEnd::OverLimit(Limit::Processes) => over_limit("processes", grant.processes),
-        RunEnd::OverLimit(Limit::Scratch) => over_limit("scratch_mb", grant.scratch_mb),
+        RunEnd::OverLimit(Limit::Memory) => over_limit("memory_mb", limits.memory_mb),
+        RunEnd::OverLimit(Limit::Cpu) => over_limit("cpu_millicores", limits.cpu_millicores),
+        RunEnd::OverLimit(Limit::Processes) => over_limit("processes", limits.processes),
+        RunEnd::OverLimit(Limit::Scratch) => over_limit("scratch_mb", limits.scratch_mb),
         RunEnd::Killed | RunEnd::LeaseLapsed => job.stop_signal.stop_reason(),
         RunEnd::NotStarted(SetupFailure::LeaseLapsed) => AttemptEnd::HandedBack,
         RunEnd::NotStarted(ref failure) => {
@@ -219,7 +219,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
 }
 
 pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) -> AttemptEnd {
-    let seconds = job.grant.timeout_seconds;
+    let seconds = job.limits.timeout_seconds;
     let error = failure(
         Code::TIMEOUT,
         format!("the tool did not finish within {seconds} s"),

@@ -33,7 +33,7 @@ use toolbus_schemas::bridge::Document;
 use toolbus_schemas::manifest::{EntryPoint, Isolation, Program};
 use toolbus_schemas::network::PrivateRule;
 use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::{Json, Manifest};
+use toolbus_schemas::{Json, Manifest, TenantId};
 
 pub use toolbus_infra::leases::LeaseState;
 
@@ -81,7 +81,7 @@ pub struct Job<'a> {
     pub compiled: &'a CompiledManifest,
     pub program: &'a Program,
     pub staged: &'a Arc<StagedTool>,
-    pub grant: &'a ResolvedLimits,
+    pub limits: &'a ResolvedLimits,
     pub parameters: &'a Json,
     pub credentials: &'a [CallCredential],
     pub has_sensitive_parameters: bool,
@@ -102,10 +102,10 @@ impl Job<'_> {
 }
 
 /// The contents of the file that `$TOOLBUS_CONTEXT` names.
-#[derive(Default, Serialize)]
+#[derive(Serialize)]
 pub struct ToolContext<'a> {
     pub invocation_id: &'a str,
-    pub tenant_id: &'a str,
+    pub tenant_id: &'a TenantId,
     pub agent_did: Option<&'a str>,
     /// Set only for a user whom the key or the token vouches for.
     pub user_id: Option<&'a str>,
@@ -122,6 +122,30 @@ pub struct ToolContext<'a> {
     pub traceparent: Option<String>,
     pub checkpoint: Option<&'a Json>,
     pub documents: &'a [Document],
+}
+
+impl<'a> ToolContext<'a> {
+    /// A context that names its tenant and nothing else.
+    pub fn for_tenant(tenant_id: &'a TenantId) -> Self {
+        Self {
+            invocation_id: "",
+            tenant_id,
+            agent_did: None,
+            user_id: None,
+            claimed_user_id: None,
+            session_id: None,
+            project_id: None,
+            tool_id: "",
+            tool_version: None,
+            attempt: 0,
+            deadline: DateTime::default(),
+            tool_context: None,
+            fencing_token: None,
+            traceparent: None,
+            checkpoint: None,
+            documents: &[],
+        }
+    }
 }
 
 /// The two ways in which a call is stopped from outside: through its lease, or by the worker's

@@ -64,7 +64,7 @@ impl Sandbox {
         let (socket, channel) =
             self.open(&spec.tier, &[child_stdin.as_fd(), child_stdout.as_fd()])?;
         let proxy = Proxy::new(
-            &job.grant.network,
+            &job.limits.network,
             &self.config.allow_private,
             job.credentials,
             self.authority.lock().clone(),

@@ -22,7 +22,7 @@ impl Sandbox {
         let Job {
             program,
             staged,
-            grant,
+            limits,
             ..
         } = job;
         let command = match &program.entry {
@@ -41,24 +41,24 @@ impl Sandbox {
             ),
             None => (None, self.config.runtime_dirs.clone()),
         };
-        let limits = limits(grant);
+        let runner_limits = runner_limits(limits);
         runtime_dirs.extend(self.authority(job)?.map(|authority| authority.folder()));
         Ok(Spec {
-            env: self.variables(job, grant.cpu_millicores),
+            env: self.variables(job, limits.cpu_millicores),
             image_dir,
             files_dir: Some(staged.folder.0.clone()),
             runtime_dirs,
             inputs_dir: job.inputs_dir.map(Into::into),
-            mounts: grant.mounts.iter().map(mount).collect(),
+            mounts: limits.mounts.iter().map(mount).collect(),
             allow_paths: self.config.allow_paths.clone(),
-            doors: port_forward::for_rules(&grant.network)
+            doors: port_forward::for_rules(&limits.network)
                 .into_iter()
                 .map(|(forward, _)| forward)
                 .collect(),
             context: to_bytes(&job.context),
             stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
-            limits,
-            ..Spec::new(available.tier.clone(), command, limits.wall_time)
+            limits: runner_limits,
+            ..Spec::new(available.tier.clone(), command, runner_limits.wall_time)
         })
     }
 
@@ -74,7 +74,7 @@ impl Sandbox {
                 .iter()
                 .flat_map(|environment| environment.env.clone()),
         );
-        if !job.grant.network.is_empty() {
+        if !job.limits.network.is_empty() {
             variables.extend(port_forward::proxy_variables());
         }
         variables.extend(
@@ -106,13 +106,13 @@ impl Sandbox {
     }
 }
 
-pub(super) fn limits(grant: &ResolvedLimits) -> Limits {
+pub(super) fn runner_limits(limits: &ResolvedLimits) -> Limits {
     Limits {
-        wall_time: Duration::from_secs_f64(grant.timeout_seconds),
-        memory_bytes: u64::from(grant.memory_mb) * MIB as u64,
-        cpu_millicores: grant.cpu_millicores,
-        processes: grant.processes,
-        scratch_bytes: u64::from(grant.scratch_mb) * MIB as u64,
+        wall_time: Duration::from_secs_f64(limits.timeout_seconds),
+        memory_bytes: u64::from(limits.memory_mb) * MIB as u64,
+        cpu_millicores: limits.cpu_millicores,
+        processes: limits.processes,
+        scratch_bytes: u64::from(limits.scratch_mb) * MIB as u64,
         // Room for a line ending after a result of exactly the limit.
         stdout_bytes: MAX_ARTIFACT_BYTES as u64 + 2,
         out_bytes: MAX_ARTIFACT_BYTES as u64,

@@ -16,10 +16,10 @@ use tokio::time::timeout;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_core::resource_limits::{GrantedMount, resolve_limits};
 use toolbus_sandbox_runner::protocol::{BootInstant, Limits, Role, RunEnd, SetupFailure, Spec};
-use toolbus_schemas::CallError;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::Bounds;
+use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
 use super::driver::{AsyncRunSockets, count_reused, receive_descriptors};
@@ -38,7 +38,12 @@ const WALL_TIME: Duration = Duration::from_hours(24 * 30);
 const MAX_STARTING_CHILDREN: u32 = 256;
 
 /// The tenant, the folder of the tool's files, its mounts and its network rules.
-type ParentKey = (String, std::path::PathBuf, Vec<GrantedMount>, Vec<HostRule>);
+type ParentKey = (
+    TenantId,
+    std::path::PathBuf,
+    Vec<GrantedMount>,
+    Vec<HostRule>,
+);
 /// Resolves to a parent, or to the reason why there is none.
 type ParentFuture = Shared<BoxFuture<'static, Result<Arc<WarmParent>, String>>>;
 
@@ -95,10 +100,10 @@ impl Sandbox {
         let began = Instant::now();
         let wall_time = spec.limits.wall_time;
         let key = (
-            job.context.tenant_id.to_owned(),
+            job.context.tenant_id.clone(),
             job.staged.folder.0.clone(),
-            job.grant.mounts.clone(),
-            job.grant.network.clone(),
+            job.limits.mounts.clone(),
+            job.limits.network.clone(),
         );
         let started = async {
             match (available.isolation, self.config.max_warm_parents) {
@@ -176,7 +181,7 @@ impl Sandbox {
         );
         let template = SandboxTemplate {
             spec: Spec {
-                limits: spec::limits(job.grant),
+                limits: spec::runner_limits(job.limits),
                 lease_until: parent.started_at,
                 ..call.clone()
             },
@@ -287,7 +292,7 @@ impl Sandbox {
             job.manifest,
             &Bounds::default(),
         );
-        let limits = spec::limits(own.as_ref().unwrap_or(job.grant));
+        let limits = spec::runner_limits(own.as_ref().unwrap_or(job.limits));
         let command = python::parent_command(handler, job.manifest);
         let spec = Spec {
             role: Role::Parent,

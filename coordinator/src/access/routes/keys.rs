@@ -7,7 +7,7 @@ use toolbus_infra::crypto::vault;
 use toolbus_schemas::api::endpoints::{self, KeyListQuery};
 use toolbus_schemas::api::{KeyInfo, NewKey, Page};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::{CallError, Code, check_id};
+use toolbus_schemas::{CallError, Code, TenantId, check_id};
 
 use crate::access::Principal;
 use crate::access::sql::keys::{self, ApiKey};
@@ -32,7 +32,8 @@ async fn create(
     JsonBody(new): JsonBody<NewKey>,
 ) -> ApiResult<(StatusCode, Audited<KeyInfo>)> {
     check(&new)?;
-    let tenant_id = match (admin.tenant_id(), new.tenant_id.as_deref()) {
+    let named = new.tenant_id.clone().map(TenantId::from);
+    let tenant_id = match (admin.tenant_id(), named.as_ref()) {
         (Some(own), Some(named)) if own != named => Err(CallError::for_field(
             Code::NOT_ALLOWED,
             "tenant_id",
@@ -105,8 +106,9 @@ fn check(new: &NewKey) -> Result<(), CallError> {
 
 /// Audits the change in the key's own tenant, whoever made it.
 fn audited_key(key: ApiKey) -> Audited<KeyInfo> {
+    let tenant_id = key.tenant_id.clone();
     let (mut change, key) = with_audit(format!("key:{}", key.id), KeyInfo::from(key));
-    change.tenant_id = Some(key.tenant_id.clone());
+    change.tenant_id = Some(tenant_id);
     (change, key)
 }
 
@@ -115,7 +117,8 @@ async fn list(
     admin: Principal,
     Query(query): Query<KeyListQuery>,
 ) -> ApiResult<Json<Page<KeyInfo>>> {
-    let tenant_id = admin.tenant_id().or(query.tenant_id.as_deref());
+    let named = query.tenant_id.map(TenantId::from);
+    let tenant_id = admin.tenant_id().or(named.as_ref());
     let size = page_size(query.limit);
     let keys = keys::list(
         &app.coordinator.infra.store,

@@ -51,5 +51,5 @@ async fn put_settings(
         check_state(bridge)?;
     }
     let settings = tenants::change(&app.coordinator.infra.store, &admin.tenant_id, &change).await?;
-    Ok(with_audit(admin.tenant_id.clone(), settings))
+    Ok(with_audit(admin.tenant_id.to_string(), settings))
 }

@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::NewIssuer;
 
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub(crate) struct Issuer {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub name: String,
     #[sqlx(json)]
     pub definition: NewIssuer,
@@ -17,7 +18,7 @@ pub(crate) struct Issuer {
     pub seconds_since_try: f64,
 }
 
-pub(crate) async fn list(store: &Store, tenant_id: &str) -> Result<Vec<Issuer>, StoreError> {
+pub(crate) async fn list(store: &Store, tenant_id: &TenantId) -> Result<Vec<Issuer>, StoreError> {
     const ALL: &str = "SELECT tenant_id, name, definition, jwks,
             extract(epoch FROM now() - fetched_at)::float8 AS seconds_since_fetch,
             extract(epoch FROM now() - tried_at)::float8 AS seconds_since_try
@@ -26,7 +27,11 @@ pub(crate) async fn list(store: &Store, tenant_id: &str) -> Result<Vec<Issuer>, 
 }
 
 /// Stores an issuer. Returns false if the tenant already has `max_issuers` others.
-pub(crate) async fn put(store: &Store, issuer: &Issuer, most: i64) -> Result<bool, StoreError> {
+pub(crate) async fn put(
+    store: &Store,
+    issuer: &Issuer,
+    max_issuers: i64,
+) -> Result<bool, StoreError> {
     const PUT: &str = "
         INSERT INTO issuers (tenant_id, name, definition, jwks, tried_at)
         SELECT $1, $2, $3, $4, now() - interval '1 h'
@@ -39,12 +44,16 @@ pub(crate) async fn put(store: &Store, issuer: &Issuer, most: i64) -> Result<boo
         .bind(&issuer.name)
         .bind(Json(&issuer.definition));
     Ok(store
-        .fetch_optional::<()>(query.bind(&issuer.jwks).bind(most))
+        .fetch_optional::<()>(query.bind(&issuer.jwks).bind(max_issuers))
         .await?
         .is_some())
 }
 
-pub(crate) async fn remove(store: &Store, tenant_id: &str, name: &str) -> Result<bool, StoreError> {
+pub(crate) async fn remove(
+    store: &Store,
+    tenant_id: &TenantId,
+    name: &str,
+) -> Result<bool, StoreError> {
     let query =
         sqlx::query_as("DELETE FROM issuers WHERE tenant_id = $1 AND name = $2 RETURNING 1");
     Ok(store
@@ -86,7 +95,7 @@ pub(crate) async fn put_jwks(store: &Store, issuer: &Issuer, jwks: &str) -> Resu
 
 pub(crate) async fn revoke_token(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     id: &str,
 ) -> Result<(), StoreError> {
     let query = sqlx::query_as(
@@ -97,7 +106,7 @@ pub(crate) async fn revoke_token(
 
 pub(crate) async fn is_revoked(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     id: &str,
 ) -> Result<bool, StoreError> {
     let query = sqlx::query_as("SELECT FROM revoked_tokens WHERE tenant_id = $1 AND id = $2");

@@ -3,6 +3,7 @@
 use chrono::{DateTime, Utc};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::resources::Bounds;
@@ -18,7 +19,7 @@ macro_rules! columns {
 #[derive(Clone, Debug, sqlx::FromRow)]
 pub(crate) struct ApiKey {
     pub id: Uuid,
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     #[sqlx(try_from = "String")]
     pub role: Role,
     pub agent_did: Option<String>,
@@ -52,7 +53,7 @@ impl From<ApiKey> for KeyInfo {
         Self {
             id: id.to_string(),
             key: None,
-            tenant_id,
+            tenant_id: tenant_id.into(),
             role,
             agent_did,
             project_id,
@@ -71,7 +72,7 @@ impl From<ApiKey> for KeyInfo {
 /// Creates a key, and its tenant if that is new.
 pub(crate) async fn create(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     hash: &Hash,
     key: &NewKey,
 ) -> Result<ApiKey, StoreError> {
@@ -126,7 +127,7 @@ pub(crate) async fn by_id(store: &Store, id: Uuid) -> Result<Option<ApiKey>, Sto
 /// Lists keys, oldest first. Without a tenant, it lists every tenant's.
 pub(crate) async fn list(
     store: &Store,
-    tenant_id: Option<&str>,
+    tenant_id: Option<&TenantId>,
     after: Option<Uuid>,
     limit: u32,
 ) -> Result<Vec<ApiKey>, StoreError> {
@@ -147,7 +148,7 @@ pub(crate) async fn list(
 
 pub(crate) async fn revoke(
     store: &Store,
-    tenant_id: Option<&str>,
+    tenant_id: Option<&TenantId>,
     id: Uuid,
 ) -> Result<Option<ApiKey>, StoreError> {
     const REVOKE: &str = concat!(

@@ -3,11 +3,15 @@
 use chrono::{DateTime, Utc};
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{PolicyInfo, TenantChange, TenantSettings};
 
 /// Returns a tenant's settings, or the defaults if it has no row, as a tenant that only the broker
 /// authenticates may not.
-pub(crate) async fn settings(store: &Store, tenant_id: &str) -> Result<TenantSettings, StoreError> {
+pub(crate) async fn settings(
+    store: &Store,
+    tenant_id: &TenantId,
+) -> Result<TenantSettings, StoreError> {
     let query = sqlx::query_as("SELECT settings FROM tenants WHERE id = $1").bind(tenant_id);
     Ok(store
         .fetch_optional(query)
@@ -20,7 +24,7 @@ pub(crate) async fn settings(store: &Store, tenant_id: &str) -> Result<TenantSet
 /// concurrent changes to different fields both take effect.
 pub(crate) async fn change(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     change: &TenantChange,
 ) -> Result<TenantSettings, StoreError> {
     const CHANGE: &str = "
@@ -37,7 +41,7 @@ pub(crate) async fn change(
 }
 
 /// Returns the next batch of tenant ids after `after`.
-pub(crate) async fn ids(store: &Store, after: &str) -> Result<Vec<String>, StoreError> {
+pub(crate) async fn ids(store: &Store, after: &TenantId) -> Result<Vec<TenantId>, StoreError> {
     let query =
         sqlx::query_as("SELECT id FROM tenants WHERE id > $1 ORDER BY id LIMIT 100").bind(after);
     Ok(store
@@ -50,7 +54,7 @@ pub(crate) async fn ids(store: &Store, after: &str) -> Result<Vec<String>, Store
 
 pub(crate) async fn policies(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
 ) -> Result<Vec<PolicyInfo>, StoreError> {
     let query = sqlx::query_as(
         "SELECT name, rego, updated_at FROM policies WHERE tenant_id = $1 ORDER BY name",
@@ -70,9 +74,9 @@ pub(crate) async fn policies(
 /// `max_policies` others.
 pub(crate) async fn put_policy(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     (name, rego): (&str, &str),
-    most: i64,
+    max_policies: i64,
 ) -> Result<Option<DateTime<Utc>>, StoreError> {
     const PUT: &str = "
         INSERT INTO policies (tenant_id, name, rego)
@@ -87,7 +91,7 @@ pub(crate) async fn put_policy(
                 .bind(tenant_id)
                 .bind(name)
                 .bind(rego)
-                .bind(most),
+                .bind(max_policies),
         )
         .await?
         .map(|(at,)| at))
@@ -95,7 +99,7 @@ pub(crate) async fn put_policy(
 
 pub(crate) async fn remove_policy(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     name: &str,
 ) -> Result<bool, StoreError> {
     let query =

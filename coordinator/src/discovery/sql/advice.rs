@@ -2,6 +2,7 @@
 
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::Advice;
 use uuid::Uuid;
 
@@ -21,7 +22,7 @@ pub(crate) struct VersionSample {
 
 pub(crate) async fn samples(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
 ) -> Result<Vec<VersionSample>, StoreError> {
     const SAMPLES: &str = "
         SELECT tool_ref,
@@ -53,7 +54,7 @@ pub(crate) async fn samples(
 /// call.
 pub(crate) async fn unused_tools(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
 ) -> Result<Vec<String>, StoreError> {
     const UNUSED: &str = "
         SELECT tool_id
@@ -78,7 +79,7 @@ pub(crate) async fn unused_tools(
 
 pub(crate) async fn put(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     advice: &[Advice],
 ) -> Result<(), StoreError> {
     const PUT: &str =
@@ -88,7 +89,7 @@ pub(crate) async fn put(
         .await
 }
 
-pub(crate) async fn get(store: &Store, tenant_id: &str) -> Result<Vec<Advice>, StoreError> {
+pub(crate) async fn get(store: &Store, tenant_id: &TenantId) -> Result<Vec<Advice>, StoreError> {
     let query = sqlx::query_as("SELECT items FROM advice WHERE tenant_id = $1").bind(tenant_id);
     Ok(store
         .fetch_all_reporting(query)

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use chrono::{DateTime, Utc};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_schemas::TenantId;
 
 use super::search::learned::{self, LearnedVector};
 
@@ -14,7 +15,7 @@ const MAX_INTENTS_PER_CALLER: i64 = 50;
 const MAX_INTENTS_PER_TOOL: i64 = 500;
 
 pub(crate) struct Intent {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub tool_id: String,
     pub caller: String,
     pub text: String,
@@ -71,7 +72,7 @@ pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreEr
     });
     let keyed: BTreeMap<_, _> = keyed.collect();
     let (keys, rows): (Vec<_>, Vec<_>) = keyed.iter().map(|(key, intent)| (key, *intent)).unzip();
-    let tenants = column(&rows, |row| row.tenant_id.as_str());
+    let tenants = column(&rows, |row| &row.tenant_id);
     let tools = column(&rows, |row| row.tool_id.as_str());
     let query = sqlx::query_as(ADD).bind(&tenants).bind(&tools);
     let query = query
@@ -97,13 +98,13 @@ pub(crate) async fn add(store: &Store, intents: &[Intent]) -> Result<(), StoreEr
         .await
 }
 
-fn encryption_context(tenant_id: &str) -> Vec<u8> {
+fn encryption_context(tenant_id: &TenantId) -> Vec<u8> {
     format!("intent {tenant_id}").into_bytes()
 }
 
 #[derive(sqlx::FromRow)]
 pub(crate) struct UnembeddedIntent {
-    tenant_id: String,
+    tenant_id: TenantId,
     tool_id: String,
     caller: Hash,
     digest: Hash,
@@ -156,7 +157,7 @@ pub(crate) async fn put_embeddings(
     let mut by_tool: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for (intent, vector) in intents.iter().zip(vectors) {
         by_tool
-            .entry((intent.tenant_id.as_str(), intent.tool_id.as_str()))
+            .entry((&intent.tenant_id, intent.tool_id.as_str()))
             .or_default()
             .push((intent, vector));
     }
@@ -169,7 +170,7 @@ pub(crate) async fn put_embeddings(
 async fn put_tool_embeddings(
     store: &Store,
     model: i32,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
     embedded: &[(&UnembeddedIntent, Option<Vec<f32>>)],
 ) -> Result<(), StoreError> {
@@ -222,7 +223,7 @@ async fn put_tool_embeddings(
 /// intents it deleted.
 pub(crate) async fn forget(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: Option<&str>,
 ) -> Result<i64, StoreError> {
     const INTENTS: &str = "

@@ -2,13 +2,14 @@
 //! ends a running one.
 
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use uuid::Uuid;
 
 /// Keeps a cancel for a day, in case it overtook this caller's request. Both the insert and the
 /// claim of an execution look for it, so it takes effect however the two race.
 pub(crate) async fn record_early_cancel(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     invocation_id: &str,
     (agent_did, user_id): (Option<&str>, Option<&str>),
 ) -> Result<(), StoreError> {

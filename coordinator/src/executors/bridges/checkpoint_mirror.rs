@@ -84,7 +84,7 @@ impl BridgeTask<'_> {
         let [agent, user] = [&execution.agent_did, &execution.user_id]
             .map(|part| part.as_deref().unwrap_or_default());
         let names = [
-            &*execution.tenant_id,
+            &execution.tenant_id,
             agent,
             user,
             &execution.tool_id,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::task::block_in_place;
 use tokio::time::Instant;
 use toolbus_infra::amqp::{BusError, Delivery, QueueConsumer};
-use toolbus_schemas::Request;
 use toolbus_schemas::request::Malformed;
+use toolbus_schemas::{Request, TenantId};
 
 use super::spool::{Spool, Spooled};
 use crate::Coordinator;
@@ -23,7 +23,7 @@ const FLOOD_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct LaneKey {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub is_large: bool,
 }
 
@@ -102,7 +102,7 @@ impl<'a> Lanes<'a> {
                     .tenant_of(&request.agent_context)
                     .await
             }
-            Err(_) => String::new(),
+            Err(_) => TenantId::none(),
         };
         let mut waiting = WaitingDelivery {
             delivery,

@@ -14,7 +14,7 @@ use toolbus_infra::telemetry::bearer_key;
 use toolbus_schemas::api::Role;
 use toolbus_schemas::api::endpoints::{Access, Route};
 use toolbus_schemas::audit::{AuditEntry, format_time};
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiResult, App, query_names, tenant_share};
 use crate::access::Principal;
@@ -24,7 +24,7 @@ use crate::audit::{self, OPERATOR_CHAIN};
 #[derive(Clone, Default)]
 pub(crate) struct AuditDetails {
     /// The tenant whose chain gets the entry, when the operator changes a tenant's data.
-    pub tenant_id: Option<String>,
+    pub tenant_id: Option<TenantId>,
     pub subject: Option<String>,
     pub invocation_id: Option<String>,
     pub reason: Option<String>,
@@ -77,7 +77,7 @@ pub(crate) async fn guard(
     }
     request.extensions_mut().insert(principal.clone());
     request.extensions_mut().insert(route.clone());
-    let tenant_id = principal.owner().to_owned();
+    let tenant_id = principal.owner().clone();
     let own_app = app.clone();
     let own_route = route.clone();
     let handle = |request| async move {
@@ -148,7 +148,7 @@ async fn run_audited(
     auditor
         .finish_change(
             change_id,
-            tenant_id.as_deref().unwrap_or(audit_chain(&principal)),
+            tenant_id.as_ref().unwrap_or(audit_chain(&principal)),
             entry,
         )
         .await;
@@ -156,7 +156,7 @@ async fn run_audited(
 }
 
 /// The audit chain that records this principal's actions, and that it may read.
-pub(crate) fn audit_chain(principal: &Principal) -> &str {
+pub(crate) fn audit_chain(principal: &Principal) -> &TenantId {
     match principal {
         Principal::Operator => OPERATOR_CHAIN,
         Principal::Member(bearer) => &bearer.tenant_id,

@@ -12,7 +12,7 @@ use toolbus_budget::Reservation;
 use toolbus_infra::http_server::PROGRESS_TIMEOUT;
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES, MAX_REQUEST_BYTES};
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiError, ApiResult, App};
 use crate::access::Principal;
@@ -26,9 +26,9 @@ const DRAIN_STAGGER: Duration = Duration::from_millis(10);
 /// A body that has not been read yet.
 pub(crate) struct UnreadBody {
     app: App,
-    /// The memory account to charge: the tenant's id, or empty for the operator and for a route
+    /// The memory account to charge: the tenant's id, or none for the operator and for a route
     /// that needs no key.
-    account: String,
+    account: TenantId,
     body: Body,
     /// Whether the client sent `Expect`, and so waits to be asked for the body.
     expects_continue: bool,
@@ -58,8 +58,8 @@ impl FromRequest<App> for UnreadBody {
             .extensions()
             .get()
             .and_then(Principal::tenant_id)
-            .unwrap_or_default()
-            .to_owned();
+            .cloned()
+            .unwrap_or_else(TenantId::none);
         let expects_continue = request.headers().contains_key(EXPECT);
         Ok(Self {
             app: app.clone(),

@@ -10,7 +10,7 @@ use toolbus_infra::amqp::ReplyTo;
 use toolbus_infra::postgres;
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::{CallError, Code, Request, Response, Status};
+use toolbus_schemas::{CallError, Code, Request, Response, Status, TenantId};
 use uuid::Uuid;
 
 use super::App;
@@ -27,7 +27,7 @@ const RECORD_TIMEOUT: Duration = Duration::from_secs(15);
 /// A call that has been recorded or refused.
 pub(crate) struct SubmittedCall<'a> {
     app: &'a App,
-    tenant_id: String,
+    tenant_id: TenantId,
     pub response_so_far: Response,
     /// The execution's id and its waiter, while the call has no outcome.
     pending: Option<(Uuid, Waiter<'a>)>,
@@ -93,7 +93,7 @@ impl App {
         let tenant_id = maker
             .or(submission.bearer.as_ref().map(|bearer| &bearer.tenant_id))
             .cloned()
-            .unwrap_or_default();
+            .unwrap_or_else(TenantId::none);
         let waiter = coordinator.waiters.register(&coordinator.infra, &tenant_id);
         submission.reply_to = ReplyTo {
             sandbox: submission.reply_to.sandbox,
@@ -144,7 +144,7 @@ impl App {
     }
 
     /// Converts one of the tenant's responses to the form that a model reads.
-    pub(crate) async fn present(&self, tenant_id: &str, response: &Response) -> ModelContent {
+    pub(crate) async fn present(&self, tenant_id: &TenantId, response: &Response) -> ModelContent {
         let registry = &self.coordinator.registry;
         let mut is_mcp = false;
         if let Some(tool_id) = response

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use toolbus_infra::postgres::tools::SHARED_OWNER;
 use toolbus_infra::telemetry::traces::{self, TraceParent};
 use toolbus_schemas::api::endpoints::Route;
-use toolbus_schemas::{AgentContext, CallError, Code, Name, check_id, excerpt};
+use toolbus_schemas::{AgentContext, CallError, Code, Name, TenantId, check_id, excerpt};
 
 use super::body::{BodyKind, UnreadBody};
 use super::{ApiError, ApiResult, App};
@@ -30,7 +30,7 @@ impl FromRequestParts<App> for Principal {
 }
 
 impl Principal {
-    pub(crate) fn tenant_id(&self) -> Option<&str> {
+    pub(crate) fn tenant_id(&self) -> Option<&TenantId> {
         if let Self::Member(bearer) = self {
             Some(&bearer.tenant_id)
         } else {
@@ -39,7 +39,7 @@ impl Principal {
     }
 
     /// The owner of the tools that this principal reads and manages.
-    pub(crate) fn owner(&self) -> &str {
+    pub(crate) fn owner(&self) -> &TenantId {
         self.tenant_id().unwrap_or(SHARED_OWNER)
     }
 }

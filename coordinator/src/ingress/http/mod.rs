@@ -22,7 +22,7 @@ use toolbus_budget::FairPool;
 use toolbus_infra::postgres::{StoreError, StoredCall};
 use toolbus_schemas::api::{ErrorBody, Page, Removed};
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use self::authorize::{Audited, with_audit};
 use crate::events::readers::EventReaders;
@@ -75,7 +75,7 @@ impl App {
     /// Runs `work`, which parses the call's parameters, within its tenant's share of the memory.
     pub(crate) async fn with_parse_budget<T>(
         &self,
-        tenant_id: &str,
+        tenant_id: &TenantId,
         call: &StoredCall,
         work: impl FnOnce() -> T,
     ) -> T {

@@ -13,7 +13,7 @@ use toolbus_infra::postgres;
 use toolbus_infra::postgres::Store;
 use toolbus_schemas::api::endpoints::Route;
 use toolbus_schemas::limits::MAX_RESULT_BYTES;
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiResult, App};
 use crate::memory::{self, SMALL_BYTES};
@@ -21,7 +21,7 @@ use crate::memory::{self, SMALL_BYTES};
 /// Serves a request of this tenant's with `handle`.
 pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
     app: App,
-    tenant_id: String,
+    tenant_id: TenantId,
     route: Route,
     request: Request,
     handle: impl FnOnce(Request) -> F,
@@ -91,7 +91,7 @@ pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
 /// read little.
 async fn stored_bytes(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     route: &Route,
     id: Option<&str>,
 ) -> ApiResult<usize> {

@@ -167,9 +167,7 @@ pub async fn insert_all(
     let executions = column(&rows, |row| &row.execution);
     let query = sqlx::query_as(INSERT)
         .bind(column(&executions, |execution| execution.id))
-        .bind(column(&executions, |execution| {
-            execution.tenant_id.as_str()
-        }))
+        .bind(column(&executions, |execution| &execution.tenant_id))
         .bind(column(&executions, |execution| {
             execution.invocation_id.as_str()
         }))

@@ -42,7 +42,7 @@ pub async fn release(
     let windows: Vec<_> = windows.iter().collect();
     let query = sqlx::query_as(RELEASE)
         .bind(column(&windows, |(lane, _)| lane.pool.as_str()))
-        .bind(column(&windows, |(lane, _)| lane.tenant_id.as_str()))
+        .bind(column(&windows, |(lane, _)| &lane.tenant_id))
         .bind(column(&windows, |(_, window)| i64::from(*window)))
         .bind(dispatch_timeout.as_secs_f64());
     store.fetch_all(query).await

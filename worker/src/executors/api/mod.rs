@@ -89,10 +89,10 @@ pub(crate) async fn ending_if_paused(
     worker: &Worker,
     tool: &Definition,
     call: &StoredCall,
-    grant: &ResolvedLimits,
+    limits: &ResolvedLimits,
 ) -> Option<AttemptEnd> {
     let left = pauses::remaining(&worker.infra.redis, &pause_key(tool, call)?).await?;
-    Some(match left.as_secs_f64() <= grant.timeout_seconds {
+    Some(match left.as_secs_f64() <= limits.timeout_seconds {
         true => AttemptEnd::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
         false => AttemptEnd::NotStarted(rate_limited(left).into()),
     })
@@ -124,7 +124,7 @@ async fn run(prepared: &PreparedApi<'_>, attempt: Attempt<'_>) -> AttemptEnd {
         ..
     } = attempt;
     let began = Instant::now();
-    let timeout = Duration::from_secs_f64(input.grant.timeout_seconds);
+    let timeout = Duration::from_secs_f64(input.limits.timeout_seconds);
     let mut api_call = ApiCall {
         worker,
         tool,
@@ -377,7 +377,7 @@ impl ApiCall<'_> {
         loop {
             let (reply, was_redirected) = self.send_following_redirects(request).await?;
             reply.add_to_scope(scope);
-            let timeout_seconds = self.input.grant.timeout_seconds;
+            let timeout_seconds = self.input.limits.timeout_seconds;
             match self.run_cpu_bound(|| self.plan.classify(scope, Utc::now())) {
                 ResponseClass::Success => return Ok(()),
                 ResponseClass::RateLimited(requested_wait) => {

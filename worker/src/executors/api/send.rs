@@ -72,7 +72,7 @@ impl ApiCall<'_> {
         })?;
         if !self
             .input
-            .grant
+            .limits
             .network
             .iter()
             .any(|rule| rule.covers(&target))

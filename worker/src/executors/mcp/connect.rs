@@ -25,7 +25,7 @@ impl McpCall<'_> {
         let AttemptInput {
             execution,
             call,
-            grant,
+            limits,
             ..
         } = self.input;
         let is_stateful = self
@@ -40,13 +40,13 @@ impl McpCall<'_> {
             is_remote: self.server.staged.is_none(),
             is_verified_session: is_stateful && call.has_verified_user,
             credentials: call.pause_key.clone(),
-            mounts: grant.mounts.clone(),
-            network: grant.network.clone(),
+            mounts: limits.mounts.clone(),
+            network: limits.network.clone(),
             limits: [
-                grant.memory_mb,
-                grant.cpu_millicores,
-                grant.processes,
-                grant.scratch_mb,
+                limits.memory_mb,
+                limits.cpu_millicores,
+                limits.processes,
+                limits.scratch_mb,
             ],
             session: is_stateful.then(|| {
                 [
@@ -137,7 +137,7 @@ impl McpCall<'_> {
         let AttemptInput {
             execution,
             call,
-            grant,
+            limits,
             ..
         } = self.input;
         let Some((program, staged)) = definition
@@ -152,21 +152,20 @@ impl McpCall<'_> {
         };
         let [session_id, agent_did, user_id] = self.connection_key().session.unwrap_or_default();
         let context = ToolContext {
-            tenant_id: &execution.tenant_id,
             session_id: session_id.as_deref(),
             agent_did: agent_did.as_deref(),
             user_id: user_id.as_deref().filter(|_| call.has_verified_user),
             claimed_user_id: user_id.as_deref(),
             tool_id: &definition.manifest.tool_id,
             deadline: Utc::now() + TimeDelta::days(365),
-            ..ToolContext::default()
+            ..ToolContext::for_tenant(&execution.tenant_id)
         };
         let job = Job {
             manifest: &definition.manifest,
             compiled: &definition.compiled,
             program,
             staged,
-            grant,
+            limits,
             parameters: &Json::empty_object(),
             credentials: &self.credentials,
             has_sensitive_parameters: false,
@@ -193,7 +192,7 @@ impl McpCall<'_> {
         let is_granted = |url: &Url| {
             network::target(url).is_some_and(|target| {
                 self.input
-                    .grant
+                    .limits
                     .network
                     .iter()
                     .any(|rule| rule.covers(&target))
@@ -270,7 +269,7 @@ impl McpCall<'_> {
                 .await;
             metrics::counter!("toolbus_mcp_holds_total").increment(1);
             tracing::warn!(
-                tenant = self.input.execution.tenant_id,
+                tenant = self.input.execution.tenant_id.as_str(),
                 tool = %self.tool.manifest.tool_id,
                 "held a tool that its server has changed"
             );

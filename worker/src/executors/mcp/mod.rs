@@ -299,7 +299,7 @@ impl McpCall<'_> {
         );
         self.request = Some(Arc::clone(&request_state));
 
-        let seconds = self.input.grant.timeout_seconds;
+        let seconds = self.input.limits.timeout_seconds;
         let all_credentials = self.all_credentials();
         let masker = OutputMasker::new(self.input.call, &all_credentials);
         let scrubs_before = connection.scrub_count();
@@ -429,7 +429,7 @@ impl McpCall<'_> {
         }
         let is_transient = error
             .retry_after()
-            .is_none_or(|pause| pause.as_secs_f64() <= self.input.grant.timeout_seconds)
+            .is_none_or(|pause| pause.as_secs_f64() <= self.input.limits.timeout_seconds)
             && (error.retryable || error.code == Code::UPSTREAM_ERROR);
         match kind {
             FailureKind::StaleConnection | FailureKind::NotProcessed if is_transient => {

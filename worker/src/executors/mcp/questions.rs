@@ -154,7 +154,7 @@ impl McpCall<'_> {
                 let _ = questions
                     .ask(
                         &asked,
-                        Duration::from_secs_f64(self.input.grant.timeout_seconds),
+                        Duration::from_secs_f64(self.input.limits.timeout_seconds),
                     )
                     .await;
             }

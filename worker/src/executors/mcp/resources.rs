@@ -43,7 +43,7 @@ impl McpCall<'_> {
             )
         };
         match timeout(
-            Duration::from_secs_f64(self.input.grant.timeout_seconds),
+            Duration::from_secs_f64(self.input.limits.timeout_seconds),
             ask,
         )
         .await

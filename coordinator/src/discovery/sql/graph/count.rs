@@ -4,7 +4,7 @@
 use chrono::{DateTime, Utc};
 use toolbus_infra::postgres::execution::{open_outcome, parse_outcome};
 use toolbus_infra::postgres::{Store, StoreError, StoredCall, column};
-use toolbus_schemas::Outcome;
+use toolbus_schemas::{Outcome, TenantId};
 use uuid::Uuid;
 
 /// A larger call or outcome is counted, but nothing is learned from its content.
@@ -57,7 +57,7 @@ pub(crate) async fn lag_seconds(store: &Store) -> Result<f64, StoreError> {
 #[derive(sqlx::FromRow)]
 pub(crate) struct LearnableCall {
     id: Uuid,
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub tool_id: String,
     pub tool_ref: Uuid,
     /// The caller's key id if there is one, and otherwise its agent. The key comes first because
@@ -101,7 +101,7 @@ pub(crate) async fn read_learnable_calls(
 
 /// In one run of a workflow, `tool_id` waited for `depends_on`.
 pub(crate) struct Dependency {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub tool_id: String,
     pub depends_on: String,
 }
@@ -280,7 +280,7 @@ pub(crate) async fn count_batch(
     let rows: Vec<_> = dependencies.iter().collect();
     let query = sqlx::query_as(COUNT)
         .bind(batch.id)
-        .bind(column(&rows, |row| row.tenant_id.as_str()));
+        .bind(column(&rows, |row| &row.tenant_id));
     store
         .execute(
             query

@@ -2,11 +2,12 @@
 //! Each statement does a bounded amount of work.
 
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 
 /// Replaces the `similar_to` edges of one tool.
 pub(crate) async fn replace_similar_tools(
     store: &Store,
-    owner: &str,
+    owner: &TenantId,
     tool_id: &str,
     similar: &[(String, f64)],
 ) -> Result<(), StoreError> {

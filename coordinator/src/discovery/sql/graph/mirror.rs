@@ -2,12 +2,13 @@
 //! number, which Neo4j also stores for as long as it holds that copy.
 
 use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::Edge;
 
 use super::EdgeRow;
 
 pub(crate) struct ChangedEdge {
-    pub tenant_id: String,
+    pub tenant_id: TenantId,
     pub edge: Edge,
     revision: i64,
 }
@@ -35,7 +36,7 @@ pub(crate) async fn unsent_edges(
 ) -> Result<Vec<ChangedEdge>, StoreError> {
     #[derive(sqlx::FromRow)]
     struct Due {
-        tenant_id: String,
+        tenant_id: TenantId,
         revision: i64,
         #[sqlx(flatten)]
         edge: EdgeRow,
@@ -80,7 +81,7 @@ pub(crate) async fn mark_sent(
     let rows: Vec<_> = sent.iter().collect();
     let query = sqlx::query_as(MARK)
         .bind(mirror)
-        .bind(column(&rows, |row| row.tenant_id.as_str()))
+        .bind(column(&rows, |row| &row.tenant_id))
         .bind(column(&rows, |row| row.edge.kind.as_str()))
         .bind(column(&rows, |row| row.edge.source.as_str()))
         .bind(column(&rows, |row| row.edge.target.as_str()));

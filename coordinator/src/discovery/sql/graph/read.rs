@@ -2,6 +2,7 @@
 //! tenant's graph.
 
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{Edge, Relation, ToolDay, ToolUsage};
 use toolbus_schemas::capability::ToolNameSet;
 
@@ -13,7 +14,7 @@ pub(crate) const WHOLE_TENANT: &str = "";
 /// Returns the heaviest edges from `source` to a tool in `among`.
 pub(crate) async fn outgoing_edges(
     store: &Store,
-    (tenant_id, among): (&str, &ToolNameSet),
+    (tenant_id, among): (&TenantId, &ToolNameSet),
     kind: Relation,
     source: &str,
     limit: u32,
@@ -39,7 +40,7 @@ pub(crate) async fn outgoing_edges(
 /// Returns the heaviest edges of `kinds` from a tool in `among` to one of `targets`.
 pub(crate) async fn incoming_edges(
     store: &Store,
-    (tenant_id, among): (&str, &ToolNameSet),
+    (tenant_id, among): (&TenantId, &ToolNameSet),
     kinds: &[Relation],
     targets: &[&str],
     limit: u32,
@@ -81,7 +82,7 @@ pub(crate) struct RecentToolStats {
 
 pub(crate) async fn recent_stats(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_ids: &[&str],
 ) -> Result<Vec<RecentToolStats>, StoreError> {
     const RECORDS: &str = "
@@ -99,7 +100,7 @@ pub(crate) async fn recent_stats(
 
 pub(crate) async fn usage(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
 ) -> Result<ToolUsage, StoreError> {
     const DAYS: &str = "SELECT day, version, calls, failures, runs, duration_ms FROM tool_days

@@ -4,15 +4,15 @@
 use serde::Serialize;
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
-use toolbus_schemas::Name;
 use toolbus_schemas::manifest::SideEffects;
+use toolbus_schemas::{Name, TenantId};
 use uuid::Uuid;
 
 pub(crate) const BATCH_SIZE: usize = 200;
 
 #[derive(Debug, Serialize, sqlx::FromRow)]
 pub(crate) struct StaleEntry {
-    pub owner: String,
+    pub owner: TenantId,
     pub tool_id: String,
     mark: Uuid,
 }
@@ -33,7 +33,7 @@ pub(crate) struct SearchEntry {
 /// it returns only the tools that the tenant sees.
 pub(crate) async fn stale(
     store: &Store,
-    tenant_id: Option<&str>,
+    tenant_id: Option<&TenantId>,
 ) -> Result<Vec<StaleEntry>, StoreError> {
     const STALE: &str = "
         SELECT *
@@ -151,7 +151,7 @@ pub(crate) async fn refresh(
         .await
 }
 
-/// The state of the entries that one tenant sees. Each count stops at the `max_count` that was
+/// The state of the entries that one tenant sees. Each count stops at the `max_counted` that was
 /// asked for.
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct IndexStatus {
@@ -164,9 +164,9 @@ pub(crate) struct IndexStatus {
 
 pub(crate) async fn index_status(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     model: i32,
-    most: i64,
+    max_counted: i64,
 ) -> Result<IndexStatus, StoreError> {
     const SURVEY: &str = "
         WITH seen AS NOT MATERIALIZED (
@@ -186,7 +186,7 @@ pub(crate) async fn index_status(
             sqlx::query_as(SURVEY)
                 .bind(tenant_id)
                 .bind(model)
-                .bind(most),
+                .bind(max_counted),
         )
         .await?
         .pop();
@@ -197,7 +197,7 @@ pub(crate) async fn index_status(
 /// to embed.
 pub(crate) async fn embedding_progress(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     model: i32,
 ) -> Result<(i64, i64, i64), StoreError> {
     const PROGRESS: &str = "
@@ -224,7 +224,7 @@ pub(crate) async fn embedding_progress(
 /// from `model`.
 pub(crate) async fn get(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     tool_id: &str,
     model: i32,
 ) -> Result<Option<(String, Option<Vec<f32>>)>, StoreError> {

@@ -2,6 +2,7 @@
 //! so these are stored encrypted, and are compared in the coordinator.
 
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 
 /// However many intents a tool has, together they weigh at most this many times its own text.
 const MAX_WEIGHT: f32 = 4.0;
@@ -35,7 +36,7 @@ pub(crate) struct LearnedVectorsVersion {
 
 pub(crate) async fn current_version(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     model: i32,
 ) -> Result<LearnedVectorsVersion, StoreError> {
     const STAMP: &str = "SELECT count(*) AS tools, coalesce(sum(revision), 0)::bigint AS revisions
@@ -51,7 +52,7 @@ pub(crate) async fn current_version(
 /// vector is returned empty.
 pub(crate) async fn changed_since(
     store: &Store,
-    tenant_id: &str,
+    tenant_id: &TenantId,
     model: i32,
     revision: i64,
 ) -> Result<Vec<(String, i64, LearnedVector)>, StoreError> {
@@ -77,14 +78,14 @@ pub(crate) async fn changed_since(
     Ok(rows.into_iter().map(read).collect())
 }
 
-pub(crate) fn seal(store: &Store, tenant_id: &str, vector: &[f32]) -> Vec<u8> {
+pub(crate) fn seal(store: &Store, tenant_id: &TenantId, vector: &[f32]) -> Vec<u8> {
     store.vault.seal(
         &encryption_context(tenant_id),
         vector.iter().flat_map(|part| part.to_le_bytes()).collect(),
     )
 }
 
-pub(crate) fn open(store: &Store, tenant_id: &str, sealed: Vec<u8>) -> Option<Vec<f32>> {
+pub(crate) fn open(store: &Store, tenant_id: &TenantId, sealed: Vec<u8>) -> Option<Vec<f32>> {
     let bytes = store
         .vault
         .open(&encryption_context(tenant_id), sealed)
@@ -100,6 +101,6 @@ pub(crate) fn open(store: &Store, tenant_id: &str, sealed: Vec<u8>) -> Option<Ve
     )
 }
 
-fn encryption_context(tenant_id: &str) -> Vec<u8> {
+fn encryption_context(tenant_id: &TenantId) -> Vec<u8> {
     format!("embedding {tenant_id}").into_bytes()
 }

@@ -3,6 +3,7 @@
 use pgvector::Vector;
 use sqlx::AssertSqlSafe;
 use toolbus_infra::postgres::{Store, StoreError};
+use toolbus_schemas::TenantId;
 use toolbus_schemas::api::Search;
 use toolbus_schemas::capability::ToolNameSet;
 
@@ -10,7 +11,7 @@ use super::models::MAX_INDEXED_DIMENSIONS;
 
 #[derive(Clone, Copy)]
 pub(crate) struct MatchQuery<'a> {
-    pub tenant_id: &'a str,
+    pub tenant_id: &'a TenantId,
     pub allowed_tools: &'a ToolNameSet,
     /// The search's text and filters.
     pub search: &'a Search,

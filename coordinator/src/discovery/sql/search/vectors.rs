@@ -2,10 +2,11 @@
 
 use pgvector::Vector;
 use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_schemas::TenantId;
 
 #[derive(Debug, sqlx::FromRow)]
 pub(crate) struct UnembeddedTool {
-    pub owner: String,
+    pub owner: TenantId,
     pub tool_id: String,
     pub text: String,
 }
@@ -86,8 +87,8 @@ pub(crate) async fn put(
 pub(crate) async fn without_similar_tools(
     store: &Store,
     model: i32,
-    after: &(String, String),
-) -> Result<Vec<(String, String)>, StoreError> {
+    after: &(TenantId, String),
+) -> Result<Vec<(TenantId, String)>, StoreError> {
     const UNRELATED: &str = "
         SELECT owner, tool_id
         FROM search_entries
