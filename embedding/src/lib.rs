@@ -1,5 +1,6 @@
 //! Turns text into vectors, with a model in this process or with Ollama. It knows nothing of tools.
 
+mod bert;
 mod hub;
 mod local;
 mod ollama;
@@ -14,6 +15,8 @@ use self::ollama::Ollama;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// pgvector stores no more dimensions than this.
 const MAX_DIMENSIONS: usize = 16_000;
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Where the model is. It has no `Debug`, since a URL may hold a password.
 #[derive(Clone)]

@@ -4,15 +4,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::sync::Arc;
 
-use candle_core::{Device, Tensor};
-use candle_nn::VarBuilder;
-use candle_transformers::models::bert::{BertModel, Config, DTYPE};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tokenizers::{Tokenizer, TruncationParams};
 use tokio::sync::oneshot;
 
-use crate::{Error, Urgency};
+use crate::bert::{Bert, Config};
+use crate::{BoxError, Error, Urgency};
 
 pub(crate) const MODEL_FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 /// A longer text is truncated.
@@ -21,10 +19,8 @@ const MAX_THREADS: usize = 4;
 #[cfg(target_os = "linux")]
 const BACKGROUND_NICENESS: i32 = 10;
 
-type BoxError = Box<dyn std::error::Error + Send + Sync>;
-
 pub(crate) struct LocalModel {
-    model: BertModel,
+    model: Bert,
     tokenizer: Tokenizer,
     interactive_pool: ThreadPool,
     background_pool: ThreadPool,
@@ -37,7 +33,7 @@ impl LocalModel {
                 std::fs::read(folder.join(name)).map_err(|error| format!("{name}: {error}"))
             });
             let config: Config = serde_json::from_slice(&config?)?;
-            let mut tokenizer = Tokenizer::from_bytes(tokenizer?)?;
+            let mut tokenizer = str::from_utf8(&tokenizer?)?.parse::<Tokenizer>()?;
             let max_length = MAX_TOKENS.min(config.max_position_embeddings);
             tokenizer
                 .with_padding(None)
@@ -45,10 +41,7 @@ impl LocalModel {
                     max_length,
                     ..Default::default()
                 }))?;
-            let model = BertModel::load(
-                VarBuilder::from_buffered_safetensors(weights?, DTYPE, &Device::Cpu)?,
-                &config,
-            )?;
+            let model = Bert::load(&config, &weights?)?;
             let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
             let pool = || {
                 ThreadPoolBuilder::new()
@@ -105,17 +98,8 @@ impl LocalModel {
 
     /// Texts are not batched: on a CPU the padding costs more than batching saves.
     fn embed_one(&self, text: &str) -> Result<Vec<f32>, BoxError> {
-        let tokens = Tensor::new(
-            self.tokenizer.encode_fast(text, true)?.get_ids(),
-            &Device::Cpu,
-        )?
-        .unsqueeze(0)?;
-        Ok(self
-            .model
-            .forward(&tokens, &tokens.zeros_like()?, None)?
-            .mean(1)?
-            .squeeze(0)?
-            .to_vec1()?)
+        let tokens = self.tokenizer.encode_fast(text, true)?;
+        self.model.mean_vector(tokens.get_ids())
     }
 }
 
