@@ -241,6 +241,15 @@ async fn a_servers_resources_are_documents() {
         ),
         Code::DOCUMENT_DENIED
     );
+
+    // The internal calls that fetched the documents have left no row, event or audit entry.
+    assert_eq!(stack.count_executions("is_internal").await, 0);
+    let names_no_tool = |event: &Value| event["data"]["tool_id"] == "";
+    assert!(!stack.events.distinct_events().iter().any(names_no_tool));
+    let audit = stack.admin_request("GET", "/v1/audit", json!({})).await;
+    let entries = audit["items"].as_array().unwrap();
+    assert!(!entries.is_empty());
+    assert!(entries.iter().all(|entry| entry["subject"] != ""));
 }
 
 #[tokio::test]
@@ -300,6 +309,16 @@ async fn checkpoints_are_mirrored_to_the_memory_server_and_restored_from_it() {
     let mirrored = || fs::read_to_string(format!("{dir}/memory.jsonl")).unwrap_or_default();
     eventually("the last is mirrored", async || {
         mirrored().contains("three")
+    })
+    .await;
+    let listed = stack
+        .admin_request("GET", "/v1/executions", json!({}))
+        .await;
+    for call in listed["items"].as_array().unwrap() {
+        assert_ne!(call["tool_id"], "", "an internal call is listed");
+    }
+    eventually("the mirrors' rows are deleted", async || {
+        stack.count_executions("is_internal").await == 0
     })
     .await;
 

@@ -202,11 +202,15 @@ async fn a_compensation_that_is_owed_outlasts_a_cancel_and_a_timeout_but_not_its
         })
         .await;
     };
+    // The workflow started a day earlier, and its coordinator loses the lease, so that the next
+    // claim finds the timeout past.
     let timed_out = async |id: &str, ago: &str| {
         stack
             .execute_sql(&format!(
-                "UPDATE executions SET wait_until = now() - interval '{ago}' \
-                 WHERE invocation_id = '{id}'"
+                "UPDATE executions
+                SET started_at = now() - interval '1 day' - interval '{ago}', due_at = now(),
+                    claim = gen_random_uuid()
+                WHERE invocation_id = '{id}'"
             ))
             .await;
     };

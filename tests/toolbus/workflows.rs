@@ -364,3 +364,66 @@ async fn a_batch_answers_each_call_in_order() {
         json!(Code::TOOL_NOT_FOUND)
     );
 }
+
+#[tokio::test]
+async fn a_workflows_timeout_follows_the_rule_of_any_tool() {
+    let stack = Stack::start().await;
+    stack.add_gated_tool("never_ends", json!({})).await;
+    stack
+        .add_logging_tool("asks", json!({"requires_approval": true}))
+        .await;
+    let call = async |key: &str, tool_id: &str, limits: Value| {
+        let steps = json!({"only": {"tool_id": tool_id}});
+        let request = json!({"parameters": {"steps": steps}, "resource_limits": limits});
+        stack.call_as(key, "workflow", request).await
+    };
+
+    let within_a_day = call(&stack.key, "echo", json!({"timeout_seconds": 300})).await;
+    assert_eq!(within_a_day.status, Status::Success);
+    let shortened = call(&stack.key, "never_ends", json!({"timeout_seconds": 0.5})).await;
+    assert_eq!(code(&shortened), Code::TIMEOUT);
+
+    // A step that waits for approval has no timeout running, so only the workflow's can end it.
+    let limits = json!({"timeout_seconds": 1});
+    let key = stack
+        .new_key(json!({"role": "agent", "limits": limits}))
+        .await;
+    assert_eq!(code(&call(&key, "asks", json!({})).await), Code::TIMEOUT);
+    let beyond_the_key = call(&key, "echo", json!({"timeout_seconds": 300})).await;
+    assert_eq!(code(&beyond_the_key), Code::RESOURCE_LIMIT);
+}
+
+#[tokio::test]
+async fn a_workflow_that_loses_its_lease_resumes_the_same_attempt() {
+    let stack = Stack::start().await;
+    stack.add_gated_tool("gated", json!({})).await;
+    let steps = json!({"only": {"tool_id": "gated"}});
+    let id = stack
+        .submit(Request::new("workflow", json!({"steps": steps})))
+        .await;
+    stack.wait_for_effects(1).await;
+
+    // This is more often than a worker's call may lose its lease.
+    let is_claimed_anew = "tool_id = 'workflow' AND state = 'running' AND claim <> id";
+    for _ in 0..7 {
+        stack
+            .execute_sql(
+                "UPDATE executions SET claim = id, due_at = now() WHERE tool_id = 'workflow'",
+            )
+            .await;
+        eventually("it is resumed", async || {
+            stack.count_executions(is_claimed_anew).await == 1
+        })
+        .await;
+    }
+    stack.open_gate();
+
+    let response = stack.wait_for_outcome(&id).await;
+    assert_eq!(response.status, Status::Success);
+    assert_eq!(response.attempts, 1);
+    assert_eq!(stack.effects().len(), 1);
+    stack
+        .events
+        .assert_event_kinds(&id, &["started", "completed"])
+        .await;
+}

@@ -141,6 +141,16 @@ mod tests {
                 &[AdviceKind::Cache][..],
             ),
             ("side_effects: pure", sample(9, 8, 0, 29.0), &[]),
+            (
+                "side_effects: write",
+                sample(10, 0, 0, 29.0),
+                &[AdviceKind::Timeout],
+            ),
+            (
+                "limits: {timeout_seconds: 86400}",
+                sample(10, 0, 5, 86000.0),
+                &[],
+            ),
             ("side_effects: pure", sample(100, 29, 4, 1.0), &[]),
             (
                 "side_effects: pure\ncache: {ttl_seconds: 1}",

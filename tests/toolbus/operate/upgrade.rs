@@ -171,11 +171,15 @@ async fn open_release(folder: &Path) {
     // the future, and ensure that only the stored message can start the queued call.
     const PREPARE_DUMP: &str = "SET search_path = public;
         UPDATE provenance SET relation = tableoid, written_by = pg_current_xact_id()::xid;
-        UPDATE executions SET wait_until = wait_until + (now() - created_at), started_at = \
-            started_at + (now() - created_at),
-            created_at = now() WHERE status IS NULL;
+        UPDATE executions SET wait_until = wait_until + (now() - created_at),
+            started_at = started_at + (now() - created_at), created_at = now()
+            WHERE status IS NULL;
         UPDATE executions SET due_at = CASE WHEN state = 'queued' THEN 'infinity' ELSE now() END
             WHERE state = 'queued' OR tool_id = 'workflow'";
+    // This is how release 0.1.0 noted a checkpoint that it had yet to mirror.
+    const ADD_PENDING_MIRROR: &str = "INSERT INTO asks (id, execution_id, question)
+        SELECT id, id, '' FROM executions WHERE invocation_id = 'done'";
+    let has_pending_mirror = folder.ends_with("0.1.0");
     let stored: StoredRelease =
         serde_json::from_slice(&fs::read(folder.join("rest.json")).unwrap()).unwrap();
     let mut stack = builder_with_long_retention().workers(0).start().await;
@@ -191,11 +195,12 @@ async fn open_release(folder: &Path) {
         &url,
         "--file",
     ]);
-    stdout_of(
-        psql.arg(folder.join("database.sql"))
-            .args(["--command", PREPARE_DUMP]),
-    )
-    .await;
+    psql.arg(folder.join("database.sql"))
+        .args(["--command", PREPARE_DUMP]);
+    if has_pending_mirror {
+        psql.args(["--command", ADD_PENDING_MIRROR]);
+    }
+    stdout_of(&mut psql).await;
     let settings = [
         ("POSTGRES_URL", url),
         ("TOOLBUS_NAMESPACE", topology.namespace.clone()),
@@ -228,6 +233,13 @@ async fn open_release(folder: &Path) {
             result(&stack.wait_for_outcome(id).await),
             json!({"was": id})
         );
+    }
+    if has_pending_mirror {
+        let mirrors = r#"toolbus_checkpoints_mirrored_total{result="saved"}"#;
+        eventually("the pending mirror has run", async || {
+            stack.coordinator.metric(mirrors).await == 1.0
+        })
+        .await;
     }
     let waiting = stack.admin_request("GET", "/v1/approvals", json!({})).await;
     let approver = stack.http_as(&stack.new_key(json!({"role": "approver"})).await);
