@@ -5,8 +5,7 @@ ALTER TABLE executions
     ADD COLUMN is_internal boolean NOT NULL DEFAULT false;
 
 -- A call that a coordinator runs is claimed and leased like any other, in the pool with no name.
-UPDATE executions SET wait = 'coordinator', pool = ''
-WHERE due_at IS NOT NULL AND state = 'delayed' AND wait = 'steps';
+UPDATE executions SET wait = 'coordinator', pool = '' WHERE wait = 'steps';
 
 -- A server's own id ends in two underscores, and a child call names it only to read a resource.
 UPDATE executions SET purpose = 'read_server_resource'

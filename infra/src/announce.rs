@@ -183,9 +183,7 @@ impl Announcer {
         execution: &Execution,
         step: &NextStep,
     ) -> Option<Message> {
-        if !matches!(step, NextStep::Suspend { .. }) {
-            self.cache_status(execution, Status::Pending);
-        }
+        self.cache_status(execution, Status::Pending);
         let (after, code) = match step {
             NextStep::Retry { after, code } => (*after, *code),
             NextStep::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),

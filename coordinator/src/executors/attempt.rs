@@ -8,23 +8,27 @@ use tokio::time::Instant;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::leases::{BootInstant, Lease, LeaseState, Leases};
+use toolbus_infra::postgres::internal_calls;
 use toolbus_infra::postgres::transitions::claims::{self, Claim};
 use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{Execution, Store, StoredCall};
 use toolbus_infra::telemetry::traces::TraceParent;
-use toolbus_schemas::state::Wait;
+use toolbus_schemas::state::{Purpose, Wait};
 use uuid::Uuid;
 
 use crate::Coordinator;
 
 /// After this long without a renewal, another coordinator resumes the call.
 pub(super) const LEASE: Duration = Duration::from_secs(6);
+/// A mirror's lease outlasts its timeout. Otherwise a later state could be sent while a slow
+/// coordinator's call with an earlier one is still on its way.
+const MIRROR_LEASE: Duration = internal_calls::TIMEOUT.saturating_add(Duration::from_secs(5));
 const LOCK_RECHECK_DELAY: Duration = Duration::from_millis(250);
 
 pub(super) struct Attempt {
     pub execution: Execution,
-    /// The sealed `StoredCall`, or an internal call's sealed request.
-    pub sealed_call: Vec<u8>,
+    /// An internal call's request. A tool's call has been read before the claim.
+    pub sealed_request: Option<Vec<u8>>,
     /// The database has been restored from a backup in which the call was unfinished.
     pub is_restored: bool,
     /// How long the attempt had been open when this claim took it.
@@ -58,27 +62,32 @@ pub(super) async fn claim<'a>(
     coordinator_id: Uuid,
     due: &Execution,
 ) -> Option<(Attempt, Lease<'a>)> {
+    if let Some(lock_key) = &due.lock_key
+        && claims::is_locked(store, lock_key).await.ok()?
+    {
+        let wait = NextStep::wait(Wait::Coordinator, LOCK_RECHECK_DELAY);
+        steps::apply(store, &[ExecutionChange::for_execution(due, wait)]).await;
+        return None;
+    }
+    let lease = if due.purpose == Purpose::MirrorCheckpoint {
+        MIRROR_LEASE
+    } else {
+        LEASE
+    };
     let claims = [Claim {
         id: due.id,
         revision: due.revision,
         token: Uuid::new_v4(),
-        lease: LEASE,
+        lease,
     }];
     let leased_at = BootInstant::now();
     let claim = || claims::claim(store, coordinator_id, &claims);
-    let Ok(mut claimed) = store.retry_until_available(claim).await else {
-        // The database refuses a second holder of a lock by failing the statement.
-        if due.lock_key.is_some() {
-            let wait = NextStep::wait(Wait::Coordinator, LOCK_RECHECK_DELAY);
-            steps::apply(store, &[ExecutionChange::for_execution(due, wait)]).await;
-        }
-        return None;
-    };
-    let claimed = claimed.pop()?;
+    // If another call has just taken the lock, the statement fails and this call stays due.
+    let claimed = store.retry_until_available(claim).await.ok()?.pop()?;
     let lease = leases.hold(&claims[0], leased_at, &claimed.execution);
     let attempt = Attempt {
         execution: claimed.execution,
-        sealed_call: claimed.call,
+        sealed_request: due.purpose.is_internal().then_some(claimed.call),
         is_restored: claimed.is_restored,
         age_at_claim: Duration::try_from_secs_f64(claimed.seconds_since_start).unwrap_or_default(),
         lease_state: lease.state.clone(),

@@ -26,7 +26,7 @@ use toolbus_schemas::CallError;
 use toolbus_schemas::state::Purpose;
 
 use self::attempt::{Attempt, LEASE};
-use self::memory_share::{MemoryAllowance, Shortages};
+use self::memory_share::Shortages;
 use crate::Coordinator;
 
 /// How many calls of tools one coordinator holds at once.
@@ -121,9 +121,9 @@ async fn execute(coordinator: &Coordinator, due: &Execution) -> Result<(), CallE
         })
         .await
     } else {
-        let memory = MemoryAllowance::reserve(coordinator, due).await?;
+        let prepared = tool_call::prepare(coordinator, due).await?;
         claim_and_run(coordinator, due, |attempt| {
-            tool_call::run(coordinator, attempt, memory)
+            tool_call::run(coordinator, attempt, prepared)
         })
         .await
     }

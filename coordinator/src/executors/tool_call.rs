@@ -1,6 +1,7 @@
 //! What is the same for every tool that a coordinator runs: its stored call, its timeout, its
 //! `started` event, and the last changes to its outcome.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::{TimeDelta, Utc};
@@ -11,7 +12,8 @@ use toolbus_core::redaction::masking;
 use toolbus_core::resource_limits::resolve_limits;
 use toolbus_infra::Infra;
 use toolbus_infra::artifacts::{ArtifactError, ArtifactOrigin, ResultFile};
-use toolbus_infra::postgres::{Execution, StoredCall};
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::{Execution, StoredCall, executions};
 use toolbus_infra::telemetry::traces::Span;
 use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::manifest::{CoordinatorExecutor, Executor};
@@ -23,21 +25,53 @@ use super::memory_share::MemoryAllowance;
 use crate::Coordinator;
 use crate::access::unavailable;
 
+/// A call that has been read, and that has the memory to start.
+pub(super) struct PreparedCall<'a> {
+    tool: Arc<Definition>,
+    call: StoredCall,
+    memory: MemoryAllowance<'a>,
+}
+
+/// Does what a call needs before it is claimed, so that none of it counts against its timeout.
+/// Returns `None` if the call or its tool cannot be read.
+pub(super) async fn prepare<'a>(
+    coordinator: &'a Coordinator,
+    due: &Execution,
+) -> Result<Option<PreparedCall<'a>>, CallError> {
+    let infra = &coordinator.infra;
+    let mut memory = MemoryAllowance::reserve(coordinator, due).await?;
+    let tool = infra
+        .catalog
+        .get(due.tool_ref.unwrap_or_default())
+        .await
+        .map_err(unavailable)?;
+    let call = executions::stored_call(&infra.store, due.id)
+        .await
+        .map_err(unavailable)?;
+    let (Ok(tool), Some(call)) = (tool, call) else {
+        return Ok(None);
+    };
+    if tool.manifest.run.profile().makes_child_calls {
+        memory.base_bytes += super::workflow::plan_bytes(&tool, &call);
+        memory.grow_to(0)?;
+    }
+    Ok(Some(PreparedCall { tool, call, memory }))
+}
+
 pub(super) async fn run(
     coordinator: &Coordinator,
-    mut attempt: Attempt,
-    mut memory: MemoryAllowance<'_>,
+    attempt: Attempt,
+    prepared: Option<PreparedCall<'_>>,
 ) -> Result<NextStep, CallError> {
     let infra = &coordinator.infra;
     let claimed_at = Instant::now();
     let execution = attempt.execution.clone();
-    let tool = infra
-        .catalog
-        .get(execution.tool_ref.unwrap_or_default())
-        .await
-        .map_err(unavailable)?;
-    let sealed = std::mem::take(&mut attempt.sealed_call);
-    let (Ok(tool), Ok(call)) = (tool, StoredCall::open(&infra.vault, execution.id, sealed)) else {
+    let Some(PreparedCall {
+        tool,
+        call,
+        mut memory,
+    }) = prepared
+    else {
         let error = CallError::new(Code::OUTCOME_UNKNOWN, "the stored call cannot be read");
         return Ok(NextStep::Finish(error.mark_may_have_acted().into()));
     };

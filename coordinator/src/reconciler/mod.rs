@@ -134,7 +134,8 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
                 continue;
             }
             changes.push(ExecutionChange::for_execution(&row.record.execution, step));
-            changed.push((row.record.execution, row.claim));
+            let worker_claim = row.claim.filter(|_| !row.is_run_by_coordinator);
+            changed.push((row.record.execution, worker_claim));
         }
     }
     let applied = steps::apply(&infra.store, &changes).await;
@@ -183,7 +184,7 @@ async fn decide(
     let wait = execution.waiting_for();
     // A call that shares another's outcome never runs, and one whose callback is in has its
     // outcome.
-    if row.is_restored && wait != Some(Wait::IdempotencyKey) {
+    if row.is_restored && wait != Some(Wait::IdempotencyKey) && !execution.purpose.is_internal() {
         let infra = &coordinator.infra;
         let tool = infra
             .catalog

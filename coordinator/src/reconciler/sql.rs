@@ -45,7 +45,8 @@ pub(crate) async fn take(
                 coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
             FROM executions
             WHERE due_at <= now() AND (status IS NULL OR $4)
-                AND (claim IS NULL OR $1 AND (
+                -- A coordinator's call is only suspended when its lease lapses, which is safe.
+                AND (claim IS NULL OR pool = '' OR $1 AND (
                     SELECT beat_at > now() - interval '3 s'
                         AND greatest(steady_since, pg_postmaster_start_time())
                             + $2 * interval '1 s' <= now()

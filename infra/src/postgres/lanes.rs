@@ -93,7 +93,8 @@ pub async fn count_unfinished(store: &Store) -> Result<Vec<LaneBacklog>, StoreEr
                 CASE WHEN wait = 'approval' THEN true END AS undecided,
                 CASE WHEN state IN ('held', 'queued') AND wait IS NULL AND attempts = 0
                     THEN created_at END AS in_line_since
-            FROM executions WHERE due_at IS NOT NULL AND status IS NULL OFFSET 0
+            FROM executions WHERE due_at IS NOT NULL AND status IS NULL AND NOT is_internal
+            OFFSET 0
         ) e
         GROUP BY pool, tenant_id";
     store.fetch_all(sqlx::query_as(COUNT)).await

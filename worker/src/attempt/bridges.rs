@@ -19,7 +19,7 @@ use crate::Worker;
 const OUTCOME_TIMEOUT: Duration = internal_calls::TIMEOUT
     .saturating_mul(2)
     .saturating_add(Duration::from_secs(10));
-const MIN_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(25);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) async fn fetch_documents(

@@ -41,7 +41,7 @@ pub(crate) async fn samples(
             ORDER BY tenant_id DESC, id DESC
             LIMIT 5000
         ) recent
-        WHERE attempts > 0 AND status IS NOT NULL
+        WHERE attempts > 0 AND status IS NOT NULL AND tool_ref IS NOT NULL
         GROUP BY tool_ref
         ORDER BY runs DESC
         LIMIT 200";

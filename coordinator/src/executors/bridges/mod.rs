@@ -110,6 +110,11 @@ pub(super) async fn run(
 async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, CallError> {
     let infra = &coordinator.infra;
     let internal = &attempt.execution;
+    let failure_code = match internal.purpose {
+        Purpose::MirrorCheckpoint => Code::CHECKPOINT_NOT_SAVED,
+        Purpose::RestoreCheckpoint => Code::RESTORE_FAILED,
+        _ => Code::DOCUMENTS_UNAVAILABLE,
+    };
     let parent_id = internal.parent_id.unwrap_or_default();
     let parent = executions::by_id(&infra.store, parent_id)
         .await
@@ -118,8 +123,8 @@ async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, Cal
         .await
         .map_err(unavailable)?;
     let (Some(parent), Some(call)) = (parent, call) else {
-        // Retention has deleted the parent, along with its checkpoints.
-        return Ok(Json::empty_object());
+        let message = "the call that this one serves is no longer kept, or cannot be read";
+        return Err(CallError::new(failure_code, message));
     };
     let tenant = coordinator.rules.tenant(&internal.tenant_id).await?;
     // Each claim makes its own child calls, so that it does not find an earlier claim's failure.
@@ -134,18 +139,15 @@ async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, Cal
         children,
     };
 
-    let (work, timeout_code) = match internal.purpose {
-        Purpose::MirrorCheckpoint => (task.mirror_checkpoint().boxed(), Code::CHECKPOINT_NOT_SAVED),
-        Purpose::RestoreCheckpoint => (task.restore_checkpoint().boxed(), Code::RESTORE_FAILED),
+    let work = match internal.purpose {
+        Purpose::MirrorCheckpoint => task.mirror_checkpoint().boxed(),
+        Purpose::RestoreCheckpoint => task.restore_checkpoint().boxed(),
         Purpose::ReadDocuments => {
-            let code = Code::DOCUMENTS_UNAVAILABLE;
-            let wanted = internal_calls::open_request(
-                &infra.vault,
-                internal.id,
-                attempt.sealed_call.clone(),
-            )
-            .ok_or_else(|| CallError::new(code, "the request for documents cannot be read"))?;
-            (task.read_documents(wanted).boxed(), code)
+            let sealed = attempt.sealed_request.clone().unwrap_or_default();
+            let unreadable = || CallError::new(failure_code, "the request cannot be read");
+            let wanted = internal_calls::open_request(&infra.vault, internal.id, sealed)
+                .ok_or_else(unreadable)?;
+            task.read_documents(wanted).boxed()
         }
         Purpose::Call | Purpose::ListServerTools | Purpose::ReadServerResource => {
             return Err(CallError::new(
@@ -159,7 +161,7 @@ async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, Cal
         .unwrap_or_else(|_| {
             let seconds = internal_calls::TIMEOUT.as_secs();
             Err(CallError::new(
-                timeout_code,
+                failure_code,
                 format!("the bridge did not answer within {seconds} s"),
             ))
         });

@@ -8,7 +8,9 @@ use toolbus_core::manifest::inline_plan;
 use toolbus_core::redaction::masking;
 use toolbus_core::workflow::{MayStart, StepCall, WorkflowRun};
 use toolbus_core::{expression, lifecycle};
-use toolbus_infra::postgres::children;
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::transitions::claims;
+use toolbus_infra::postgres::{StoredCall, children};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Outcome, Response};
@@ -24,6 +26,16 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long compensations may go on after a cancel or the workflow's timeout.
 const COMPENSATION_TIMEOUT: Duration = Duration::from_mins(15);
 
+/// The memory that a workflow needs for its parameters and its plan.
+pub(super) fn plan_bytes(tool: &Definition, call: &StoredCall) -> usize {
+    let text = call.parameters.as_str();
+    match tool.compiled.workflow {
+        Some(_) => JsonSize::of(text).weight(),
+        // An inline plan is a second copy of the parameters, with its expressions compiled.
+        None => 2 * JsonSize::of(text).weight() + expression::compiled_weight(text),
+    }
+}
+
 /// Runs steps until the workflow has an outcome. Returns `None` if it gives way to other calls
 /// first. Fails only in an outage, or if the tenant's workflows have used up their memory.
 pub(super) async fn run(
@@ -37,13 +49,6 @@ pub(super) async fn run(
         call,
         ..
     } = tool_call;
-    let text = call.parameters.as_str();
-    memory.base_bytes += match tool.compiled.workflow {
-        Some(_) => JsonSize::of(text).weight(),
-        // An inline plan is a second copy of the parameters, with its expressions compiled.
-        None => 2 * JsonSize::of(text).weight() + expression::compiled_weight(text),
-    };
-    memory.grow_to(0)?;
     let read = || {
         let parameters = call.parameters.tree().unwrap_or(Tree::Null);
         (inline_plan(&tool.manifest.run, &parameters), parameters)
@@ -78,6 +83,7 @@ pub(super) async fn run(
         memory,
         run,
         children,
+        is_known_cancelled: false,
     };
     let Some(mut outcome) = driver.drive().await? else {
         return Ok(None);
@@ -124,6 +130,8 @@ struct Driver<'a, 'm> {
     memory: &'a mut MemoryAllowance<'m>,
     run: WorkflowRun<'a>,
     children: ChildCalls<'a>,
+    /// A step has ended as cancelled, and PostgreSQL has confirmed that the workflow is too.
+    is_known_cancelled: bool,
 }
 
 impl Driver<'_, '_> {
@@ -179,6 +187,9 @@ impl Driver<'_, '_> {
             } else if last_response_at.elapsed() > IDLE_TIMEOUT && self.should_give_way() {
                 return Ok(None);
             }
+            if stop.is_none() {
+                self.check_for_cancel(&ended).await?;
+            }
             self.apply_responses(ended).await?;
         }
         self.end_stray_calls().await?;
@@ -193,7 +204,7 @@ impl Driver<'_, '_> {
             ..
         } = self.tool_call;
         let overdue = self.tool_call.overdue();
-        let (error, stopping_for) = if attempt.is_cancelled() {
+        let (error, stopping_for) = if self.is_known_cancelled || attempt.is_cancelled() {
             let recorded = children::record_stopping(&coordinator.infra.store, &attempt.execution)
                 .await
                 .map_err(unavailable)?;
@@ -213,6 +224,27 @@ impl Driver<'_, '_> {
             error,
             compensation_deadline,
         }))
+    }
+
+    /// A step can learn of its workflow's cancel sooner than the workflow's own lease does. Its
+    /// response must then not be taken for the step's own failure.
+    async fn check_for_cancel(&mut self, ended: &[(String, Response)]) -> Result<(), CallError> {
+        let ToolCall {
+            coordinator,
+            attempt,
+            ..
+        } = self.tool_call;
+        let mut errors = ended
+            .iter()
+            .filter_map(|(_, response)| response.error.as_ref());
+        if errors.any(|error| error.code == Code::CANCELLED) {
+            let ids = [attempt.execution.id];
+            let cancelled = claims::cancel_requested(&coordinator.infra.store, &ids)
+                .await
+                .map_err(unavailable)?;
+            self.is_known_cancelled = !cancelled.is_empty();
+        }
+        Ok(())
     }
 
     fn should_give_way(&self) -> bool {

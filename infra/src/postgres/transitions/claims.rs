@@ -63,7 +63,7 @@ pub async fn claim(
             wait_until = CASE WHEN e.started_at IS NOT NULL THEN e.wait_until END,
             fencing_token = CASE WHEN e.lock_key IS NOT NULL AND e.claim IS NULL
                 THEN nextval('fencing_tokens') ELSE e.fencing_token END,
-            cancel_requested = e.cancel_requested OR (
+            cancel_requested = e.cancel_requested OR NOT e.is_internal AND (
                 SELECT true FROM cancellations x
                 WHERE (x.tenant_id, x.invocation_id, x.agent_did, x.user_id) = (e.tenant_id,
                     e.invocation_id, coalesce(e.agent_did, ''), coalesce(e.user_id, ''))
@@ -137,4 +137,13 @@ pub async fn cancel_requested(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, 
         .into_iter()
         .map(|(id,)| id)
         .collect())
+}
+
+/// Whether a running call holds this lock.
+pub async fn is_locked(store: &Store, lock_key: &[u8]) -> Result<bool, StoreError> {
+    const FIND: &str = "SELECT 1 FROM executions WHERE state = 'running' AND lock_key = $1";
+    Ok(store
+        .fetch_optional::<()>(sqlx::query_as(FIND).bind(lock_key))
+        .await?
+        .is_some())
 }

@@ -20,9 +20,10 @@ pub(crate) struct Batch {
 
 pub(crate) async fn oldest_batch(store: &Store) -> Result<Option<Batch>, StoreError> {
     const OLDEST: &str = "
+        -- Workflows run in the coordinators' pool, whose name is empty.
         SELECT id, extract(epoch FROM now() - at)::float8 AS age_seconds,
             ARRAY(SELECT id FROM executions WHERE id = ANY(p.executions) AND call IS NOT NULL
-            AND (teaches AND status = 'success' OR wait = 'steps' AND attempts > 0)) AS learnable
+            AND (teaches AND status = 'success' OR pool = '' AND attempts > 0)) AS learnable
         FROM graph_pending p ORDER BY id LIMIT 1";
     Ok(store.fetch_all(sqlx::query_as(OLDEST)).await?.pop())
 }
@@ -91,7 +92,7 @@ pub(crate) async fn read_learnable_calls(
             coalesce(key_id::text, agent_did, '') AS caller,
             created_at, call,
             teaches AND status = 'success' AS teaches,
-            CASE WHEN wait = 'steps' AND octet_length(outcome) <= $2 THEN outcome END AS outcome
+            CASE WHEN pool = '' AND octet_length(outcome) <= $2 THEN outcome END AS outcome
         FROM executions
         WHERE id = ANY($1) AND tool_ref IS NOT NULL AND octet_length(call) <= $2";
     store
