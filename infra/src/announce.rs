@@ -1,7 +1,7 @@
 //! Publishes executions' responses and events, and caches their status in Redis.
 //!
-//! Every message is built from the execution's row alone, so any process that repeats an
-//! announcement sends the same message.
+//! A response and a final event are built from the execution's row alone, so any process that
+//! repeats an announcement sends the same messages.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -27,8 +27,8 @@ use crate::redis::status::{self, StatusEntry};
 /// writes.
 const BACKGROUND_WRITE_PAUSE: Duration = Duration::from_millis(20);
 /// A final event that a queue refuses is retried for this long, which covers a leader election in
-/// the broker. The period is bounded because the other queues receive every retry: a queue that is
-/// simply full must not flood them with duplicates.
+/// the broker. Each retry also reaches the queues that had accepted the event, so one queue that
+/// stays full must not cause retries for ever.
 const REFUSED_EVENT_RETRY_PERIOD: TimeDelta = TimeDelta::seconds(8);
 /// The `events` health check passes again once no event has been refused for this long.
 const REFUSAL_REPORT_PERIOD: Duration = Duration::from_secs(60);

@@ -21,6 +21,8 @@ pub mod request;
 pub mod resources;
 pub mod response;
 pub mod size;
+#[cfg(feature = "sqlx")]
+mod sql;
 pub mod sse;
 pub mod state;
 mod status;

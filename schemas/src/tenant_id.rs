@@ -12,8 +12,7 @@ use crate::Name;
 /// they read back what toolbus wrote, which may be "no tenant".
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(transparent)]
-#[cfg_attr(feature = "sqlx", derive(sqlx::Type), sqlx(transparent))]
-pub struct TenantId(String);
+pub struct TenantId(pub(crate) String);
 
 impl TenantId {
     /// No tenant: the owner of shared tools, the operator's audit chain, or the sender of a request

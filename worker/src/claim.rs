@@ -80,12 +80,12 @@ pub(crate) async fn process_work(
 }
 
 /// Returns whether the call's tool version is disabled only because its MCP server has been
-/// registered again.
+/// registered again, which gave the tool a newer version: its successor.
 async fn has_successor(worker: &Worker, tool: &Definition, claimed: &ClaimedExecution) -> bool {
     if claimed.tool_status != ToolStatus::Disabled {
         return false;
     }
-    // This claim counts as an attempt already.
+    // `attempts` already includes this claim, so an earlier attempt makes it two.
     let has_run = claimed.execution.attempts > 1;
     let infra = &worker.infra;
     let successor = Box::pin(

@@ -82,7 +82,9 @@ struct Worker {
     sandbox_health: SandboxHealth,
     leases: Leases,
     breakers: LocalBreakers,
+    /// Writes the claims of many calls in one statement, with `claim::write_claim_batch`.
     claims: Batcher<Claim, Option<(ClaimedExecution, BootInstant)>>,
+    /// Writes the next steps of many calls in one statement, with `steps::apply`.
     changes: Batcher<ExecutionChange, Option<AppliedChange>>,
     tasks: TaskTracker,
     /// Stops the tools that are still running when the drain's deadline passes.

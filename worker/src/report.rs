@@ -44,11 +44,12 @@ pub(crate) async fn record_attempts(
 ) {
     let policy = FailurePolicy::from(&tool.manifest);
     let decide = |ended: &EndedAttempt| {
+        let jitter = fastrand::f64();
         let step = lifecycle::after_attempt(
             policy,
             ended.execution.progress(),
             ended.ending.clone(),
-            fastrand::f64(),
+            jitter,
         );
         ExecutionChange {
             never_started: !ended.was_attempt,
@@ -73,12 +74,12 @@ pub(crate) async fn record_attempts(
             execution,
             permit,
             verdict,
-            started_event: started,
+            started_event,
             lease,
             ..
         } = ended;
         drop(lease);
-        events.extend(started);
+        events.extend(started_event);
         if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
             cache_result(worker, &permit, outcome).await;
         }
@@ -88,7 +89,8 @@ pub(crate) async fn record_attempts(
         };
         events.extend(breaker_change.map(|change| breaker_event(worker, &execution, change)));
         let Some(applied) = applied else {
-            // A callback often overtakes the answer to its webhook.
+            // The write has lost a race. That is expected of a webhook, whose callback often
+            // changes the row before the receiver has answered the request.
             if !tool
                 .manifest
                 .run
@@ -99,7 +101,7 @@ pub(crate) async fn record_attempts(
                 tracing::warn!(
                     invocation_id = execution.invocation_id,
                     tenant = execution.tenant_id.as_str(),
-                    "the call has moved on; dropping this attempt's outcome"
+                    "the lease was lost; dropping this attempt's outcome"
                 );
             }
             continue;

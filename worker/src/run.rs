@@ -36,8 +36,8 @@ const MAX_INLINE_OPEN_BYTES: usize = 256 << 10;
 pub(crate) struct ClaimedCall<'a> {
     pub claim: Claim,
     pub claimed: ClaimedExecution,
-    /// A time no later than when the database began the lease, so that our deadline never falls
-    /// after the database's.
+    /// When the claim was sent, on a clock that runs on while the host sleeps. The database began
+    /// the lease later than this, so our deadline never falls after its own.
     pub leased_at: BootInstant,
     pub permit: GuardPermit<'a>,
 }
@@ -107,11 +107,13 @@ pub(crate) async fn run_attempt<'a>(
     };
     let running = execution.event_data(Status::Running);
     let mut started_event = Some(announcer.attempt_event(event::STARTED, &execution, running));
+    // These two tokens serve as flags that can be awaited: cancelling one sets it.
     let has_started = CancellationToken::new();
     let announce_start = || has_started.cancel();
     if !executor.announces_its_start() {
         announce_start();
     }
+    // The worker's renewal loop renews the lease for as long as this is held.
     let lease = worker.leases.hold(&claim, leased_at, &execution);
     let stop_signal = StopSignal {
         lease_state: lease.state.clone(),
@@ -173,8 +175,8 @@ fn open_call(worker: &Worker, claimed: &mut ClaimedExecution) -> Result<StoredCa
     }
 }
 
-/// The error is how the claim ends without the tool being started. `early_ending` is one that the
-/// call's guards have found, such as an open breaker.
+/// Makes the last checks before the tool starts. If one fails, the error says how the attempt ends.
+/// `early_ending` is one that the call's guards have found, such as an open breaker.
 async fn check_runnable<'a>(
     worker: &Worker,
     tool: &Definition,
@@ -224,7 +226,7 @@ fn annotate(
     ending
 }
 
-/// Whether the caller has shortened the call's timeout or lowered its CPU.
+/// Whether the request, the key or the token sets a timeout or a CPU limit of its own.
 fn has_caller_limits(call: &StoredCall) -> bool {
     let slows_or_hurries = |bounds: &Bounds| {
         bounds.limits.timeout_seconds.is_some() || bounds.limits.cpu_millicores.is_some()

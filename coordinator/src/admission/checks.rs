@@ -158,7 +158,7 @@ pub(crate) async fn check(
     Ok(checked)
 }
 
-/// Checks a recorded call against the given tool, with the rights that its maker has now.
+/// Checks a recorded call against the given tool, with the rights that its caller has now.
 pub(crate) async fn check_again(
     coordinator: &Coordinator,
     execution: &Execution,
@@ -330,7 +330,8 @@ impl CallChecker<'_> {
         if manifest.run.endpoint().is_some() || !manifest.permissions.credentials.is_empty() {
             credentials = Box::pin(self.resolve_credentials(&mut call)).await?;
         }
-        // An API tool keeps its references, and reads their content as it writes its request.
+        // An API tool's parameters keep their references to artifacts, since the worker reads the
+        // files only as it writes the request.
         let sends_files = manifest
             .run
             .api()
@@ -359,7 +360,8 @@ impl CallChecker<'_> {
         })
     }
 
-    /// Refuses a tool that cannot keep a promise that the request relies on.
+    /// Refuses a tool that has no sandbox where the request demands one, or that acts for a user
+    /// who is not verified.
     fn check_kind_of_tool(&self, needs_sandbox: bool) -> Result<(), CallError> {
         let Self { caller, tool, .. } = self;
         let manifest = &tool.manifest;
@@ -371,7 +373,7 @@ impl CallChecker<'_> {
             return Err(CallError::for_field(Code::NO_SANDBOX, "tool_id", problem));
         }
         let is_merely_claimed = caller.user_id.is_some() && caller.verified_user().is_none();
-        // The request would go out without the user, and so perhaps for everybody.
+        // The API's request would lack its filter by user, and might then reach everybody's data.
         if is_merely_claimed
             && tool
                 .compiled

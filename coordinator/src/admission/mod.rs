@@ -36,7 +36,8 @@ pub(crate) use proposal::ProposedCall;
 pub(crate) use shared_limits::apply_shared_limits;
 pub(crate) use submission::{ChildOrigin, Submission, read_parameters, request_too_large};
 
-/// Checks one request. Either decision is recorded under the request's id.
+/// Checks one request, and gives `Ok(Admitted)` or `Err(Refused)`. The caller records either one
+/// under the request's id.
 ///
 /// The outer error is a refusal that is not recorded, and so leaves the id free: the request has no
 /// identity, its JSON cannot be read, or a service is unavailable.
@@ -156,8 +157,9 @@ fn fill_in_terms(
     }
 }
 
-/// Whether running a possible duplicate is safer than merging it with the earlier call. A fallback
-/// or a workflow's step may be any tool, so those never are.
+/// A redelivered request without an id may be a new call that only looks like an earlier one. If
+/// its tool can safely run twice, it therefore runs, and is not given the earlier call's outcome. A
+/// fallback or a workflow's step may be any tool, so those are never taken to be safe.
 fn may_run_twice(tool: &Manifest) -> bool {
     tool.is_repeatable() && tool.fallback.is_none() && !tool.run.profile().makes_child_calls
 }

@@ -6,7 +6,7 @@ use toolbus_infra::postgres::{Execution, Store, StoreError};
 use toolbus_schemas::TenantId;
 use uuid::Uuid;
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct PendingApproval {
     #[sqlx(flatten)]
     pub execution: Execution,

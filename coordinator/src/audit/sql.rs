@@ -79,7 +79,7 @@ pub(crate) async fn replace_provisional(
 }
 
 /// A row that waits to be sealed: either a complete `entry`, or the facts of a finished call.
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct PendingAuditEntry {
     pub id: i64,
     pub tenant_id: TenantId,
@@ -142,7 +142,7 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, Sto
 }
 
 /// The end of a tenant's chain. A new chain ends at 0, with an empty link.
-#[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
+#[derive(Clone, Debug, PartialEq, sqlx_macros::FromRow)]
 pub(crate) struct ChainHead {
     pub tenant_id: TenantId,
     pub seq: i64,
@@ -168,7 +168,7 @@ pub(crate) async fn heads(
 
 /// The start of a tenant's chain: it begins after `seq`, with `link`. `mark` proves that a
 /// coordinator set it.
-#[derive(Clone, Debug, Default, sqlx::FromRow)]
+#[derive(Clone, Debug, Default, sqlx_macros::FromRow)]
 pub(crate) struct ChainFloor {
     pub seq: i64,
     pub link: Hash,
@@ -236,7 +236,7 @@ pub(crate) async fn raise_floor(
         .await
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct AuditRow {
     pub tenant_id: TenantId,
     pub seq: i64,

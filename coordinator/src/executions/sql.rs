@@ -24,14 +24,13 @@ pub(crate) struct ExecutionFilter {
     pub id_prefix: Option<String>,
 }
 
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 struct SummaryRow {
     id: Uuid,
     invocation_id: String,
     tool_id: String,
     tool_version: Option<String>,
     agent_did: Option<String>,
-    #[sqlx(try_from = "String")]
     shown_status: Status,
     error_code: Option<String>,
     attempts: i32,

@@ -148,15 +148,16 @@ impl FollowUp {
     }
 }
 
-/// Decides which calls are queued at once, and which are held.
+/// A call that needs only a worker leaves admission as held. This queues those whose lane has room,
+/// and the scheduler releases the others later.
 fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
     let mut delivery_hashes = HashSet::new();
     for row in rows {
         if row.execution.state == State::Held && coordinator.dispatcher.has_room(&lane(row)) {
             row.execution.state = State::Queued;
         }
-        // Identical first deliveries are separate calls, and one of them is enough for a redelivery
-        // to find.
+        // Two identical requests without an id are separate calls, but their hash is unique in the
+        // table. Only the first keeps it, and a later redelivery is matched with that one.
         if !row.is_redelivered {
             row.delivery_hash
                 .take_if(|hash| !delivery_hashes.insert(hash.clone()));
@@ -164,8 +165,9 @@ fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
     }
 }
 
-/// Inserts the rows and returns those that went in. Conflicting rows are left out. So is the whole
-/// batch if one row is bad, and each is then tried alone.
+/// Inserts the rows and returns those that went in. A row that conflicts with an existing one is
+/// left out, and so is the whole batch if the database refuses one row. `duplicates::resolve` then
+/// deals with each row that is left out.
 async fn insert_all(coordinator: &Coordinator, rows: &[NewExecution]) -> HashMap<Uuid, Inserted> {
     let store = &coordinator.infra.store;
     let rows = rows.iter().collect::<Vec<_>>();
@@ -246,12 +248,12 @@ pub(crate) fn trace_admission(span: &mut Span, decided: &Result<Decision, CallEr
         trace_id = span.context.map(TraceParent::trace_id),
         tenant,
         code = code.map(String::from),
-        "a call came"
+        "admission has decided"
     );
 }
 
-/// Builds and counts a refusal that is not recorded, and so is not the outcome of the id that it
-/// names.
+/// Builds and counts a refusal that is not recorded. Its invocation id stays free for another
+/// request.
 pub(crate) fn unrecorded(invocation_id: Option<String>, error: CallError) -> Response {
     metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string())
         .increment(1);

@@ -6,7 +6,7 @@ use toolbus_infra::postgres::lanes::LaneBacklog;
 use toolbus_infra::postgres::{Store, StoreError, column};
 use toolbus_schemas::TenantId;
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub(crate) struct LatencyBucket {
     pub at: DateTime<Utc>,
     /// The bucket's upper bound: no call in it took longer.

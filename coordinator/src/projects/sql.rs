@@ -30,7 +30,7 @@ impl ProjectList {
 }
 
 /// A project's settings and lists. Each list is sorted.
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct Project {
     #[sqlx(json)]
     pub settings: ProjectSettings,
@@ -193,7 +193,7 @@ pub(crate) async fn remove_entry(
     Ok(store.fetch_optional::<()>(query).await?.is_some())
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct QuotaCharge {
     pub granted: i64,
     /// Whether the daily quota refuses the remaining calls. If not, the rate limit does.

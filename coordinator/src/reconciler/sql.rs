@@ -10,7 +10,7 @@ use uuid::{Builder, Uuid};
 
 pub(crate) const BATCH_SIZE: usize = 256;
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct DueExecution {
     #[sqlx(flatten)]
     pub record: ExecutionRecord,

@@ -8,7 +8,7 @@ use toolbus_schemas::api::{Rollout, RolloutChange};
 
 pub(crate) const MAX_ROLLOUTS: i64 = 200;
 
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 pub(crate) struct StoredRollout {
     pub tool_id: String,
     #[sqlx(json)]

@@ -1,4 +1,8 @@
-//! Moves recorded calls to the workers' queues, each tenant within its window.
+//! Moves recorded calls to the workers' queues.
+//!
+//! A lane is one tenant's calls in one pool, and its window is how many of them may be queued or
+//! running at once. A new call within the window is sent at once. The others are held in
+//! PostgreSQL, and the release loop sends them as the window frees.
 
 pub(crate) mod outstanding;
 mod windows;
@@ -28,8 +32,8 @@ const MAX_BYTES_PER_MESSAGE: i64 = 4 << 20;
 const MIN_CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_POLL_INTERVAL_WITH_BACKLOG: Duration = Duration::from_millis(40);
 const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
-/// A survey's cost grows with the number of lanes, so the loop sleeps longer. With many lanes,
-/// plenty of work is queued anyway.
+/// A survey's cost grows with the number of lanes, so the loop sleeps longer. No worker idles for
+/// that, since many lanes have many calls queued.
 const LANES_PER_MILLISECOND_OF_SLEEP: usize = 20;
 
 pub(crate) struct Dispatcher {
@@ -50,7 +54,8 @@ impl Dispatcher {
         }
     }
 
-    /// Whether a new call is recorded as queued, to be sent at once, and not as held.
+    /// Takes a place in the lane's window for a new call. Returns false if there is none, and the
+    /// call must be held.
     pub(crate) fn has_room(&self, lane: &LaneId) -> bool {
         self.infra.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
     }
@@ -59,8 +64,8 @@ impl Dispatcher {
         self.windows.lock().set_slots(pool, slots);
     }
 
-    /// Publishes work for queued calls, and returns once the broker has confirmed it or they are
-    /// held again.
+    /// Publishes work for queued calls, and returns whether the broker has confirmed it. If not,
+    /// the calls are held again.
     pub(crate) async fn send(&self, calls: Vec<ReleasedCall>) -> bool {
         if calls.is_empty() {
             return true;
@@ -100,7 +105,7 @@ impl Dispatcher {
         false
     }
 
-    /// Builds one message for each call, except that calls of a built-in tool share one.
+    /// Builds one message for each call, except that calls of `echo` share one.
     async fn pack<'a>(&self, calls: &'a [ReleasedCall]) -> Vec<(&'a LaneId, WorkMessage)> {
         let mut works: Vec<(&LaneId, WorkMessage)> = Vec::new();
         let mut open: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();

@@ -23,7 +23,7 @@ pub struct WorkMessage {
 }
 
 /// The right to claim one execution, for as long as it stays at this revision.
-#[derive(Clone, Debug, Serialize, Deserialize, sqlx::FromRow)]
+#[derive(Clone, Debug, Serialize, Deserialize, sqlx_macros::FromRow)]
 pub struct Ticket {
     pub id: Uuid,
     pub revision: i32,

@@ -22,7 +22,7 @@ pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, St
 }
 
 /// Which of a finished call's two messages the broker has confirmed.
-#[derive(Clone, Copy, Debug, Default, sqlx::FromRow)]
+#[derive(Clone, Copy, Debug, Default, sqlx_macros::FromRow)]
 pub struct SentMessages {
     pub is_response_sent: bool,
     pub is_event_sent: bool,

@@ -9,7 +9,7 @@ use uuid::Uuid;
 use super::{Execution, Store, StoreError, StoredCall};
 
 /// One stored copy of an artifact.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub struct StoredArtifact {
     pub copy: Uuid,
     pub tenant_id: TenantId,

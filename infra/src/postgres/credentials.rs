@@ -33,11 +33,10 @@ pub struct StoredCredential {
     pub credential: Credential,
 }
 
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 struct CredentialRow {
     name: String,
     user_id: String,
-    #[sqlx(try_from = "String")]
     kind: Kind,
     hosts: Vec<String>,
     updated_at: DateTime<Utc>,

@@ -48,7 +48,7 @@ pub async fn find_redelivery_original(
         columns!(),
         ", e.fingerprint, e.outcome, e.token_id, e.delivery_hash IS NOT NULL AS is_twin"
     );
-    #[derive(sqlx::FromRow)]
+    #[derive(sqlx_macros::FromRow)]
     struct Holder {
         #[sqlx(flatten)]
         found: ExecutionRecord,

@@ -34,12 +34,11 @@ macro_rules! execution_columns {
 pub use execution_columns as columns;
 
 /// A recorded call.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub struct Execution {
     pub id: Uuid,
     /// Every change of state raises it, and every write must match it.
     pub revision: i32,
-    #[sqlx(try_from = "String")]
     pub state: State,
     pub tenant_id: TenantId,
     pub invocation_id: String,
@@ -74,7 +73,6 @@ pub struct Execution {
     pub finished_at: Option<DateTime<Utc>>,
     /// The call on whose behalf this one is made.
     pub parent_id: Option<Uuid>,
-    #[sqlx(try_from = "String")]
     pub purpose: Purpose,
 }
 

@@ -12,7 +12,7 @@ use crate::amqp::ReplyTo;
 use crate::crypto::vault::Hash;
 
 /// An execution together with its stored outcome.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub struct ExecutionRecord {
     #[sqlx(flatten)]
     pub execution: Execution,

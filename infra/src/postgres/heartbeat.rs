@@ -50,7 +50,7 @@ const PROBE_DISK_SPACE: &str = "
     EXCEPTION WHEN raise_exception OR insufficient_privilege THEN NULL;
     END $$";
 
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 struct StallDiagnosis {
     waits_for_standby: bool,
     is_beat_under_way: bool,

@@ -6,13 +6,13 @@ use uuid::Uuid;
 use super::{Store, StoreError};
 use crate::amqp::work::Ticket;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx::FromRow)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, sqlx_macros::FromRow)]
 pub struct LaneId {
     pub pool: String,
     pub tenant_id: TenantId,
 }
 
-#[derive(Clone, Debug, PartialEq, sqlx::FromRow)]
+#[derive(Clone, Debug, PartialEq, sqlx_macros::FromRow)]
 pub struct LaneLoad {
     #[sqlx(flatten)]
     pub lane: LaneId,
@@ -58,7 +58,7 @@ pub async fn survey(store: &Store) -> Result<Vec<LaneLoad>, StoreError> {
 }
 
 /// A queued execution, with the facts needed to build its work message.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub struct ReleasedCall {
     #[sqlx(flatten)]
     pub lane: LaneId,
@@ -68,7 +68,7 @@ pub struct ReleasedCall {
     pub bytes: i32,
 }
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub struct LaneBacklog {
     #[sqlx(flatten)]
     pub lane: LaneId,

@@ -61,7 +61,7 @@ pub async fn wake_waiters(store: &Store, finished: &[Uuid]) -> Result<(), StoreE
         .await
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub struct PendingReply {
     pub id: i64,
     pub execution_id: Uuid,

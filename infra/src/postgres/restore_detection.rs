@@ -28,7 +28,7 @@ macro_rules! read_own_mark {
     };
 }
 
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 struct DatabaseMark {
     mark: i64,
     /// Some process has compared the mark with the broker's since this server started.

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use super::tools::ToolVersion;
 use super::{Store, StoreError};
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub struct ServerToolVersion {
     #[sqlx(flatten)]
     pub version: ToolVersion,

@@ -77,7 +77,7 @@ pub async fn deregister(store: &Store, worker_id: Uuid) -> Result<(), StoreError
         .await
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub struct PoolCapacity {
     pub pool: String,
     pub workers: i64,

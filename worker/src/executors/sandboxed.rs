@@ -49,11 +49,11 @@ pub(super) async fn prepare<'a>(
 
 impl Executor for PreparedProgram<'_> {
     fn run<'a>(&'a self, attempt: Attempt<'a>) -> BoxFuture<'a, AttemptEnd> {
-        Box::pin(run(self, attempt))
+        Box::pin(run_in_sandbox(self, attempt))
     }
 }
 
-async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd {
+async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd {
     let PreparedProgram { program, staged } = prepared;
     let Attempt {
         worker,
@@ -143,6 +143,7 @@ async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd
         worker.sandbox.run(&job).await
     };
     let masker = OutputMasker::new(call, &credentials);
+    // This token serves as a flag that can be awaited: cancelling it sets it.
     let has_checkpoint = CancellationToken::new();
     let mut sources = documents.iter().map(Document::source).collect();
     if checkpoint.is_some() {
@@ -156,6 +157,8 @@ async fn run(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd
             &has_checkpoint,
             &mut sources,
         ));
+        // A repeatable tool with a checkpoint does not hold up a worker that is shutting down. It
+        // is interrupted, and resumes on another.
         let interrupt_on_drain = async {
             tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
             if tool.manifest.is_repeatable() {

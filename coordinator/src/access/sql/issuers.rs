@@ -7,7 +7,7 @@ use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::TenantId;
 use toolbus_schemas::api::NewIssuer;
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub(crate) struct Issuer {
     pub tenant_id: TenantId,
     pub name: String,

@@ -16,11 +16,10 @@ macro_rules! columns {
     };
 }
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub(crate) struct ApiKey {
     pub id: Uuid,
     pub tenant_id: TenantId,
-    #[sqlx(try_from = "String")]
     pub role: Role,
     pub agent_did: Option<String>,
     pub project_id: Option<String>,

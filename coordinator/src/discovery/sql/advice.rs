@@ -9,7 +9,7 @@ use uuid::Uuid;
 pub(crate) const UNUSED_DAYS: i32 = 30;
 
 /// Statistics of one tool version's runs among a tenant's last 5,000 calls.
-#[derive(Debug, Default, sqlx::FromRow)]
+#[derive(Debug, Default, sqlx_macros::FromRow)]
 pub(crate) struct VersionSample {
     pub tool_ref: Uuid,
     pub runs: i64,

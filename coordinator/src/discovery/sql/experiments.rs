@@ -7,11 +7,10 @@ use uuid::Uuid;
 
 use crate::projects::sql::ProjectId;
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub(crate) struct ExperimentArm {
     pub experiment: Uuid,
     arm: i32,
-    #[sqlx(try_from = "String")]
     pub ranking: Ranking,
     pub offered: i64,
     pub followed: i64,

@@ -102,7 +102,7 @@ fn encryption_context(tenant_id: &TenantId) -> Vec<u8> {
     format!("intent {tenant_id}").into_bytes()
 }
 
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 pub(crate) struct UnembeddedIntent {
     tenant_id: TenantId,
     tool_id: String,

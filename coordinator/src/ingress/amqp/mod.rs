@@ -25,14 +25,14 @@ use toolbus_schemas::request::{Cancel, Malformed};
 use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
 use toolbus_schemas::{CallError, Code, Request, Response};
 
-use self::tenant_queues::{Batch, Lanes, PREFETCH, Receipt, WaitingDelivery};
+use self::tenant_queues::{Batch, PREFETCH, PendingAck, TenantQueues, WaitingDelivery};
 use crate::admission::{self, Decision, Submission};
 use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded};
 use crate::{Coordinator, memory};
 
-/// A suspect is consumed alone, so one that has been redelivered this often is itself what breaks
-/// its consumer.
+/// A suspect is consumed alone, so if it has been redelivered this often, no other message can be
+/// to blame for the failures. It is then refused.
 const MAX_SUSPECT_DELIVERIES: i64 = 10;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +44,8 @@ enum Source {
     Suspects,
 }
 
-/// The queues that a coordinator consumes, each with its health check. HTTP needs none of them.
+/// The queues that a coordinator consumes, each with its health check. The checks are optional,
+/// since a coordinator can serve HTTP without the broker.
 pub(crate) struct Sources([(HealthCheck, Source); 3]);
 
 impl Sources {
@@ -104,34 +105,34 @@ async fn consume(
     };
     check.pass();
     let recorder = Recorder::new(coordinator);
-    let mut lanes = Lanes::new(coordinator);
+    let mut queues = TenantQueues::new(coordinator);
     let mut under_way = FuturesUnordered::new();
     // On shutdown, deliveries that have not been started go back to the broker.
     while !(stop.is_cancelled() && under_way.is_empty()) {
-        let flood_ends = lanes.flood_ends();
+        let flood_ends = queues.flood_ends();
         tokio::select! {
             biased;
             Some(done) = under_way.next() => {
-                let receipt = Result::ok(done).flatten().ok_or(BusError::Closed)?;
-                lanes.acknowledge(receipt, &inbox).await?;
+                let pending_ack = Result::ok(done).flatten().ok_or(BusError::Closed)?;
+                queues.acknowledge(pending_ack, &inbox).await?;
             }
             () = stop.cancelled(), if !stop.is_cancelled() => {}
-            first = inbox.next(), if lanes.has_room() && !stop.is_cancelled() => {
+            first = inbox.next(), if queues.has_room() && !stop.is_cancelled() => {
                 let mut next = Some(first?);
                 // Small deliveries that have already arrived make one batch. A large one is slow to
                 // sort, so it ends the batch.
                 while let Some(delivery) = next {
                     let is_small = delivery.data.len() <= memory::SMALL_BYTES;
-                    lanes.add(delivery).await;
+                    queues.add(delivery).await;
                     next = if is_small { inbox.try_next()? } else { None };
                 }
             }
             () = sleep_until(flood_ends.unwrap_or_else(Instant::now)), if flood_ends.is_some() => {}
             else => break,
         }
-        for batch in lanes.next_batches(stop.is_cancelled()) {
-            // A batch runs to its end even if this link fails, and its redelivery then finds it
-            // recorded.
+        for batch in queues.next_batches(stop.is_cancelled()) {
+            // A batch runs to its end even if this connection fails, and its redelivery then finds
+            // it recorded.
             under_way.push(tokio::spawn(process_batch(
                 Arc::clone(coordinator),
                 recorder.clone(),
@@ -143,25 +144,25 @@ async fn consume(
     Ok(())
 }
 
-/// Processes a batch, and returns its receipt if it may be acknowledged.
+/// Processes a batch, and returns what to acknowledge, if it may be.
 async fn process_batch(
     coordinator: Arc<Coordinator>,
     recorder: Recorder,
     source: Source,
     batch: Batch,
-) -> Option<Receipt> {
+) -> Option<PendingAck> {
     let Batch {
         mut waiting,
-        receipt,
+        pending_ack,
     } = batch;
     let infra = &coordinator.infra;
-    if !receipt.lane.is_large {
+    if !pending_ack.queue.is_large {
         return handle_deliveries(&coordinator, &recorder, source, waiting, None)
             .await
-            .then_some(receipt);
+            .then_some(pending_ack);
     }
     let large = waiting.first_mut()?;
-    let account = memory::messages_account(&receipt.lane.tenant_id);
+    let account = memory::messages_account(&pending_ack.queue.tenant_id);
     let reservation = infra
         .budget
         .requests
@@ -170,7 +171,7 @@ async fn process_batch(
     if let Some(spooled) = large.spooled.take() {
         let read = tokio::task::block_in_place(|| spooled.read(&infra.vault));
         large.delivery.data = read
-            .inspect_err(|error| tracing::warn!(%error, "a request is lost from $TMPDIR"))
+            .inspect_err(|error| tracing::warn!(%error, "cannot read a spooled request; the broker will deliver it again"))
             .ok()?;
     }
     run_blocking(Box::pin(handle_deliveries(
@@ -181,7 +182,7 @@ async fn process_batch(
         Some(reservation.into()),
     )))
     .await
-    .then_some(receipt)
+    .then_some(pending_ack)
 }
 
 #[derive(Default)]

@@ -22,12 +22,12 @@ const MAX_BATCH_DELIVERIES: usize = 256;
 const FLOOD_GAP: Duration = Duration::from_millis(250);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct LaneKey {
+pub(crate) struct QueueKey {
     pub tenant_id: TenantId,
     pub is_large: bool,
 }
 
-/// A delivery that waits in a lane.
+/// A delivery that waits in a queue.
 pub(crate) struct WaitingDelivery {
     pub delivery: Delivery,
     /// The size of the body, whether it is in memory or spooled.
@@ -38,28 +38,28 @@ pub(crate) struct WaitingDelivery {
     pub spooled: Option<Spooled>,
 }
 
-/// Deliveries of one lane. A large one comes alone.
+/// Deliveries of one queue. A large one comes alone.
 pub(crate) struct Batch {
     pub waiting: Vec<WaitingDelivery>,
-    pub receipt: Receipt,
+    pub pending_ack: PendingAck,
 }
 
-/// Identifies a batch to [`Lanes::acknowledge`].
-pub(crate) struct Receipt {
-    pub lane: LaneKey,
+/// Identifies a batch to [`TenantQueues::acknowledge`].
+pub(crate) struct PendingAck {
+    pub queue: QueueKey,
     tags: Vec<u64>,
     bytes_in_memory: usize,
 }
 
 #[derive(Default)]
-struct Lane {
+struct TenantQueue {
     waiting: VecDeque<WaitingDelivery>,
     batches_in_flight: usize,
 }
 
-pub(crate) struct Lanes<'a> {
+pub(crate) struct TenantQueues<'a> {
     coordinator: &'a Coordinator,
-    lanes: HashMap<LaneKey, Lane>,
+    queues: HashMap<QueueKey, TenantQueue>,
     unacknowledged: BTreeSet<u64>,
     /// The bytes of large deliveries that are in memory. The prefetch count bounds the small ones.
     bytes_in_memory: usize,
@@ -68,11 +68,11 @@ pub(crate) struct Lanes<'a> {
     flood_ends: Option<Instant>,
 }
 
-impl<'a> Lanes<'a> {
+impl<'a> TenantQueues<'a> {
     pub(crate) fn new(coordinator: &'a Coordinator) -> Self {
         Self {
             coordinator,
-            lanes: HashMap::new(),
+            queues: HashMap::new(),
             unacknowledged: BTreeSet::new(),
             bytes_in_memory: 0,
             spool: Spool::default(),
@@ -114,8 +114,8 @@ impl<'a> Lanes<'a> {
             self.spool_if_over_budget(&mut waiting);
         }
         self.unacknowledged.insert(waiting.delivery.delivery_tag);
-        self.lanes
-            .entry(LaneKey {
+        self.queues
+            .entry(QueueKey {
                 tenant_id,
                 is_large,
             })
@@ -158,19 +158,19 @@ impl<'a> Lanes<'a> {
     pub(crate) fn next_batches(&mut self, is_stopping: bool) -> Vec<Batch> {
         let mut batches = Vec::new();
         self.flood_ends.take_if(|ends| *ends <= Instant::now());
-        for (key, lane) in &mut self.lanes {
+        for (key, queue) in &mut self.queues {
             let at_once = if key.is_large {
                 usize::from(self.flood_ends.is_none() && !is_stopping)
             } else {
                 BATCH_CONCURRENCY
             };
-            while lane.batches_in_flight < at_once && !lane.waiting.is_empty() {
+            while queue.batches_in_flight < at_once && !queue.waiting.is_empty() {
                 let count = if key.is_large {
                     1
                 } else {
-                    lane.waiting.len().min(MAX_BATCH_DELIVERIES)
+                    queue.waiting.len().min(MAX_BATCH_DELIVERIES)
                 };
-                let waiting: Vec<_> = lane.waiting.drain(..count).collect();
+                let waiting: Vec<_> = queue.waiting.drain(..count).collect();
                 let tags = waiting
                     .iter()
                     .map(|each| each.delivery.delivery_tag)
@@ -182,13 +182,13 @@ impl<'a> Lanes<'a> {
                 };
                 batches.push(Batch {
                     waiting,
-                    receipt: Receipt {
-                        lane: key.clone(),
+                    pending_ack: PendingAck {
+                        queue: key.clone(),
                         tags,
                         bytes_in_memory,
                     },
                 });
-                lane.batches_in_flight += 1;
+                queue.batches_in_flight += 1;
             }
         }
         batches
@@ -198,23 +198,23 @@ impl<'a> Lanes<'a> {
     /// unacknowledged one before them.
     pub(crate) async fn acknowledge(
         &mut self,
-        receipt: Receipt,
+        pending_ack: PendingAck,
         inbox: &QueueConsumer,
     ) -> Result<(), BusError> {
-        self.bytes_in_memory -= receipt.bytes_in_memory;
-        if let Some(lane) = self.lanes.get_mut(&receipt.lane) {
-            lane.batches_in_flight -= 1;
-            if lane.batches_in_flight == 0 && lane.waiting.is_empty() {
-                self.lanes.remove(&receipt.lane);
+        self.bytes_in_memory -= pending_ack.bytes_in_memory;
+        if let Some(queue) = self.queues.get_mut(&pending_ack.queue) {
+            queue.batches_in_flight -= 1;
+            if queue.batches_in_flight == 0 && queue.waiting.is_empty() {
+                self.queues.remove(&pending_ack.queue);
             }
         }
-        for tag in &receipt.tags {
+        for tag in &pending_ack.tags {
             self.unacknowledged.remove(tag);
         }
         let oldest_open = self.unacknowledged.first().copied().unwrap_or(u64::MAX);
-        let (leading, others) = receipt
+        let (leading, others) = pending_ack
             .tags
-            .split_at(receipt.tags.partition_point(|tag| *tag < oldest_open));
+            .split_at(pending_ack.tags.partition_point(|tag| *tag < oldest_open));
         if let Some(last) = leading.last() {
             inbox.ack_through(*last).await?;
         }

@@ -17,7 +17,7 @@ pub struct Claim {
     pub lease: Duration,
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub struct ClaimedExecution {
     #[sqlx(flatten)]
     pub execution: Execution,
@@ -28,7 +28,6 @@ pub struct ClaimedExecution {
     /// How long ago the attempt started. It is zero unless this claim resumes a suspended one.
     pub seconds_since_start: f64,
     /// The tool's status now, which may differ from when the call was admitted.
-    #[sqlx(try_from = "String")]
     pub tool_status: ToolStatus,
 }
 

@@ -69,12 +69,11 @@ impl NewExecution {
     }
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub struct Inserted {
     pub id: Uuid,
     /// This is `held` if a cancel arrived first, whatever state was asked for. The reconciler then
     /// ends the call.
-    #[sqlx(try_from = "String")]
     pub state: State,
     pub created_at: DateTime<Utc>,
 }

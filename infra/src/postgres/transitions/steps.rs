@@ -92,11 +92,10 @@ impl ExecutionChange {
 }
 
 /// A row just after a change.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub struct AppliedChange {
     id: Uuid,
     revision: i32,
-    #[sqlx(try_from = "String")]
     state: State,
     attempts: i32,
     finished_at: Option<DateTime<Utc>>,

@@ -12,7 +12,7 @@ pub(crate) struct SessionLookup<'a> {
     pub worker_id: Uuid,
 }
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct SessionOwner {
     pub worker_id: Uuid,
     pub connection: Option<Uuid>,

@@ -10,7 +10,7 @@ use uuid::Uuid;
 /// A larger call or outcome is counted, but nothing is learned from its content.
 const MAX_READ_BYTES: i32 = 256 * 1024;
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct Batch {
     id: i64,
     pub age_seconds: f64,
@@ -55,7 +55,7 @@ pub(crate) async fn lag_seconds(store: &Store) -> Result<f64, StoreError> {
 }
 
 /// A finished call whose intent or workflow steps can be learned from.
-#[derive(sqlx::FromRow)]
+#[derive(sqlx_macros::FromRow)]
 pub(crate) struct LearnableCall {
     id: Uuid,
     pub tenant_id: TenantId,

@@ -34,7 +34,7 @@ pub(crate) async fn unsent_edges(
     mirror: i64,
     limit: usize,
 ) -> Result<Vec<ChangedEdge>, StoreError> {
-    #[derive(sqlx::FromRow)]
+    #[derive(sqlx_macros::FromRow)]
     struct Due {
         tenant_id: TenantId,
         revision: i64,

@@ -7,9 +7,8 @@ pub mod read;
 
 use toolbus_schemas::api::{Edge, Relation};
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 struct EdgeRow {
-    #[sqlx(try_from = "String")]
     kind: Relation,
     source: String,
     target: String,

@@ -72,7 +72,7 @@ pub(crate) async fn incoming_edges(
 }
 
 /// A tool's calls in the last 14 days.
-#[derive(Clone, Debug, Default, sqlx::FromRow)]
+#[derive(Clone, Debug, Default, sqlx_macros::FromRow)]
 pub(crate) struct RecentToolStats {
     pub tool_id: String,
     pub calls: f64,

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 pub(crate) const BATCH_SIZE: usize = 200;
 
-#[derive(Debug, Serialize, sqlx::FromRow)]
+#[derive(Debug, Serialize, sqlx_macros::FromRow)]
 pub(crate) struct StaleEntry {
     pub owner: TenantId,
     pub tool_id: String,
@@ -153,7 +153,7 @@ pub(crate) async fn refresh(
 
 /// The state of the entries that one tenant sees. Each count stops at the `max_counted` that was
 /// asked for.
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct IndexStatus {
     pub has_stale: bool,
     pub tools: i64,

@@ -28,7 +28,7 @@ impl LearnedVector {
 
 /// Identifies one state of a tenant's learned vectors, since each change takes a new and greater
 /// revision.
-#[derive(Clone, Copy, Debug, Default, PartialEq, sqlx::FromRow)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, sqlx_macros::FromRow)]
 pub(crate) struct LearnedVectorsVersion {
     pub tools: i64,
     pub revisions: i64,

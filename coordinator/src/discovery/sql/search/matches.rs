@@ -29,7 +29,7 @@ pub(crate) struct MatchQuery<'a> {
 }
 
 /// One candidate tool. Each similarity is a cosine.
-#[derive(Clone, Debug, Default, sqlx::FromRow)]
+#[derive(Clone, Debug, Default, sqlx_macros::FromRow)]
 pub(crate) struct Match {
     pub tool_id: String,
     /// The tool's own text is among the nearest to the query.

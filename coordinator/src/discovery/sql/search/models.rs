@@ -6,7 +6,7 @@ use toolbus_infra::postgres::{Store, StoreError};
 /// pgvector cannot index longer vectors, so those are always compared one by one.
 pub(crate) const MAX_INDEXED_DIMENSIONS: usize = 2000;
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, sqlx_macros::FromRow)]
 pub(crate) struct Model {
     pub id: i32,
     pub name: String,

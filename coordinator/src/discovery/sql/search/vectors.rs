@@ -4,7 +4,7 @@ use pgvector::Vector;
 use toolbus_infra::postgres::{Store, StoreError, column};
 use toolbus_schemas::TenantId;
 
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, sqlx_macros::FromRow)]
 pub(crate) struct UnembeddedTool {
     pub owner: TenantId,
     pub tool_id: String,
