@@ -63,7 +63,7 @@ impl Budget {
 
     /// Runs `work` once there is memory for it. `work` may parse JSON of this size and copy it
     /// once.
-    pub async fn parse<T>(
+    pub async fn with_parse_memory<T>(
         &self,
         tenant_id: &TenantId,
         size: JsonSize,
@@ -78,7 +78,7 @@ impl Budget {
 
     /// Runs `work` in one of the tenant's compute slots. `work` may be slow, but must bound its own
     /// time and memory.
-    pub async fn compute<T>(&self, tenant_id: &TenantId, work: impl FnOnce() -> T) -> T {
+    pub async fn run_cpu_bound<T>(&self, tenant_id: &TenantId, work: impl FnOnce() -> T) -> T {
         let _slot = self.compute_slots.reserve(tenant_id, 1).await;
         block_in_place(work)
     }

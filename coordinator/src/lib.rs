@@ -182,7 +182,7 @@ async fn serve_until_stopped(
     let store = &coordinator.infra.store;
     // Every check exists before health is served, or the coordinator would be ready for a moment
     // without its queues.
-    let sources = ingress::amqp::Sources::new(&infra.health);
+    let sources = ingress::amqp::ConsumedQueues::new(&infra.health);
     let responses = infra.health.optional_check("responses");
     let serve = async {
         let from_the_bus = ingress::amqp::serve(&coordinator, sources, &stop);

@@ -49,31 +49,31 @@ impl Announcer {
         topology: &Topology,
         publisher: Publisher,
         store: Store,
-        state: RedisClient,
+        redis: RedisClient,
     ) -> Self {
         // Both writes may be lost. A lost `announced` mark only repeats an announcement, and a
         // status that Redis lacks is read from PostgreSQL.
         let marked = store.clone();
-        let mark = move |ids: Vec<Uuid>| {
+        let write_announced = move |ids: Vec<Uuid>| {
             let store = marked.clone();
             async move {
-                if let Ok(awaited) = announcements::mark_announced(&store, &ids).await {
-                    let _ = replies::wake_waiters(&store, &awaited).await;
+                if let Ok(ids_with_duplicates) = announcements::mark_announced(&store, &ids).await {
+                    let _ = replies::wake_waiters(&store, &ids_with_duplicates).await;
                 }
                 tokio::time::sleep(BACKGROUND_WRITE_PAUSE).await;
                 Vec::new()
             }
         };
-        let note = move |entries: Vec<StatusEntry>| {
-            let state = state.clone();
+        let write_statuses = move |entries: Vec<StatusEntry>| {
+            let redis = redis.clone();
             async move {
-                let _ = status::put(&state, &entries).await;
+                let _ = status::put(&redis, &entries).await;
                 tokio::time::sleep(BACKGROUND_WRITE_PAUSE).await;
                 Vec::new()
             }
         };
-        let marks = Batcher::new(1, |_| 0, mark);
-        let statuses = Batcher::new(1, |_| 0, note);
+        let marks = Batcher::new(1, |_| 0, write_announced);
+        let statuses = Batcher::new(1, |_| 0, write_statuses);
         Self {
             topology: topology.clone(),
             publisher,
@@ -89,10 +89,10 @@ impl Announcer {
     /// reconciler announces them.
     pub async fn announce_finished(
         &self,
-        first: &[Message],
+        preceding_events: &[Message],
         finished: &[(Execution, Outcome)],
     ) -> Result<(), BusError> {
-        self.announce_unsent(first, finished, &[]).await
+        self.announce_unsent(preceding_events, finished, &[]).await
     }
 
     /// Like [`Self::announce_finished`], but skips the messages that have been sent already.
@@ -122,7 +122,7 @@ impl Announcer {
                 messages.push(self.final_event(execution, outcome));
             }
         }
-        let mut taken = self
+        let mut confirms = self
             .publisher
             .publish(&messages)
             .await?
@@ -131,23 +131,24 @@ impl Announcer {
         let mut announced = Vec::new();
         let mut partly_announced = Vec::new();
         for (at, (execution, _)) in finished.iter().enumerate() {
-            let is_response_sent = sent_before(at).is_response_sent || taken.next() == Some(true);
-            let mut is_event_sent = sent_before(at).is_event_sent || taken.next() == Some(true);
-            if !is_event_sent {
+            let is_response_sent =
+                sent_before(at).is_response_sent || confirms.next() == Some(true);
+            let mut is_event_done = sent_before(at).is_event_sent || confirms.next() == Some(true);
+            if !is_event_done {
                 metrics::counter!("toolbus_events_refused_total").increment(1);
                 self.event_refused.notify_one();
-                is_event_sent = execution
+                is_event_done = execution
                     .finished_at
                     .is_some_and(|at| Utc::now() - at > REFUSED_EVENT_RETRY_PERIOD);
             }
-            match (is_response_sent, is_event_sent) {
+            match (is_response_sent, is_event_done) {
                 (true, true) => announced.push(execution.id),
                 (false, false) => {}
                 _ => partly_announced.push((
                     execution.id,
                     SentMessages {
                         is_response_sent,
-                        is_event_sent,
+                        is_event_sent: is_event_done,
                     },
                 )),
             }
@@ -178,7 +179,7 @@ impl Announcer {
 
     /// Caches the status of a call whose attempt ended without ending the call. Returns the
     /// `retrying` event if another attempt will follow.
-    pub fn note_unfinished_attempt(
+    pub fn cache_pending_and_build_retry_event(
         &self,
         execution: &Execution,
         step: &NextStep,
@@ -303,8 +304,9 @@ pub fn record_outcome_metrics(outcome: &Outcome) {
             .as_ref()
             .is_none_or(|error| !error.code.is_refusal())
     {
-        let about = &outcome.execution_metadata;
-        metrics::histogram!("toolbus_call_seconds")
-            .record(Duration::from_millis(about.queued_ms + about.duration_ms));
+        let metadata = &outcome.execution_metadata;
+        metrics::histogram!("toolbus_call_seconds").record(Duration::from_millis(
+            metadata.queued_ms + metadata.duration_ms,
+        ));
     }
 }

@@ -257,7 +257,7 @@ impl Artifacts {
 
     /// Checks that a call may use its input artifacts, and extends their lifetime so that they
     /// outlast its time in the queue. Returns whether any of them is sensitive.
-    pub async fn reserve_inputs(
+    pub async fn retain_inputs(
         &self,
         reader: ArtifactReader<'_>,
         inputs: &[ArtifactInput],

@@ -88,7 +88,7 @@ impl Breaker {
         let has_failed = match verdict {
             BreakerVerdict::Healthy => false,
             BreakerVerdict::Faulty => true,
-            BreakerVerdict::Neutral | BreakerVerdict::Unused => return None,
+            BreakerVerdict::Neutral | BreakerVerdict::NotRun => return None,
         };
         let opens = match self.open_until {
             Some(until) if now < until || self.probe.is_some() => return None,

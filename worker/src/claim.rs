@@ -27,7 +27,7 @@ use crate::{Worker, executors, mcp, report, sandbox_health};
 
 const INSTALL_RECHECK_DELAY: Duration = Duration::from_secs(1);
 
-pub(crate) async fn handle(worker: Arc<Worker>, delivery: Delivery, slot: Slot) {
+pub(crate) async fn handle_delivery(worker: Arc<Worker>, delivery: Delivery, slot: Slot) {
     let (work, tool) = match read_work(&worker, &delivery).await {
         Ok(read) => read,
         Err(problem) => {
@@ -58,19 +58,19 @@ pub(crate) async fn process_work(
         let wait =
             |ticket| ExecutionChange::for_ticket(ticket, NextStep::wait(Wait::Packages, after));
         worker
-            .changes
+            .change_writer
             .submit(work.tickets.iter().map(wait).collect())
             .await;
         return ack.await;
     };
-    let calls = claim(worker, work, tool).await;
+    let calls = guard_and_claim(worker, work, tool).await;
     if !calls.is_empty() && !tool.manifest.is_repeatable() {
-        worker.infra.high_water_mark.request_raise();
+        worker.infra.high_water_mark.schedule_update();
     }
     ack.await;
     let mut ended = Vec::with_capacity(calls.len());
     for call in calls {
-        if has_successor(worker, tool, &call.claimed).await {
+        if has_newer_mcp_version(worker, tool, &call.claimed).await {
             send_to_successor(worker, call).await;
         } else {
             ended.push(run_attempt(worker, tool, &prepared, call).await);
@@ -81,7 +81,11 @@ pub(crate) async fn process_work(
 
 /// Returns whether the call's tool version is disabled only because its MCP server has been
 /// registered again, which gave the tool a newer version: its successor.
-async fn has_successor(worker: &Worker, tool: &Definition, claimed: &ClaimedExecution) -> bool {
+async fn has_newer_mcp_version(
+    worker: &Worker,
+    tool: &Definition,
+    claimed: &ClaimedExecution,
+) -> bool {
     if claimed.tool_status != ToolStatus::Disabled {
         return false;
     }
@@ -104,8 +108,8 @@ async fn send_to_successor(worker: &Worker, call: ClaimedCall<'_>) {
         never_started: true,
         ..ExecutionChange::for_execution(&call.claimed.execution, step)
     };
-    worker.changes.submit(vec![change]).await;
-    call.permit.release(worker, BreakerVerdict::Unused).await;
+    worker.change_writer.submit(vec![change]).await;
+    call.permit.release(worker, BreakerVerdict::NotRun).await;
 }
 
 async fn read_work(
@@ -126,7 +130,7 @@ async fn read_work(
 }
 
 /// Claims the calls whose guards are free, and sends the others back to wait in the database.
-async fn claim<'a>(
+async fn guard_and_claim<'a>(
     worker: &Worker,
     work: &'a WorkMessage,
     tool: &'a Definition,
@@ -154,7 +158,7 @@ async fn claim<'a>(
             cache_key,
             share: ticket.share.as_ref(),
         };
-        if work.tickets.len() == 1 && guards::is_only_a_breaker(guards) {
+        if work.tickets.len() == 1 && guards::has_only_a_breaker(guards) {
             calls.extend(claim_while_checking_breaker(worker, guards, ticket, claim).await);
             continue;
         }
@@ -171,9 +175,9 @@ async fn claim<'a>(
             }
         }
     }
-    worker.changes.submit(waits).await;
+    worker.change_writer.submit(waits).await;
     let claimed = worker
-        .claims
+        .claim_writer
         .submit(
             to_claim_together
                 .iter()
@@ -194,7 +198,7 @@ async fn claim_while_checking_breaker<'a>(
     claim: Claim,
 ) -> Option<ClaimedCall<'a>> {
     let (mut claimed, permit) = tokio::join!(
-        worker.claims.submit(vec![claim.clone()]),
+        worker.claim_writer.submit(vec![claim.clone()]),
         GuardPermit::check_breaker(worker, guards, &claim, ticket)
     );
     keep_or_release_permit(worker, claim, permit, claimed.pop().flatten()).await
@@ -211,7 +215,7 @@ async fn claim_locked<'a>(
     let store = &worker.infra.store;
     let claims = [claim.clone()];
     match store
-        .retry_until_available(|| take_claims(store, worker.id, &claims))
+        .retry_until_available(|| write_claims_once(store, worker.id, &claims))
         .await
     {
         Ok((mut claimed, leased_at)) => Ok(keep_or_release_permit(
@@ -223,7 +227,7 @@ async fn claim_locked<'a>(
         .await),
         Err(_) => {
             permit
-                .release_without_waking(worker, BreakerVerdict::Unused)
+                .release_without_waking_waiters(worker, BreakerVerdict::NotRun)
                 .await;
             Err(ExecutionChange::for_ticket(
                 ticket,
@@ -242,7 +246,7 @@ async fn keep_or_release_permit<'a>(
 ) -> Option<ClaimedCall<'a>> {
     if claimed.is_none() {
         // The message was a duplicate, or the call has changed since it was sent.
-        permit.release(worker, BreakerVerdict::Unused).await;
+        permit.release(worker, BreakerVerdict::NotRun).await;
     }
     claimed.map(|(claimed, leased_at)| ClaimedCall {
         claim,
@@ -252,7 +256,7 @@ async fn keep_or_release_permit<'a>(
     })
 }
 
-async fn take_claims(
+async fn write_claims_once(
     store: &Store,
     worker_id: Uuid,
     claims: &[Claim],
@@ -263,14 +267,14 @@ async fn take_claims(
 
 /// Writes one batch of claims. It never gives up during an outage, because a claim whose reply was
 /// lost may have taken effect.
-pub(crate) async fn claim_all(
+pub(crate) async fn write_claim_batch(
     store: Store,
     worker_id: Uuid,
     claims: Vec<Claim>,
 ) -> Vec<Option<(ClaimedExecution, BootInstant)>> {
     let mut by_token = HashMap::new();
     match store
-        .retry_until_available(|| take_claims(&store, worker_id, &claims))
+        .retry_until_available(|| write_claims_once(&store, worker_id, &claims))
         .await
     {
         Ok((claimed, leased_at)) => {

@@ -81,7 +81,7 @@ async fn consume(
                 delivery = first.next() => delivery?,
                 delivery = second.next() => delivery?,
             };
-            worker.tasks.spawn(claim::handle(
+            worker.tasks.spawn(claim::handle_delivery(
                 Arc::clone(worker),
                 delivery,
                 Slot::new(slot, busy.clone()),

@@ -106,7 +106,7 @@ impl<'a> GuardDecision<'a> {
 
 /// Returns whether the only guard is a circuit breaker. That never makes a call wait, so Redis can
 /// be asked while the claim is being written.
-pub(crate) fn is_only_a_breaker(guards: Guards) -> bool {
+pub(crate) fn has_only_a_breaker(guards: Guards) -> bool {
     guards.has_any() && !guards.are_mandatory() && guards.cache_key.is_none()
 }
 
@@ -177,7 +177,7 @@ impl<'a> GuardPermit<'a> {
 
     /// Renews the guards until `done` is cancelled. This future is never dropped midway, so no
     /// renewal can arrive after the release.
-    pub(crate) async fn renew_until_done(&self, worker: &Worker, done: &CancellationToken) {
+    pub(crate) async fn renew_guards_until(&self, worker: &Worker, done: &CancellationToken) {
         let mut next = self.acquired_at + self.lease / 3;
         while self.cache_generation.is_some()
             && done
@@ -200,7 +200,7 @@ impl<'a> GuardPermit<'a> {
         worker: &Worker,
         verdict: BreakerVerdict,
     ) -> Option<BreakerChange> {
-        let change = self.release_without_waking(worker, verdict).await;
+        let change = self.release_without_waking_waiters(worker, verdict).await;
         if self.cache_generation.is_some() {
             self.guards.wake_waiters(&worker.infra.store).await;
         }
@@ -214,13 +214,13 @@ impl<'a> GuardPermit<'a> {
         worker: &Worker,
         verdict: BreakerVerdict,
     ) -> Option<Option<BreakerChange>> {
-        if self.cache_generation.is_none() || !is_only_a_breaker(self.guards) {
+        if self.cache_generation.is_none() || !has_only_a_breaker(self.guards) {
             return None;
         }
-        Some(Box::pin(self.release_without_waking(worker, verdict)).await)
+        Some(Box::pin(self.release_without_waking_waiters(worker, verdict)).await)
     }
 
-    pub(crate) async fn release_without_waking(
+    pub(crate) async fn release_without_waking_waiters(
         &self,
         worker: &Worker,
         verdict: BreakerVerdict,

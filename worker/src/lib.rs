@@ -83,9 +83,9 @@ struct Worker {
     leases: Leases,
     breakers: LocalBreakers,
     /// Writes the claims of many calls in one statement, with `claim::write_claim_batch`.
-    claims: Batcher<Claim, Option<(ClaimedExecution, BootInstant)>>,
+    claim_writer: Batcher<Claim, Option<(ClaimedExecution, BootInstant)>>,
     /// Writes the next steps of many calls in one statement, with `steps::apply`.
-    changes: Batcher<ExecutionChange, Option<AppliedChange>>,
+    change_writer: Batcher<ExecutionChange, Option<AppliedChange>>,
     tasks: TaskTracker,
     /// Stops the tools that are still running when the drain's deadline passes.
     interrupt: CancellationToken,
@@ -172,7 +172,7 @@ impl Worker {
         let claims = Batcher::new(
             1,
             |_| 0,
-            move |claims| claim::claim_all(store.clone(), id, claims),
+            move |claims| claim::write_claim_batch(store.clone(), id, claims),
         );
         let store = infra.store.clone();
         let result_bytes = |change: &ExecutionChange| {
@@ -198,8 +198,8 @@ impl Worker {
             staged_tools: StagedTools::default(),
             leases: Leases::default(),
             breakers: LocalBreakers::default(),
-            claims,
-            changes,
+            claim_writer: claims,
+            change_writer: changes,
             tasks: TaskTracker::new(),
             interrupt: CancellationToken::new(),
             draining: CancellationToken::new(),

@@ -30,7 +30,7 @@ pub(crate) struct EndedAttempt<'a> {
     pub ending: AttemptEnd,
     pub verdict: BreakerVerdict,
     /// Whether the call got as far as a `started` event, and so counts as an attempt.
-    pub was_attempt: bool,
+    pub did_start: bool,
     /// The `started` event, if the run was too short for it to be sent separately.
     pub started_event: Option<Message>,
     pub lease: Option<Lease<'a>>,
@@ -47,22 +47,23 @@ pub(crate) async fn record_attempts(
         let jitter = fastrand::f64();
         let step = lifecycle::after_attempt(
             policy,
-            ended.execution.progress(),
+            ended.execution.counters(),
             ended.ending.clone(),
             jitter,
         );
         ExecutionChange {
-            never_started: !ended.was_attempt,
+            never_started: !ended.did_start,
             ..ExecutionChange::for_execution(&ended.execution, step)
         }
     };
     let changes: Vec<_> = ended.iter().map(decide).collect();
-    let released = join_all(
+    let early_releases = join_all(
         ended
             .iter()
             .map(|ended| ended.permit.release_early(worker, ended.verdict)),
     );
-    let (applied, released) = tokio::join!(worker.changes.submit(changes.clone()), released);
+    let (applied, released) =
+        tokio::join!(worker.change_writer.submit(changes.clone()), early_releases);
 
     let announcer = &worker.infra.announcer;
     let mut events = Vec::new();
@@ -112,7 +113,7 @@ pub(crate) async fn record_attempts(
 
             finished.push((execution, outcome));
         } else {
-            events.extend(announcer.note_unfinished_attempt(&execution, &change.step));
+            events.extend(announcer.cache_pending_and_build_retry_event(&execution, &change.step));
         }
     }
     drop(slot);
@@ -144,7 +145,7 @@ pub(crate) fn publish_in_background(worker: &Worker, events: Vec<Message>) {
 }
 
 async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outcome) {
-    let (Some(slot), Some(policy)) = (
+    let (Some(cache_key), Some(policy)) = (
         permit.guards.result_cache_key(),
         permit.guards.tool.manifest.cache,
     ) else {
@@ -154,7 +155,7 @@ async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outco
         return;
     };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
-    let terms = CacheWriteOptions {
+    let options = CacheWriteOptions {
         lifetime,
         max_tenant_bytes: worker.config.cache_bytes_per_tenant,
         generation,
@@ -163,9 +164,9 @@ async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outco
     let _ = results::put(
         &worker.infra.redis,
         &worker.infra.vault,
-        slot,
+        cache_key,
         outcome,
-        terms,
+        options,
     )
     .await;
 }

@@ -30,7 +30,7 @@ use crate::sandbox::StopSignal;
 /// A run that ends sooner than this has its `started` event sent together with its outcome.
 const STARTED_EVENT_DELAY: Duration = Duration::from_millis(20);
 /// A stored call larger than this is opened as blocking work, so that it holds up no other task.
-const MAX_INLINE_OPEN_BYTES: usize = 256 << 10;
+const MAX_INLINE_DECRYPT_BYTES: usize = 256 << 10;
 
 /// A call that this worker has claimed.
 pub(crate) struct ClaimedCall<'a> {
@@ -61,7 +61,7 @@ pub(crate) async fn run_attempt<'a>(
         leased_at,
         mut permit,
     } = call;
-    let stored = open_call(worker, &mut claimed);
+    let stored = decrypt_call(worker, &mut claimed);
     let early_ending = permit.early_ending.take();
     let runnable = check_runnable(worker, tool, prepared, &claimed, &stored, early_ending).await;
     let execution = claimed.execution;
@@ -73,7 +73,7 @@ pub(crate) async fn run_attempt<'a>(
         queued_ms: queued_for.as_millis() as u64,
         deprecated: claimed.tool_status == ToolStatus::Deprecated,
         ..match &stored {
-            Ok(stored) => stored.annotate(metadata),
+            Ok(stored) => stored.add_call_metadata(metadata),
             Err(_) => metadata,
         }
     };
@@ -88,8 +88,8 @@ pub(crate) async fn run_attempt<'a>(
                 execution,
                 permit,
                 ending: annotate(*ending, add_call_metadata),
-                verdict: BreakerVerdict::Unused,
-                was_attempt: false,
+                verdict: BreakerVerdict::NotRun,
+                did_start: false,
                 started_event: None,
                 lease: None,
             };
@@ -122,7 +122,7 @@ pub(crate) async fn run_attempt<'a>(
     let began = Instant::now();
     let has_ended = CancellationToken::new();
     let run = async {
-        let _marks_the_end = has_ended.clone().drop_guard();
+        let _end_guard = has_ended.clone().drop_guard();
         executor
             .run(Attempt {
                 worker,
@@ -141,7 +141,7 @@ pub(crate) async fn run_attempt<'a>(
     };
     let (ending, ..) = tokio::join!(
         run.instrument(telemetry::log_span(&input)),
-        permit.renew_until_done(worker, &has_ended),
+        permit.renew_guards_until(worker, &has_ended),
         has_ended.run_until_cancelled(publish_start)
     );
     let ran_for = began.elapsed();
@@ -158,15 +158,15 @@ pub(crate) async fn run_attempt<'a>(
         permit,
         ending,
         verdict,
-        was_attempt,
+        did_start: was_attempt,
         started_event: started_event.filter(|_| was_attempt),
         lease: Some(lease),
     }
 }
 
-fn open_call(worker: &Worker, claimed: &mut ClaimedExecution) -> Result<StoredCall, CallError> {
+fn decrypt_call(worker: &Worker, claimed: &mut ClaimedExecution) -> Result<StoredCall, CallError> {
     let sealed = std::mem::take(&mut claimed.call);
-    let is_large = sealed.len() > MAX_INLINE_OPEN_BYTES;
+    let is_large = sealed.len() > MAX_INLINE_DECRYPT_BYTES;
     let open = || StoredCall::open(&worker.infra.vault, claimed.execution.id, sealed);
     if is_large {
         block_in_place(open)
@@ -187,7 +187,7 @@ async fn check_runnable<'a>(
 ) -> Result<Runnable<'a>, Box<AttemptEnd>> {
     if claimed.is_restored && !tool.manifest.is_repeatable() {
         let error = lifecycle::restored_from_backup_error();
-        return Err(AttemptEnd::Rejected(error.into()).into());
+        return Err(AttemptEnd::FailedByCaller(error.into()).into());
     }
     if claimed.execution.cancel_requested {
         return Err(AttemptEnd::HandedBack.into());
@@ -198,10 +198,15 @@ async fn check_runnable<'a>(
         .check_callable(&tool.manifest.tool_id, &tool.version)
         .map_err(|error| not_started(&error))?;
     let call = stored.as_ref().map_err(not_started)?;
-    let operator = &worker.sandbox.config.bounds;
-    let agent = [&call.agent_bounds, &call.token_bounds()];
-    let limits = resolve_limits(operator, agent, &tool.manifest, &call.request_bounds)
-        .map_err(|error| not_started(&error))?;
+    let operator_bounds = &worker.sandbox.config.bounds;
+    let caller_bounds = [&call.agent_bounds, &call.token_bounds()];
+    let limits = resolve_limits(
+        operator_bounds,
+        caller_bounds,
+        &tool.manifest,
+        &call.request_bounds,
+    )
+    .map_err(|error| not_started(&error))?;
     let executor = prepared.as_deref().map_err(not_started)?;
     if let Some(ending) = early_ending {
         return Err(ending);
@@ -228,7 +233,7 @@ fn annotate(
 
 /// Whether the request, the key or the token sets a timeout or a CPU limit of its own.
 fn has_caller_limits(call: &StoredCall) -> bool {
-    let slows_or_hurries = |bounds: &Bounds| {
+    let limits_time_or_cpu = |bounds: &Bounds| {
         bounds.limits.timeout_seconds.is_some() || bounds.limits.cpu_millicores.is_some()
     };
     [
@@ -237,7 +242,7 @@ fn has_caller_limits(call: &StoredCall) -> bool {
         &call.token_bounds(),
     ]
     .into_iter()
-    .any(slows_or_hurries)
+    .any(limits_time_or_cpu)
 }
 
 /// Says what an ending means for the circuit breaker. Nothing that one caller chooses, such as a
@@ -245,7 +250,7 @@ fn has_caller_limits(call: &StoredCall) -> bool {
 fn breaker_verdict(ending: &AttemptEnd, has_caller_limits: bool) -> BreakerVerdict {
     match ending {
         AttemptEnd::Succeeded(_) | AttemptEnd::AwaitingCallback(_) => BreakerVerdict::Healthy,
-        AttemptEnd::NoEffect(outcome)
+        AttemptEnd::FailedBeforeEffect(outcome)
             if outcome
                 .error
                 .as_ref()
@@ -253,23 +258,23 @@ fn breaker_verdict(ending: &AttemptEnd, has_caller_limits: bool) -> BreakerVerdi
         {
             BreakerVerdict::Neutral
         }
-        AttemptEnd::NoEffect(outcome)
+        AttemptEnd::FailedBeforeEffect(outcome)
             if has_caller_limits && outcome.status() == Status::Timeout =>
         {
             BreakerVerdict::Neutral
         }
-        AttemptEnd::Faulted(outcome)
+        AttemptEnd::FailedByTool(outcome)
             if has_caller_limits && outcome.status() == Status::Timeout =>
         {
             BreakerVerdict::Neutral
         }
-        AttemptEnd::Faulted(_) | AttemptEnd::NoEffect(_) => BreakerVerdict::Faulty,
-        AttemptEnd::Rejected(_)
+        AttemptEnd::FailedByTool(_) | AttemptEnd::FailedBeforeEffect(_) => BreakerVerdict::Faulty,
+        AttemptEnd::FailedByCaller(_)
         | AttemptEnd::Cancelled
         | AttemptEnd::Interrupted
         | AttemptEnd::Lost => BreakerVerdict::Neutral,
-        AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::Deferred(_) => {
-            BreakerVerdict::Unused
+        AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::PausedByUpstream(_) => {
+            BreakerVerdict::NotRun
         }
     }
 }

@@ -98,7 +98,7 @@ pub(crate) async fn defer_if_unable_to_run(
         )
     };
     worker
-        .changes
+        .change_writer
         .submit(work.tickets.iter().map(wait).collect())
         .await;
     true

@@ -10,7 +10,7 @@ use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
 use toolbus_infra::postgres::tools::ToolVersion;
-use toolbus_infra::postgres::transitions::readmit::AdmissionTerms;
+use toolbus_infra::postgres::transitions::readmit::AdmittedColumns;
 use toolbus_infra::postgres::{self, Execution, StoredCall};
 use toolbus_schemas::api::Feature;
 use toolbus_schemas::capability::AgentShare;
@@ -48,21 +48,21 @@ pub(crate) struct CheckedCall {
 }
 
 impl CheckedCall {
-    pub(crate) fn terms(&self, vault: &Vault, execution: Uuid) -> AdmissionTerms {
-        AdmissionTerms {
+    pub(crate) fn to_columns(&self, vault: &Vault, execution: Uuid) -> AdmittedColumns {
+        AdmittedColumns {
             call: self.call.seal(vault, execution),
             lock_key: self.lock_key.clone(),
             cache_key: self.cache_key.clone(),
             share: self.share.clone(),
             wait: if self.call.approval_reasons.is_empty() {
-                self.wait_once_approved()
+                self.executor_wait()
             } else {
                 Some(Wait::Approval)
             },
         }
     }
 
-    pub(crate) fn wait_once_approved(&self) -> Option<Wait> {
+    pub(crate) fn executor_wait(&self) -> Option<Wait> {
         self.tool
             .manifest
             .run
@@ -126,7 +126,7 @@ pub(crate) async fn check(
     .await?;
     let (tool, _reservation) = coordinator
         .registry
-        .definition_within_share(&caller.tenant_id, &version)
+        .load_definition_reserving_memory(&caller.tenant_id, &version)
         .await?;
     if !tool.manifest.run.profile().is_listed && proposal.purpose != Purpose::ReadServerResource {
         return Err(CallError::for_field(
@@ -159,7 +159,7 @@ pub(crate) async fn check(
 }
 
 /// Checks a recorded call against the given tool, with the rights that its caller has now.
-pub(crate) async fn check_again(
+pub(crate) async fn recheck_stored_call(
     coordinator: &Coordinator,
     execution: &Execution,
     tool_id: &str,
@@ -181,7 +181,7 @@ pub(crate) async fn check_again(
     coordinator
         .infra
         .budget
-        .parse(&execution.tenant_id, size, check)
+        .with_parse_memory(&execution.tenant_id, size, check)
         .await
 }
 
@@ -259,19 +259,19 @@ impl CallChecker<'_> {
             ..
         } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
-        self.check_kind_of_tool(needs_sandbox)?;
+        self.check_sandbox_and_user(needs_sandbox)?;
         let inputs = manifest
             .run
             .program()
             .map(|_| artifact::extract_inputs(&mut parameters))
             .transpose()?;
         let budget = &coordinator.infra.budget;
-        let accepted = budget
+        let validation = budget
             .evaluator
             .repair_and_validate(tenant_id, &tool.compiled.parameters, &mut parameters)
             .await;
         let sensitive = self.find_sensitive(sensitive, &mut parameters).await?;
-        let repaired = match accepted {
+        let repaired = match validation {
             Ok(repaired) => repaired,
             Err(mut error) => {
                 masking::mask_error(&mut error, &sensitive::mask(parameters, &sensitive));
@@ -280,8 +280,8 @@ impl CallChecker<'_> {
         };
         if manifest.run.profile().makes_child_calls {
             budget
-                .compute(tenant_id, || {
-                    relations::check_composite(
+                .run_cpu_bound(tenant_id, || {
+                    relations::check_workflow_plan(
                         tool,
                         &parameters,
                         &bounds,
@@ -322,7 +322,7 @@ impl CallChecker<'_> {
         let mut lock_name = None;
         if manifest.lock.is_some() {
             lock_name = budget
-                .compute(tenant_id, || tool.compiled.lock_name(&mut parameters))
+                .run_cpu_bound(tenant_id, || tool.compiled.lock_name(&mut parameters))
                 .await?;
         }
         call.approval_reasons = self.evaluate_policies(policies, &call).await?;
@@ -343,7 +343,7 @@ impl CallChecker<'_> {
         call.relations.inherited.inherits_secrets |= coordinator
             .infra
             .artifacts
-            .reserve_inputs(caller.as_reader(), files)
+            .retain_inputs(caller.as_reader(), files)
             .await?;
         Ok(CheckedCall {
             tool: Arc::clone(tool),
@@ -362,7 +362,7 @@ impl CallChecker<'_> {
 
     /// Refuses a tool that has no sandbox where the request demands one, or that acts for a user
     /// who is not verified.
-    fn check_kind_of_tool(&self, needs_sandbox: bool) -> Result<(), CallError> {
+    fn check_sandbox_and_user(&self, needs_sandbox: bool) -> Result<(), CallError> {
         let Self { caller, tool, .. } = self;
         let manifest = &tool.manifest;
         if needs_sandbox && !manifest.run.profile().is_sandboxed {
@@ -372,14 +372,14 @@ impl CallChecker<'_> {
             );
             return Err(CallError::for_field(Code::NO_SANDBOX, "tool_id", problem));
         }
-        let is_merely_claimed = caller.user_id.is_some() && caller.verified_user().is_none();
+        let has_unverified_user = caller.user_id.is_some() && caller.verified_user().is_none();
         // The API's request would lack its filter by user, and might then reach everybody's data.
-        if is_merely_claimed
+        if has_unverified_user
             && tool
                 .compiled
                 .api_plan
                 .as_ref()
-                .is_some_and(ApiPlan::names_only_a_verified_user)
+                .is_some_and(ApiPlan::requires_verified_user)
         {
             let problem = "is not verified, and this tool acts for its user: \
                 use a key that is bound to the user, or that has `act_for_users`";
@@ -408,13 +408,13 @@ impl CallChecker<'_> {
         let tenant_id = &caller.tenant_id;
         let budget = &coordinator.infra.budget;
         let mut sensitive = known.to_vec();
-        let inline = relations::inline_call_pointers(&manifest.run)
+        let inline_plan_pointers = relations::inline_call_pointers(&manifest.run)
             .iter()
             .filter(|at| parameters.at_mut(at).is_some());
-        sensitive.extend(inline.map(|pointer| (*pointer).to_owned()));
+        sensitive.extend(inline_plan_pointers.map(|pointer| (*pointer).to_owned()));
         if tool.compiled.is_sensitive {
             let find = || sensitive::pointers(&manifest.parameters_schema, parameters);
-            sensitive.extend(budget.compute(tenant_id, find).await);
+            sensitive.extend(budget.run_cpu_bound(tenant_id, find).await);
         }
         if let Some(plan) = &tool.compiled.workflow {
             sensitive.extend(
@@ -442,20 +442,25 @@ impl CallChecker<'_> {
         } = self;
         let config = &self.coordinator.config;
         let mut ids = Vec::new();
-        for asked in tool.manifest.credentials() {
-            let (key, stored) = coordinator.rules.credential(caller, asked.name()).await?;
-            stored.credential.check_use(&asked, &tool.manifest)?;
-            let services = (&coordinator.infra.store, &config.egress);
+        for required_credential in tool.manifest.credentials() {
+            let (credential_key, stored) = coordinator
+                .rules
+                .credential(caller, required_credential.name())
+                .await?;
+            stored
+                .credential
+                .check_use(&required_credential, &tool.manifest)?;
+            let store_and_egress = (&coordinator.infra.store, &config.egress);
             if let Some(client) = oauth::GrantClient::new(
-                services,
-                (&key, &stored),
+                store_and_egress,
+                (&credential_key, &stored),
                 caller.verified_user(),
                 &config.public_url,
             )? {
                 ids.push(coordinator.rules.oauth_grant_id(&client).await?);
             }
             ids.push(stored.id);
-            call.credential_owners.push(key.user_id);
+            call.credential_owners.push(credential_key.user_id);
         }
         call.public_url = Some(config.public_url.clone());
         call.pause_key = tool.manifest.run.profile().obeys_pauses.then(|| {

@@ -26,7 +26,7 @@ pub(crate) struct PendingRow {
 pub(crate) struct Admitted {
     pub(super) pending: PendingRow,
     /// The project whose rate limit and quota are to count the call.
-    pub(super) metered_project: Option<ProjectId>,
+    pub(super) project_with_quota: Option<ProjectId>,
     /// What the response says about this call if it is answered from the result cache.
     pub(super) cache_hit_metadata: ExecutionMetadata,
 }

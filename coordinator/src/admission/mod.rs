@@ -29,7 +29,7 @@ use self::decision::{Admitted, Refused};
 use crate::Coordinator;
 use crate::access::Caller;
 
-pub(crate) use checks::{check, check_again};
+pub(crate) use checks::{check, recheck_stored_call};
 pub(crate) use decision::{Decision, PendingRow, row_of};
 pub(crate) use project_quota::refund as refund_quota;
 pub(crate) use proposal::ProposedCall;
@@ -52,7 +52,7 @@ pub(crate) async fn admit(
     coordinator
         .infra
         .budget
-        .parse(&caller.tenant_id, size_to_reserve, decide)
+        .with_parse_memory(&caller.tenant_id, size_to_reserve, decide)
         .await
 }
 
@@ -106,15 +106,15 @@ async fn decide(
     match checked {
         Ok(checked) => {
             pending.set_tool(&checked.tool);
-            fill_in_terms(coordinator, submission, &checked, &mut pending.row);
+            fill_in_admitted_row(coordinator, submission, &checked, &mut pending.row);
             let metadata = ExecutionMetadata {
                 deprecated: checked.is_deprecated,
                 ..ExecutionMetadata::default()
             };
             Ok(Ok(Admitted {
                 pending,
-                cache_hit_metadata: checked.call.annotate(metadata),
-                metered_project: checked.metered_project,
+                cache_hit_metadata: checked.call.add_call_metadata(metadata),
+                project_with_quota: checked.metered_project,
             }))
         }
         Err(FailedCheck { error, .. }) if error.code == Code::UNAVAILABLE => Err(error),
@@ -128,14 +128,14 @@ async fn decide(
 }
 
 /// Gives the row what a call that has passed its checks needs in order to run.
-fn fill_in_terms(
+fn fill_in_admitted_row(
     coordinator: &Coordinator,
     submission: &Submission,
     checked: &CheckedCall,
     row: &mut NewExecution,
 ) {
     let vault = &coordinator.infra.vault;
-    let terms = checked.terms(vault, row.execution.id);
+    let terms = checked.to_columns(vault, row.execution.id);
     row.passed_checks = true;
     row.pool = terms.pool(&checked.tool).to_owned();
     row.call = Some(terms.call);
@@ -152,7 +152,7 @@ fn fill_in_terms(
         let parts = [row.execution.tenant_id.as_bytes(), key.as_bytes()];
         row.idempotency_hash = Some(vault.hash("idempotency", &parts));
     }
-    if may_run_twice(&checked.tool.manifest) {
+    if may_rerun_a_redelivery(&checked.tool.manifest) {
         row.delivery_hash = None;
     }
 }
@@ -160,6 +160,6 @@ fn fill_in_terms(
 /// A redelivered request without an id may be a new call that only looks like an earlier one. If
 /// its tool can safely run twice, it therefore runs, and is not given the earlier call's outcome. A
 /// fallback or a workflow's step may be any tool, so those are never taken to be safe.
-fn may_run_twice(tool: &Manifest) -> bool {
+fn may_rerun_a_redelivery(tool: &Manifest) -> bool {
     tool.is_repeatable() && tool.fallback.is_none() && !tool.run.profile().makes_child_calls
 }

@@ -17,7 +17,7 @@ pub(super) async fn charge(store: &Store, batch: &mut [Decision]) -> Vec<Result<
     let mut by_project: HashMap<ProjectId, Vec<(usize, &mut Admitted)>> = HashMap::new();
     for (index, decision) in batch.iter_mut().enumerate() {
         if let Ok(admitted) = decision
-            && let Some(project) = admitted.metered_project.take()
+            && let Some(project) = admitted.project_with_quota.take()
         {
             by_project
                 .entry(project)

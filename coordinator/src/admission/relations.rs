@@ -122,7 +122,7 @@ pub(super) fn inline_call_pointers(run: &Run) -> &'static [&'static str] {
     }
 }
 
-pub(super) fn check_composite(
+pub(super) fn check_workflow_plan(
     tool: &Definition,
     parameters: &Tree,
     bounds: &Bounds,
@@ -170,7 +170,13 @@ pub(super) async fn sensitive_inputs(
         if tool.compiled.is_sensitive {
             let find =
                 || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);
-            pointers.extend(coordinator.infra.budget.compute(tenant_id, find).await);
+            pointers.extend(
+                coordinator
+                    .infra
+                    .budget
+                    .run_cpu_bound(tenant_id, find)
+                    .await,
+            );
         }
     }
     Ok(pointers)

@@ -6,7 +6,7 @@ pub(crate) mod sql;
 use std::time::Duration;
 
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::postgres::transitions::readmit::{AdmissionTerms, Readmission, readmit};
+use toolbus_infra::postgres::transitions::readmit::{AdmittedColumns, Readmission, readmit};
 use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::audit::AuditEntry;
@@ -149,7 +149,7 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
     if Box::pin(reconciler::move_to_successor(coordinator, execution)).await? {
         return Ok(false);
     }
-    let checked = admission::check_again(
+    let checked = admission::recheck_stored_call(
         coordinator,
         execution,
         &execution.tool_id,
@@ -162,9 +162,9 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
             "another tool has taken this name since the call was made: call again",
         ));
     }
-    let terms = AdmissionTerms {
-        wait: checked.wait_once_approved(),
-        ..checked.terms(&coordinator.infra.vault, execution.id)
+    let terms = AdmittedColumns {
+        wait: checked.executor_wait(),
+        ..checked.to_columns(&coordinator.infra.vault, execution.id)
     };
     let is_approved = readmit(
         &coordinator.infra.store,
@@ -175,7 +175,7 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
     )
     .await
     .map_err(unavailable)?;
-    coordinator.dispatcher.poll_interval.wake();
+    coordinator.dispatcher.release_poll.wake();
     coordinator.reconciler_poll.wake();
     Ok(is_approved)
 }

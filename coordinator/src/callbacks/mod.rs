@@ -106,7 +106,7 @@ pub(crate) async fn accept(
     let duration_ms = (Utc::now() - execution.created_at)
         .num_milliseconds()
         .unsigned_abs();
-    let execution_metadata = call.annotate(ExecutionMetadata {
+    let execution_metadata = call.add_call_metadata(ExecutionMetadata {
         duration_ms,
         ..Default::default()
     });

@@ -88,7 +88,7 @@ fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
     let is_many = |count: i64, share: f64| count as f64 >= runs as f64 * share;
     let could_cache = manifest.side_effects == SideEffects::Pure && manifest.cache.is_none();
     let profile = manifest.run.profile();
-    let is_worth_it = !profile.is_instant && !profile.is_run_by_coordinator();
+    let is_worth_it = !profile.shares_work_messages && !profile.is_run_by_coordinator();
     if could_cache && is_worth_it && runs >= MIN_RUNS && is_many(repeats, HIGH_REPEAT_RATIO) {
         advise(
             AdviceKind::Cache,

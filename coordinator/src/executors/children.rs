@@ -214,7 +214,7 @@ impl<'a> ChildCalls<'a> {
             .zip(Box::pin(intake::record(coordinator, batch)).await)
         {
             match recorded {
-                Recorded::Announced(response) | Recorded::Answer(response) => {
+                Recorded::Finished(response) | Recorded::MustReply(response) => {
                     self.ended.push((key, *response))
                 }
                 Recorded::Pending(id) => {

@@ -120,7 +120,7 @@ impl<'a> MemoryAllowance<'a> {
         self.coordinator
             .infra
             .budget
-            .compute(&self.tenant_id, work)
+            .run_cpu_bound(&self.tenant_id, work)
             .await
     }
 }

@@ -154,7 +154,7 @@ async fn finalize(
     call: &StoredCall,
     mut outcome: Outcome,
 ) -> Result<Outcome, CallError> {
-    outcome.execution_metadata = call.annotate(outcome.execution_metadata);
+    outcome.execution_metadata = call.add_call_metadata(outcome.execution_metadata);
     if call.masks_results {
         block_in_place(|| masking::mask_outcome(&mut outcome, &masking::sanitize));
     }

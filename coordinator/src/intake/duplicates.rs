@@ -4,7 +4,7 @@
 use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::ReplyTo;
 use toolbus_infra::postgres::executions::{self, ExecutionRecord};
-use toolbus_infra::postgres::lanes::ReleasedCall;
+use toolbus_infra::postgres::lanes::QueuedCall;
 use toolbus_infra::postgres::transitions::insert::{self, Inserted, NewExecution};
 use toolbus_infra::postgres::{StoreError, duplicates, replies};
 use toolbus_schemas::state::{State, Wait};
@@ -22,7 +22,7 @@ pub(super) enum Resolution {
     /// The sender will be answered with this execution's outcome.
     Joined {
         id: Uuid,
-        resend: Option<ReleasedCall>,
+        resend: Option<QueuedCall>,
     },
     Answer(Box<Response>),
 }
@@ -127,7 +127,7 @@ async fn join(
         is_same_delivery && execution.state == State::Queued && execution.revision == 0;
     Ok(Resolution::Joined {
         id: execution.id,
-        resend: super::work_for(row, execution).filter(|_| may_be_stranded),
+        resend: super::queued_call_for(row, execution).filter(|_| may_be_stranded),
     })
 }
 
@@ -206,7 +206,7 @@ fn refuse(coordinator: &Coordinator, row: &NewExecution, error: CallError) -> Re
         &error,
     );
     let own = row.execution.response(None);
-    let refusal = super::unrecorded(own.invocation_id, error);
+    let refusal = super::unrecorded_refusal(own.invocation_id, error);
     Resolution::Answer(
         Response {
             tenant_id: own.tenant_id,

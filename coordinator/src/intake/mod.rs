@@ -10,7 +10,7 @@ use futures::StreamExt;
 use toolbus_infra::amqp::work::Ticket;
 use toolbus_infra::announce;
 use toolbus_infra::postgres::Execution;
-use toolbus_infra::postgres::lanes::{LaneId, ReleasedCall};
+use toolbus_infra::postgres::lanes::{LaneId, QueuedCall};
 use toolbus_infra::postgres::transitions::insert::{self, Inserted, NewExecution};
 use toolbus_infra::telemetry::traces::{self, KeyValue, Span, TraceParent};
 use toolbus_schemas::state::{State, Wait};
@@ -23,16 +23,16 @@ use crate::{Coordinator, approvals};
 
 pub(crate) use self::recorder::Recorder;
 
-const CONFLICT_CONCURRENCY: usize = 4;
+const DUPLICATE_LOOKUP_CONCURRENCY: usize = 4;
 
 pub(crate) enum Recorded {
     /// The outcome of this execution will go to the sender's reply address.
     Pending(Uuid),
     /// The call ended at admission, and its response has been announced or will be.
-    Announced(Box<Response>),
+    Finished(Box<Response>),
     /// The receiver of the request must send this answer itself: a stored outcome, or a refusal
     /// that is not recorded.
-    Answer(Box<Response>),
+    MustReply(Box<Response>),
 }
 
 /// Records the batch, and returns one answer for each decision. It retries through any outage of
@@ -61,7 +61,7 @@ pub(crate) async fn record(coordinator: &Coordinator, batch: Vec<Decision>) -> V
         .map(|row| duplicates::resolve(coordinator, inserted.remove(&row.execution.id), row))
         .collect();
     let resolutions: Vec<_> = futures::stream::iter(resolving)
-        .buffered(CONFLICT_CONCURRENCY)
+        .buffered(DUPLICATE_LOOKUP_CONCURRENCY)
         .collect()
         .await;
 
@@ -75,14 +75,17 @@ pub(crate) async fn record(coordinator: &Coordinator, batch: Vec<Decision>) -> V
         }
         answers.push(match resolution {
             Resolution::New(row, inserted) => follow_up.add(coordinator, *row, inserted),
-            Resolution::Answer(response) => Recorded::Answer(response),
-            Resolution::Joined { id, resend } => {
-                follow_up.to_dispatch.extend(resend);
+            Resolution::Answer(response) => Recorded::MustReply(response),
+            Resolution::Joined {
+                id,
+                resend: redispatch,
+            } => {
+                follow_up.to_dispatch.extend(redispatch);
                 Recorded::Pending(id)
             }
         });
     }
-    follow_up.carry_out(coordinator).await;
+    follow_up.publish(coordinator).await;
     admission::refund_quota(&coordinator.infra.store, to_refund).await;
     answers
 }
@@ -90,7 +93,7 @@ pub(crate) async fn record(coordinator: &Coordinator, batch: Vec<Decision>) -> V
 /// What is to be published for a batch once its rows are committed.
 #[derive(Default)]
 struct FollowUp {
-    to_dispatch: Vec<ReleasedCall>,
+    to_dispatch: Vec<QueuedCall>,
     to_announce: Vec<(Execution, Outcome)>,
     needing_approval: Vec<Execution>,
 }
@@ -108,7 +111,8 @@ impl FollowUp {
             created_at,
         } = inserted;
         if state == State::Queued {
-            self.to_dispatch.extend(work_for(&row, &row.execution));
+            self.to_dispatch
+                .extend(queued_call_for(&row, &row.execution));
         }
         let mut execution = Execution {
             created_at,
@@ -120,7 +124,7 @@ impl FollowUp {
                 let response = execution.response(Some(outcome.clone()));
                 announce::record_outcome_metrics(&outcome);
                 self.to_announce.push((execution, outcome));
-                return Recorded::Announced(response.into());
+                return Recorded::Finished(response.into());
             }
             (State::Delayed, Some(Wait::Coordinator), _) => coordinator.executors.submit(execution),
             (State::Delayed, wait, _) => {
@@ -136,8 +140,8 @@ impl FollowUp {
         Recorded::Pending(id)
     }
 
-    async fn carry_out(self, coordinator: &Coordinator) {
-        coordinator.dispatcher.poll_interval.wake();
+    async fn publish(self, coordinator: &Coordinator) {
+        coordinator.dispatcher.release_poll.wake();
         let announcer = &coordinator.infra.announcer;
         // Whatever the broker does not take stays due in PostgreSQL.
         let _ = tokio::join!(
@@ -153,7 +157,9 @@ impl FollowUp {
 fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
     let mut delivery_hashes = HashSet::new();
     for row in rows {
-        if row.execution.state == State::Held && coordinator.dispatcher.has_room(&lane(row)) {
+        if row.execution.state == State::Held
+            && coordinator.dispatcher.try_take_window_slot(&lane(row))
+        {
             row.execution.state = State::Queued;
         }
         // Two identical requests without an id are separate calls, but their hash is unique in the
@@ -191,11 +197,11 @@ fn lane(row: &NewExecution) -> LaneId {
 }
 
 /// Builds the work item for `execution`, which `row` created or duplicates.
-fn work_for(row: &NewExecution, execution: &Execution) -> Option<ReleasedCall> {
+fn queued_call_for(row: &NewExecution, execution: &Execution) -> Option<QueuedCall> {
     let Execution { id, revision, .. } = *execution;
     let lock_key = execution.lock_key.clone();
     let cache_key = execution.cache_key.clone();
-    Some(ReleasedCall {
+    Some(QueuedCall {
         lane: lane(row),
         tool_ref: execution
             .tool_ref
@@ -254,7 +260,7 @@ pub(crate) fn trace_admission(span: &mut Span, decided: &Result<Decision, CallEr
 
 /// Builds and counts a refusal that is not recorded. Its invocation id stays free for another
 /// request.
-pub(crate) fn unrecorded(invocation_id: Option<String>, error: CallError) -> Response {
+pub(crate) fn unrecorded_refusal(invocation_id: Option<String>, error: CallError) -> Response {
     metrics::counter!("toolbus_requests_refused_total", "code" => error.code.to_string())
         .increment(1);
     Response::unrecorded(invocation_id, error)

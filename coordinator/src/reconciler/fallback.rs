@@ -41,12 +41,13 @@ async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), C
         .await
         .map_err(unavailable)??;
     let fallback = failed.manifest.fallback.as_deref().unwrap_or_default();
-    let mut checked = admission::check_again(coordinator, execution, fallback, None).await?;
+    let mut checked =
+        admission::recheck_stored_call(coordinator, execution, fallback, None).await?;
     checked
         .call
         .fallback_from
         .get_or_insert_with(|| execution.tool_id.clone());
-    let terms = checked.terms(&infra.vault, execution.id);
+    let terms = checked.to_columns(&infra.vault, execution.id);
     readmit(
         &infra.store,
         Readmission::Fallback,

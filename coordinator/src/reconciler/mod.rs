@@ -149,7 +149,7 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
             events.extend(
                 infra
                     .announcer
-                    .note_unfinished_attempt(&execution, &change.step),
+                    .cache_pending_and_build_retry_event(&execution, &change.step),
             );
         }
         if let NextStep::Finish(outcome) = change.step
@@ -160,7 +160,7 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
         }
     }
     if count > 0 {
-        coordinator.dispatcher.poll_interval.wake();
+        coordinator.dispatcher.release_poll.wake();
     }
     // What the broker does not take stays due.
     let _ = infra
@@ -235,7 +235,7 @@ async fn decide(
         is_run_by_coordinator: row.is_run_by_coordinator,
         has_open_attempt: execution.started_at.is_some(),
     };
-    match lifecycle::when_due(due, policy, execution.progress()) {
+    match lifecycle::when_due(due, policy, execution.counters()) {
         // The coordinators' own calls do not go through the broker.
         NextStep::Requeue if row.is_run_by_coordinator => {
             coordinator.executors.submit(execution.clone());

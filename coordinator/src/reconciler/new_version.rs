@@ -2,7 +2,7 @@
 //! registered again. It is admitted there like any call, with the caller's rights as they are now.
 
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::postgres::transitions::readmit::{AdmissionTerms, Readmission, readmit};
+use toolbus_infra::postgres::transitions::readmit::{AdmittedColumns, Readmission, readmit};
 use toolbus_infra::postgres::{self, Execution, StoreError};
 use toolbus_schemas::state::Wait;
 use toolbus_schemas::{CallError, Code};
@@ -48,7 +48,8 @@ pub(crate) async fn move_to_successor(
     };
     let version = successor.version.to_string();
     let checked =
-        admission::check_again(coordinator, execution, &execution.tool_id, Some(&version)).await?;
+        admission::recheck_stored_call(coordinator, execution, &execution.tool_id, Some(&version))
+            .await?;
 
     // An approval holds, since neither the parameters nor what the tool says of itself have
     // changed.
@@ -57,10 +58,10 @@ pub(crate) async fn move_to_successor(
         .map_err(unavailable)?;
     let needed_approval = call.is_some_and(|call| !call.approval_reasons.is_empty());
     let is_approved = needed_approval && execution.waiting_for() != Some(Wait::Approval);
-    let terms = checked.terms(&infra.vault, execution.id);
+    let terms = checked.to_columns(&infra.vault, execution.id);
     let terms = if is_approved {
-        AdmissionTerms {
-            wait: checked.wait_once_approved(),
+        AdmittedColumns {
+            wait: checked.executor_wait(),
             ..terms
         }
     } else {

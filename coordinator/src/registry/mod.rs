@@ -134,7 +134,7 @@ impl Registry {
 
     /// Loads a definition for a call that is being admitted. A heavy one comes with a reservation
     /// of the tenant's memory.
-    pub(crate) async fn definition_within_share(
+    pub(crate) async fn load_definition_reserving_memory(
         &self,
         tenant_id: &TenantId,
         version: &ToolVersion,

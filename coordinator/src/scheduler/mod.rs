@@ -17,7 +17,7 @@ use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::Infra;
 use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::postgres::StoreError;
-use toolbus_infra::postgres::lanes::{self, LaneId, LaneLoad, ReleasedCall};
+use toolbus_infra::postgres::lanes::{self, LaneId, LaneLoad, QueuedCall};
 use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use uuid::Uuid;
 
@@ -39,24 +39,24 @@ const LANES_PER_MILLISECOND_OF_SLEEP: usize = 20;
 pub(crate) struct Dispatcher {
     infra: Arc<Infra>,
     windows: Mutex<Windows>,
-    pub poll_interval: PollInterval,
+    pub release_poll: PollInterval,
     /// A queued call that no worker has claimed after this long is dispatched again.
     pub claim_timeout: Duration,
 }
 
 impl Dispatcher {
-    pub(crate) fn new(backplane: Arc<Infra>, lease: Duration) -> Self {
+    pub(crate) fn new(infra: Arc<Infra>, lease: Duration) -> Self {
         Self {
-            infra: backplane,
+            infra,
             windows: Mutex::default(),
-            poll_interval: PollInterval::default(),
+            release_poll: PollInterval::default(),
             claim_timeout: lease.max(MIN_CLAIM_TIMEOUT),
         }
     }
 
     /// Takes a place in the lane's window for a new call. Returns false if there is none, and the
     /// call must be held.
-    pub(crate) fn has_room(&self, lane: &LaneId) -> bool {
+    pub(crate) fn try_take_window_slot(&self, lane: &LaneId) -> bool {
         self.infra.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
     }
 
@@ -66,11 +66,11 @@ impl Dispatcher {
 
     /// Publishes work for queued calls, and returns whether the broker has confirmed it. If not,
     /// the calls are held again.
-    pub(crate) async fn send(&self, calls: Vec<ReleasedCall>) -> bool {
+    pub(crate) async fn send(&self, calls: Vec<QueuedCall>) -> bool {
         if calls.is_empty() {
             return true;
         }
-        let works = self.pack(&calls).await;
+        let work_messages = self.pack(&calls).await;
         let to_message = |(lane, work): &(&LaneId, WorkMessage)| {
             work.to_message(
                 self.infra.topology(),
@@ -79,8 +79,11 @@ impl Dispatcher {
                 self.claim_timeout,
             )
         };
-        let messages: Vec<_> = works.iter().map(to_message).collect();
-        let pools: Vec<_> = works.iter().map(|(lane, _)| lane.pool.as_str()).collect();
+        let messages: Vec<_> = work_messages.iter().map(to_message).collect();
+        let pools: Vec<_> = work_messages
+            .iter()
+            .map(|(lane, _)| lane.pool.as_str())
+            .collect();
         let problem = match self
             .infra
             .publisher
@@ -106,14 +109,14 @@ impl Dispatcher {
     }
 
     /// Builds one message for each call, except that calls of `echo` share one.
-    async fn pack<'a>(&self, calls: &'a [ReleasedCall]) -> Vec<(&'a LaneId, WorkMessage)> {
+    async fn pack<'a>(&self, calls: &'a [QueuedCall]) -> Vec<(&'a LaneId, WorkMessage)> {
         let mut works: Vec<(&LaneId, WorkMessage)> = Vec::new();
-        let mut open: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
+        let mut unfilled_messages: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
         for call in calls {
             let key = (&call.lane, call.tool_ref);
             let ticket = call.ticket.clone();
             let bytes = i64::from(call.bytes);
-            if let Some((index, total)) = open.get_mut(&key)
+            if let Some((index, total)) = unfilled_messages.get_mut(&key)
                 && works[*index].1.tickets.len() < MAX_CALLS_PER_MESSAGE
                 && *total + bytes <= MAX_BYTES_PER_MESSAGE
             {
@@ -121,9 +124,9 @@ impl Dispatcher {
                 works[*index].1.tickets.push(ticket);
                 continue;
             }
-            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if tool.manifest.run.profile().is_instant)
+            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if tool.manifest.run.profile().shares_work_messages)
             {
-                open.insert(key, (works.len(), bytes));
+                unfilled_messages.insert(key, (works.len(), bytes));
             }
             works.push((
                 &call.lane,
@@ -138,15 +141,17 @@ impl Dispatcher {
     }
 
     pub(crate) async fn run_release_loop(&self, outstanding: &OutstandingCalls) -> Infallible {
-        let mut last = Vec::new();
+        let mut previous_loads = Vec::new();
         loop {
             self.infra.store.until_up().await;
             match self.release_held().await {
-                Ok(Some(survey)) => {
-                    let has_backlog = survey.iter().any(|lane| lane.has_held && lane.slots > 0);
-                    self.poll_interval
+                Ok(Some(lane_loads)) => {
+                    let has_backlog = lane_loads
+                        .iter()
+                        .any(|lane| lane.has_held && lane.slots > 0);
+                    self.release_poll
                         .wait(
-                            survey != last,
+                            lane_loads != previous_loads,
                             if has_backlog {
                                 MAX_POLL_INTERVAL_WITH_BACKLOG
                             } else {
@@ -154,12 +159,12 @@ impl Dispatcher {
                             },
                         )
                         .await;
-                    let more = Duration::from_millis(
-                        (survey.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64,
+                    let extra_sleep = Duration::from_millis(
+                        (lane_loads.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64,
                     );
-                    tokio::time::sleep(more.min(MAX_POLL_INTERVAL)).await;
+                    tokio::time::sleep(extra_sleep.min(MAX_POLL_INTERVAL)).await;
                     outstanding.sleep_while_idle().await;
-                    last = survey;
+                    previous_loads = lane_loads;
                 }
                 Ok(None) | Err(_) => tokio::time::sleep(MAX_POLL_INTERVAL).await,
             }
@@ -174,13 +179,13 @@ impl Dispatcher {
             return Ok(None);
         }
         let survey = lanes::survey(store).await?;
-        let open = self.windows.lock().update(&survey, Instant::now());
-        if open.is_empty() {
+        let lanes_with_room = self.windows.lock().update(&survey, Instant::now());
+        if lanes_with_room.is_empty() {
             return Ok(Some(survey));
         }
         let released = toolbus_infra::postgres::transitions::release::release(
             store,
-            &open,
+            &lanes_with_room,
             self.claim_timeout,
         )
         .await?;
@@ -188,7 +193,7 @@ impl Dispatcher {
         released
             .iter()
             .for_each(|call| self.windows.lock().count_released(&call.lane, now));
-        self.poll_interval.wake();
+        self.release_poll.wake();
         Ok(self.send(released).await.then_some(survey))
     }
 }

@@ -186,7 +186,7 @@ impl ApiPlan {
 
     /// Whether the request uses the verified `context.user_id`, and never the unverified
     /// `context.claimed_user_id`.
-    pub fn names_only_a_verified_user(&self) -> bool {
+    pub fn requires_verified_user(&self) -> bool {
         let shapes = [&self.query, &self.headers, &self.body]
             .into_iter()
             .flatten();

@@ -44,16 +44,16 @@ pub struct ExecutionProgress {
 pub enum AttemptEnd {
     Succeeded(Outcome),
     /// The tool ran and failed by its own fault.
-    Faulted(Outcome),
+    FailedByTool(Outcome),
     /// The tool ran and the call was at fault, so a retry would fail in the same way.
-    Rejected(Outcome),
+    FailedByCaller(Outcome),
     /// The tool provably never started, for the reason in the outcome.
     NotStarted(Outcome),
     /// An API call was attempted and provably had no effect: the API was never reached, or it asked
     /// for a pause.
-    NoEffect(Outcome),
+    FailedBeforeEffect(Outcome),
     /// The tool never started, because its API has asked for this pause.
-    Deferred(Duration),
+    PausedByUpstream(Duration),
     /// A webhook was delivered, and its callback must arrive within this time.
     AwaitingCallback(Duration),
     /// The tool provably never started, and nothing is wrong with the call.
@@ -70,11 +70,11 @@ impl AttemptEnd {
     pub fn outcome_mut(&mut self) -> Option<&mut Outcome> {
         match self {
             Self::Succeeded(outcome)
-            | Self::Faulted(outcome)
-            | Self::Rejected(outcome)
+            | Self::FailedByTool(outcome)
+            | Self::FailedByCaller(outcome)
             | Self::NotStarted(outcome)
-            | Self::NoEffect(outcome) => Some(outcome),
-            Self::Deferred(_)
+            | Self::FailedBeforeEffect(outcome) => Some(outcome),
+            Self::PausedByUpstream(_)
             | Self::AwaitingCallback(_)
             | Self::HandedBack
             | Self::Cancelled
@@ -107,7 +107,7 @@ pub fn after_attempt(
             NextStep::Finish(cancelled_error().into())
         }
         AttemptEnd::HandedBack => NextStep::Requeue,
-        AttemptEnd::Deferred(after) => NextStep::wait(Wait::Upstream, after),
+        AttemptEnd::PausedByUpstream(after) => NextStep::wait(Wait::Upstream, after),
         AttemptEnd::AwaitingCallback(limit) => NextStep::Wait {
             reason: Wait::Callback,
             after: Duration::ZERO,
@@ -115,7 +115,9 @@ pub fn after_attempt(
             limit: Some(limit),
         },
 
-        AttemptEnd::Faulted(outcome) | AttemptEnd::Rejected(outcome) if !policy.is_repeatable => {
+        AttemptEnd::FailedByTool(outcome) | AttemptEnd::FailedByCaller(outcome)
+            if !policy.is_repeatable =>
+        {
             NextStep::Finish(Outcome {
                 error: outcome.error.map(CallError::mark_may_have_acted),
                 ..outcome
@@ -133,8 +135,8 @@ pub fn after_attempt(
             )
         }
 
-        AttemptEnd::Rejected(outcome) => NextStep::Finish(outcome),
-        AttemptEnd::Faulted(outcome) | AttemptEnd::NoEffect(outcome) => {
+        AttemptEnd::FailedByCaller(outcome) => NextStep::Finish(outcome),
+        AttemptEnd::FailedByTool(outcome) | AttemptEnd::FailedBeforeEffect(outcome) => {
             match (policy.retry, &outcome.error) {
                 (Some(retry), Some(error))
                     if progress.retries < retry.max_retries && !progress.is_cancelled =>

@@ -182,7 +182,7 @@ impl Simulation {
         }
         let never_started = matches!(
             ending,
-            AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::Deferred(_)
+            AttemptEnd::NotStarted(_) | AttemptEnd::HandedBack | AttemptEnd::PausedByUpstream(_)
         );
         let step = after_attempt(self.tool.policy, self.progress, ending, 0.5);
         if self.apply(revision, &step) && never_started {
@@ -298,12 +298,12 @@ fn any_action() -> impl Strategy<Value = Action> {
     let failure = |code| Outcome::from(CallError::new(code, "no"));
     let endings = prop::sample::select(vec![
         AttemptEnd::Succeeded(success()),
-        AttemptEnd::Faulted(failure(Code::TIMEOUT)),
-        AttemptEnd::Faulted(failure(Code::TOOL_FAILED)),
-        AttemptEnd::Rejected(failure(Code::TOOL_FAILED)),
+        AttemptEnd::FailedByTool(failure(Code::TIMEOUT)),
+        AttemptEnd::FailedByTool(failure(Code::TOOL_FAILED)),
+        AttemptEnd::FailedByCaller(failure(Code::TOOL_FAILED)),
         AttemptEnd::NotStarted(failure(Code::BREAKER_OPEN)),
         AttemptEnd::HandedBack,
-        AttemptEnd::Deferred(Duration::ZERO),
+        AttemptEnd::PausedByUpstream(Duration::ZERO),
         AttemptEnd::AwaitingCallback(Duration::ZERO),
         AttemptEnd::Cancelled,
         AttemptEnd::Interrupted,

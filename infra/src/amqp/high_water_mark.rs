@@ -45,7 +45,7 @@ impl HighWaterMark {
 
     /// Asks for the mark to be raised soon, because something has been committed that must not
     /// happen twice.
-    pub fn request_raise(&self) {
+    pub fn schedule_update(&self) {
         self.0.raise_requested.notify_one();
     }
 

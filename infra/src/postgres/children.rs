@@ -6,7 +6,7 @@ use toolbus_schemas::TenantId;
 use toolbus_schemas::workflow::child_prefix;
 use uuid::Uuid;
 
-use super::lanes::ReleasedCall;
+use super::lanes::QueuedCall;
 use super::{Execution, Store, StoreError};
 
 /// Returns the half-open range of the invocation ids that begin with `prefix`.
@@ -51,7 +51,7 @@ pub async fn next_waiting(
     store: &Store,
     parent: &Execution,
     pools: &[String],
-) -> Result<Option<ReleasedCall>, StoreError> {
+) -> Result<Option<QueuedCall>, StoreError> {
     const WAITING: &str = "
         SELECT pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits,
             0 AS bytes, wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn

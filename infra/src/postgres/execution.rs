@@ -129,7 +129,7 @@ impl Execution {
         Some(vault.seal(&metadata_context(self.id), self.metadata.clone()?))
     }
 
-    pub fn progress(&self) -> ExecutionProgress {
+    pub fn counters(&self) -> ExecutionProgress {
         ExecutionProgress {
             attempts: self.attempts.unsigned_abs(),
             retries: self.retries.unsigned_abs(),

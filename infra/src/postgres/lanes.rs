@@ -59,7 +59,7 @@ pub async fn survey(store: &Store) -> Result<Vec<LaneLoad>, StoreError> {
 
 /// A queued execution, with the facts needed to build its work message.
 #[derive(Clone, Debug, sqlx_macros::FromRow)]
-pub struct ReleasedCall {
+pub struct QueuedCall {
     #[sqlx(flatten)]
     pub lane: LaneId,
     pub tool_ref: Uuid,

@@ -143,7 +143,7 @@ impl StoredCall {
     }
 
     /// Adds what admission knows metadata the call to an outcome's metadata.
-    pub fn annotate(&self, metadata: ExecutionMetadata) -> ExecutionMetadata {
+    pub fn add_call_metadata(&self, metadata: ExecutionMetadata) -> ExecutionMetadata {
         ExecutionMetadata {
             repaired: self.repaired.clone(),
             fallback_from: self.fallback_from.clone(),

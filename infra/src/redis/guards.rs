@@ -75,7 +75,7 @@ pub enum BreakerVerdict {
     /// The tool ran, and showed neither health nor a fault.
     Neutral,
     /// The tool never started, so its place in the rate limit is given back.
-    Unused,
+    NotRun,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -174,8 +174,8 @@ impl ToolUnderTest<'_> {
         };
         let ran = sandbox.run(&job).await;
         let (AttemptEnd::Succeeded(mut outcome)
-        | AttemptEnd::Faulted(mut outcome)
-        | AttemptEnd::Rejected(mut outcome)
+        | AttemptEnd::FailedByTool(mut outcome)
+        | AttemptEnd::FailedByCaller(mut outcome)
         | AttemptEnd::NotStarted(mut outcome)) = ran.ending
         else {
             anyhow::bail!("the sandbox runner gave no report");

@@ -63,7 +63,7 @@ pub(crate) async fn fetch_inputs(
     let parameters = worker
         .infra
         .budget
-        .parse(&execution.tenant_id, size, with_paths)
+        .with_parse_memory(&execution.tenant_id, size, with_paths)
         .await?;
     Ok((folder, parameters))
 }
@@ -157,9 +157,9 @@ pub(crate) async fn store_outputs(
             };
             // A full quota is not the tool's fault, and another attempt would hit it again.
             let kind = if error.code == Code::OVER_STORAGE_QUOTA {
-                AttemptEnd::Rejected
+                AttemptEnd::FailedByCaller
             } else {
-                AttemptEnd::Faulted
+                AttemptEnd::FailedByTool
             };
             kind(Outcome {
                 result: None,

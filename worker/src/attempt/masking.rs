@@ -27,7 +27,7 @@ impl<'a> OutputMasker<'a> {
     }
 
     /// Masks text that people other than the caller read.
-    pub(crate) fn mask_for_others(&self, text: &str) -> String {
+    pub(crate) fn mask_for_observers(&self, text: &str) -> String {
         masking::sanitize(&self.call.mask()(&self.secrets.hide(text))).into_owned()
     }
 

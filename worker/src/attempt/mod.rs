@@ -73,7 +73,7 @@ pub(crate) async fn check_result(
         Box::pin(evaluator.check_result(&input.execution.tenant_id, check, result)).await,
         ending,
     ) {
-        (Err(error), AttemptEnd::Succeeded(outcome)) => AttemptEnd::Faulted(Outcome {
+        (Err(error), AttemptEnd::Succeeded(outcome)) => AttemptEnd::FailedByTool(Outcome {
             result: None,
             error: Some(error),
             artifacts: Vec::new(),

@@ -83,8 +83,9 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
         let checkpoint = checkpoints::restore(worker, input).await?;
         let mut documents = Vec::new();
         let mut inputs = None;
-        if let Some(wanted) = &call.relations.context.documents {
-            documents = bridges::fetch_documents(worker, execution, wanted.clone()).await?;
+        if let Some(document_request) = &call.relations.context.documents {
+            documents =
+                bridges::fetch_documents(worker, execution, document_request.clone()).await?;
         }
         if !call.inputs.is_empty() {
             inputs = Some(artifacts::fetch_inputs(worker, input).await?);
@@ -118,7 +119,7 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
         documents: &documents,
     };
     let (tool_requests, requests) = mpsc::channel(1);
-    let (progress, reported) = watch::channel(None);
+    let (progress, progress_receiver) = watch::channel(None);
     let finished = CancellationToken::new();
     let job = Job {
         manifest: &tool.manifest,
@@ -145,7 +146,7 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
     let masker = OutputMasker::new(call, &credentials);
     // This token serves as a flag that can be awaited: cancelling it sets it.
     let has_checkpoint = CancellationToken::new();
-    let mut sources = documents.iter().map(Document::source).collect();
+    let mut cited_documents = documents.iter().map(Document::source).collect();
     if checkpoint.is_some() {
         has_checkpoint.cancel();
     }
@@ -155,7 +156,7 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
             input,
             requests,
             &has_checkpoint,
-            &mut sources,
+            &mut cited_documents,
         ));
         // A repeatable tool with a checkpoint does not hold up a worker that is shutting down. It
         // is interrupted, and resumes on another.
@@ -169,12 +170,12 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
     };
     let (mut output, (), _) = tokio::join!(
         run,
-        publish_progress(worker, execution, &masker, reported, &finished),
+        publish_progress(worker, execution, &masker, progress_receiver, &finished),
         finished.run_until_cancelled(serve)
     );
     output.ending = crate::attempt::check_result(worker, tool, input, output.ending).await;
     if let Some(outcome) = output.ending.outcome_mut() {
-        outcome.sources.splice(..0, sources);
+        outcome.sources.splice(..0, cited_documents);
     }
     masker.apply_to_references(artifacts::store_outputs(worker, input, masker.apply(output)).await)
 }
@@ -238,7 +239,7 @@ pub(super) async fn publish_progress(
         };
         progress.message = progress.message.map(|message| {
             excerpt(
-                &masker.mask_for_others(&message),
+                &masker.mask_for_observers(&message),
                 MAX_PROGRESS_MESSAGE_BYTES,
             )
             .into_owned()

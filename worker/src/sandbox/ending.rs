@@ -62,8 +62,8 @@ pub(super) fn interpret(
         });
     }
     if let AttemptEnd::Succeeded(outcome)
-    | AttemptEnd::Faulted(outcome)
-    | AttemptEnd::Rejected(outcome) = &mut ending
+    | AttemptEnd::FailedByTool(outcome)
+    | AttemptEnd::FailedByCaller(outcome) = &mut ending
     {
         let enforced_by = match report.enforcement {
             Enforcement::Cgroup => "cgroup",
@@ -123,7 +123,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
             Code::RESOURCE_LIMIT,
             format!("the tool went over its `{limit}` of {value}"),
         );
-        AttemptEnd::Rejected(
+        AttemptEnd::FailedByCaller(
             error
                 .with_detail("limit", limit)
                 .with_detail("value", value)
@@ -146,7 +146,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
                     let what =
                         "the tool's output is not UTF-8, so it cannot match its `result_schema`"
                             .to_owned();
-                    AttemptEnd::Faulted(failure(Code::TOOL_FAILED, what).into())
+                    AttemptEnd::FailedByTool(failure(Code::TOOL_FAILED, what).into())
                 }
                 // The result will be a reference to a file that holds those bytes.
                 Err(_) => AttemptEnd::Succeeded(Outcome::default()),
@@ -157,7 +157,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
                 let what = format!(
                     "the tool's output is not JSON ({error}), and it has no `output: text`"
                 );
-                AttemptEnd::Faulted(failure(Code::TOOL_FAILED, what).into())
+                AttemptEnd::FailedByTool(failure(Code::TOOL_FAILED, what).into())
             },
             accept_result,
         ),
@@ -175,18 +175,18 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
                     denial.code,
                     &format!("{}. After that refusal ", denial.reason),
                 );
-                AttemptEnd::Rejected(error.with_detail("host", denial.target.as_str()).into())
+                AttemptEnd::FailedByCaller(error.with_detail("host", denial.target.as_str()).into())
             } else if isolation == Isolation::Landlock && wants_memory() {
                 let why = "the tier `landlock` has no /dev/shm: `toolbus doctor` says how to \
                            get `namespaces`. Without it ";
-                AttemptEnd::Rejected(exited(Code::NO_SANDBOX, why).into())
+                AttemptEnd::FailedByCaller(exited(Code::NO_SANDBOX, why).into())
             } else if code == BAD_INPUT_EXIT {
-                AttemptEnd::Rejected(exited(Code::TOOL_FAILED, "").into())
+                AttemptEnd::FailedByCaller(exited(Code::TOOL_FAILED, "").into())
             } else {
-                AttemptEnd::Faulted(exited(Code::TOOL_FAILED, "").into())
+                AttemptEnd::FailedByTool(exited(Code::TOOL_FAILED, "").into())
             }
         }
-        RunEnd::Signalled(signal) => AttemptEnd::Faulted(
+        RunEnd::Signalled(signal) => AttemptEnd::FailedByTool(
             failure(
                 Code::SIGNALLED,
                 format!("the tool was killed by signal {signal}"),
@@ -224,7 +224,7 @@ pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) 
         Code::TIMEOUT,
         format!("the tool did not finish within {seconds} s"),
     );
-    AttemptEnd::Faulted(error.with_detail("timeout_seconds", seconds).into())
+    AttemptEnd::FailedByTool(error.with_detail("timeout_seconds", seconds).into())
 }
 
 fn read_json(stdout: &[u8]) -> serde_json::Result<Json> {
@@ -264,13 +264,13 @@ pub(crate) fn accept_result(result: Json) -> AttemptEnd {
         _ => Ok(()),
     };
     checked.map_or_else(
-        |error| AttemptEnd::Faulted(error.into()),
+        |error| AttemptEnd::FailedByTool(error.into()),
         |()| AttemptEnd::Succeeded(Outcome::success(result)),
     )
 }
 
 fn too_large(what: String, side: &str) -> AttemptEnd {
-    AttemptEnd::Rejected(
+    AttemptEnd::FailedByCaller(
         CallError::new(Code::TOO_LARGE, format!("{what}: ask it for less"))
             .with_detail("side", side)
             .into(),

@@ -199,7 +199,7 @@ async fn graph(
     let tenant_id = &execution.tenant_id;
     let size = JsonSize::of(call.parameters.as_str());
     Ok(budget
-        .parse(tenant_id, size, budget.compute(tenant_id, steps))
+        .with_parse_memory(tenant_id, size, budget.run_cpu_bound(tenant_id, steps))
         .await)
 }
 

@@ -17,7 +17,7 @@ use crate::ingress::http::body::{CALL_BODY, UnreadBody};
 use crate::ingress::http::extract::{PathId, Query, RequestOrigin, TenantMember};
 use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App, call, error_response};
-use crate::intake::unrecorded;
+use crate::intake::unrecorded_refusal;
 
 const DEFAULT_WAIT_SECONDS: f64 = 30.0;
 const IDEMPOTENCY_HEADERS: [&str; 2] = ["idempotency-key", "x-idempotency-key"];
@@ -43,19 +43,22 @@ async fn submit(
     let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
     let body = match body.read(CALL_BODY).await {
         Ok(body) => body,
-        Err(error) => return Ok(http_response(unrecorded(None, error))),
+        Err(error) => return Ok(http_response(unrecorded_refusal(None, error))),
     };
     let mut request = match Request::read(&body.bytes) {
         Ok(request) => request,
         Err(malformed) => {
-            return Ok(http_response(unrecorded(
+            return Ok(http_response(unrecorded_refusal(
                 malformed.invocation_id,
                 malformed.error,
             )));
         }
     };
     if let Err(error) = take_idempotency_key(&mut request, &headers) {
-        return Ok(http_response(unrecorded(request.invocation_id, error)));
+        return Ok(http_response(unrecorded_refusal(
+            request.invocation_id,
+            error,
+        )));
     }
     let bytes = body.bytes.len();
     let submission = Submission {

@@ -195,7 +195,7 @@ impl BridgeTask<'_> {
     ) -> Result<Result<Tree, CallError>, CallError> {
         let budget = &self.coordinator.infra.budget;
         let call = match budget
-            .compute(self.children.tenant_id(), || {
+            .run_cpu_bound(self.children.tenant_id(), || {
                 mapped_call(mapping, key.clone(), scope)
             })
             .await
@@ -236,10 +236,10 @@ impl BridgeTask<'_> {
             let size = JsonSize::of(result.as_ref().map_or("", Json::as_str))
                 .check_value_count("the mapped tool's result")?;
             budget
-                .parse(
+                .with_parse_memory(
                     tenant_id,
                     size,
-                    budget.compute(tenant_id, || render_result(mapping, result.as_ref())),
+                    budget.run_cpu_bound(tenant_id, || render_result(mapping, result.as_ref())),
                 )
                 .await
         };

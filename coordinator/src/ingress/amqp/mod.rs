@@ -28,7 +28,7 @@ use toolbus_schemas::{CallError, Code, Request, Response};
 use self::tenant_queues::{Batch, PREFETCH, PendingAck, TenantQueues, WaitingDelivery};
 use crate::admission::{self, Decision, Submission};
 use crate::executions::cancel;
-use crate::intake::{Recorded, Recorder, unrecorded};
+use crate::intake::{Recorded, Recorder, unrecorded_refusal};
 use crate::{Coordinator, memory};
 
 /// A suspect is consumed alone, so if it has been redelivered this often, no other message can be
@@ -46,9 +46,9 @@ enum Source {
 
 /// The queues that a coordinator consumes, each with its health check. The checks are optional,
 /// since a coordinator can serve HTTP without the broker.
-pub(crate) struct Sources([(HealthCheck, Source); 3]);
+pub(crate) struct ConsumedQueues([(HealthCheck, Source); 3]);
 
-impl Sources {
+impl ConsumedQueues {
     pub(crate) fn new(health: &Health) -> Self {
         let sources = [
             ("requests", Source::Requests),
@@ -61,7 +61,7 @@ impl Sources {
 
 pub(crate) async fn serve(
     coordinator: &Arc<Coordinator>,
-    Sources(sources): Sources,
+    ConsumedQueues(sources): ConsumedQueues,
     stop: &CancellationToken,
 ) {
     let infra = &coordinator.infra;
@@ -84,35 +84,38 @@ pub(crate) async fn serve(
 async fn consume(
     coordinator: &Arc<Coordinator>,
     source: Source,
-    link: BrokerConnection,
-    check: &HealthCheck,
+    connection: BrokerConnection,
+    health_check: &HealthCheck,
     stop: &CancellationToken,
 ) -> Result<(), BusError> {
     let topology = coordinator.infra.topology();
     let mut inbox = match source {
         Source::Requests => {
-            link.consume_with_byte_limit(&topology.requests_queue(), PREFETCH)
+            connection
+                .consume_with_byte_limit(&topology.requests_queue(), PREFETCH)
                 .await?
         }
         Source::Cancels => {
-            link.consume_with_byte_limit(&topology.cancels_queue(), PREFETCH)
+            connection
+                .consume_with_byte_limit(&topology.cancels_queue(), PREFETCH)
                 .await?
         }
         Source::Suspects => {
-            link.consume_with_byte_limit(&topology.suspects_queue(), 1)
+            connection
+                .consume_with_byte_limit(&topology.suspects_queue(), 1)
                 .await?
         }
     };
-    check.pass();
+    health_check.pass();
     let recorder = Recorder::new(coordinator);
     let mut queues = TenantQueues::new(coordinator);
-    let mut under_way = FuturesUnordered::new();
+    let mut batches_in_flight = FuturesUnordered::new();
     // On shutdown, deliveries that have not been started go back to the broker.
-    while !(stop.is_cancelled() && under_way.is_empty()) {
+    while !(stop.is_cancelled() && batches_in_flight.is_empty()) {
         let flood_ends = queues.flood_ends();
         tokio::select! {
             biased;
-            Some(done) = under_way.next() => {
+            Some(done) = batches_in_flight.next() => {
                 let pending_ack = Result::ok(done).flatten().ok_or(BusError::Closed)?;
                 queues.acknowledge(pending_ack, &inbox).await?;
             }
@@ -133,7 +136,7 @@ async fn consume(
         for batch in queues.next_batches(stop.is_cancelled()) {
             // A batch runs to its end even if this connection fails, and its redelivery then finds
             // it recorded.
-            under_way.push(tokio::spawn(process_batch(
+            batches_in_flight.push(tokio::spawn(process_batch(
                 Arc::clone(coordinator),
                 recorder.clone(),
                 source,
@@ -188,7 +191,7 @@ async fn process_batch(
 #[derive(Default)]
 struct Outbox {
     answers: Vec<Message>,
-    dead: Vec<Message>,
+    dead_letters: Vec<Message>,
 }
 
 /// Admits, records and answers the deliveries. Returns whether they may be acknowledged.
@@ -199,35 +202,35 @@ async fn handle_deliveries(
     mut batch: Vec<WaitingDelivery>,
     reservation: Option<Arc<Reservation>>,
 ) -> bool {
-    let mut admitted = Vec::new();
-    let mut senders = Vec::new();
+    let mut decisions = Vec::new();
+    let mut messages = Vec::new();
     let mut outbox = Outbox::default();
     for WaitingDelivery {
-        delivery,
-        parsed: read,
-        ..
+        delivery, parsed, ..
     } in &mut batch
     {
-        let mut sender = IncomingMessage::new(coordinator, delivery);
+        let mut message = IncomingMessage::new(coordinator, delivery);
         if delivery.routing_key.as_str() == CANCEL_KEY {
-            sender.cancel(&mut outbox).await;
+            message.cancel(&mut outbox).await;
             continue;
         }
-        let read = read.take().unwrap_or_else(|| Request::read(&delivery.data));
-        if let Some(call) = sender
-            .admit(read, source, reservation.clone(), &mut outbox)
+        let parsed = parsed
+            .take()
+            .unwrap_or_else(|| Request::read(&delivery.data));
+        if let Some(call) = message
+            .admit(parsed, source, reservation.clone(), &mut outbox)
             .await
         {
-            admitted.push(call);
-            senders.push(sender);
+            decisions.push(call);
+            messages.push(message);
         }
     }
-    let recorded = recorder.record(admitted).await;
-    if recorded.len() != senders.len() {
+    let recorded = recorder.record(decisions).await;
+    if recorded.len() != messages.len() {
         return false;
     }
-    for (sender, recorded) in senders.iter().zip(recorded) {
-        if let Recorded::Answer(response) = recorded {
+    for (sender, recorded) in messages.iter().zip(recorded) {
+        if let Recorded::MustReply(response) = recorded {
             outbox.answers.push(sender.answer(&response));
         }
     }
@@ -235,7 +238,10 @@ async fn handle_deliveries(
     // others.
     let publisher = &coordinator.infra.publisher;
     publisher.publish_with_retries(&outbox.answers).await;
-    outbox.dead.is_empty() || publisher.publish_mandatory_with_retries(&outbox.dead).await
+    outbox.dead_letters.is_empty()
+        || publisher
+            .publish_mandatory_with_retries(&outbox.dead_letters)
+            .await
 }
 
 /// One delivery, and where its answer goes.
@@ -295,7 +301,7 @@ impl<'a> IncomingMessage<'a> {
 
     async fn admit(
         &mut self,
-        read: Result<Request, Malformed>,
+        parsed: Result<Request, Malformed>,
         source: Source,
         reservation: Option<Arc<Reservation>>,
         outbox: &mut Outbox,
@@ -303,17 +309,17 @@ impl<'a> IncomingMessage<'a> {
         let coordinator = self.coordinator;
         let delivery = self.delivery;
         if let Some(error) = self.sanitize_reply_address() {
-            let invocation_id = read.map_or_else(
+            let invocation_id = parsed.map_or_else(
                 |malformed| malformed.invocation_id,
                 |request| request.invocation_id,
             );
-            outbox.dead.push(self.dead_letter(error.clone()));
+            outbox.dead_letters.push(self.dead_letter(error.clone()));
             outbox
                 .answers
-                .push(self.answer(&unrecorded(invocation_id, error)));
+                .push(self.answer(&unrecorded_refusal(invocation_id, error)));
             return None;
         }
-        let request = read
+        let request = parsed
             .map_err(|malformed| self.reject_malformed(malformed, outbox))
             .ok()?;
         let is_poison =
@@ -325,23 +331,26 @@ impl<'a> IncomingMessage<'a> {
             )
         });
         outbox
-            .dead
+            .dead_letters
             .extend(poison_error.clone().map(|error| self.dead_letter(error)));
         let submission = Submission {
             trace: self.span.context,
             reply_to: self.reply_to.clone(),
-            delivery_hash: request.invocation_id.is_none().then(|| self.hash()),
+            delivery_hash: request
+                .invocation_id
+                .is_none()
+                .then(|| self.delivery_hash()),
             is_redelivered: delivery.redelivered || source == Source::Suspects,
             poison_error,
             reservation,
             ..Submission::new(request, delivery.data.len())
         };
-        let admitted = retry_through_outage(&coordinator.infra.store, || {
+        let decision = retry_through_outage(&coordinator.infra.store, || {
             admission::admit(coordinator, &submission)
         })
         .await;
-        crate::intake::trace_admission(&mut self.span, &admitted);
-        let error = match admitted {
+        crate::intake::trace_admission(&mut self.span, &decision);
+        let error = match decision {
             Ok(admitted) => return Some(admitted),
             Err(error) => error,
         };
@@ -351,11 +360,11 @@ impl<'a> IncomingMessage<'a> {
             ..
         } = submission.request;
         outbox
-            .dead
+            .dead_letters
             .extend((error.code == Code::MALFORMED).then(|| self.dead_letter(error.clone())));
         outbox.answers.push(self.answer(&Response {
             tool_id: Some(tool_id),
-            ..unrecorded(invocation_id, error)
+            ..unrecorded_refusal(invocation_id, error)
         }));
         None
     }
@@ -376,7 +385,7 @@ impl<'a> IncomingMessage<'a> {
         if let (Err(error), Some(_)) = (cancelled, &self.reply_to.queue) {
             outbox
                 .answers
-                .push(self.answer(&unrecorded(Some(cancel.invocation_id), error)));
+                .push(self.answer(&unrecorded_refusal(Some(cancel.invocation_id), error)));
         }
     }
 
@@ -410,8 +419,8 @@ impl<'a> IncomingMessage<'a> {
         } else {
             error
         };
-        outbox.dead.push(self.dead_letter(error.clone()));
-        let refusal = unrecorded(invocation_id, error);
+        outbox.dead_letters.push(self.dead_letter(error.clone()));
+        let refusal = unrecorded_refusal(invocation_id, error);
         outbox
             .answers
             .extend(self.reply_to.queue.is_some().then(|| self.answer(&refusal)));
@@ -443,15 +452,15 @@ impl<'a> IncomingMessage<'a> {
     }
 
     /// Hashes the body and the properties that stay the same when the broker redelivers a message.
-    fn hash(&self) -> Hash {
+    fn delivery_hash(&self) -> Hash {
         let properties = &self.delivery.properties;
         let names = [properties.message_id(), properties.app_id()]
             .map(|name| name.as_ref().map(|name| name.as_str()));
-        let named = to_bytes(&(names, properties.timestamp(), &self.reply_to));
+        let identity_bytes = to_bytes(&(names, properties.timestamp(), &self.reply_to));
         self.coordinator
             .infra
             .vault
-            .hash("delivery", &[&named, &self.delivery.data])
+            .hash("delivery", &[&identity_bytes, &self.delivery.data])
     }
 }
 
@@ -464,11 +473,11 @@ async fn retry_through_outage<T, F>(
 where
     F: Future<Output = Result<T, CallError>>,
 {
-    let mut pacer = ReconnectBackoff::default();
+    let mut backoff = ReconnectBackoff::default();
     loop {
         match operation().await {
             Err(error) if error.code == Code::UNAVAILABLE => {
-                pacer.wait().await;
+                backoff.wait().await;
                 store.until_up().await;
             }
             done => return done,

@@ -18,7 +18,7 @@ use super::extract::RequestOrigin;
 use crate::access::Bearer;
 use crate::admission::{self, Submission};
 use crate::executions::waiters::Waiter;
-use crate::intake::{self, Recorded, unrecorded};
+use crate::intake::{self, Recorded, unrecorded_refusal};
 use crate::memory::SMALL_BYTES;
 
 pub(crate) const MAX_WAIT: Duration = Duration::from_hours(1);
@@ -130,10 +130,10 @@ impl App {
             .unwrap_or_else(|_| Err(away()))
         {
             Ok((Recorded::Pending(id), so_far)) => (so_far, Some((id, waiter))),
-            Ok((Recorded::Announced(response) | Recorded::Answer(response), _)) => {
+            Ok((Recorded::Finished(response) | Recorded::MustReply(response), _)) => {
                 (*response, None)
             }
-            Err(error) => (unrecorded(Some(invocation_id), error), None),
+            Err(error) => (unrecorded_refusal(Some(invocation_id), error), None),
         };
         SubmittedCall {
             app: self,
@@ -169,7 +169,7 @@ impl App {
         self.coordinator
             .infra
             .budget
-            .parse(tenant_id, size, async {
+            .with_parse_memory(tenant_id, size, async {
                 ModelContent::of(response, is_mcp)
             })
             .await

@@ -83,7 +83,7 @@ impl App {
         self.coordinator
             .infra
             .budget
-            .parse(tenant_id, size, async { work() })
+            .with_parse_memory(tenant_id, size, async { work() })
             .await
     }
 }

@@ -11,7 +11,7 @@ use crate::crypto::vault::Hash;
 use crate::postgres::{COORDINATOR_POOL, Execution, Store, StoreError};
 
 /// What admission has decided about a call, in the form that is stored.
-pub struct AdmissionTerms {
+pub struct AdmittedColumns {
     /// The sealed `StoredCall`.
     pub call: Vec<u8>,
     pub lock_key: Option<Hash>,
@@ -21,7 +21,7 @@ pub struct AdmissionTerms {
     pub wait: Option<Wait>,
 }
 
-impl AdmissionTerms {
+impl AdmittedColumns {
     pub fn pool<'a>(&self, tool: &'a Definition) -> &'a str {
         match self.wait {
             Some(Wait::Coordinator) => COORDINATOR_POOL,
@@ -95,7 +95,7 @@ pub async fn readmit(
     reason: Readmission,
     execution: &Execution,
     tool: &Definition,
-    terms: &AdmissionTerms,
+    terms: &AdmittedColumns,
 ) -> Result<bool, StoreError> {
     let change = StateChange::Readmit {
         must_wait: terms.wait.is_some(),

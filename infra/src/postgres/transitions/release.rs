@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::postgres::lanes::{LaneId, ReleasedCall};
+use crate::postgres::lanes::{LaneId, QueuedCall};
 use crate::postgres::{Store, StoreError, column};
 
 /// Queues each lane's first held calls, until the lane has as many active calls as its window. The
@@ -12,7 +12,7 @@ pub async fn release(
     store: &Store,
     windows: &[(LaneId, u32)],
     dispatch_timeout: Duration,
-) -> Result<Vec<ReleasedCall>, StoreError> {
+) -> Result<Vec<QueuedCall>, StoreError> {
     const RELEASE: &str = "
         WITH released AS (
             UPDATE executions

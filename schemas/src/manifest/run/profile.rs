@@ -52,7 +52,7 @@ pub struct Profile<'a> {
     /// It can read documents, and save and resume checkpoints.
     pub has_context: bool,
     /// It returns at once, so many of its calls can share one work message.
-    pub is_instant: bool,
+    pub shares_work_messages: bool,
     /// See [`Run::program`].
     pub program: Option<&'a Program>,
     /// See [`Run::endpoint`].
@@ -63,7 +63,7 @@ impl Run {
     pub fn profile(&self) -> Profile<'_> {
         match self {
             Self::Builtin(Builtin::Echo) => Profile {
-                is_instant: true,
+                shares_work_messages: true,
                 ..Profile::on_worker(Kind::Builtin, WorkerExecutor::Echo)
             },
             Self::Builtin(Builtin::SearchTools) => {
@@ -119,7 +119,7 @@ impl<'a> Profile<'a> {
             obeys_pauses: false,
             makes_child_calls: false,
             has_context: false,
-            is_instant: false,
+            shares_work_messages: false,
             program: None,
             endpoint: None,
         }

@@ -93,7 +93,7 @@ pub(crate) async fn ending_if_paused(
 ) -> Option<AttemptEnd> {
     let left = pauses::remaining(&worker.infra.redis, &pause_key(tool, call)?).await?;
     Some(match left.as_secs_f64() <= limits.timeout_seconds {
-        true => AttemptEnd::Deferred(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
+        true => AttemptEnd::PausedByUpstream(left.mul_f64(1.0 + fastrand::f64() / 10.0)),
         false => AttemptEnd::NotStarted(rate_limited(left).into()),
     })
 }
@@ -162,9 +162,9 @@ async fn run(prepared: &PreparedApi<'_>, attempt: Attempt<'_>) -> AttemptEnd {
             timeout.as_secs_f64()
         );
         let kind: fn(_) -> _ = if api_call.may_have_acted {
-            AttemptEnd::Faulted
+            AttemptEnd::FailedByTool
         } else {
-            AttemptEnd::NoEffect
+            AttemptEnd::FailedBeforeEffect
         };
         Err((
             kind,
@@ -184,10 +184,10 @@ async fn run(prepared: &PreparedApi<'_>, attempt: Attempt<'_>) -> AttemptEnd {
         Err((kind, error)) => match kind(error.into()) {
             // An earlier request may have acted, as when a redirect after a POST cannot be
             // followed.
-            AttemptEnd::NoEffect(outcome) | AttemptEnd::NotStarted(outcome)
+            AttemptEnd::FailedBeforeEffect(outcome) | AttemptEnd::NotStarted(outcome)
                 if api_call.may_have_acted && !tool.manifest.is_repeatable() =>
             {
-                AttemptEnd::Rejected(outcome)
+                AttemptEnd::FailedByCaller(outcome)
             }
             ending => ending,
         },
@@ -392,7 +392,7 @@ impl ApiCall<'_> {
                                 .await;
                     }
                     let kind: fn(_) -> _ = if pause.as_secs_f64() <= timeout_seconds {
-                        AttemptEnd::NoEffect
+                        AttemptEnd::FailedBeforeEffect
                     } else {
                         AttemptEnd::NotStarted
                     };
@@ -409,10 +409,10 @@ impl ApiCall<'_> {
                     return Err(
                         match requested_wait.filter(|wait| wait.as_secs_f64() <= timeout_seconds) {
                             Some(wait) => (
-                                AttemptEnd::Faulted,
+                                AttemptEnd::FailedByTool,
                                 error.with_detail("retry_after_ms", wait.as_millis() as u64),
                             ),
-                            None => (AttemptEnd::Faulted, error),
+                            None => (AttemptEnd::FailedByTool, error),
                         },
                     );
                 }
@@ -474,13 +474,13 @@ fn not_started(error: CallError) -> CallFailure {
 }
 
 fn rejected(error: CallError) -> CallFailure {
-    (AttemptEnd::Rejected, error)
+    (AttemptEnd::FailedByCaller, error)
 }
 
 fn token_failure(error: CallError) -> CallFailure {
     (
         if [Code::CONNECTION_FAILED, Code::UPSTREAM_ERROR].contains(&error.code) {
-            AttemptEnd::NoEffect
+            AttemptEnd::FailedBeforeEffect
         } else {
             AttemptEnd::NotStarted
         },

@@ -234,12 +234,15 @@ impl ApiCall<'_> {
         let error = |code| CallError::new(code, format!("{target} {egress_error}"));
         match egress_error {
             EgressError::NotPublic => denied(target, &egress_error.to_string()),
-            EgressError::Unreachable(_) => (AttemptEnd::NoEffect, error(Code::CONNECTION_FAILED)),
+            EgressError::Unreachable(_) => (
+                AttemptEnd::FailedBeforeEffect,
+                error(Code::CONNECTION_FAILED),
+            ),
             EgressError::TooLarge(_) => {
                 rejected(error(Code::TOO_LARGE).with_detail("side", "result"))
             }
             EgressError::Interrupted(_) if self.tool.manifest.is_repeatable() => {
-                (AttemptEnd::Faulted, error(Code::CONNECTION_FAILED))
+                (AttemptEnd::FailedByTool, error(Code::CONNECTION_FAILED))
             }
             EgressError::Interrupted(_) => {
                 let message = format!(
@@ -247,7 +250,7 @@ impl ApiCall<'_> {
                      before calling again"
                 );
                 (
-                    AttemptEnd::Faulted,
+                    AttemptEnd::FailedByTool,
                     CallError::new(Code::OUTCOME_UNKNOWN, message),
                 )
             }

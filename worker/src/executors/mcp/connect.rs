@@ -91,7 +91,7 @@ impl McpCall<'_> {
             .mcp_connections
             .get(&key, || self.open_connection(!tool.stateful))
             .await
-            .map_err(AttemptEnd::Deferred)?;
+            .map_err(AttemptEnd::PausedByUpstream)?;
         let connection = found.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         if let Some(session) = &session {
             session.bind(&connection).await?;

@@ -169,7 +169,7 @@ async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
     };
     if !matches!(
         ending,
-        AttemptEnd::Deferred(_) | AttemptEnd::HandedBack | AttemptEnd::NotStarted(_)
+        AttemptEnd::PausedByUpstream(_) | AttemptEnd::HandedBack | AttemptEnd::NotStarted(_)
     ) {
         announce_start();
     }
@@ -275,7 +275,7 @@ impl McpCall<'_> {
             connection.call_slots.acquire(),
         )
         .await
-        .map_err(|_| AttemptEnd::Deferred(ConnectionPool::SLOT_HOLD_TIMEOUT))?;
+        .map_err(|_| AttemptEnd::PausedByUpstream(ConnectionPool::SLOT_HOLD_TIMEOUT))?;
         let (progress, reported) = watch::channel::<Option<Progress>>(None);
         let finished = CancellationToken::new();
         let schema = self
@@ -377,8 +377,9 @@ impl McpCall<'_> {
     /// An error that the tool itself reports is the caller's fault, and is never checked against
     /// the result's schema.
     fn ending_from_result(&self, result: Tree) -> AttemptEnd {
-        let refuse =
-            |message: &str| AttemptEnd::Rejected(CallError::new(Code::TOOL_FAILED, message).into());
+        let refuse = |message: &str| {
+            AttemptEnd::FailedByCaller(CallError::new(Code::TOOL_FAILED, message).into())
+        };
         if result.get("isError") == &Tree::Bool(true) {
             let texts: Vec<_> = result
                 .get("content")
@@ -433,12 +434,12 @@ impl McpCall<'_> {
             && (error.retryable || error.code == Code::UPSTREAM_ERROR);
         match kind {
             FailureKind::StaleConnection | FailureKind::NotProcessed if is_transient => {
-                AttemptEnd::NoEffect(error.into())
+                AttemptEnd::FailedBeforeEffect(error.into())
             }
             FailureKind::StaleConnection | FailureKind::NotProcessed => {
                 AttemptEnd::NotStarted(error.into())
             }
-            FailureKind::Rejected => AttemptEnd::Rejected(error.into()),
+            FailureKind::Rejected => AttemptEnd::FailedByCaller(error.into()),
             FailureKind::OutcomeUnknown => {
                 if error.code == Code::CONNECTION_FAILED && !self.tool.manifest.is_repeatable() {
                     let message = format!(
@@ -448,7 +449,7 @@ impl McpCall<'_> {
                     );
                     error = CallError::new(Code::OUTCOME_UNKNOWN, message);
                 }
-                AttemptEnd::Faulted(error.into())
+                AttemptEnd::FailedByTool(error.into())
             }
         }
     }

@@ -124,7 +124,7 @@ impl McpCall<'_> {
         let mut asked = BTreeMap::<String, Json>::new();
         let mut own_keys = Vec::new();
         for (own_key, request) in requests.fields() {
-            let mut key = masker.mask_for_others(own_key);
+            let mut key = masker.mask_for_observers(own_key);
             let mut question = request.to_json();
             while !used.insert(key.clone()) {
                 key.push('+');

@@ -20,7 +20,7 @@ impl McpCall<'_> {
             .mcp_connections
             .get(&key, || self.open_connection(true))
             .await
-            .map_err(AttemptEnd::Deferred)?;
+            .map_err(AttemptEnd::PausedByUpstream)?;
         let connection = found.map_err(|error| RequestFailure(FailureKind::NotProcessed, error))?;
         connection.set_credentials(&self.credentials);
         let parameters = self.input.call.parameters.tree().unwrap_or(Tree::Null);
@@ -50,7 +50,7 @@ impl McpCall<'_> {
         .map_err(timed_out)?
         {
             Ok((result, _)) => Ok(AttemptEnd::Succeeded(Outcome::success(result.to_json()))),
-            Err(RequestFailure(FailureKind::Rejected, error)) => Ok(AttemptEnd::Rejected(
+            Err(RequestFailure(FailureKind::Rejected, error)) => Ok(AttemptEnd::FailedByCaller(
                 CallError::new(Code::TOOL_FAILED, error.message).into(),
             )),
             Err(failure) => Err(failure.into()),
