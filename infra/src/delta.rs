@@ -114,8 +114,8 @@ mod tests {
             )
             .unwrap();
             assert!(restored == state, "seed {seed}");
-            stored = stored + checkpoint.content.len();
-            uncompressed = uncompressed + state.len();
+            stored += checkpoint.content.len();
+            uncompressed += state.len();
         }
         stored as f64 / uncompressed as f64
     }

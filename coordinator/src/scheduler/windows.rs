@@ -67,7 +67,7 @@ impl LaneState {
     }
 
     fn count_queued(&mut self, now: Instant) {
-        self.active = self.active + 1;
+        self.active += 1;
         self.rate = self.rate(now) + 1.0;
         self.rate_at = now;
     }

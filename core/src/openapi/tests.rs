@@ -75,7 +75,7 @@ fn tool_with_body(content: &str, schemas: &str) -> Manifest {
 }
 
 fn request(tool: &Manifest, parameters: Value) -> Result<OutgoingRequest, CallError> {
-    let compiled = crate::manifest::compile(&tool).unwrap();
+    let compiled = crate::manifest::compile(tool).unwrap();
     let mut parameters = Tree::from(&parameters);
     compiled.parameters.accept(&mut parameters)?;
     compiled

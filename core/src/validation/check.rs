@@ -62,7 +62,7 @@ impl SchemaCheck {
         Ok(Self {
             id: Uuid::new_v4(),
             source,
-            options: options,
+            options,
             cheap_schema: plain,
         })
     }

@@ -152,7 +152,7 @@ pub async fn clear(
             )
             .await?;
         cursor = next;
-        removed = removed + count;
+        removed += count;
         if cursor == "0" {
             return Ok(removed);
         }

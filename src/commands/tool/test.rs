@@ -107,7 +107,7 @@ async fn run_examples(
     let tool = ToolUnderTest {
         sandbox,
         manifest,
-        compiled: toolbus_core::manifest::compile(&manifest)?,
+        compiled: toolbus_core::manifest::compile(manifest)?,
         program,
         stage,
     };

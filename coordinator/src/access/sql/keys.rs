@@ -82,7 +82,7 @@ pub(crate) async fn create(
             user_id, act_for_users
         )
         VALUES ($1, $2, $3, $4, $5, $6, $7, now() + $8 * interval '1 s', $9, $10, $11)
-        RETURNING",
+        RETURNING ",
         columns!()
     );
     let query = sqlx::query_as(CREATE)
@@ -154,7 +154,7 @@ pub(crate) async fn revoke(
         "UPDATE keys
         SET revoked_at = coalesce(revoked_at, now())
         WHERE ($1::text IS NULL OR tenant_id = $1) AND id = $2
-        RETURNING",
+        RETURNING ",
         columns!(),
         ", pg_notify('toolbus_changes', '')::text"
     );
