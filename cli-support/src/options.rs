@@ -161,7 +161,10 @@ impl ClientArgs {
         key.with_context(|| match &self.url {
             Some(url) if !url.contains("://") => "TOOLBUS_URL must begin with http:// or https://",
             Some(_) => "there is no key for that TOOLBUS_URL: set TOOLBUS_KEY",
-            None => "there is no key: set TOOLBUS_KEY, or start `toolbus dev` and wait for `ready`",
+            None => {
+                "there is no key: set TOOLBUS_KEY, or start `toolbus dev` and wait for `ready`. \
+                 If it was given --dir, set TOOLBUS_DIR to that folder"
+            }
         })
     }
 

@@ -84,9 +84,9 @@ impl Announcer {
         }
     }
 
-    /// Publishes `first`, then each finished execution's response and final event, and marks as
-    /// announced the executions whose messages the broker confirmed. The others stay due, and the
-    /// reconciler announces them.
+    /// Publishes `preceding_events`, then each finished execution's response and final event, and
+    /// marks as announced the executions whose messages the broker confirmed. The others stay due,
+    /// and the reconciler announces them.
     pub async fn announce_finished(
         &self,
         preceding_events: &[Message],

@@ -38,7 +38,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     match args.action {
         Action::Put { file } => printer.show(&upload(&http, &file).await?, |stored| {
             note!(
-                "Stored {} bytes until {}. Pass this as a parameter:",
+                "Stored {} bytes until {}. A call takes the reference as a parameter.",
                 stored.bytes,
                 format_time(stored.expires_at)
             );

@@ -369,9 +369,8 @@ async fn a_batch_answers_each_call_in_order() {
 async fn a_workflows_timeout_follows_the_rule_of_any_tool() {
     let stack = Stack::start().await;
     stack.add_gated_tool("never_ends", json!({})).await;
-    stack
-        .add_logging_tool("asks", json!({"requires_approval": true}))
-        .await;
+    let asks = json!({"requires_approval": true, "limits": {"timeout_seconds": 1}});
+    stack.add_logging_tool("asks", asks).await;
     let call = async |key: &str, tool_id: &str, limits: Value| {
         let steps = json!({"only": {"tool_id": tool_id}});
         let request = json!({"parameters": {"steps": steps}, "resource_limits": limits});

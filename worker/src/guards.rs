@@ -61,7 +61,7 @@ impl<'a> GuardDecision<'a> {
         }
         let infra = &worker.infra;
         match guards
-            .acquire(&infra.redis, token, lease, ticket.had_turn)
+            .acquire(&infra.redis, token, lease, ticket.has_waited_for_rate_limit)
             .await
         {
             Ok(AcquireResult::Granted { generation }) => permit(Some(generation), None),

@@ -39,7 +39,7 @@ pub(crate) struct CheckedCall {
     pub tool: Arc<Definition>,
     pub is_deprecated: bool,
     pub call: StoredCall,
-    pub metered_project: Option<ProjectId>,
+    pub project_with_quota: Option<ProjectId>,
     /// Whether the call has an intent that the search may learn from.
     pub has_learnable_intent: bool,
     lock_key: Option<Hash>,
@@ -204,7 +204,7 @@ async fn check_stored(
         tool_context: call.tool_context.as_ref(),
         intent: call.intent.as_deref(),
         bounds: call.request_bounds,
-        needs_sandbox: execution.reply_to().sandbox,
+        needs_sandbox: execution.reply_to().is_sandbox_request,
         purpose: execution.purpose,
         sensitive: &call.sensitive,
         policies: None,
@@ -348,7 +348,7 @@ impl CallChecker<'_> {
         Ok(CheckedCall {
             tool: Arc::clone(tool),
             is_deprecated: version.status == ToolStatus::Deprecated,
-            metered_project: project
+            project_with_quota: project
                 .filter(|project| project.is_metered())
                 .map(|project| project.id.clone()),
             lock_key: lock_name

@@ -114,7 +114,7 @@ async fn decide(
             Ok(Ok(Admitted {
                 pending,
                 cache_hit_metadata: checked.call.add_call_metadata(metadata),
-                project_with_quota: checked.metered_project,
+                project_with_quota: checked.project_with_quota,
             }))
         }
         Err(FailedCheck { error, .. }) if error.code == Code::UNAVAILABLE => Err(error),
@@ -135,18 +135,18 @@ fn fill_in_admitted_row(
     row: &mut NewExecution,
 ) {
     let vault = &coordinator.infra.vault;
-    let terms = checked.to_columns(vault, row.execution.id);
+    let columns = checked.to_columns(vault, row.execution.id);
     row.passed_checks = true;
-    row.pool = terms.pool(&checked.tool).to_owned();
-    row.call = Some(terms.call);
-    row.execution.lock_key = terms.lock_key;
-    row.execution.share = terms.share;
+    row.pool = columns.pool(&checked.tool).to_owned();
+    row.call = Some(columns.call);
+    row.execution.lock_key = columns.lock_key;
+    row.execution.share = columns.share;
     row.has_learnable_intent = checked.has_learnable_intent && submission.child_origin.is_none();
-    if let Some(wait) = terms.wait {
+    if let Some(wait) = columns.wait {
         row.execution.state = State::Delayed;
         row.execution.wait = Some(wait.to_string());
     } else {
-        row.execution.cache_key = terms.cache_key;
+        row.execution.cache_key = columns.cache_key;
     }
     if let Some(key) = &submission.request.idempotency_key {
         let parts = [row.execution.tenant_id.as_bytes(), key.as_bytes()];

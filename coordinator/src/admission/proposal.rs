@@ -63,7 +63,7 @@ impl<'a> ProposedCall<'a> {
 
     pub(super) fn from_submission(submission: &'a Submission, parameters: Tree) -> Self {
         let mut proposal = Self {
-            needs_sandbox: submission.reply_to.sandbox,
+            needs_sandbox: submission.reply_to.is_sandbox_request,
             purpose: submission.purpose,
             trace: submission.trace,
             ..Self::from_request(&submission.request, parameters)

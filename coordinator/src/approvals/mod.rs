@@ -162,7 +162,7 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
             "another tool has taken this name since the call was made: call again",
         ));
     }
-    let terms = AdmittedColumns {
+    let columns = AdmittedColumns {
         wait: checked.executor_wait(),
         ..checked.to_columns(&coordinator.infra.vault, execution.id)
     };
@@ -171,7 +171,7 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
         Readmission::Approved,
         execution,
         &checked.tool,
-        &terms,
+        &columns,
     )
     .await
     .map_err(unavailable)?;

@@ -157,8 +157,7 @@ impl FollowUp {
 fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
     let mut delivery_hashes = HashSet::new();
     for row in rows {
-        if row.execution.state == State::Held
-            && coordinator.dispatcher.try_take_window_slot(&lane(row))
+        if row.execution.state == State::Held && coordinator.dispatcher.try_enter_window(&lane(row))
         {
             row.execution.state = State::Queued;
         }
@@ -213,7 +212,7 @@ fn queued_call_for(row: &NewExecution, execution: &Execution) -> Option<QueuedCa
             cache_key,
             share: execution.share.clone(),
             waits: 0,
-            had_turn: false,
+            has_waited_for_rate_limit: false,
         },
         bytes: row_bytes(row) as i32,
     })

@@ -47,13 +47,13 @@ async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), C
         .call
         .fallback_from
         .get_or_insert_with(|| execution.tool_id.clone());
-    let terms = checked.to_columns(&infra.vault, execution.id);
+    let columns = checked.to_columns(&infra.vault, execution.id);
     readmit(
         &infra.store,
         Readmission::Fallback,
         execution,
         &checked.tool,
-        &terms,
+        &columns,
     )
     .await
     .map_err(unavailable)?;

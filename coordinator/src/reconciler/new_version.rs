@@ -58,21 +58,21 @@ pub(crate) async fn move_to_successor(
         .map_err(unavailable)?;
     let needed_approval = call.is_some_and(|call| !call.approval_reasons.is_empty());
     let is_approved = needed_approval && execution.waiting_for() != Some(Wait::Approval);
-    let terms = checked.to_columns(&infra.vault, execution.id);
-    let terms = if is_approved {
+    let columns = checked.to_columns(&infra.vault, execution.id);
+    let columns = if is_approved {
         AdmittedColumns {
             wait: checked.executor_wait(),
-            ..terms
+            ..columns
         }
     } else {
-        terms
+        columns
     };
     readmit(
         &infra.store,
         Readmission::NewVersion,
         execution,
         &checked.tool,
-        &terms,
+        &columns,
     )
     .await
     .map_err(unavailable)?;

@@ -56,7 +56,7 @@ impl Dispatcher {
 
     /// Takes a place in the lane's window for a new call. Returns false if there is none, and the
     /// call must be held.
-    pub(crate) fn try_take_window_slot(&self, lane: &LaneId) -> bool {
+    pub(crate) fn try_enter_window(&self, lane: &LaneId) -> bool {
         self.infra.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
     }
 

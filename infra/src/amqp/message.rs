@@ -28,8 +28,8 @@ pub struct ReplyTo {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub correlation_id: Option<String>,
     /// The request came as `sandbox.execute.tool`.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub sandbox: bool,
+    #[serde(rename = "sandbox", skip_serializing_if = "std::ops::Not::not")]
+    pub is_sandbox_request: bool,
     /// The request had no id, and was treated as a duplicate of the call whose outcome it receives.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_merged: bool,
@@ -57,7 +57,7 @@ impl Message {
     }
 
     pub fn response(topology: &Topology, reply_to: &ReplyTo, response: &Response) -> Self {
-        let key = if reply_to.sandbox {
+        let key = if reply_to.is_sandbox_request {
             topology::SANDBOX_RESPONSE_KEY
         } else {
             topology::RESPONSE_KEY

@@ -37,8 +37,9 @@ pub struct Ticket {
     /// How many times the call has had to wait for a guard.
     pub waits: i32,
     /// The call has already waited its turn at the rate limit.
+    #[serde(rename = "had_turn")]
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub had_turn: bool,
+    pub has_waited_for_rate_limit: bool,
 }
 
 impl WorkMessage {

@@ -54,7 +54,7 @@ pub async fn next_waiting(
 ) -> Result<Option<QueuedCall>, StoreError> {
     const WAITING: &str = "
         SELECT pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits,
-            0 AS bytes, wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn
+            0 AS bytes, wait IS NOT DISTINCT FROM 'rate_limit' AS has_waited_for_rate_limit
         FROM (SELECT * FROM executions
             WHERE (tenant_id, invocation_id) >= ($1, $2)
                 AND (tenant_id, invocation_id) < ($1, $3) OFFSET 0) e

@@ -170,7 +170,7 @@ impl<'a> Guards<'a> {
         redis: &RedisClient,
         token: Uuid,
         lease: Duration,
-        had_turn: bool,
+        has_waited_for_rate_limit: bool,
     ) -> Result<AcquireResult, RedisClientError> {
         let manifest = &self.tool.manifest;
         let rate = manifest
@@ -186,7 +186,7 @@ impl<'a> Guards<'a> {
         script
             .arg(manifest.max_concurrency.unwrap_or(0))
             .arg(rate)
-            .arg(had_turn)
+            .arg(has_waited_for_rate_limit)
             .arg(manifest.tool_id.as_str());
         let agent_limits = self.share.map_or([None; 2], |share| {
             [share.most_memory_mb, share.most_cpu_millicores]

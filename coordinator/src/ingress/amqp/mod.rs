@@ -112,7 +112,7 @@ async fn consume(
     let mut batches_in_flight = FuturesUnordered::new();
     // On shutdown, deliveries that have not been started go back to the broker.
     while !(stop.is_cancelled() && batches_in_flight.is_empty()) {
-        let flood_ends = queues.flood_ends();
+        let pause_end = queues.large_paused_until();
         tokio::select! {
             biased;
             Some(done) = batches_in_flight.next() => {
@@ -130,7 +130,7 @@ async fn consume(
                     next = if is_small { inbox.try_next()? } else { None };
                 }
             }
-            () = sleep_until(flood_ends.unwrap_or_else(Instant::now)), if flood_ends.is_some() => {}
+            () = sleep_until(pause_end.unwrap_or_else(Instant::now)), if pause_end.is_some() => {}
             else => break,
         }
         for batch in queues.next_batches(stop.is_cancelled()) {
@@ -266,7 +266,7 @@ impl<'a> IncomingMessage<'a> {
                 .correlation_id()
                 .as_ref()
                 .map(ToString::to_string),
-            sandbox: delivery.routing_key.as_str() == SANDBOX_REQUEST_KEY,
+            is_sandbox_request: delivery.routing_key.as_str() == SANDBOX_REQUEST_KEY,
             is_merged: false,
         };
         let span = Span::start(amqp::traceparent(delivery), SpanKind::Consumer, || {

@@ -65,7 +65,7 @@ pub(crate) struct TenantQueues<'a> {
     bytes_in_memory: usize,
     spool: Spool,
     /// Large deliveries are not started before this time.
-    flood_ends: Option<Instant>,
+    large_paused_until: Option<Instant>,
 }
 
 impl<'a> TenantQueues<'a> {
@@ -76,7 +76,7 @@ impl<'a> TenantQueues<'a> {
             unacknowledged: BTreeSet::new(),
             bytes_in_memory: 0,
             spool: Spool::default(),
-            flood_ends: None,
+            large_paused_until: None,
         }
     }
 
@@ -144,23 +144,24 @@ impl<'a> TenantQueues<'a> {
         // Past half of the prefetch count, large deliveries must be processed, or they would soon
         // fill it.
         let has_room = self.unacknowledged.len() < usize::from(PREFETCH / 2);
-        self.flood_ends =
+        self.large_paused_until =
             (waiting.spooled.is_some() && has_room).then(|| Instant::now() + FLOOD_GAP);
     }
 
     /// The time at which paused large deliveries may start.
-    pub(crate) fn flood_ends(&self) -> Option<Instant> {
-        self.flood_ends
+    pub(crate) fn large_paused_until(&self) -> Option<Instant> {
+        self.large_paused_until
     }
 
     /// Returns the batches that may start now. No large one starts during shutdown, since there may
     /// be minutes of them.
     pub(crate) fn next_batches(&mut self, is_stopping: bool) -> Vec<Batch> {
         let mut batches = Vec::new();
-        self.flood_ends.take_if(|ends| *ends <= Instant::now());
+        self.large_paused_until
+            .take_if(|ends| *ends <= Instant::now());
         for (key, queue) in &mut self.queues {
             let at_once = if key.is_large {
-                usize::from(self.flood_ends.is_none() && !is_stopping)
+                usize::from(self.large_paused_until.is_none() && !is_stopping)
             } else {
                 BATCH_CONCURRENCY
             };

@@ -96,7 +96,7 @@ impl App {
             .unwrap_or_else(TenantId::none);
         let waiter = coordinator.waiters.register(&coordinator.infra, &tenant_id);
         submission.reply_to = ReplyTo {
-            sandbox: submission.reply_to.sandbox,
+            is_sandbox_request: submission.reply_to.is_sandbox_request,
             ..waiter.reply_to.clone()
         };
         submission.trace = span.context;

@@ -41,7 +41,7 @@ pub enum Readmission {
 }
 
 /// The start of each statement below, with the parameters that [`readmit`] binds.
-macro_rules! set_terms {
+macro_rules! set_admitted_columns {
     () => {
         "UPDATE executions
         SET revision = revision + 1, state = $3, wait = $4, pool = $5, tool_id = $6,
@@ -51,7 +51,7 @@ macro_rules! set_terms {
 }
 
 const APPROVE: &str = concat!(
-    set_terms!(),
+    set_admitted_columns!(),
     "   wait_until = NULL,
         due_at = least('infinity',
             CASE WHEN $4::text IS NOT NULL THEN now() WHEN attempts = 0 THEN expires_at END),
@@ -62,7 +62,7 @@ const APPROVE: &str = concat!(
 );
 
 const MOVE_TO_FALLBACK: &str = concat!(
-    set_terms!(),
+    set_admitted_columns!(),
     "   handed_on_by = handed_on_by || (tool_id || '@' || tool_version),
         fallbacks = fallbacks + 1, retries = 0, losses = 0,
         outcome = NULL, fencing_token = NULL, wait_until = NULL,
@@ -75,7 +75,7 @@ const MOVE_TO_FALLBACK: &str = concat!(
 );
 
 const MOVE_TO_VERSION: &str = concat!(
-    set_terms!(),
+    set_admitted_columns!(),
     "   fencing_token = NULL,
         -- A call that waits for approval keeps its deadline.
         wait_until = CASE WHEN wait = 'approval' THEN wait_until END,

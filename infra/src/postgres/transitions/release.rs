@@ -35,7 +35,7 @@ pub async fn release(
                     FOR UPDATE SKIP LOCKED
                 ) first))
             RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits,
-                rank_at, wait IS NOT DISTINCT FROM 'rate_limit' AS had_turn,
+                rank_at, wait IS NOT DISTINCT FROM 'rate_limit' AS has_waited_for_rate_limit,
                 coalesce(octet_length(call), 0) + coalesce(octet_length(metadata), 0) AS bytes
         )
         SELECT * FROM released ORDER BY rank_at, id";

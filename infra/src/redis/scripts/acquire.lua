@@ -5,7 +5,7 @@ local counts = KEYS[9]
 local max_concurrency = tonumber(ARGV[4])
 local calls = tonumber(ARGV[5])
 local period = tonumber(ARGV[6])
-local had_turn = ARGV[7] == '1'
+local has_waited_for_rate_limit = ARGV[7] == '1'
 local tool = ARGV[8]
 
 local cached = result ~= '' and redis.call('GET', result)
@@ -66,7 +66,7 @@ if recent_starts ~= '' and not redis.call('ZSCORE', recent_starts, token) then
     redis.call('DEL', last_turn_key)
   end
   local last_turn = tonumber(redis.call('GET', last_turn_key) or 0)
-  if not had_turn and (free_at > now or last_turn > now) then
+  if not has_waited_for_rate_limit and (free_at > now or last_turn > now) then
     free_at = math.max(free_at, last_turn + period / calls)
     local ttl = integer_text(free_at - now + 1)
     redis.call('SET', last_turn_key, string.format('%.3f', free_at), 'PX', ttl)

@@ -462,7 +462,7 @@ impl ApiCall<'_> {
 
 fn rate_limited(pause: Duration) -> CallError {
     let message = format!(
-        "the API is limiting this credential's calls: call again in {} s",
+        "the API is limiting calls: call again in {} s",
         pause.as_secs_f64().ceil()
     );
     CallError::new(Code::RATE_LIMITED, message)
