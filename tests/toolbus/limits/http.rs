@@ -69,6 +69,31 @@ async fn large_bodies_past_a_tenants_share_are_refused_before_they_are_read() {
 }
 
 #[tokio::test]
+async fn a_client_that_sends_its_whole_body_before_it_reads_gets_any_refusal() {
+    let stack = Stack::builder().workers(0).start().await;
+    // This is more than the kernel buffers, so the write ends only if the coordinator reads.
+    let body = vec![b' '; 64 << 20];
+    let head = |request_line| request_head(&stack, request_line, body.len());
+    let with_wrong_key = head("POST /v1/executions").replace(&stack.key, "wrong");
+    for (head, expected_status) in [
+        (with_wrong_key, 401),
+        (head("POST /v1/executions?misspelt=1"), 400),
+        (head("POST /v1/no_such_route"), 404),
+        (head("POST /v1/executions"), 413),
+    ] {
+        let mut socket = connect(&stack).await;
+        socket.write_all(head.as_bytes()).await.unwrap();
+        socket.write_all(&body).await.unwrap();
+        let mut status_line = [0; 12];
+        socket.read_exact(&mut status_line).await.unwrap();
+        assert_eq!(
+            String::from_utf8_lossy(&status_line),
+            format!("HTTP/1.1 {expected_status}")
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_flood_of_large_requests_over_http_is_recorded_or_refused() {
     let stack = Stack::builder().resource_limited().workers(0).start().await;
     let body = axum::body::Bytes::from(

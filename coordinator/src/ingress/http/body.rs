@@ -1,15 +1,13 @@
 //! Reads a request's body, once the memory for it has been reserved.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, Bytes, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::header::EXPECT;
 use futures::StreamExt;
 use tokio::time::timeout;
 use toolbus_budget::Reservation;
-use toolbus_infra::http_server::PROGRESS_TIMEOUT;
+use toolbus_infra::http_server::{BODY_TIMEOUT, PROGRESS_TIMEOUT};
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES, MAX_REQUEST_BYTES};
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, TenantId};
@@ -18,11 +16,6 @@ use super::{ApiError, ApiResult, App};
 use crate::access::Principal;
 use crate::memory::{self, SMALL_BYTES};
 
-const BODY_TIMEOUT: Duration = Duration::from_secs(120);
-/// This much of a refused body is read and dropped, so that its sender gets to read the refusal.
-const MAX_DRAINED_BYTES: usize = 128 << 20;
-const DRAIN_STAGGER: Duration = Duration::from_millis(10);
-
 /// A body that has not been read yet.
 pub(crate) struct UnreadBody {
     app: App,
@@ -30,8 +23,6 @@ pub(crate) struct UnreadBody {
     /// that needs no key.
     account: TenantId,
     body: Body,
-    /// Whether the client sent `Expect`, and so waits to be asked for the body.
-    expects_continue: bool,
 }
 
 /// The kind of body that a route takes, which sets its size limit and its memory reservation.
@@ -60,11 +51,9 @@ impl FromRequest<App> for UnreadBody {
             .and_then(Principal::tenant_id)
             .cloned()
             .unwrap_or_else(TenantId::none);
-        let expects_continue = request.headers().contains_key(EXPECT);
         Ok(Self {
             app: app.clone(),
             account,
-            expects_continue,
             body: request.into_body(),
         })
     }
@@ -90,12 +79,7 @@ impl BodyKind {
 impl UnreadBody {
     pub(crate) async fn read(self, kind: BodyKind) -> Result<ReceivedBody, CallError> {
         let declared = self.body.size_hint().exact().map(|bytes| bytes as usize);
-        let Self {
-            app,
-            account,
-            body,
-            expects_continue,
-        } = self;
+        let Self { app, account, body } = self;
         let mut chunks = body.into_data_stream();
         let pool = &app.coordinator.infra.budget.requests;
         // A caller whose calls pile up is refused at once. Uploads come in bursts and have nowhere
@@ -108,14 +92,12 @@ impl UnreadBody {
         let reserve = async |bytes| {
             memory::reserve(pool, &account, kind.memory_for(bytes), max_waiting).await
         };
-        let mut was_asked_for = !expects_continue;
         let read = async {
             let mut expected = declared.unwrap_or(SMALL_BYTES.min(kind.limit()));
             if expected > kind.limit() {
                 return Err(too_large(kind));
             }
             let mut reservation = reserve(expected).await?;
-            was_asked_for = true;
             let mut bytes = Vec::with_capacity(declared.unwrap_or(0));
             while let Some(chunk) = next_chunk(&mut chunks).await? {
                 if bytes.len() + chunk.len() > kind.limit() {
@@ -133,18 +115,9 @@ impl UnreadBody {
                 reservation,
             })
         };
-        let received = timeout(BODY_TIMEOUT, read)
+        timeout(BODY_TIMEOUT, read)
             .await
-            .unwrap_or_else(|_| Err(too_slow()));
-        if was_asked_for
-            && received
-                .as_ref()
-                .is_err_and(|error| error.code != Code::MALFORMED)
-        {
-            app.drains
-                .spawn(timeout(BODY_TIMEOUT, drain(chunks, app.drains.len())));
-        }
-        received
+            .unwrap_or_else(|_| Err(too_slow()))
     }
 
     /// Reads the body, and also reserves the memory for keeping its parsed form while its calls
@@ -183,18 +156,6 @@ async fn next_chunk(chunks: &mut BodyDataStream) -> Result<Option<Bytes>, CallEr
         .map_err(|_| too_slow())?;
     next.transpose()
         .map_err(|_| CallError::new(Code::MALFORMED, "the body was cut short"))
-}
-
-/// Reads and discards a refused body. In a flood the drains are staggered, so that they do not
-/// delay the other refusals.
-async fn drain(mut chunks: BodyDataStream, earlier_drains: usize) {
-    tokio::time::sleep((DRAIN_STAGGER * earlier_drains as u32).min(PROGRESS_TIMEOUT / 5)).await;
-    let mut total = 0;
-    while total <= MAX_DRAINED_BYTES
-        && let Ok(Some(chunk)) = next_chunk(&mut chunks).await
-    {
-        total += chunk.len();
-    }
 }
 
 fn too_large(kind: BodyKind) -> CallError {

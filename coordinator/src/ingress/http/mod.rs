@@ -17,7 +17,6 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 use toolbus_budget::FairPool;
 use toolbus_infra::postgres::{StoreError, StoredCall};
 use toolbus_schemas::api::{ErrorBody, Page, Removed};
@@ -40,8 +39,6 @@ pub(crate) struct App {
     pub recorder: Recorder,
     /// One unit is reserved for each request in progress, so that tenants share the connections.
     pub connections: FairPool,
-    /// The tasks that read refused bodies to their end.
-    pub drains: TaskTracker,
     /// Limits concurrent listings. A filtered list may scan a long history, and must leave database
     /// connections for the calls.
     pub listings: Arc<Semaphore>,
@@ -62,7 +59,6 @@ impl App {
         Self {
             coordinator: Arc::clone(coordinator),
             recorder: Recorder::new(coordinator),
-            drains: TaskTracker::new(),
             connections: FairPool::new(max_connections),
             listings: Semaphore::new(LISTING_CONCURRENCY).into(),
             verifications: Semaphore::new(LISTING_CONCURRENCY).into(),

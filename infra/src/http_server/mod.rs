@@ -5,6 +5,8 @@
 //! many connections, the one that has been idle the longest is closed, so that an unauthenticated
 //! client cannot lock out a health probe or a caller.
 
+mod drain;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::pin::{Pin, pin};
@@ -25,9 +27,13 @@ use tokio::time::{Instant, Sleep, sleep};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::drain::DrainOnDrop;
+
 /// The time allowed for a request's head, counted from the last response, and for each piece of a
 /// body or a response.
 pub const PROGRESS_TIMEOUT: Duration = Duration::from_secs(25);
+/// The time allowed for the whole of a request's body.
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 /// A request is refused if its head has not ended within this many bytes.
 const MAX_HEAD_BYTES: usize = 32 << 10;
 /// One connection is allowed for each this many bytes of the memory budget.
@@ -55,6 +61,7 @@ pub async fn serve(
 ) {
     let idle = IdleConnections::default();
     let tasks = TaskTracker::new();
+    let drains = TaskTracker::new();
     let accept = async {
         for number in 0_u64.. {
             match listener.accept().await {
@@ -75,6 +82,7 @@ pub async fn serve(
                         socket,
                         routes.clone(),
                         connection,
+                        drains.clone(),
                         stop.clone(),
                     ));
                 }
@@ -92,11 +100,13 @@ async fn serve_connection(
     socket: TcpStream,
     routes: Router,
     connection: Connection,
+    drains: TaskTracker,
     stop: CancellationToken,
 ) {
     let _ = socket.set_nodelay(true);
     let routes = TowerToHyperService::new(routes);
-    let service = service_fn(|mut request| {
+    let service = service_fn(|request| {
+        let mut request = DrainOnDrop::wrap(request, &drains);
         connection.set_idle(true);
         request.extensions_mut().insert(connection.clone());
         routes.call(request)
