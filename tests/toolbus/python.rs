@@ -3,10 +3,16 @@
 use std::collections::HashSet;
 
 use futures::future::join_all;
+use rustix::fs::{CWD, Mode};
 use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio::time::timeout;
 use toolbus_client::{Code, Request, Response, Status};
 
-use crate::support::{Stack, code_or_status, eventually, merge, python_prefix, result};
+use crate::support::{
+    Stack, TEST_TIMEOUT, code_or_status, eventually, merge, python_prefix, result,
+};
 
 async fn start() -> Stack {
     Stack::builder()
@@ -118,32 +124,34 @@ def run(): return die.face";
 #[tokio::test]
 async fn a_child_is_asked_to_stop_before_it_is_killed() {
     let stack = start().await;
-    let source = "import os, signal, time
-def note(word): print(word, file=open(os.environ['DIR'] + '/log', 'a'))
+    // The tool reports through a named pipe, since a write to a busy disk could outlast the grace.
+    let pipe_path = stack.effects.path().join("pipe");
+    rustix::fs::mkfifoat(CWD, &pipe_path, Mode::empty()).unwrap();
+    rustix::fs::chmod(&pipe_path, Mode::from_raw_mode(0o666)).unwrap();
+    let receiver = pipe::OpenOptions::new().open_receiver(&pipe_path).unwrap();
+    let mut notes = BufReader::new(receiver).lines();
+    let source = r"import os, signal, time
 def run():
-    signal.signal(signal.SIGTERM, lambda *_: note('asked'))
-    note('running')
-    time.sleep(600)";
-    register(
-        &stack,
-        source,
-        json!({}),
-        json!({"limits": {"timeout_seconds": 300}}),
-    )
-    .await;
-    // A busy machine may let the grace pass before the handler has run.
-    eventually("a handler has run", async || {
-        let before = stack.effects().len();
-        let id = stack.submit(Request::new("t", json!({}))).await;
-        stack.wait_for_effects(before + 1).await;
-        stack.http.cancel(&id).await.unwrap();
-        assert_eq!(
-            code_or_status(&stack.wait_for_outcome(&id).await),
-            Err(Code::CANCELLED)
-        );
-        stack.effects().len() == before + 2
-    })
-    .await;
+    pipe = os.open(os.environ['DIR'] + '/pipe', os.O_WRONLY)
+    signal.signal(signal.SIGTERM, lambda *_: os.write(pipe, b'asked\n'))
+    os.write(pipe, b'running\n')
+    while True: time.sleep(0.01)";
+    let limits = json!({"limits": {"timeout_seconds": 300}});
+    register(&stack, source, json!({}), limits).await;
+    let mut next_note = async || {
+        let line = timeout(TEST_TIMEOUT, notes.next_line()).await;
+        line.unwrap().unwrap()
+    };
+
+    let id = stack.submit(Request::new("t", json!({}))).await;
+    assert_eq!(next_note().await.as_deref(), Some("running"));
+    stack.http.cancel(&id).await.unwrap();
+
+    assert_eq!(next_note().await.as_deref(), Some("asked"));
+    assert_eq!(
+        code_or_status(&stack.wait_for_outcome(&id).await),
+        Err(Code::CANCELLED)
+    );
 }
 
 #[tokio::test]
