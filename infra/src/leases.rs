@@ -75,6 +75,10 @@ impl Leases {
         }
     }
 
+    pub fn count(&self) -> usize {
+        self.0.lock().len()
+    }
+
     pub async fn run_renewal_loop(&self, store: &Store, lease: Duration) -> Infallible {
         // The timeout is short enough that a renewal lost on a dead connection leaves time for
         // another on a new one.

@@ -7,6 +7,7 @@ mod claim;
 mod consume;
 mod executors;
 mod guards;
+mod load;
 mod mcp;
 mod report;
 mod run;
@@ -45,6 +46,9 @@ use crate::sandbox::{Sandbox, SandboxConfig};
 /// How many database connections a worker opens beside its pool: one watches the database, and one
 /// renews leases.
 pub const OTHER_CONNECTIONS: u32 = 2;
+/// How long an overloaded worker's writes may wait to share a commit.
+const MAX_CLAIM_WAIT: Duration = Duration::from_millis(5);
+const MAX_OUTCOME_WAIT: Duration = Duration::from_millis(80);
 /// How long stopped tools have to end, and their outcomes to be recorded, after the drain's
 /// deadline.
 const FINAL_WRITES_TIMEOUT: Duration = Duration::from_secs(5);
@@ -80,7 +84,7 @@ struct Worker {
     mcp_connections: mcp::ConnectionPool,
     sandbox: Sandbox,
     sandbox_health: SandboxHealth,
-    leases: Leases,
+    leases: Arc<Leases>,
     breakers: LocalBreakers,
     /// Writes the claims of many calls in one statement, with `claim::write_claim_batch`.
     claim_writer: Batcher<Claim, Option<(ClaimedExecution, BootInstant)>>,
@@ -169,9 +173,11 @@ impl Worker {
         let id = Uuid::new_v4();
         let store = infra.store.clone();
         let sandbox = Sandbox::start(&config.executable, config.sandbox.clone());
-        let claims = Batcher::new(
+        let leases = Arc::default();
+        let claims = Batcher::with_wait_rule(
             1,
             |_| 0,
+            load::wait_while_overloaded(&leases, MAX_CLAIM_WAIT),
             move |claims| claim::write_claim_batch(store.clone(), id, claims),
         );
         let store = infra.store.clone();
@@ -181,10 +187,15 @@ impl Worker {
                 .and_then(|end| end.result.as_ref())
                 .map_or(0, |json| json.as_str().len())
         };
-        let changes = Batcher::new(1, result_bytes, move |changes: Vec<ExecutionChange>| {
-            let store = store.clone();
-            async move { steps::apply(&store, &changes).await }
-        });
+        let changes = Batcher::with_wait_rule(
+            1,
+            result_bytes,
+            load::wait_while_overloaded(&leases, MAX_OUTCOME_WAIT),
+            move |changes: Vec<ExecutionChange>| {
+                let store = store.clone();
+                async move { steps::apply(&store, &changes).await }
+            },
+        );
         Self {
             id,
             mcp_connections: mcp::ConnectionPool::new(
@@ -196,7 +207,7 @@ impl Worker {
             config,
             infra,
             staged_tools: StagedTools::default(),
-            leases: Leases::default(),
+            leases,
             breakers: LocalBreakers::default(),
             claim_writer: claims,
             change_writer: changes,

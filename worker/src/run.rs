@@ -20,15 +20,16 @@ use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Status, event};
 use tracing::Instrument;
 
-use crate::Worker;
 use crate::attempt::{Attempt, AttemptInput, Executor, telemetry};
 use crate::executors::{self, Prepared};
 use crate::guards::GuardPermit;
 use crate::report::{self, EndedAttempt};
 use crate::sandbox::StopSignal;
+use crate::{Worker, load};
 
 /// A run that ends sooner than this has its `started` event sent together with its outcome.
 const STARTED_EVENT_DELAY: Duration = Duration::from_millis(20);
+const STARTED_EVENT_DELAY_WHEN_OVERLOADED: Duration = Duration::from_millis(200);
 /// A stored call larger than this is opened as blocking work, so that it holds up no other task.
 const MAX_INLINE_DECRYPT_BYTES: usize = 256 << 10;
 
@@ -136,6 +137,9 @@ pub(crate) async fn run_attempt<'a>(
     let publish_start = async {
         has_started.cancelled().await;
         tokio::time::sleep(STARTED_EVENT_DELAY).await;
+        if load::is_overloaded(worker.leases.count()) {
+            tokio::time::sleep(STARTED_EVENT_DELAY_WHEN_OVERLOADED - STARTED_EVENT_DELAY).await;
+        }
         report::publish_in_background(worker, Vec::from_iter(started_event.take()));
         announcer.cache_status(&execution, Status::Running);
     };

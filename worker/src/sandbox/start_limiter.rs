@@ -2,13 +2,13 @@
 //!
 //! Building a sandbox is CPU-bound, and many builds at once only evict each other's caches.
 
-use std::fs::read_to_string;
 use std::pin::pin;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+
+use crate::load::{USABLE_CORES, cores_are_full};
 
 /// A program that is still running after this long gives its permit to the next, unless the cores
 /// are full.
@@ -24,7 +24,7 @@ pub(super) struct StartLimiter {
 
 impl StartLimiter {
     pub(super) fn for_this_machine() -> Self {
-        Self::new(std::thread::available_parallelism().map_or(1, usize::from))
+        Self::new(*USABLE_CORES)
     }
 
     fn new(concurrency: usize) -> Self {
@@ -46,28 +46,6 @@ impl StartLimiter {
         drop(permit);
         run.await
     }
-}
-
-/// Returns whether the whole machine has more runnable tasks than cores at this moment. Only Linux
-/// reports that.
-fn cores_are_full() -> Option<bool> {
-    static CORES: LazyLock<Option<usize>> = LazyLock::new(|| {
-        Some(
-            read_to_string("/proc/stat")
-                .ok()?
-                .lines()
-                .skip(1)
-                .filter(|line| line.starts_with("cpu"))
-                .count(),
-        )
-    });
-    let runnable: usize = read_to_string("/proc/loadavg")
-        .ok()?
-        .split([' ', '/'])
-        .nth(3)?
-        .parse()
-        .ok()?;
-    Some(runnable > (*CORES)?)
 }
 
 #[cfg(test)]
@@ -100,6 +78,5 @@ mod tests {
             Ok(()),
             "nobody waits for ever"
         );
-        assert_eq!(cores_are_full().is_some(), cfg!(target_os = "linux"));
     }
 }
