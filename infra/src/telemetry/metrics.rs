@@ -68,6 +68,7 @@ pub const DESCRIPTIONS: &str = "
     result_cache_lookups_total Lookups in the result cache.
     run_seconds The time of attempts.
     running Calls that are running.
+    sandbox_reuses_total Parts of sandboxes that a call reused.
     search_seconds The time of searches.
     storage_bytes What all tenants store.
     storage_quota_used_ratio The part of its quota that the fullest tenant uses.

@@ -77,7 +77,7 @@ async fn a_client_that_sends_its_whole_body_before_it_reads_gets_any_refusal() {
     let with_wrong_key = head("POST /v1/executions").replace(&stack.key, "wrong");
     for (head, expected_status) in [
         (with_wrong_key, 401),
-        (head("POST /v1/executions?misspelt=1"), 400),
+        (head("POST /v1/executions?wiat=1"), 400),
         (head("POST /v1/no_such_route"), 404),
         (head("POST /v1/executions"), 413),
     ] {
