@@ -15,6 +15,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use futures::future::BoxFuture;
 use rattler::package_cache::PackageCache;
 
 use crate::lockfile::short_digest;
@@ -24,6 +25,9 @@ pub(crate) const DIR_LOCK_FILE: &str = ".turn";
 const LOCK_WAIT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// A directory of installed packages that any number of processes may share.
+///
+/// The methods that resolve or install return boxed futures, so that their code is generated once,
+/// in this crate, and not again in every crate that calls them.
 #[derive(Clone, Debug)]
 pub struct Cache {
     root: PathBuf,
@@ -88,35 +92,43 @@ impl Cache {
     }
 
     /// Asks the channel for the newest packages that satisfy `specs`.
-    pub async fn resolve(&self, specs: &[&str]) -> Result<Lockfile> {
-        resolve::resolve(
-            specs,
-            &self.root.join("index"),
-            PackageCache::new(self.root.join("packages")),
-        )
-        .await
+    pub fn resolve<'a>(&'a self, specs: &'a [&str]) -> BoxFuture<'a, Result<Lockfile>> {
+        Box::pin(async move {
+            resolve::resolve(
+                specs,
+                &self.root.join("index"),
+                PackageCache::new(self.root.join("packages")),
+            )
+            .await
+        })
     }
 
     /// Installs `lockfile` unless it is installed already, and returns its prefix, which callers
     /// must not change.
-    pub async fn install(&self, lockfile: &Lockfile, progress: Progress) -> Result<PathBuf> {
-        let prefix = self.root.join("prefixes").join(lockfile.id());
-        if install::is_installed(&prefix).await {
-            return Ok(prefix);
-        }
-        let dir_lock = lock_dir(&self.root.join("prefixes")).await?;
-        let lockfile = lockfile.clone();
-        let packages_dir = self.root.join("packages");
-        // Install in a separate task: a caller that gives up must not release the directory's lock
-        // while files are still being written.
-        let task = tokio::spawn(async move {
-            let _dir_lock = dir_lock;
-            if !install::is_installed(&prefix).await {
-                install::install(&lockfile, &prefix, &packages_dir, progress).await?;
+    pub fn install<'a>(
+        &'a self,
+        lockfile: &'a Lockfile,
+        progress: Progress,
+    ) -> BoxFuture<'a, Result<PathBuf>> {
+        Box::pin(async move {
+            let prefix = self.root.join("prefixes").join(lockfile.id());
+            if install::is_installed(&prefix).await {
+                return Ok(prefix);
             }
-            Ok(prefix)
-        });
-        task.await.map_err(|error| Error::Install(error.into()))?
+            let dir_lock = lock_dir(&self.root.join("prefixes")).await?;
+            let lockfile = lockfile.clone();
+            let packages_dir = self.root.join("packages");
+            // Install in a separate task: a caller that gives up must not release the directory's lock
+            // while files are still being written.
+            let task = tokio::spawn(async move {
+                let _dir_lock = dir_lock;
+                if !install::is_installed(&prefix).await {
+                    install::install(&lockfile, &prefix, &packages_dir, progress).await?;
+                }
+                Ok(prefix)
+            });
+            task.await.map_err(|error| Error::Install(error.into()))?
+        })
     }
 }
 

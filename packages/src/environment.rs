@@ -4,6 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
+
 use crate::cache::{lock_dir, run_blocking};
 use crate::environment_dir::{FILES_DIR, InUseLock, InstallDir, READY_FILE, clear};
 use crate::{Cache, DialRule, Error, PinnedEnvironment, Result, prefix};
@@ -27,45 +29,47 @@ pub enum EnvironmentKind {
 
 impl Cache {
     /// Installs `pinned` unless it is installed already, in which case it needs no network.
-    pub async fn ensure_environment(
-        &self,
-        pinned: &PinnedEnvironment,
-        may_dial: &DialRule,
-    ) -> Result<Environment> {
-        let dir = self.path().join("environments").join(pinned.id());
-        let path = dir.join(FILES_DIR);
-        let in_use = Arc::new(InUseLock::acquire(&dir).await.map_err(Error::file(&dir))?);
-        if !is_ready(&dir).await {
-            let dir_lock = lock_dir(&dir).await?;
+    pub fn ensure_environment<'a>(
+        &'a self,
+        pinned: &'a PinnedEnvironment,
+        may_dial: &'a DialRule,
+    ) -> BoxFuture<'a, Result<Environment>> {
+        Box::pin(async move {
+            let dir = self.path().join("environments").join(pinned.id());
+            let path = dir.join(FILES_DIR);
+            let in_use = Arc::new(InUseLock::acquire(&dir).await.map_err(Error::file(&dir))?);
             if !is_ready(&dir).await {
-                let install_dir = InstallDir::new(dir, dir_lock, in_use.clone());
-                // Install in a separate task, so that the next caller benefits from an install that
-                // this one gave up waiting for.
-                let task = tokio::spawn(install(
-                    self.clone(),
-                    pinned.clone(),
-                    Arc::new(install_dir),
-                    may_dial.clone(),
-                ));
-                task.await.map_err(|error| Error::Install(error.into()))??;
+                let dir_lock = lock_dir(&dir).await?;
+                if !is_ready(&dir).await {
+                    let install_dir = InstallDir::new(dir, dir_lock, in_use.clone());
+                    // Install in a separate task, so that the next caller benefits from an install that
+                    // this one gave up waiting for.
+                    let task = tokio::spawn(install(
+                        self.clone(),
+                        pinned.clone(),
+                        Arc::new(install_dir),
+                        may_dial.clone(),
+                    ));
+                    task.await.map_err(|error| Error::Install(error.into()))??;
+                }
             }
-        }
-        let (kind, env) = match pinned {
-            PinnedEnvironment::Packages(_) => {
-                let path = path.clone();
-                (
-                    EnvironmentKind::Prefix,
-                    run_blocking(move || Ok(prefix::variables(&path))).await?,
-                )
-            }
-            PinnedEnvironment::Image(image) => (EnvironmentKind::Root, image.env()),
-            PinnedEnvironment::ImageArchive(archive) => (EnvironmentKind::Root, archive.env()),
-        };
-        Ok(Environment {
-            kind,
-            path,
-            env,
-            _in_use: in_use,
+            let (kind, env) = match pinned {
+                PinnedEnvironment::Packages(_) => {
+                    let path = path.clone();
+                    (
+                        EnvironmentKind::Prefix,
+                        run_blocking(move || Ok(prefix::variables(&path))).await?,
+                    )
+                }
+                PinnedEnvironment::Image(image) => (EnvironmentKind::Root, image.env()),
+                PinnedEnvironment::ImageArchive(archive) => (EnvironmentKind::Root, archive.env()),
+            };
+            Ok(Environment {
+                kind,
+                path,
+                env,
+                _in_use: in_use,
+            })
         })
     }
 }

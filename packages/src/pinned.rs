@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use futures::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -52,26 +53,28 @@ impl PinnedEnvironment {
 
 impl Cache {
     /// Resolves `spec` to exact files. It runs no code of any package that the spec names.
-    pub async fn pin_environment(
-        &self,
-        spec: EnvironmentSpec<'_>,
-        may_dial: &DialRule,
-    ) -> Result<PinnedEnvironment> {
-        match spec {
-            EnvironmentSpec::Packages(entries) => PinnedPackages::pin(self, entries)
-                .await
-                .map(PinnedEnvironment::Packages),
-            EnvironmentSpec::Image(reference) => PinnedImage::pin(reference, may_dial)
-                .await
-                .map(PinnedEnvironment::Image),
-            EnvironmentSpec::ImageArchive(path) => {
-                let path = path.to_owned();
-                let scratch = self.scratch_dir().await?;
-                run_blocking(move || PinnedArchive::pin(path, scratch.path()))
+    pub fn pin_environment<'a>(
+        &'a self,
+        spec: EnvironmentSpec<'a>,
+        may_dial: &'a DialRule,
+    ) -> BoxFuture<'a, Result<PinnedEnvironment>> {
+        Box::pin(async move {
+            match spec {
+                EnvironmentSpec::Packages(entries) => PinnedPackages::pin(self, entries)
                     .await
-                    .map(PinnedEnvironment::ImageArchive)
+                    .map(PinnedEnvironment::Packages),
+                EnvironmentSpec::Image(reference) => PinnedImage::pin(reference, may_dial)
+                    .await
+                    .map(PinnedEnvironment::Image),
+                EnvironmentSpec::ImageArchive(path) => {
+                    let path = path.to_owned();
+                    let scratch = self.scratch_dir().await?;
+                    run_blocking(move || PinnedArchive::pin(path, scratch.path()))
+                        .await
+                        .map(PinnedEnvironment::ImageArchive)
+                }
             }
-        }
+        })
     }
 
     pub(crate) async fn scratch_dir(&self) -> Result<TempDir> {
