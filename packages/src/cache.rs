@@ -118,8 +118,8 @@ impl Cache {
             let dir_lock = lock_dir(&self.root.join("prefixes")).await?;
             let lockfile = lockfile.clone();
             let packages_dir = self.root.join("packages");
-            // Install in a separate task: a caller that gives up must not release the directory's lock
-            // while files are still being written.
+            // Install in a separate task: a caller that gives up must not release the directory's
+            // lock while files are still being written.
             let task = tokio::spawn(async move {
                 let _dir_lock = dir_lock;
                 if !install::is_installed(&prefix).await {

@@ -42,8 +42,8 @@ impl Cache {
                 let dir_lock = lock_dir(&dir).await?;
                 if !is_ready(&dir).await {
                     let install_dir = InstallDir::new(dir, dir_lock, in_use.clone());
-                    // Install in a separate task, so that the next caller benefits from an install that
-                    // this one gave up waiting for.
+                    // Install in a separate task, so that the next caller benefits from an install
+                    // that this one gave up waiting for.
                     let task = tokio::spawn(install(
                         self.clone(),
                         pinned.clone(),
