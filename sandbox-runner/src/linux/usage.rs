@@ -280,6 +280,20 @@ impl SandboxFolders {
 /// The fields of `/proc/PID/stat` that matter here.
 #[derive(Debug, PartialEq)]
 pub(crate) struct ProcessStat {
+/// Counts the threads of a PID namespace from within it, without those of its first process.
+pub(crate) fn threads_beside_init() -> u64 {
+    let is_tool = |name: &str| name.parse::<u32>().is_ok_and(|pid| pid != 1);
+    std::fs::read_dir("/proc")
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_name().to_str().is_some_and(is_tool))
+        .filter_map(|entry| std::fs::read(entry.path().join("stat")).ok())
+        .filter_map(|stat| ProcessStat::parse(&String::from_utf8_lossy(&stat)))
+        .map(|stat| stat.threads)
+        .sum()
+}
+
     pub(crate) parent_pid: u64,
     cpu_ticks: u64,
     threads: u64,

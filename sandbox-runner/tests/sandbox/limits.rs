@@ -12,6 +12,7 @@ crate::tests![
     pages_shared_after_a_fork_count_once,
     cpu_is_throttled_or_budgeted,
     too_many_processes_end_the_run,
+    a_quick_failure_with_too_many_processes_names_the_limit,
     each_run_has_its_own_count_of_processes,
     scratch_may_be_filled_but_not_passed,
     stdout_may_be_filled_but_not_passed,
@@ -73,6 +74,12 @@ fn too_many_processes_end_the_run() {
     spec.limits.processes = 8;
     assert_eq!(run(&spec).end, RunEnd::OverLimit(Limit::Processes));
     assert!(sleeper.is_gone());
+}
+
+fn a_quick_failure_with_too_many_processes_names_the_limit() {
+    let mut spec = shell("sleep 600 & sleep 600 & sleep 600 & exit 2");
+    spec.limits.processes = 2;
+    assert_eq!(run(&spec).end, RunEnd::OverLimit(Limit::Processes));
 }
 
 fn each_run_has_its_own_count_of_processes() {

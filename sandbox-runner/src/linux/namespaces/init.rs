@@ -27,8 +27,8 @@ use crate::linux::confine::syscalls::SeccompProgram;
 use crate::linux::host::{SystemFiles, mount_failure};
 use crate::linux::sandbox::{self, InitEvent, LaunchRequest};
 use crate::linux::setup_step::SetupStep;
-use crate::linux::{packet, sys};
-use crate::protocol::{BootInstant, PortForward, Role, RunEnd, SetupFailure, Tier};
+use crate::linux::{packet, sys, usage};
+use crate::protocol::{BootInstant, Limit, PortForward, Role, RunEnd, SetupFailure, Tier};
 
 pub(super) struct Init<'a> {
     pub(super) request: &'a LaunchRequest<'a>,
@@ -46,7 +46,8 @@ impl Init<'_> {
         }
         let end = self
             .build()
-            .and_then(|(root, requested)| self.run_tool(&root, &requested, stdio));
+            .and_then(|(root, requested)| self.run_tool(&root, &requested, stdio))
+            .map(|end| self.blame_process_limit(end));
         let _ = InitEvent::Ended(end.unwrap_or_else(RunEnd::NotStarted)).send(self.events, &[]);
         // A launcher that dies of SIGTERM must not cut short the grace period of the program that
         // it launched.
@@ -166,6 +167,21 @@ impl Init<'_> {
         tool.stdin(stdin).stdout(stdout).stderr(stderr);
         self.announce_start(root)?;
         Ok(wait_for(self.spawn(tool)?))
+    }
+
+    /// A tool that fails at the backstop on forks may do so before any poll has seen its processes,
+    /// and they are about to be killed. They are therefore counted here once more.
+    fn blame_process_limit(&self, end: RunEnd) -> RunEnd {
+        let LaunchRequest {
+            spec, has_cgroup, ..
+        } = self.request;
+        let is_polled = !has_cgroup && spec.tier == Tier::Namespaces && spec.role != Role::Parent;
+        let has_failed = end != RunEnd::Exited(0);
+        if is_polled && has_failed && usage::threads_beside_init() > spec.limits.processes.into() {
+            RunEnd::OverLimit(Limit::Processes)
+        } else {
+            end
+        }
     }
 
     fn announce_start(&self, root: &Root) -> Result<(), SetupFailure> {
