@@ -177,6 +177,19 @@ async fn calls_over_the_rate_limit_wait_for_a_later_window() {
 }
 
 #[tokio::test]
+async fn a_call_that_never_starts_gives_its_place_in_the_rate_limit_back() {
+    let stack = Stack::start().await;
+    let manifest = json!({
+        "rate_limit": {"calls": 1, "per_seconds": 3600},
+        "run": {"kind": "process", "command": ["no-such-program"]},
+    });
+    stack.add_shell_tool("t", "", manifest).await;
+    for _ in 0..2 {
+        assert_eq!(code(&stack.call("t", json!({})).await), Code::TOOL_FAILED);
+    }
+}
+
+#[tokio::test]
 async fn calls_that_expire_at_the_rate_limit_delay_no_later_call() {
     let stack = Stack::start().await;
     stack

@@ -18,7 +18,7 @@ end
 if agent ~= '' then
   redis.call('ZREM', agent, agent_entry)
 end
-if recent_starts ~= '' and verdict == 'Unused' then
+if recent_starts ~= '' and verdict == 'NotRun' then
   redis.call('ZREM', recent_starts, token)
 end
 
