@@ -23,6 +23,7 @@ mod poll_interval;
 mod projects;
 mod reconciler;
 mod registry;
+mod scan_pacer;
 mod scheduler;
 
 use std::sync::Arc;
@@ -220,7 +221,7 @@ async fn serve_until_stopped(
         Some(Err(error)) = background.join_next() => std::panic::resume_unwind(error.into_panic()),
         never = store.watch_changes(|| coordinator.epoch.advance()) => match never {},
         never = dispatcher.run_release_loop(outstanding) => match never {},
-        never = outstanding.run_count_loop(store, dispatcher) => match never {},
+        never = outstanding.run_count_loop(store) => match never {},
         never = coordinator.auditor.run_sealer() => match never {},
         never = reconciler::run_storage_meter(&coordinator) => match never {},
         never = reconciler::run_sweeper(&coordinator) => match never {},

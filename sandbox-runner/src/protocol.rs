@@ -111,6 +111,9 @@ pub struct Limits {
     /// Real memory, including what the scratch folder holds.
     pub memory_bytes: u64,
     pub cpu_millicores: u32,
+    /// Where the CPU limit is polled, it is a budget for the whole wall time. With this set, it is
+    /// instead a budget for the time so far plus this much, which suits a long-lived program.
+    pub cpu_head_start: Option<Duration>,
     /// Processes and threads together.
     pub processes: u32,
     pub scratch_bytes: u64,
@@ -239,6 +242,7 @@ impl Spec {
                 wall_time,
                 memory_bytes: 256 << 20,
                 cpu_millicores: 2000,
+                cpu_head_start: None,
                 processes: 64,
                 scratch_bytes: 8 << 20,
                 stdout_bytes: 8 << 20,

@@ -90,6 +90,22 @@ pub struct SandboxArgs {
     /// The `python` tools that a worker keeps imported. With 0, every call starts cold
     #[arg(long, env = "TOOLBUS_WARM_PARENTS", default_value_t = 16)]
     warm_parents: u16,
+    /// The processes of resident functions that a worker keeps at once
+    #[arg(
+        long,
+        env = "TOOLBUS_RESIDENT_PROCESSES",
+        default_value_t = 32,
+        value_parser = value_parser!(u16).range(1..)
+    )]
+    resident_processes: u16,
+    /// How long a resident function's process is kept after its last call
+    #[arg(
+        long,
+        env = "TOOLBUS_RESIDENT_IDLE_SECONDS",
+        default_value = "600",
+        value_parser = parse_seconds::<1>
+    )]
+    resident_idle_seconds: std::time::Duration,
 }
 
 impl SandboxArgs {
@@ -115,6 +131,8 @@ impl SandboxArgs {
             allow_private: self.reach.allow_private(),
             runtime_dirs: parse_list(&self.runtime_dirs),
             max_warm_parents: self.warm_parents,
+            max_resident_processes: self.resident_processes,
+            resident_idle_timeout: self.resident_idle_seconds,
             trusted_roots: None,
         }
     }
@@ -160,6 +178,14 @@ impl SandboxArgs {
             ("MAX_PROCESSES", number(self.max_processes)),
             ("MAX_SCRATCH_MB", number(self.max_scratch_mb)),
             ("WARM_PARENTS", Some(self.warm_parents.to_string())),
+            (
+                "RESIDENT_PROCESSES",
+                Some(self.resident_processes.to_string()),
+            ),
+            (
+                "RESIDENT_IDLE_SECONDS",
+                Some(self.resident_idle_seconds.as_secs_f64().to_string()),
+            ),
         ];
         variables
             .into_iter()

@@ -138,27 +138,28 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
         .await;
     stack.call("echo", json!({})).await;
     let head = stack.http.verify_audit(None).await.unwrap().head.unwrap();
+    stack.split_audit_blocks().await;
     stack
         .execute_sql("CREATE TABLE entries AS TABLE audit; CREATE TABLE heads AS TABLE audit_heads")
         .await;
-    let go_back = "DELETE FROM audit WHERE seq = 7; DELETE FROM audit_heads; \
+    let go_back = "DELETE FROM audit WHERE first_seq = 7; DELETE FROM audit_heads; \
         INSERT INTO audit_heads TABLE early";
     for (tampering, given, first_bad) in [
         (
-            r#"UPDATE audit SET entry = entry || '{"outcome": "error"}' WHERE seq = 3"#,
+            r#"UPDATE audit SET entries = entries || '{"outcome": "error"}' WHERE first_seq = 3"#,
             None,
             Some(3),
         ),
         (
-            r#"UPDATE audit SET entry = '[1]' WHERE seq = 2"#,
+            r#"UPDATE audit SET entries = '[1]' WHERE first_seq = 2"#,
             None,
             Some(2),
         ),
-        ("DELETE FROM audit WHERE seq = 4", None, Some(4)),
-        ("DELETE FROM audit WHERE seq = 1", None, Some(1)),
-        ("DELETE FROM audit WHERE seq = 7", None, Some(7)),
+        ("DELETE FROM audit WHERE first_seq = 4", None, Some(4)),
+        ("DELETE FROM audit WHERE first_seq = 1", None, Some(1)),
+        ("DELETE FROM audit WHERE first_seq = 7", None, Some(7)),
         (
-            "DELETE FROM audit WHERE seq = 7; UPDATE audit_heads SET seq = 6",
+            "DELETE FROM audit WHERE first_seq = 7; UPDATE audit_heads SET seq = 6",
             None,
             Some(7),
         ),
@@ -182,6 +183,48 @@ async fn verify_names_the_first_entry_that_was_changed_or_removed() {
             )
             .await;
     }
-    stack.execute_sql("DELETE FROM audit WHERE seq = 4").await;
+    stack
+        .execute_sql("DELETE FROM audit WHERE first_seq = 4")
+        .await;
     assert!(!stack.command(&["audit", "verify"]).await.status.success());
+}
+
+#[tokio::test]
+async fn entries_that_are_sealed_together_share_blocks_and_are_still_told_apart() {
+    let stack = Stack::start().await;
+    let earlier = stack.http.verify_audit(None).await.unwrap().entries;
+    stack
+        .execute_sql(
+            "INSERT INTO audit_pending (tenant_id, entry)
+            SELECT 'acme', jsonb_build_object(
+                'at', '2030-01-31T08:00:00.000Z', 'action', 'test', 'subject', 'n' || n)
+            FROM generate_series(1, 1600) n",
+        )
+        .await;
+    let verified = stack.http.verify_audit(None).await.unwrap();
+    assert_eq!((verified.ok, verified.entries), (true, earlier + 1600));
+    let blocks = "SELECT count(*) FROM audit WHERE entries -> 0 ->> 'action' = 'test'";
+    let blocks: i64 = sqlx::query_scalar(blocks)
+        .fetch_one(&mut stack.database().await)
+        .await
+        .unwrap();
+    assert_eq!(blocks, 7);
+
+    let found = stack
+        .admin_request("GET", "/v1/audit?subject=n300", json!({}))
+        .await;
+    assert_eq!(found["items"][0]["seq"], earlier + 300);
+    let after = format!("/v1/audit/export?after={}", earlier + 300);
+    let exported = stack.admin_request("GET", &after, json!({})).await;
+    let seq_of = |line| serde_json::from_str::<Value>(line).unwrap()["seq"].as_i64();
+    let seqs = exported.as_str().unwrap().lines().flat_map(seq_of);
+    assert!(seqs.eq(earlier + 301..=earlier + 1600));
+
+    let first = earlier + 251;
+    let remove_one = format!(
+        "UPDATE audit SET entries = entries - 7 WHERE tenant_id = 'acme' AND first_seq = {first}"
+    );
+    stack.execute_sql(&remove_one).await;
+    let verified = stack.http.verify_audit(None).await.unwrap();
+    assert_eq!(verified.first_bad_seq, Some(first + 7));
 }

@@ -1,15 +1,14 @@
-//! Handles one work message from delivery to report: guards, claim, acknowledgement, run.
+//! Takes one call from its ticket to its report: guards, claim, run.
 //!
-//! Nothing starts without a claim in the database. The message is acknowledged before anything
-//! starts, so a long run never meets the broker's acknowledgement timeout.
+//! Nothing starts without a claim in the database. Calls that come together share their statements
+//! and their round trips to Redis, through the batchers that each of them submits to.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::amqp::work::{Ticket, WorkMessage};
-use toolbus_infra::amqp::{self, Delivery};
+use toolbus_infra::amqp::work::{OfferedCall, Ticket};
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::transitions::claims::{self, Claim, ClaimedExecution};
@@ -27,56 +26,56 @@ use crate::{Worker, executors, mcp, report, sandbox_health};
 
 const INSTALL_RECHECK_DELAY: Duration = Duration::from_secs(1);
 
-pub(crate) async fn handle_delivery(worker: Arc<Worker>, delivery: Delivery, slot: Slot) {
-    let (work, tool) = match read_work(&worker, &delivery).await {
-        Ok(read) => read,
-        Err(problem) => {
-            // The reconciler will send the work again, perhaps to a newer worker.
-            tracing::warn!(problem, "passing over a work message");
-            return amqp::ack(&delivery).await;
-        }
-    };
-    process_work(&worker, &work, &tool, amqp::ack(&delivery), Some(slot)).await;
-}
-
-/// Claims and runs the calls of one work message. `ack` acknowledges it.
-pub(crate) async fn process_work(
-    worker: &Arc<Worker>,
-    work: &WorkMessage,
-    tool: &Arc<Definition>,
-    ack: impl Future<Output = ()>,
+/// Claims a call, runs it and reports it. `on_claim` is called, or dropped, as soon as the call
+/// needs its work message no longer. No run thus meets the broker's acknowledgement timeout.
+pub(crate) async fn process_call(
+    worker: Arc<Worker>,
+    offered: OfferedCall,
     slot: Option<Slot>,
+    on_claim: impl FnOnce(),
 ) {
-    if mcp::forward_to_session_owner(worker, work, tool).await {
-        return ack.await;
-    }
-    if sandbox_health::defer_if_unable_to_run(worker, work, tool).await {
-        return ack.await;
+    let worker = &worker;
+    let Some(tool) = &load_tool(worker, offered.tool_ref).await else {
+        return;
+    };
+    if mcp::forward_to_session_owner(worker, &offered, tool).await
+        || sandbox_health::defer_if_unable_to_run(worker, &offered.ticket, tool).await
+    {
+        return;
     }
     let Some(prepared) = executors::prepare(worker, tool).await else {
         let after = INSTALL_RECHECK_DELAY.mul_f64(1.0 + fastrand::f64());
-        let wait =
-            |ticket| ExecutionChange::for_ticket(ticket, NextStep::wait(Wait::Packages, after));
-        worker
-            .change_writer
-            .submit(work.tickets.iter().map(wait).collect())
-            .await;
-        return ack.await;
+        let step = NextStep::wait(Wait::Packages, after);
+        return worker.defer(&offered.ticket, step).await;
     };
-    let calls = guard_and_claim(worker, work, tool).await;
-    if !calls.is_empty() && !tool.manifest.is_repeatable() {
+    let Some(call) = guard_and_claim(worker, &offered, tool).await else {
+        return;
+    };
+    if !tool.manifest.is_repeatable() {
         worker.infra.high_water_mark.schedule_update();
     }
-    ack.await;
-    let mut ended = Vec::with_capacity(calls.len());
-    for call in calls {
-        if has_newer_mcp_version(worker, tool, &call.claimed).await {
-            send_to_successor(worker, call).await;
-        } else {
-            ended.push(run_attempt(worker, tool, &prepared, call).await);
-        }
+    on_claim();
+    if has_newer_mcp_version(worker, tool, &call.claimed).await {
+        return Box::pin(send_to_successor(worker, call)).await;
     }
-    report::record_attempts(worker, tool, ended, slot).await;
+    let ended = run_attempt(worker, tool, &prepared, call).await;
+    report::record_attempt(worker, tool, ended, slot).await;
+}
+
+async fn load_tool(worker: &Worker, tool_ref: Uuid) -> Option<Arc<Definition>> {
+    let infra = &worker.infra;
+    let loaded = infra
+        .store
+        .retry_until_available(|| infra.catalog.get(tool_ref))
+        .await;
+    let problem = match loaded {
+        Ok(Ok(tool)) => return Some(tool),
+        Ok(Err(error)) => error.to_string(),
+        Err(error) => error.to_string(),
+    };
+    // The reconciler will send the call again, perhaps to a newer worker.
+    tracing::warn!(problem, "passing over a call whose tool cannot be read");
+    None
 }
 
 /// Returns whether the call's tool version is disabled only because its MCP server has been
@@ -112,96 +111,49 @@ async fn send_to_successor(worker: &Worker, call: ClaimedCall<'_>) {
     call.permit.release(worker, BreakerVerdict::NotRun).await;
 }
 
-async fn read_work(
-    worker: &Worker,
-    delivery: &Delivery,
-) -> Result<(WorkMessage, Arc<Definition>), String> {
-    let work: WorkMessage =
-        serde_json::from_slice(&delivery.data).map_err(|_| "it cannot be read")?;
-    let loaded = worker
-        .infra
-        .store
-        .retry_until_available(|| worker.infra.catalog.get(work.tool_ref))
-        .await;
-    let tool = loaded
-        .map_err(|error| error.to_string())?
-        .map_err(|error| error.to_string())?;
-    Ok((work, tool))
-}
-
-/// Claims the calls whose guards are free, and sends the others back to wait in the database.
+/// Claims the call if its guards are free, and otherwise sends it back to wait in the database.
 async fn guard_and_claim<'a>(
     worker: &Worker,
-    work: &'a WorkMessage,
+    offered: &'a OfferedCall,
     tool: &'a Definition,
-) -> Vec<ClaimedCall<'a>> {
-    let lease = tool
-        .manifest
-        .lease_seconds
-        .map_or(worker.config.lease, Duration::from_secs_f64);
-    let mut calls = Vec::new();
-    let mut waits = Vec::new();
-    let mut to_claim_together = Vec::new();
-    for ticket in &work.tickets {
-        let claim = Claim {
-            id: ticket.id,
-            revision: ticket.revision,
-            token: Uuid::new_v4(),
-            lease,
-        };
-        let lock_key = ticket.lock_key.as_deref();
-        let cache_key = ticket.cache_key.as_deref();
-        let guards = Guards {
-            tenant_id: &work.tenant_id,
-            tool,
-            lock_key,
-            cache_key,
-            share: ticket.share.as_ref(),
-        };
-        if work.tickets.len() == 1 && guards::has_only_a_breaker(guards) {
-            calls.extend(claim_while_checking_breaker(worker, guards, ticket, claim).await);
-            continue;
-        }
-        match GuardDecision::acquire(worker, guards, &claim, ticket).await {
-            GuardDecision::Wait(step) => waits.push(ExecutionChange::for_ticket(ticket, *step)),
-            GuardDecision::Proceed(permit) if lock_key.is_none() => {
-                to_claim_together.push((claim, permit))
-            }
-            GuardDecision::Proceed(permit) => {
-                match claim_locked(worker, ticket, claim, permit).await {
-                    Ok(call) => calls.extend(call),
-                    Err(wait) => waits.push(*wait),
-                }
-            }
-        }
-    }
-    worker.change_writer.submit(waits).await;
-    let claimed = worker
-        .claim_writer
-        .submit(
-            to_claim_together
-                .iter()
-                .map(|(claim, _)| claim.clone())
-                .collect(),
-        )
-        .await;
-    for ((claim, permit), claimed) in to_claim_together.into_iter().zip(claimed) {
-        calls.extend(keep_or_release_permit(worker, claim, permit, claimed).await);
-    }
-    calls
-}
-
-async fn claim_while_checking_breaker<'a>(
-    worker: &Worker,
-    guards: Guards<'a>,
-    ticket: &Ticket,
-    claim: Claim,
 ) -> Option<ClaimedCall<'a>> {
-    let (mut claimed, permit) = tokio::join!(
-        worker.claim_writer.submit(vec![claim.clone()]),
-        GuardPermit::check_breaker(worker, guards, &claim, ticket)
-    );
-    keep_or_release_permit(worker, claim, permit, claimed.pop().flatten()).await
+    let ticket = &offered.ticket;
+    let claim = Claim {
+        id: ticket.id,
+        revision: ticket.revision,
+        token: Uuid::new_v4(),
+        lease: worker.lease_of(tool),
+    };
+    let guards = Guards {
+        tenant_id: &offered.tenant_id,
+        tool,
+        lock_key: ticket.lock_key.as_deref(),
+        cache_key: ticket.cache_key.as_deref(),
+        share: ticket.share.as_ref(),
+    };
+    let write_claim = async || {
+        worker
+            .claim_writer
+            .submit(vec![claim.clone()])
+            .await
+            .pop()?
+    };
+    let (claimed, permit) = if guards::has_only_a_breaker(guards) {
+        let check_breaker = GuardPermit::check_breaker(worker, guards, &claim, ticket);
+        tokio::join!(write_claim(), check_breaker)
+    } else {
+        match GuardDecision::acquire(worker, guards, &claim, ticket).await {
+            GuardDecision::Wait(step) => {
+                worker.defer(ticket, *step).await;
+                return None;
+            }
+            GuardDecision::Proceed(permit) if guards.lock_key.is_some() => {
+                return Box::pin(claim_locked(worker, ticket, claim, permit)).await;
+            }
+            GuardDecision::Proceed(permit) => (write_claim().await, permit),
+        }
+    };
+    keep_or_release_permit(worker, claim, permit, claimed).await
 }
 
 /// Claims a call with a lock in a statement of its own, because the database refuses a second
@@ -211,31 +163,22 @@ async fn claim_locked<'a>(
     ticket: &Ticket,
     claim: Claim,
     permit: GuardPermit<'a>,
-) -> Result<Option<ClaimedCall<'a>>, Box<ExecutionChange>> {
+) -> Option<ClaimedCall<'a>> {
     let store = &worker.infra.store;
     let claims = [claim.clone()];
-    match store
+    let written = store
         .retry_until_available(|| write_claims_once(store, worker.id, &claims))
-        .await
-    {
-        Ok((mut claimed, leased_at)) => Ok(keep_or_release_permit(
-            worker,
-            claim,
-            permit,
-            claimed.pop().map(|claimed| (claimed, leased_at)),
-        )
-        .await),
-        Err(_) => {
-            permit
-                .release_without_waking_waiters(worker, BreakerVerdict::NotRun)
-                .await;
-            Err(ExecutionChange::for_ticket(
-                ticket,
-                guards::wait_step(permit.guards, ticket, Wait::Lock, None),
-            )
-            .into())
-        }
-    }
+        .await;
+    let Ok((mut claimed, leased_at)) = written else {
+        permit
+            .release_without_waking_waiters(worker, BreakerVerdict::NotRun)
+            .await;
+        let step = guards::wait_step(permit.guards, ticket, Wait::Lock, None);
+        worker.defer(ticket, step).await;
+        return None;
+    };
+    let claimed = claimed.pop().map(|claimed| (claimed, leased_at));
+    keep_or_release_permit(worker, claim, permit, claimed).await
 }
 
 async fn keep_or_release_permit<'a>(
@@ -246,7 +189,7 @@ async fn keep_or_release_permit<'a>(
 ) -> Option<ClaimedCall<'a>> {
     if claimed.is_none() {
         // The message was a duplicate, or the call has changed since it was sent.
-        permit.release(worker, BreakerVerdict::NotRun).await;
+        Box::pin(permit.release(worker, BreakerVerdict::NotRun)).await;
     }
     claimed.map(|(claimed, leased_at)| ClaimedCall {
         claim,

@@ -4,18 +4,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::slot::Slot;
-use tokio::sync::Semaphore;
-use tokio::time::timeout;
+use tokio::sync::mpsc;
+use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
-use toolbus_infra::amqp::{BrokerConnection, BusError};
+use toolbus_infra::amqp::work::WorkMessage;
+use toolbus_infra::amqp::{self, BrokerConnection, BusError, Delivery, Message};
 use toolbus_infra::health::HealthCheck;
 
+use crate::slot::Slots;
 use crate::{Worker, claim};
 
 /// A worker that has been full this long hands its prefetched messages back, for a worker that is
 /// not.
 const PREFETCH_HOLD_TIMEOUT: Duration = Duration::from_millis(250);
+/// The calls of a message that have found no slot after this long go back to the queue.
+const SLOT_WAIT_TIMEOUT: Duration = Duration::from_millis(150);
 /// While both queues have work, one message in this many comes from the normal queue.
 const NORMAL_QUEUE_PERIOD: u32 = 4;
 
@@ -26,9 +29,7 @@ pub(crate) async fn serve(
     stop: &CancellationToken,
 ) {
     let infra = &worker.infra;
-    let slots = Arc::new(Semaphore::new(worker.config.concurrency.into()));
-    metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned())
-        .set(worker.config.concurrency);
+    let slots = Slots::new(pool, worker.config.concurrency);
     let consume = |link| {
         let consuming = consume(worker, pool, link, &slots, check);
         async {
@@ -44,12 +45,11 @@ async fn consume(
     worker: &Arc<Worker>,
     pool: &str,
     link: BrokerConnection,
-    slots: &Arc<Semaphore>,
+    slots: &Arc<Slots>,
     check: &HealthCheck,
 ) -> Result<std::convert::Infallible, BusError> {
     let topology = worker.infra.topology();
     let prefetch = (worker.config.concurrency / 2).clamp(2, 32);
-    let busy = metrics::gauge!("toolbus_worker_slots_busy", "pool" => pool.to_owned());
     link.declare_pool(pool).await?;
     let own_queue = link
         .declare_exclusive_work_queue(&topology.worker_key(&worker.id.to_string(), pool))
@@ -57,7 +57,7 @@ async fn consume(
     let mut taken = 0u32;
     loop {
         check.pass();
-        drop(slots.acquire().await);
+        slots.until_one_is_free().await;
         let mut express = link
             .consume(&topology.work_queue(pool, true), prefetch)
             .await?;
@@ -66,8 +66,9 @@ async fn consume(
             .await?;
         let mut own = link.consume(&own_queue, prefetch).await?;
         // A slot comes before a message, so that waiting work stays where any worker can get it.
-        while let Ok(Ok(slot)) =
-            timeout(PREFETCH_HOLD_TIMEOUT, Arc::clone(slots).acquire_owned()).await
+        while timeout(PREFETCH_HOLD_TIMEOUT, slots.until_one_is_free())
+            .await
+            .is_ok()
         {
             taken = taken.wrapping_add(1);
             let (first, second) = if taken.is_multiple_of(NORMAL_QUEUE_PERIOD) {
@@ -81,14 +82,45 @@ async fn consume(
                 delivery = first.next() => delivery?,
                 delivery = second.next() => delivery?,
             };
-            worker.tasks.spawn(claim::handle_delivery(
-                Arc::clone(worker),
-                delivery,
-                Slot::new(slot, busy.clone()),
-            ));
+            start_calls(worker, delivery, slots).await;
         }
         express.close().await?;
         normal.close().await?;
         own.close().await?;
     }
+}
+
+/// Starts each call of a work message as soon as a slot is free. The message is acknowledged once
+/// each call has been claimed, or sent on in some other way.
+async fn start_calls(worker: &Arc<Worker>, delivery: Delivery, slots: &Arc<Slots>) {
+    // The reconciler sends the calls of an unreadable message again, perhaps to a newer worker.
+    let work = serde_json::from_slice::<WorkMessage>(&delivery.data)
+        .inspect_err(|_| tracing::warn!("passing over a work message that cannot be read"));
+    let deadline = Instant::now() + SLOT_WAIT_TIMEOUT;
+    // Nothing is sent on this channel. It closes when the last call drops its sender.
+    let (unclaimed, mut all_claimed) = mpsc::channel::<()>(1);
+    let mut handed_back: Vec<Message> = Vec::new();
+    for call in work.into_iter().flat_map(WorkMessage::into_calls) {
+        match timeout_at(deadline, slots.take()).await {
+            Ok(slot) => {
+                let unclaimed = unclaimed.clone();
+                let on_claim = move || drop(unclaimed);
+                let process = claim::process_call(Arc::clone(worker), call, Some(slot), on_claim);
+                worker.tasks.spawn(process);
+            }
+            // Each gets a message of its own, so that they spread over the workers.
+            Err(_) => handed_back.push(WorkMessage::from(call).to_message_with_key(
+                worker.infra.topology(),
+                delivery.routing_key.as_str(),
+                worker.config.lease,
+            )),
+        }
+    }
+    let publisher = worker.infra.publisher.clone();
+    worker.tasks.spawn(async move {
+        // If this fails, the reconciler sends those calls again.
+        let _ = publisher.publish(&handed_back).await;
+        all_claimed.recv().await;
+        amqp::ack(&delivery).await;
+    });
 }

@@ -107,7 +107,7 @@ impl<'a> GuardDecision<'a> {
 /// Returns whether the only guard is a circuit breaker. That never makes a call wait, so Redis can
 /// be asked while the claim is being written.
 pub(crate) fn has_only_a_breaker(guards: Guards) -> bool {
-    guards.has_any() && !guards.are_mandatory() && guards.cache_key.is_none()
+    guards.has_any() && !guards.can_block()
 }
 
 pub(crate) fn wait_step(
@@ -145,7 +145,7 @@ fn breaker_open(retry_after: Duration) -> AttemptEnd {
 }
 
 impl<'a> GuardPermit<'a> {
-    /// Acquires guards for which [`is_only_a_breaker`] is true.
+    /// Acquires guards for which [`has_only_a_breaker`] is true.
     pub(crate) async fn check_breaker(
         worker: &Worker,
         guards: Guards<'a>,

@@ -15,6 +15,7 @@ pub mod sandbox;
 mod sandbox_health;
 mod slot;
 mod staged_tools;
+mod supervisor;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -25,7 +26,8 @@ use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use toolbus_infra::amqp::work::WorkMessage;
+use toolbus_core::lifecycle::NextStep;
+use toolbus_infra::amqp::work::{OfferedCall, Ticket};
 use toolbus_infra::batch::Batcher;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::egress::EgressClient;
@@ -42,6 +44,7 @@ use self::sandbox_health::SandboxHealth;
 use self::staged_tools::StagedTools;
 use crate::breaker::LocalBreakers;
 use crate::sandbox::{Sandbox, SandboxConfig};
+use crate::supervisor::Supervisor;
 
 /// How many database connections a worker opens beside its pool: one watches the database, and one
 /// renews leases.
@@ -81,7 +84,7 @@ struct Worker {
     infra: Arc<Infra>,
     staged_tools: StagedTools,
     // Declared before `sandbox`, so that the MCP servers end before their runner.
-    mcp_connections: mcp::ConnectionPool,
+    mcp_connections: Supervisor<mcp::Connection>,
     sandbox: Sandbox,
     sandbox_health: SandboxHealth,
     leases: Arc<Leases>,
@@ -157,9 +160,11 @@ async fn serve_until_stopped(
         never = renew_leases => match never {},
         never = staged_tools::run_cleanup_loop(&worker) => match never {},
         never = worker.mcp_connections.run_eviction_loop() => match never {},
+        never = worker.sandbox.resident_functions.run_eviction_loop() => match never {},
         never = worker.run_heartbeat_loop() => match never {},
     }
     worker.mcp_connections.stop_all();
+    worker.sandbox.resident_functions.stop_all();
     let goodbye = async {
         worker.infra.announcer.flush().await;
         // If this fails, the worker's row expires within a lease.
@@ -181,15 +186,9 @@ impl Worker {
             move |claims| claim::write_claim_batch(store.clone(), id, claims),
         );
         let store = infra.store.clone();
-        let result_bytes = |change: &ExecutionChange| {
-            change
-                .outcome()
-                .and_then(|end| end.result.as_ref())
-                .map_or(0, |json| json.as_str().len())
-        };
         let changes = Batcher::with_wait_rule(
             1,
-            result_bytes,
+            ExecutionChange::result_bytes,
             load::wait_while_overloaded(&leases, MAX_OUTCOME_WAIT),
             move |changes: Vec<ExecutionChange>| {
                 let store = store.clone();
@@ -198,10 +197,7 @@ impl Worker {
         );
         Self {
             id,
-            mcp_connections: mcp::ConnectionPool::new(
-                config.max_mcp_processes,
-                config.mcp_idle_timeout,
-            ),
+            mcp_connections: Supervisor::new(config.max_mcp_processes, config.mcp_idle_timeout),
             sandbox,
             sandbox_health: SandboxHealth::new(&infra.health),
             config,
@@ -218,12 +214,20 @@ impl Worker {
     }
 
     /// Runs a child call that came in no message, while its parent holds a slot and waits for it.
-    fn run_without_slot(
-        self: Arc<Self>,
-        work: WorkMessage,
-        tool: Arc<Definition>,
-    ) -> BoxFuture<'static, ()> {
-        Box::pin(async move { claim::process_work(&self, &work, &tool, async {}, None).await })
+    fn run_without_slot(self: Arc<Self>, call: OfferedCall) -> BoxFuture<'static, ()> {
+        Box::pin(claim::process_call(self, call, None, || {}))
+    }
+
+    /// Sends a call that has not been claimed back to wait in the database.
+    async fn defer(&self, ticket: &Ticket, step: NextStep) {
+        let change = ExecutionChange::for_ticket(ticket, step);
+        self.change_writer.submit(vec![change]).await;
+    }
+
+    fn lease_of(&self, tool: &Definition) -> Duration {
+        tool.manifest
+            .lease_seconds
+            .map_or(self.config.lease, Duration::from_secs_f64)
     }
 
     fn isolation(&self) -> Option<&'static str> {

@@ -1,11 +1,10 @@
-//! Records how attempts ended, releases their guards, and publishes their events. A result is kept
+//! Records how an attempt ended, releases its guards, and publishes its events. A result is kept
 //! until the database accepts or refuses it, and nothing is announced that the database has not
 //! accepted.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::join_all;
 use toolbus_core::lifecycle::{self, AttemptEnd, FailurePolicy, NextStep};
 use toolbus_infra::amqp::Message;
 use toolbus_infra::announce;
@@ -36,94 +35,79 @@ pub(crate) struct EndedAttempt<'a> {
     pub lease: Option<Lease<'a>>,
 }
 
-pub(crate) async fn record_attempts(
+pub(crate) async fn record_attempt(
     worker: &Arc<Worker>,
     tool: &Definition,
-    ended: Vec<EndedAttempt<'_>>,
-    slot: Option<Slot>,
+    ended: EndedAttempt<'_>,
+    mut slot: Option<Slot>,
 ) {
+    let EndedAttempt {
+        execution,
+        permit,
+        ending,
+        verdict,
+        did_start,
+        started_event,
+        lease,
+    } = ended;
     let policy = FailurePolicy::from(&tool.manifest);
-    let decide = |ended: &EndedAttempt| {
-        let jitter = fastrand::f64();
-        let step = lifecycle::after_attempt(
-            policy,
-            ended.execution.counters(),
-            ended.ending.clone(),
-            jitter,
-        );
-        ExecutionChange {
-            never_started: !ended.did_start,
-            ..ExecutionChange::for_execution(&ended.execution, step)
-        }
+    let step = lifecycle::after_attempt(policy, execution.counters(), ending, fastrand::f64());
+    let change = ExecutionChange {
+        never_started: !did_start,
+        ..ExecutionChange::for_execution(&execution, step)
     };
-    let changes: Vec<_> = ended.iter().map(decide).collect();
-    let early_releases = join_all(
-        ended
-            .iter()
-            .map(|ended| ended.permit.release_early(worker, ended.verdict)),
+    // The next call could be one that waits for this one's guards, and would find them taken.
+    if let Some(slot) = slot.as_mut().filter(|_| !permit.guards.can_block()) {
+        slot.free_while_recording(change.result_bytes());
+    }
+    let (mut applied, released) = tokio::join!(
+        worker.change_writer.submit(vec![change.clone()]),
+        permit.release_early(worker, verdict)
     );
-    let (applied, released) =
-        tokio::join!(worker.change_writer.submit(changes.clone()), early_releases);
+    let applied = applied.pop().flatten();
+    drop(lease);
+    if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
+        cache_result(worker, &permit, outcome).await;
+    }
+    let breaker_change = match released {
+        Some(change) => change,
+        None => permit.release(worker, verdict).await,
+    };
+    drop(slot);
 
     let announcer = &worker.infra.announcer;
-    let mut events = Vec::new();
-    let mut finished = Vec::new();
-    for (((ended, change), applied), released) in
-        ended.into_iter().zip(changes).zip(applied).zip(released)
-    {
-        let EndedAttempt {
-            execution,
-            permit,
-            verdict,
-            started_event,
-            lease,
-            ..
-        } = ended;
-        drop(lease);
-        events.extend(started_event);
-        if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
-            cache_result(worker, &permit, outcome).await;
-        }
-        let breaker_change = match released {
-            Some(change) => change,
-            None => permit.release(worker, verdict).await,
-        };
-        events.extend(breaker_change.map(|change| breaker_event(worker, &execution, change)));
-        let Some(applied) = applied else {
-            // The write has lost a race. That is expected of a webhook, whose callback often
-            // changes the row before the receiver has answered the request.
-            if !tool
-                .manifest
-                .run
-                .api()
-                .is_some_and(|api| api.await_callback)
-            {
-                metrics::counter!("toolbus_leases_lost_total").increment(1);
-                tracing::warn!(
-                    invocation_id = execution.invocation_id,
-                    tenant = execution.tenant_id.as_str(),
-                    "the lease was lost; dropping this attempt's outcome"
-                );
-            }
-            continue;
-        };
-        let execution = applied.merge_into(execution);
-        if let NextStep::Finish(outcome) = change.step {
+    let mut events = Vec::from_iter(started_event);
+    events.extend(breaker_change.map(|change| breaker_event(worker, &execution, change)));
+    let mut finished = None;
+    match (applied, change.step) {
+        (None, _) => note_lost_lease(tool, &execution),
+        (Some(applied), NextStep::Finish(outcome)) => {
             announce::record_outcome_metrics(&outcome);
-
-            finished.push((execution, outcome));
-        } else {
-            events.extend(announcer.cache_pending_and_build_retry_event(&execution, &change.step));
+            finished = Some((applied.merge_into(execution), outcome));
+        }
+        (Some(applied), step) => {
+            let execution = applied.merge_into(execution);
+            events.extend(announcer.cache_pending_and_build_retry_event(&execution, &step));
         }
     }
-    drop(slot);
-    if announcer
-        .announce_finished(&events, &finished)
-        .await
-        .is_err()
-    {
-        // The reconciler announces the outcomes later, so only the other events are retried here.
+    let announced = announcer.announce_finished(&events, finished.as_slice());
+    if announced.await.is_err() {
+        // The reconciler announces the outcome later, so only the other events are retried here.
         publish_in_background(worker, events);
+    }
+}
+
+/// Notes that an attempt's write has lost a race. That is expected of a webhook, whose callback
+/// often changes the row before the receiver has answered the request.
+fn note_lost_lease(tool: &Definition, execution: &Execution) {
+    let api = tool.manifest.run.api();
+    if !api.is_some_and(|api| api.await_callback) {
+        metrics::counter!("toolbus_leases_lost_total").increment(1);
+        tracing::warn!(
+            invocation_id = execution.invocation_id,
+            tenant = execution.tenant_id.as_str(),
+            "the lease was lost; dropping this attempt's outcome"
+        );
     }
 }
 

@@ -6,10 +6,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use toolbus_core::delay;
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::amqp::work::{Ticket, WorkMessage};
+use toolbus_infra::amqp::work::Ticket;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::health::{Health, HealthCheck};
-use toolbus_infra::postgres::transitions::steps::ExecutionChange;
 use toolbus_infra::postgres::workers;
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::state::Wait;
@@ -52,11 +51,11 @@ impl SandboxHealth {
     }
 }
 
-/// Defers calls that this worker cannot sandbox, so that another worker may take them. Returns
+/// Defers a call that this worker cannot sandbox, so that another worker may take it. Returns
 /// whether it did.
 pub(crate) async fn defer_if_unable_to_run(
     worker: &Worker,
-    work: &WorkMessage,
+    ticket: &Ticket,
     tool: &Definition,
 ) -> bool {
     let manifest = &tool.manifest;
@@ -70,36 +69,21 @@ pub(crate) async fn defer_if_unable_to_run(
     } else if worker.sandbox.scratch_problem().is_none() {
         return false;
     }
-    let has_waited = work
-        .tickets
-        .iter()
-        .all(|ticket| ticket.waits >= WAITS_BEFORE_FAILING);
-    if has_waited
+    if ticket.waits >= WAITS_BEFORE_FAILING
         && !workers::has_other_capable_worker(&worker.infra.store, worker.id, &manifest.pool, tier)
             .await
             .unwrap_or(true)
     {
         return false;
     }
-    let wait = |ticket: &Ticket| {
-        let after =
-            delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(MAX_WAIT);
+    let step = NextStep::Wait {
+        reason: Wait::Sandbox,
+        after: delay::before_recheck(ticket.waits.unsigned_abs(), fastrand::f64()).min(MAX_WAIT),
         // Nothing wakes a call by this key. It is set because only waits that have a key are
         // counted.
-        let wake_key = Some(Wait::Sandbox.as_str().into());
-        ExecutionChange::for_ticket(
-            ticket,
-            NextStep::Wait {
-                reason: Wait::Sandbox,
-                after,
-                wake_key,
-                limit: None,
-            },
-        )
+        wake_key: Some(Wait::Sandbox.as_str().into()),
+        limit: None,
     };
-    worker
-        .change_writer
-        .submit(work.tickets.iter().map(wait).collect())
-        .await;
+    worker.defer(ticket, step).await;
     true
 }

@@ -1,23 +1,77 @@
 //! A worker's capacity for one call.
 
-/// The capacity to run one work message in a pool. It is freed when this is dropped.
-pub(crate) struct Slot {
-    _permit: tokio::sync::OwnedSemaphorePermit,
+use std::sync::Arc;
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// The most calls of a pool that have given up their slots and whose outcomes are not yet recorded.
+const MAX_UNRECORDED_OUTCOMES: usize = 256;
+/// A call with a larger result keeps its slot until that is recorded, so the slots bound the memory
+/// of results.
+const MAX_UNRECORDED_RESULT_BYTES: usize = 16 << 10;
+
+/// The slots of one pool.
+pub(crate) struct Slots {
+    free: Arc<Semaphore>,
+    unrecorded: Arc<Semaphore>,
     busy: metrics::Gauge,
 }
 
+/// The capacity to run one call. It is freed when this is dropped.
+pub(crate) struct Slot {
+    running: Option<OwnedSemaphorePermit>,
+    _recording: Option<OwnedSemaphorePermit>,
+    slots: Arc<Slots>,
+}
+
+impl Slots {
+    pub(crate) fn new(pool: &str, count: u16) -> Arc<Self> {
+        metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned()).set(count);
+        Arc::new(Self {
+            free: Arc::new(Semaphore::new(count.into())),
+            unrecorded: Arc::new(Semaphore::new(MAX_UNRECORDED_OUTCOMES)),
+            busy: metrics::gauge!("toolbus_worker_slots_busy", "pool" => pool.to_owned()),
+        })
+    }
+
+    /// Waits until a slot is free. It stays free until [`Self::take`], which only the pool's one
+    /// consumer calls.
+    pub(crate) async fn until_one_is_free(&self) {
+        drop(self.free.acquire().await);
+    }
+
+    pub(crate) async fn take(self: &Arc<Self>) -> Slot {
+        let permit = Arc::clone(&self.free).acquire_owned().await;
+        self.busy.increment(1);
+        Slot {
+            running: Some(permit.expect("the semaphore is never closed")),
+            _recording: None,
+            slots: Arc::clone(self),
+        }
+    }
+}
+
 impl Slot {
-    pub(crate) fn new(permit: tokio::sync::OwnedSemaphorePermit, busy: metrics::Gauge) -> Self {
-        busy.increment(1);
-        Self {
-            _permit: permit,
-            busy,
+    /// Lets the next call start while this one's outcome is recorded, unless the result is large or
+    /// too many others wait to be recorded.
+    pub(crate) fn free_while_recording(&mut self, result_bytes: usize) {
+        if result_bytes <= MAX_UNRECORDED_RESULT_BYTES
+            && let Ok(permit) = Arc::clone(&self.slots.unrecorded).try_acquire_owned()
+        {
+            self._recording = Some(permit);
+            self.free();
+        }
+    }
+
+    fn free(&mut self) {
+        if self.running.take().is_some() {
+            self.slots.busy.decrement(1);
         }
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.busy.decrement(1);
+        self.free();
     }
 }

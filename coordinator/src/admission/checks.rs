@@ -11,7 +11,7 @@ use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
 use toolbus_infra::postgres::tools::ToolVersion;
 use toolbus_infra::postgres::transitions::readmit::AdmittedColumns;
-use toolbus_infra::postgres::{self, Execution, StoredCall};
+use toolbus_infra::postgres::{self, Execution, StoredCall, UpstreamKey};
 use toolbus_schemas::api::Feature;
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::{Tree, to_bytes};
@@ -462,13 +462,16 @@ impl CallChecker<'_> {
             ids.push(stored.id);
             call.credential_owners.push(credential_key.user_id);
         }
-        call.public_url = Some(config.public_url.clone());
+        let awaits_callback = tool
+            .manifest
+            .run
+            .api()
+            .is_some_and(|api| api.await_callback);
+        call.public_url = (awaits_callback || !ids.is_empty()).then(|| config.public_url.clone());
         call.pause_key = tool.manifest.run.profile().obeys_pauses.then(|| {
             let host = tool.manifest.hosts().into_iter().next();
-            coordinator.infra.vault.hash(
-                "pause",
-                &[caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))],
-            )
+            let parts = [caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))];
+            UpstreamKey::from_hash(&coordinator.infra.vault.hash("pause", &parts))
         });
         Ok(ids)
     }

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::convert::Infallible;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use chrono::DateTime;
 use serde_json::Value;
@@ -50,8 +50,16 @@ impl Auditor {
     }
 
     async fn seal(&self) -> Result<usize, StoreError> {
-        let _alone = self.sealing.lock().await;
-        let pending = sql::pending(&self.store).await?;
+        let mut scans = self.sealing.lock().await;
+        let scan = scans.begin(Instant::now());
+        let pending = sql::pending(&self.store, scan.lookback).await?;
+        let scanned_at = Instant::now();
+        let sealed = self.seal_entries(pending).await?;
+        scans.finish(scan, sealed < BATCH_SIZE, scanned_at);
+        Ok(sealed)
+    }
+
+    async fn seal_entries(&self, pending: Vec<PendingAuditEntry>) -> Result<usize, StoreError> {
         let lag = pending
             .first()
             .and_then(|oldest| (chrono::Utc::now() - oldest.at).to_std().ok());

@@ -18,6 +18,8 @@ use toolbus_schemas::audit::{AuditEntry, format_time};
 use toolbus_schemas::{CallError, TenantId, excerpt};
 use uuid::Uuid;
 
+use crate::scan_pacer::DueScans;
+
 /// The chain for entries that concern no tenant.
 pub(crate) const OPERATOR_CHAIN: &TenantId = &TenantId::none();
 /// The limit for one chain on one coordinator. Strangers can cause refusals, and must not be able
@@ -32,7 +34,8 @@ pub(crate) struct Auditor {
     vault: Vault,
     refusals: Batcher<(TenantId, AuditEntry), ()>,
     recent_refusals: Cache<TenantId, Arc<AtomicU32>>,
-    sealing: tokio::sync::Mutex<()>,
+    /// Locked for a whole pass, so that this coordinator's passes do not race each other.
+    sealing: tokio::sync::Mutex<DueScans>,
 }
 
 impl Auditor {

@@ -1,5 +1,8 @@
 //! The audit trail's rows: entries that wait to be sealed, each tenant's hash chain, and the
 //! chains' heads.
+//!
+//! A chain is stored in blocks of consecutive entries, and read through the view `audit_entries`.
+//! Only `first_seq` is indexed, so each read also bounds that.
 
 use std::time::Duration;
 
@@ -15,6 +18,8 @@ use toolbus_schemas::{CallError, Outcome, TenantId};
 use uuid::Uuid;
 
 pub(crate) const BATCH_SIZE: usize = 1000;
+/// The most entries in one block. Reads rely on it, so it must never be lowered.
+const MAX_BLOCK_ENTRIES: i64 = 250;
 
 /// Queues entries for the next sealing, which adds them to their tenants' chains.
 pub(crate) async fn enqueue(
@@ -115,7 +120,12 @@ impl PendingAuditEntry {
     }
 }
 
-pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, StoreError> {
+/// Returns the oldest entries that are ready, except those that have been so for longer than
+/// `lookback`.
+pub(crate) async fn pending(
+    store: &Store,
+    lookback: Option<Duration>,
+) -> Result<Vec<PendingAuditEntry>, StoreError> {
     const PENDING: &str = "
         SELECT p.id,
             coalesce(p.tenant_id, e.tenant_id, '') AS tenant_id,
@@ -133,12 +143,18 @@ pub(crate) async fn pending(store: &Store) -> Result<Vec<PendingAuditEntry>, Sto
                     AND e.wait IS DISTINCT FROM 'idempotency_key'
                 THEN e.outcome
             END AS outcome
-        FROM (SELECT * FROM audit_pending WHERE ready_at <= now() ORDER BY id LIMIT $1) p
+        FROM (
+            SELECT * FROM audit_pending
+            WHERE ready_at BETWEEN coalesce(now() - $2 * interval '1 s', '-infinity') AND now()
+            ORDER BY ready_at, id
+            LIMIT $1
+        ) p
         LEFT JOIN executions e ON e.id = p.execution_id
-        ORDER BY p.id";
-    store
-        .fetch_all(sqlx::query_as(PENDING).bind(BATCH_SIZE as i64))
-        .await
+        ORDER BY p.ready_at, p.id";
+    let query = sqlx::query_as(PENDING)
+        .bind(BATCH_SIZE as i64)
+        .bind(lookback.map(|span| span.as_secs_f64()));
+    store.fetch_all(query).await
 }
 
 /// The end of a tenant's chain. A new chain ends at 0, with an empty link.
@@ -158,9 +174,10 @@ pub(crate) async fn heads(
     const HEADS: &str = "
         SELECT t AS tenant_id,
             coalesce(h.link, '') AS link,
-            greatest(
-                0, h.seq, (SELECT seq FROM audit WHERE tenant_id = t ORDER BY seq DESC LIMIT 1)
-            ) AS seq
+            greatest(0, h.seq, (
+                SELECT first_seq + length(hashes) / 20 - 1 FROM audit
+                WHERE tenant_id = t ORDER BY first_seq DESC LIMIT 1
+            )) AS seq
         FROM unnest($1::text[]) t
         LEFT JOIN audit_heads h ON h.tenant_id = t";
     store.fetch_all(sqlx::query_as(HEADS).bind(tenants)).await
@@ -196,19 +213,21 @@ pub(crate) async fn tenants_with_entries_before(
         FROM audit_heads h
         WHERE (
             SELECT entry ->> 'sealed_at'
-            FROM audit a
+            FROM audit_entries a
             WHERE a.tenant_id = h.tenant_id AND a.seq = h.floor_seq + 1
+                AND a.first_seq BETWEEN h.floor_seq - $2 AND h.floor_seq + 1
+            LIMIT 1
         ) COLLATE "C" < $1"#;
     Ok(store
-        .fetch_all_reporting(sqlx::query_as(OLDER).bind(cutoff))
+        .fetch_all_reporting(sqlx::query_as(OLDER).bind(cutoff).bind(MAX_BLOCK_ENTRIES))
         .await?
         .into_iter()
         .map(|(id,)| id)
         .collect())
 }
 
-/// Moves the floor from `from` to `to` and deletes the entries between, unless another coordinator
-/// has moved it.
+/// Moves the floor from `from` to `to` and deletes the blocks that are wholly beneath it, unless
+/// another coordinator has moved it.
 pub(crate) async fn raise_floor(
     store: &Store,
     tenant_id: &TenantId,
@@ -223,7 +242,9 @@ pub(crate) async fn raise_floor(
             RETURNING 1
         )
         DELETE FROM audit
-        WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 AND EXISTS (SELECT FROM raised)";
+        WHERE tenant_id = $1 AND first_seq BETWEEN $2 - $6 AND $3
+            AND first_seq + length(hashes) / 20 - 1 <= $3
+            AND EXISTS (SELECT FROM raised)";
     store
         .execute(
             sqlx::query_as(RAISE)
@@ -231,7 +252,8 @@ pub(crate) async fn raise_floor(
                 .bind(from)
                 .bind(to.seq)
                 .bind(&to.link)
-                .bind(&to.mark),
+                .bind(&to.mark)
+                .bind(MAX_BLOCK_ENTRIES),
         )
         .await
 }
@@ -257,7 +279,7 @@ pub(crate) struct ProjectUsageDelta {
 }
 
 /// Moves `pending` into the chains, all or nothing. If another coordinator has taken one of those
-/// entries or one of the sequence numbers, the statement violates a constraint and fails.
+/// entries or extended one of those chains, the statement violates a constraint and fails.
 pub(crate) async fn seal(
     store: &Store,
     pending: &[i64],
@@ -297,19 +319,29 @@ pub(crate) async fn seal(
         )
         INSERT INTO audit
         SELECT tenant_id,
-            CASE WHEN (SELECT count(*) FROM taken) = cardinality($1) THEN seq END,
-            hash, entry
+            CASE WHEN (SELECT count(*) FROM taken) = cardinality($1) THEN first_seq END,
+            hashes, entries
         FROM unnest(
             $2::text[], $3::bigint[], $4::bytea[], $5::jsonb[]
-        ) AS n(tenant_id, seq, hash, entry)";
-    let rows: Vec<_> = rows.iter().collect();
+        ) AS n(tenant_id, first_seq, hashes, entries)";
+    let mut rows: Vec<_> = rows.iter().collect();
+    rows.sort_by_key(|row| (&row.tenant_id, row.seq));
+    let blocks: Vec<_> = rows
+        .chunk_by(|a, b| a.tenant_id == b.tenant_id)
+        .flat_map(|chain| chain.chunks(MAX_BLOCK_ENTRIES as usize))
+        .collect();
+    let blocks: Vec<_> = blocks.iter().collect();
     let heads: Vec<_> = heads.iter().collect();
     let query = sqlx::query_as(SEAL)
         .bind(pending)
-        .bind(column(&rows, |row| &row.tenant_id))
-        .bind(column(&rows, |row| row.seq))
-        .bind(column(&rows, |row| row.hash.as_slice()))
-        .bind(column(&rows, |row| &row.entry))
+        .bind(column(&blocks, |block| &block[0].tenant_id))
+        .bind(column(&blocks, |block| block[0].seq))
+        .bind(column(&blocks, |block| {
+            column(block, |row| row.hash.as_slice()).concat()
+        }))
+        .bind(column(&blocks, |block| {
+            Json(column(block, |row| &row.entry))
+        }))
         .bind(column(&heads, |head| &head.tenant_id))
         .bind(column(&heads, |head| head.seq))
         .bind(column(&heads, |head| head.link.as_slice()))
@@ -324,18 +356,22 @@ pub(crate) async fn range(
     after: i64,
     last: i64,
 ) -> Result<Vec<AuditRow>, StoreError> {
-    let query = sqlx::query_as(
-        "SELECT * FROM audit WHERE tenant_id = $1 AND seq > $2 AND seq <= $3 ORDER BY seq LIMIT $4",
-    );
-    store
-        .fetch_all(
-            query
-                .bind(tenant_id)
-                .bind(after)
-                .bind(last)
-                .bind(BATCH_SIZE as i64),
-        )
-        .await
+    const RANGE: &str = "
+        SELECT * FROM audit_entries
+        WHERE tenant_id = $1 AND seq > $2 AND seq <= $3
+            -- The batch is counted from the next block, so that it also gets past a gap.
+            AND first_seq BETWEEN $2 - $4 AND $5 + coalesce((
+                SELECT first_seq FROM audit WHERE tenant_id = $1 AND first_seq > $2
+                ORDER BY first_seq LIMIT 1
+            ), $2)
+        ORDER BY seq";
+    let query = sqlx::query_as(RANGE)
+        .bind(tenant_id)
+        .bind(after.clamp(0, last))
+        .bind(last)
+        .bind(MAX_BLOCK_ENTRIES)
+        .bind(BATCH_SIZE as i64);
+    store.fetch_all(query).await
 }
 
 #[derive(Debug)]
@@ -356,11 +392,13 @@ pub(crate) async fn search(
     limit: u32,
 ) -> Result<Vec<AuditRow>, StoreError> {
     const SEARCH: &str = r#"
-        SELECT * FROM audit WHERE tenant_id = $1 AND seq >= $2 AND seq < $3 AND entry @> $4
+        SELECT * FROM audit_entries
+        WHERE tenant_id = $1 AND first_seq > $2 - $9 AND first_seq < $3
+            AND seq >= $2 AND seq < $3 AND entry @> $4
             AND ($5::text IS NULL OR strpos(lower(entry::text), lower($5)) > 0)
             AND ($6::text IS NULL OR (entry ->> 'at') COLLATE "C" >= $6)
             AND ($7::text IS NULL OR (entry ->> 'at') COLLATE "C" < $7)
-        ORDER BY seq DESC LIMIT $8"#;
+        ORDER BY first_seq DESC, seq DESC LIMIT $8"#;
     let query = sqlx::query_as(SEARCH)
         .bind(tenant_id)
         .bind(seqs.start)
@@ -372,7 +410,8 @@ pub(crate) async fn search(
                 .bind(&search.text)
                 .bind(&search.since)
                 .bind(&search.until)
-                .bind(i64::from(limit)),
+                .bind(i64::from(limit))
+                .bind(MAX_BLOCK_ENTRIES),
         )
         .await
 }

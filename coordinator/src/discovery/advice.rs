@@ -5,7 +5,7 @@ use toolbus_infra::Infra;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Advice, AdviceKind};
 use toolbus_schemas::limits::MAX_RUN_SECONDS;
-use toolbus_schemas::manifest::SideEffects;
+use toolbus_schemas::manifest::{Kind, SideEffects};
 use toolbus_schemas::{Manifest, TenantId};
 
 use super::sql::advice::{self, UNUSED_DAYS, VersionSample};
@@ -88,7 +88,7 @@ fn from_runs(manifest: &Manifest, sample: &VersionSample) -> Vec<Advice> {
     let is_many = |count: i64, share: f64| count as f64 >= runs as f64 * share;
     let could_cache = manifest.side_effects == SideEffects::Pure && manifest.cache.is_none();
     let profile = manifest.run.profile();
-    let is_worth_it = !profile.shares_work_messages && !profile.is_run_by_coordinator();
+    let is_worth_it = profile.kind != Kind::Builtin && !profile.is_run_by_coordinator();
     if could_cache && is_worth_it && runs >= MIN_RUNS && is_many(repeats, HIGH_REPEAT_RATIO) {
         advise(
             AdviceKind::Cache,

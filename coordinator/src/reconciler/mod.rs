@@ -12,7 +12,7 @@ mod storage;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use toolbus_budget::FairPool;
 use toolbus_core::lifecycle::{self, DueState, FailurePolicy, NextStep};
@@ -25,6 +25,7 @@ use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code, TenantId};
 use uuid::Uuid;
 
+use crate::scan_pacer::DueScans;
 use crate::{Coordinator, approvals};
 use sql::DueExecution;
 
@@ -43,10 +44,11 @@ const READMISSION_CONCURRENCY: usize = 32;
 
 pub(crate) async fn run_reconciler(coordinator: &Arc<Coordinator>) -> Infallible {
     let readmissions = FairPool::new(READMISSION_CONCURRENCY);
+    let mut scans = DueScans::default();
     loop {
         coordinator.infra.store.until_up().await;
         let passes = tokio::join!(
-            reconcile_due(coordinator, &readmissions),
+            reconcile_due(coordinator, &readmissions, &mut scans),
             duplicates::answer_duplicates(coordinator)
         );
         // A row that a failed pass has taken is due again shortly.
@@ -66,13 +68,17 @@ pub(crate) async fn run_reconciler(coordinator: &Arc<Coordinator>) -> Infallible
 async fn reconcile_due(
     coordinator: &Arc<Coordinator>,
     readmissions: &FairPool,
+    scans: &mut DueScans,
 ) -> Result<usize, StoreError> {
     let infra = &coordinator.infra;
     let lease = coordinator.config.lease;
     let may_reap = infra.store.has_been_up_for(lease);
     let may_announce = infra.publisher.is_ready();
-    let taken = sql::take(&infra.store, may_reap, may_announce, lease).await?;
+    let scan = scans.begin(Instant::now());
+    let taken = sql::take(&infra.store, may_reap, may_announce, lease, scan.lookback).await?;
     let count = taken.len();
+    let is_drained = may_reap && may_announce && count < sql::BATCH_SIZE;
+    scans.finish(scan, is_drained, Instant::now());
     // Admission may have to wait for its tenant's share, which must hold up no other row.
     let needs_admission = |row: &DueExecution| {
         let execution = &row.record.execution;

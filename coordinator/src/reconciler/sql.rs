@@ -32,12 +32,13 @@ pub(crate) struct DueExecution {
 ///
 /// Expired leases are taken only if `may_reap`, and only once the database has been committing for
 /// `lease`: before that, their workers could not have renewed them. Finished executions are taken
-/// only if `may_announce`.
+/// only if `may_announce`. Rows that have been due for longer than `lookback` are skipped.
 pub(crate) async fn take(
     store: &Store,
     may_reap: bool,
     may_announce: bool,
     lease: Duration,
+    lookback: Option<Duration>,
 ) -> Result<Vec<DueExecution>, StoreError> {
     const TAKE: &str = concat!(
         "WITH due AS (
@@ -45,6 +46,7 @@ pub(crate) async fn take(
                 coalesce(octet_length(outcome), 0) + coalesce(octet_length(metadata), 0) AS bytes
             FROM executions
             WHERE due_at <= now() AND (status IS NULL OR $4)
+                AND due_at >= coalesce(now() - $5 * interval '1 s', '-infinity')
                 -- A coordinator's call is only suspended when its lease lapses, which is safe.
                 AND (claim IS NULL OR pool = '' OR $1 AND (
                     SELECT beat_at > now() - interval '3 s'
@@ -73,8 +75,10 @@ pub(crate) async fn take(
     let query = sqlx::query_as(TAKE)
         .bind(may_reap)
         .bind(lease.as_secs_f64())
-        .bind(BATCH_SIZE as i64);
-    let taken: Vec<DueExecution> = store.fetch_all(query.bind(may_announce)).await?;
+        .bind(BATCH_SIZE as i64)
+        .bind(may_announce)
+        .bind(lookback.map(|span| span.as_secs_f64()));
+    let taken: Vec<DueExecution> = store.fetch_all(query).await?;
     Ok(taken
         .into_iter()
         .map(|row| DueExecution {

@@ -16,18 +16,19 @@ use parking_lot::Mutex;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::Infra;
 use toolbus_infra::amqp::work::WorkMessage;
-use toolbus_infra::postgres::StoreError;
-use toolbus_infra::postgres::lanes::{self, LaneId, LaneLoad, QueuedCall};
+use toolbus_infra::postgres::lanes::{LaneId, LaneLoad, LaneSurvey, QueuedCall};
+use toolbus_infra::postgres::transitions::release::release;
 use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
+use toolbus_infra::postgres::{StoreError, workers};
 use uuid::Uuid;
 
 use self::outstanding::OutstandingCalls;
 use self::windows::Windows;
 use crate::poll_interval::PollInterval;
+use crate::scan_pacer::ScanPacer;
 
-const MAX_CALLS_PER_MESSAGE: usize = 128;
-/// Bounds the total size of the calls that one message refers to, because its worker reads them all
-/// at once.
+/// Bounds the total size of the calls that one message refers to, so that large calls spread over
+/// the workers.
 const MAX_BYTES_PER_MESSAGE: i64 = 4 << 20;
 const MIN_CLAIM_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_POLL_INTERVAL_WITH_BACKLOG: Duration = Duration::from_millis(40);
@@ -35,6 +36,9 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A survey's cost grows with the number of lanes, so the loop sleeps longer. No worker idles for
 /// that, since many lanes have many calls queued.
 const LANES_PER_MILLISECOND_OF_SLEEP: usize = 20;
+/// Transaction ids start afresh in a restored database, so what a survey remembers is not trusted
+/// for ever.
+const MIN_FULL_SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(crate) struct Dispatcher {
     infra: Arc<Infra>,
@@ -60,17 +64,13 @@ impl Dispatcher {
         self.infra.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
     }
 
-    pub(crate) fn set_pool_slots(&self, pool: &str, slots: i64) {
-        self.windows.lock().set_slots(pool, slots);
-    }
-
     /// Publishes work for queued calls, and returns whether the broker has confirmed it. If not,
     /// the calls are held again.
     pub(crate) async fn send(&self, calls: Vec<QueuedCall>) -> bool {
         if calls.is_empty() {
             return true;
         }
-        let work_messages = self.pack(&calls).await;
+        let work_messages = self.pack(&calls);
         let to_message = |(lane, work): &(&LaneId, WorkMessage)| {
             work.to_message(
                 self.infra.topology(),
@@ -108,8 +108,11 @@ impl Dispatcher {
         false
     }
 
-    /// Builds one message for each call, except that calls of `echo` share one.
-    async fn pack<'a>(&self, calls: &'a [QueuedCall]) -> Vec<(&'a LaneId, WorkMessage)> {
+    /// Packs the calls of each lane and tool into shared messages. It takes only the calls that are
+    /// here, and never waits for more.
+    fn pack<'a>(&self, calls: &'a [QueuedCall]) -> Vec<(&'a LaneId, WorkMessage)> {
+        let windows = self.windows.lock();
+        let now = Instant::now();
         let mut works: Vec<(&LaneId, WorkMessage)> = Vec::new();
         let mut unfilled_messages: HashMap<(&LaneId, Uuid), (usize, i64)> = HashMap::new();
         for call in calls {
@@ -117,17 +120,14 @@ impl Dispatcher {
             let ticket = call.ticket.clone();
             let bytes = i64::from(call.bytes);
             if let Some((index, total)) = unfilled_messages.get_mut(&key)
-                && works[*index].1.tickets.len() < MAX_CALLS_PER_MESSAGE
+                && works[*index].1.tickets.len() < windows.calls_per_message(&call.lane, now)
                 && *total + bytes <= MAX_BYTES_PER_MESSAGE
             {
                 *total += bytes;
                 works[*index].1.tickets.push(ticket);
                 continue;
             }
-            if matches!(self.infra.catalog.get(call.tool_ref).await, Ok(Ok(tool)) if tool.manifest.run.profile().shares_work_messages)
-            {
-                unfilled_messages.insert(key, (works.len(), bytes));
-            }
+            unfilled_messages.insert(key, (works.len(), bytes));
             works.push((
                 &call.lane,
                 WorkMessage {
@@ -142,13 +142,25 @@ impl Dispatcher {
 
     pub(crate) async fn run_release_loop(&self, outstanding: &OutstandingCalls) -> Infallible {
         let mut previous_loads = Vec::new();
+        let mut survey = LaneSurvey::default();
+        let mut full_surveys = ScanPacer::default();
+        let mut surveyed_in_full_at = Instant::now();
         loop {
             self.infra.store.until_up().await;
-            match self.release_held().await {
+            let began = Instant::now();
+            let is_full = full_surveys.is_due(began)
+                && began - surveyed_in_full_at >= MIN_FULL_SURVEY_INTERVAL;
+            if is_full {
+                survey = LaneSurvey::default();
+            }
+            let released = self.release_held(&mut survey).await;
+            if is_full {
+                surveyed_in_full_at = began;
+                full_surveys.record(began, Instant::now());
+            }
+            match released {
                 Ok(Some(lane_loads)) => {
-                    let has_backlog = lane_loads
-                        .iter()
-                        .any(|lane| lane.has_held && lane.slots > 0);
+                    let has_backlog = lane_loads.iter().any(|lane| lane.has_held);
                     self.release_poll
                         .wait(
                             lane_loads != previous_loads,
@@ -171,29 +183,29 @@ impl Dispatcher {
         }
     }
 
-    /// Releases held calls into the lanes that have room, and returns the survey. Returns `None` if
+    /// Releases held calls into the lanes that have room, and returns their loads. Returns `None` if
     /// the broker takes no work.
-    async fn release_held(&self) -> Result<Option<Vec<LaneLoad>>, StoreError> {
+    async fn release_held(
+        &self,
+        survey: &mut LaneSurvey,
+    ) -> Result<Option<Vec<LaneLoad>>, StoreError> {
         let store = &self.infra.store;
         if !self.infra.publisher.is_ready() {
             return Ok(None);
         }
-        let survey = lanes::survey(store).await?;
-        let lanes_with_room = self.windows.lock().update(&survey, Instant::now());
+        let pools = workers::capacity(store).await?;
+        let has_workers = |name: &str| pools.iter().any(|each| each.pool == name && each.slots > 0);
+        let loads = survey.refresh(store, has_workers).await?;
+        let lanes_with_room = self.windows.lock().update(&pools, &loads, Instant::now());
         if lanes_with_room.is_empty() {
-            return Ok(Some(survey));
+            return Ok(Some(loads));
         }
-        let released = toolbus_infra::postgres::transitions::release::release(
-            store,
-            &lanes_with_room,
-            self.claim_timeout,
-        )
-        .await?;
+        let released = release(store, survey, &lanes_with_room, self.claim_timeout).await?;
         let now = Instant::now();
         released
             .iter()
             .for_each(|call| self.windows.lock().count_released(&call.lane, now));
         self.release_poll.wake();
-        Ok(self.send(released).await.then_some(survey))
+        Ok(self.send(released).await.then_some(loads))
     }
 }

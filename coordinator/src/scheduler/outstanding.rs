@@ -13,7 +13,7 @@ use toolbus_schemas::api::PoolLoad;
 use toolbus_schemas::{CallError, Code, TenantId};
 
 use crate::overview;
-use crate::scheduler::Dispatcher;
+use crate::scan_pacer::ScanPacer;
 
 const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 /// A count that takes longer than this is not repeated for every batch.
@@ -108,17 +108,11 @@ impl OutstandingCalls {
         tenants.iter().map(reserve).collect()
     }
 
-    pub(crate) async fn run_count_loop(
-        &self,
-        store: &Store,
-        dispatcher: &Dispatcher,
-    ) -> Infallible {
+    pub(crate) async fn run_count_loop(&self, store: &Store) -> Infallible {
+        let mut pacer = ScanPacer::default();
         loop {
             store.until_up().await;
             if let Ok(capacities) = workers::capacity(store).await {
-                for capacity in &capacities {
-                    dispatcher.set_pool_slots(&capacity.pool, capacity.slots);
-                }
                 let pools = &mut self.counts.lock().pools;
                 pools.extend(capacities.iter().map(|each| each.pool.clone()));
                 for pool in pools.iter() {
@@ -131,7 +125,9 @@ impl OutstandingCalls {
                 }
             }
             // The last figures stand until the next count.
-            if self.count(store).await.is_ok() {
+            let began = Instant::now();
+            if pacer.is_due(began) && self.count(store).await.is_ok() {
+                pacer.record(began, Instant::now());
                 let backlogs = self.counts.lock().backlogs.clone();
                 let _ = overview::sql::record_backlog(store, &backlogs).await;
             }

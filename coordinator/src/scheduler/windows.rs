@@ -6,11 +6,16 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use toolbus_infra::postgres::lanes::{LaneId, LaneLoad};
+use toolbus_infra::postgres::workers::PoolCapacity;
 
 /// A lane may queue this much of its own recent throughput, so that short calls never wait for the
 /// next release.
 const BUFFER_SECONDS: f64 = 0.2;
 const MAX_BUFFER: f64 = 4096.0;
+/// A work message holds about as many calls as one worker starts in this time. Quick calls thus
+/// share messages, and slow ones spread over the workers one by one.
+const MESSAGE_SECONDS: f64 = 0.025;
+const MAX_CALLS_PER_MESSAGE: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Windows {
@@ -20,11 +25,10 @@ pub(super) struct Windows {
 
 #[derive(Clone, Copy, Default)]
 struct PoolState {
+    workers: u32,
     slots: u32,
     /// The slots that each lane with more demand may have. `None` means all of them.
     share: Option<u32>,
-    /// Whether `slots` comes from the last survey.
-    is_surveyed: bool,
 }
 
 struct LaneState {
@@ -97,29 +101,37 @@ impl Windows {
             .is_none_or(|lane| lane.active <= self.pool(id).share())
     }
 
-    /// Sets the slots of a pool that has no calls. A pool with calls is updated only by a survey,
-    /// which also says which lanes have held calls.
-    pub(super) fn set_slots(&mut self, pool: &str, slots: i64) {
-        let pool = self.pools.entry(pool.to_owned()).or_default();
-        if !pool.is_surveyed {
-            pool.slots = slots as u32;
-        }
+    pub(super) fn calls_per_message(&self, id: &LaneId, now: Instant) -> usize {
+        let rate = self.lanes.get(id).map_or(0.0, |lane| lane.rate(now));
+        let rate_per_worker = rate / f64::from(self.pool(id).workers.max(1));
+        ((rate_per_worker * MESSAGE_SECONDS) as usize).clamp(1, MAX_CALLS_PER_MESSAGE)
     }
 
     /// Applies a survey, which must be sorted by pool. Returns the window of each lane that has
     /// held calls and room for some.
-    pub(super) fn update(&mut self, survey: &[LaneLoad], now: Instant) -> Vec<(LaneId, u32)> {
+    pub(super) fn update(
+        &mut self,
+        capacities: &[PoolCapacity],
+        survey: &[LaneLoad],
+        now: Instant,
+    ) -> Vec<(LaneId, u32)> {
         self.lanes.retain(|_, lane| {
             lane.active = 0;
             lane.has_held = false;
             lane.rate(now) > 1.0
         });
-        self.pools
-            .values_mut()
-            .for_each(|pool| (pool.share, pool.is_surveyed) = (None, false));
+        let pool_state = |capacity: &PoolCapacity| PoolState {
+            workers: capacity.workers as u32,
+            slots: capacity.slots as u32,
+            share: None,
+        };
+        self.pools = capacities
+            .iter()
+            .map(|capacity| (capacity.pool.clone(), pool_state(capacity)))
+            .collect();
         let mut open = Vec::new();
         for lanes in survey.chunk_by(|a, b| a.lane.pool == b.lane.pool) {
-            let slots = lanes[0].slots as u32;
+            let mut pool = self.pool(&lanes[0].lane);
             let demands = lanes.iter().map(|each| {
                 if each.has_held {
                     u32::MAX
@@ -127,11 +139,7 @@ impl Windows {
                     each.active as u32
                 }
             });
-            let pool = PoolState {
-                slots,
-                share: fair_share(slots, demands.collect()),
-                is_surveyed: true,
-            };
+            pool.share = fair_share(pool.slots, demands.collect());
             self.pools.insert(lanes[0].lane.pool.clone(), pool);
             for surveyed in lanes {
                 let lane = self.lane(&surveyed.lane, now);
@@ -189,8 +197,15 @@ mod tests {
             lane: lane(tenant),
             active,
             has_held,
-            slots: 16,
         }
+    }
+
+    fn capacity(workers: i64, slots: i64) -> [PoolCapacity; 1] {
+        [PoolCapacity {
+            pool: "default".to_owned(),
+            workers,
+            slots,
+        }]
     }
 
     #[test]
@@ -203,18 +218,15 @@ mod tests {
     }
 
     #[test]
-    fn a_first_worker_lets_no_call_pass_those_that_waited_for_it() {
+    fn calls_share_messages_only_where_a_worker_starts_them_quickly() {
         let mut windows = Windows::default();
         let now = Instant::now();
-        windows.update(
-            &[LaneLoad {
-                slots: 0,
-                ..surveyed("first", 0, true)
-            }],
-            now,
-        );
-        windows.set_slots("default", 16);
-        assert!(!windows.admit(&lane("not_surveyed"), now));
+        windows.update(&capacity(2, 32), &[], now);
+        for (tenant, calls_a_second) in [("slow", 40), ("quick", 4000)] {
+            (0..calls_a_second).for_each(|_| windows.count_released(&lane(tenant), now));
+        }
+        assert_eq!(windows.calls_per_message(&lane("slow"), now), 1);
+        assert_eq!(windows.calls_per_message(&lane("quick"), now), 50);
     }
 
     #[test]
@@ -225,7 +237,7 @@ mod tests {
             !windows.admit(&lane("early"), now),
             "a pool without workers holds everything"
         );
-        windows.set_slots("default", 16);
+        windows.update(&capacity(1, 16), &[], now);
         assert_eq!(
             (0..100)
                 .filter(|_| windows.admit(&lane("flood"), now))
@@ -235,7 +247,7 @@ mod tests {
         assert!(!windows.is_express(&lane("flood")));
 
         assert_eq!(
-            windows.update(&[surveyed("flood", 12, true)], now),
+            windows.update(&capacity(1, 16), &[surveyed("flood", 12, true)], now),
             [(lane("flood"), 20)]
         );
         assert!(

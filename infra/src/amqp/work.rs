@@ -13,8 +13,7 @@ use uuid::Uuid;
 use super::Message;
 use crate::crypto::vault::Hash;
 
-/// Calls of one tenant to one version of a tool. A message holds more than one call only if the
-/// tool is known to be quick.
+/// Calls of one tenant to one version of a tool. Each runs in a slot of its own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct WorkMessage {
     pub tenant_id: TenantId,
@@ -42,7 +41,33 @@ pub struct Ticket {
     pub has_waited_for_rate_limit: bool,
 }
 
+/// One call of a work message.
+#[derive(Clone, Debug)]
+pub struct OfferedCall {
+    pub tenant_id: TenantId,
+    pub tool_ref: Uuid,
+    pub ticket: Ticket,
+}
+
+impl From<OfferedCall> for WorkMessage {
+    fn from(call: OfferedCall) -> Self {
+        Self {
+            tenant_id: call.tenant_id,
+            tool_ref: call.tool_ref,
+            tickets: vec![call.ticket],
+        }
+    }
+}
+
 impl WorkMessage {
+    pub fn into_calls(self) -> impl Iterator<Item = OfferedCall> {
+        self.tickets.into_iter().map(move |ticket| OfferedCall {
+            tenant_id: self.tenant_id.clone(),
+            tool_ref: self.tool_ref,
+            ticket,
+        })
+    }
+
     /// Builds the message for a pool's queue. The broker drops it after `lifetime`, by which time a
     /// new one is sent from PostgreSQL anyway.
     pub fn to_message(

@@ -24,6 +24,8 @@ pub const SEAL_OVERHEAD_BYTES: usize = 3 + SALT_BYTES + 16;
 /// The longest lifetime of a minted token, and so how long a superseded generation still verifies
 /// one.
 pub const MAX_TOKEN_LIFETIME_SECONDS: u32 = 86_400;
+/// The length of a keyed hash. Stored data depends on it, so it can never change.
+pub const HASH_BYTES: usize = 20;
 const RING_CONTEXT: &[u8] = b"ring";
 
 pub type Hash = Vec<u8>;
@@ -220,7 +222,7 @@ fn hash(key: &hmac::Key, purpose: &str, parts: &[&[u8]]) -> Hash {
         context.update(&(part.len() as u64).to_le_bytes());
         context.update(part);
     }
-    context.sign().as_ref()[..20].to_vec()
+    context.sign().as_ref()[..HASH_BYTES].to_vec()
 }
 
 fn cipher(secret: &Secret) -> LessSafeKey {

@@ -8,10 +8,17 @@ use super::{Store, StoreError, column};
 /// does not wait for the disk: a lost mark only repeats the announcement.
 pub async fn mark_announced(store: &Store, ids: &[Uuid]) -> Result<Vec<Uuid>, StoreError> {
     const MARK: &str = "
-        WITH marked AS (UPDATE executions SET due_at = NULL
+        WITH marked AS (
+            -- The row is now history, so it drops what only served to run and answer the call. A
+            -- failed call keeps its reply address, since it may be replayed.
+            UPDATE executions
+            SET due_at = NULL, written_by = NULL, rank_at = NULL, lock_key = NULL,
+                cache_key = NULL, share = NULL,
+                reply = CASE WHEN status = 'success' THEN '' ELSE reply END
             WHERE id = ANY($1)
                 AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL
-            RETURNING id, awaited)
+            RETURNING id, awaited
+        )
         SELECT id FROM marked WHERE awaited";
     Ok(store
         .fetch_all_on(&store.hot_path_pool, sqlx::query_as(MARK).bind(ids))

@@ -47,7 +47,9 @@ use crate::{BadSetting, Endpoints, ReconnectBackoff};
 pub use execution::{COORDINATOR_POOL, Execution};
 pub use heartbeat::find_stall;
 pub use monitor::{FatalError, Migration, describe_server};
-pub use stored_call::{CallRelations, ContextInputs, Inherited, ResumePoint, StoredCall};
+pub use stored_call::{
+    CallRelations, ContextInputs, Inherited, ResumePoint, StoredCall, UpstreamKey,
+};
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 /// The size of the reporting pool. Only a coordinator opens these connections.

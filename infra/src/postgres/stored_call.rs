@@ -1,7 +1,7 @@
 //! An admitted request, as it is sealed into its execution's row for whoever runs it.
 
 use super::execution::Execution;
-use crate::crypto::vault::{Hash, Vault};
+use crate::crypto::vault::{HASH_BYTES, Vault};
 use crate::telemetry::traces::TraceParent;
 use serde::{Deserialize, Serialize};
 use toolbus_core::redaction::masking::Mask;
@@ -59,7 +59,7 @@ pub struct StoredCall {
     /// Identifies the call's API and credential together. Upstream pauses and MCP connections are
     /// kept by this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pause_key: Option<Hash>,
+    pub pause_key: Option<UpstreamKey>,
     #[serde(
         rename = "ties",
         default,
@@ -72,6 +72,39 @@ pub struct StoredCall {
     /// How long PostgreSQL keeps the call once it has finished.
     #[serde(default)]
     pub retention_days: u64,
+}
+
+/// The first 16 bytes of a keyed hash.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "StoredUpstreamKey")]
+pub struct UpstreamKey(Uuid);
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum StoredUpstreamKey {
+    Text(Uuid),
+    /// Release 0.1.0 stored the whole hash, as a list of numbers.
+    Hash([u8; HASH_BYTES]),
+}
+
+impl From<StoredUpstreamKey> for UpstreamKey {
+    fn from(stored: StoredUpstreamKey) -> Self {
+        match stored {
+            StoredUpstreamKey::Text(key) => Self(key),
+            StoredUpstreamKey::Hash(hash) => Self::from_hash(&hash),
+        }
+    }
+}
+
+impl UpstreamKey {
+    pub fn from_hash(hash: &[u8]) -> Self {
+        let start = hash.first_chunk().expect("a hash is longer than a key");
+        Self(Uuid::from_bytes(*start))
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
 }
 
 /// How a call relates to other calls. It is stored as one flat object.
@@ -142,7 +175,7 @@ impl StoredCall {
             .filter(|_| self.has_verified_user)
     }
 
-    /// Adds what admission knows metadata the call to an outcome's metadata.
+    /// Adds what admission knows about the call to an outcome's metadata.
     pub fn add_call_metadata(&self, metadata: ExecutionMetadata) -> ExecutionMetadata {
         ExecutionMetadata {
             repaired: self.repaired.clone(),
@@ -178,5 +211,21 @@ impl StoredCall {
         let plain = vault.open(execution.as_bytes(), bytes).ok();
         let call = plain.and_then(|plain| serde_json::from_slice(&plain).ok());
         call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upstream_key_is_the_same_in_both_stored_forms() {
+        let vault = Vault::new(&crate::crypto::vault::new_master_key()).unwrap();
+        let hash = vault.hash("pause", &[]);
+        let key = UpstreamKey::from_hash(&hash);
+        for stored in [to_bytes(&hash), to_bytes(&key)] {
+            let read: UpstreamKey = serde_json::from_slice(&stored).unwrap();
+            assert_eq!(read.as_bytes(), &hash[..16]);
+        }
     }
 }

@@ -86,7 +86,12 @@ pub enum BreakerChange {
 
 impl<'a> Guards<'a> {
     pub fn has_any(&self) -> bool {
-        self.are_mandatory() || self.cache_key.is_some() || self.tool.manifest.breaker().is_some()
+        self.can_block() || self.tool.manifest.breaker().is_some()
+    }
+
+    /// Returns whether a call may have to wait for these guards. A breaker refuses it instead.
+    pub fn can_block(&self) -> bool {
+        self.are_mandatory() || self.cache_key.is_some()
     }
 
     /// Returns whether the call must not run without its guards. Single-flight and the breaker only
@@ -192,7 +197,7 @@ impl<'a> Guards<'a> {
             [share.most_memory_mb, share.most_cpu_millicores]
         });
         script.arg(&agent_limits.map(|limit| limit.unwrap_or(u32::MAX)));
-        let (answer, detail): (String, Vec<u8>) = redis.script(&script).await?;
+        let (answer, detail): (String, Vec<u8>) = redis.pipelined(script).await?;
         let text = || String::from_utf8_lossy(&detail).into_owned();
         let span = || text().parse().ok().map(Duration::from_millis);
         Ok(match answer.as_str() {
@@ -216,7 +221,7 @@ impl<'a> Guards<'a> {
         lease: Duration,
     ) -> Result<(), RedisClientError> {
         redis
-            .script(&self.prepare_script(&RENEW, redis, token, lease))
+            .pipelined(self.prepare_script(&RENEW, redis, token, lease))
             .await
     }
 
@@ -233,10 +238,9 @@ impl<'a> Guards<'a> {
             .arg(format!("{verdict:?}"))
             .arg(breaker.window)
             .arg(breaker.runs_needed())
-            .arg(breaker.failure_rate);
-        let change: String = redis
-            .script(script.arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds))))
-            .await?;
+            .arg(breaker.failure_rate)
+            .arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds)));
+        let change: String = redis.pipelined(script).await?;
         if let Some(name) = self.breaker_name().filter(|_| change == "opened") {
             // A failure is harmless: the breaker is open whether or not it is listed.
             let _ = super::breakers::note_opened(redis, self.tenant_id, &name).await;

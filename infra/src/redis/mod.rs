@@ -6,6 +6,7 @@ pub(crate) mod definitions;
 pub mod guards;
 pub mod notes;
 pub mod pauses;
+mod pipeline;
 mod pool;
 pub mod questions;
 pub mod results;
@@ -13,14 +14,15 @@ pub mod status;
 
 use std::convert::Infallible;
 use std::fmt::Display;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use redis::{Cmd, FromRedisValue, RedisResult, ScriptInvocation};
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use self::pipeline::Pipeline;
 use self::pool::{Connection, Pool};
 use crate::health::HealthCheck;
 use crate::{BadSetting, Endpoints, ReconnectBackoff};
@@ -38,6 +40,7 @@ pub struct RedisClient(Arc<Inner>);
 
 struct Inner {
     pool: Pool,
+    pipeline: OnceLock<Pipeline>,
     namespace: String,
     /// Set by any failure and cleared by the monitor, so that calls fail at once and do not each
     /// wait for a timeout.
@@ -54,6 +57,7 @@ impl RedisClient {
         let namespace = endpoints.topology.namespace.clone();
         Ok(Self(Arc::new(Inner {
             pool,
+            pipeline: OnceLock::new(),
             namespace,
             is_unavailable: AtomicBool::new(false),
             failed: Notify::new(),

@@ -28,10 +28,8 @@ pub async fn extend(
 
 /// Returns the time left of a pause, or `None` if there is none or Redis is unavailable.
 pub async fn remaining(redis: &RedisClient, key: &[u8]) -> Option<Duration> {
-    let remaining_ms: i64 = redis
-        .command(redis::cmd("PTTL").arg(redis_key(redis, key)))
-        .await
-        .ok()?;
+    let command = redis::Cmd::pttl(redis_key(redis, key));
+    let remaining_ms: i64 = redis.pipelined(command).await.ok()?;
     remaining_ms.try_into().ok().map(Duration::from_millis)
 }
 

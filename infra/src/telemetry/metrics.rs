@@ -50,6 +50,7 @@ pub const DESCRIPTIONS: &str = "
     leases_lost_total Outcomes that came after their lease had passed.
     leases_reaped_total Calls whose worker went silent.
     limits_reached_total Requests, jobs and connections that a limit has stopped.
+    resident_processes Running processes of resident functions.
     mcp_connections Open connections to MCP servers.
     mcp_connections_total Handshakes with MCP servers.
     mcp_holds_total Tools held because their MCP server changed them.

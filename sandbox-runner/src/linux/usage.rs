@@ -117,7 +117,7 @@ impl UsageMeter {
             Some(cgroup) => cgroup.exceeded_limit(),
             None => {
                 self.sample();
-                self.peak.exceeded_limit(&self.limits)
+                self.peak.exceeded_limit(&self.limits, self.began.elapsed())
             }
         };
         exceeded_limit.or_else(|| {
@@ -165,12 +165,15 @@ impl UsageMeter {
 }
 
 impl Sample {
-    fn exceeded_limit(&self, limits: &Limits) -> Option<Limit> {
+    fn exceeded_limit(&self, limits: &Limits, elapsed: Duration) -> Option<Limit> {
+        let budgeted_time = limits
+            .cpu_head_start
+            .map_or(limits.wall_time, |head_start| elapsed + head_start);
         if self.memory_bytes > limits.memory_bytes {
             Some(Limit::Memory)
         } else if self.threads > u64::from(limits.processes) {
             Some(Limit::Processes)
-        } else if self.cpu > limits.wall_time.saturating_mul(limits.cpu_millicores) / 1000 {
+        } else if self.cpu > budgeted_time.saturating_mul(limits.cpu_millicores) / 1000 {
             Some(Limit::Cpu)
         } else {
             None
@@ -277,9 +280,6 @@ impl SandboxFolders {
     }
 }
 
-/// The fields of `/proc/PID/stat` that matter here.
-#[derive(Debug, PartialEq)]
-pub(crate) struct ProcessStat {
 /// Counts the threads of a PID namespace from within it, without those of its first process.
 pub(crate) fn threads_beside_init() -> u64 {
     let is_tool = |name: &str| name.parse::<u32>().is_ok_and(|pid| pid != 1);
@@ -294,6 +294,9 @@ pub(crate) fn threads_beside_init() -> u64 {
         .sum()
 }
 
+/// The fields of `/proc/PID/stat` that matter here.
+#[derive(Debug, PartialEq)]
+pub(crate) struct ProcessStat {
     pub(crate) parent_pid: u64,
     cpu_ticks: u64,
     threads: u64,

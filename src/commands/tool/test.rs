@@ -20,6 +20,9 @@ use toolbus_worker::sandbox::{Job, Sandbox, StagedTool, StopSignal, ToolContext}
 use crate::commands::tool_files;
 use crate::settings::SandboxArgs;
 
+/// Nothing renews an example's lease, so it lasts this much longer than the example can.
+const LEASE: Duration = Duration::from_secs(60);
+
 #[derive(clap::Args)]
 pub struct Args {
     /// A manifest, a tool's folder, or a folder of those
@@ -168,14 +171,22 @@ impl ToolUnderTest<'_> {
                 deadline,
                 ..ToolContext::for_tenant(&tenant_id)
             },
-            stop_signal: StopSignal::without_lease(timeout + Duration::from_secs(60)),
+            stop_signal: StopSignal::without_lease(2 * timeout + LEASE),
+            lease: LEASE,
+            announce_start: &|| {},
             progress: tokio::sync::watch::channel(None).0,
             tool_requests: None,
         };
-        let ran = sandbox.run(&job).await;
+        let mut ran = sandbox.run(&job).await;
+        // A resident function's process is still starting, or is about to be restarted.
+        while let AttemptEnd::PausedByUpstream(pause) = ran.ending {
+            tokio::time::sleep(pause).await;
+            ran = sandbox.run(&job).await;
+        }
         let (AttemptEnd::Succeeded(mut outcome)
         | AttemptEnd::FailedByTool(mut outcome)
         | AttemptEnd::FailedByCaller(mut outcome)
+        | AttemptEnd::FailedBeforeEffect(mut outcome)
         | AttemptEnd::NotStarted(mut outcome)) = ran.ending
         else {
             anyhow::bail!("the sandbox runner gave no report");

@@ -9,10 +9,11 @@ use crate::support::Stack;
 /// Makes the first `count` entries two years old, as if they had been sealed then.
 async fn backdate_entries(stack: &Stack, count: i64) {
     let vault = Vault::new(&stack.env["TOOLBUS_MASTER_KEY"]).unwrap();
+    stack.split_audit_blocks().await;
     let mut database = stack.database().await;
     let mut link = Vec::new();
     let rows = sqlx::query_as::<_, (i64, serde_json::Value)>(
-        "SELECT seq, entry FROM audit WHERE tenant_id = 'acme' ORDER BY seq",
+        "SELECT seq, entry FROM audit_entries WHERE tenant_id = 'acme' ORDER BY seq",
     );
     for (seq, mut entry) in rows.fetch_all(&mut database).await.unwrap() {
         if seq <= count {
@@ -27,7 +28,7 @@ async fn backdate_entries(stack: &Stack, count: i64) {
         );
         link = vault.hash("audit link", &[&hash]);
         let update = "WITH head AS (UPDATE audit_heads SET link = $4 WHERE tenant_id = 'acme')
-            UPDATE audit SET entry = $2, hash = $3 WHERE tenant_id = 'acme' AND seq = $1";
+            UPDATE audit SET entries = $2, hashes = $3 WHERE tenant_id = 'acme' AND first_seq = $1";
         sqlx::query(update)
             .bind(seq)
             .bind(entry)
@@ -70,14 +71,14 @@ async fn old_entries_go_and_the_rest_still_shows_tampering() {
     backdate_entries(&stack, 4).await;
     stack
         .execute_sql(
-            "UPDATE audit SET entry = entry || '{\"x\": 1}' WHERE tenant_id = 'acme' AND seq = 3",
+            "UPDATE audit SET entries = entries || '{\"x\": 1}' WHERE tenant_id = 'acme' AND first_seq = 3",
         )
         .await;
     stack.run_job("retire").await;
     assert_eq!(verified().await, (false, 0, 2));
     stack
         .execute_sql(
-            "UPDATE audit SET entry = entry - 'x'; UPDATE pulse SET at = at - interval '2 d'",
+            "UPDATE audit SET entries = entries - 'x'; UPDATE pulse SET at = at - interval '2 d'",
         )
         .await;
     stack.run_job("retire").await;
@@ -92,7 +93,7 @@ async fn old_entries_go_and_the_rest_still_shows_tampering() {
     );
 
     stack
-        .execute_sql("DELETE FROM audit WHERE tenant_id = 'acme' AND seq = 5")
+        .execute_sql("DELETE FROM audit WHERE tenant_id = 'acme' AND first_seq = 5")
         .await;
     assert!(!verified().await.0);
     stack

@@ -302,6 +302,16 @@ impl Stack {
             .unwrap();
     }
 
+    /// Stores each sealed audit entry as a row of its own, so that a test can tamper with one.
+    pub async fn split_audit_blocks(&self) {
+        self.execute_sql(
+            "CREATE TEMPORARY TABLE single AS SELECT tenant_id, seq, hash, entry FROM audit_entries;
+            DELETE FROM audit;
+            INSERT INTO audit TABLE single",
+        )
+        .await;
+    }
+
     pub async fn command(&self, arguments: &[&str]) -> Output {
         let mut command = tokio::process::Command::new(BINARY);
         command

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use toolbus_infra::amqp::work::WorkMessage;
+use toolbus_infra::amqp::work::OfferedCall;
 use toolbus_infra::postgres::transitions::insert::insert_internal;
 use toolbus_infra::postgres::{Execution, Store, StoreError, children, internal_calls};
 use toolbus_schemas::bridge::{Document, DocumentContext};
@@ -131,18 +131,16 @@ async fn run_waiting_child_call(
     let Some(child) = children::next_waiting(&worker.infra.store, execution, &pools).await? else {
         return Ok(false);
     };
-    if let Ok(tool) = worker.infra.catalog.get(child.tool_ref).await? {
-        let work = WorkMessage {
-            tenant_id: child.lane.tenant_id,
-            tool_ref: child.tool_ref,
-            tickets: vec![child.ticket],
-        };
-        // The child runs as a task of its own, so that it ends properly whatever becomes of the
-        // call that waits for it.
-        let _ = worker
-            .tasks
-            .spawn(Arc::clone(worker).run_without_slot(work, tool))
-            .await;
-    }
+    let call = OfferedCall {
+        tenant_id: child.lane.tenant_id,
+        tool_ref: child.tool_ref,
+        ticket: child.ticket,
+    };
+    // The child runs as a task of its own, so that it ends properly whatever becomes of the call
+    // that waits for it.
+    let _ = worker
+        .tasks
+        .spawn(Arc::clone(worker).run_without_slot(call))
+        .await;
     Ok(true)
 }

@@ -51,6 +51,10 @@ impl Executor for PreparedProgram<'_> {
     fn run<'a>(&'a self, attempt: Attempt<'a>) -> BoxFuture<'a, AttemptEnd> {
         Box::pin(run_in_sandbox(self, attempt))
     }
+
+    fn announces_its_start(&self) -> bool {
+        self.program.is_resident
+    }
 }
 
 async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd {
@@ -60,7 +64,7 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
         tool,
         input,
         stop_signal,
-        ..
+        announce_start,
     } = attempt;
     let AttemptInput {
         execution,
@@ -135,6 +139,8 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
         inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
         context,
         stop_signal,
+        lease: worker.lease_of(tool),
+        announce_start,
         progress,
         tool_requests: Some(tool_requests),
     };

@@ -29,11 +29,12 @@ use uuid::Uuid;
 
 use super::http::RemoteServer;
 use super::pending_requests::{
-    CloseReason, FailureKind, MAX_INLINE_PARSE_BYTES, PendingRequests, RequestFailure, RequestState,
+    FailureKind, MAX_INLINE_PARSE_BYTES, PendingRequests, RequestFailure, RequestState,
 };
 use super::stdio::StdioServer;
 use super::transport::{RmcpTransport, ServerLink};
 use crate::sandbox::{CallCredential, ResidentProcess};
+use crate::supervisor::{Closure, Supervised};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(60);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -71,6 +72,26 @@ pub(crate) struct CachedListing {
     pub listed_at: Instant,
     pub is_complete: bool,
     pub tools: HashMap<String, (Json, Option<ListedTool>)>,
+}
+
+impl Supervised for Connection {
+    const GAUGE: &str = "toolbus_mcp_connections";
+
+    fn closure(&self) -> Option<Closure> {
+        let reason = self.pending.close_reason.lock();
+        reason.as_ref().map(|reason| Closure {
+            at: reason.at,
+            has_failed: reason.failure.is_some(),
+        })
+    }
+
+    fn is_unused_and_new(&self) -> bool {
+        self.opened_at.elapsed() < LISTING_LIFETIME
+            && self
+                .cached_listing
+                .try_lock()
+                .is_ok_and(|cached| cached.is_none())
+    }
 }
 
 impl Connection {
@@ -156,18 +177,6 @@ impl Connection {
         } else {
             None
         }
-    }
-
-    pub(super) fn is_unused_and_new(&self) -> bool {
-        self.opened_at.elapsed() < LISTING_LIFETIME
-            && self
-                .cached_listing
-                .try_lock()
-                .is_ok_and(|cached| cached.is_none())
-    }
-
-    pub(super) fn close_reason(&self) -> Option<CloseReason> {
-        self.pending.close_reason.lock().clone()
     }
 
     /// Stops the connection from being given new calls. It ends when its current calls have.

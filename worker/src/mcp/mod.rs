@@ -7,7 +7,6 @@
 mod connection;
 mod http;
 pub(crate) mod pending_requests;
-mod pool;
 mod sessions;
 mod stdio;
 pub(crate) mod transport;
@@ -15,5 +14,4 @@ pub(crate) mod transport;
 pub(crate) use connection::{Connection, Endpoint};
 pub(crate) use http::RemoteServer;
 pub(crate) use pending_requests::{FailureKind, RequestFailure, RequestState};
-pub(crate) use pool::{ConnectionKey, ConnectionPool};
 pub(crate) use sessions::{Session, forward_to_session_owner};

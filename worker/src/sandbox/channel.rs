@@ -15,8 +15,8 @@ use toolbus_schemas::{CallError, Code, Json};
 use super::Job;
 
 const MAX_SOURCES: usize = 100;
-const LINES_PER_PAUSE: u64 = 100;
-const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
+pub(super) const LINES_PER_PAUSE: u64 = 100;
+pub(super) const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 
 /// A tool's request, and the sender for its answer. The answer holds the documents, if the tool
 /// asked for any.
@@ -45,25 +45,14 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
             } else {
                 handle_line(&line, job, sources).await
             };
-            let answer = match taken {
-                Ok(Some(documents)) => {
-                    let _ = to_tool
-                        .write_all(
-                            format!("{{\"ok\":true,\"documents\":{}}}\n", documents.as_str())
-                                .as_bytes(),
-                        )
-                        .await;
-                    None
-                }
-                Ok(None) => Some(json!({"ok": true})),
-                Err(error) => {
-                    Some(json!({"ok": false, "error": error.message, "code": error.code}))
-                }
-            };
-            // A tool that never reads these answers is not held up by them.
-            let _ = answer.map(|answer| {
-                rustix::io::write(to_tool.as_ref(), format!("{answer}\n").as_bytes())
-            });
+            let has_documents = matches!(taken, Ok(Some(_)));
+            let answer = answer_line(taken);
+            if has_documents {
+                let _ = to_tool.write_all(answer.as_bytes()).await;
+            } else {
+                // A tool that never reads these answers is not held up by them.
+                let _ = rustix::io::write(to_tool.as_ref(), answer.as_bytes());
+            }
         }
         // Reading uses the worker's CPU, which none of the tool's limits covers, so a flood is
         // throttled.
@@ -75,7 +64,19 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
     }
 }
 
-async fn handle_line(
+pub(super) fn answer_line(handled: Result<Option<Json>, CallError>) -> String {
+    match handled {
+        Ok(Some(documents)) => format!("{{\"ok\":true,\"documents\":{}}}\n", documents.as_str()),
+        Ok(None) => format!("{}\n", json!({"ok": true})),
+        Err(error) => {
+            let answer = json!({"ok": false, "error": error.message, "code": error.code});
+            format!("{answer}\n")
+        }
+    }
+}
+
+/// Acts on one line, and returns the documents if it asked for any.
+pub(super) async fn handle_line(
     line: &[u8],
     job: &Job<'_>,
     sources: &mut Vec<Source>,

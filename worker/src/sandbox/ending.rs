@@ -114,10 +114,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
     } = finished;
     let limits = job.limits;
     let log = stderr_log(job.has_secrets(), report);
-    let failure = |code, what: String| match log.trim() {
-        "" => CallError::new(code, what),
-        log => CallError::new(code, format!("{what}: {log}")),
-    };
+    let failure = |code, what: String| with_log(code, what, &log);
     let over_limit = |limit: &str, value: u32| {
         let error = CallError::new(
             Code::RESOURCE_LIMIT,
@@ -216,6 +213,25 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
             AttemptEnd::NotStarted(setup_error(failure.clone()).into())
         }
     }
+}
+
+pub(super) fn with_log(code: Code, what: String, log: &str) -> CallError {
+    match log.trim() {
+        "" => CallError::new(code, what),
+        log => CallError::new(code, format!("{what}: {log}")),
+    }
+}
+
+/// Returns the error for a long-lived program, which `subject` names, that went over a limit.
+pub(super) fn resident_over_limit(subject: &str, limit: Limit) -> CallError {
+    let name = match limit {
+        Limit::Memory => "memory_mb",
+        Limit::Processes => "processes",
+        Limit::Cpu => "cpu_millicores",
+        Limit::Scratch | Limit::Stdout | Limit::OutFiles => "scratch_mb",
+    };
+    let message = format!("{subject} went over its `{name}`");
+    CallError::new(Code::RESOURCE_LIMIT, message).with_detail("limit", name)
 }
 
 pub(super) fn timed_out(job: &Job, failure: impl Fn(Code, String) -> CallError) -> AttemptEnd {

@@ -4,6 +4,7 @@
 mod channel;
 mod driver;
 mod ending;
+mod function;
 pub(crate) mod port_forward;
 mod proxy;
 mod python;
@@ -35,6 +36,8 @@ use toolbus_schemas::network::PrivateRule;
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest, TenantId};
 
+use crate::supervisor::Supervisor;
+
 pub use toolbus_infra::leases::LeaseState;
 
 pub use channel::ToolRequest;
@@ -60,6 +63,10 @@ pub struct SandboxConfig {
     /// on the PATH.
     pub runtime_dirs: Vec<PathBuf>,
     pub max_warm_parents: u16,
+    /// The most processes of resident functions that are kept running.
+    pub max_resident_processes: u16,
+    /// A resident function's process is stopped once it has had no call for this long.
+    pub resident_idle_timeout: Duration,
     /// Extra root certificates for verifying a credential's hosts, as PEM.
     pub trusted_roots: Option<String>,
 }
@@ -69,8 +76,9 @@ pub struct Sandbox {
     pub config: SandboxConfig,
     pub environments: Environments,
     authority: Mutex<Option<Arc<proxy::authority::CertificateAuthority>>>,
-    // Declared before `tiers`, so that the parents end before their runner.
+    // These two are declared before `tiers`, so that their processes end before their runner.
     warm_parents: warm::WarmParents,
+    pub(crate) resident_functions: Supervisor<function::FunctionProcess>,
     pub tiers: Tiers,
     start_limiter: start_limiter::StartLimiter,
 }
@@ -89,6 +97,10 @@ pub struct Job<'a> {
     pub inputs_dir: Option<&'a Path>,
     pub context: ToolContext<'a>,
     pub stop_signal: StopSignal,
+    /// The length of the call's lease.
+    pub lease: Duration,
+    /// Called as a resident function gets the call, which may first have had to wait for it.
+    pub announce_start: &'a (dyn Fn() + Sync),
     pub progress: watch::Sender<Option<Progress>>,
     /// Receives the tool's requests. If it is `None`, checkpoints are discarded and there are no
     /// documents.
@@ -184,6 +196,10 @@ impl Sandbox {
             ),
             authority: Mutex::default(),
             warm_parents: warm::WarmParents::new(config.max_warm_parents),
+            resident_functions: Supervisor::new(
+                config.max_resident_processes,
+                config.resident_idle_timeout,
+            ),
             tiers: Tiers::probe(executable, &config),
             start_limiter: start_limiter::StartLimiter::for_this_machine(),
             config,
@@ -191,17 +207,24 @@ impl Sandbox {
     }
 
     pub async fn run(&self, job: &Job<'_>) -> RunOutput {
-        let ready = self
-            .tiers
-            .choose(job.manifest.isolation)
-            .and_then(|available| Ok((self.spec(job, &available)?, available)));
-        let (spec, available) = match ready {
-            Ok(ready) => ready,
+        let available = match self.tiers.choose(job.manifest.isolation) {
+            Ok(available) => available,
             Err(error) => return AttemptEnd::NotStarted(error.into()).into(),
         };
         let (finished, start) = match &job.program.entry {
-            EntryPoint::Command { .. } => (self.start_cold(job, spec).await, None),
-            EntryPoint::Handler(handler) => self.run_handler(job, &available, handler, spec).await,
+            EntryPoint::Handler(handler) if job.program.is_resident => {
+                let finished = self.run_resident(job, &available, handler).await;
+                (finished, Some("resident".to_owned()))
+            }
+            entry => match (self.spec(job, &available), entry) {
+                (Err(error), _) => (Err(AttemptEnd::NotStarted(error.into())), None),
+                (Ok(spec), EntryPoint::Command { .. }) => {
+                    (Box::pin(self.start_cold(job, spec)).await, None)
+                }
+                (Ok(spec), EntryPoint::Handler(handler)) => {
+                    Box::pin(self.run_handler(job, &available, handler, spec)).await
+                }
+            },
         };
         finished.map_or_else(RunOutput::from, |finished| {
             ending::interpret(job, available.isolation, start, finished)

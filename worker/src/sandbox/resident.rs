@@ -8,43 +8,58 @@ use std::time::Duration;
 
 use tokio::net::unix::pipe;
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use toolbus_sandbox_runner::protocol::{BootInstant, Limit, Report, Role, RunEnd};
+use toolbus_sandbox_runner::protocol::{BootInstant, Report, Role, RunEnd, Spec};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::{CallError, Code};
 
 use super::driver::{control_until_report, receive_descriptors};
 use super::proxy::Proxy;
-use super::{CallCredential, Job, LeaseState, Sandbox, StopSignal, ending};
+use super::{AvailableTier, CallCredential, Job, LeaseState, Sandbox, StopSignal, ending};
 
 const WALL_TIME: Duration = Duration::from_hours(24 * 365);
 /// How long to wait for a program to exit by itself, since its stdout closes a moment before its
 /// exit is reported.
 const EXIT_GRACE: Duration = Duration::from_millis(200);
 const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+const RENEWALS_PER_LEASE: u32 = 8;
+
+/// A program that has been started, with its stdin and its stdout.
+pub(crate) type StartedResident = (ResidentProcess, pipe::Sender, pipe::Receiver);
 
 /// A long-lived program in a sandbox. Dropping this kills the program.
 pub(crate) struct ResidentProcess {
     pub isolation: Isolation,
     stop: CancellationToken,
-    proxy: Arc<Proxy>,
+    pub(super) proxy: Arc<Proxy>,
     report: watch::Receiver<Option<Report>>,
     has_secrets: bool,
 }
 
 impl Sandbox {
-    /// Starts a long-lived program, and returns it with its stdin and stdout. As with a call, the
-    /// runner ends it if this worker is silent for `lease`.
-    pub(crate) fn start_resident(
+    /// Starts a server, and returns it with its stdin and stdout. As with a call, the runner ends
+    /// it if this worker is silent for the job's lease.
+    pub(crate) fn start_server(&self, job: &Job) -> Result<StartedResident, CallError> {
+        let available = self.tiers.choose(job.manifest.isolation)?;
+        let lease = job.lease;
+        let spec = self.spec(job, &available)?;
+        self.start_resident(job, &available, spec, move || BootInstant::now() + lease)
+    }
+
+    /// Starts `spec` as a long-lived program. Its lease is extended to `next_deadline()` several
+    /// times in each of the job's leases.
+    pub(super) fn start_resident(
         &self,
         job: &Job,
-        lease: Duration,
-    ) -> Result<(ResidentProcess, pipe::Sender, pipe::Receiver), CallError> {
-        let available = self.tiers.choose(job.manifest.isolation)?;
-        let mut spec = self.spec(job, &available)?;
+        available: &AvailableTier,
+        mut spec: Spec,
+        next_deadline: impl Fn() -> BootInstant + Send + Sync + 'static,
+    ) -> Result<StartedResident, CallError> {
+        let renewal_interval = job.lease / RENEWALS_PER_LEASE;
         spec.role = Role::Server;
         spec.stdin = Vec::new();
-        spec.lease_until = BootInstant::now() + lease;
+        spec.lease_until = next_deadline();
         spec.limits.wall_time = WALL_TIME;
         let pipes = || {
             let (child_stdin, stdin) = io::pipe()?;
@@ -98,8 +113,8 @@ impl Sandbox {
             };
             let renew_lease = async {
                 loop {
-                    tokio::time::sleep(lease / 4).await;
-                    renew.send_replace(LeaseState::HeldUntil(BootInstant::now() + lease));
+                    sleep(renewal_interval).await;
+                    renew.send_replace(LeaseState::HeldUntil(next_deadline()));
                 }
             };
             tokio::select! {
@@ -129,25 +144,24 @@ impl ResidentProcess {
         self.stop.cancel();
     }
 
-    /// Ends a program that has stopped responding. Returns the reason, and separately the end of
-    /// its stderr.
-    pub(crate) async fn diagnose_exit(&self) -> (CallError, String) {
+    /// Ends a program that has closed its stdout or stopped responding. Returns its report, unless
+    /// the runner gives none.
+    pub(super) async fn end(&self) -> Option<Report> {
         let mut reports = self.report.clone();
-        let _ = tokio::time::timeout(EXIT_GRACE, reports.wait_for(Option::is_some))
+        let _ = timeout(EXIT_GRACE, reports.wait_for(Option::is_some))
             .await
             .is_ok();
         self.kill();
-        let _ = tokio::time::timeout(REPORT_TIMEOUT, reports.wait_for(Option::is_some))
+        let _ = timeout(REPORT_TIMEOUT, reports.wait_for(Option::is_some))
             .await
             .is_ok();
-        let report = reports.borrow();
-        let over_limit = |limit| {
-            CallError::new(
-                Code::RESOURCE_LIMIT,
-                format!("the server went over its `{limit}`"),
-            )
-            .with_detail("limit", limit)
-        };
+        reports.borrow().clone()
+    }
+
+    /// Ends a server that has stopped responding. Returns the reason, and separately the end of its
+    /// stderr.
+    pub(crate) async fn diagnose_exit(&self) -> (CallError, String) {
+        let report = self.end().await;
         let error = match report.as_ref().map(|report| &report.end) {
             Some(RunEnd::NotStarted(failure)) => ending::setup_error(failure.clone()),
             Some(RunEnd::Exited(code)) => CallError::new(
@@ -158,10 +172,7 @@ impl ResidentProcess {
                 Code::CONNECTION_FAILED,
                 format!("the server was killed by signal {signal}"),
             ),
-            Some(RunEnd::OverLimit(Limit::Memory)) => over_limit("memory_mb"),
-            Some(RunEnd::OverLimit(Limit::Processes)) => over_limit("processes"),
-            Some(RunEnd::OverLimit(Limit::Cpu)) => over_limit("cpu_millicores"),
-            Some(RunEnd::OverLimit(_)) => over_limit("scratch_mb"),
+            Some(RunEnd::OverLimit(limit)) => ending::resident_over_limit("the server", *limit),
             Some(RunEnd::Killed | RunEnd::TimedOut | RunEnd::LeaseLapsed) | None => CallError::new(
                 Code::CONNECTION_FAILED,
                 "the server stopped talking, and was ended",

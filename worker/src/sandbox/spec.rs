@@ -111,6 +111,7 @@ pub(super) fn runner_limits(limits: &ResolvedLimits) -> Limits {
         wall_time: Duration::from_secs_f64(limits.timeout_seconds),
         memory_bytes: u64::from(limits.memory_mb) * MIB as u64,
         cpu_millicores: limits.cpu_millicores,
+        cpu_head_start: None,
         processes: limits.processes,
         scratch_bytes: u64::from(limits.scratch_mb) * MIB as u64,
         // Room for a line ending after a result of exactly the limit.

@@ -22,6 +22,8 @@ const ENOUGH_FREE_INODES: u64 = 1000;
 /// A tool that is ready on disk. While this lives, its files stay and its environment is not
 /// evicted.
 pub struct StagedTool {
+    /// Tells this copy from every other, of any tool or version.
+    pub(super) id: Uuid,
     pub(super) folder: TempFolder,
     pub(super) environment: Option<Environment>,
     /// The size of the tool's own files.
@@ -68,6 +70,7 @@ impl Sandbox {
             let _ = std::os::unix::fs::symlink(modules, folder.0.join("node_modules"));
         }
         Ok(StagedTool {
+            id: Uuid::new_v4(),
             folder,
             environment,
             bytes,

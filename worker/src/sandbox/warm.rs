@@ -349,6 +349,6 @@ impl WarmParent {
     }
 }
 
-fn count_start(start: &'static str) {
+pub(super) fn count_start(start: &'static str) {
     metrics::counter!("toolbus_python_starts_total", "start" => start).increment(1);
 }

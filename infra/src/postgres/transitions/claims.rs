@@ -56,6 +56,7 @@ pub async fn claim(
         "UPDATE executions e
         SET state = 'running', revision = c.revision + 1, claim = c.token, worker_id = $5,
             due_at = now() + c.lease * interval '1 s', wait = NULL, waits = 0,
+            written_by = DEFAULT,
             -- A call that has a start is being resumed, or this statement is being repeated.
             attempts = e.attempts + (e.started_at IS NULL)::int,
             started_at = coalesce(e.started_at, now()),
@@ -102,7 +103,7 @@ pub async fn claim(
 /// is the one on its ticket.
 pub async fn renew(store: &Store, claims: &[Claim]) -> Result<Vec<Uuid>, StoreError> {
     const RENEW: &str = "
-        UPDATE executions e SET due_at = now() + c.lease * interval '1 s'
+        UPDATE executions e SET due_at = now() + c.lease * interval '1 s', written_by = DEFAULT
         FROM unnest($1::uuid[], $2::int[], $3::uuid[], $4::float8[])
             AS c(id, revision, token, lease)
         WHERE e.id = c.id AND e.revision = c.revision + 1 AND e.claim = c.token

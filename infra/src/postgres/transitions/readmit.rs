@@ -46,7 +46,7 @@ macro_rules! set_admitted_columns {
         "UPDATE executions
         SET revision = revision + 1, state = $3, wait = $4, pool = $5, tool_id = $6,
             tool_version = $7, tool_ref = $8, call = $9, lock_key = $10, cache_key = $11,
-            share = $12,"
+            share = $12, written_by = DEFAULT,"
     };
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::postgres::lanes::{LaneId, QueuedCall};
+use crate::postgres::lanes::{LaneId, LaneSurvey, QueuedCall};
 use crate::postgres::{Store, StoreError, column};
 
 /// Queues each lane's first held calls, until the lane has as many active calls as its window. The
@@ -10,28 +10,39 @@ use crate::postgres::{Store, StoreError, column};
 /// window.
 pub async fn release(
     store: &Store,
+    survey: &LaneSurvey,
     windows: &[(LaneId, u32)],
     dispatch_timeout: Duration,
 ) -> Result<Vec<QueuedCall>, StoreError> {
     const RELEASE: &str = "
-        WITH released AS (
+        WITH lanes AS (
+            SELECT pool, tenant_id, sum(room) AS room, min(first_rank) AS first_rank
+            FROM (
+                SELECT * FROM unnest($1::text[], $2::text[], $3::bigint[], $5::timestamptz[])
+                    AS l(pool, tenant_id, room, first_rank)
+                UNION ALL
+                SELECT pool, tenant_id, -1, NULL FROM executions
+                WHERE state IN ('queued', 'running') AND written_by >= $6
+            ) windows_and_calls
+            GROUP BY pool, tenant_id
+            HAVING sum(room) > 0
+        ),
+        released AS (
             UPDATE executions
-            SET state = 'queued', revision = revision + 1,
+            SET state = 'queued', revision = revision + 1, written_by = DEFAULT,
                 due_at = least(
                     now() + $4 * interval '1 s', CASE WHEN attempts = 0 THEN expires_at END)
             WHERE id = ANY(ARRAY(
                 SELECT first.id
-                FROM unnest($1::text[], $2::text[], $3::bigint[]) AS l(pool, tenant_id, size),
+                FROM lanes l,
                 LATERAL (
                     SELECT id FROM executions
                     WHERE state = 'held' AND pool = l.pool AND tenant_id = l.tenant_id
+                        AND rank_at >= l.first_rank
                         AND NOT cancel_requested
                         AND (attempts > 0 OR expires_at IS NULL OR expires_at > now())
                     ORDER BY rank_at, id
-                    LIMIT greatest(0, l.size - (
-                        SELECT count(*) FROM executions
-                        WHERE state IN ('queued', 'running')
-                            AND pool = l.pool AND tenant_id = l.tenant_id))
+                    LIMIT l.room
                     FOR UPDATE SKIP LOCKED
                 ) first))
             RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits,
@@ -44,7 +55,9 @@ pub async fn release(
         .bind(column(&windows, |(lane, _)| lane.pool.as_str()))
         .bind(column(&windows, |(lane, _)| &lane.tenant_id))
         .bind(column(&windows, |(_, window)| i64::from(*window)))
-        .bind(dispatch_timeout.as_secs_f64());
+        .bind(dispatch_timeout.as_secs_f64())
+        .bind(column(&windows, |(lane, _)| survey.first_held_rank(lane)))
+        .bind(survey.active_since());
     store.fetch_all(query).await
 }
 
@@ -53,7 +66,7 @@ pub async fn wake_waiters(store: &Store, key: &[u8], max_calls: u32) -> Result<(
     // Only a delayed call has `waits_on`.
     const WAKE: &str = "
         UPDATE executions
-        SET state = 'held', revision = revision + 1, waits_on = NULL,
+        SET state = 'held', revision = revision + 1, waits_on = NULL, written_by = DEFAULT,
             due_at = least('infinity', CASE WHEN attempts = 0 THEN expires_at END)
         WHERE id = ANY(ARRAY(
             SELECT id FROM executions WHERE waits_on = $1 AND NOT cancel_requested

@@ -51,6 +51,12 @@ impl ExecutionChange {
         }
     }
 
+    pub fn result_bytes(&self) -> usize {
+        self.outcome()
+            .and_then(|outcome| outcome.result.as_ref())
+            .map_or(0, |result| result.as_str().len())
+    }
+
     fn final_outcome(&self) -> Option<&Outcome> {
         self.outcome()
             .filter(|_| matches!(self.step, NextStep::Finish(_)))
@@ -155,7 +161,7 @@ async fn write(
     const APPLY: &str = "
         WITH applied AS (
             UPDATE executions e
-            SET state = c.state, revision = e.revision + 1, claim = NULL,
+            SET state = c.state, revision = e.revision + 1, claim = NULL, written_by = DEFAULT,
                 attempts = e.attempts - c.never_started::int,
                 retries = e.retries + (c.event IS NOT DISTINCT FROM 'retrying')::int,
                 losses = e.losses + (c.event IS NOT DISTINCT FROM 'worker_lost')::int,

@@ -30,6 +30,10 @@ pub(super) struct RunFields {
     /// For `python`: the function that is called, such as `main.py:run`.
     #[serde(default, skip_serializing_if = "is_default")]
     handler: Option<String>,
+    /// For `python`: the function's process stays up between calls, and so keeps what is in its
+    /// memory.
+    #[serde(default, skip_serializing_if = "is_default")]
+    resident: bool,
     /// From conda-forge, such as `python=3.12`, or wheels, such as `pip:six`.
     #[serde(default, skip_serializing_if = "is_default")]
     packages: Vec<String>,
@@ -234,6 +238,7 @@ impl RunSettings for Program {
             env: fields.env,
             packages: fields.packages,
             image: fields.image,
+            is_resident: fields.resident,
         })
     }
 
@@ -241,6 +246,7 @@ impl RunSettings for Program {
         let shared = RunFields {
             packages: self.packages,
             image: self.image,
+            resident: self.is_resident,
             files: self.files,
             env: self.env,
             ..RunFields::default()

@@ -51,8 +51,6 @@ pub struct Profile<'a> {
     pub makes_child_calls: bool,
     /// It can read documents, and save and resume checkpoints.
     pub has_context: bool,
-    /// It returns at once, so many of its calls can share one work message.
-    pub shares_work_messages: bool,
     /// See [`Run::program`].
     pub program: Option<&'a Program>,
     /// See [`Run::endpoint`].
@@ -62,10 +60,7 @@ pub struct Profile<'a> {
 impl Run {
     pub fn profile(&self) -> Profile<'_> {
         match self {
-            Self::Builtin(Builtin::Echo) => Profile {
-                shares_work_messages: true,
-                ..Profile::on_worker(Kind::Builtin, WorkerExecutor::Echo)
-            },
+            Self::Builtin(Builtin::Echo) => Profile::on_worker(Kind::Builtin, WorkerExecutor::Echo),
             Self::Builtin(Builtin::SearchTools) => {
                 Profile::on_coordinator(Kind::Builtin, CoordinatorExecutor::SearchTools)
             }
@@ -119,7 +114,6 @@ impl<'a> Profile<'a> {
             obeys_pauses: false,
             makes_child_calls: false,
             has_context: false,
-            shares_work_messages: false,
             program: None,
             endpoint: None,
         }

@@ -18,6 +18,8 @@ pub struct Program {
     pub env: BTreeMap<String, String>,
     pub packages: Vec<String>,
     pub image: Option<String>,
+    /// Its process serves one call after another. Only a handler's can.
+    pub is_resident: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

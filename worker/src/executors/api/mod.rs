@@ -81,7 +81,7 @@ fn pause_key(tool: &Definition, call: &StoredCall) -> Option<Vec<u8>> {
         .api()
         .and_then(|api| api.rate_limit_bucket.as_deref())
         .unwrap_or_default();
-    Some([call.pause_key.as_deref()?, bucket.as_bytes()].concat())
+    Some([call.pause_key?.as_bytes(), bucket.as_bytes()].concat())
 }
 
 /// Returns how a call ends without starting, if its API has asked for a pause.

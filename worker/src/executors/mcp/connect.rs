@@ -15,13 +15,12 @@ use url::Url;
 
 use super::{EarlyExit, McpCall};
 use crate::attempt::AttemptInput;
-use crate::mcp::{
-    Connection, ConnectionKey, Endpoint, FailureKind, RemoteServer, RequestFailure, Session,
-};
+use crate::mcp::{Connection, Endpoint, FailureKind, RemoteServer, RequestFailure, Session};
 use crate::sandbox::{CallCredential, Job, StopSignal, ToolContext};
+use crate::supervisor::SharingKey;
 
 impl McpCall<'_> {
-    pub(super) fn connection_key(&self) -> ConnectionKey {
+    pub(super) fn connection_key(&self) -> SharingKey {
         let AttemptInput {
             execution,
             call,
@@ -34,20 +33,10 @@ impl McpCall<'_> {
             .run
             .mcp()
             .is_some_and(|tool| tool.stateful);
-        ConnectionKey {
-            tenant_id: execution.tenant_id.clone(),
-            server_ref: self.server.definition.id,
+        SharingKey {
             is_remote: self.server.staged.is_none(),
             is_verified_session: is_stateful && call.has_verified_user,
-            credentials: call.pause_key.clone(),
-            mounts: limits.mounts.clone(),
-            network: limits.network.clone(),
-            limits: [
-                limits.memory_mb,
-                limits.cpu_millicores,
-                limits.processes,
-                limits.scratch_mb,
-            ],
+            credentials: call.pause_key.map(|key| key.as_bytes().to_vec()),
             session: is_stateful.then(|| {
                 [
                     &execution.session_id,
@@ -56,6 +45,7 @@ impl McpCall<'_> {
                 ]
                 .map(Clone::clone)
             }),
+            ..SharingKey::new(&execution.tenant_id, self.server.definition.id, limits)
         }
     }
 
@@ -172,13 +162,12 @@ impl McpCall<'_> {
             inputs_dir: None,
             context,
             stop_signal: StopSignal::without_lease(Duration::ZERO),
+            lease: self.worker.config.lease,
+            announce_start: &|| {},
             progress: Default::default(),
             tool_requests: None,
         };
-        self.worker
-            .sandbox
-            .start_resident(&job, self.worker.config.lease)
-            .map(Endpoint::Stdio)
+        self.worker.sandbox.start_server(&job).map(Endpoint::Stdio)
     }
 
     fn remote_server(&self) -> Result<RemoteServer, CallError> {

@@ -29,8 +29,9 @@ use super::sandboxed;
 use crate::attempt::masking::OutputMasker;
 use crate::attempt::{Attempt, AttemptInput, Executor};
 use crate::attempt::{artifacts, credentials};
-use crate::mcp::{Connection, ConnectionPool, FailureKind, RequestFailure, RequestState};
+use crate::mcp::{Connection, FailureKind, RequestFailure, RequestState};
 use crate::sandbox::{self, CallCredential, StagedTool};
+use crate::supervisor::SLOT_HOLD_TIMEOUT;
 use crate::{Worker, staged_tools};
 use futures::future::BoxFuture;
 
@@ -270,12 +271,9 @@ impl McpCall<'_> {
     async fn call(&mut self, tool: &McpTool) -> Result<AttemptEnd, EarlyExit> {
         let connection = self.connect(tool).await?;
         self.connection = Some(Arc::clone(&connection));
-        let _permit = timeout(
-            ConnectionPool::SLOT_HOLD_TIMEOUT,
-            connection.call_slots.acquire(),
-        )
-        .await
-        .map_err(|_| AttemptEnd::PausedByUpstream(ConnectionPool::SLOT_HOLD_TIMEOUT))?;
+        let _permit = timeout(SLOT_HOLD_TIMEOUT, connection.call_slots.acquire())
+            .await
+            .map_err(|_| AttemptEnd::PausedByUpstream(SLOT_HOLD_TIMEOUT))?;
         let (progress, reported) = watch::channel::<Option<Progress>>(None);
         let finished = CancellationToken::new();
         let schema = self
@@ -426,7 +424,12 @@ impl McpCall<'_> {
     ) -> AttemptEnd {
         if let Some((key, pause)) = self.input.call.pause_key.as_ref().zip(error.retry_after()) {
             // Without Redis each call finds out for itself.
-            let _ = pauses::extend(&self.worker.infra.redis, key, pause.min(MAX_PAUSE)).await;
+            let _ = pauses::extend(
+                &self.worker.infra.redis,
+                key.as_bytes(),
+                pause.min(MAX_PAUSE),
+            )
+            .await;
         }
         let is_transient = error
             .retry_after()

@@ -6,34 +6,29 @@ pub(crate) mod sql;
 use std::sync::atomic::Ordering;
 
 use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_infra::amqp::work::WorkMessage;
+use toolbus_infra::amqp::work::{OfferedCall, WorkMessage};
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
-use super::{Connection, ConnectionKey};
+use super::Connection;
 use crate::Worker;
+use crate::supervisor::SharingKey;
 use sql::SessionLookup;
 
-/// Forwards the work if another worker owns its session, and returns whether it did. If the message
+/// Forwards the call if another worker owns its session, and returns whether it did. If the message
 /// does not arrive, the reconciler sends a new one.
 pub(crate) async fn forward_to_session_owner(
     worker: &Worker,
-    work: &WorkMessage,
+    call: &OfferedCall,
     tool: &Definition,
 ) -> bool {
-    let Some((mcp, ticket)) = tool
-        .manifest
-        .run
-        .mcp()
-        .filter(|mcp| mcp.stateful)
-        .zip(work.tickets.first())
-    else {
+    let Some(mcp) = tool.manifest.run.mcp().filter(|mcp| mcp.stateful) else {
         return false;
     };
     let infra = &worker.infra;
     let lookup = SessionLookup {
-        execution: ticket.id,
+        execution: call.ticket.id,
         server: &mcp.server,
         has_verified_user: false,
         worker_id: worker.id,
@@ -50,6 +45,7 @@ pub(crate) async fn forward_to_session_owner(
     let key = infra
         .topology()
         .worker_key(&owner.worker_id.to_string(), &tool.manifest.pool);
+    let work = WorkMessage::from(call.clone());
     let _ = infra
         .publisher
         .publish(&[work.to_message_with_key(infra.topology(), &key, worker.config.lease)])
@@ -83,7 +79,7 @@ impl<'a> Session<'a> {
 
     /// Checks that the session is this worker's and still has its state. Call this before starting
     /// any process for it. A loss is reported to one call, and the next call begins a new session.
-    pub(crate) async fn check(&self, key: &ConnectionKey) -> Result<(), AttemptEnd> {
+    pub(crate) async fn check(&self, key: &SharingKey) -> Result<(), AttemptEnd> {
         let store = &self.worker.infra.store;
         let live = || self.worker.mcp_connections.live(key);
         let bound = live().filter(|connection| connection.is_bound.load(Ordering::Relaxed));

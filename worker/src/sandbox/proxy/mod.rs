@@ -107,6 +107,10 @@ impl Proxy {
         self.denials.lock().clone()
     }
 
+    pub(super) fn forget_denials(&self) {
+        self.denials.lock().clear();
+    }
+
     /// Returns how often a credential has been scrubbed from a host's response.
     pub(super) fn scrub_count(&self) -> u64 {
         self.scrub_count.load(Ordering::Relaxed)

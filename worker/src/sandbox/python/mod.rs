@@ -7,6 +7,11 @@ use toolbus_schemas::Manifest;
 const CONTEXT: [&str; 2] = ["toolbus_context", include_str!("toolbus_context.py")];
 const CALL: [&str; 2] = ["toolbus_call", include_str!("toolbus_call.py")];
 const PARENT: [&str; 2] = ["toolbus_parent", include_str!("toolbus_parent.py")];
+const RESIDENT: [&str; 2] = ["toolbus_resident", include_str!("toolbus_resident.py")];
+const RESIDENT_CALL: [&str; 2] = [
+    "toolbus_resident_call",
+    include_str!("toolbus_resident_call.py"),
+];
 
 pub(super) fn cold_command(handler: &str, manifest: &Manifest) -> Vec<String> {
     command(handler, manifest, &[CONTEXT, CALL].concat())
@@ -14,6 +19,14 @@ pub(super) fn cold_command(handler: &str, manifest: &Manifest) -> Vec<String> {
 
 pub(super) fn parent_command(handler: &str, manifest: &Manifest) -> Vec<String> {
     command(handler, manifest, &[CONTEXT, CALL, PARENT].concat())
+}
+
+pub(super) fn resident_command(handler: &str, manifest: &Manifest) -> Vec<String> {
+    command(
+        handler,
+        manifest,
+        &[CONTEXT, CALL, RESIDENT_CALL, RESIDENT].concat(),
+    )
 }
 
 fn command(handler: &str, manifest: &Manifest, modules: &[&str]) -> Vec<String> {

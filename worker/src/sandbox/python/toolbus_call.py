@@ -16,6 +16,8 @@ from typing import Any
 from toolbus_context import Context
 
 BAD_INPUT = 64
+CHANNEL = 3
+ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
 
 
 class Tool:
@@ -52,6 +54,14 @@ class Tool:
     def call(self, result_descriptor: int) -> None:
         with open(0, "rb", closefd=False) as stdin:
             parameters = json.load(stdin)
+        result = self.start(parameters, read_context)
+        if inspect.iscoroutine(result):
+            result = importlib.import_module("asyncio").run(result)
+        with open(result_descriptor, "wb") as stdout:
+            stdout.write(encode(result))
+
+    def start(self, parameters: Any, make_context: Callable[[], Context]) -> Any:
+        """Calls the function, and returns its result or its coroutine."""
         try:
             bound = self.signature.bind(parameters) if self.takes_whole else self.signature.bind(**parameters)
         except TypeError as error:
@@ -60,20 +70,27 @@ class Tool:
         if self.takes_context:
             bound.apply_defaults()
             arguments, bound = bound.arguments, self.whole_signature.bind_partial()
-            bound.arguments.update(arguments, context=Context(encode))
-        result = self.function(*bound.args, **bound.kwargs)
-        if inspect.iscoroutine(result):
-            result = importlib.import_module("asyncio").run(result)
-        with open(result_descriptor, "wb") as stdout:
-            stdout.write(encode(result))
+            bound.arguments.update(arguments, context=make_context())
+        return self.function(*bound.args, **bound.kwargs)
+
+
+def read_context() -> Context:
+    with open(os.environ["TOOLBUS_CONTEXT"], "rb") as file:
+        return Context(file.read(), ask_on_channel)
+
+
+def ask_on_channel(line: object) -> bytes:
+    with open(CHANNEL, "wb", closefd=False) as channel:
+        channel.write(encode(line) + b"\n")
+    with open(CHANNEL, "rb", closefd=False) as channel:
+        return channel.readline()
 
 
 def encode(result: object) -> bytes:
     """Half a surrogate pair stays in the JSON as its escape, for which the worker refuses the result."""
-    encoder = json.JSONEncoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
     with contextlib.suppress(TypeError, ValueError):
-        return encoder.encode(result).encode(errors="backslashreplace")
-    return encoder.encode(to_json_value(result)).encode(errors="backslashreplace")
+        return ENCODER.encode(result).encode(errors="backslashreplace")
+    return ENCODER.encode(to_json_value(result)).encode(errors="backslashreplace")
 
 
 def to_json_value(value: Any) -> object:

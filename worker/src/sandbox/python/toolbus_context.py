@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 from _thread import allocate_lock
 from collections.abc import Callable
 from typing import Any
-
-CHANNEL = 3
 
 
 class ToolbusError(Exception):
@@ -18,14 +15,13 @@ class ToolbusError(Exception):
 
 
 class Context:
-    """Has each field of the context file as an attribute."""
+    """Has each field of the call's context as an attribute. `ask` sends the worker a line, and returns its answer."""
 
     Error = ToolbusError
 
-    def __init__(self, encode: Callable[[object], bytes]) -> None:
-        with open(os.environ["TOOLBUS_CONTEXT"], "rb") as file:
-            self.__dict__.update(json.load(file))
-        self._encode = encode
+    def __init__(self, fields: bytes, ask: Callable[[object], bytes]) -> None:
+        self.__dict__.update(json.loads(fields))
+        self._exchange = ask
         self._lock = allocate_lock()
 
     def save(self, state: object, name: str | None = None, expires_in_seconds: float | None = None) -> None:
@@ -44,10 +40,7 @@ class Context:
 
     def _ask(self, **line: object) -> Any:
         with self._lock:
-            with open(CHANNEL, "wb", closefd=False) as channel:
-                channel.write(self._encode(line) + b"\n")
-            with open(CHANNEL, "rb", closefd=False) as channel:
-                answer = json.loads(channel.readline())
+            answer = json.loads(self._exchange(line))
         if not answer["ok"]:
             raise ToolbusError(answer["code"], answer["error"])
         return answer

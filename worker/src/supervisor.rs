@@ -1,5 +1,6 @@
-//! The MCP connections that a worker keeps. They are started on demand, restarted with backoff, and
-//! stopped when they are idle or their place is needed.
+//! Supervises what a worker keeps from call to call: connections to MCP servers, and the processes
+//! of resident functions. Each is started on demand, restarted with backoff, and stopped when it is
+//! idle or its place is needed.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -9,37 +10,55 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
-use toolbus_core::resource_limits::GrantedMount;
+use toolbus_core::resource_limits::{GrantedMount, ResolvedLimits};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
-use super::Connection;
-
-/// How long a call holds its slot while its server is starting or busy. After that it waits in the
+/// How long a call holds its slot while its process is starting or busy. After that it waits in the
 /// database.
-const SLOT_HOLD_TIMEOUT: Duration = Duration::from_secs(1);
+pub(crate) const SLOT_HOLD_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_DELAY: Duration = Duration::from_millis(500);
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// How long the error of a slow start is kept, so that the calls which wait in the database also
 /// learn of it.
 const SLOW_FAILURE_RETENTION: Duration = Duration::from_secs(5);
-/// A connection that lasted this long resets the count of consecutive failures.
+/// A process or connection that lasted this long resets the count of consecutive failures.
 const STABLE_AFTER: Duration = Duration::from_secs(60);
 const MAX_REMOTE_CONNECTIONS: usize = 1024;
 /// A stateful session may stay idle this many times longer, because losing its state costs more
 /// than a restart.
 const SESSION_IDLE_MULTIPLIER: u32 = 6;
 
-/// Calls share a connection only if all of these fields are equal.
+/// A process or a connection that serves many calls. Dropping it ends it.
+pub(crate) trait Supervised: Send + Sync + 'static {
+    /// The name of the gauge that counts the live ones.
+    const GAUGE: &str;
+
+    /// Returns how it stopped taking calls, if it has.
+    fn closure(&self) -> Option<Closure>;
+
+    /// Whether it is about to get the call that it was started for.
+    fn is_unused_and_new(&self) -> bool;
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Closure {
+    pub at: Instant,
+    /// False if it was retired on purpose, in which case its successor starts at once.
+    pub has_failed: bool,
+}
+
+/// Calls share a process or a connection only if all of these fields are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct ConnectionKey {
+pub(crate) struct SharingKey {
     pub tenant_id: TenantId,
-    pub server_ref: Uuid,
+    /// Identifies the version of the server or the function.
+    pub version: Uuid,
     pub is_remote: bool,
-    /// A hash that identifies the credentials and their OAuth grants.
+    /// A hash that identifies the credentials.
     pub credentials: Option<Hash>,
     pub mounts: Vec<GrantedMount>,
     pub network: Vec<HostRule>,
@@ -48,27 +67,50 @@ pub(crate) struct ConnectionKey {
     pub session: Option<[Option<String>; 3]>,
     /// Keeps a caller that merely names a user out of that user's verified session.
     pub is_verified_session: bool,
+    /// Tells apart several processes that serve the same calls.
+    pub instance: u16,
 }
 
-/// A connection, or the error from starting it and the time at which it may be tried again.
-type StartResult = Result<Arc<Connection>, (CallError, Instant)>;
+impl SharingKey {
+    /// Returns the key of a local process that has no credentials and no session.
+    pub(crate) fn new(tenant_id: &TenantId, version: Uuid, limits: &ResolvedLimits) -> Self {
+        Self {
+            tenant_id: tenant_id.clone(),
+            version,
+            is_remote: false,
+            credentials: None,
+            mounts: limits.mounts.clone(),
+            network: limits.network.clone(),
+            limits: [
+                limits.memory_mb,
+                limits.cpu_millicores,
+                limits.processes,
+                limits.scratch_mb,
+            ],
+            session: None,
+            is_verified_session: false,
+            instance: 0,
+        }
+    }
+}
 
-struct PoolEntry {
-    start_result: watch::Receiver<Option<StartResult>>,
+/// What was started, or the error from starting it and the time at which it may be tried again.
+type StartResult<T> = Result<Arc<T>, (CallError, Instant)>;
+
+struct Entry<T> {
+    start_result: watch::Receiver<Option<StartResult<T>>>,
     started_at: Instant,
     last_used: Instant,
     consecutive_failures: u32,
 }
 
-pub(crate) struct ConnectionPool {
-    entries: Mutex<HashMap<ConnectionKey, PoolEntry>>,
+pub(crate) struct Supervisor<T> {
+    entries: Mutex<HashMap<SharingKey, Entry<T>>>,
     max_processes: usize,
     idle_timeout: Duration,
 }
 
-impl ConnectionPool {
-    pub(crate) const SLOT_HOLD_TIMEOUT: Duration = SLOT_HOLD_TIMEOUT;
-
+impl<T: Supervised> Supervisor<T> {
     pub(crate) fn new(max_processes: u16, idle_timeout: Duration) -> Self {
         Self {
             entries: Mutex::default(),
@@ -77,15 +119,15 @@ impl ConnectionPool {
         }
     }
 
-    /// Returns the connection for `key`, and starts it if necessary. The outer error says how long
+    /// Returns what serves `key`, and starts it if necessary. The outer error says how long
     /// to wait before asking again.
     pub(crate) async fn get<F>(
         &self,
-        key: &ConnectionKey,
+        key: &SharingKey,
         start: impl Fn() -> F,
-    ) -> Result<Result<Arc<Connection>, CallError>, Duration>
+    ) -> Result<Result<Arc<T>, CallError>, Duration>
     where
-        F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
+        F: Future<Output = Result<Arc<T>, CallError>> + Send + 'static,
     {
         let mut start_result = match self.find_or_start(key, &start) {
             Err(wait) if wait <= RETRY_DELAY => {
@@ -105,11 +147,11 @@ impl ConnectionPool {
 
     fn find_or_start<F>(
         &self,
-        key: &ConnectionKey,
+        key: &SharingKey,
         start: impl Fn() -> F,
-    ) -> Result<watch::Receiver<Option<StartResult>>, Duration>
+    ) -> Result<watch::Receiver<Option<StartResult<T>>>, Duration>
     where
-        F: Future<Output = Result<Arc<Connection>, CallError>> + Send + 'static,
+        F: Future<Output = Result<Arc<T>, CallError>> + Send + 'static,
     {
         let mut entries = self.entries.lock();
         let now = Instant::now();
@@ -145,7 +187,7 @@ impl ConnectionPool {
         });
         entries.insert(
             key.clone(),
-            PoolEntry {
+            Entry {
                 start_result: start_result.clone(),
                 started_at: now,
                 last_used: now,
@@ -155,13 +197,13 @@ impl ConnectionPool {
         Ok(start_result)
     }
 
-    /// Evicts an entry if the pool is full. Connections that have ended go first, and sessions
+    /// Evicts an entry if there is no room. Those that have ended go first, and sessions
     /// last. Another tenant's live session, or a start in progress, is evicted only for a tenant
     /// that has fewer entries.
     fn make_room(
         &self,
-        entries: &mut HashMap<ConnectionKey, PoolEntry>,
-        newcomer: &ConnectionKey,
+        entries: &mut HashMap<SharingKey, Entry<T>>,
+        newcomer: &SharingKey,
     ) -> Result<(), Duration> {
         let same_kind = || {
             entries
@@ -183,7 +225,7 @@ impl ConnectionPool {
                 .get(&newcomer.tenant_id)
                 .copied()
                 .unwrap_or(0);
-            let is_evictable = |(key, entry): &(&ConnectionKey, &PoolEntry)| match (
+            let is_evictable = |(key, entry): &(&SharingKey, &Entry<T>)| match (
                 entries_by_tenant[&key.tenant_id],
                 entry.is_idle(),
             ) {
@@ -191,7 +233,7 @@ impl ConnectionPool {
                 (theirs, true) => key.tenant_id == newcomer.tenant_id || theirs > own,
                 (theirs, false) => entry.start_result.borrow().is_none() && theirs > own + 1,
             };
-            let rank = |(key, entry): &(&ConnectionKey, &PoolEntry)| {
+            let rank = |(key, entry): &(&SharingKey, &Entry<T>)| {
                 (
                     entry.live().is_some(),
                     key.session.is_some(),
@@ -206,13 +248,20 @@ impl ConnectionPool {
         Ok(())
     }
 
-    pub(crate) fn live(&self, key: &ConnectionKey) -> Option<Arc<Connection>> {
+    pub(crate) fn live(&self, key: &SharingKey) -> Option<Arc<T>> {
         self.entries.lock().get(key)?.live()
+    }
+
+    /// Restarts the time after which an unused entry is stopped.
+    pub(crate) fn mark_used(&self, key: &SharingKey) {
+        if let Some(entry) = self.entries.lock().get_mut(key) {
+            entry.last_used = Instant::now();
+        }
     }
 
     /// Forgets a failed start whose cause has been fixed, so that the next call tries again at
     /// once.
-    pub(crate) fn clear_start_failure(&self, key: &ConnectionKey) {
+    pub(crate) fn clear_start_failure(&self, key: &SharingKey) {
         self.entries.lock().retain(|each, entry| {
             each != key || !matches!(*entry.start_result.borrow(), Some(Err(_)))
         });
@@ -226,12 +275,13 @@ impl ConnectionPool {
                 if !entry.is_idle() {
                     entry.last_used = Instant::now();
                 }
-                let is_retired = entry
-                    .connection()
-                    .and_then(|each| each.close_reason())
-                    .is_some_and(|end| {
-                        end.failure.is_none() && end.at.elapsed() > SLOW_FAILURE_RETENTION
-                    });
+                let is_retired =
+                    entry
+                        .started()
+                        .and_then(|each| each.closure())
+                        .is_some_and(|end| {
+                            !end.has_failed && end.at.elapsed() > SLOW_FAILURE_RETENTION
+                        });
                 !is_retired
                     && entry.last_used.elapsed()
                         < self.idle_timeout
@@ -241,8 +291,7 @@ impl ConnectionPool {
                                 1
                             }
             });
-            metrics::gauge!("toolbus_mcp_connections")
-                .set(entries.values().filter_map(PoolEntry::live).count() as f64);
+            metrics::gauge!(T::GAUGE).set(entries.values().filter_map(Entry::live).count() as f64);
         }
     }
 
@@ -251,43 +300,38 @@ impl ConnectionPool {
     }
 }
 
-impl PoolEntry {
-    fn connection(&self) -> Option<Arc<Connection>> {
+impl<T: Supervised> Entry<T> {
+    fn started(&self) -> Option<Arc<T>> {
         self.start_result.borrow().as_ref()?.as_ref().ok().cloned()
     }
 
-    fn live(&self) -> Option<Arc<Connection>> {
-        self.connection()
-            .filter(|connection| connection.close_reason().is_none())
+    fn live(&self) -> Option<Arc<T>> {
+        self.started().filter(|started| started.closure().is_none())
     }
 
-    /// A connection that has just started is not idle: it is about to get the call that it was
-    /// started for.
     fn is_idle(&self) -> bool {
         match &*self.start_result.borrow() {
-            Some(Ok(connection)) => {
-                Arc::strong_count(connection) == 1 && !connection.is_unused_and_new()
-            }
+            Some(Ok(started)) => Arc::strong_count(started) == 1 && !started.is_unused_and_new(),
             start_result => start_result.is_some(),
         }
     }
 
-    /// Returns the number of consecutive failures if it is time to start a new connection, and
+    /// Returns the number of consecutive failures if it is time for a new start, and
     /// `None` if the entry still stands. The error is the remaining backoff after a crash.
     fn failures_if_restart_due(&self, now: Instant) -> Result<Option<u32>, Duration> {
-        let close_reason = match &*self.start_result.borrow() {
+        let closure = match &*self.start_result.borrow() {
             None => return Ok(None),
             Some(Err((_, until))) => {
                 return Ok((now >= *until).then_some(self.consecutive_failures + 1));
             }
-            Some(Ok(connection)) => connection.close_reason(),
+            Some(Ok(started)) => started.closure(),
         };
-        match close_reason {
-            Some(close_reason)
-                if close_reason.failure.is_some()
-                    && close_reason.at.duration_since(self.started_at) < STABLE_AFTER =>
+        match closure {
+            Some(closure)
+                if closure.has_failed
+                    && closure.at.duration_since(self.started_at) < STABLE_AFTER =>
             {
-                let left = (close_reason.at + backoff(self.consecutive_failures))
+                let left = (closure.at + backoff(self.consecutive_failures))
                     .saturating_duration_since(now);
                 if left.is_zero() {
                     Ok(Some(self.consecutive_failures + 1))
@@ -295,7 +339,7 @@ impl PoolEntry {
                     Err(left)
                 }
             }
-            close_reason => Ok(close_reason.map(|_| 0)),
+            closure => Ok(closure.map(|_| 0)),
         }
     }
 }
