@@ -255,6 +255,28 @@ async fn bench_drives_recorded_calls_beside_the_relay() {
     );
 }
 
+#[tokio::test]
+async fn bench_drives_real_tools_over_the_bus_and_over_http() {
+    let stack = crate::support::python_stack_builder()
+        .await
+        .set("TOOLBUS_ALLOW_PRIVATE", "127.0.0.1")
+        .start()
+        .await;
+    for (suite, tool_id) in [("api", "bench_post"), ("resident", "bench_resident")] {
+        let report = stack
+            .command_json(&["bench", suite, "--calls", "20", "--rounds", "1"])
+            .await;
+        for entrance in ["bus", "http"] {
+            assert!(
+                report[entrance]["calls_per_second"].as_f64() > Some(0.0),
+                "{report}"
+            );
+        }
+        let succeeded = format!("status = 'success' AND tool_id = '{tool_id}'");
+        assert_eq!(stack.count_executions(&succeeded).await, 1 + 5 * 20);
+    }
+}
+
 #[test]
 fn bad_settings_are_reported_together_and_never_quoted() {
     let mut command = std::process::Command::new(BINARY);

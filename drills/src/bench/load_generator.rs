@@ -1,4 +1,4 @@
-//! Drives calls over the bus and times them.
+//! Drives calls over the bus or over HTTP, and times them.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::task::JoinSet;
 use toolbus_cli_support::output::percentile;
-use toolbus_client::{Bus, Json, Request, Topology};
+use toolbus_client::{Bus, Http, Json, Request, Topology};
 use toolbus_infra::Endpoints;
 
 /// The timeout is long because a tool's first call may wait for its packages to install.
@@ -36,9 +36,14 @@ pub(super) struct Measurement {
 /// Sends calls to the system under test. It also consumes all of that system's events, as a
 /// dashboard would.
 pub(super) struct LoadGenerator {
-    bus: Arc<Bus>,
+    entrance: Arc<Entrance>,
     events: Arc<AtomicU32>,
-    _dashboard: JoinSet<()>,
+    dashboard: Arc<JoinSet<()>>,
+}
+
+enum Entrance {
+    Bus(Box<Bus>),
+    Http(Http),
 }
 
 impl LoadGenerator {
@@ -59,10 +64,19 @@ impl LoadGenerator {
             std::future::ready(())
         }));
         Ok(Self {
-            bus: bus.into(),
+            entrance: Entrance::Bus(bus.into()).into(),
             events,
-            _dashboard: dashboard,
+            dashboard: dashboard.into(),
         })
+    }
+
+    /// Returns a generator that calls over HTTP, and shares this one's consumer of events.
+    pub(super) fn over_http(&self, http: Http) -> Self {
+        Self {
+            entrance: Entrance::Http(http).into(),
+            events: Arc::clone(&self.events),
+            dashboard: Arc::clone(&self.dashboard),
+        }
     }
 
     /// Sends the calls, checks every response, and returns each call's latency in milliseconds.
@@ -77,7 +91,7 @@ impl LoadGenerator {
         let mut latencies = Vec::new();
         for _ in 0..in_flight {
             callers.spawn(run_caller(
-                Arc::clone(&self.bus),
+                Arc::clone(&self.entrance),
                 tool,
                 Arc::clone(&next),
                 calls,
@@ -120,7 +134,7 @@ impl LoadGenerator {
 }
 
 async fn run_caller(
-    bus: Arc<Bus>,
+    entrance: Arc<Entrance>,
     tool: BenchTool,
     next: Arc<AtomicU32>,
     calls: u32,
@@ -132,10 +146,13 @@ async fn run_caller(
             return Ok(latencies);
         }
         let parameters = Json::from(json!({"n": number}));
+        let request = Request::new(tool.tool_id, parameters.clone());
         let began = Instant::now();
-        let response = bus
-            .invoke(Request::new(tool.tool_id, parameters.clone()), CALL_TIMEOUT)
-            .await?;
+        let response = match &*entrance {
+            Entrance::Bus(bus) => bus.invoke(request, CALL_TIMEOUT).await?,
+            Entrance::Http(http) => http.invoke(request, CALL_TIMEOUT).await?,
+        };
+        ensure!(response.status.is_final(), "a call did not end in time");
         latencies.push(began.elapsed().as_secs_f64() * 1000.0);
         response.error.map_or(Ok(()), Err)?;
         ensure!(

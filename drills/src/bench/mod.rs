@@ -7,6 +7,7 @@ mod governed;
 mod history;
 mod load_generator;
 mod mcp;
+mod real_tools;
 mod relay;
 mod sandbox;
 mod scale;
@@ -55,6 +56,10 @@ pub struct Args {
     /// For `scale` and `tenfold`: the tools to register
     #[arg(long, default_value_t = 20_000, value_parser = value_parser!(u32).range(10..=1_000_000))]
     catalogue: u32,
+    /// For `api`: the URL to post to, which must answer with success [default: a server of this
+    /// command's own]
+    #[arg(long)]
+    post_to: Option<String>,
     /// For `soak`: how long it runs
     #[arg(long, default_value_t = 30)]
     minutes: u16,
@@ -71,6 +76,10 @@ enum Suite {
     /// The same in a project with a rate limit and a quota, under a policy. It makes both as
     /// `bench`, and removes them
     Governed,
+    /// An unrepeatable POST to an API, over the bus and over HTTP. It registers `bench_post`
+    Api,
+    /// A resident Python function that returns its parameters. It registers `bench_resident`
+    Resident,
     /// Sandboxed tools beside bubblewrap, and a warm Python beside a cold one. It registers three
     /// `bench_*` tools
     Sandbox,
@@ -94,6 +103,10 @@ enum Suite {
     /// starts a private stack
     #[cfg(target_os = "linux")]
     Tenfold,
+    /// Disk for each call, with and without retention, and the rate while a snapshot is open. It
+    /// starts a private stack
+    #[cfg(target_os = "linux")]
+    Record,
     /// Memory, descriptors, Redis keys and rate under mixed load. It starts a private stack
     #[cfg(target_os = "linux")]
     Soak,
@@ -133,13 +146,14 @@ async fn run_suite(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let endpoints = || args.system.endpoints();
     match args.suite {
         Suite::Echo | Suite::Governed => run_echo_suite(&args, &endpoints()?, printer).await,
+        Suite::Api | Suite::Resident => real_tools::run(&args, &endpoints()?, printer).await,
         Suite::Sandbox => sandbox::run(&args, &endpoints()?, printer).await,
         Suite::Mcp => mcp::run(&args, &endpoints()?, printer).await,
         Suite::Workflow => workflow::run(&args, &endpoints()?, printer).await,
         Suite::Search => search::run(&args, printer).await,
         Suite::Scale => scale::run(&args, printer).await,
         #[cfg(target_os = "linux")]
-        Suite::Fleet | Suite::Tenfold | Suite::Soak | Suite::Abuse => {
+        Suite::Fleet | Suite::Tenfold | Suite::Record | Suite::Soak | Suite::Abuse => {
             fleet::run(&args, printer).await
         }
     }

@@ -8,10 +8,10 @@ use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use toolbus_cli_support::output::{Printer, note, print_table, say};
 use toolbus_infra::Endpoints;
-use toolbus_schemas::Json;
 
 use super::load_generator::{BenchTool, LoadGenerator};
 use super::{Args, column_medians};
+use crate::tools::register_tool;
 
 const DEFAULT_CALLS: u32 = 2000;
 const PYTHON_CALLS: u32 = 30;
@@ -129,16 +129,7 @@ async fn register_tools(args: &Args) -> anyhow::Result<[BenchTool; 3]> {
     ];
     let http = args.system.client.http()?;
     for (tool_id, run) in &tools {
-        let manifest = json!({
-            "tool_id": tool_id,
-            "description": "For `toolbus bench`.",
-            "side_effects": "pure",
-            "run": run,
-        });
-        http.register(&toolbus_core::manifest::read(
-            Json::from(manifest).as_str().as_bytes(),
-        )?)
-        .await?;
+        register_tool(&http, tool_id, json!({"side_effects": "pure", "run": run})).await?;
     }
     Ok(tools.map(|(tool_id, run)| BenchTool {
         tool_id,

@@ -111,7 +111,11 @@ impl Verdict {
     ) {
         let is_unrepeatable = matches!(
             kind,
-            CallKind::Unrepeatable | CallKind::Locked | CallKind::Workflow
+            CallKind::Unrepeatable
+                | CallKind::Locked
+                | CallKind::Workflow
+                | CallKind::Api
+                | CallKind::Resident
         );
         let has_succeeded = observed.ended_as(Status::Success, None);
         let overlaps_call = |fault: &InjectedFault| {

@@ -14,8 +14,10 @@ use toolbus_cli_support::output::note;
 use toolbus_client::{Bus, Http, Topology};
 use toolbus_devstack::{Cluster, FaultProxy, Service, Services, Urls};
 use toolbus_infra::crypto::vault;
+use toolbus_packages::{Cache, Progress};
 
 use super::Args;
+use crate::tools::register_tool;
 
 pub(super) const COORDINATORS: usize = 2;
 pub(super) const WORKERS: usize = 2;
@@ -80,6 +82,9 @@ impl Stack {
         let effects = private.path().join("open");
         std::fs::create_dir(&effects)?;
         std::fs::set_permissions(&effects, Permissions::from_mode(0o777))?;
+        let python = Cache::per_user()
+            .ensure(&["python=3.12"], Progress::Silent)
+            .await?;
         let admin_key = vault::new_api_key();
         let settings = [
             ("TOOLBUS_ADMIN_KEY", admin_key.clone()),
@@ -89,6 +94,8 @@ impl Stack {
                 args.lease_seconds.as_secs_f64().to_string(),
             ),
             ("TOOLBUS_CONCURRENCY", SLOTS_PER_WORKER.to_string()),
+            ("TOOLBUS_RUNTIME_DIRS", python.display().to_string()),
+            ("TOOLBUS_ALLOW_PRIVATE", "127.0.0.1".to_owned()),
             ("TOOLBUS_EMBEDDING_MODEL", "none".to_owned()),
             (
                 "TOOLBUS_ALLOW_PATHS",
@@ -156,25 +163,30 @@ impl Stack {
         Ok(Bus::new(&self.amqp_url, Topology::default())?.with_key(key))
     }
 
-    /// Registers, for every tenant, a sandboxed tool that runs `command` and may write to
-    /// `$EFFECTS`.
+    /// Registers a sandboxed tool that runs `command` and may write to `$EFFECTS`.
     pub(super) async fn add_tool(
         &self,
         tool_id: &str,
         command: &[&str],
         mut manifest: Value,
     ) -> anyhow::Result<()> {
-        manifest["tool_id"] = json!(tool_id);
-        manifest["description"] = json!("Part of a drill.");
+        manifest["run"] = json!({"kind": "process", "command": command});
+        self.add_sandboxed_tool(tool_id, manifest).await
+    }
+
+    pub(super) async fn add_sandboxed_tool(
+        &self,
+        tool_id: &str,
+        mut manifest: Value,
+    ) -> anyhow::Result<()> {
         manifest["permissions"] = json!({"filesystem": [{"path": self.effects, "mode": "rw"}]});
-        manifest["run"] =
-            json!({"kind": "process", "command": command, "env": {"EFFECTS": self.effects_log()}});
-        self.operator
-            .register(&toolbus_core::manifest::read(
-                manifest.to_string().as_bytes(),
-            )?)
-            .await?;
-        Ok(())
+        manifest["run"]["env"] = json!({"EFFECTS": self.effects_log()});
+        self.register(tool_id, manifest).await
+    }
+
+    /// Registers a tool for every tenant.
+    pub(super) async fn register(&self, tool_id: &str, manifest: Value) -> anyhow::Result<()> {
+        register_tool(&self.operator, tool_id, manifest).await
     }
 
     pub(super) fn effects_log(&self) -> PathBuf {

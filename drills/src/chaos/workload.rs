@@ -1,13 +1,20 @@
 //! The seeded calls of the faults drill. Each call is resent until the broker confirms it and never
 //! after that, so a retry cannot hide a call that the system lost.
 
+use std::fs::{File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::http::header::CONTENT_TYPE;
 use serde_json::json;
 use toolbus_client::{Bus, Request};
 
 use super::stack::Stack;
+use crate::tools::serve_api;
 
 /// A script that appends its parameters to the effects log, and returns them. One call in a hundred
 /// is slow, so that some are always running when a fault is injected.
@@ -28,12 +35,21 @@ while [ $at -lt 3 ]; do
     sleep 0.05
 done
 echo "$call" >> "$EFFECTS"; echo "$call""#;
+/// The same as [`EFFECT_SCRIPT`], as a function whose calls run side by side in one process.
+const EFFECT_FUNCTION: &str = r#"import asyncio, json, os
+log = open(os.environ["EFFECTS"], "ab", buffering=0)
+async def run(parameters):
+    log.write(json.dumps(parameters).encode() + b"\n")
+    await asyncio.sleep(0.5 if parameters["n"] % 100 == 0 else 0)
+    return parameters
+"#;
+const SLOW_API_DELAY: Duration = Duration::from_millis(500);
 const TENANTS: [&str; 3] = ["red", "green", "blue"];
 const LOCK_COUNT: u32 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum CallKind {
-    /// The built-in `echo`, whose calls travel in batches. It has no side effect to log.
+    /// The built-in `echo`, which has no side effect to log.
     Echo,
     Repeatable,
     Unrepeatable,
@@ -43,6 +59,10 @@ pub(super) enum CallKind {
     Workflow,
     /// A repeatable tool that resumes from its last checkpoint.
     Checkpointing,
+    /// An unrepeatable POST to an API.
+    Api,
+    /// An unrepeatable resident function.
+    Resident,
 }
 
 pub(super) struct Workload {
@@ -75,16 +95,29 @@ impl Workload {
                 json!({"idempotent": true}),
             )
             .await?;
+        let post = json!({"kind": "http", "url": start_api(stack)?, "body": "${parameters}"});
+        stack.register("api", json!({"run": post})).await?;
+        let function = json!({
+            "kind": "python",
+            "handler": "main.py:run",
+            "resident": true,
+            "files": {"main.py": EFFECT_FUNCTION},
+        });
+        stack
+            .add_sandboxed_tool("resident", json!({"run": function}))
+            .await?;
         let mut callers = Vec::new();
         for tenant_id in TENANTS {
             callers.push(stack.bus(&stack.create_tenant(tenant_id).await?)?);
         }
         let draw = |_| match random.u8(..100) {
-            0..40 => CallKind::Echo,
-            40..47 => CallKind::Workflow,
-            47..50 => CallKind::Checkpointing,
-            50..72 => CallKind::Repeatable,
-            72..97 => CallKind::Unrepeatable,
+            0..10 => CallKind::Echo,
+            10..30 => CallKind::Api,
+            30..50 => CallKind::Resident,
+            50..57 => CallKind::Workflow,
+            57..60 => CallKind::Checkpointing,
+            60..77 => CallKind::Repeatable,
+            77..97 => CallKind::Unrepeatable,
             _ => CallKind::Locked,
         };
         Ok(Arc::new(Self {
@@ -116,6 +149,28 @@ impl Workload {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
     }
+}
+
+/// Starts an API that does what [`EFFECT_SCRIPT`] does, and returns its URL.
+fn start_api(stack: &Stack) -> anyhow::Result<String> {
+    let log = File::options()
+        .append(true)
+        .create(true)
+        .open(stack.effects_log())?;
+    // The sandboxed tools append to it too, perhaps as another user.
+    log.set_permissions(Permissions::from_mode(0o666))?;
+    let act = async |State(log): State<Arc<File>>, call: String| {
+        let logged = (&*log).write_all(format!("{call}\n").as_bytes());
+        if call.ends_with("00}") {
+            tokio::time::sleep(SLOW_API_DELAY).await;
+        }
+        let answer = ([(CONTENT_TYPE, "application/json")], call);
+        logged
+            .map(|()| answer)
+            .map_err(|_| StatusCode::INSUFFICIENT_STORAGE)
+    };
+    let routes = axum::Router::new().fallback(act).with_state(log.into());
+    Ok(format!("http://{}/", serve_api(routes)?))
 }
 
 pub(super) fn parameters(number: usize) -> serde_json::Value {

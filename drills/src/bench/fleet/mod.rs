@@ -4,6 +4,7 @@
 mod abuse;
 mod costs;
 mod process;
+mod record;
 mod soak;
 mod tenfold;
 
@@ -15,18 +16,19 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::routing::get;
 use indexmap::IndexMap;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::sync::Barrier;
 use tokio::time::sleep;
 use toolbus_cli_support::dev_folder::Variables;
 use toolbus_cli_support::fleet::{self, ChildNode};
 use toolbus_cli_support::output::{Printer, note, print_table};
-use toolbus_client::{Http, Json, Topology};
+use toolbus_client::{Http, Topology};
 use toolbus_infra::Endpoints;
 use toolbus_infra::crypto::vault;
 
 use super::load_generator::{BenchTool, LoadGenerator};
 use super::{Args, Suite};
+use crate::tools::{register_tool, serve_api};
 
 const SLOTS_PER_WORKER: u32 = 16;
 const SLOW_API_DELAY: Duration = Duration::from_millis(100);
@@ -115,6 +117,7 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
     };
     match args.suite {
         Suite::Abuse => fleet.run_abuse_suite().await?,
+        Suite::Record => fleet.run_record_suite(args).await?,
         Suite::Soak => fleet.run_soak_suite(args).await?,
         Suite::Tenfold => fleet.run_tenfold_suite(args).await?,
         _ => fleet.run_fleet_suite(args).await?,
@@ -130,21 +133,11 @@ pub(super) async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCod
 }
 
 async fn start_mock_apis(http: &Http) -> anyhow::Result<()> {
-    let socket = tokio::net::TcpSocket::new_v4()?;
-    socket.bind(([127, 0, 0, 1], 0).into())?;
-    let address = socket.local_addr()?;
-    let listener = socket.listen(BARRIER_CALLS)?;
     let gather = async |State(all): State<Arc<Barrier>>| _ = all.wait().await;
     let routes = axum::Router::new()
         .route("/gathers", get(gather))
         .fallback(async || sleep(SLOW_API_DELAY).await);
-    tokio::spawn(
-        axum::serve(
-            listener,
-            routes.with_state(Barrier::new(BARRIER_CALLS as usize).into()),
-        )
-        .into_future(),
-    );
+    let address = serve_api(routes.with_state(Barrier::new(BARRIER_CALLS as usize).into()))?;
     for BenchTool { tool_id, .. } in [SLOW_TOOL, CACHED_TOOL, BARRIER_TOOL] {
         let run =
             json!({"kind": "http", "method": "GET", "url": format!("http://{address}/{tool_id}")});
@@ -155,16 +148,6 @@ async fn start_mock_apis(http: &Http) -> anyhow::Result<()> {
         }
         register_tool(http, tool_id, manifest).await?;
     }
-    Ok(())
-}
-
-async fn register_tool(http: &Http, tool_id: &str, mut manifest: Value) -> anyhow::Result<()> {
-    manifest["tool_id"] = tool_id.into();
-    manifest["description"] = "For `toolbus bench`.".into();
-    http.register(&toolbus_core::manifest::read(
-        Json::from(manifest).as_str().as_bytes(),
-    )?)
-    .await?;
     Ok(())
 }
 
