@@ -10,6 +10,13 @@ CREATE INDEX executions_active ON executions (written_by) WHERE state IN ('queue
 CREATE INDEX executions_newly_held ON executions (written_by)
     WHERE state = 'held' AND written_by IS NOT NULL;
 
+-- Like the other indexes for lists, this now holds a row only once it has been announced.
+DROP INDEX executions_of_tenant;
+CREATE INDEX executions_of_tenant ON executions (tenant_id, id) WHERE due_at IS NULL;
+-- A row is written again soon after it is inserted. Without room for that, pages split in half.
+ALTER INDEX executions_pkey SET (fillfactor = 65);
+ALTER INDEX executions_tenant_id_invocation_id_key SET (fillfactor = 70);
+
 CREATE INDEX audit_pending_ready ON audit_pending (ready_at, id);
 
 -- A row of the audit trail is now a block of consecutive entries, which PostgreSQL compresses

@@ -14,6 +14,7 @@ use std::process::ExitCode;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use toolbus_cli_support::output;
+use toolbus_infra::load::USABLE_CORES;
 
 /// A debug build needs more than the usual 2 MiB to poll a call through `/mcp`.
 const THREAD_STACK_BYTES: usize = 8 << 20;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let printer = output::Printer { json: cli.json };
     let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(runtime_threads(&cli.command))
         .enable_all()
         .thread_stack_size(THREAD_STACK_BYTES)
         .build();
@@ -42,6 +44,15 @@ fn main() -> ExitCode {
         outcome
     });
     outcome.unwrap_or_else(|error| printer.show_error(&error))
+}
+
+/// A worker shares its cores with its tools. With a thread on each core, it spends a tenth of its
+/// time on waking threads and passing tasks between them.
+fn runtime_threads(command: &cli::Command) -> usize {
+    match command {
+        cli::Command::Worker(_) => USABLE_CORES.div_ceil(2),
+        _ => *USABLE_CORES,
+    }
 }
 
 /// Each call in flight holds a socket or two, and the usual soft limit is 1,024.

@@ -25,7 +25,7 @@ use crate::redis::status::{self, StatusEntry};
 
 /// The pause after each background write, which lets the next batch grow. No caller waits for these
 /// writes.
-const BACKGROUND_WRITE_PAUSE: Duration = Duration::from_millis(20);
+const BACKGROUND_WRITE_PAUSE: Duration = Duration::from_millis(50);
 /// A final event that a queue refuses is retried for this long, which covers a leader election in
 /// the broker. Each retry also reaches the queues that had accepted the event, so one queue that
 /// stays full must not cause retries for ever.

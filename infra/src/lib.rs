@@ -15,6 +15,7 @@ pub mod egress;
 pub mod health;
 pub mod http_server;
 pub mod leases;
+pub mod load;
 pub mod oauth;
 pub mod postgres;
 pub mod quota;

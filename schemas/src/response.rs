@@ -1,10 +1,12 @@
 //! How a call ended, and the response that says so.
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::artifact::{Artifact, JSON_RESULT_NAME, Source, TEXT_RESULT_NAME};
+use crate::json::Tree;
 use crate::limits::MAX_RESULT_BYTES;
+use crate::manifest::is_default;
 use crate::workflow::StepReports;
 use crate::{CallError, Json, Status};
 
@@ -205,11 +207,13 @@ pub struct Outcome {
     pub result: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<CallError>,
+    #[serde(skip_serializing_if = "is_default")]
     pub cached: bool,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub artifacts: Vec<Artifact>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<Source>,
+    #[serde(skip_serializing_if = "is_default", serialize_with = "without_zeros")]
     pub execution_metadata: ExecutionMetadata,
     #[serde(skip_serializing_if = "StepReports::is_empty")]
     pub steps: Box<StepReports>,
@@ -220,6 +224,24 @@ pub struct Outcome {
     /// the response's `masked` flag.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_log_masked: bool,
+}
+
+/// Leaves out the measurements that a response shows even when they are zero.
+fn without_zeros<S: Serializer>(
+    metadata: &ExecutionMetadata,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    let Ok(Ok(Tree::Object(mut fields))) = Json::of(metadata).map(|json| json.tree()) else {
+        return metadata.serialize(serializer);
+    };
+    // A cursor is the upstream's own value, and may well be 0.
+    fields.retain(|name, value| match value {
+        _ if name == "next" => true,
+        Tree::Null => false,
+        Tree::Number(digits) => digits != "0",
+        _ => true,
+    });
+    Tree::Object(fields).to_json().serialize(serializer)
 }
 
 impl Outcome {
@@ -280,5 +302,21 @@ impl From<CallError> for Outcome {
             error: Some(error),
             ..Self::default()
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_outcome_leaves_out_zeros_and_reads_back_the_same() {
+        let mut outcome = Outcome::success(Json::empty_object());
+        outcome.execution_metadata.queued_ms = 3;
+        outcome.execution_metadata.next = Json::of(&0).ok();
+        let stored = Json::of(&outcome).unwrap();
+        let expected = r#"{"result":{},"execution_metadata":{"queued_ms":3,"next":0}}"#;
+        assert_eq!(stored.as_str(), expected);
+        assert_eq!(stored.parse::<Outcome>().unwrap(), outcome);
     }
 }

@@ -131,29 +131,18 @@ async fn guard_and_claim<'a>(
         cache_key: ticket.cache_key.as_deref(),
         share: ticket.share.as_ref(),
     };
-    let write_claim = async || {
-        worker
-            .claim_writer
-            .submit(vec![claim.clone()])
-            .await
-            .pop()?
-    };
-    let (claimed, permit) = if guards::has_only_a_breaker(guards) {
-        let check_breaker = GuardPermit::check_breaker(worker, guards, &claim, ticket);
-        tokio::join!(write_claim(), check_breaker)
-    } else {
-        match GuardDecision::acquire(worker, guards, &claim, ticket).await {
-            GuardDecision::Wait(step) => {
-                worker.defer(ticket, *step).await;
-                return None;
-            }
-            GuardDecision::Proceed(permit) if guards.lock_key.is_some() => {
-                return Box::pin(claim_locked(worker, ticket, claim, permit)).await;
-            }
-            GuardDecision::Proceed(permit) => (write_claim().await, permit),
+    let permit = match GuardDecision::acquire(worker, guards, &claim, ticket).await {
+        GuardDecision::Proceed(permit) => permit,
+        GuardDecision::Wait(step) => {
+            worker.defer(ticket, *step).await;
+            return None;
         }
     };
-    keep_or_release_permit(worker, claim, permit, claimed).await
+    if guards.lock_key.is_some() {
+        return Box::pin(claim_locked(worker, ticket, claim, permit)).await;
+    }
+    let mut claimed = worker.claim_writer.submit(vec![claim.clone()]).await;
+    keep_or_release_permit(worker, claim, permit, claimed.pop().flatten()).await
 }
 
 /// Claims a call with a lock in a statement of its own, because the database refuses a second

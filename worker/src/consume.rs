@@ -29,7 +29,7 @@ pub(crate) async fn serve(
     stop: &CancellationToken,
 ) {
     let infra = &worker.infra;
-    let slots = Slots::new(pool, worker.config.concurrency);
+    let slots = Slots::new(pool, worker.config.concurrency, &worker.call_counts);
     let consume = |link| {
         let consuming = consume(worker, pool, link, &slots, check);
         async {

@@ -30,11 +30,23 @@ pub(crate) struct GuardPermit<'a> {
     token: Uuid,
     lease: Duration,
     acquired_at: Instant,
-    /// The generation of the tool's cache. It is set only if Redis granted the guards.
-    pub cache_generation: Option<String>,
+    standing: Standing,
     /// Set if the call ends without running: it is answered from the cache, or refused by the
     /// breaker.
-    pub early_ending: Option<Box<AttemptEnd>>,
+    early_ending: Option<Box<AttemptEnd>>,
+}
+
+/// What a call holds in Redis.
+enum Standing {
+    Nothing,
+    /// Its only guard is a breaker, which cannot make it wait, and so is asked after the claim.
+    BreakerUnasked,
+    /// Its only guard is a breaker that was closed. It holds nothing, but its run counts.
+    BreakerClosed,
+    /// All of its guards. `generation` is that of the tool's cache.
+    Granted {
+        generation: String,
+    },
 }
 
 impl<'a> GuardDecision<'a> {
@@ -44,70 +56,24 @@ impl<'a> GuardDecision<'a> {
         claim: &Claim,
         ticket: &Ticket,
     ) -> Self {
-        let token = claim.token;
-        let lease = claim.lease;
-        let acquired_at = Instant::now();
-        let permit = |cache_generation, early_ending| {
-            Self::Proceed(GuardPermit::new(
-                guards,
-                claim,
-                acquired_at,
-                cache_generation,
-                early_ending,
-            ))
+        let mut permit = GuardPermit {
+            guards,
+            token: claim.token,
+            lease: claim.lease,
+            acquired_at: Instant::now(),
+            standing: Standing::Nothing,
+            early_ending: None,
         };
-        if !guards.has_any() {
-            return permit(None, None);
+        if guards.can_block() {
+            let acquire = permit.acquire(worker, ticket.has_waited_for_rate_limit);
+            if let Err((reason, after)) = Box::pin(acquire).await {
+                return Self::Wait(wait_step(guards, ticket, reason, after).into());
+            }
+        } else if guards.has_any() {
+            permit.standing = Standing::BreakerUnasked;
         }
-        let infra = &worker.infra;
-        match guards
-            .acquire(&infra.redis, token, lease, ticket.has_waited_for_rate_limit)
-            .await
-        {
-            Ok(AcquireResult::Granted { generation }) => permit(Some(generation), None),
-            Ok(AcquireResult::Blocked { by, retry_after }) => {
-                Self::Wait(wait_step(guards, ticket, by, retry_after).into())
-            }
-            Ok(AcquireResult::BreakerOpen { retry_after }) => {
-                permit(None, Some(breaker_open(retry_after)))
-            }
-            Ok(AcquireResult::Cached(sealed)) => match guards
-                .result_cache_key()
-                .and_then(|slot| slot.open(&infra.vault, sealed))
-            {
-                Some(outcome) => permit(None, Some(AttemptEnd::Succeeded(outcome))),
-                // The cache entry cannot be decrypted, so the guards are acquired again without the
-                // cache.
-                None => {
-                    Box::pin(Self::acquire(
-                        worker,
-                        Guards {
-                            cache_key: None,
-                            ..guards
-                        },
-                        claim,
-                        ticket,
-                    ))
-                    .await
-                }
-            },
-            // Redis may have granted the guards before it failed. They are never treated as held,
-            // and expire with their lease.
-            Err(_) if guards.are_mandatory() => {
-                Self::Wait(wait_step(guards, ticket, Wait::Redis, Some(REDIS_RETRY_DELAY)).into())
-            }
-            Err(_) => permit(
-                None,
-                worker.breakers.enter(guards, token).err().map(breaker_open),
-            ),
-        }
+        Self::Proceed(permit)
     }
-}
-
-/// Returns whether the only guard is a circuit breaker. That never makes a call wait, so Redis can
-/// be asked while the claim is being written.
-pub(crate) fn has_only_a_breaker(guards: Guards) -> bool {
-    guards.has_any() && !guards.can_block()
 }
 
 pub(crate) fn wait_step(
@@ -134,44 +100,84 @@ pub(crate) fn wait_step(
     }
 }
 
-fn breaker_open(retry_after: Duration) -> AttemptEnd {
+fn breaker_open(retry_after: Duration) -> Box<AttemptEnd> {
     let message = format!(
         "the tool has been failing, so calls are refused for up to {:.1} s more",
         retry_after.as_secs_f64()
     );
     let error = CallError::new(Code::BREAKER_OPEN, message)
         .with_detail("retry_after_ms", retry_after.as_millis() as u64);
-    AttemptEnd::NotStarted(error.into())
+    AttemptEnd::NotStarted(error.into()).into()
 }
 
 impl<'a> GuardPermit<'a> {
-    /// Acquires guards for which [`has_only_a_breaker`] is true.
-    pub(crate) async fn check_breaker(
+    /// Asks Redis for all the guards. The error is the guard to wait for, and how long if that is
+    /// known.
+    async fn acquire(
+        &mut self,
         worker: &Worker,
-        guards: Guards<'a>,
-        claim: &Claim,
-        ticket: &Ticket,
-    ) -> Self {
-        match GuardDecision::acquire(worker, guards, claim, ticket).await {
-            GuardDecision::Proceed(permit) => permit,
-            GuardDecision::Wait(_) => Self::new(guards, claim, Instant::now(), None, None),
+        has_waited_for_rate_limit: bool,
+    ) -> Result<(), (Wait, Option<Duration>)> {
+        let infra = &worker.infra;
+        loop {
+            let guards = self.guards;
+            let acquired = guards.acquire(
+                &infra.redis,
+                self.token,
+                self.lease,
+                has_waited_for_rate_limit,
+            );
+            match acquired.await {
+                Ok(AcquireResult::Granted { generation }) => {
+                    self.standing = Standing::Granted { generation };
+                }
+                Ok(AcquireResult::Blocked { by, retry_after }) => return Err((by, retry_after)),
+                Ok(AcquireResult::BreakerOpen { retry_after }) => {
+                    self.early_ending = Some(breaker_open(retry_after));
+                }
+                Ok(AcquireResult::Cached(sealed)) => {
+                    let cache_key = guards.result_cache_key();
+                    let Some(outcome) = cache_key.and_then(|key| key.open(&infra.vault, sealed))
+                    else {
+                        // The entry cannot be decrypted, so the call goes on without the cache.
+                        self.guards.cache_key = None;
+                        continue;
+                    };
+                    self.early_ending = Some(AttemptEnd::Succeeded(outcome).into());
+                }
+                // Redis may have granted the guards before it failed. They are never treated as
+                // held, and expire with their lease.
+                Err(_) if guards.are_mandatory() => {
+                    return Err((Wait::Redis, Some(REDIS_RETRY_DELAY)));
+                }
+                Err(_) => {
+                    let entered = worker.breakers.enter(guards, self.token);
+                    self.early_ending = entered.err().map(breaker_open);
+                }
+            }
+            return Ok(());
         }
     }
 
-    fn new(
-        guards: Guards<'a>,
-        claim: &Claim,
-        acquired_at: Instant,
-        cache_generation: Option<String>,
-        early_ending: Option<AttemptEnd>,
-    ) -> Self {
-        Self {
-            guards,
-            token: claim.token,
-            lease: claim.lease,
-            acquired_at,
-            cache_generation,
-            early_ending: early_ending.map(Box::new),
+    /// Returns how the call ends without running, if its guards say that it must.
+    pub(crate) async fn early_ending(&mut self, worker: &Worker) -> Option<Box<AttemptEnd>> {
+        if let Standing::BreakerUnasked = self.standing {
+            self.standing = Standing::Nothing;
+            if let Ok(true) = self.guards.is_breaker_closed(&worker.infra.redis).await {
+                self.standing = Standing::BreakerClosed;
+            } else {
+                // A breaker makes no call wait: it refuses this one, or lets it be the trial.
+                let _ = Box::pin(self.acquire(worker, false)).await;
+            }
+        }
+        self.early_ending.take()
+    }
+
+    /// Returns the generation of the tool's cache, if Redis has granted the guards.
+    pub(crate) fn cache_generation(&self) -> Option<&str> {
+        match &self.standing {
+            Standing::Granted { generation } => Some(generation),
+            Standing::Nothing | Standing::BreakerUnasked | Standing::BreakerClosed => None,
         }
     }
 
@@ -179,7 +185,7 @@ impl<'a> GuardPermit<'a> {
     /// renewal can arrive after the release.
     pub(crate) async fn renew_guards_until(&self, worker: &Worker, done: &CancellationToken) {
         let mut next = self.acquired_at + self.lease / 3;
-        while self.cache_generation.is_some()
+        while self.cache_generation().is_some()
             && done
                 .run_until_cancelled(sleep_until(next.into()))
                 .await
@@ -201,23 +207,10 @@ impl<'a> GuardPermit<'a> {
         verdict: BreakerVerdict,
     ) -> Option<BreakerChange> {
         let change = self.release_without_waking_waiters(worker, verdict).await;
-        if self.cache_generation.is_some() {
-            self.guards.wake_waiters(&worker.infra.store).await;
+        if self.cache_generation().is_some() {
+            Box::pin(self.guards.wake_waiters(&worker.infra.store)).await;
         }
         change
-    }
-
-    /// Releases the guards while the outcome is still being recorded, which is safe if the only
-    /// guard is a breaker. Otherwise this does nothing and returns `None`.
-    pub(crate) async fn release_early(
-        &self,
-        worker: &Worker,
-        verdict: BreakerVerdict,
-    ) -> Option<Option<BreakerChange>> {
-        if self.cache_generation.is_none() || !has_only_a_breaker(self.guards) {
-            return None;
-        }
-        Some(Box::pin(self.release_without_waking_waiters(worker, verdict)).await)
     }
 
     pub(crate) async fn release_without_waking_waiters(
@@ -226,12 +219,17 @@ impl<'a> GuardPermit<'a> {
         verdict: BreakerVerdict,
     ) -> Option<BreakerChange> {
         let local = worker.breakers.record(self.guards, self.token, verdict);
-        if self.cache_generation.is_none() {
-            return local;
-        }
-        self.guards
-            .release(&worker.infra.redis, self.token, verdict)
-            .await
-            .unwrap_or(local)
+        let shared = match self.standing {
+            Standing::Nothing | Standing::BreakerUnasked => return local,
+            Standing::BreakerClosed => worker.run_recorder.record(self.guards, verdict).await,
+            Standing::Granted { .. } => {
+                Box::pin(
+                    self.guards
+                        .release(&worker.infra.redis, self.token, verdict),
+                )
+                .await
+            }
+        };
+        shared.unwrap_or(local)
     }
 }

@@ -7,7 +7,6 @@ mod claim;
 mod consume;
 mod executors;
 mod guards;
-mod load;
 mod mcp;
 mod report;
 mod run;
@@ -35,12 +34,14 @@ use toolbus_infra::leases::Leases;
 use toolbus_infra::postgres::transitions::claims::{Claim, ClaimedExecution};
 use toolbus_infra::postgres::transitions::steps::{self, AppliedChange, ExecutionChange};
 use toolbus_infra::postgres::workers::{self, WorkerPresence};
-use toolbus_infra::{Infra, http_server, telemetry};
+use toolbus_infra::redis::run_recorder::RunRecorder;
+use toolbus_infra::{Infra, http_server, load, telemetry};
 use toolbus_sandbox_runner::protocol::BootInstant;
 use toolbus_schemas::Name;
 use uuid::Uuid;
 
 use self::sandbox_health::SandboxHealth;
+use self::slot::CallCounts;
 use self::staged_tools::StagedTools;
 use crate::breaker::LocalBreakers;
 use crate::sandbox::{Sandbox, SandboxConfig};
@@ -89,6 +90,8 @@ struct Worker {
     sandbox_health: SandboxHealth,
     leases: Arc<Leases>,
     breakers: LocalBreakers,
+    run_recorder: RunRecorder,
+    call_counts: Arc<CallCounts>,
     /// Writes the claims of many calls in one statement, with `claim::write_claim_batch`.
     claim_writer: Batcher<Claim, Option<(ClaimedExecution, BootInstant)>>,
     /// Writes the next steps of many calls in one statement, with `steps::apply`.
@@ -178,18 +181,20 @@ impl Worker {
         let id = Uuid::new_v4();
         let store = infra.store.clone();
         let sandbox = Sandbox::start(&config.executable, config.sandbox.clone());
-        let leases = Arc::default();
+        let call_counts = Arc::<CallCounts>::default();
+        let counts = Arc::clone(&call_counts);
         let claims = Batcher::with_wait_rule(
             1,
             |_| 0,
-            load::wait_while_overloaded(&leases, MAX_CLAIM_WAIT),
+            load::wait_while_overloaded(move || counts.in_slots(), MAX_CLAIM_WAIT),
             move |claims| claim::write_claim_batch(store.clone(), id, claims),
         );
         let store = infra.store.clone();
+        let counts = Arc::clone(&call_counts);
         let changes = Batcher::with_wait_rule(
             1,
             ExecutionChange::result_bytes,
-            load::wait_while_overloaded(&leases, MAX_OUTCOME_WAIT),
+            load::wait_while_overloaded(move || counts.unrecorded(), MAX_OUTCOME_WAIT),
             move |changes: Vec<ExecutionChange>| {
                 let store = store.clone();
                 async move { steps::apply(&store, &changes).await }
@@ -200,10 +205,12 @@ impl Worker {
             mcp_connections: Supervisor::new(config.max_mcp_processes, config.mcp_idle_timeout),
             sandbox,
             sandbox_health: SandboxHealth::new(&infra.health),
+            run_recorder: RunRecorder::new(infra.redis.clone()),
+            call_counts,
             config,
             infra,
             staged_tools: StagedTools::default(),
-            leases,
+            leases: Arc::default(),
             breakers: LocalBreakers::default(),
             claim_writer: claims,
             change_writer: changes,

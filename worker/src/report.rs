@@ -60,19 +60,13 @@ pub(crate) async fn record_attempt(
     if let Some(slot) = slot.as_mut().filter(|_| !permit.guards.can_block()) {
         slot.free_while_recording(change.result_bytes());
     }
-    let (mut applied, released) = tokio::join!(
-        worker.change_writer.submit(vec![change.clone()]),
-        permit.release_early(worker, verdict)
-    );
+    let mut applied = worker.change_writer.submit(vec![change.clone()]).await;
     let applied = applied.pop().flatten();
     drop(lease);
     if let (NextStep::Finish(outcome), Some(_)) = (&change.step, &applied) {
         cache_result(worker, &permit, outcome).await;
     }
-    let breaker_change = match released {
-        Some(change) => change,
-        None => permit.release(worker, verdict).await,
-    };
+    let breaker_change = permit.release(worker, verdict).await;
     drop(slot);
 
     let announcer = &worker.infra.announcer;
@@ -135,7 +129,7 @@ async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outco
     ) else {
         return;
     };
-    let Some(generation) = &permit.cache_generation else {
+    let Some(generation) = permit.cache_generation() else {
         return;
     };
     let lifetime = Duration::from_secs_f64(policy.ttl_seconds);

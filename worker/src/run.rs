@@ -10,6 +10,7 @@ use toolbus_core::lifecycle::{self, AttemptEnd};
 use toolbus_core::resource_limits::{ResolvedLimits, resolve_limits};
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::leases::BootInstant;
+use toolbus_infra::load;
 use toolbus_infra::postgres::StoredCall;
 use toolbus_infra::postgres::transitions::claims::{Claim, ClaimedExecution};
 use toolbus_infra::redis::guards::BreakerVerdict;
@@ -20,12 +21,12 @@ use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, Status, event};
 use tracing::Instrument;
 
+use crate::Worker;
 use crate::attempt::{Attempt, AttemptInput, Executor, telemetry};
 use crate::executors::{self, Prepared};
 use crate::guards::GuardPermit;
 use crate::report::{self, EndedAttempt};
 use crate::sandbox::StopSignal;
-use crate::{Worker, load};
 
 /// A run that ends sooner than this has its `started` event sent together with its outcome.
 const STARTED_EVENT_DELAY: Duration = Duration::from_millis(20);
@@ -63,8 +64,7 @@ pub(crate) async fn run_attempt<'a>(
         mut permit,
     } = call;
     let stored = decrypt_call(worker, &mut claimed);
-    let early_ending = permit.early_ending.take();
-    let runnable = check_runnable(worker, tool, prepared, &claimed, &stored, early_ending).await;
+    let runnable = check_runnable(worker, tool, prepared, &claimed, &stored, &mut permit).await;
     let execution = claimed.execution;
     let queued_for = execution
         .started_at
@@ -180,14 +180,13 @@ fn decrypt_call(worker: &Worker, claimed: &mut ClaimedExecution) -> Result<Store
 }
 
 /// Makes the last checks before the tool starts. If one fails, the error says how the attempt ends.
-/// `early_ending` is one that the call's guards have found, such as an open breaker.
 async fn check_runnable<'a>(
     worker: &Worker,
     tool: &Definition,
     prepared: &'a Prepared<'_>,
     claimed: &ClaimedExecution,
     stored: &'a Result<StoredCall, CallError>,
-    early_ending: Option<Box<AttemptEnd>>,
+    permit: &mut GuardPermit<'_>,
 ) -> Result<Runnable<'a>, Box<AttemptEnd>> {
     if claimed.is_restored && !tool.manifest.is_repeatable() {
         let error = lifecycle::restored_from_backup_error();
@@ -212,11 +211,13 @@ async fn check_runnable<'a>(
     )
     .map_err(|error| not_started(&error))?;
     let executor = prepared.as_deref().map_err(not_started)?;
-    if let Some(ending) = early_ending {
+    // Both questions go to Redis in one round trip, with those of the calls claimed beside this one.
+    let (by_guards, by_pause) = tokio::join!(
+        permit.early_ending(worker),
+        executors::api::ending_if_paused(worker, tool, call, &limits)
+    );
+    if let Some(ending) = by_guards.or(by_pause.map(Box::new)) {
         return Err(ending);
-    }
-    if let Some(ending) = executors::api::ending_if_paused(worker, tool, call, &limits).await {
-        return Err(ending.into());
     }
     Ok(Runnable {
         executor,

@@ -1,6 +1,8 @@
 //! A worker's capacity for one call.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -10,10 +12,29 @@ const MAX_UNRECORDED_OUTCOMES: usize = 256;
 /// of results.
 const MAX_UNRECORDED_RESULT_BYTES: usize = 16 << 10;
 
+/// How many calls a worker has in hand, in all its pools.
+#[derive(Default)]
+pub(crate) struct CallCounts {
+    in_slots: AtomicUsize,
+    unrecorded: AtomicUsize,
+}
+
+impl CallCounts {
+    pub(crate) fn in_slots(&self) -> usize {
+        self.in_slots.load(Relaxed)
+    }
+
+    /// The calls in slots, and those that have left theirs and wait to be recorded.
+    pub(crate) fn unrecorded(&self) -> usize {
+        self.unrecorded.load(Relaxed)
+    }
+}
+
 /// The slots of one pool.
 pub(crate) struct Slots {
     free: Arc<Semaphore>,
-    unrecorded: Arc<Semaphore>,
+    recording: Arc<Semaphore>,
+    counts: Arc<CallCounts>,
     busy: metrics::Gauge,
 }
 
@@ -25,11 +46,12 @@ pub(crate) struct Slot {
 }
 
 impl Slots {
-    pub(crate) fn new(pool: &str, count: u16) -> Arc<Self> {
+    pub(crate) fn new(pool: &str, count: u16, counts: &Arc<CallCounts>) -> Arc<Self> {
         metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned()).set(count);
         Arc::new(Self {
             free: Arc::new(Semaphore::new(count.into())),
-            unrecorded: Arc::new(Semaphore::new(MAX_UNRECORDED_OUTCOMES)),
+            recording: Arc::new(Semaphore::new(MAX_UNRECORDED_OUTCOMES)),
+            counts: Arc::clone(counts),
             busy: metrics::gauge!("toolbus_worker_slots_busy", "pool" => pool.to_owned()),
         })
     }
@@ -43,6 +65,8 @@ impl Slots {
     pub(crate) async fn take(self: &Arc<Self>) -> Slot {
         let permit = Arc::clone(&self.free).acquire_owned().await;
         self.busy.increment(1);
+        self.counts.in_slots.fetch_add(1, Relaxed);
+        self.counts.unrecorded.fetch_add(1, Relaxed);
         Slot {
             running: Some(permit.expect("the semaphore is never closed")),
             _recording: None,
@@ -56,7 +80,7 @@ impl Slot {
     /// too many others wait to be recorded.
     pub(crate) fn free_while_recording(&mut self, result_bytes: usize) {
         if result_bytes <= MAX_UNRECORDED_RESULT_BYTES
-            && let Ok(permit) = Arc::clone(&self.slots.unrecorded).try_acquire_owned()
+            && let Ok(permit) = Arc::clone(&self.slots.recording).try_acquire_owned()
         {
             self._recording = Some(permit);
             self.free();
@@ -66,6 +90,7 @@ impl Slot {
     fn free(&mut self) {
         if self.running.take().is_some() {
             self.slots.busy.decrement(1);
+            self.slots.counts.in_slots.fetch_sub(1, Relaxed);
         }
     }
 }
@@ -73,5 +98,6 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         self.free();
+        self.slots.counts.unrecorded.fetch_sub(1, Relaxed);
     }
 }

@@ -87,8 +87,6 @@ pub(crate) async fn list(
             ORDER BY tenant_id, invocation_id
             LIMIT 10000";
         newest(STATUS, rows)
-    } else if *filter == ExecutionFilter::default() {
-        newest(STATUS, "")
     } else {
         let announced = newest("status", "WHERE due_at IS NULL");
         let others = newest(STATUS, "WHERE due_at IS NOT NULL OFFSET 0");

@@ -2,14 +2,19 @@
 //! small one waits for them.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use toolbus_budget::run_blocking;
 use toolbus_infra::batch::Batcher;
+use toolbus_infra::load;
 
 use super::{Recorded, record, row_bytes};
 use crate::Coordinator;
 use crate::admission::{Decision, row_of};
 use crate::memory::SMALL_BYTES;
+
+/// How long small calls may wait to share a commit, while earlier calls keep the cores full.
+const MAX_WAIT: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub(crate) struct Recorder {
@@ -19,6 +24,9 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     pub(crate) fn new(coordinator: &Arc<Coordinator>) -> Self {
+        let owner = Arc::clone(coordinator);
+        let should_wait =
+            load::wait_while_overloaded(move || owner.dispatcher.active_calls(), MAX_WAIT);
         let coordinator = Arc::clone(coordinator);
         let write = move |batch| {
             let coordinator = Arc::clone(&coordinator);
@@ -26,7 +34,7 @@ impl Recorder {
         };
         let size = |decision: &Decision| row_bytes(row_of(decision));
         Self {
-            small: Batcher::new(2, size, write.clone()),
+            small: Batcher::with_wait_rule(2, size, should_wait, write.clone()),
             large: Batcher::new(1, size, move |batch| run_blocking(write(batch))),
         }
     }

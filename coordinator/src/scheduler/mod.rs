@@ -10,6 +10,7 @@ mod windows;
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -43,6 +44,8 @@ const MIN_FULL_SURVEY_INTERVAL: Duration = Duration::from_secs(5);
 pub(crate) struct Dispatcher {
     infra: Arc<Infra>,
     windows: Mutex<Windows>,
+    /// How many calls were queued or running at the last survey.
+    active_calls: AtomicUsize,
     pub release_poll: PollInterval,
     /// A queued call that no worker has claimed after this long is dispatched again.
     pub claim_timeout: Duration,
@@ -53,6 +56,7 @@ impl Dispatcher {
         Self {
             infra,
             windows: Mutex::default(),
+            active_calls: AtomicUsize::new(0),
             release_poll: PollInterval::default(),
             claim_timeout: lease.max(MIN_CLAIM_TIMEOUT),
         }
@@ -62,6 +66,10 @@ impl Dispatcher {
     /// call must be held.
     pub(crate) fn try_enter_window(&self, lane: &LaneId) -> bool {
         self.infra.publisher.is_ready() && self.windows.lock().admit(lane, Instant::now())
+    }
+
+    pub(crate) fn active_calls(&self) -> usize {
+        self.active_calls.load(Ordering::Relaxed)
     }
 
     /// Publishes work for queued calls, and returns whether the broker has confirmed it. If not,
@@ -196,6 +204,8 @@ impl Dispatcher {
         let pools = workers::capacity(store).await?;
         let has_workers = |name: &str| pools.iter().any(|each| each.pool == name && each.slots > 0);
         let loads = survey.refresh(store, has_workers).await?;
+        let active_calls = loads.iter().map(|lane| lane.active as usize).sum();
+        self.active_calls.store(active_calls, Ordering::Relaxed);
         let lanes_with_room = self.windows.lock().update(&pools, &loads, Instant::now());
         if lanes_with_room.is_empty() {
             return Ok(Some(loads));

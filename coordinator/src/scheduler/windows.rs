@@ -10,7 +10,7 @@ use toolbus_infra::postgres::workers::PoolCapacity;
 
 /// A lane may queue this much of its own recent throughput, so that short calls never wait for the
 /// next release.
-const BUFFER_SECONDS: f64 = 0.2;
+const BUFFER_SECONDS: f64 = 0.3;
 const MAX_BUFFER: f64 = 4096.0;
 /// A work message holds about as many calls as one worker starts in this time. Quick calls thus
 /// share messages, and slow ones spread over the workers one by one.

@@ -1,11 +1,14 @@
 //! Lists a tenant's circuit breakers that are not closed, and closes one on request. The `guards`
 //! scripts open and close them as calls run.
 
+use std::time::Duration;
+
 use chrono::{DateTime, Utc};
 use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{BreakerInfo, BreakerState};
+use toolbus_schemas::manifest::CircuitBreaker;
 
-use super::{RedisClient, RedisClientError};
+use super::{RedisClient, RedisClientError, milliseconds};
 
 const MAX_LISTED: u32 = 200;
 
@@ -90,4 +93,14 @@ pub async fn close(
     redis
         .command(redis::cmd("DEL").arg(breaker_key(redis, tenant_id, name)))
         .await
+}
+
+/// Returns a breaker's policy as the arguments that `breaker.lua` reads.
+pub(super) fn policy_arguments(policy: &CircuitBreaker) -> Vec<String> {
+    vec![
+        policy.window.to_string(),
+        policy.runs_needed().to_string(),
+        policy.failure_rate.to_string(),
+        milliseconds(Duration::from_secs_f64(policy.open_seconds)).to_string(),
+    ]
 }

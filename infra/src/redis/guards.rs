@@ -8,7 +8,7 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
-use redis::{Script, ScriptInvocation};
+use redis::{Cmd, Script, ScriptInvocation};
 use toolbus_schemas::TenantId;
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::state::Wait;
@@ -20,18 +20,13 @@ use crate::catalog::Definition;
 use crate::postgres::Store;
 
 macro_rules! script {
-    ($file:literal) => {
-        LazyLock::new(|| {
-            Script::new(concat!(
-                include_str!("scripts/guards.lua"),
-                include_str!($file)
-            ))
-        })
+    ($($file:literal),+) => {
+        LazyLock::new(|| Script::new(concat!($(include_str!(concat!("scripts/", $file))),+)))
     };
 }
-static ACQUIRE: LazyLock<Script> = script!("scripts/acquire.lua");
-static RENEW: LazyLock<Script> = script!("scripts/renew.lua");
-static RELEASE: LazyLock<Script> = script!("scripts/release.lua");
+static ACQUIRE: LazyLock<Script> = script!("guards.lua", "acquire.lua");
+static RENEW: LazyLock<Script> = script!("guards.lua", "renew.lua");
+static RELEASE: LazyLock<Script> = script!("breaker.lua", "guards.lua", "release.lua");
 
 /// This is high because all the calls that waited for an identical call can be answered from its
 /// result.
@@ -169,6 +164,21 @@ impl<'a> Guards<'a> {
         }
     }
 
+    pub(super) fn breaker_key(&self, redis: &RedisClient) -> Option<String> {
+        let name = self.breaker_name()?;
+        Some(redis.key(format_args!("breaker:{}:{name}", self.tenant_id)))
+    }
+
+    /// Returns whether the breaker lets every call through. This costs Redis far less than
+    /// [`Self::acquire`], which a call with no other guard then does not need.
+    pub async fn is_breaker_closed(&self, redis: &RedisClient) -> Result<bool, RedisClientError> {
+        let Some(key) = self.breaker_key(redis) else {
+            return Ok(true);
+        };
+        let is_open: bool = redis.pipelined(Cmd::hexists(key, "open_until")).await?;
+        Ok(!is_open)
+    }
+
     /// Takes all the guards, or none. It is safe to repeat with the same token.
     pub async fn acquire(
         &self,
@@ -236,20 +246,23 @@ impl<'a> Guards<'a> {
         let mut script = self.prepare_script(&RELEASE, redis, token, Duration::ZERO);
         script
             .arg(format!("{verdict:?}"))
-            .arg(breaker.window)
-            .arg(breaker.runs_needed())
-            .arg(breaker.failure_rate)
-            .arg(milliseconds(Duration::from_secs_f64(breaker.open_seconds)));
+            .arg(super::breakers::policy_arguments(&breaker));
         let change: String = redis.pipelined(script).await?;
-        if let Some(name) = self.breaker_name().filter(|_| change == "opened") {
-            // A failure is harmless: the breaker is open whether or not it is listed.
-            let _ = super::breakers::note_opened(redis, self.tenant_id, &name).await;
+        if change == "opened" {
+            self.note_opened(redis).await;
         }
         Ok(match change.as_str() {
             "opened" => Some(BreakerChange::Opened),
             "closed" => Some(BreakerChange::Closed),
             _ => None,
         })
+    }
+
+    pub(super) async fn note_opened(&self, redis: &RedisClient) {
+        if let Some(name) = self.breaker_name() {
+            // A failure is harmless: the breaker is open whether or not it is listed.
+            let _ = super::breakers::note_opened(redis, self.tenant_id, &name).await;
+        }
     }
 
     fn prepare_script(
@@ -272,7 +285,7 @@ impl<'a> Guards<'a> {
         invocation.key(key("slots", tool_if(manifest.max_concurrency.is_some())));
         invocation.key(key("starts", tool_if(manifest.rate_limit.is_some())));
         invocation.key(key("turn", tool_if(manifest.rate_limit.is_some())));
-        invocation.key(key("breaker", self.breaker_name()));
+        invocation.key(self.breaker_key(redis).unwrap_or_default());
         invocation.key(key("agent", self.share.map(|share| share.agent.clone())));
         let part = self
             .share

@@ -10,6 +10,7 @@ mod pipeline;
 mod pool;
 pub mod questions;
 pub mod results;
+pub mod run_recorder;
 pub mod status;
 
 use std::convert::Infallible;
@@ -34,6 +35,12 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 #[derive(Debug, thiserror::Error)]
 #[error("Redis: {0}")]
 pub struct RedisClientError(String);
+
+impl RedisClientError {
+    fn away() -> Self {
+        Self("away".to_owned())
+    }
+}
 
 #[derive(Clone)]
 pub struct RedisClient(Arc<Inner>);
@@ -135,7 +142,7 @@ impl RedisClient {
 
     async fn connect_if_available(&self) -> Result<Connection, RedisClientError> {
         if self.0.is_unavailable.load(Ordering::Relaxed) {
-            return Err(RedisClientError("away".to_owned()));
+            return Err(RedisClientError::away());
         }
         self.connect().await
     }

@@ -37,7 +37,7 @@ impl RedisClient {
             .pipeline
             .get_or_init(|| start(Arc::downgrade(&self.0)));
         let answer = pipeline.submit(vec![request.into()]).await.pop();
-        let value = answer.ok_or_else(|| RedisClientError("away".to_owned()))??;
+        let value = answer.ok_or_else(RedisClientError::away)??;
         T::from_redis_value(value).map_err(|error| RedisClientError(error.to_string()))
     }
 

@@ -14,6 +14,7 @@ use toolbus_core::manifest::CompiledManifest;
 use toolbus_core::resource_limits::resolve_limits;
 use toolbus_schemas::manifest::{Example, Program};
 use toolbus_schemas::resources::Bounds;
+use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::{Json, Manifest, Outcome, TenantId, excerpt};
 use toolbus_worker::sandbox::{Job, Sandbox, StagedTool, StopSignal, ToolContext};
 
@@ -39,6 +40,8 @@ struct ExampleResult {
     problem: Option<String>,
     #[serde(flatten)]
     outcome: Outcome,
+    /// Taken out of `outcome`, which would leave out the fields that are zero.
+    execution_metadata: ExecutionMetadata,
     /// The names of the files that the tool left in `$TOOLBUS_OUT`.
     files: Vec<String>,
 }
@@ -116,13 +119,14 @@ async fn run_examples(
     };
     let mut results = Vec::new();
     for (number, example) in examples {
-        let (outcome, files) = tool.call(example).await?;
+        let (mut outcome, files) = tool.call(example).await?;
         let problem = find_mismatch(example, &outcome);
         results.push(ExampleResult {
             tool_id: manifest.tool_id.to_string(),
             example: number,
             ok: problem.is_none(),
             problem,
+            execution_metadata: std::mem::take(&mut outcome.execution_metadata),
             outcome,
             files,
         });
@@ -258,10 +262,10 @@ fn print_example_result(
         ok,
         problem,
         outcome,
+        execution_metadata: used,
         files,
     }: &ExampleResult,
 ) {
-    let used = &outcome.execution_metadata;
     let notes = [
         format!("{} ms", used.duration_ms),
         format!("{} MB", used.memory_peak_mb),

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-
-use crate::load::{USABLE_CORES, cores_are_full};
+use toolbus_infra::load::{USABLE_CORES, cores_are_full};
 
 /// A program that is still running after this long gives its permit to the next, unless the cores
 /// are full.
@@ -39,7 +38,7 @@ impl StartLimiter {
         for _ in 0..MAX_TIME_SLICES {
             match timeout(TIME_SLICE, &mut run).await {
                 Ok(ended) => return ended,
-                Err(_) if cores_are_full() == Some(true) => {}
+                Err(_) if cores_are_full() => {}
                 Err(_) => break,
             }
         }

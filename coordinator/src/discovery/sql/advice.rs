@@ -37,7 +37,7 @@ pub(crate) async fn samples(
         FROM (
             SELECT tool_ref, status, attempts, fingerprint, started_at, finished_at
             FROM executions
-            WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1
+            WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1 AND due_at IS NULL
             ORDER BY tenant_id DESC, id DESC
             LIMIT 5000
         ) recent
