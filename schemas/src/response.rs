@@ -111,7 +111,7 @@ pub struct ExecutionMetadata {
     /// `none`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limits_enforced_by: Option<String>,
-    /// How a `python` tool started: `warm`, or `cold: ` and the reason.
+    /// How a `python` tool started: `warm`, `resident`, or `cold: ` and the reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start: Option<String>,
     /// The first hosts that the proxy refused to let the tool reach.
