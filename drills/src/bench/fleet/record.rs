@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{BenchStack, SLOTS_PER_WORKER};
 use crate::bench::load_generator::BenchTool;
-use crate::bench::{Args, DEFAULT_CALLS, column_medians, real_tools};
+use crate::bench::{Args, DEFAULT_CALLS, ECHO_TOOL, column_medians, real_tools};
 
 /// The growth of the tables is measured over this many batches of calls, after as many again.
 const BATCHES: u32 = 4;
@@ -29,7 +29,10 @@ impl BenchStack {
         ];
         let tool = real_tools::register_post(&self.http, None).await?;
         let database = &mut PgConnection::connect(&self.endpoints.postgres_url).await?;
-        self.measure_disk(args, tool, database).await?;
+        for each in [ECHO_TOOL, tool] {
+            self.measure_disk(args, each, database).await?;
+        }
+        self.measure_retention(args, tool, database).await?;
         self.measure_snapshots(args, tool, database).await
     }
 
@@ -60,12 +63,41 @@ impl BenchStack {
         let calls = f64::from(BATCHES * args.calls.unwrap_or(DEFAULT_CALLS));
         let growth = |part: usize| (sizes[1][part] - sizes[0][part]) / calls;
         for (part, (name, _)) in PARTS.into_iter().enumerate() {
-            self.record_figure(format!("bytes for a call: {name}"), growth(part));
+            self.record_figure(
+                format!("bytes for a call of {}: {name}", tool.tool_id),
+                growth(part),
+            );
         }
         self.record_figure(
-            "bytes for a call: in all",
+            format!("bytes for a call of {}: in all", tool.tool_id),
             (0..PARTS.len()).map(growth).sum(),
         );
+        Ok(())
+    }
+
+    /// Retention counts in days, so this deletes the oldest calls itself, as the sweeper would.
+    async fn measure_retention(
+        &mut self,
+        args: &Args,
+        tool: BenchTool,
+        database: &mut PgConnection,
+    ) -> anyhow::Result<()> {
+        const DELETE_OLDEST: &str = "
+            DELETE FROM executions WHERE id IN (SELECT id FROM executions ORDER BY id LIMIT $1)";
+        const SIZE: &str = "SELECT pg_total_relation_size('executions')";
+        let calls = args.calls.unwrap_or(DEFAULT_CALLS);
+        let mut sizes = Vec::<i64>::new();
+        for _ in 0..2 {
+            for _ in 0..BATCHES {
+                self.send_batch(args, tool).await?;
+                let delete = sqlx::query(DELETE_OLDEST).bind(i64::from(calls));
+                delete.execute(&mut *database).await?;
+                vacuum(database).await?;
+            }
+            sizes.push(sqlx::query_scalar(SIZE).fetch_one(&mut *database).await?);
+        }
+        let growth = (sizes[1] - sizes[0]) as f64 / f64::from(BATCHES * calls);
+        self.record_figure("bytes for a call while as many are deleted", growth);
         Ok(())
     }
 
