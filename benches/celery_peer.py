@@ -62,7 +62,12 @@ def drain(task: str, arguments: list[str]) -> float:
     calls = [TASKS[task].delay({"n": number}, *arguments).id for number in range(CALLS)]
     command = [sys.executable, "-B", "-m", "celery", "-q", "-A", Path(__file__).stem, "worker", "--pool", "solo"]
     command += ["--loglevel", "error", "--without-gossip", "--without-mingle", "--hostname"]
-    workers = [subprocess.Popen([*command, f"w{number}"], cwd=Path(__file__).parent) for number in range(WORKERS)]
+    # Without this setting, a worker that runs as root prints a warning.
+    env = {**os.environ, "PYTHONWARNINGS": "ignore"}
+    workers = [
+        subprocess.Popen([*command, f"w{number}"], cwd=Path(__file__).parent, env=env, stdout=subprocess.DEVNULL)
+        for number in range(WORKERS)
+    ]
     try:
         began = until_done(redis, calls[CALLS // 10])
         ended = until_done(redis, calls[CALLS * 9 // 10])

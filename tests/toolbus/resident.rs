@@ -232,6 +232,67 @@ async fn files_that_could_be_anothers_fail_the_calls_and_reach_nobody() {
 }
 
 #[tokio::test]
+async fn a_call_gets_what_its_threads_and_forks_write_and_nothing_that_another_left() {
+    let source = format!(
+        "import io, multiprocessing, threading\nOUT = Path(os.environ['TOOLBUS_OUT'])\n{EVALUATE}"
+    );
+    let stack = stack_with(&source, json!({})).await;
+    let helpers = "
+sys.stdout = io.TextIOWrapper(sys.stdout.buffer)
+def write(name): print(name); Path(os.environ['TOOLBUS_OUT'], name).write_text('')
+for kind in [multiprocessing.get_context('fork').Process, threading.Thread]:
+    helper = kind(target=write, args=[kind.__name__]); helper.start(); helper.join()
+def late():
+    asyncio.run(gate()); (OUT / 'late').write_text(''); note('written')
+    while not (DIR / 'next').exists(): time.sleep(0.02)
+    print('private', flush=True)
+global leftover; leftover = threading.Thread(target=late); leftover.start()";
+    let first = stack.send(request(helpers)).await;
+    let names: Vec<_> = first.artifacts.iter().flat_map(|file| &file.name).collect();
+    assert_eq!(names, ["ForkProcess", "Thread"], "{first:?}");
+    assert_eq!(log_of(&stack, &first).await, "Thread\n");
+
+    stack.open_gate();
+    stack.wait_for_effects(1).await;
+    let next = stack
+        .send(request("(DIR / 'next').touch(); leftover.join()"))
+        .await;
+    assert_eq!((result(&next), next.artifacts.len()), (result(&first), 0));
+    assert_eq!(log_of(&stack, &next).await, "");
+}
+
+#[tokio::test]
+async fn an_exit_in_a_task_ends_only_the_call_that_awaits_it() {
+    let source = format!("async def leave(): sys.exit(64)\n{EVALUATE_ASYNC}");
+    let stack = stack_with(&source, json!({})).await;
+    let process = serving_process(&stack).await;
+    let error = stack
+        .send(request("await asyncio.gather(leave())"))
+        .await
+        .error
+        .unwrap();
+    assert_eq!(error.details["exit_code"], 64);
+    assert_eq!(serving_process(&stack).await, process);
+}
+
+#[tokio::test]
+async fn too_many_bytes_of_files_fail_the_call_and_a_false_frame_ends_the_process() {
+    let stack = stack_with(EVALUATE, json!({})).await;
+    let process = serving_process(&stack).await;
+    let large =
+        "for name in 'ab': Path(os.environ['TOOLBUS_OUT'], name).write_bytes(bytes(30 << 20))";
+    assert_eq!(code(&stack.send(request(large)).await), Code::TOO_LARGE);
+    assert_eq!(serving_process(&stack).await, process);
+
+    let for_no_call = "sys.modules['toolbus_resident_call'].current_call().outbox.send(b'log', 999, b''); time.sleep(600)";
+    assert_eq!(
+        code(&stack.send(request(for_no_call)).await),
+        Code::OUTCOME_UNKNOWN
+    );
+    assert_ne!(serving_process(&stack).await, process);
+}
+
+#[tokio::test]
 async fn an_input_file_is_there_for_its_call_alone() {
     let stack = stack_with(EVALUATE, json!({})).await;
     std::fs::write(stack.dir.path().join("in.txt"), "quiet").unwrap();

@@ -51,7 +51,7 @@ use crate::supervisor::Supervisor;
 /// renews leases.
 pub const OTHER_CONNECTIONS: u32 = 2;
 /// How long an overloaded worker's writes may wait to share a commit.
-const MAX_CLAIM_WAIT: Duration = Duration::from_millis(5);
+const MAX_CLAIM_WAIT: Duration = Duration::from_millis(25);
 const MAX_OUTCOME_WAIT: Duration = Duration::from_millis(80);
 /// How long stopped tools have to end, and their outcomes to be recorded, after the drain's
 /// deadline.

@@ -199,7 +199,8 @@ impl<T: Supervised> Supervisor<T> {
 
     /// Evicts an entry if there is no room. Those that have ended go first, and sessions
     /// last. Another tenant's live session, or a start in progress, is evicted only for a tenant
-    /// that has fewer entries.
+    /// that has fewer entries. An additional instance gives way to any first one, once its calls
+    /// have ended, and takes no live one's place.
     fn make_room(
         &self,
         entries: &mut HashMap<SharingKey, Entry<T>>,
@@ -229,6 +230,8 @@ impl<T: Supervised> Supervisor<T> {
                 entries_by_tenant[&key.tenant_id],
                 entry.is_idle(),
             ) {
+                _ if newcomer.instance > 0 => entry.is_idle() && entry.live().is_none(),
+                _ if key.instance > 0 => true,
                 (_, true) if key.session.is_none() || entry.live().is_none() => true,
                 (theirs, true) => key.tenant_id == newcomer.tenant_id || theirs > own,
                 (theirs, false) => entry.start_result.borrow().is_none() && theirs > own + 1,

@@ -14,7 +14,7 @@ use crate::admission::{Decision, row_of};
 use crate::memory::SMALL_BYTES;
 
 /// How long small calls may wait to share a commit, while earlier calls keep the cores full.
-const MAX_WAIT: Duration = Duration::from_millis(10);
+const MAX_WAIT: Duration = Duration::from_millis(30);
 
 #[derive(Clone)]
 pub(crate) struct Recorder {

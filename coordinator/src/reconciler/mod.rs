@@ -77,7 +77,10 @@ async fn reconcile_due(
     let scan = scans.begin(Instant::now());
     let taken = sql::take(&infra.store, may_reap, may_announce, lease, scan.lookback).await?;
     let count = taken.len();
-    let is_drained = may_reap && may_announce && count < sql::BATCH_SIZE;
+    // A batch also ends at a limit on its bytes, as they are stored.
+    let bytes: usize = taken.iter().map(|row| row.record.response_bytes()).sum();
+    let is_whole = count < sql::BATCH_SIZE && bytes < MAX_BATCH_BYTES / 2;
+    let is_drained = may_reap && may_announce && is_whole;
     scans.finish(scan, is_drained, Instant::now());
     // Admission may have to wait for its tenant's share, which must hold up no other row.
     let needs_admission = |row: &DueExecution| {

@@ -15,12 +15,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use toolbus_core::lifecycle::NextStep;
-use toolbus_infra::Infra;
 use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::postgres::lanes::{LaneId, LaneLoad, LaneSurvey, QueuedCall};
 use toolbus_infra::postgres::transitions::release::release;
 use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{StoreError, workers};
+use toolbus_infra::{Infra, load};
 use uuid::Uuid;
 
 use self::outstanding::OutstandingCalls;
@@ -37,6 +37,8 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
 /// A survey's cost grows with the number of lanes, so the loop sleeps longer. No worker idles for
 /// that, since many lanes have many calls queued.
 const LANES_PER_MILLISECOND_OF_SLEEP: usize = 20;
+/// Fewer and larger releases save CPU time, for as long as no lane runs out of queued calls.
+const EXTRA_SLEEP_WHEN_OVERLOADED: Duration = Duration::from_millis(50);
 /// Transaction ids start afresh in a restored database, so what a survey remembers is not trusted
 /// for ever.
 const MIN_FULL_SURVEY_INTERVAL: Duration = Duration::from_secs(5);
@@ -158,14 +160,19 @@ impl Dispatcher {
             let began = Instant::now();
             let is_full = full_surveys.is_due(began)
                 && began - surveyed_in_full_at >= MIN_FULL_SURVEY_INTERVAL;
-            if is_full {
-                survey = LaneSurvey::default();
-            }
-            let released = self.release_held(&mut survey).await;
-            if is_full {
-                surveyed_in_full_at = began;
-                full_surveys.record(began, Instant::now());
-            }
+            let released = if is_full {
+                // If it fails, the last survey still serves.
+                let mut fresh = LaneSurvey::default();
+                let released = self.release_held(&mut fresh).await;
+                if let Ok(Some(_)) = released {
+                    survey = fresh;
+                }
+                surveyed_in_full_at = Instant::now();
+                full_surveys.record(began, surveyed_in_full_at);
+                released
+            } else {
+                self.release_held(&mut survey).await
+            };
             match released {
                 Ok(Some(lane_loads)) => {
                     let has_backlog = lane_loads.iter().any(|lane| lane.has_held);
@@ -183,6 +190,11 @@ impl Dispatcher {
                         (lane_loads.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64,
                     );
                     tokio::time::sleep(extra_sleep.min(MAX_POLL_INTERVAL)).await;
+                    if load::is_overloaded(self.active_calls())
+                        && !self.windows.lock().is_running_low
+                    {
+                        tokio::time::sleep(EXTRA_SLEEP_WHEN_OVERLOADED).await;
+                    }
                     outstanding.sleep_while_idle().await;
                     previous_loads = lane_loads;
                 }

@@ -14,13 +14,15 @@ const BUFFER_SECONDS: f64 = 0.3;
 const MAX_BUFFER: f64 = 4096.0;
 /// A work message holds about as many calls as one worker starts in this time. Quick calls thus
 /// share messages, and slow ones spread over the workers one by one.
-const MESSAGE_SECONDS: f64 = 0.025;
+const MESSAGE_SECONDS: f64 = 0.05;
 const MAX_CALLS_PER_MESSAGE: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Windows {
     lanes: HashMap<LaneId, LaneState>,
     pools: HashMap<String, PoolState>,
+    /// Whether the last survey found a lane with held calls whose window was half empty.
+    pub(super) is_running_low: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -129,6 +131,7 @@ impl Windows {
             .iter()
             .map(|capacity| (capacity.pool.clone(), pool_state(capacity)))
             .collect();
+        self.is_running_low = false;
         let mut open = Vec::new();
         for lanes in survey.chunk_by(|a, b| a.lane.pool == b.lane.pool) {
             let mut pool = self.pool(&lanes[0].lane);
@@ -146,10 +149,12 @@ impl Windows {
                 lane.active = surveyed.active as u32;
                 lane.has_held = surveyed.has_held;
                 let window = pool.window(lane, now);
+                let is_low = lane.has_held && lane.active < window.div_ceil(2);
                 open.extend(
                     (lane.has_held && lane.active < window)
                         .then(|| (surveyed.lane.clone(), window)),
                 );
+                self.is_running_low |= is_low;
             }
         }
         open
@@ -222,11 +227,11 @@ mod tests {
         let mut windows = Windows::default();
         let now = Instant::now();
         windows.update(&capacity(2, 32), &[], now);
-        for (tenant, calls_a_second) in [("slow", 40), ("quick", 4000)] {
+        for (tenant, calls_a_second) in [("slow", 20), ("quick", 4000)] {
             (0..calls_a_second).for_each(|_| windows.count_released(&lane(tenant), now));
         }
         assert_eq!(windows.calls_per_message(&lane("slow"), now), 1);
-        assert_eq!(windows.calls_per_message(&lane("quick"), now), 50);
+        assert_eq!(windows.calls_per_message(&lane("quick"), now), 100);
     }
 
     #[test]

@@ -15,8 +15,8 @@ use toolbus_schemas::{CallError, Code, Json};
 use super::Job;
 
 const MAX_SOURCES: usize = 100;
-pub(super) const LINES_PER_PAUSE: u64 = 100;
-pub(super) const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
+const LINES_PER_PAUSE: u64 = 100;
+const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 
 /// A tool's request, and the sender for its answer. The answer holds the documents, if the tool
 /// asked for any.

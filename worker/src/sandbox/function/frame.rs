@@ -14,15 +14,17 @@ use toolbus_schemas::limits::MAX_ARTIFACT_BYTES;
 const MAX_HEADER_BYTES: u64 = 128;
 const MAX_FILE_NAME_BYTES: u64 = 255;
 const MAX_SUMMARY_BYTES: u64 = 128;
+/// A part over its limit is skipped, unless it is even longer than this.
+const MAX_SKIPPED_BYTES: u64 = 4 << 30;
 
-/// What the process sends. It runs the tool's code, so none of this is trusted.
+/// The start of a frame from the process. That runs the tool's code, so none of this is trusted.
 #[derive(Debug, PartialEq)]
-pub(super) enum Frame {
-    /// The tool has been imported.
-    Ready {
-        is_async: bool,
-    },
-    Call(u64, CallEvent),
+pub(super) struct Header {
+    /// `ready`, which follows the import, or one of the kinds of [`CallEvent`].
+    pub kind: String,
+    /// For `ready`, this is 1 if the function is `async`.
+    pub number: u64,
+    lengths: Vec<u64>,
 }
 
 /// In each variant, `None` stands for a part that was over its limit, and was skipped.
@@ -53,52 +55,67 @@ pub(super) fn encode(kind: &str, number: u64, parts: &[&[u8]]) -> Vec<u8> {
     [&[header.as_bytes()], parts].concat().concat()
 }
 
-/// Reads the next frame. Returns `None` at the end of the stream, or at anything that is no frame.
-pub(super) async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> Option<Frame> {
-    let mut header = String::new();
-    stream
-        .take(MAX_HEADER_BYTES)
-        .read_line(&mut header)
-        .await
-        .ok()?;
-    let (kind, numbers) = header.strip_suffix('\n')?.split_once(' ')?;
-    let numbers = numbers.split(' ').map(|number| number.parse().ok());
-    let numbers: Vec<u64> = numbers.collect::<Option<_>>()?;
-    let (&number, lengths) = numbers.split_first()?;
-    let max_log = STDERR_TAIL_BYTES as u64;
-    let max_content = MAX_ARTIFACT_BYTES as u64;
-    let event = match (kind, lengths) {
-        ("ready", []) => {
-            let is_async = number == 1;
-            return Some(Frame::Ready { is_async });
-        }
-        ("log", &[text]) => CallEvent::Log(read_part(stream, text, max_log).await??),
-        ("ask", &[line]) => {
-            CallEvent::Ask(read_part(stream, line, MAX_CHECKPOINT_BYTES as u64).await?)
-        }
-        ("file", &[name, content]) => {
-            let name = read_part(stream, name, MAX_FILE_NAME_BYTES).await?;
-            let content = read_part(stream, content, max_content).await?;
-            CallEvent::File(name.zip(content).map(|(name, content)| OutFile {
-                name: String::from_utf8_lossy(&name).into_owned(),
-                content,
-            }))
-        }
-        ("end", &[summary, result, log]) => {
-            let summary = read_part(stream, summary, MAX_SUMMARY_BYTES).await??;
-            let (exit_code, cpu_micros, memory_peak_bytes) =
-                serde_json::from_slice(&summary).ok()?;
-            CallEvent::End(CallEnd {
-                exit_code,
-                cpu: Duration::from_micros(cpu_micros),
-                memory_peak_bytes,
-                result: read_part(stream, result, max_content).await?,
-                log: read_part(stream, log, max_log).await??,
-            })
-        }
-        _ => return None,
-    };
-    Some(Frame::Call(number, event))
+impl Header {
+    /// Returns `None` at the end of the stream, or at anything that is no header.
+    pub(super) async fn read(stream: &mut (impl AsyncBufRead + Unpin)) -> Option<Self> {
+        let mut line = String::new();
+        stream
+            .take(MAX_HEADER_BYTES)
+            .read_line(&mut line)
+            .await
+            .ok()?;
+        let mut words = line.strip_suffix('\n')?.split(' ');
+        let length = |word: &str| {
+            word.parse()
+                .ok()
+                .filter(|bytes| *bytes <= MAX_SKIPPED_BYTES)
+        };
+        Some(Self {
+            kind: words.next()?.to_owned(),
+            number: words.next()?.parse().ok()?,
+            lengths: words.map(length).collect::<Option<_>>()?,
+        })
+    }
+
+    pub(super) fn body_bytes(&self) -> u64 {
+        self.lengths.iter().sum()
+    }
+
+    /// Reads the rest of a call's frame. A file may have `max_file_bytes`.
+    pub(super) async fn read_event(
+        &self,
+        stream: &mut (impl AsyncBufRead + Unpin),
+        max_file_bytes: u64,
+    ) -> Option<CallEvent> {
+        let max_log = STDERR_TAIL_BYTES as u64;
+        Some(match (self.kind.as_str(), &self.lengths[..]) {
+            ("log", &[text]) => CallEvent::Log(read_part(stream, text, max_log).await??),
+            ("ask", &[line]) => {
+                CallEvent::Ask(read_part(stream, line, MAX_CHECKPOINT_BYTES as u64).await?)
+            }
+            ("file", &[name, content]) => {
+                let name = read_part(stream, name, MAX_FILE_NAME_BYTES).await?;
+                let content = read_part(stream, content, max_file_bytes).await?;
+                CallEvent::File(name.zip(content).map(|(name, content)| OutFile {
+                    name: String::from_utf8_lossy(&name).into_owned(),
+                    content,
+                }))
+            }
+            ("end", &[summary, result, log]) => {
+                let summary = read_part(stream, summary, MAX_SUMMARY_BYTES).await??;
+                let (exit_code, cpu_micros, memory_peak_bytes) =
+                    serde_json::from_slice(&summary).ok()?;
+                CallEvent::End(CallEnd {
+                    exit_code,
+                    cpu: Duration::from_micros(cpu_micros),
+                    memory_peak_bytes,
+                    result: read_part(stream, result, MAX_ARTIFACT_BYTES as u64).await?,
+                    log: read_part(stream, log, max_log).await??,
+                })
+            }
+            _ => return None,
+        })
+    }
 }
 
 /// The outer `None` means that the stream has ended, and the inner one that the part was too long.
@@ -121,6 +138,11 @@ async fn read_part(
 mod tests {
     use super::*;
 
+    async fn read(stream: &mut &[u8]) -> Option<(u64, CallEvent)> {
+        let header = Header::read(stream).await?;
+        Some((header.number, header.read_event(stream, 4).await?))
+    }
+
     #[tokio::test]
     async fn parts_keep_their_bytes_and_no_cut_frame_is_read() {
         let mut random = fastrand::Rng::with_seed(1);
@@ -138,10 +160,7 @@ mod tests {
                 result: Some(result),
                 log,
             });
-            assert_eq!(
-                read(&mut &frame[..]).await,
-                Some(Frame::Call(number, expected))
-            );
+            assert_eq!(read(&mut &frame[..]).await, Some((number, expected)));
             let cut = &frame[..random.usize(..frame.len())];
             assert_eq!(read(&mut { cut }).await, None);
         }
@@ -150,14 +169,14 @@ mod tests {
     #[tokio::test]
     async fn a_part_over_its_limit_is_skipped_and_the_next_frame_is_read() {
         let frames = [
-            encode("file", 1, &[&[b'n'; 256], b"content"]),
-            encode("ready", 1, &[]),
+            encode("file", 1, &[b"name", b"too long"]),
+            encode("log", 2, &[b"text"]),
         ];
         let stream = &mut &frames.concat()[..];
+        assert_eq!(read(stream).await, Some((1, CallEvent::File(None))));
         assert_eq!(
             read(stream).await,
-            Some(Frame::Call(1, CallEvent::File(None)))
+            Some((2, CallEvent::Log(b"text".into())))
         );
-        assert_eq!(read(stream).await, Some(Frame::Ready { is_async: true }));
     }
 }

@@ -4,6 +4,7 @@
 mod call;
 mod frame;
 mod process;
+mod running_calls;
 
 use std::borrow::Cow;
 use std::future::pending;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::select_all;
+use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
 use toolbus_core::lifecycle::AttemptEnd;
@@ -22,7 +24,7 @@ use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{CallError, Code};
 
 use self::call::FunctionCall;
-use self::process::{Refusal, RunningCalls};
+use self::running_calls::{AcceptedCall, Refusal, RunningCalls};
 use super::ending::FinishedRun;
 use super::warm::count_start;
 use super::{AvailableTier, Job, Sandbox, TempFolder, ToolContext, python};
@@ -53,9 +55,9 @@ impl Sandbox {
                 () = job.stop_signal.clone().stop_requested() => return Err(AttemptEnd::HandedBack),
             };
             let deadline = stop_signal.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
-            let added = process.calls.lock().add(&stop_signal.lease_state, deadline);
+            let added = process.calls.lock().add(job, deadline);
             match added {
-                Ok(added) => return run_call(job, available, &process, added).await,
+                Ok(accepted) => return run_call(job, available, &process, accepted).await,
                 Err(Refusal::Closed) => {}
                 Err(Refusal::LeaseEndsFirst) => return Err(AttemptEnd::HandedBack),
             }
@@ -127,7 +129,7 @@ impl Sandbox {
         let own = resolve_limits(&self.config.bounds, [no_bounds; 2], job.manifest, no_bounds);
         let tool_timeout =
             Duration::from_secs_f64(own.as_ref().unwrap_or(job.limits).timeout_seconds);
-        let calls = RunningCalls::new(job.lease);
+        let calls = Arc::new(Mutex::new(RunningCalls::new(job.lease)));
         let start = || {
             let inputs = self.new_folder()?;
             let context = ToolContext {
@@ -193,19 +195,18 @@ async fn run_call(
     job: &Job<'_>,
     available: &AvailableTier,
     process: &FunctionProcess,
-    added: (u64, tokio::sync::mpsc::Receiver<frame::CallEvent>),
+    accepted: AcceptedCall,
 ) -> Result<FinishedRun, AttemptEnd> {
-    let number = added.0;
-    let finished = match show_inputs(job, process) {
+    match show_inputs(job, process) {
         Ok((parameters, _moved)) => {
-            FunctionCall::new(job, available, process, added)
-                .run(&parameters)
-                .await
+            let call = FunctionCall::new(job, process, accepted);
+            call.run(&parameters, available.enforcement).await
         }
-        Err(error) => Err(AttemptEnd::NotStarted(error.into())),
-    };
-    process.remove_call(number);
-    finished
+        Err(error) => {
+            process.calls.lock().remove(accepted.number);
+            Err(AttemptEnd::NotStarted(error.into()))
+        }
+    }
 }
 
 /// Moves the call's input files to where the process sees them. Returns the parameters with their

@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from toolbus_call import encode, show_error
-from toolbus_context import Context, ToolbusError
+from toolbus_context import Context
 
 LOG_TAIL_BYTES = 8192
 # The first writes to a log are sent at once, so that a crash loses none. Later ones are sent at this interval.
@@ -29,23 +29,41 @@ UNOWNED_FILES = (
     'Read os.environ["TOOLBUS_OUT"] inside the function, and pass it on to any thread or program that writes there'
 )
 
-Send = Callable[..., None]
+CALL_IS_OVER = b'{"ok":false,"code":"E3405","error":"the call that this context belongs to has ended"}'
+
 running: dict[int, Call] = {}
 own_call: ContextVar[Call | None] = ContextVar("toolbus_call", default=None)
+
+
+class Outbox:
+    """The pipe to the worker. Its lock also guards each call's state, so that `end` is a call's last frame."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.pipe = os.fdopen(descriptor, "wb")
+        self.lock = threading.RLock()
+        self.is_sending = False
+
+    def send(self, kind: bytes, number: int, *parts: bytes) -> None:
+        header = b" ".join([kind, b"%d" % number, *[b"%d" % len(part) for part in parts]])
+        with self.lock:
+            self.is_sending = True
+            try:
+                self.pipe.writelines([header + b"\n", *parts])
+                self.pipe.flush()
+            finally:
+                self.is_sending = False
 
 
 class Call:
     """`is_alone` says that the process never runs another call beside this one."""
 
-    def __init__(self, number: int, context: bytes, send: Send, is_alone: bool) -> None:
+    def __init__(self, number: int, context: bytes, outbox: Outbox, is_alone: bool) -> None:
         self.number = number
         self.context = context
-        self.send = send
+        self.outbox = outbox
         self.is_alone = is_alone
         self.answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.result = b""
-        # Guards what follows, and orders the call's frames, of which `end` must be the last.
-        self.lock = threading.RLock()
         self.is_over = False
         self.has_overlapped = False
         self.has_unowned_files = False
@@ -58,10 +76,14 @@ class Call:
     def run(self) -> Iterator[None]:
         """Surrounds the function. However that ends, the worker is told what a process's exit would tell it."""
         began = time.process_time()
-        running[self.number] = self
-        if len(running) > 1:
-            for call in running.values():
+        if running:
+            for call in [self, *running.values()]:
                 call.has_overlapped = True
+        else:
+            # What was written there while no call ran is not this call's.
+            with contextlib.suppress(OSError):
+                empty_process_folder()
+        running[self.number] = self
         own_call.set(self)
         exit_code = 0
         try:
@@ -76,7 +98,11 @@ class Call:
         self.end(exit_code, time.process_time() - began)
 
     def end(self, exit_code: int, cpu_seconds: float) -> None:
-        with self.lock:
+        # The tool may have put a buffer in front of its log.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        with self.outbox.lock:
             try:
                 self.collect_files(is_wanted=exit_code == 0)
             except OSError as error:
@@ -84,9 +110,10 @@ class Call:
                 self.log(f"$TOOLBUS_OUT: {error}".encode(errors="backslashreplace"))
             self.is_over = True
             del running[self.number]
+            self.answers.put(CALL_IS_OVER)
             peak_kib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
             summary = b"[%d,%d,%d]" % (exit_code, cpu_seconds * 1e6, peak_kib * 1024)
-            self.send(b"end", self.number, summary, self.result, self.unsent_log)
+            self.outbox.send(b"end", self.number, summary, self.result, self.unsent_log)
 
     def collect_files(self, is_wanted: bool) -> None:
         """Sends the call's files and removes them."""
@@ -96,9 +123,7 @@ class Call:
                     call.has_unowned_files = True
             elif is_wanted:
                 self.send_files(PROCESS_OUT)
-            for entry in os.scandir(PROCESS_OUT):
-                remove = shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink
-                remove(entry.path)
+            empty_process_folder()
         if self.folder:
             if is_wanted:
                 self.send_files(os.path.join(self.folder, "out"))
@@ -111,11 +136,11 @@ class Call:
             for path in (os.path.join(folder, name) for name in names):
                 if os.path.isfile(path) and not os.path.islink(path):
                     with open(path, "rb") as file:
-                        self.send(b"file", self.number, os.fsencode(os.path.relpath(path, top)), file.read())
+                        self.outbox.send(b"file", self.number, os.fsencode(os.path.relpath(path, top)), file.read())
 
     def path(self, name: str) -> str:
         """Gives `out` or `context.json` in a folder that is made when the call first asks for either."""
-        with self.lock:
+        with self.outbox.lock:
             if self.folder is None:
                 self.folder = os.path.join(SCRATCH, f".toolbus-call-{self.number}")
                 os.makedirs(os.path.join(self.folder, "out"))
@@ -124,13 +149,14 @@ class Call:
         return os.path.join(self.folder, name)
 
     def log(self, text: bytes) -> None:
-        with self.lock:
+        with self.outbox.lock:
             self.unsent_log = (self.unsent_log + text)[-LOG_TAIL_BYTES:]
             self.log_writes += 1
             now = time.monotonic()
             is_due = self.log_writes <= PROMPT_LOG_WRITES or now - self.log_sent_at >= LOG_INTERVAL_SECONDS
-            if is_due and not self.is_over:
-                self.send(b"log", self.number, self.unsent_log)
+            # A finalizer or a signal handler can print in the middle of a frame.
+            if is_due and not self.is_over and not self.outbox.is_sending:
+                self.outbox.send(b"log", self.number, self.unsent_log)
                 self.unsent_log = b""
                 self.log_sent_at = now
 
@@ -138,19 +164,39 @@ class Call:
         return Context(self.context, self.ask)
 
     def ask(self, line: object) -> bytes:
-        with self.lock:
+        with self.outbox.lock:
             if self.is_over:
-                raise ToolbusError("E3405", "the call that this context belongs to has ended")
-            self.send(b"ask", self.number, encode(line))
-            return self.answers.get()
+                return CALL_IS_OVER
+            self.outbox.send(b"ask", self.number, encode(line))
+        return self.answers.get()
+
+
+def empty_process_folder() -> None:
+    for name in os.listdir(PROCESS_OUT):
+        path = os.path.join(PROCESS_OUT, name)
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
 
 
 def current_call() -> Call | None:
-    """A new thread inherits no call, so it is taken to work for the running one only where there is never another."""
-    call = own_call.get()
-    if call is None:
-        call = next((each for each in list(running.values()) if each.is_alone), None)
+    call = own_call.get() or getattr(threading.current_thread(), "toolbus_call", None)
     return None if call is None or call.is_over else call
+
+
+def start_thread(thread: threading.Thread, start: Callable[[threading.Thread], None] = threading.Thread.start) -> None:
+    """Gives a thread to the call that starts it, unless it might, in a pool, go on to work for a call beside that."""
+    call = current_call()
+    vars(thread)["toolbus_call"] = call if call and call.is_alone else None
+    start(thread)
+
+
+def leave_calls_to_parent() -> None:
+    """A forked child would mix its frames with its parent's, so it acts as a child program does."""
+    for call in running.values():
+        call.is_over = True
+        call.outbox.lock = threading.RLock()
 
 
 class LogWriter(io.RawIOBase):
@@ -183,5 +229,7 @@ class CallEnvironment(os._Environ):  # type: ignore[type-arg]
 def keep_calls_apart() -> None:
     """Call this before the tool is imported, since a logger keeps the stream that it finds."""
     os.environ.__class__ = CallEnvironment
+    os.register_at_fork(after_in_child=leave_calls_to_parent)
+    threading.Thread.start = start_thread  # type: ignore[assignment, method-assign]
     stream = io.TextIOWrapper(LogWriter(), "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
     sys.stdout = sys.stderr = stream
