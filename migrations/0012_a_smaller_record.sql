@@ -10,9 +10,34 @@ CREATE INDEX executions_active ON executions (written_by) WHERE state IN ('queue
 CREATE INDEX executions_newly_held ON executions (written_by)
     WHERE state = 'held' AND written_by IS NOT NULL;
 
--- Like the other indexes for lists, this now holds a row only once it has been announced.
-DROP INDEX executions_of_tenant;
-CREATE INDEX executions_of_tenant ON executions (tenant_id, id) WHERE due_at IS NULL;
+-- The quarter of a second in which an id was made. Ids and their periods sort alike.
+CREATE FUNCTION id_period(id uuid) RETURNS bytea LANGUAGE sql IMMUTABLE PARALLEL SAFE
+    RETURN substring(uuid_send(id) FOR 5);
+
+-- The indexes for lists hold a row only once it has been announced. They end in the period and not
+-- the id, so PostgreSQL stores the key of a period's calls once.
+DROP INDEX executions_of_tenant, executions_by_tool, executions_by_key, executions_by_agent,
+    executions_by_user, executions_by_session, executions_by_project, executions_by_status,
+    executions_by_code;
+CREATE INDEX executions_of_tenant ON executions (tenant_id, id_period(id))
+    WHERE due_at IS NULL;
+CREATE INDEX executions_by_tool ON executions (tenant_id, tool_id, id_period(id))
+    WHERE due_at IS NULL;
+CREATE INDEX executions_by_key ON executions (key_id, id_period(id))
+    WHERE due_at IS NULL AND key_id IS NOT NULL;
+CREATE INDEX executions_by_agent ON executions (tenant_id, agent_did, id_period(id))
+    WHERE due_at IS NULL AND agent_did IS NOT NULL;
+CREATE INDEX executions_by_user ON executions (tenant_id, user_id, id_period(id))
+    WHERE due_at IS NULL AND user_id IS NOT NULL;
+CREATE INDEX executions_by_session ON executions (tenant_id, session_id, id_period(id))
+    WHERE due_at IS NULL AND session_id IS NOT NULL;
+CREATE INDEX executions_by_project ON executions (tenant_id, project_id, id_period(id))
+    WHERE due_at IS NULL AND project_id IS NOT NULL;
+CREATE INDEX executions_by_status ON executions (tenant_id, status, id_period(id))
+    WHERE due_at IS NULL AND status <> 'success';
+CREATE INDEX executions_by_code ON executions (tenant_id, error_code, id_period(id))
+    WHERE due_at IS NULL AND error_code IS NOT NULL;
+
 -- A row is written again soon after it is inserted. Without room for that, pages split in half.
 ALTER INDEX executions_pkey SET (fillfactor = 65);
 ALTER INDEX executions_tenant_id_invocation_id_key SET (fillfactor = 70);

@@ -1,5 +1,5 @@
 //! Lists a tenant's executions. Each filter has an index over the announced rows, and the few other
-//! rows are scanned.
+//! rows are scanned. An index orders rows only by `id_period`, so each period's are then sorted.
 
 use chrono::{DateTime, Utc};
 use sqlx::AssertSqlSafe;
@@ -49,7 +49,7 @@ const COLUMNS: &str = "
     project_id, error_code, attempts, created_at, finished_at, is_internal";
 const MATCHES: &str = "
     tenant_id = $1
-    AND id < $2
+    AND id_period(id) <= id_period($2) AND id < $2
     AND NOT is_internal
     AND ($3::text IS NULL OR agent_did = $3)
     AND ($4::uuid IS NULL OR key_id = $4)
@@ -75,7 +75,7 @@ pub(crate) async fn list(
                 SELECT *
                 FROM (SELECT {COLUMNS}, {status} AS shown_status FROM executions {rows}) e
                 WHERE {MATCHES}
-                ORDER BY id DESC
+                ORDER BY id_period(id) DESC, id DESC
                 LIMIT $7
             )"
         )

@@ -37,8 +37,8 @@ pub(crate) async fn samples(
         FROM (
             SELECT tool_ref, status, attempts, fingerprint, started_at, finished_at
             FROM executions
-            WHERE (tenant_id, id) <= ($1, $2) AND tenant_id = $1 AND due_at IS NULL
-            ORDER BY tenant_id DESC, id DESC
+            WHERE tenant_id = $1 AND due_at IS NULL
+            ORDER BY id_period(id) DESC
             LIMIT 5000
         ) recent
         WHERE attempts > 0 AND status IS NOT NULL AND tool_ref IS NOT NULL
@@ -46,7 +46,7 @@ pub(crate) async fn samples(
         ORDER BY runs DESC
         LIMIT 200";
     store
-        .fetch_all_reporting(sqlx::query_as(SAMPLES).bind(tenant_id).bind(Uuid::max()))
+        .fetch_all_reporting(sqlx::query_as(SAMPLES).bind(tenant_id))
         .await
 }
 
