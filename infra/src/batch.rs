@@ -10,7 +10,7 @@ const MAX_QUEUED_JOBS: usize = 1024;
 const MAX_BATCH_ITEMS: usize = 512;
 const MAX_BATCH_BYTES: usize = 8 << 20;
 /// How often a batch that waits for more items asks whether it should go on waiting.
-const WAIT_CHECK_INTERVAL: Duration = Duration::from_millis(5);
+const WAIT_CHECK_INTERVAL: Duration = Duration::from_millis(2);
 
 type WaitRule = dyn Fn(usize, Duration) -> bool + Send + Sync;
 

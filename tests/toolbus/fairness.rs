@@ -92,8 +92,8 @@ async fn priority_orders_a_tenants_calls_and_age_outweighs_it() {
             })
             .await;
     }
-    let age =
-        "UPDATE executions SET rank_at = rank_at - interval '5 min' WHERE invocation_id = 'old'";
+    let age = "UPDATE executions SET rank_at = rank_at - interval '5 min', written_by = DEFAULT
+        WHERE invocation_id = 'old'";
     sqlx::query(age)
         .execute(&mut stack.database().await)
         .await

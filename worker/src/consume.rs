@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::amqp::{self, BrokerConnection, BusError, Delivery, Message};
 use toolbus_infra::health::HealthCheck;
+use toolbus_schemas::Name;
 
 use crate::slot::Slots;
 use crate::{Worker, claim};
@@ -23,11 +24,12 @@ const SLOT_WAIT_TIMEOUT: Duration = Duration::from_millis(150);
 const NORMAL_QUEUE_PERIOD: u32 = 4;
 
 pub(crate) async fn serve(
-    worker: &Arc<Worker>,
-    pool: &str,
-    check: &HealthCheck,
-    stop: &CancellationToken,
+    worker: Arc<Worker>,
+    pool: Name,
+    check: HealthCheck,
+    stop: CancellationToken,
 ) {
+    let (worker, pool, check, stop) = (&worker, pool.as_str(), &check, &stop);
     let infra = &worker.infra;
     let slots = Slots::new(pool, worker.config.concurrency, &worker.call_counts);
     let consume = |link| {

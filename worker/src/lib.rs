@@ -20,11 +20,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{BoxFuture, LocalBoxFuture, join_all};
+use futures::future::{BoxFuture, LocalBoxFuture, try_join_all};
 use tokio::net::TcpListener;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::amqp::work::{OfferedCall, Ticket};
 use toolbus_infra::batch::Batcher;
@@ -125,20 +125,18 @@ async fn serve_until_stopped(
     tracing::info!(worker = %worker.id, isolation = worker.isolation(), "starting");
     // Every check exists before health is served, or the worker would be ready for a moment without
     // its queues.
-    let add_check = |name| {
-        (
-            name,
-            worker.infra.health.required_check(format!("pool {name}")),
-        )
+    let start_consumer = |pool: &Name| {
+        let check = worker.infra.health.required_check(format!("pool {pool}"));
+        // This future runs on the main thread. There a consumer would cost two switches of thread
+        // for each call, since it takes every slot that comes free.
+        let consume = consume::serve(Arc::clone(&worker), pool.clone(), check, stop.clone());
+        AbortOnDropHandle::new(tokio::spawn(consume))
     };
-    let pools: Vec<(&Name, _)> = worker.config.pools.iter().map(add_check).collect();
+    let consumers: Vec<_> = worker.config.pools.iter().map(start_consumer).collect();
     let work = async {
-        join_all(
-            pools
-                .iter()
-                .map(|(name, check)| consume::serve(&worker, name, check, &stop)),
-        )
-        .await;
+        try_join_all(consumers)
+            .await
+            .expect("a consumer does not panic");
         worker.drain().await;
     };
     let report_health = async {

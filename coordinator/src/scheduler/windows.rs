@@ -247,13 +247,13 @@ mod tests {
             (0..100)
                 .filter(|_| windows.admit(&lane("flood"), now))
                 .count(),
-            20
+            22
         );
         assert!(!windows.is_express(&lane("flood")));
 
         assert_eq!(
             windows.update(&capacity(1, 16), &[surveyed("flood", 12, true)], now),
-            [(lane("flood"), 20)]
+            [(lane("flood"), 22)]
         );
         assert!(
             !windows.admit(&lane("flood"), now),

@@ -4,6 +4,7 @@
 mod location;
 mod parent;
 
+use std::cell::Cell;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -25,7 +26,11 @@ const MAX_PIDS: u64 = 1 << 22;
 const MAX_LEFTOVER_BYTES: u64 = 2 << 20;
 const REMOVAL_TRIES: u32 = 500;
 
-pub(crate) struct Cgroup(CgroupPaths);
+pub(crate) struct Cgroup {
+    paths: CgroupPaths,
+    /// The limits on memory, CPU and processes that are in force, unless one has been lifted.
+    applied: Cell<Option<(u64, u32, u32)>>,
+}
 
 /// How a sandbox's first process joins its cgroup. Both methods avoid migrating a whole process,
 /// which takes a lock that every fork on the host needs, and waits several milliseconds for it.
@@ -64,8 +69,11 @@ impl JoinMethod {
 
 impl Cgroup {
     pub(crate) fn create(paths: CgroupPaths, limits: &Limits) -> io::Result<Self> {
-        let cgroup = Self(paths);
-        cgroup.0.folders().try_for_each(fs::create_dir)?;
+        let cgroup = Self {
+            paths,
+            applied: Cell::new(None),
+        };
+        cgroup.paths.folders().try_for_each(fs::create_dir)?;
         cgroup.apply_limits(limits).map(|()| cgroup)
     }
 
@@ -74,22 +82,31 @@ impl Cgroup {
     /// This is done only on version 1, where a new cgroup costs three folders and the memory peak
     /// can be reset, and only if the last run left almost no memory charged to it.
     pub(crate) fn reuse(self, limits: &Limits) -> Option<Self> {
-        let is_clean = self.0.version == Version::V1
+        let is_clean = self.paths.version == Version::V1
             && self.read_memory_counter("memory.usage_in_bytes")? <= MAX_LEFTOVER_BYTES;
         (is_clean
-            && write_setting(&self.0.memory, "memory.max_usage_in_bytes", 0)
+            && write_setting(&self.paths.memory, "memory.max_usage_in_bytes", 0)
                 .and_then(|()| self.apply_limits(limits))
                 .is_ok())
         .then_some(self)
     }
 
     fn apply_limits(&self, limits: &Limits) -> io::Result<()> {
+        let wanted = Some((limits.memory_bytes, limits.cpu_millicores, limits.processes));
+        if self.applied.take() != wanted {
+            self.write_limits(limits)?;
+        }
+        self.applied.set(wanted);
+        Ok(())
+    }
+
+    fn write_limits(&self, limits: &Limits) -> io::Result<()> {
         let CgroupPaths {
             version,
             memory,
             pids,
             cpu,
-        } = &self.0;
+        } = &self.paths;
         let quota = u64::from(limits.cpu_millicores) * CPU_PERIOD_MICROS / 1000;
         let quota = quota.clamp(*CPU_QUOTA_MICROS.start(), *CPU_QUOTA_MICROS.end());
         write_setting(
@@ -124,8 +141,8 @@ impl Cgroup {
     }
 
     pub(crate) fn join_method(&self) -> io::Result<JoinMethod> {
-        Ok(match self.0.version {
-            Version::V2 => JoinMethod::CloneInto(File::open(&self.0.memory)?),
+        Ok(match self.paths.version {
+            Version::V2 => JoinMethod::CloneInto(File::open(&self.paths.memory)?),
             Version::V1 => JoinMethod::TasksFiles(self.open_join_files()?),
         })
     }
@@ -133,7 +150,7 @@ impl Cgroup {
     /// Opens the files through which a running process joins the cgroup, by writing `0` to each.
     pub(crate) fn open_join_files(&self) -> io::Result<Vec<File>> {
         let name = self.by_version("cgroup.procs", "tasks");
-        self.0
+        self.paths
             .folders()
             .map(|folder| OpenOptions::new().write(true).open(folder.join(name)))
             .collect()
@@ -146,13 +163,13 @@ impl Cgroup {
                 .is_ok_and(|events| parse_counter(&events, key) > Some(0))
         };
         if happened(
-            &self.0.memory,
+            &self.paths.memory,
             self.by_version("memory.events", "memory.oom_control"),
             "oom_kill",
         ) {
             Some(Limit::Memory)
         } else {
-            happened(&self.0.pids, "pids.events", "max").then_some(Limit::Processes)
+            happened(&self.paths.pids, "pids.events", "max").then_some(Limit::Processes)
         }
     }
 
@@ -162,7 +179,7 @@ impl Cgroup {
     }
 
     fn read_memory_counter(&self, file: &str) -> Option<u64> {
-        fs::read_to_string(self.0.memory.join(file))
+        fs::read_to_string(self.paths.memory.join(file))
             .ok()?
             .trim()
             .parse()
@@ -170,15 +187,16 @@ impl Cgroup {
     }
 
     pub(crate) fn lift_cpu_limit(&self) {
+        self.applied.set(None);
         let _ = write_setting(
-            &self.0.cpu,
+            &self.paths.cpu,
             self.by_version("cpu.max", "cpu.cfs_quota_us"),
             self.by_version("max", "-1"),
         );
     }
 
     fn by_version(&self, two: &'static str, one: &'static str) -> &'static str {
-        match self.0.version {
+        match self.paths.version {
             Version::V2 => two,
             Version::V1 => one,
         }
@@ -187,7 +205,7 @@ impl Cgroup {
 
 impl Drop for Cgroup {
     fn drop(&mut self) {
-        for folder in self.0.folders() {
+        for folder in self.paths.folders() {
             // A reaped process can stay counted for a moment. A folder that outlasts these tries is
             // removed with the parent cgroup.
             for _ in 0..REMOVAL_TRIES {
