@@ -42,10 +42,11 @@ pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
 /// A lease that is short, yet long enough that a busy machine does not lose one by accident.
 pub const SHORT_LEASE_SECONDS: u32 = 4;
 
-/// A shell script that runs its arguments with at most 1,024 descriptors and 1 GiB of writable
-/// memory. Thread stacks count towards that in full.
+/// A shell script that runs its arguments with at most 1,024 descriptors and 2 GiB of writable
+/// memory. Thread stacks count towards that in full, and on a busy machine a flood of large
+/// requests takes about a hundred threads of 8 MiB each.
 pub const RESOURCE_LIMITED_LAUNCHER: &str =
-    r#"ulimit -n 1024 && ulimit -d 1048576 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
+    r#"ulimit -n 1024 && ulimit -d 2097152 && MIMALLOC_ARENA_RESERVE=32MiB exec "$@""#;
 const PLAIN_LAUNCHER: &str = r#"exec "$@""#;
 
 pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
