@@ -101,6 +101,7 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
         .map(|trial| trial["ok"].clone())
         .collect();
     assert!(!ok && passed == [true, true, false, true], "{report}");
+    assert_eq!(report["items"][0]["cached"], false);
 }
 
 #[test]

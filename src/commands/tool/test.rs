@@ -40,7 +40,8 @@ struct ExampleResult {
     problem: Option<String>,
     #[serde(flatten)]
     outcome: Outcome,
-    /// Taken out of `outcome`, which would leave out the fields that are zero.
+    // These two are taken out of `outcome`, which would leave out what is false or zero.
+    cached: bool,
     execution_metadata: ExecutionMetadata,
     /// The names of the files that the tool left in `$TOOLBUS_OUT`.
     files: Vec<String>,
@@ -126,6 +127,7 @@ async fn run_examples(
             example: number,
             ok: problem.is_none(),
             problem,
+            cached: std::mem::take(&mut outcome.cached),
             execution_metadata: std::mem::take(&mut outcome.execution_metadata),
             outcome,
             files,
@@ -262,6 +264,7 @@ fn print_example_result(
         ok,
         problem,
         outcome,
+        cached: _,
         execution_metadata: used,
         files,
     }: &ExampleResult,
