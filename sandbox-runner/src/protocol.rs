@@ -323,8 +323,13 @@ impl Report {
     }
 
     pub(crate) fn not_started(failure: SetupFailure, enforcement: Enforcement) -> Self {
+        Self::empty(RunEnd::NotStarted(failure), enforcement)
+    }
+
+    /// Returns a report with no output and no usage.
+    pub fn empty(end: RunEnd, enforcement: Enforcement) -> Self {
         Self {
-            end: RunEnd::NotStarted(failure),
+            end,
             stdout: Vec::new(),
             stderr_tail: Vec::new(),
             out_files: Vec::new(),

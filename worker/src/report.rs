@@ -94,8 +94,7 @@ pub(crate) async fn record_attempt(
 /// Notes that an attempt's write has lost a race. That is expected of a webhook, whose callback
 /// often changes the row before the receiver has answered the request.
 fn note_lost_lease(tool: &Definition, execution: &Execution) {
-    let api = tool.manifest.run.api();
-    if !api.is_some_and(|api| api.await_callback) {
+    if !tool.manifest.run.awaits_callback() {
         metrics::counter!("toolbus_leases_lost_total").increment(1);
         tracing::warn!(
             invocation_id = execution.invocation_id,

@@ -211,7 +211,7 @@ async fn check_runnable<'a>(
     )
     .map_err(|error| not_started(&error))?;
     let executor = prepared.as_deref().map_err(not_started)?;
-    // Both questions go to Redis in one round trip, with those of the calls claimed beside this one.
+    // Both questions go to Redis in one round trip, with those of calls claimed beside this one.
     let (by_guards, by_pause) = tokio::join!(
         permit.early_ending(worker),
         executors::api::ending_if_paused(worker, tool, call, &limits)

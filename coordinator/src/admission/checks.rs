@@ -462,11 +462,7 @@ impl CallChecker<'_> {
             ids.push(stored.id);
             call.credential_owners.push(credential_key.user_id);
         }
-        let awaits_callback = tool
-            .manifest
-            .run
-            .api()
-            .is_some_and(|api| api.await_callback);
+        let awaits_callback = tool.manifest.run.awaits_callback();
         call.public_url = (awaits_callback || !ids.is_empty()).then(|| config.public_url.clone());
         call.pause_key = tool.manifest.run.profile().obeys_pauses.then(|| {
             let host = tool.manifest.hosts().into_iter().next();

@@ -203,8 +203,8 @@ impl Dispatcher {
         }
     }
 
-    /// Releases held calls into the lanes that have room, and returns their loads. Returns `None` if
-    /// the broker takes no work.
+    /// Releases held calls into the lanes that have room, and returns their loads. Returns `None`
+    /// if the broker takes no work.
     async fn release_held(
         &self,
         survey: &mut LaneSurvey,

@@ -19,11 +19,6 @@ use super::{RedisClient, RedisClientError, milliseconds};
 use crate::catalog::Definition;
 use crate::postgres::Store;
 
-macro_rules! script {
-    ($($file:literal),+) => {
-        LazyLock::new(|| Script::new(concat!($(include_str!(concat!("scripts/", $file))),+)))
-    };
-}
 static ACQUIRE: LazyLock<Script> = script!("guards.lua", "acquire.lua");
 static RENEW: LazyLock<Script> = script!("guards.lua", "renew.lua");
 static RELEASE: LazyLock<Script> = script!("breaker.lua", "guards.lua", "release.lua");

@@ -1,6 +1,15 @@
 //! All use of Redis, which holds only what can be rebuilt. No command here blocks, and no script
 //! looks inside a payload.
 
+/// Makes one script of these files of `scripts/`, in order.
+macro_rules! script {
+    ($($file:literal),+) => {
+        std::sync::LazyLock::new(|| {
+            redis::Script::new(concat!($(include_str!(concat!("scripts/", $file))),+))
+        })
+    };
+}
+
 pub mod breakers;
 pub(crate) mod definitions;
 pub mod guards;

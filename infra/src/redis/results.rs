@@ -14,21 +14,10 @@ use crate::crypto::vault::Vault;
 /// A larger result is not cached.
 pub const MAX_ENTRY_BYTES: usize = 1 << 20;
 
-macro_rules! script {
-    ($file:literal) => {
-        LazyLock::new(|| {
-            Script::new(concat!(
-                include_str!("scripts/results.lua"),
-                include_str!($file)
-            ))
-        })
-    };
-}
-static PUT: LazyLock<Script> = script!("scripts/put_result.lua");
-static CLEAR: LazyLock<Script> = script!("scripts/clear_results.lua");
-static STATS: LazyLock<Script> = script!("scripts/result_stats.lua");
-static GET: LazyLock<Script> =
-    LazyLock::new(|| Script::new(include_str!("scripts/get_results.lua")));
+static PUT: LazyLock<Script> = script!("results.lua", "put_result.lua");
+static CLEAR: LazyLock<Script> = script!("results.lua", "clear_results.lua");
+static STATS: LazyLock<Script> = script!("results.lua", "result_stats.lua");
+static GET: LazyLock<Script> = script!("get_results.lua");
 
 /// Identifies one call's entry in the result cache.
 #[derive(Clone, Copy)]

@@ -11,12 +11,7 @@ use super::guards::{BreakerChange, BreakerVerdict, Guards};
 use super::{RedisClient, RedisClientError, breakers};
 use crate::batch::Batcher;
 
-static COUNT_RUNS: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(concat!(
-        include_str!("scripts/breaker.lua"),
-        include_str!("scripts/count_runs.lua")
-    ))
-});
+static COUNT_RUNS: LazyLock<Script> = script!("breaker.lua", "count_runs.lua");
 
 pub struct RunRecorder {
     redis: RedisClient,

@@ -18,8 +18,7 @@ const UNFINISHED_TTL_SECONDS: u32 = 5;
 const FINAL_TTL_SECONDS: u32 = 30;
 const PROGRESS_TTL_SECONDS: u32 = 3600;
 
-static PUT: LazyLock<Script> =
-    LazyLock::new(|| Script::new(include_str!("scripts/put_status.lua")));
+static PUT: LazyLock<Script> = script!("put_status.lua");
 
 /// A status, with the API key's id and the agent that decide who may see it.
 pub type CachedStatus = (Status, Option<Uuid>, Option<String>);

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use toolbus_core::resource_limits::{GrantedMount, ResolvedLimits};
+use toolbus_core::resource_limits::{GrantedMount, ResolvedLimits, resolve_limits};
 use toolbus_packages::EnvironmentKind;
 use toolbus_sandbox_runner::protocol::{Limits, Mount, Spec};
 use toolbus_schemas::CallError;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MIB};
 use toolbus_schemas::manifest::EntryPoint;
+use toolbus_schemas::resources::Bounds;
 
 use super::{AvailableTier, Job, Sandbox, port_forward, python};
 
@@ -103,6 +104,14 @@ impl Sandbox {
         }));
         variables.extend(job.program.env.clone());
         variables
+    }
+
+    /// Returns the limits of the job's tool without its caller's bounds, for a process that serves
+    /// other callers too.
+    pub(super) fn own_limits(&self, job: &Job) -> Limits {
+        let no_bounds = &Bounds::default();
+        let own = resolve_limits(&self.config.bounds, [no_bounds; 2], job.manifest, no_bounds);
+        runner_limits(own.as_ref().unwrap_or(job.limits))
     }
 }
 

@@ -14,11 +14,10 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::time::timeout;
 use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_core::resource_limits::{GrantedMount, resolve_limits};
+use toolbus_core::resource_limits::GrantedMount;
 use toolbus_sandbox_runner::protocol::{BootInstant, Limits, Role, RunEnd, SetupFailure, Spec};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_schemas::network::HostRule;
-use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
@@ -286,13 +285,7 @@ impl Sandbox {
     /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no
     /// parameters, no context, no network, and the tool's limits in place of the caller's.
     fn parent_spec(&self, job: &Job, handler: &str, call: &Spec) -> (Spec, Duration) {
-        let own = resolve_limits(
-            &self.config.bounds,
-            [&Bounds::default(); 2],
-            job.manifest,
-            &Bounds::default(),
-        );
-        let limits = spec::runner_limits(own.as_ref().unwrap_or(job.limits));
+        let limits = self.own_limits(job);
         let command = python::parent_command(handler, job.manifest);
         let spec = Spec {
             role: Role::Parent,

@@ -134,6 +134,10 @@ impl Run {
         Some(api)
     }
 
+    pub fn awaits_callback(&self) -> bool {
+        self.api().is_some_and(|api| api.await_callback)
+    }
+
     pub fn mcp(&self) -> Option<&McpTool> {
         let Self::Mcp(tool) = self else { return None };
         Some(tool)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use toolbus_core::channel::line_too_long_error;
 use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_sandbox_runner::protocol::{Enforcement, Limit, Report, Reuse, RunEnd};
+use toolbus_sandbox_runner::protocol::{Enforcement, Limit, Report, RunEnd};
 use toolbus_schemas::artifact::Source;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{CallError, Code, Json};
@@ -171,16 +171,7 @@ impl<'a> FunctionCall<'a> {
         mut output: CallOutput,
         enforcement: Enforcement,
     ) -> Result<Report, Box<AttemptEnd>> {
-        let mut report = Report {
-            end: RunEnd::Killed,
-            stdout: Vec::new(),
-            stderr_tail: Vec::new(),
-            out_files: Vec::new(),
-            cpu: Duration::ZERO,
-            memory_peak_bytes: 0,
-            enforcement,
-            reuse: Reuse::default(),
-        };
+        let mut report = Report::empty(RunEnd::Killed, enforcement);
         let has_process_ended = matches!(ending, Ending::ProcessEnded);
         report.end = match ending {
             Ending::Stopped(reason) => reason,

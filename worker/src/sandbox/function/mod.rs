@@ -16,11 +16,9 @@ use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::{sleep, timeout};
 use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_core::resource_limits::resolve_limits;
 use toolbus_infra::crypto::vault;
 use toolbus_sandbox_runner::protocol::Spec;
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{CallError, Code};
 
 use self::call::FunctionCall;
@@ -125,10 +123,7 @@ impl Sandbox {
         handler: &str,
     ) -> impl Future<Output = Result<Arc<FunctionProcess>, CallError>> + Send + use<> {
         // The caller's timeout must not cut short an import that other callers wait for.
-        let no_bounds = &Bounds::default();
-        let own = resolve_limits(&self.config.bounds, [no_bounds; 2], job.manifest, no_bounds);
-        let tool_timeout =
-            Duration::from_secs_f64(own.as_ref().unwrap_or(job.limits).timeout_seconds);
+        let tool_timeout = self.own_limits(job).wall_time;
         let calls = Arc::new(Mutex::new(RunningCalls::new(job.lease)));
         let start = || {
             let inputs = self.new_folder()?;
