@@ -80,7 +80,7 @@ impl Host {
             identity: Identity::choose(),
             restrictions: HostRestrictions::read(),
             system: SystemFiles::of_host(),
-            filter: SeccompProgram::compile(false)?,
+            filter: SeccompProgram::compile(false),
         })
     }
 }

@@ -155,9 +155,7 @@ impl Init<'_> {
             // Landlock's rules would follow the parent's children into their own roots, so each
             // child applies its own.
             warm::send_namespaces().map_err(|error| SetupStep::Start.failed(error))?;
-            SeccompProgram::compile(true)
-                .and_then(|filter| filter.install())
-                .map_err(seccomp)?;
+            SeccompProgram::compile(true).install().map_err(seccomp)?;
         } else {
             rules().and_then(LandlockRules::enforce).map_err(landlock)?;
             host.filter.install().map_err(seccomp)?; // Last: it forbids the calls above.

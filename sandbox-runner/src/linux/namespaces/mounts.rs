@@ -1,11 +1,12 @@
 //! Clones the parts of the host's file tree that a sandbox sees, ready to be mounted in its root.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::CWD;
+use rustix::fs::{CWD, FileType, Mode, mknodat};
+use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
 use super::layout::{RUNSC, TOOL_DIR};
@@ -116,9 +117,8 @@ impl DetachedMount {
         let target = self.target.strip_prefix("/").map_err(io::Error::other)?;
         if self.is_folder {
             fs::create_dir_all(target)?;
-        } else if !target.exists() {
-            target.parent().map(fs::create_dir_all).transpose()?;
-            File::create_new(target)?;
+        } else {
+            create_file_mount_point(target)?;
         }
         let how = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
         Ok(move_mount(&self.tree, "", CWD, target, how)?)
@@ -130,5 +130,18 @@ impl DetachedMount {
             self.is_folder,
             self.kind == MountKind::Writable,
         )
+    }
+}
+
+/// Creates an empty file unless one is there. Its folder usually exists, so that is tried first.
+fn create_file_mount_point(path: &Path) -> io::Result<()> {
+    let create = || mknodat(CWD, path, FileType::RegularFile, Mode::RUSR, 0);
+    match create() {
+        Ok(()) | Err(Errno::EXIST) => Ok(()),
+        Err(Errno::NOENT) => {
+            path.parent().map(fs::create_dir_all).transpose()?;
+            Ok(create()?)
+        }
+        Err(error) => Err(error.into()),
     }
 }
