@@ -46,11 +46,12 @@ fn main() -> ExitCode {
     outcome.unwrap_or_else(|error| printer.show_error(&error))
 }
 
-/// A worker shares its cores with its tools. With a thread on each core, it spends a tenth of its
-/// time on waking threads and passing tasks between them.
+/// A worker shares its cores with its tools, and a benchmark with the system that it measures. With
+/// a thread on each core, a worker spends a tenth of its time on waking threads and passing tasks
+/// between them.
 fn runtime_threads(command: &cli::Command) -> usize {
     match command {
-        cli::Command::Worker(_) => USABLE_CORES.div_ceil(2),
+        cli::Command::Worker(_) | cli::Command::Bench(_) => USABLE_CORES.div_ceil(2),
         _ => *USABLE_CORES,
     }
 }

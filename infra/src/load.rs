@@ -12,7 +12,7 @@ const MAX_CALLS_PER_CORE: usize = 2;
 /// More writes than this in one statement save little.
 const FULL_BATCH_ITEMS: usize = 48;
 /// How long one look at the machine's load is trusted.
-const LOAD_LIFETIME: Duration = Duration::from_millis(1);
+const LOAD_LIFETIME: Duration = Duration::from_millis(4);
 
 /// The number of cores that this process may use.
 pub static USABLE_CORES: LazyLock<usize> =

@@ -111,7 +111,10 @@ impl JsonSchema for Json {
 
 /// Serialises one of our own types. They all have string keys, so this cannot fail.
 pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(value).expect("messages have only string keys")
+    // Most messages fit in this, so the buffer need not grow.
+    let mut bytes = Vec::with_capacity(512);
+    serde_json::to_writer(&mut bytes, value).expect("messages have only string keys");
+    bytes
 }
 
 /// A parsed JSON value whose numbers are still text.

@@ -30,11 +30,16 @@ pub(super) enum Resolution {
 pub(super) async fn resolve(
     coordinator: &Coordinator,
     inserted: Option<Inserted>,
-    mut row: NewExecution,
+    row: Box<NewExecution>,
 ) -> Resolution {
-    if let Some(inserted) = inserted {
-        return Resolution::New(row.into(), inserted);
+    match inserted {
+        Some(inserted) => Resolution::New(row, inserted),
+        // This future is large and rarely needed, so only a duplicate pays for it.
+        None => Box::pin(resolve_conflict(coordinator, row)).await,
     }
+}
+
+async fn resolve_conflict(coordinator: &Coordinator, mut row: Box<NewExecution>) -> Resolution {
     let mut pacer = ReconnectBackoff::default();
     loop {
         match try_resolve(coordinator, &mut row).await {

@@ -50,17 +50,14 @@ pub(crate) async fn record(coordinator: &Coordinator, batch: Vec<Decision>) -> V
             charged_project,
             reservation,
         } = pending;
-        rows.push(*row);
+        rows.push(row);
         charged_projects.push(charged_project);
         reservations.push(reservation);
     }
     choose_initial_states(coordinator, &mut rows);
     let mut inserted = insert_all(coordinator, &rows).await;
-    let resolving: Vec<_> = rows
-        .into_iter()
+    let resolutions: Vec<_> = futures::stream::iter(rows)
         .map(|row| duplicates::resolve(coordinator, inserted.remove(&row.execution.id), row))
-        .collect();
-    let resolutions: Vec<_> = futures::stream::iter(resolving)
         .buffered(DUPLICATE_LOOKUP_CONCURRENCY)
         .collect()
         .await;
@@ -154,7 +151,7 @@ impl FollowUp {
 
 /// A call that needs only a worker leaves admission as held. This queues those whose lane has room,
 /// and the scheduler releases the others later.
-fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
+fn choose_initial_states(coordinator: &Coordinator, rows: &mut [Box<NewExecution>]) {
     let mut delivery_hashes = HashSet::new();
     for row in rows {
         if row.execution.state == State::Held && coordinator.dispatcher.try_enter_window(&lane(row))
@@ -173,9 +170,12 @@ fn choose_initial_states(coordinator: &Coordinator, rows: &mut [NewExecution]) {
 /// Inserts the rows and returns those that went in. A row that conflicts with an existing one is
 /// left out, and so is the whole batch if the database refuses one row. `duplicates::resolve` then
 /// deals with each row that is left out.
-async fn insert_all(coordinator: &Coordinator, rows: &[NewExecution]) -> HashMap<Uuid, Inserted> {
+async fn insert_all(
+    coordinator: &Coordinator,
+    rows: &[Box<NewExecution>],
+) -> HashMap<Uuid, Inserted> {
     let store = &coordinator.infra.store;
-    let rows = rows.iter().collect::<Vec<_>>();
+    let rows = rows.iter().map(Box::as_ref).collect::<Vec<_>>();
     let inserted = store
         .retry_until_available(|| {
             insert::insert_all(store, &rows, coordinator.dispatcher.claim_timeout)

@@ -173,33 +173,31 @@ impl Dispatcher {
             } else {
                 self.release_held(&mut survey).await
             };
-            match released {
-                Ok(Some(lane_loads)) => {
-                    let has_backlog = lane_loads.iter().any(|lane| lane.has_held);
-                    self.release_poll
-                        .wait(
-                            lane_loads != previous_loads,
-                            if has_backlog {
-                                MAX_POLL_INTERVAL_WITH_BACKLOG
-                            } else {
-                                MAX_POLL_INTERVAL
-                            },
-                        )
-                        .await;
-                    let extra_sleep = Duration::from_millis(
-                        (lane_loads.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64,
-                    );
-                    tokio::time::sleep(extra_sleep.min(MAX_POLL_INTERVAL)).await;
-                    if load::is_overloaded(self.active_calls())
-                        && !self.windows.lock().is_running_low
-                    {
-                        tokio::time::sleep(EXTRA_SLEEP_WHEN_OVERLOADED).await;
-                    }
-                    outstanding.sleep_while_idle().await;
-                    previous_loads = lane_loads;
-                }
-                Ok(None) | Err(_) => tokio::time::sleep(MAX_POLL_INTERVAL).await,
-            }
+            let Ok(Some(loads)) = released else {
+                tokio::time::sleep(MAX_POLL_INTERVAL).await;
+                continue;
+            };
+            self.wait_for_next_release(&loads, loads != previous_loads)
+                .await;
+            outstanding.sleep_while_idle().await;
+            previous_loads = loads;
+        }
+    }
+
+    async fn wait_for_next_release(&self, loads: &[LaneLoad], have_loads_changed: bool) {
+        let max_interval = if loads.iter().any(|lane| lane.has_held) {
+            MAX_POLL_INTERVAL_WITH_BACKLOG
+        } else {
+            MAX_POLL_INTERVAL
+        };
+        self.release_poll
+            .wait(have_loads_changed, max_interval)
+            .await;
+        let for_lanes =
+            Duration::from_millis((loads.len() / LANES_PER_MILLISECOND_OF_SLEEP) as u64);
+        tokio::time::sleep(for_lanes.min(MAX_POLL_INTERVAL)).await;
+        if load::is_overloaded(self.active_calls()) && !self.windows.lock().is_running_low {
+            tokio::time::sleep(EXTRA_SLEEP_WHEN_OVERLOADED).await;
         }
     }
 

@@ -52,13 +52,20 @@ impl BenchStack {
         tool: BenchTool,
         database: &mut PgConnection,
     ) -> anyhow::Result<()> {
+        const WAL_BYTES: &str = "SELECT (pg_current_wal_lsn() - '0/0')::float8";
         let mut sizes = Vec::new();
+        let mut wal = Vec::<f64>::new();
         for _ in 0..2 {
             for _ in 0..BATCHES {
                 self.send_batch(args, tool).await?;
                 vacuum(database).await?;
             }
             sizes.push(measure_parts(database).await?);
+            wal.push(
+                sqlx::query_scalar(WAL_BYTES)
+                    .fetch_one(&mut *database)
+                    .await?,
+            );
         }
         let calls = f64::from(BATCHES * args.calls.unwrap_or(DEFAULT_CALLS));
         let growth = |part: usize| (sizes[1][part] - sizes[0][part]) / calls;
@@ -71,6 +78,10 @@ impl BenchStack {
         self.record_figure(
             format!("bytes for a call of {}: in all", tool.tool_id),
             (0..PARTS.len()).map(growth).sum(),
+        );
+        self.record_figure(
+            format!("bytes of WAL for a call of {}", tool.tool_id),
+            (wal[1] - wal[0]) / calls,
         );
         Ok(())
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use chrono::Utc;
+use chrono::{SecondsFormat, Utc};
 use toolbus_budget::{Reservation, SMALL_WEIGHT};
 use toolbus_core::http_tool::{
     ApiPlan, BodyFormat, Continuation, OutgoingRequest, Paginator, Reply, ResponseClass,
@@ -332,30 +332,34 @@ impl ApiCall<'_> {
                     webhook::callback_id(&self.worker.infra.vault, execution.id)
                 )
             });
-        let mut context = Tree::from(&serde_json::json!({
-            "invocation_id": execution.invocation_id,
-            "tenant_id": execution.tenant_id,
-            "agent_did": execution.agent_did,
-            "user_id": call.verified_user(execution),
-            "claimed_user_id": execution.user_id,
-            "session_id": execution.session_id,
-            "project_id": execution.project_id,
-            "tool_id": execution.tool_id,
-            "created_at": execution.created_at,
-            "callback_url": callback_url,
-        }));
-        context.set(
-            "tool_context",
-            call.tool_context
-                .as_ref()
-                .and_then(|json| json.tree().ok())
-                .unwrap_or(Tree::Null),
-        );
+        let created_at = execution
+            .created_at
+            .to_rfc3339_opts(SecondsFormat::AutoSi, true);
+        let texts = [
+            ("invocation_id", Some(execution.invocation_id.as_str())),
+            ("tenant_id", Some(execution.tenant_id.as_str())),
+            ("agent_did", execution.agent_did.as_deref()),
+            ("user_id", call.verified_user(execution)),
+            ("claimed_user_id", execution.user_id.as_deref()),
+            ("session_id", execution.session_id.as_deref()),
+            ("project_id", execution.project_id.as_deref()),
+            ("tool_id", Some(execution.tool_id.as_str())),
+            ("created_at", Some(created_at.as_str())),
+            ("callback_url", callback_url.as_deref()),
+        ];
+        let tool_context = call
+            .tool_context
+            .as_ref()
+            .and_then(|json| json.tree().ok())
+            .filter(|tree| *tree != Tree::Null);
         // What the call lacks is absent and not null, so that a field which reads it is left out of
         // the request.
-        if let Tree::Object(fields) = &mut context {
-            fields.retain(|_, field| *field != Tree::Null);
-        }
+        let context = Tree::object(
+            texts
+                .into_iter()
+                .filter_map(|(name, text)| Some((name, Tree::from(text?))))
+                .chain(tool_context.map(|tree| ("tool_context", tree))),
+        );
         let parameters = call
             .parameters
             .tree()
