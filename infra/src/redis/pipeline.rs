@@ -1,5 +1,6 @@
 //! Sends the small requests that every call makes, such as for its guards, in shared round trips.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use redis::{Cmd, FromRedisValue, ScriptInvocation, ServerErrorKind, Value};
@@ -10,13 +11,14 @@ use crate::batch::Batcher;
 pub(super) type Pipeline = Batcher<Request, Result<Value, RedisClientError>>;
 
 pub(super) enum Request {
-    Command(Cmd),
+    /// A command that changes nothing, so that equal ones can share an answer.
+    Read(Cmd),
     Script(ScriptInvocation<'static>),
 }
 
 impl From<Cmd> for Request {
     fn from(command: Cmd) -> Self {
-        Self::Command(command)
+        Self::Read(command)
     }
 }
 
@@ -47,18 +49,31 @@ impl RedisClient {
         requests: &[Request],
     ) -> Result<Vec<Result<Value, RedisClientError>>, RedisClientError> {
         let mut pipeline = redis::Pipeline::with_capacity(requests.len());
+        let mut reads = HashMap::new();
+        // For each request, this holds the index of its answer among those that Redis gives.
+        let mut positions = Vec::with_capacity(requests.len());
         for request in requests {
-            match request {
-                Request::Command(command) => pipeline.add_command(command.clone()),
-                Request::Script(script) => pipeline.invoke_script(script),
-            };
+            let next = pipeline.len();
+            positions.push(match request {
+                Request::Read(command) => *reads
+                    .entry(command.get_packed_command())
+                    .or_insert_with(|| {
+                        pipeline.add_command(command.clone());
+                        next
+                    }),
+                Request::Script(script) => {
+                    pipeline.invoke_script(script);
+                    next
+                }
+            });
         }
         let mut connection = self.connect_if_available().await?;
         let sent = pipeline.ignore_errors().query_async(&mut *connection).await;
         let values: Vec<Value> = self.discard_connection_on_error(sent, connection)?;
         let mut answers = Vec::with_capacity(requests.len());
-        for (request, value) in requests.iter().zip(values) {
-            answers.push(match (request, value) {
+        for (request, position) in requests.iter().zip(positions) {
+            let value = values.get(position).ok_or_else(RedisClientError::away)?;
+            answers.push(match (request, value.clone()) {
                 // Redis has not run the script. Sent alone, it is loaded first.
                 (Request::Script(script), Value::ServerError(error))
                     if error.kind() == Some(ServerErrorKind::NoScript) =>
