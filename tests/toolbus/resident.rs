@@ -101,11 +101,11 @@ async fn memory_outlasts_a_call_and_its_failure_but_not_a_crash() {
         ("os.kill(os.getpid(), 9)", Code::SIGNALLED),
     ] {
         let before = serving_process(&stack).await;
-        let error = stack
+        let crashed = stack
             .send(request(&format!("print('last words'); {crash}")))
-            .await
-            .error
-            .unwrap();
+            .await;
+        assert_eq!(log_of(&stack, &crashed).await, "last words\n");
+        let error = crashed.error.unwrap();
         assert_eq!(error.code, expected);
         assert!(error.message.contains("last words"), "{error}");
         assert_eq!(error.details["may_have_acted"], true);
@@ -232,6 +232,58 @@ async fn files_that_could_be_anothers_fail_the_calls_and_reach_nobody() {
 }
 
 #[tokio::test]
+async fn a_task_that_serves_several_calls_gives_none_the_file_or_the_log_of_another() {
+    let source = format!(
+        r#"
+jobs = asyncio.Queue()
+def save(name):
+    print(name)
+    Path(os.environ["TOOLBUS_OUT"], name).write_text("")
+async def serve():
+    while True:
+        await asyncio.to_thread(save, await jobs.get())
+        jobs.task_done()
+{EVALUATE_ASYNC}"#
+    );
+    let stack = stack_with(&source, json!({})).await;
+    let alone = stack
+        .send(request(
+            "await asyncio.gather(asyncio.to_thread(save, 'own'))",
+        ))
+        .await;
+    assert_eq!(alone.artifacts.len(), 1, "{alone:?}");
+    assert_eq!(log_of(&stack, &alone).await, "own\n");
+
+    let create = "task = asyncio.create_task(serve()); note('created'); await gate()";
+    let creator = stack.submit(request(create)).await;
+    stack.wait_for_effects(1).await;
+    let other = stack
+        .send(request("jobs.put_nowait('private'); await jobs.join()"))
+        .await;
+    stack.open_gate();
+    for response in [other, stack.wait_for_outcome(&creator).await] {
+        assert!(response.artifacts.is_empty());
+        assert!(!log_of(&stack, &response).await.contains("private"));
+        let error = response.error.unwrap();
+        assert!(error.message.contains("nobody knows whose"), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_writes_to_the_folder_of_an_earlier_call_fails() {
+    let stack = stack_with(EVALUATE, json!({})).await;
+    let remember = "global out; out = Path(os.environ['TOOLBUS_OUT'])";
+    assert_success(&stack.send(request(remember)).await);
+
+    let write = "out.mkdir(parents=True, exist_ok=True); (out / 'report.txt').write_text('')";
+    let error = stack.send(request(write)).await.error.unwrap();
+    assert!(error.message.contains("again in each call"), "{error}");
+
+    let repaired = stack.send(request(&format!("{remember}; {write}"))).await;
+    assert_eq!(repaired.artifacts.len(), 1, "{repaired:?}");
+}
+
+#[tokio::test]
 async fn a_call_gets_what_its_threads_and_forks_write_and_nothing_that_another_left() {
     let source = format!(
         "import io, multiprocessing, threading\nOUT = Path(os.environ['TOOLBUS_OUT'])\n{EVALUATE}"
@@ -259,6 +311,20 @@ global leftover; leftover = threading.Thread(target=late); leftover.start()";
         .await;
     assert_eq!((result(&next), next.artifacts.len()), (result(&first), 0));
     assert_eq!(log_of(&stack, &next).await, "");
+}
+
+#[tokio::test]
+async fn a_plain_function_and_its_threads_get_the_answers_to_their_requests() {
+    let source = format!("from concurrent.futures import ThreadPoolExecutor\n{EVALUATE}");
+    let stack = stack_with(&source, json!({})).await;
+    let cite = "context.source('main'); list(ThreadPoolExecutor(4).map(context.source, 'abcd'))";
+    for _ in 0..2 {
+        let response = stack.send(request(cite)).await;
+        let cited = response.sources.iter();
+        let mut titles: Vec<_> = cited.flat_map(|source| &source.title).collect();
+        titles.sort();
+        assert_eq!(titles, ["a", "b", "c", "d", "main"], "{response:?}");
+    }
 }
 
 #[tokio::test]
@@ -447,5 +513,6 @@ async fn a_slow_import_is_waited_for_and_a_broken_one_is_reported() {
         error.message.contains("No module named 'no_such_module'"),
         "{error}"
     );
+    assert!(!error.message.contains("importlib"), "{error}");
     assert!(!error.details.contains_key("may_have_acted"));
 }

@@ -9,7 +9,7 @@ use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner::protocol::{Enforcement, Limit, Report, RunEnd};
 use toolbus_schemas::artifact::Source;
 use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::{CallError, Code, Json};
+use toolbus_schemas::{CallError, Code, Json, Outcome};
 
 use super::frame::{self, CallEnd};
 use super::process::FunctionProcess;
@@ -203,9 +203,15 @@ impl<'a> FunctionCall<'a> {
             // No exit code of the process, not even 0, is this call's result.
             RunEnd::Exited(code) if has_process_ended => {
                 let log = ending::stderr_log(self.job.has_secrets(), &report);
-                let what = format!("the tool's resident process exited with code {code}");
+                let mut what = format!("the tool's resident process exited with code {code}");
+                if output.has_overlapped {
+                    what.push_str(", perhaps because of another call that it was running");
+                }
                 let error = ending::with_log(Code::TOOL_FAILED, what, &log);
-                let outcome = error.with_detail("exit_code", code).into();
+                let outcome = Outcome {
+                    log: Some(log.into_owned()).filter(|log| !log.is_empty()),
+                    ..error.with_detail("exit_code", code).into()
+                };
                 return Err(AttemptEnd::FailedByTool(outcome).into());
             }
             RunEnd::Exited(0) => {

@@ -147,8 +147,10 @@ def divert_stdout() -> int:
 
 
 def show_error(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    """Leaves out the host's own frames."""
-    while trace and not trace.tb_frame.f_code.co_filename.startswith("/"):
+    """Leaves out the host's own frames, and those with which it imports the tool."""
+    while trace and (
+        not trace.tb_frame.f_code.co_filename.startswith("/") or trace.tb_frame.f_globals.get("__name__") == "importlib"
+    ):
         trace = trace.tb_next
     traceback.print_exception(kind, error, trace)
 

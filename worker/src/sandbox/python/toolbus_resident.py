@@ -12,9 +12,12 @@ import queue
 import sys
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from toolbus_call import Tool, divert_stdout, encode, show_error
-from toolbus_resident_call import Call, Outbox, keep_calls_apart, running
+from toolbus_resident_call import Call, Outbox, create_task, keep_calls_apart, running
+
+T = TypeVar("T")
 
 
 class Host:
@@ -26,31 +29,37 @@ class Host:
         keep_calls_apart()
         # What the import creates may bind itself to the current loop.
         self.loop = asyncio.new_event_loop()
+        self.loop.set_task_factory(create_task)
         asyncio.set_event_loop(self.loop)
         self.tool = Tool(description)
 
-    def announce_ready(self, handle: Callable[[bytes, int, list[bytes]], object], is_async: bool) -> None:
-        threading.Thread(target=self.listen, args=[handle], daemon=True).start()
-        self.outbox.send(b"ready", int(is_async))
-
-    def listen(self, handle: Callable[[bytes, int, list[bytes]], object]) -> None:
-        """Runs in a thread of its own, so that an answer reaches a function that blocks while it waits for one."""
-        while header := self.inbox.readline():
-            kind, number, *lengths = header.split()
-            parts = [self.inbox.read(int(length)) for length in lengths]
-            if kind != b"answer":
-                handle(kind, int(number), parts)
-            elif call := running.get(int(number)):
-                call.answers.put(parts[0])
-        os._exit(0)
+    def receive_frame(self, handle: Callable[[bytes, int, list[bytes]], object]) -> None:
+        """Gives an answer to its call, and any other frame to `handle`."""
+        header = self.inbox.readline()
+        if not header:
+            os._exit(0)
+        kind, number, *lengths = header.split()
+        parts = [self.inbox.read(int(length)) for length in lengths]
+        if kind != b"answer":
+            handle(kind, int(number), parts)
+        elif call := running.get(int(number)):
+            call.answers.put(parts[0])
 
     def serve_one_by_one(self) -> None:
         """Runs each call on the thread that imported the tool, since objects such as sqlite3's insist on that."""
         calls: queue.SimpleQueue[tuple[int, list[bytes]]] = queue.SimpleQueue()
+        inbox_lock = threading.Lock()
+
+        def take(awaited: queue.SimpleQueue[T]) -> T:
+            """Whichever thread waits also reads, which saves a switch between threads in every call."""
+            with inbox_lock:
+                while awaited.empty():
+                    self.receive_frame(lambda _, number, parts: calls.put((number, parts)))
+            return awaited.get()
 
         def run(number: int, parts: list[bytes]) -> None:
             context, parameters = parts
-            call = Call(number, context, self.outbox, is_alone=True)
+            call = Call(number, context, self.outbox, take, is_alone=True)
             with call.run():
                 result = self.tool.start(json.loads(parameters), call.make_context)
                 # A decorator can hide that a function is `async`.
@@ -58,16 +67,16 @@ class Host:
                     result = self.loop.run_until_complete(result)
                 call.result = encode(result)
 
-        self.announce_ready(lambda _, number, parts: calls.put((number, parts)), is_async=False)
+        self.outbox.send(b"ready", 0)
         while True:
-            contextvars.copy_context().run(run, *calls.get())
+            contextvars.copy_context().run(run, *take(calls))
 
     def serve_side_by_side(self) -> None:
         tasks: dict[int, asyncio.Task[None]] = {}
 
         async def run(number: int, parts: list[bytes]) -> None:
             context, parameters = parts
-            call = Call(number, context, self.outbox, is_alone=False)
+            call = Call(number, context, self.outbox, queue.SimpleQueue.get, is_alone=False)
             with call.run():
                 call.result = encode(await self.tool.start(json.loads(parameters), call.make_context))
             del tasks[number]
@@ -79,7 +88,13 @@ class Host:
                 # A task that is cancelled before its first step never runs, and so would never report its end.
                 self.loop.call_soon(tasks[number].cancel)
 
-        self.announce_ready(lambda *frame: self.loop.call_soon_threadsafe(handle, *frame), is_async=True)
+        def listen() -> None:
+            """Runs in a thread of its own, so that an answer reaches a function that blocks the loop for it."""
+            while True:
+                self.receive_frame(lambda *frame: self.loop.call_soon_threadsafe(handle, *frame))
+
+        threading.Thread(target=listen, daemon=True).start()
+        self.outbox.send(b"ready", 1)
         while True:
             # These two leave the loop even from a task that a call awaits. That call still gets them.
             with contextlib.suppress(SystemExit, KeyboardInterrupt):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import io
 import os
@@ -23,16 +24,21 @@ LOG_TAIL_BYTES = 8192
 PROMPT_LOG_WRITES = 200
 LOG_INTERVAL_SECONDS = 0.1
 PROCESS_OUT = os.environ["TOOLBUS_OUT"]
-SCRATCH = os.environ["TMPDIR"]
+CALL_FOLDERS = os.path.join(os.environ["TMPDIR"], ".toolbus-calls")
 UNOWNED_FILES = (
     "files were written to the process's own folder while several calls ran, so nobody knows whose they are. "
-    'Read os.environ["TOOLBUS_OUT"] inside the function, and pass it on to any thread or program that writes there'
+    'Read os.environ["TOOLBUS_OUT"] inside the function, and pass it on to any task, thread or program that writes there'
+)
+STALE_FOLDER = (
+    "the folder of a call that has ended was written to, and its files are lost. "
+    'Read os.environ["TOOLBUS_OUT"] again in each call'
 )
 
 CALL_IS_OVER = b'{"ok":false,"code":"E3405","error":"the call that this context belongs to has ended"}'
 
 running: dict[int, Call] = {}
 own_call: ContextVar[Call | None] = ContextVar("toolbus_call", default=None)
+is_created_task: ContextVar[bool] = ContextVar("toolbus_created_task", default=False)
 
 
 class Outbox:
@@ -55,21 +61,32 @@ class Outbox:
 
 
 class Call:
-    """`is_alone` says that the process never runs another call beside this one."""
+    """`take` waits for the next item of a queue. `is_alone` says that the process runs no call beside this one."""
 
-    def __init__(self, number: int, context: bytes, outbox: Outbox, is_alone: bool) -> None:
+    has_any_made_a_folder = False
+
+    def __init__(
+        self,
+        number: int,
+        context: bytes,
+        outbox: Outbox,
+        take: Callable[[queue.SimpleQueue[bytes]], bytes],
+        is_alone: bool,
+    ) -> None:
         self.number = number
         self.context = context
         self.outbox = outbox
+        self.take = take
         self.is_alone = is_alone
         self.answers: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self.result = b""
         self.is_over = False
         self.has_overlapped = False
-        self.has_unowned_files = False
+        self.file_problem: str | None = None
         self.unsent_log = b""
         self.log_writes = 0
         self.log_sent_at = 0.0
+        self.folder_name = f"only-during-call-{number}"
         self.folder: str | None = None
 
     @contextlib.contextmanager
@@ -83,8 +100,10 @@ class Call:
             # What was written there while no call ran is not this call's.
             with contextlib.suppress(OSError):
                 empty_process_folder()
+                remove_stale_folders()
         running[self.number] = self
         own_call.set(self)
+        is_created_task.set(False)
         exit_code = 0
         try:
             yield
@@ -119,17 +138,18 @@ class Call:
         """Sends the call's files and removes them."""
         if os.listdir(PROCESS_OUT):
             if self.has_overlapped:
-                for call in running.values():
-                    call.has_unowned_files = True
+                fail_running_calls(UNOWNED_FILES)
             elif is_wanted:
                 self.send_files(PROCESS_OUT)
             empty_process_folder()
+        if remove_stale_folders():
+            fail_running_calls(STALE_FOLDER)
         if self.folder:
             if is_wanted:
                 self.send_files(os.path.join(self.folder, "out"))
             shutil.rmtree(self.folder)
-        if self.has_unowned_files:
-            raise OSError(UNOWNED_FILES)
+        if self.file_problem:
+            raise OSError(self.file_problem)
 
     def send_files(self, top: str) -> None:
         for folder, _, names in os.walk(top):
@@ -142,7 +162,8 @@ class Call:
         """Gives `out` or `context.json` in a folder that is made when the call first asks for either."""
         with self.outbox.lock:
             if self.folder is None:
-                self.folder = os.path.join(SCRATCH, f".toolbus-call-{self.number}")
+                Call.has_any_made_a_folder = True
+                self.folder = os.path.join(CALL_FOLDERS, self.folder_name)
                 os.makedirs(os.path.join(self.folder, "out"))
                 with open(os.path.join(self.folder, "context.json"), "wb") as file:
                     file.write(self.context)
@@ -168,7 +189,7 @@ class Call:
             if self.is_over:
                 return CALL_IS_OVER
             self.outbox.send(b"ask", self.number, encode(line))
-        return self.answers.get()
+        return self.take(self.answers)
 
 
 def empty_process_folder() -> None:
@@ -180,9 +201,36 @@ def empty_process_folder() -> None:
             os.unlink(path)
 
 
+def remove_stale_folders() -> bool:
+    """Removes the folders of ended calls, which a tool that kept their path has made again. Says if there were any."""
+    if not Call.has_any_made_a_folder or not os.path.isdir(CALL_FOLDERS):
+        return False
+    stale = set(os.listdir(CALL_FOLDERS)) - {call.folder_name for call in running.values()}
+    for name in stale:
+        shutil.rmtree(os.path.join(CALL_FOLDERS, name))
+    return bool(stale)
+
+
+def fail_running_calls(problem: str) -> None:
+    for call in running.values():
+        call.file_problem = problem
+
+
 def current_call() -> Call | None:
     call = own_call.get() or getattr(threading.current_thread(), "toolbus_call", None)
-    return None if call is None or call.is_over else call
+    if call is None or call.is_over:
+        return None
+    # A task that one call has created may be working for another, as the reader of a shared queue does.
+    return None if call.has_overlapped and is_created_task.get() else call
+
+
+def create_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    """The loop's task factory. A task copies the context in which it is created, and so keeps this mark."""
+    token = is_created_task.set(True)
+    try:
+        return asyncio.Task(coroutine, loop=loop, **options)
+    finally:
+        is_created_task.reset(token)
 
 
 def start_thread(thread: threading.Thread, start: Callable[[threading.Thread], None] = threading.Thread.start) -> None:
