@@ -126,17 +126,24 @@ fn slots_used(
     tenant_id: &str,
     (from, to): (DateTime<Utc>, DateTime<Utc>),
 ) -> (f64, usize) {
-    let own = events
-        .iter()
-        .filter(|event| event.data.tenant_id == tenant_id);
-    let mut steps: Vec<_> = own
-        .map(|event| {
-            (
-                event.time,
-                if event.kind == event::STARTED { 1 } else { -1 },
-            )
-        })
-        .collect();
+    let mut starts = HashMap::new();
+    let mut steps = Vec::new();
+    for Event {
+        kind, time, data, ..
+    } in events
+    {
+        if data.tenant_id != tenant_id {
+            continue;
+        }
+        if kind == event::STARTED {
+            starts.insert(&data.invocation_id, *time);
+            steps.push((*time, 1));
+        } else if let Some(started) = starts.remove(&data.invocation_id) {
+            // A final event is dated when the outcome is recorded, by which time the slot is free.
+            let ran_for = Duration::from_millis(data.duration_ms.unwrap_or_default());
+            steps.push((started + ran_for, -1));
+        }
+    }
     steps.sort_unstable();
     let mut running = 0i32;
     let mut peak = 0;

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::{BenchStack, SLOTS_PER_WORKER};
 use crate::bench::load_generator::BenchTool;
-use crate::bench::{Args, DEFAULT_CALLS, ECHO_TOOL, column_medians, real_tools};
+use crate::bench::{Args, DEFAULT_CALLS, column_medians, real_tools};
 
 /// The growth of the tables is measured over this many batches of calls, after as many again.
 const BATCHES: u32 = 4;
@@ -29,9 +29,7 @@ impl BenchStack {
         ];
         let tool = real_tools::register_post(&self.http, None).await?;
         let database = &mut PgConnection::connect(&self.endpoints.postgres_url).await?;
-        for each in [ECHO_TOOL, tool] {
-            self.measure_disk(args, each, database).await?;
-        }
+        self.measure_disk(args, tool, database).await?;
         self.measure_retention(args, tool, database).await?;
         self.measure_snapshots(args, tool, database).await
     }
@@ -70,19 +68,13 @@ impl BenchStack {
         let calls = f64::from(BATCHES * args.calls.unwrap_or(DEFAULT_CALLS));
         let growth = |part: usize| (sizes[1][part] - sizes[0][part]) / calls;
         for (part, (name, _)) in PARTS.into_iter().enumerate() {
-            self.record_figure(
-                format!("bytes for a call of {}: {name}", tool.tool_id),
-                growth(part),
-            );
+            self.record_figure(format!("bytes for a call: {name}"), growth(part));
         }
         self.record_figure(
-            format!("bytes for a call of {}: in all", tool.tool_id),
+            "bytes for a call: in all",
             (0..PARTS.len()).map(growth).sum(),
         );
-        self.record_figure(
-            format!("bytes of WAL for a call of {}", tool.tool_id),
-            (wal[1] - wal[0]) / calls,
-        );
+        self.record_figure("bytes of WAL for a call", (wal[1] - wal[0]) / calls);
         Ok(())
     }
 
