@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::amqp::work::WorkMessage;
 use toolbus_infra::postgres::lanes::{LaneId, LaneLoad, LaneSurvey, QueuedCall};
-use toolbus_infra::postgres::transitions::release::release;
+use toolbus_infra::postgres::transitions::release::{ReleasedCall, release};
 use toolbus_infra::postgres::transitions::steps::{self, ExecutionChange};
 use toolbus_infra::postgres::{StoreError, workers};
 use toolbus_infra::{Infra, load};
@@ -222,10 +222,18 @@ impl Dispatcher {
         }
         let released = release(store, survey, &lanes_with_room, self.claim_timeout).await?;
         let now = Instant::now();
-        released
-            .iter()
-            .for_each(|call| self.windows.lock().count_released(&call.lane, now));
+        let mut calls = Vec::new();
+        for ReleasedCall {
+            call,
+            has_drained_lane,
+        } in released
+        {
+            self.windows
+                .lock()
+                .count_released(&call.lane, has_drained_lane, now);
+            calls.push(call);
+        }
         self.release_poll.wake();
-        Ok(self.send(released).await.then_some(loads))
+        Ok(self.send(calls).await.then_some(loads))
     }
 }

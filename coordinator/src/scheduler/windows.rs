@@ -91,8 +91,12 @@ impl Windows {
         !lane.has_held
     }
 
-    pub(super) fn count_released(&mut self, id: &LaneId, now: Instant) {
-        self.lane(id, now).count_queued(now);
+    /// A drained lane takes new calls at once. If it waited for a survey to find it empty, a caller
+    /// that sends each call soon after the last would have one held at every survey.
+    pub(super) fn count_released(&mut self, id: &LaneId, has_drained_lane: bool, now: Instant) {
+        let lane = self.lane(id, now);
+        lane.count_queued(now);
+        lane.has_held &= !has_drained_lane;
     }
 
     /// Whether the lane is within its share, so that its calls go ahead of those of lanes that are
@@ -228,10 +232,23 @@ mod tests {
         let now = Instant::now();
         windows.update(&capacity(2, 32), &[], now);
         for (tenant, calls_a_second) in [("slow", 20), ("quick", 4000)] {
-            (0..calls_a_second).for_each(|_| windows.count_released(&lane(tenant), now));
+            (0..calls_a_second).for_each(|_| windows.count_released(&lane(tenant), true, now));
         }
         assert_eq!(windows.calls_per_message(&lane("slow"), now), 1);
         assert_eq!(windows.calls_per_message(&lane("quick"), now), 100);
+    }
+
+    #[test]
+    fn a_new_call_is_queued_at_once_only_after_the_last_held_one_is_released() {
+        let mut windows = Windows::default();
+        let now = Instant::now();
+        windows.update(&capacity(1, 16), &[surveyed("busy", 0, true)], now);
+
+        windows.count_released(&lane("busy"), false, now);
+        assert!(!windows.admit(&lane("busy"), now));
+
+        windows.count_released(&lane("busy"), true, now);
+        assert!(windows.admit(&lane("busy"), now));
     }
 
     #[test]

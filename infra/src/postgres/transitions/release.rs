@@ -5,6 +5,14 @@ use std::time::Duration;
 use crate::postgres::lanes::{LaneId, LaneSurvey, QueuedCall};
 use crate::postgres::{Store, StoreError, column};
 
+#[derive(sqlx_macros::FromRow)]
+pub struct ReleasedCall {
+    #[sqlx(flatten)]
+    pub call: QueuedCall,
+    /// The lane had room for more calls than it held, so it holds none now.
+    pub has_drained_lane: bool,
+}
+
 /// Queues each lane's first held calls, until the lane has as many active calls as its window. The
 /// statement counts the active calls itself, so that several coordinators do not each fill the
 /// window.
@@ -13,7 +21,7 @@ pub async fn release(
     survey: &LaneSurvey,
     windows: &[(LaneId, u32)],
     dispatch_timeout: Duration,
-) -> Result<Vec<QueuedCall>, StoreError> {
+) -> Result<Vec<ReleasedCall>, StoreError> {
     const RELEASE: &str = "
         WITH lanes AS (
             SELECT pool, tenant_id, sum(room) AS room, min(first_rank) AS first_rank
@@ -49,7 +57,12 @@ pub async fn release(
                 rank_at, wait IS NOT DISTINCT FROM 'rate_limit' AS has_waited_for_rate_limit,
                 coalesce(octet_length(call), 0) + coalesce(octet_length(metadata), 0) AS bytes
         )
-        SELECT * FROM released ORDER BY rank_at, id";
+        SELECT r.*,
+            count(*) OVER (PARTITION BY pool, tenant_id) < (
+                SELECT room FROM lanes l WHERE (l.pool, l.tenant_id) = (r.pool, r.tenant_id)
+            ) AS has_drained_lane
+        FROM released r
+        ORDER BY rank_at, id";
     let windows: Vec<_> = windows.iter().collect();
     let query = sqlx::query_as(RELEASE)
         .bind(column(&windows, |(lane, _)| lane.pool.as_str()))
