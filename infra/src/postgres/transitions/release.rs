@@ -35,33 +35,33 @@ pub async fn release(
             GROUP BY pool, tenant_id
             HAVING sum(room) > 0
         ),
+        picked AS (
+            SELECT first.id,
+                count(*) OVER (PARTITION BY l.pool, l.tenant_id) < l.room AS has_drained_lane
+            FROM lanes l,
+            LATERAL (
+                SELECT id FROM executions
+                WHERE state = 'held' AND pool = l.pool AND tenant_id = l.tenant_id
+                    AND rank_at >= l.first_rank
+                    AND NOT cancel_requested
+                    AND (attempts > 0 OR expires_at IS NULL OR expires_at > now())
+                ORDER BY rank_at, id
+                LIMIT l.room
+                FOR UPDATE SKIP LOCKED
+            ) first
+        ),
         released AS (
             UPDATE executions
             SET state = 'queued', revision = revision + 1, written_by = DEFAULT,
                 due_at = least(
                     now() + $4 * interval '1 s', CASE WHEN attempts = 0 THEN expires_at END)
-            WHERE id = ANY(ARRAY(
-                SELECT first.id
-                FROM lanes l,
-                LATERAL (
-                    SELECT id FROM executions
-                    WHERE state = 'held' AND pool = l.pool AND tenant_id = l.tenant_id
-                        AND rank_at >= l.first_rank
-                        AND NOT cancel_requested
-                        AND (attempts > 0 OR expires_at IS NULL OR expires_at > now())
-                    ORDER BY rank_at, id
-                    LIMIT l.room
-                    FOR UPDATE SKIP LOCKED
-                ) first))
+            WHERE id = ANY(ARRAY(SELECT id FROM picked))
             RETURNING pool, tenant_id, tool_ref, id, revision, lock_key, cache_key, share, waits,
                 rank_at, wait IS NOT DISTINCT FROM 'rate_limit' AS has_waited_for_rate_limit,
                 coalesce(octet_length(call), 0) + coalesce(octet_length(metadata), 0) AS bytes
         )
-        SELECT r.*,
-            count(*) OVER (PARTITION BY pool, tenant_id) < (
-                SELECT room FROM lanes l WHERE (l.pool, l.tenant_id) = (r.pool, r.tenant_id)
-            ) AS has_drained_lane
-        FROM released r
+        SELECT *, id IN (SELECT id FROM picked WHERE has_drained_lane) AS has_drained_lane
+        FROM released
         ORDER BY rank_at, id";
     let windows: Vec<_> = windows.iter().collect();
     let query = sqlx::query_as(RELEASE)
