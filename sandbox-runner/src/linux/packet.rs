@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::retry_on_intr;
 use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recvmsg, sendmsg, socketpair,
+    SendAncillaryMessage, SendFlags, SocketFlags, SocketType, recv, recvmsg, sendmsg, socketpair,
 };
 
 use crate::protocol::MAX_PORT_FORWARDS as MAX_DESCRIPTORS;
@@ -50,12 +50,12 @@ pub(crate) fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) 
 
 /// Waits for a packet. Returns `None` once the other end is gone.
 pub(crate) fn receive(socket: impl AsFd) -> Option<Packet> {
-    let mut bytes = [0; MAX_BYTES];
-    let (length, descriptors) = receive_into(socket, &mut bytes).ok()?;
-    Some(Packet {
-        bytes: bytes[..length].to_vec(),
-        descriptors,
-    })
+    // The buffer is no larger than the packet, since each page touched after a fork is copied.
+    let peek = || recv(&socket, &mut [0; 0], RecvFlags::PEEK | RecvFlags::TRUNC);
+    let (_, length) = retry_on_intr(peek).ok()?;
+    let mut bytes = vec![0; length.min(MAX_BYTES)];
+    let (_, descriptors) = receive_into(socket, &mut bytes).ok()?;
+    Some(Packet { bytes, descriptors })
 }
 
 pub(crate) fn receive_into(

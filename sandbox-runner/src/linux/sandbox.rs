@@ -19,7 +19,7 @@ use crate::protocol::{RunEnd, Spec};
 pub(crate) struct LaunchRequest<'a> {
     pub(crate) host: &'a Host,
     pub(crate) spec: &'a Spec,
-    pub(crate) cgroup_join: JoinMethod,
+    pub(crate) cgroup_join: &'a JoinMethod,
     pub(crate) has_cgroup: bool,
 }
 

@@ -33,9 +33,8 @@ pub(crate) fn serve(work_dir: &Path, idle_timeout: Duration) -> io::Result<()> {
     sys::close_inherited()?;
     let requests = io::stdin().as_fd().try_clone_to_owned()?;
     rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
-    // A service manager signals every process at once, and the worker needs its runs while it
-    // drains.
-    for signal in [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT] {
+    sys::reset_inherited_signals()?;
+    for signal in sys::IGNORED_BY_SERVER {
         sys::ignore_signal(signal);
     }
     // Together these make the kernel reap supervisors, and the init of one that was killed.

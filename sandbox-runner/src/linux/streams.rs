@@ -1,11 +1,12 @@
 //! A tool's standard streams. Input is written while output is read, so neither side can stall the
 //! other.
 
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, ErrorKind, PipeReader, PipeWriter, Write};
 use std::os::fd::OwnedFd;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::ioctl_fionbio;
+use rustix::io::{Errno, ioctl_fionbio};
 
 use crate::protocol::STDERR_TAIL_BYTES;
 
@@ -17,6 +18,8 @@ pub(crate) struct Streams<'a> {
     stdout: Option<PipeReader>,
     stderr: Option<PipeReader>,
     unsent: &'a [u8],
+    /// Only the part that is read into is ever touched. After a fork, each touched page is copied.
+    chunk: Vec<u8>,
     output: Output,
     stdout_limit: usize,
 }
@@ -42,6 +45,7 @@ impl<'a> Streams<'a> {
             stdout: Some(stdout),
             stderr: Some(stderr),
             unsent: &[],
+            chunk: Vec::with_capacity(CHUNK_BYTES),
             output: Output::default(),
             stdout_limit: usize::try_from(stdout_limit).unwrap_or(usize::MAX),
         };
@@ -78,15 +82,14 @@ impl<'a> Streams<'a> {
             stderr_tail,
             overflowed,
         } = &mut self.output;
-        let mut buffer = [0; CHUNK_BYTES];
 
-        let chunk = read(&mut self.stdout, &mut buffer);
+        let chunk = read(&mut self.stdout, &mut self.chunk);
         let had_stdout = !chunk.is_empty();
         let room = self.stdout_limit - stdout.len();
         *overflowed |= chunk.len() > room;
         stdout.extend_from_slice(&chunk[..chunk.len().min(room)]);
 
-        let chunk = read(&mut self.stderr, &mut buffer);
+        let chunk = read(&mut self.stderr, &mut self.chunk);
         stderr_tail.extend_from_slice(chunk);
         stderr_tail.drain(..stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
         had_stdout || !chunk.is_empty()
@@ -115,11 +118,11 @@ impl<'a> Streams<'a> {
     }
 }
 
-fn read<'b>(pipe: &mut Option<PipeReader>, buffer: &'b mut [u8]) -> &'b [u8] {
-    match pipe.as_mut().map(|pipe| pipe.read(buffer)) {
-        Some(Ok(length @ 1..)) => return &buffer[..length],
-        Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => {}
-        Some(_) | None => *pipe = None,
-    }
-    &[]
+fn read<'b>(pipe: &mut Option<PipeReader>, chunk: &'b mut Vec<u8>) -> &'b [u8] {
+    chunk.clear();
+    pipe.take_if(|pipe| {
+        let read = rustix::io::read(pipe, spare_capacity(chunk));
+        !matches!(read, Ok(1..) | Err(Errno::AGAIN))
+    });
+    chunk
 }

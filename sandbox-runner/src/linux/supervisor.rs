@@ -158,8 +158,9 @@ fn launch(
         }
     }
     let no_cgroup = |error| SetupStep::Cgroup.failed(error);
+    let nothing_to_join = JoinMethod::TasksFiles(Vec::new());
     let cgroup_join = cgroup
-        .map_or(Ok(JoinMethod::TasksFiles(Vec::new())), Cgroup::join_method)
+        .map_or(Ok(&nothing_to_join), Cgroup::join_method)
         .map_err(no_cgroup)?;
     let request = LaunchRequest {
         host,

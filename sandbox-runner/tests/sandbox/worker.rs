@@ -15,6 +15,7 @@ use crate::harness::*;
 
 crate::tests![
     the_runner_holds_nothing_of_the_workers,
+    a_tool_heeds_the_signals_that_its_worker_ignores,
     the_runner_outlives_its_starting_thread_and_ignores_sigterm,
     a_runner_that_died_is_started_again,
     a_tool_dies_with_its_supervisor,
@@ -133,6 +134,21 @@ fn the_runner_holds_nothing_of_the_workers() {
             std::fs::read_link(descriptor.unwrap().path()).ok(),
             Some(folder.path.clone())
         );
+    }
+}
+
+fn a_tool_heeds_the_signals_that_its_worker_ignores() {
+    for signal in [Signal::USR1, Signal::HUP, Signal::PIPE] {
+        let number = signal.as_raw();
+        let worker = format!(r#"trap '' {number}; exec "$0" --worker 'kill -{number} $$' 600"#);
+        let printed = Command::new("sh")
+            .args(["-c", &worker])
+            .arg(std::env::current_exe().unwrap())
+            .output()
+            .unwrap();
+        let printed = String::from_utf8(printed.stdout).unwrap();
+        let end = format!("{:?}", RunEnd::Signalled(number));
+        assert_eq!(printed.lines().last(), Some(end.as_str()));
     }
 }
 

@@ -4,10 +4,13 @@
 mod location;
 mod parent;
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -25,11 +28,16 @@ const MAX_PIDS: u64 = 1 << 22;
 /// kernel frees a sandbox's own structures a moment after the sandbox has ended.
 const MAX_LEFTOVER_BYTES: u64 = 2 << 20;
 const REMOVAL_TRIES: u32 = 500;
+/// A file of counters has at most a few short lines.
+const MAX_COUNTER_FILE_BYTES: usize = 512;
 
 pub(crate) struct Cgroup {
     paths: CgroupPaths,
     /// The limits on memory, CPU and processes that are in force, unless one has been lifted.
     applied: Cell<Option<(u64, u32, u32)>>,
+    /// The files that have been read. They stay open, since every poll and every run reads them.
+    counter_files: RefCell<BTreeMap<&'static str, File>>,
+    join_method: OnceCell<JoinMethod>,
 }
 
 /// How a sandbox's first process joins its cgroup. Both methods avoid migrating a whole process,
@@ -72,6 +80,8 @@ impl Cgroup {
         let cgroup = Self {
             paths,
             applied: Cell::new(None),
+            counter_files: RefCell::default(),
+            join_method: OnceCell::new(),
         };
         cgroup.paths.folders().try_for_each(fs::create_dir)?;
         cgroup.apply_limits(limits).map(|()| cgroup)
@@ -140,11 +150,15 @@ impl Cgroup {
         Ok(())
     }
 
-    pub(crate) fn join_method(&self) -> io::Result<JoinMethod> {
-        Ok(match self.paths.version {
+    pub(crate) fn join_method(&self) -> io::Result<&JoinMethod> {
+        if let Some(opened) = self.join_method.get() {
+            return Ok(opened);
+        }
+        let opened = match self.paths.version {
             Version::V2 => JoinMethod::CloneInto(File::open(&self.paths.memory)?),
             Version::V1 => JoinMethod::TasksFiles(self.open_join_files()?),
-        })
+        };
+        Ok(self.join_method.get_or_init(|| opened))
     }
 
     /// Opens the files through which a running process joins the cgroup, by writing `0` to each.
@@ -159,8 +173,8 @@ impl Cgroup {
     /// Returns the limit for which the kernel has killed a process or refused a fork, if any.
     pub(crate) fn exceeded_limit(&self) -> Option<Limit> {
         let happened = |folder: &Path, file, key| {
-            fs::read_to_string(folder.join(file))
-                .is_ok_and(|events| parse_counter(&events, key) > Some(0))
+            self.read_counters(folder, file)
+                .is_some_and(|events| parse_counter(&events, key) > Some(0))
         };
         if happened(
             &self.paths.memory,
@@ -178,12 +192,20 @@ impl Cgroup {
         self.read_memory_counter(self.by_version("memory.peak", "memory.max_usage_in_bytes"))
     }
 
-    fn read_memory_counter(&self, file: &str) -> Option<u64> {
-        fs::read_to_string(self.paths.memory.join(file))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
+    fn read_memory_counter(&self, name: &'static str) -> Option<u64> {
+        let text = self.read_counters(&self.paths.memory, name)?;
+        text.trim().parse().ok()
+    }
+
+    fn read_counters(&self, folder: &Path, name: &'static str) -> Option<String> {
+        let mut files = self.counter_files.borrow_mut();
+        let file = match files.entry(name) {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(vacant) => vacant.insert(File::open(folder.join(name)).ok()?),
+        };
+        let mut bytes = [0; MAX_COUNTER_FILE_BYTES];
+        let length = file.read_at(&mut bytes, 0).ok()?;
+        String::from_utf8(bytes[..length].to_vec()).ok()
     }
 
     pub(crate) fn lift_cpu_limit(&self) {

@@ -23,6 +23,16 @@ const LAST_SIGNAL: c_int = 64;
 /// nothing else is ever given this number.
 const CHANNEL_FD: c_int = 3;
 
+/// A service manager signals every process at once, and the worker needs its runs while it drains.
+/// A write to a pipe that a tool has closed must only fail.
+pub(crate) const IGNORED_BY_SERVER: [Signal; 5] = [
+    Signal::INT,
+    Signal::TERM,
+    Signal::HUP,
+    Signal::QUIT,
+    Signal::PIPE,
+];
+
 static TERMINATING: AtomicBool = AtomicBool::new(false);
 
 /// Closes whatever the worker left open across `exec`. Call it before opening anything.
@@ -67,9 +77,22 @@ pub(crate) fn restore_signal(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
 }
 
-/// Sets up init's signals. Every signal is reset, since an ignored one stays ignored across `exec`,
-/// and from then on a `SIGTERM` is recorded. PID 1 heeds only a `SIGTERM` from outside its
-/// namespace, and forwards it to every process inside.
+/// Undoes whatever the worker ignored or blocked, which would last across every `exec` down to the
+/// tool.
+pub(crate) fn reset_inherited_signals() -> io::Result<()> {
+    for signal in 1..=LAST_SIGNAL {
+        // SAFETY: no handler is installed. The signals that cannot be changed only make the call
+        // fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+    // SAFETY: zeroes are an empty set of signals.
+    check(unsafe { libc::sigprocmask(libc::SIG_SETMASK, &std::mem::zeroed(), null_mut()) })
+        .map(drop)
+}
+
+/// Sets up init's signals. Those that the server ignores are restored, and from then on a `SIGTERM`
+/// is recorded. PID 1 heeds only a `SIGTERM` from outside its namespace, and forwards it to every
+/// process inside.
 pub(crate) fn relay_termination() -> io::Result<()> {
     extern "C" fn relay(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
         // SAFETY: under `SA_SIGINFO` the kernel passes a valid record. A sender outside the
@@ -79,19 +102,10 @@ pub(crate) fn relay_termination() -> io::Result<()> {
             signal_namespace(Signal::TERM);
         }
     }
-    for signal in 1..=LAST_SIGNAL {
-        // SAFETY: no handler is installed. The signals that cannot be changed only make the call
-        // fail.
-        unsafe { libc::signal(signal, libc::SIG_DFL) };
-    }
+    IGNORED_BY_SERVER.into_iter().for_each(restore_signal);
     // SAFETY: zeroes are a valid `sigaction` with an empty mask, and `relay` is async-signal-safe.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        check(libc::sigprocmask(
-            libc::SIG_SETMASK,
-            &action.sa_mask,
-            null_mut(),
-        ))?;
         action.sa_sigaction = relay as *const () as usize;
         action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART;
         check(libc::sigaction(libc::SIGTERM, &action, null_mut()))?;
