@@ -83,6 +83,35 @@ async fn log_of(stack: &Stack, response: &Response) -> String {
 }
 
 #[tokio::test]
+async fn each_call_gets_its_own_arguments_whatever_the_last_one_gave() {
+    let source = r#"
+import weakref
+def run(a, context, b="no b", *, c="no c", unused=weakref.proxy(set()), **more):
+    return [a, b, c, more, context.invocation_id]
+"#;
+    let stack = stack_with(source, json!({})).await;
+    for (parameters, expected) in [
+        (json!({"a": 1, "b": 2}), Some(json!([1, 2, "no c", {}]))),
+        (json!({"a": 3, "b": 4}), Some(json!([3, 4, "no c", {}]))),
+        (json!({"a": 5, "c": 6}), Some(json!([5, "no b", 6, {}]))),
+        (json!({"b": 7}), None),
+        (json!({"b": 8}), None),
+        (
+            json!({"a": 9, "d": 0}),
+            Some(json!([9, "no b", "no c", {"d": 0}])),
+        ),
+    ] {
+        let response = stack.send(Request::new("t", parameters)).await;
+        let Some(Value::Array(mut expected)) = expected else {
+            assert_eq!(response.error.unwrap().details["exit_code"], 64);
+            continue;
+        };
+        expected.push(json!(response.invocation_id));
+        assert_eq!(result(&response), json!(expected));
+    }
+}
+
+#[tokio::test]
 async fn memory_outlasts_a_call_and_its_failure_but_not_a_crash() {
     let stack = stack_with(EVALUATE, json!({})).await;
     let first = stack.send(request("global kept; kept = 7")).await;

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import inspect
 import json
@@ -20,6 +19,16 @@ CHANNEL = 3
 ENCODER = json.JSONEncoder(allow_nan=False, ensure_ascii=False, separators=(",", ":"))
 
 
+class Placeholder:
+    """Stands among a function's arguments for a value that each call brings."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+CONTEXT = Placeholder("context")
+
+
 class Tool:
     def __init__(self, description: str) -> None:
         handler, properties = json.loads(description)
@@ -32,7 +41,8 @@ class Tool:
         self.function: Callable[..., Any] = getattr(importlib.import_module(module), name)
         self.whole_signature = inspect.signature(self.function)
         given = list(self.whole_signature.parameters.values())
-        self.takes_context = "context" not in properties and any(each.name == "context" for each in given)
+        names = [each.name for each in given if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        self.takes_context = "context" in names and "context" not in properties
         own = [each for each in given if each.name != "context" or not self.takes_context]
         self.signature = self.whole_signature.replace(parameters=own)
         first = next(iter(self.signature.parameters.values()), None)
@@ -42,6 +52,7 @@ class Tool:
             and first.name not in properties
             and (len(self.signature.parameters) == 1 or first.name == "parameters")
         )
+        self.bound_names: list[str] | None = None
 
     def warm_up(self) -> None:
         """Does what `call` does around the function, on no input."""
@@ -63,15 +74,32 @@ class Tool:
     def start(self, parameters: Any, make_context: Callable[[], Context]) -> Any:
         """Calls the function, and returns its result or its coroutine."""
         try:
-            bound = self.signature.bind(parameters) if self.takes_whole else self.signature.bind(**parameters)
+            values = {"parameters": parameters} if self.takes_whole else {**parameters}
+            if list(values) != self.bound_names:
+                self.positional, self.named = self.bind(list(values))
+                self.bound_names = list(values)
         except TypeError as error:
             print(f"the parameters do not fit {self.signature}: {error}", file=sys.stderr)
             sys.exit(BAD_INPUT)
+        context = make_context() if self.takes_context else None
+
+        def fill(argument: object) -> object:
+            # A default may be a lazy proxy, which `isinstance` would evaluate.
+            if type(argument) is Placeholder:
+                return context if argument is CONTEXT else values[argument.name]
+            return argument
+
+        return self.function(*map(fill, self.positional), **{name: fill(each) for name, each in self.named.items()})
+
+    def bind(self, names: list[str]) -> tuple[tuple[object, ...], dict[str, object]]:
+        """Gives the arguments for parameters of these names. That takes longer than a small function does."""
+        given = {name: Placeholder(name) for name in names}
+        bound = self.signature.bind(*given.values()) if self.takes_whole else self.signature.bind(**given)
         if self.takes_context:
             bound.apply_defaults()
             arguments, bound = bound.arguments, self.whole_signature.bind_partial()
-            bound.arguments.update(arguments, context=make_context())
-        return self.function(*bound.args, **bound.kwargs)
+            bound.arguments.update(arguments, context=CONTEXT)
+        return bound.args, bound.kwargs
 
 
 def read_context() -> Context:
@@ -88,8 +116,10 @@ def ask_on_channel(line: object) -> bytes:
 
 def encode(result: object) -> bytes:
     """Half a surrogate pair stays in the JSON as its escape, for which the worker refuses the result."""
-    with contextlib.suppress(TypeError, ValueError):
+    try:
         return ENCODER.encode(result).encode(errors="backslashreplace")
+    except (TypeError, ValueError):
+        pass
     return ENCODER.encode(to_json_value(result)).encode(errors="backslashreplace")
 
 

@@ -60,7 +60,7 @@ class Host:
         def run(number: int, parts: list[bytes]) -> None:
             context, parameters = parts
             call = Call(number, context, self.outbox, take, is_alone=True)
-            with call.run():
+            with call:
                 result = self.tool.start(json.loads(parameters), call.make_context)
                 # A decorator can hide that a function is `async`.
                 if inspect.iscoroutine(result):
@@ -77,7 +77,7 @@ class Host:
         async def run(number: int, parts: list[bytes]) -> None:
             context, parameters = parts
             call = Call(number, context, self.outbox, queue.SimpleQueue.get, is_alone=False)
-            with call.run():
+            with call:
                 call.result = encode(await self.tool.start(json.loads(parameters), call.make_context))
             del tasks[number]
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import io
 import os
 import queue
@@ -12,7 +11,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -61,7 +60,10 @@ class Outbox:
 
 
 class Call:
-    """`take` waits for the next item of a queue. `is_alone` says that the process runs no call beside this one."""
+    """The function runs inside `with call:`.
+
+    `take` waits for the next item of a queue. `is_alone` says that the process runs no call beside this one.
+    """
 
     has_any_made_a_folder = False
 
@@ -89,38 +91,35 @@ class Call:
         self.folder_name = f"only-during-call-{number}"
         self.folder: str | None = None
 
-    @contextlib.contextmanager
-    def run(self) -> Iterator[None]:
-        """Surrounds the function. However that ends, the worker is told what a process's exit would tell it."""
-        began = time.process_time()
+    def __enter__(self) -> None:
+        self.cpu_seconds_before = time.process_time()
         if running:
             for call in [self, *running.values()]:
                 call.has_overlapped = True
         else:
             # What was written there while no call ran is not this call's.
-            with contextlib.suppress(OSError):
+            try:
                 empty_process_folder()
                 remove_stale_folders()
+            except OSError:
+                pass
         running[self.number] = self
         own_call.set(self)
         is_created_task.set(False)
-        exit_code = 0
-        try:
-            yield
-        except SystemExit as stop:
-            exit_code = stop.code & 0xFF if isinstance(stop.code, int) else int(stop.code is not None)
-            if not isinstance(stop.code, (int, type(None))):
-                print(stop.code, file=sys.stderr)
-        except BaseException as error:  # noqa: BLE001
-            exit_code = 1
-            show_error(type(error), error, error.__traceback__)
-        self.end(exit_code, time.process_time() - began)
 
-    def end(self, exit_code: int, cpu_seconds: float) -> None:
+    def __exit__(self, _: object, error: BaseException | None, trace: object) -> bool:
+        """However the function has ended, the worker is told what a process's exit would tell it."""
+        self.end(0 if error is None else report_exit(error))
+        return True
+
+    def end(self, exit_code: int) -> None:
+        cpu_seconds = time.process_time() - self.cpu_seconds_before
         # The tool may have put a buffer in front of its log.
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
+            try:
                 stream.flush()
+            except (AttributeError, OSError, ValueError):
+                pass
         with self.outbox.lock:
             try:
                 self.collect_files(is_wanted=exit_code == 0)
@@ -190,6 +189,17 @@ class Call:
                 return CALL_IS_OVER
             self.outbox.send(b"ask", self.number, encode(line))
         return self.take(self.answers)
+
+
+def report_exit(error: BaseException) -> int:
+    """Prints what Python would print if `error` ended it, and returns the code that it would exit with."""
+    if not isinstance(error, SystemExit):
+        show_error(type(error), error, error.__traceback__)
+        return 1
+    if error.code is None or isinstance(error.code, int):
+        return (error.code or 0) & 0xFF
+    print(error.code, file=sys.stderr)
+    return 1
 
 
 def empty_process_folder() -> None:
