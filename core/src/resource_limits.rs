@@ -22,11 +22,11 @@ pub fn check_within(bounds: &Bounds, key: &Bounds) -> Result<(), CallError> {
     let key = &key.permissions;
     resolve_mounts(
         own.filesystem.as_deref().unwrap_or_default(),
-        &[(KEY, key.filesystem.as_ref())],
+        &[(KEY, key.filesystem.as_deref())],
     )?;
     resolve_hosts(
         own.network.as_deref().unwrap_or_default(),
-        &[(KEY, key.network.as_ref())],
+        &[(KEY, key.network.as_deref())],
     )
     .map(drop)
 }
@@ -53,11 +53,13 @@ pub struct GrantedMount {
 }
 
 /// Resolves what a call gets. The call asks for what its innermost level specifies, and that must
-/// fit within every outer level. An agent is bounded by both its key and its token.
+/// fit within every outer level. An agent is bounded by both its key and its token. `own_hosts` are
+/// those of the compiled tool.
 pub fn resolve_limits(
     operator: &Bounds,
     [key, token]: [&Bounds; 2],
     tool: &Manifest,
+    own_hosts: &[HostRule],
     request: &Bounds,
 ) -> Result<ResolvedLimits, CallError> {
     let mut granted = [0.0; 5];
@@ -107,17 +109,16 @@ pub fn resolve_limits(
     let own = &tool.permissions;
     let [operator, key, token, request] =
         [operator, key, token, request].map(|level| &level.permissions);
-    let own_hosts = tool.hosts();
     let outer_paths = [
-        (TOOL, Some(&own.filesystem)),
-        (TOKEN, token.filesystem.as_ref()),
-        (KEY, key.filesystem.as_ref()),
+        (TOOL, Some(own.filesystem.as_slice())),
+        (TOKEN, token.filesystem.as_deref()),
+        (KEY, key.filesystem.as_deref()),
     ];
     let outer_hosts = [
-        (TOOL, Some(&own_hosts)),
-        (TOKEN, token.network.as_ref()),
-        (KEY, key.network.as_ref()),
-        (OPERATOR, operator.network.as_ref()),
+        (TOOL, Some(own_hosts)),
+        (TOKEN, token.network.as_deref()),
+        (KEY, key.network.as_deref()),
+        (OPERATOR, operator.network.as_deref()),
     ];
     Ok(ResolvedLimits {
         timeout_seconds,
@@ -129,7 +130,10 @@ pub fn resolve_limits(
             request.filesystem.as_ref().unwrap_or(&own.filesystem),
             &outer_paths,
         )?,
-        network: resolve_hosts(request.network.as_ref().unwrap_or(&own_hosts), &outer_hosts)?,
+        network: resolve_hosts(
+            request.network.as_deref().unwrap_or(own_hosts),
+            &outer_hosts,
+        )?,
     })
 }
 
@@ -140,7 +144,7 @@ const OPERATOR: &str = "the worker";
 
 /// The outer levels, each with its name for error messages and the list that it allows, if it sets
 /// one.
-type OuterLevels<'a, T> = [(&'a str, Option<&'a Vec<T>>)];
+type OuterLevels<'a, T> = [(&'a str, Option<&'a [T]>)];
 
 fn over_limit(field: &str, wanted: f64, whose: &str, most: f64) -> CallError {
     let problem =
@@ -269,10 +273,12 @@ mod tests {
         tool["run"] = json!({"kind": "process", "command": ["true"]});
         let [operator, agent, request] =
             [operator, agent, request].map(|level| serde_json::from_value(level).unwrap());
+        let tool: Manifest = serde_json::from_value(tool).unwrap();
         resolve_limits(
             &operator,
             [&agent, &Bounds::default()],
-            &serde_json::from_value(tool).unwrap(),
+            &tool,
+            &tool.hosts(),
             &request,
         )
     }

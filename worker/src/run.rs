@@ -207,6 +207,7 @@ async fn check_runnable<'a>(
         operator_bounds,
         caller_bounds,
         &tool.manifest,
+        &tool.compiled.hosts,
         &call.request_bounds,
     )
     .map_err(|error| not_started(&error))?;

@@ -317,6 +317,7 @@ impl CallChecker<'_> {
             &Bounds::default(),
             [&call.agent_bounds, &call.token_bounds()],
             manifest,
+            &tool.compiled.hosts,
             &call.request_bounds,
         )?;
         let mut lock_name = None;
@@ -465,7 +466,7 @@ impl CallChecker<'_> {
         let awaits_callback = tool.manifest.run.awaits_callback();
         call.public_url = (awaits_callback || !ids.is_empty()).then(|| config.public_url.clone());
         call.pause_key = tool.manifest.run.profile().obeys_pauses.then(|| {
-            let host = tool.manifest.hosts().into_iter().next();
+            let host = tool.compiled.hosts.first();
             let parts = [caller.tenant_id.as_bytes(), &to_bytes(&(host, &ids))];
             UpstreamKey::from_hash(&coordinator.infra.vault.hash("pause", &parts))
         });

@@ -85,6 +85,7 @@ pub(super) async fn run(
         &Bounds::default(),
         agent,
         &tool.manifest,
+        &tool.compiled.hosts,
         &call.request_bounds,
     ) {
         Ok(limits) => Duration::from_secs_f64(limits.timeout_seconds),

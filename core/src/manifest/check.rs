@@ -7,6 +7,7 @@ use toolbus_schemas::credential::CredentialUse;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::{MAX_RUN_SECONDS, MAX_TOOL_FILES_BYTES, MIB};
 use toolbus_schemas::manifest::{Builtin, EntryPoint, Manifest, Program, Run, Validate};
+use toolbus_schemas::network::HostRule;
 use toolbus_schemas::{CallError, Code, resources};
 
 use crate::expression::{Template, TemplateError};
@@ -32,6 +33,8 @@ pub struct CompiledManifest {
     lock: Option<Template>,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
+    /// What [`Manifest::hosts`] returns, which takes the parsing of a URL.
+    pub hosts: Vec<HostRule>,
     /// The compiled request and reply handling, for a tool that calls an API.
     pub api_plan: Option<ApiPlan>,
     pub workflow: Option<workflow::WorkflowPlan>,
@@ -85,6 +88,7 @@ pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
         .as_ref()
         .filter(|_| of_result.validates);
     Ok(CompiledManifest {
+        hosts: manifest.hosts(),
         parameters: check(
             "parameters_schema",
             &manifest.parameters_schema,

@@ -148,9 +148,10 @@ impl ToolUnderTest<'_> {
         let mut parameters = Json::of(&example.parameters)?.tree()?;
         let unbound = Bounds::default();
         let admitted = compiled.parameters.accept(&mut parameters);
-        let limits = match admitted
-            .and_then(|_| resolve_limits(&sandbox.config.bounds, [&unbound; 2], manifest, &unbound))
-        {
+        let operator = &sandbox.config.bounds;
+        let limits = match admitted.and_then(|_| {
+            resolve_limits(operator, [&unbound; 2], manifest, &compiled.hosts, &unbound)
+        }) {
             Ok(limits) => limits,
             Err(refusal) => return Ok((refusal.into(), Vec::new())),
         };

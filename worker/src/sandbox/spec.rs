@@ -110,7 +110,13 @@ impl Sandbox {
     /// other callers too.
     pub(super) fn own_limits(&self, job: &Job) -> Limits {
         let no_bounds = &Bounds::default();
-        let own = resolve_limits(&self.config.bounds, [no_bounds; 2], job.manifest, no_bounds);
+        let own = resolve_limits(
+            &self.config.bounds,
+            [no_bounds; 2],
+            job.manifest,
+            &job.compiled.hosts,
+            no_bounds,
+        );
         runner_limits(own.as_ref().unwrap_or(job.limits))
     }
 }
