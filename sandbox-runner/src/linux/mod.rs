@@ -15,6 +15,7 @@
 mod cgroup;
 mod confine;
 mod host;
+mod kernel_file;
 mod landlock;
 mod link;
 mod namespaces;

@@ -118,11 +118,14 @@ impl<'a> Streams<'a> {
     }
 }
 
+/// Reads what has arrived into `chunk`, and closes a pipe that has ended.
 fn read<'b>(pipe: &mut Option<PipeReader>, chunk: &'b mut Vec<u8>) -> &'b [u8] {
     chunk.clear();
-    pipe.take_if(|pipe| {
-        let read = rustix::io::read(pipe, spare_capacity(chunk));
-        !matches!(read, Ok(1..) | Err(Errno::AGAIN))
-    });
+    if let Some(open) = pipe {
+        match rustix::io::read(open, spare_capacity(chunk)) {
+            Ok(1..) | Err(Errno::AGAIN) => {}
+            Ok(0) | Err(_) => *pipe = None,
+        }
+    }
     chunk
 }

@@ -218,7 +218,7 @@ fn describe(
             "destructiveHint": !only_reads,
             "idempotentHint": manifest.is_repeatable(),
             "openWorldHint": manifest.side_effects == SideEffects::External
-                || !manifest.hosts().is_empty(),
+                || !compiled.hosts.is_empty(),
         },
     }))
 }

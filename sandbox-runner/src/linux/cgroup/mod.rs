@@ -10,7 +10,6 @@ use std::collections::btree_map::Entry;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::Duration;
 
@@ -18,6 +17,7 @@ pub(crate) use location::CgroupPaths;
 use location::Version;
 pub(crate) use parent::ParentCgroup;
 
+use crate::linux::kernel_file;
 use crate::protocol::{Enforcement, Limit, Limits};
 
 /// The kernel's default period, so that only the quota needs writing.
@@ -203,9 +203,7 @@ impl Cgroup {
             Entry::Occupied(open) => open.into_mut(),
             Entry::Vacant(vacant) => vacant.insert(File::open(folder.join(name)).ok()?),
         };
-        let mut bytes = [0; MAX_COUNTER_FILE_BYTES];
-        let length = file.read_at(&mut bytes, 0).ok()?;
-        String::from_utf8(bytes[..length].to_vec()).ok()
+        kernel_file::read_again::<MAX_COUNTER_FILE_BYTES>(file)
     }
 
     pub(crate) fn lift_cpu_limit(&self) {

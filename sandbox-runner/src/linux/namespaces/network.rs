@@ -5,13 +5,12 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use rustix::thread::move_into_link_name_space;
 
 use crate::linux::confine::identity::{Identity, SANDBOX_USER_ID};
-use crate::linux::sys;
+use crate::linux::{kernel_file, sys};
 
 pub(crate) enum NetworkReuse {
     /// Every run gets a network namespace of its own.
@@ -109,11 +108,7 @@ impl TrafficCounters {
     }
 
     fn are_zero(&self) -> bool {
-        let read = |file: &File| {
-            let mut bytes = [0; 4096];
-            let length = file.read_at(&mut bytes, 0).ok()?;
-            String::from_utf8(bytes[..length].to_vec()).ok()
-        };
+        let read = kernel_file::read_again::<4096>;
         let is_zero = |interface: &str| {
             interface
                 .split_ascii_whitespace()
