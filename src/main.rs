@@ -9,6 +9,7 @@ mod python;
 mod settings;
 #[cfg(all(test, target_os = "linux"))]
 mod surface;
+mod tool_source;
 
 use std::process::ExitCode;
 

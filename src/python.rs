@@ -1,14 +1,14 @@
-//! Finds or installs a Python for the examples and for `tool init`.
+//! Finds or installs a Python for tools that list no packages.
 
 use std::path::{Path, PathBuf};
 
 use toolbus_cli_support::output::note;
-use toolbus_packages::{Cache, Progress};
+use toolbus_packages::{Cache, DEFAULT_PYTHON, Progress};
 
 /// Where a sandbox looks for programs.
 const SYSTEM_DIRS: [&str; 3] = ["/usr/local", "/usr", "/"];
 
-pub fn find(runtime_dirs: &[PathBuf]) -> Option<PathBuf> {
+fn find(runtime_dirs: &[PathBuf]) -> Option<PathBuf> {
     let dirs = runtime_dirs
         .iter()
         .map(PathBuf::as_path)
@@ -25,7 +25,7 @@ pub async fn install_if_missing(runtime_dirs: &[PathBuf]) -> anyhow::Result<Opti
     note!("using a Python of our own, since this machine has none");
     Ok(Some(
         Cache::per_user()
-            .ensure(&["python=3.12"], Progress::Bar)
+            .ensure(&[DEFAULT_PYTHON], Progress::Bar)
             .await?,
     ))
 }

@@ -7,6 +7,7 @@ pub mod channel;
 pub mod credential;
 pub mod delay;
 pub mod expression;
+pub mod file_parameters;
 pub mod http_tool;
 pub mod lifecycle;
 pub mod manifest;
@@ -16,6 +17,7 @@ pub mod number;
 pub mod openapi;
 pub mod redaction;
 pub mod resource_limits;
+mod schema_marks;
 #[cfg(test)]
 #[path = "../../schemas/src/testing.rs"]
 mod testing;

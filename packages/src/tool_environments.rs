@@ -43,16 +43,18 @@ impl Environments {
         &self,
         program: Option<&Program>,
     ) -> Result<Option<PinnedEnvironment>, CallError> {
-        let (field, spec) =
-            match program.map(|program| (program.image.as_deref(), &program.packages[..])) {
-                None | Some((None, [])) => return Ok(None),
-                Some((None, packages)) => ("run.packages", EnvironmentSpec::Packages(packages)),
-                Some((Some(path), _)) if path.starts_with('/') => (
-                    "run.image",
-                    EnvironmentSpec::ImageArchive(self.check_archive_path(path)?),
-                ),
-                Some((Some(image), _)) => ("run.image", EnvironmentSpec::Image(image)),
-            };
+        let Some(program) = program.filter(|program| program.has_environment()) else {
+            return Ok(None);
+        };
+        let packages = crate::required_packages(program)?;
+        let (field, spec) = match program.image.as_deref() {
+            None => ("run.packages", EnvironmentSpec::Packages(&packages)),
+            Some(path) if path.starts_with('/') => (
+                "run.image",
+                EnvironmentSpec::ImageArchive(self.check_archive_path(path)?),
+            ),
+            Some(image) => ("run.image", EnvironmentSpec::Image(image)),
+        };
         let pin = async {
             let _permit = self.pin_permits.acquire().await;
             self.cache.pin_environment(spec, &self.may_dial).await

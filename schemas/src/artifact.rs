@@ -13,6 +13,11 @@ use crate::{CallError, Code, Json};
 pub const JSON_RESULT_NAME: &str = "result.json";
 pub const TEXT_RESULT_NAME: &str = "result.txt";
 
+/// With an artifact's id after it, this names the artifact in a string.
+pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
+/// The `format` of a string parameter that takes a file.
+pub const FILE_FORMAT: &str = "toolbus-artifact";
+
 const REFERENCE_KEY: &str = "$artifact";
 const PREVIEW_BYTES: usize = 1024;
 const MAX_INPUTS: usize = 32;
@@ -123,20 +128,29 @@ pub fn extract_inputs(parameters: &mut Tree) -> Result<Vec<ArtifactInput>, CallE
             file_name: extension.map_or(id.clone(), |extension| format!("{id}.{extension}")),
             id,
         };
-        *value = Tree::String(input.placeholder_path());
-        if !inputs.contains(&input) {
-            inputs.push(input);
-        }
-        if inputs.len() > MAX_INPUTS {
-            return Err(CallError::for_field(
-                Code::TOO_LARGE,
-                "parameters",
-                format!("may name {MAX_INPUTS} artifacts"),
-            ));
-        }
-        Ok(())
+        add_input(&mut inputs, input, value)
     })?;
     Ok(inputs)
+}
+
+/// Adds `input` to `inputs`, and puts its placeholder path in `place`.
+pub fn add_input(
+    inputs: &mut Vec<ArtifactInput>,
+    input: ArtifactInput,
+    place: &mut Tree,
+) -> Result<(), CallError> {
+    *place = Tree::String(input.placeholder_path());
+    if !inputs.contains(&input) {
+        inputs.push(input);
+    }
+    if inputs.len() > MAX_INPUTS {
+        return Err(CallError::for_field(
+            Code::TOO_LARGE,
+            "parameters",
+            format!("may name {MAX_INPUTS} artifacts"),
+        ));
+    }
+    Ok(())
 }
 
 /// Replaces each placeholder path with what `value` returns for its artifact.

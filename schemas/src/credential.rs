@@ -98,7 +98,7 @@ pub struct CredentialInfo {
 }
 
 /// One entry of `permissions.credentials`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(
     untagged,
     deny_unknown_fields,

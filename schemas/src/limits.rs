@@ -12,6 +12,7 @@ pub const MAX_TOOL_FILES_BYTES: usize = 32 * MIB;
 pub const MAX_MANIFEST_BYTES: usize = 96 * MIB;
 /// The limit on a manifest excluding its files. Every coordinator keeps this part in memory.
 pub const MAX_DEFINITION_BYTES: usize = MIB;
+pub const MAX_BUNDLE_TOOLS: usize = 256;
 pub const MAX_ID_BYTES: usize = 512;
 pub const MAX_TOKEN_BYTES: usize = 16 * 1024;
 pub const MAX_INTENT_BYTES: usize = 4096;

@@ -61,6 +61,23 @@ pub fn parse(text: &str) -> Result<Version, String> {
     version.ok_or_else(|| format!("{:?} is not a version such as 1.0.0", excerpt(text, 64)))
 }
 
+const DRAFT_PREFIX: &str = "draft.";
+
+/// Returns a draft of `version`, such as `1.0.3+draft.00c0ffee`.
+pub fn draft_of(version: &Version, tag: u32) -> Version {
+    let build = format!("{DRAFT_PREFIX}{tag:08x}");
+    Version {
+        build: build
+            .parse()
+            .expect("hexadecimal digits are valid metadata"),
+        ..version.clone()
+    }
+}
+
+pub fn is_draft(version: &Version) -> bool {
+    version.build.starts_with(DRAFT_PREFIX)
+}
+
 /// Picks the version among `known` that `wanted` refers to: the newest active match, or failing
 /// that the match whose status is closest to active.
 pub fn select<'a, T>(
@@ -69,14 +86,18 @@ pub fn select<'a, T>(
     known: &'a [T],
     describe: impl Fn(&'a T) -> (&'a Version, ToolStatus),
 ) -> Result<&'a T, CallError> {
+    // A range ignores build metadata, by which alone the drafts of one version differ.
+    let exact = wanted
+        .and_then(|text| Version::parse(text).ok())
+        .filter(is_draft);
     let range = wanted
         .filter(|text| *text != "latest")
         .map(parse_range)
         .transpose()?;
     let matching = known.iter().filter(|each| {
-        range
-            .as_ref()
-            .is_none_or(|range| range.matches(describe(each).0))
+        let (version, _) = describe(each);
+        range.as_ref().is_none_or(|range| range.matches(version))
+            && exact.as_ref().is_none_or(|exact| exact == version)
     });
     let best = matching.max_by_key(|each| {
         let (version, status) = describe(each);
@@ -158,6 +179,8 @@ mod tests {
             ("v2.0.0", Active),
             ("3.0.0", Disabled),
             ("4.0.0-beta.1", Active),
+            ("0.1.0+draft.a", Deprecated),
+            ("0.1.0+draft.b", Active),
         ]
         .map(|(text, status)| (parse(text).unwrap(), status));
         let chosen = |wanted| {
@@ -174,6 +197,8 @@ mod tests {
             (Some(">= 1.0 <1.5"), "1.2.0"),
             (Some("1.11.0"), "1.11.0"),
             (Some("^3"), "3.0.0"),
+            (Some("0.1"), "0.1.0+draft.b"),
+            (Some("0.1.0+draft.a"), "0.1.0+draft.a"),
             (Some("4.0.0-beta.1"), "4.0.0-beta.1"),
         ] {
             assert_eq!(chosen(wanted).unwrap(), expected, "{wanted:?}");

@@ -14,13 +14,20 @@ use toolbus_cli_support::output::{note, say};
 use toolbus_client::Http;
 use toolbus_devstack::Services;
 use toolbus_infra::crypto::vault;
-use toolbus_worker::sandbox::Sandbox;
+use toolbus_schemas::manifest::Isolation;
+use toolbus_worker::sandbox::{Sandbox, SandboxConfig};
 
-use super::{serve, tool_files};
+use super::serve;
 use crate::embedded::EXAMPLES;
 use crate::settings::SandboxArgs;
+use crate::tool_source::describe::{CredentialHosts, describe_project};
+use crate::tool_source::project::Project;
+use crate::tool_source::sandbox::LocalSandbox;
 
 const TENANT: &str = "dev";
+/// The version that each tool in `tools/examples` has.
+const EXAMPLES_VERSION: &str = "1.2.0";
+const EXAMPLE_NAMES: [&str; 4] = ["csv_parser", "fail", "sleep", "text_stats"];
 const DRAIN_SECONDS: &str = "3";
 const STOP_GRACE: Duration = Duration::from_secs(15);
 
@@ -89,7 +96,9 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], saved.get("TOOLBUS_KEY")).await?;
     saved.insert("TOOLBUS_KEY".to_owned(), key.clone());
     dev_folder::write_variables(&dir.join("keys"), &saved)?;
-    register_examples(&Http::new(&url, &key)?).await?;
+    if let Err(error) = register_examples(&Http::new(&url, &key)?, &args.sandbox).await {
+        note!("warning: the example tools are not registered: {error:#}");
+    }
     if let Err(error) = Sandbox::start(&std::env::current_exe()?, args.sandbox.config())
         .tiers
         .choose(None)
@@ -228,20 +237,31 @@ async fn tenant_key(url: &str, admin_key: &str, saved: Option<&String>) -> anyho
 
 /// Registers the bundled examples. A tool that the user has registered or removed under an
 /// example's name is left alone.
-async fn register_examples(http: &Http) -> anyhow::Result<()> {
-    let folder = tempfile::tempdir()?;
-    EXAMPLES.extract(folder.path())?;
-    for source in tool_files::find_manifests(folder.path())? {
-        let manifest = tool_files::load_manifest(&source)?;
-        let version = manifest.version.as_ref().map(ToString::to_string);
-        if http
-            .tool(&manifest.tool_id, version.as_deref())
-            .await
-            .is_err()
-        {
-            http.register(&manifest).await?;
+async fn register_examples(http: &Http, sandbox: &SandboxArgs) -> anyhow::Result<()> {
+    let mut missing = Vec::new();
+    for name in EXAMPLE_NAMES {
+        if http.tool(name, Some(EXAMPLES_VERSION)).await.is_err() {
+            missing.push(name);
         }
     }
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let folder = tempfile::tempdir()?;
+    EXAMPLES.extract(folder.path())?;
+    let project = Project::at(folder.path())?.context("they declare no tool")?;
+    // This code is ours, so it may be imported on a machine that has no sandbox.
+    let mut sandbox = LocalSandbox::new(SandboxConfig {
+        min_isolation: Isolation::None,
+        ..sandbox.config()
+    });
+    let mut bundle = describe_project(&mut sandbox, &project, &CredentialHosts::new())
+        .await?
+        .bundle;
+    bundle
+        .tools
+        .retain(|tool| missing.contains(&tool.tool_id.as_str()));
+    http.register_bundle(&bundle).await?;
     Ok(())
 }
 

@@ -28,7 +28,6 @@ pub mod status;
 pub mod tenant;
 pub mod token;
 pub mod tool;
-mod tool_files;
 
 use std::process::ExitCode;
 

@@ -3,13 +3,15 @@
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use toolbus_cli_support::options::ClientArgs;
 use toolbus_cli_support::output::{Printer, print_table, say};
 use toolbus_schemas::api::{Page, RolloutChange, RolloutStatus};
 use toolbus_schemas::version;
 
-use super::tool_files;
+use crate::settings::RuntimeArgs;
+use crate::tool_source::sandbox::LocalSandbox;
+use crate::tool_source::{self, Source, describe};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -17,6 +19,8 @@ pub struct Args {
     action: Option<Action>,
     #[command(flatten)]
     client: ClientArgs,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -70,25 +74,32 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             projects,
             no_projects,
         } => {
-            let (tool_id, version, manifest) =
-                match tool.split_once('@').filter(|_| !Path::new(&tool).exists()) {
-                    Some((tool_id, version)) => (
-                        tool_id.to_owned(),
-                        version::parse(version).map_err(anyhow::Error::msg)?,
-                        None,
-                    ),
-                    None => {
-                        let found = tool_files::find_manifests(Path::new(&tool))
-                            .context("give NAME@VERSION, a manifest or a tool's folder")?;
-                        ensure!(found.len() == 1, "{tool} holds more than one tool");
-                        let manifest = tool_files::load_manifest(&found[0])?;
-                        let version = manifest
-                            .version
-                            .clone()
-                            .context("give the manifest a `version`")?;
-                        (manifest.tool_id.to_string(), version, Some(manifest))
-                    }
-                };
+            let (tool_id, version, manifest) = match tool
+                .split_once('@')
+                .filter(|_| !Path::new(&tool).exists())
+            {
+                Some((tool_id, version)) => (
+                    tool_id.to_owned(),
+                    version::parse(version).map_err(anyhow::Error::msg)?,
+                    None,
+                ),
+                None => {
+                    let found = tool_source::find(Path::new(&tool))
+                        .context("give NAME@VERSION, a manifest or a tool's folder")?;
+                    let [Source::Manifest(path)] = &found[..] else {
+                        bail!(
+                            "{tool} is not one tool's manifest: give NAME@VERSION, and then register it"
+                        );
+                    };
+                    let mut sandbox = LocalSandbox::new(args.runtime.config());
+                    let manifest = describe::load_manifest(&mut sandbox, path).await?;
+                    let version = manifest
+                        .version
+                        .clone()
+                        .context("give the manifest a `version`")?;
+                    (manifest.tool_id.to_string(), version, Some(manifest))
+                }
+            };
             // If the version is already registered, registering it again checks that its content is
             // the same, before any caller is moved.
             if let Some(manifest) = &manifest

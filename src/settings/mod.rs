@@ -5,7 +5,7 @@ mod features;
 mod sandbox;
 pub use discovery::DiscoveryArgs;
 pub use features::FeatureArgs;
-pub use sandbox::{HostAccessArgs, SandboxArgs};
+pub use sandbox::{HostAccessArgs, RuntimeArgs, SandboxArgs};
 
 use clap::CommandFactory;
 use toolbus_cli_support::output::note;

@@ -45,15 +45,49 @@ impl HostAccessArgs {
     }
 }
 
+/// Commands that import a tool's code on its author's machine need only these.
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Sandbox")]
-pub struct SandboxArgs {
+pub struct RuntimeArgs {
     /// The weakest tier that may run a tool: none, landlock, namespaces or gvisor
     #[arg(long, env = "TOOLBUS_MIN_ISOLATION", default_value = "landlock")]
     min_isolation: Isolation,
     /// gVisor's program
     #[arg(long, env = "TOOLBUS_RUNSC", default_value = "runsc")]
     runsc: String,
+    /// Host folders that every tool sees read-only, with their `bin` first on its PATH
+    #[arg(
+        long,
+        env = "TOOLBUS_RUNTIME_DIRS",
+        value_delimiter = ',',
+        value_parser = parse_absolute_path
+    )]
+    runtime_dirs: Vec<String>,
+}
+
+impl RuntimeArgs {
+    /// Returns the settings of a sandbox that allows no mounts, and keeps no process ready.
+    pub fn config(&self) -> SandboxConfig {
+        SandboxConfig {
+            min_isolation: self.min_isolation,
+            runsc: PathBuf::from(&self.runsc),
+            bounds: Bounds::default(),
+            allow_paths: Vec::new(),
+            allow_private: Vec::new(),
+            runtime_dirs: parse_list(&self.runtime_dirs),
+            max_warm_parents: 0,
+            max_resident_processes: 1,
+            resident_idle_timeout: std::time::Duration::ZERO,
+            trusted_roots: None,
+        }
+    }
+}
+
+#[derive(clap::Args, Clone)]
+#[command(next_help_heading = "Sandbox")]
+pub struct SandboxArgs {
+    #[command(flatten)]
+    runtime: RuntimeArgs,
     #[command(flatten)]
     reach: HostAccessArgs,
     /// The hosts that a manifest may list, as HOST, HOST:PORT or *.NAME [default: any]
@@ -64,14 +98,6 @@ pub struct SandboxArgs {
         value_parser = validate_entry::<HostRule>
     )]
     allow_hosts: Option<Vec<String>>,
-    /// Host folders that every tool sees read-only, with their `bin` first on its PATH
-    #[arg(
-        long,
-        env = "TOOLBUS_RUNTIME_DIRS",
-        value_delimiter = ',',
-        value_parser = parse_absolute_path
-    )]
-    runtime_dirs: Vec<String>,
     /// The longest timeout that a call may have
     #[arg(long, env = "TOOLBUS_MAX_TIMEOUT_SECONDS", value_parser = parse_seconds::<1>)]
     max_timeout_seconds: Option<std::time::Duration>,
@@ -118,8 +144,6 @@ impl SandboxArgs {
             scratch_mb: self.max_scratch_mb,
         };
         SandboxConfig {
-            min_isolation: self.min_isolation,
-            runsc: PathBuf::from(&self.runsc),
             bounds: Bounds {
                 limits,
                 permissions: Scope {
@@ -129,11 +153,10 @@ impl SandboxArgs {
             },
             allow_paths: parse_list(&self.reach.allow_paths),
             allow_private: self.reach.allow_private(),
-            runtime_dirs: parse_list(&self.runtime_dirs),
             max_warm_parents: self.warm_parents,
             max_resident_processes: self.resident_processes,
             resident_idle_timeout: self.resident_idle_seconds,
-            trusted_roots: None,
+            ..self.runtime.config()
         }
     }
 
@@ -144,7 +167,7 @@ impl SandboxArgs {
         args.reach
             .allow_private
             .get_or_insert_with(|| vec!["127.0.0.1".to_owned()]);
-        args.runtime_dirs.extend(
+        args.runtime.runtime_dirs.extend(
             crate::python::install_if_missing(&self.config().runtime_dirs)
                 .await?
                 .map(|dir| dir.display().to_string()),
@@ -156,8 +179,11 @@ impl SandboxArgs {
     pub fn variables(&self) -> Variables {
         let number = |value: Option<u32>| value.map(|value| value.to_string());
         let variables = [
-            ("MIN_ISOLATION", Some(self.min_isolation.to_string())),
-            ("RUNSC", Some(self.runsc.clone())),
+            (
+                "MIN_ISOLATION",
+                Some(self.runtime.min_isolation.to_string()),
+            ),
+            ("RUNSC", Some(self.runtime.runsc.clone())),
             ("ALLOW_PATHS", Some(self.reach.allow_paths.join(","))),
             (
                 "ALLOW_PRIVATE",
@@ -167,7 +193,7 @@ impl SandboxArgs {
                 "ALLOW_HOSTS",
                 self.allow_hosts.as_ref().map(|list| list.join(",")),
             ),
-            ("RUNTIME_DIRS", Some(self.runtime_dirs.join(","))),
+            ("RUNTIME_DIRS", Some(self.runtime.runtime_dirs.join(","))),
             (
                 "MAX_TIMEOUT_SECONDS",
                 self.max_timeout_seconds

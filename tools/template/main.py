@@ -1,13 +1,16 @@
-"""Reads the parameters from stdin and writes the result to stdout. Logs go to stderr."""
-
-import json
-import sys
+from toolbus import tool
 
 
-def main() -> None:
-    parameters = json.load(sys.stdin)
-    json.dump({"greeting": f"Hello, {parameters['name']}!"}, sys.stdout)
+@tool(
+    name="TOOL_ID",
+    # With pure or read, a call may be retried and cached. Leave this out if the tool changes anything.
+    side_effects="pure",
+    examples=[{"parameters": {"name": "world"}, "result": {"greeting": "Hello, world!"}}],
+)
+def greet(name: str) -> dict[str, str]:
+    """Greets somebody by name.
 
-
-if __name__ == "__main__":
-    main()
+    Args:
+        name: Whom to greet.
+    """
+    return {"greeting": f"Hello, {name}!"}

@@ -266,6 +266,7 @@ impl Worker {
 
     fn presence(&self) -> WorkerPresence {
         let (refuses_from, problem) = self.sandbox_health.check(&self.sandbox);
+        let allow_paths = self.sandbox.config.allow_paths.iter();
         WorkerPresence {
             worker_id: self.id,
             pools: self.config.pools.iter().map(Name::to_string).collect(),
@@ -273,6 +274,7 @@ impl Worker {
             isolation: self.isolation(),
             weakest_refused_tier: refuses_from,
             problem,
+            allow_paths: allow_paths.map(|path| path.display().to_string()).collect(),
         }
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use moka::sync::Cache;
@@ -11,13 +11,15 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use toolbus_infra::catalog::Definition;
+use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::tools;
-use toolbus_schemas::manifest::Program;
+use toolbus_packages::PinnedEnvironment;
+use toolbus_schemas::manifest::{Language, Program};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
 use crate::Worker;
-use crate::sandbox::StagedTool;
+use crate::sandbox::{StagedBundle, StagedTool};
 
 const MAX_DISK_BYTES: u64 = 1 << 30;
 const IDLE_TIMEOUT: Duration = Duration::from_hours(1);
@@ -35,7 +37,20 @@ type StagingResult = Result<Arc<StagedTool>, CallError>;
 /// When the staging began, and the channel that will carry its result.
 type PendingStaging = (Instant, watch::Receiver<Option<StagingResult>>);
 
+/// A bundle while any tool has it. Whoever stages the bundle holds the lock.
+type SharedBundle = Arc<tokio::sync::Mutex<Weak<StagedBundle>>>;
+
+/// Tools that agree on this share one copy on disk.
+#[derive(PartialEq, Eq, Hash)]
+struct BundleKey {
+    /// The owner of the files, and their hash.
+    files: (String, Hash),
+    environment: Option<String>,
+    language: Option<Language>,
+}
+
 pub(crate) struct StagedTools {
+    bundles: Mutex<HashMap<BundleKey, SharedBundle>>,
     ready: Cache<Uuid, Arc<StagedTool>>,
     pending: Mutex<HashMap<Uuid, PendingStaging>>,
     /// Limits concurrent staging, which holds a tool's files in memory. The first is for tools that
@@ -47,9 +62,10 @@ impl Default for StagedTools {
     fn default() -> Self {
         let ready = Cache::builder()
             .max_capacity(MAX_DISK_BYTES)
-            .weigher(|_, staged_tool: &Arc<StagedTool>| staged_tool.bytes);
+            .weigher(|_, staged_tool: &Arc<StagedTool>| staged_tool.bundle.bytes);
         Self {
             ready: ready.time_to_idle(IDLE_TIMEOUT).build(),
+            bundles: Mutex::default(),
             pending: Mutex::default(),
             staging_slots: [Semaphore::new(1), Semaphore::new(4)],
         }
@@ -66,7 +82,7 @@ pub(crate) async fn get(
     if let Some(staged_tool) = staged_tools
         .ready
         .get(&tool.id)
-        .filter(|staged_tool| staged_tool.is_intact())
+        .filter(|staged_tool| staged_tool.bundle.is_intact())
     {
         return Some(Ok(staged_tool));
     }
@@ -79,7 +95,7 @@ pub(crate) async fn get(
         .entry(tool.id)
         .or_insert_with(|| spawn_staging(worker, tool, program))
         .clone();
-    let max_wait = if needs_install(program) {
+    let max_wait = if program.has_environment() {
         SLOT_HOLD_TIMEOUT
     } else {
         INSTALL_TIMEOUT
@@ -89,10 +105,6 @@ pub(crate) async fn get(
         .ok()?
         .ok()?
         .clone()
-}
-
-fn needs_install(program: &Program) -> bool {
-    program.image.is_some() || !program.packages.is_empty()
 }
 
 fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> PendingStaging {
@@ -113,7 +125,7 @@ fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> 
         result_sender.send_replace(Some(staged.clone()));
         match staged {
             Ok(staged_tool) => worker.staged_tools.ready.insert(id, staged_tool),
-            Err(error) if needs_install(&program) => {
+            Err(error) if program.has_environment() => {
                 tracing::warn!(%error, "a tool cannot be installed");
                 sleep(FAILURE_RETENTION).await;
             }
@@ -126,36 +138,42 @@ fn spawn_staging(worker: &Arc<Worker>, tool: &Definition, program: &Program) -> 
 
 async fn fetch_and_stage(worker: &Worker, id: Uuid, program: &Program) -> StagingResult {
     let store = &worker.infra.store;
-    let _permit = worker.staged_tools.staging_slots[usize::from(needs_install(program))]
-        .acquire()
-        .await;
-    let files = store
-        .retry_until_available(|| tools::files(store, id))
-        .await
-        .ok()
-        .flatten();
-    let files =
-        files.ok_or_else(|| CallError::new(Code::TOOL_REMOVED, "the tool has been removed"))?;
-    let mut pinned = None;
-    if needs_install(program) {
-        let stored = store
-            .retry_until_available(|| tools::pinned(store, id))
-            .await
-            .ok()
-            .flatten();
+    let removed = || CallError::new(Code::TOOL_REMOVED, "the tool has been removed");
+    let files_key = store.retry_until_available(|| tools::files_key(store, id));
+    let files_key = files_key.await.ok().flatten().ok_or_else(removed)?;
+    let mut pinned: Option<PinnedEnvironment> = None;
+    if program.has_environment() {
+        let stored = store.retry_until_available(|| tools::pinned(store, id));
         let unreadable = || {
             CallError::new(
                 Code::NO_SANDBOX,
                 "this worker cannot read what the tool was pinned to: upgrade it",
             )
         };
-        pinned = Some(stored.ok_or_else(unreadable)?);
+        pinned = Some(stored.await.ok().flatten().ok_or_else(unreadable)?);
     }
-    worker
+    let key = BundleKey {
+        files: files_key,
+        environment: pinned.as_ref().map(PinnedEnvironment::id),
+        language: program.handler().map(|handler| handler.language),
+    };
+    let staged_tools = &worker.staged_tools;
+    let shared = Arc::clone(staged_tools.bundles.lock().entry(key).or_default());
+    let mut shared = shared.lock().await;
+    if let Some(bundle) = shared.upgrade().filter(|bundle| bundle.is_intact()) {
+        return Ok(Arc::new(bundle.into()));
+    }
+    let _permit = staged_tools.staging_slots[usize::from(program.has_environment())]
+        .acquire()
+        .await;
+    let files = store.retry_until_available(|| tools::files(store, id));
+    let files = files.await.ok().flatten().ok_or_else(removed)?;
+    let bundle = worker
         .sandbox
         .stage(program, files, pinned.as_ref())
-        .await
-        .map(Arc::new)
+        .await?;
+    *shared = Arc::downgrade(&bundle);
+    Ok(Arc::new(bundle.into()))
 }
 
 pub(crate) async fn run_cleanup_loop(worker: &Worker) -> Infallible {
@@ -164,6 +182,12 @@ pub(crate) async fn run_cleanup_loop(worker: &Worker) -> Infallible {
         sleep(CLEANUP_INTERVAL).await;
         worker.sandbox.evict_idle_parents();
         worker.staged_tools.ready.run_pending_tasks();
+        worker.staged_tools.bundles.lock().retain(|_, shared| {
+            let is_unused = shared
+                .try_lock()
+                .is_ok_and(|bundle| bundle.strong_count() == 0);
+            !is_unused || Arc::strong_count(shared) > 1
+        });
         if round % CLEANUPS_PER_EVICTION == 0 {
             match worker
                 .sandbox

@@ -160,6 +160,7 @@ impl CompiledCache {
             }
             Job::CheckPolicy { name } => drop(CompiledPolicy::compile(&name, &parse_text(input)?)?),
             Job::ReadManifest => *output = to_bytes(&toolbus_core::manifest::read(&input)?),
+            Job::ReadBundle => *output = to_bytes(&toolbus_core::manifest::read_bundle(&input)?),
             Job::ReadServer => {
                 *output = to_bytes(&toolbus_core::mcp::server_manifest(
                     &toolbus_core::mcp::read_server(&input)?,

@@ -15,6 +15,7 @@ use moka::sync::Cache;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use toolbus_core::validation::SchemaCheck;
+use toolbus_schemas::api::Bundle;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::JsonSize;
@@ -248,6 +249,15 @@ impl Evaluator {
             .await
     }
 
+    pub async fn read_bundle(
+        &self,
+        tenant_id: &TenantId,
+        source: &[u8],
+    ) -> Result<Bundle, CallError> {
+        self.run_manifest_job(tenant_id, Job::ReadBundle, source)
+            .await
+    }
+
     /// Returns the manifest of the MCP server that `source` describes.
     pub async fn read_server(
         &self,
@@ -273,12 +283,12 @@ impl Evaluator {
             .await
     }
 
-    async fn run_manifest_job(
+    async fn run_manifest_job<T: DeserializeOwned>(
         &self,
         tenant_id: &TenantId,
         job: Job,
         source: &[u8],
-    ) -> Result<Manifest, CallError> {
+    ) -> Result<T, CallError> {
         let ((), manifest) = self
             .run(Task::for_source(
                 tenant_id,

@@ -47,6 +47,7 @@ pub(super) enum Job {
     CheckPolicy {
         name: String,
     },
+    ReadBundle,
     /// This job and the next two output a checked manifest.
     ReadManifest,
     ReadServer,

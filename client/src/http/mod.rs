@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use reqwest::{Method, RequestBuilder};
 use toolbus_schemas::api::endpoints::{self, Endpoint};
 use toolbus_schemas::api::{
-    CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page,
+    Bundle, CacheCleared, CacheStats, ErrorBody, ExecutionSummary, History, KeyInfo, NewKey, Page,
     Readiness, Registered, StatusChanged, ToolSummary,
 };
 use toolbus_schemas::artifact::Artifact;
@@ -238,6 +238,12 @@ impl Http {
             .body(manifest)
             .send()
             .await
+    }
+
+    pub async fn register_bundle(&self, bundle: &Bundle) -> Result<Vec<Registered>, Error> {
+        let request = self.request(endpoints::RegisterBundle);
+        let registered = request.timeout(REGISTRATION_TIMEOUT).body(bundle).send();
+        Ok(registered.await?.items)
     }
 
     /// Uploads an artifact. The returned reference can be a parameter of any sandboxed tool.

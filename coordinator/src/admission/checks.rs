@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use toolbus_core::file_parameters;
 use toolbus_core::http_tool::ApiPlan;
 use toolbus_core::redaction::{masking, sensitive};
 use toolbus_core::resource_limits::resolve_limits;
@@ -260,7 +261,7 @@ impl CallChecker<'_> {
         } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
         self.check_sandbox_and_user(needs_sandbox)?;
-        let inputs = manifest
+        let mut inputs = manifest
             .run
             .program()
             .map(|_| artifact::extract_inputs(&mut parameters))
@@ -278,6 +279,11 @@ impl CallChecker<'_> {
                 return Err(error);
             }
         };
+        if let Some(inputs) = inputs.as_mut().filter(|_| tool.compiled.takes_files) {
+            let schema = &manifest.parameters_schema;
+            let resolve = || file_parameters::resolve(schema, &mut parameters, inputs);
+            budget.run_cpu_bound(tenant_id, resolve).await?;
+        }
         if manifest.run.profile().makes_child_calls {
             budget
                 .run_cpu_bound(tenant_id, || {

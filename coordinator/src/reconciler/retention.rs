@@ -14,8 +14,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const SWEEP_STEP_DELAY: Duration = Duration::from_millis(250);
 const RETENTION_JOB_INTERVAL: Duration = Duration::from_mins(10);
 
-/// Deletes old executions, checkpoints and artifacts. All coordinators may do this at the same
-/// time.
+/// Deletes old executions, drafts, checkpoints and artifacts. All coordinators may do this at the
+/// same time.
 pub(crate) async fn run_sweeper(coordinator: &Coordinator) -> Infallible {
     let store = &coordinator.infra.store;
     loop {
@@ -35,6 +35,8 @@ async fn sweep(coordinator: &Coordinator) -> bool {
     let calls_went = sql::delete_past_retention(store, coordinator.config.retention)
         .await
         .is_ok_and(|gone| gone > 0);
+    // What is left now is deleted in the next sweep.
+    let _ = toolbus_infra::postgres::tools::delete_replaced_drafts(store).await;
     let states_went = checkpoints::delete_expired(store)
         .await
         .is_ok_and(|gone| gone > 0);

@@ -1,6 +1,7 @@
 //! Tools and their immutable versions. A tenant's own tool hides a shared one of the same name.
 
 pub(crate) mod mcp_servers;
+mod registration;
 pub(crate) mod rollouts;
 pub(crate) mod routes;
 pub(crate) mod sql;
@@ -11,16 +12,12 @@ use std::time::Duration;
 use semver::Version;
 use toolbus_budget::Reservation;
 use toolbus_infra::Infra;
-use toolbus_infra::catalog::{self, Definition};
-use toolbus_infra::crypto::vault::sha256;
-use toolbus_infra::postgres::tools::{self, NewVersion, SHARED_OWNER, ToolVersion};
+use toolbus_infra::catalog::Definition;
+use toolbus_infra::postgres::tools::{self, SHARED_OWNER, ToolVersion};
 use toolbus_packages::tool_environments::Environments;
-use toolbus_schemas::api::{Registered, StorageKind, VersionInfo};
-use toolbus_schemas::json::to_bytes;
-use toolbus_schemas::limits::MAX_DEFINITION_BYTES;
+use toolbus_schemas::api::VersionInfo;
 use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{CallError, Code, Manifest, Name, TenantId, closest_match, excerpt};
-use uuid::Uuid;
+use toolbus_schemas::{CallError, Code, Name, TenantId, closest_match, excerpt};
 
 use crate::access::unavailable;
 use crate::epoch_cache::{Epoch, EpochCache};
@@ -40,13 +37,10 @@ const BUILTINS: [&str; 4] = [
     include_str!("../executors/workflow/batch.yaml"),
 ];
 const LISTING_CACHE_TTL: Duration = Duration::from_secs(5);
-const MAX_DEFINITION_WEIGHT: usize = 48 << 20;
 /// A call that holds a heavier definition counts it against its tenant, since the catalog may have
 /// let go of it.
 const MAX_UNCHARGED_WEIGHT: usize = 1 << 20;
 const MAX_NAMES_COMPARED: u32 = 1000;
-/// Each failed try means that another registration of the same tool has succeeded.
-const MAX_REGISTRATION_TRIES: u32 = 50;
 
 pub(crate) struct Registry {
     infra: Arc<Infra>,
@@ -234,131 +228,6 @@ impl Registry {
         .map(str::to_owned)
     }
 
-    pub(crate) async fn register(
-        &self,
-        owner: &TenantId,
-        mut manifest: Manifest,
-    ) -> Result<Registered, CallError> {
-        let mut files = to_bytes(
-            &manifest
-                .run
-                .files_mut()
-                .map(std::mem::take)
-                .unwrap_or_default(),
-        );
-        // An image's tag moves, so what it names now is part of the content. Packages are resolved
-        // only for a new version.
-        let image = manifest
-            .run
-            .program()
-            .filter(|program| program.image.is_some());
-        let mut pinned = self.environments.pin(image).await?;
-        let image_id = pinned
-            .as_ref()
-            .map(|pinned| pinned.id())
-            .unwrap_or_default();
-        // The image's id is appended in place and then removed, since a copy of the files may be
-        // large.
-        files.extend(image_id.bytes());
-        let files_hash = sha256(&files);
-        files.truncate(files.len() - image_id.len());
-        let asked = manifest.version.clone();
-        let tool_id = manifest.tool_id.to_string();
-        for _ in 0..MAX_REGISTRATION_TRIES {
-            let own = self.own_versions(owner, &tool_id).await?;
-            let rival = match &asked {
-                Some(asked) => own
-                    .iter()
-                    .find(|each| each.version.cmp_precedence(asked).is_eq()),
-                None => own.iter().max_by_key(|each| &each.version),
-            };
-            if let Some(rival) = rival {
-                let is_same = rival.files_hash == files_hash
-                    && self.definition(rival).await?.manifest.canonical_content()
-                        == manifest.canonical_content();
-                if is_same && rival.status != ToolStatus::Removed {
-                    return Ok(Registered {
-                        tool_id,
-                        version: rival.version.clone(),
-                        status: rival.status,
-                        created: false,
-                    });
-                }
-                if asked.is_some() {
-                    let problem = format!(
-                        "{} of {tool_id} is taken, and a version never changes: raise it or \
-                         leave it out",
-                        rival.version
-                    );
-                    return Err(CallError::for_field(
-                        Code::VERSION_EXISTS,
-                        "version",
-                        problem,
-                    ));
-                }
-            }
-            let version = asked.clone().unwrap_or_else(|| {
-                rival.map_or(Version::new(1, 0, 0), |rival| next_patch(&rival.version))
-            });
-            manifest.version = Some(version.clone());
-            let id = Uuid::now_v7();
-            let definition = serde_json::json!(manifest).to_string();
-            if definition.len() > MAX_DEFINITION_BYTES {
-                return Err(CallError::new(
-                    Code::TOO_LARGE,
-                    "apart from its files, a manifest may hold 1 MiB",
-                ));
-            }
-            if catalog::estimate_memory_bytes(&definition) > MAX_DEFINITION_WEIGHT {
-                let message = "the manifest has too many parts: it may have about 150,000 \
-                    values, or 15,000 expressions";
-                return Err(CallError::new(Code::TOO_LARGE, message)
-                    .with_detail("limit", "definition_memory"));
-            }
-            if owner != SHARED_OWNER {
-                self.infra
-                    .quotas
-                    .check(owner, StorageKind::ToolFiles, files.len())
-                    .await
-                    .map_err(unavailable)??;
-            }
-            if pinned.is_none() {
-                pinned = self.environments.pin(manifest.run.program()).await?;
-            }
-            let files = &files;
-            let files_hash = &files_hash;
-            let pinned = pinned
-                .as_ref()
-                .map(|pinned| serde_json::json!(pinned).to_string());
-            let new = NewVersion {
-                id,
-                owner,
-                tool_id: &tool_id,
-                version: &version,
-                definition: &definition,
-                files,
-                files_hash,
-                pinned: pinned.as_deref(),
-                server: manifest.server_name(),
-            };
-            if tools::insert(&self.infra.store, &new)
-                .await
-                .map_err(unavailable)?
-            {
-                self.listings.expire_all();
-                self.infra.catalog.put_in_caches(id, &definition).await?;
-                tracing::info!(owner = owner.as_str(), tool = tool_id, %version, "registered");
-                return Ok(Registered {
-                    tool_id,
-                    version,
-                    status: ToolStatus::Active,
-                    created: true,
-                });
-            }
-        }
-        Err(CallError::unavailable("the registry"))
-    }
-
     /// Sets the status of the version `only`, or of all versions.
     pub(crate) async fn set_status(
         &self,
@@ -450,12 +319,4 @@ pub(crate) fn choose(
         (&each.version, each.status)
     })
     .cloned()
-}
-
-fn next_patch(last: &Version) -> Version {
-    Version::new(
-        last.major,
-        last.minor,
-        last.patch.saturating_add(last.pre.is_empty().into()),
-    )
 }

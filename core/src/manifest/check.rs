@@ -5,8 +5,8 @@ use std::ops::RangeInclusive;
 
 use toolbus_schemas::credential::CredentialUse;
 use toolbus_schemas::json::Tree;
-use toolbus_schemas::limits::{MAX_RUN_SECONDS, MAX_TOOL_FILES_BYTES, MIB};
-use toolbus_schemas::manifest::{Builtin, EntryPoint, Manifest, Program, Run, Validate};
+use toolbus_schemas::limits::{MAX_BUNDLE_TOOLS, MAX_RUN_SECONDS, MAX_TOOL_FILES_BYTES, MIB};
+use toolbus_schemas::manifest::{Builtin, EntryPoint, Files, Manifest, Program, Run, Validate};
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::{CallError, Code, resources};
 
@@ -14,7 +14,7 @@ use crate::expression::{Template, TemplateError};
 use crate::http_tool::ApiPlan;
 use crate::redaction::sensitive;
 use crate::validation::{CheckOptions, Schema, SchemaCheck, Side};
-use crate::{credential, workflow};
+use crate::{credential, file_parameters, workflow};
 
 /// This is generous because an imported MCP server has one credential for each of its variables.
 const MAX_CREDENTIALS: usize = 128;
@@ -33,6 +33,8 @@ pub struct CompiledManifest {
     lock: Option<Template>,
     /// Whether any field of the parameters is marked `x-sensitive`.
     pub is_sensitive: bool,
+    /// Whether any field of the parameters is declared as a file.
+    pub takes_files: bool,
     /// What [`Manifest::hosts`] returns, which takes the parsing of a URL.
     pub hosts: Vec<HostRule>,
     /// The compiled request and reply handling, for a tool that calls an API.
@@ -109,6 +111,7 @@ pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
         } else {
             None
         },
+        takes_files: file_parameters::is_declared_anywhere(&manifest.parameters_schema),
         is_sensitive: sensitive::is_marked_anywhere(&manifest.parameters_schema),
     })
 }
@@ -381,18 +384,30 @@ fn check_program(program: &Program) -> Result<(), CallError> {
         )?,
         EntryPoint::Handler(handler) => {
             let is_path = |text: &str| {
-                !text.is_empty()
-                    && text
-                        .chars()
-                        .all(|c| c.is_alphanumeric() || "_-./".contains(c))
+                !text.is_empty() && !text.contains(|c: char| c == ':' || c.is_control())
             };
-            let is_handler = handler
-                .split_once(':')
-                .is_some_and(|(file, function)| is_path(file) && is_path(function));
+            let is_handler = |text: &String| {
+                let parts = text.split_once(':');
+                text.len() <= 1024
+                    && parts.is_some_and(|(file, function)| is_path(file) && is_path(function))
+            };
             require(
                 "run.handler",
-                is_handler && handler.len() <= 1024,
+                is_handler(&handler.function),
                 "must name a file and a function, like main.py:run",
+            )?;
+            let project = &handler.project;
+            require(
+                "run.project",
+                project.is_empty()
+                    || project.contains(&handler.function) && project.iter().all(is_handler),
+                "must be a list of handlers, with this tool's among them",
+            )?;
+            require(
+                "run.project",
+                project.len() <= MAX_BUNDLE_TOOLS
+                    && project.concat().len() <= MAX_ARGUMENT_BYTES / 4,
+                &format!("may hold {MAX_BUNDLE_TOOLS} handlers, of 32 KiB in all"),
             )?;
         }
     }
@@ -429,13 +444,17 @@ fn check_program(program: &Program) -> Result<(), CallError> {
         program.env.keys().all(is_variable),
         "has a name that is empty or holds `=`",
     )?;
+    check_files(&program.files)
+}
+
+pub(super) fn check_files(files: &Files) -> Result<(), CallError> {
     require(
         "run.files",
-        program.files.len() <= MAX_FILES,
+        files.len() <= MAX_FILES,
         &format!("may hold at most {MAX_FILES} files"),
     )?;
     let mut total = 0;
-    for (path, content) in &program.files {
+    for (path, content) in files {
         let field = format!("run.files.{path}");
         let is_part = |part: &str| {
             !["", ".", ".."].contains(&part) && part.len() <= 255 && !part.contains('\0')
@@ -447,7 +466,7 @@ fn check_program(program: &Program) -> Result<(), CallError> {
         )?;
         let under_a_file = path
             .match_indices('/')
-            .any(|(end, _)| program.files.contains_key(&path[..end]));
+            .any(|(end, _)| files.contains_key(&path[..end]));
         require(
             &field,
             !under_a_file,

@@ -54,6 +54,14 @@ pub fn read(bytes: &[u8]) -> Result<Manifest, CallError> {
     Ok(manifest)
 }
 
+/// Reads a manifest that a program has put together, and that therefore has no lines. The caller
+/// must still [`check`] it.
+pub fn from_value(value: &serde_json::Value) -> Result<Manifest, CallError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        manifest_error(None, &error.path().to_string(), &error.inner().to_string())
+    })
+}
+
 /// Parses YAML or JSON, and refuses anything that would be read differently from how it was meant.
 pub(crate) fn parse<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, CallError> {
     let (read, as_written): (T, _) = match serde_json::from_str::<VersionField>(text) {

@@ -8,5 +8,5 @@ mod server;
 
 pub use headers::mirrored_headers;
 pub use pin::{ListedTool, ToolListing, differences, pin_of, suggested_side_effects};
-pub use present::{ARTIFACT_URI, ModelContent, input_schema};
+pub use present::{ModelContent, input_schema};
 pub use server::{read_server, server_manifest, tool_manifest};

@@ -1,12 +1,9 @@
 //! Presents tools and responses to a model, over MCP or through a model API.
 
 use serde_json::{Value, json};
-use toolbus_schemas::artifact::Artifact;
+use toolbus_schemas::artifact::{ARTIFACT_URI, Artifact};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::{Code, Json, Manifest, Response};
-
-/// The prefix of an artifact's id in a resource link.
-pub const ARTIFACT_URI: &str = "toolbus://artifacts/";
 
 /// A response as MCP's content blocks.
 #[derive(Debug)]

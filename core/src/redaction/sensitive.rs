@@ -2,25 +2,27 @@
 //! as sensitive.
 
 use serde_json::Value;
-use toolbus_schemas::json::{Tree, escape_pointer};
+use toolbus_schemas::json::Tree;
 
 use crate::expression::{Expression, JsonTemplate};
 use crate::redaction::masking::{self, SECRET_PLACEHOLDER, Secrets};
+use crate::schema_marks::{self, Mark, Search, field_schemas, item_schemas};
 
-/// Past this many pointers or subschemas, the whole value counts as sensitive.
-const MAX_PARTS: usize = 256;
-/// Past this many visits to subschemas, the whole value counts as sensitive too.
-const MAX_STEPS: usize = 20_000_000;
-const MAX_POINTER_BYTES: usize = 1024;
 /// The maximum number of secret values to search for in a tool's error and log.
 const MAX_SECRET_VALUES: usize = 1024;
 
+const SENSITIVE: Mark = Mark {
+    is_on: is_marked,
+    can_apply_to: |_| true,
+};
+
 pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
-    match schema {
-        Value::Object(fields) => is_marked(schema) || fields.values().any(is_marked_anywhere),
-        Value::Array(items) => items.iter().any(is_marked_anywhere),
-        _ => false,
-    }
+    SENSITIVE.is_anywhere_in(schema)
+}
+
+/// A JSON Pointer to each sensitive part of `value`.
+pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
+    schema_marks::pointers(&SENSITIVE, schema, value)
 }
 
 fn is_marked(schema: &Value) -> bool {
@@ -30,17 +32,6 @@ fn is_marked(schema: &Value) -> bool {
         .is_some_and(|mark| *mark != false && !mark.is_null())
 }
 
-/// A JSON Pointer to each sensitive part of `value`.
-pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
-    let mut search = Search::new(schema);
-    let is_whole = search.visit(vec![schema], value, "").is_some();
-    if is_whole {
-        search.found
-    } else {
-        vec![String::new()]
-    }
-}
-
 /// Returns a JSON Pointer to each part of the scope that one of `templates` would put in a
 /// sensitive field. Only the `parameters` part of that scope is known at this point.
 pub(crate) fn source_pointers<'s>(
@@ -48,67 +39,14 @@ pub(crate) fn source_pointers<'s>(
     templates: impl Iterator<Item = &'s JsonTemplate>,
     parameters: &Tree,
 ) -> Vec<String> {
-    let mut search = Search::new(schema);
+    let mut search = Search::new(&SENSITIVE, schema);
     for shape in templates {
         search.visit_template(vec![schema], shape, parameters);
     }
     search.found
 }
 
-struct Search<'a> {
-    root: &'a Value,
-    steps: usize,
-    found: Vec<String>,
-}
-
 impl<'a> Search<'a> {
-    fn new(root: &'a Value) -> Self {
-        Self {
-            root,
-            steps: 0,
-            found: Vec::new(),
-        }
-    }
-
-    /// Returns `None` if a limit is exceeded.
-    fn visit(&mut self, schemas: Vec<&'a Value>, value: &Tree, at: &str) -> Option<()> {
-        let Some(schemas) = self.expand_unless_marked(schemas) else {
-            self.found.push(at.to_owned());
-            return (self.found.len() <= MAX_PARTS && self.steps <= MAX_STEPS).then_some(());
-        };
-        let mut descend = |step: &str, inner: Vec<&'a Value>, value| {
-            self.spend(schemas.len())?;
-            match inner.is_empty() {
-                true => Some(()),
-                false if at.len() + step.len() > MAX_POINTER_BYTES => None,
-                false => self.visit(inner, value, &format!("{at}/{}", escape_pointer(step))),
-            }
-        };
-        match value {
-            Tree::Object(fields) => fields.iter().try_for_each(|(key, field)| {
-                descend(
-                    key,
-                    schemas
-                        .iter()
-                        .flat_map(|schema| field_schemas(schema, key))
-                        .collect(),
-                    field,
-                )
-            }),
-            Tree::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
-                descend(
-                    &index.to_string(),
-                    schemas
-                        .iter()
-                        .flat_map(|schema| item_schemas(schema, index))
-                        .collect(),
-                    item,
-                )
-            }),
-            _ => Some(()),
-        }
-    }
-
     fn visit_template(&mut self, schemas: Vec<&'a Value>, shape: &JsonTemplate, parameters: &Tree) {
         let read_pointers = || {
             shape
@@ -117,7 +55,7 @@ impl<'a> Search<'a> {
                 .flat_map(Expression::paths)
                 .map(|path| path.pointer())
         };
-        let Some(schemas) = self.expand_unless_marked(schemas) else {
+        let Some(schemas) = self.expand_unless_marked(schemas, true) else {
             return self.found.extend(read_pointers());
         };
         match shape {
@@ -166,77 +104,6 @@ impl<'a> Search<'a> {
             },
         }
     }
-
-    /// Returns these schemas with every branch that could apply. Returns `None` if one is marked
-    /// sensitive, or if they cannot all be found.
-    fn expand_unless_marked(&mut self, mut pending: Vec<&'a Value>) -> Option<Vec<&'a Value>> {
-        let mut all: Vec<&Value> = Vec::new();
-        self.spend(pending.len())?;
-        while let Some(schema) = pending.pop() {
-            self.spend(all.len())?;
-            if all.iter().any(|seen| std::ptr::eq(*seen, schema)) {
-                continue;
-            }
-            all.push(schema);
-            for reference in ["$ref", "$dynamicRef"]
-                .iter()
-                .filter_map(|keyword| schema[keyword].as_str())
-            {
-                pending.push(self.root.pointer(reference.strip_prefix('#')?)?);
-            }
-            pending.extend(
-                ["allOf", "anyOf", "oneOf"]
-                    .iter()
-                    .filter_map(|keyword| schema[keyword].as_array())
-                    .flatten(),
-            );
-            pending.extend(
-                ["if", "then", "else"]
-                    .iter()
-                    .filter_map(|keyword| schema.get(keyword)),
-            );
-            let dependent = ["dependentSchemas", "dependencies"]
-                .iter()
-                .filter_map(|keyword| schema[keyword].as_object());
-            pending.extend(dependent.flat_map(|schemas| schemas.values()));
-            (all.len() <= MAX_PARTS && !is_marked(schema)).then_some(())?;
-        }
-        Some(all)
-    }
-
-    fn spend(&mut self, steps: usize) -> Option<()> {
-        self.steps += steps;
-        (self.steps <= MAX_STEPS).then_some(())
-    }
-}
-
-/// A pattern is taken to match every field that `properties` does not name.
-fn field_schemas<'a>(schema: &'a Value, key: &str) -> Vec<&'a Value> {
-    if let Some(named) = schema["properties"].get(key) {
-        return vec![named];
-    }
-    let patterned = schema["patternProperties"]
-        .as_object()
-        .into_iter()
-        .flat_map(|schemas| schemas.values());
-    ["additionalProperties", "unevaluatedProperties"]
-        .iter()
-        .filter_map(|keyword| schema.get(keyword))
-        .chain(patterned)
-        .collect()
-}
-
-fn item_schemas(schema: &Value, index: usize) -> Vec<&Value> {
-    if let Some(placed) = schema["prefixItems"]
-        .get(index)
-        .or(schema["items"].get(index))
-    {
-        return vec![placed];
-    }
-    ["items", "additionalItems", "unevaluatedItems", "contains"]
-        .iter()
-        .filter_map(|keyword| schema.get(keyword))
-        .collect()
 }
 
 /// Replaces the value at each pointer with a placeholder. Returns the removed values, or `None` if

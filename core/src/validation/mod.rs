@@ -70,23 +70,7 @@ impl Schema {
         if self.validator.is_valid(&value) {
             return Ok(());
         }
-        let problems = self.problems(&value);
-        let listed: Vec<_> = problems
-            .iter()
-            .map(|(pointer, text)| format!("{side}{pointer}: {text}"))
-            .collect();
-        let errors: Vec<_> = problems
-            .iter()
-            .map(|(pointer, text)| json!({"pointer": pointer, "message": text}))
-            .collect();
-        let lead = match side {
-            Side::Parameters => "correct the parameters and call again",
-            Side::Result => "the tool's result does not match its own schema",
-        };
-        let message = format!("{lead}: {}", listed.join("; "));
-        Err(CallError::new(Code::SCHEMA_VIOLATION, message)
-            .with_detail("side", side.as_str())
-            .with_detail("errors", errors))
+        Err(mismatch_error(side, &self.problems(&value)))
     }
 
     /// The validator builds every error before it yields the first. A large value can have
@@ -127,7 +111,50 @@ impl Schema {
     }
 }
 
+/// Builds the error for a value that has these problems, each of which starts with a JSON Pointer.
+pub fn mismatch_error(side: Side, problems: &[(String, String)]) -> CallError {
+    let problems = &problems[..problems.len().min(MAX_PROBLEMS_SHOWN)];
+    let listed: Vec<_> = problems
+        .iter()
+        .map(|(pointer, text)| format!("{side}{pointer}: {text}"))
+        .collect();
+    let errors: Vec<_> = problems
+        .iter()
+        .map(|(pointer, text)| json!({"pointer": pointer, "message": text}))
+        .collect();
+    let lead = match side {
+        Side::Parameters => "correct the parameters and call again",
+        Side::Result => "the tool's result does not match its own schema",
+    };
+    let message = format!("{lead}: {}", listed.join("; "));
+    CallError::new(Code::SCHEMA_VIOLATION, message)
+        .with_detail("side", side.as_str())
+        .with_detail("errors", errors)
+}
+
+/// Where only one of a choice's branches takes a value of this type, as with an optional object,
+/// the problem is in that branch.
+fn cause_of<'a>(error: &'a ValidationError<'a>) -> &'a ValidationError<'a> {
+    let (ValidationErrorKind::AnyOf { context } | ValidationErrorKind::OneOfNotValid { context }) =
+        error.kind()
+    else {
+        return error;
+    };
+    let is_for_another_type = |inner: &ValidationError| {
+        matches!(inner.kind(), ValidationErrorKind::Type { .. })
+            && inner.instance_path() == error.instance_path()
+    };
+    let mut fitting = context
+        .iter()
+        .filter(|branch| !branch.iter().any(is_for_another_type));
+    match (fitting.next().and_then(|only| only.first()), fitting.next()) {
+        (Some(inner), None) => cause_of(inner),
+        _ => error,
+    }
+}
+
 fn describe(error: ValidationError) -> (String, String) {
+    let error = cause_of(&error);
     let pointer = excerpt(error.instance_path().as_str(), 256).into_owned();
     match error.kind() {
         ValidationErrorKind::Required {

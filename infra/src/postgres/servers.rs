@@ -42,7 +42,7 @@ pub async fn tool_versions(
     server: &str,
 ) -> Result<Vec<ServerToolVersion>, StoreError> {
     const PARTS: &str =
-        "SELECT id, owner, tool_id, version, status, files_hash, upstream FROM tools
+        "SELECT id, owner, tool_id, version, status, files_hash, is_draft, upstream FROM tools
         WHERE owner = $1 AND server = $2 AND status <> 'removed' ORDER BY tool_id";
     store
         .fetch_all(sqlx::query_as(PARTS).bind(owner).bind(server))

@@ -19,6 +19,7 @@ pub struct WorkerPresence {
     pub weakest_refused_tier: Option<Isolation>,
     /// Why the worker can run no sandboxed tool at all.
     pub problem: Option<String>,
+    pub allow_paths: Vec<String>,
 }
 
 /// Counts the worker as alive for `lease`, which is also how long its calls stay active if it dies.
@@ -29,8 +30,8 @@ pub async fn heartbeat(
 ) -> Result<(), StoreError> {
     const HEARTBEAT: &str = "
         INSERT INTO worker_pools
-            (worker_id, pool, slots, isolation, alive_until, refuses_from, problem)
-        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s', $6, $7
+            (worker_id, pool, slots, isolation, alive_until, refuses_from, problem, allow_paths)
+        SELECT $1, pool, $3, $4, now() + $5 * interval '1 s', $6, $7, $8
         FROM unnest($2::text[]) AS pool
         ON CONFLICT (worker_id, pool) DO UPDATE
         SET alive_until = excluded.alive_until, refuses_from = $6, problem = $7";
@@ -43,9 +44,17 @@ pub async fn heartbeat(
         .execute(
             query
                 .bind(presence.weakest_refused_tier.map(|tier| tier as i16))
-                .bind(&presence.problem),
+                .bind(&presence.problem)
+                .bind(&presence.allow_paths),
         )
         .await
+}
+
+/// Returns the folders beneath which each live worker of the pool allows mounts.
+pub async fn allowed_paths(store: &Store, pool: &str) -> Result<Vec<(Vec<String>,)>, StoreError> {
+    const PATHS: &str =
+        "SELECT DISTINCT allow_paths FROM worker_pools WHERE pool = $1 AND alive_until > now()";
+    store.fetch_all(sqlx::query_as(PATHS).bind(pool)).await
 }
 
 /// Returns whether another live worker of the pool may be able to run a tool in at least this tier.

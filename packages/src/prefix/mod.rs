@@ -23,7 +23,8 @@ use crate::environment_dir::InstallDir;
 use crate::lockfile::short_digest;
 use crate::{Cache, Error, Lockfile, Progress, Result, install, resolve, tree};
 
-const DEFAULT_PYTHON: &str = "python=3.12";
+pub const DEFAULT_PYTHON: &str = "python=3.12";
+pub(crate) const DEFAULT_NODE: &str = npm::NODE;
 const MAX_ENTRIES: usize = 200;
 const MAX_ENTRY_BYTES: usize = 200;
 const MAX_VARIABLE_FILES: usize = 64;
@@ -148,6 +149,17 @@ struct Entries<'a> {
     requirements: Vec<Requirement>,
     /// Each npm package with its range.
     modules: BTreeMap<String, String>,
+}
+
+pub(crate) fn name_in(entry: &str) -> Option<String> {
+    if let Some(text) = entry.strip_prefix("pip:") {
+        Some(Requirement::parse(text)?.name)
+    } else if let Some(text) = entry.strip_prefix("npm:") {
+        Some(npm::parse(text)?.0)
+    } else {
+        let spec = resolve::parse(entry).ok()?;
+        Some(spec.name.as_exact()?.as_normalized().to_owned())
+    }
 }
 
 fn parse(entries: &[String]) -> Result<Entries<'_>> {

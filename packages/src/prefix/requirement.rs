@@ -8,16 +8,25 @@ use serde::{Deserialize, Serialize};
 
 const FILE_ENDINGS: [&str; 7] = [".whl", ".zip", ".tar", ".gz", ".tgz", ".bz2", ".xz"];
 
-/// `NAME[extras][specifier]`.
+/// `NAME[extras][specifier][; marker]`.
 pub(super) struct Requirement {
-    name: String,
+    pub name: String,
     extras: Vec<String>,
     versions: VersionSpecifiers,
+    marker: Option<String>,
 }
 
 impl Requirement {
     pub fn parse(text: &str) -> Option<Self> {
-        let text = text.trim();
+        let (text, marker) = match text.split_once(';') {
+            Some((text, marker)) => (text.trim(), Some(marker.trim())),
+            None => (text.trim(), None),
+        };
+        // With no hyphen, `#` or line break, a marker cannot start an option or another line.
+        let is_marker_char = |c: char| c.is_ascii_alphanumeric() || " _.'\"<>=!~()*".contains(c);
+        if marker.is_some_and(|marker| !marker.chars().all(is_marker_char)) {
+            return None;
+        }
         let (name, rest) = text.split_at(text.find(|c| !is_name_char(c)).unwrap_or(text.len()));
         if FILE_ENDINGS.iter().any(|ending| name.ends_with(ending)) {
             return None;
@@ -39,6 +48,7 @@ impl Requirement {
             name: normalize(name)?,
             extras,
             versions: versions.trim().parse().ok()?,
+            marker: marker.map(str::to_owned),
         })
     }
 }
@@ -49,7 +59,10 @@ impl fmt::Display for Requirement {
         if !self.extras.is_empty() {
             write!(f, "[{}]", self.extras.join(","))?;
         }
-        self.versions.fmt(f)
+        self.versions.fmt(f)?;
+        self.marker
+            .iter()
+            .try_for_each(|marker| write!(f, " ; {marker}"))
     }
 }
 

@@ -13,6 +13,7 @@ use super::installer::{self, RESOLVE_TIMEOUT, UNPACK_TIMEOUT, run};
 use super::python::Python;
 use super::requirement::{self, Requirement, Wheel};
 use crate::environment_dir::InstallDir;
+use crate::required::SDK_NAME;
 use crate::{Cache, Error, Lockfile, Progress, Result};
 
 const MAX_WHEELS: usize = 1000;
@@ -42,8 +43,14 @@ pub(super) async fn lock(
     )
     .await?;
 
+    // A wheel may depend on toolbus, which never comes from an index.
+    let never_needed = format!("{SDK_NAME} ; sys_platform == 'never'");
+    write(dir, "overrides.in", [never_needed].into_iter()).await?;
+
     let mut command = uv(cache, python, dir, "compile").await?;
     command.args([
+        "--override",
+        "overrides.in",
         "wanted.in",
         "--constraint",
         "conda.in",

@@ -12,7 +12,9 @@ use schemars::JsonSchema;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use crate::Manifest;
 use crate::artifact::Progress;
+use crate::manifest::Files;
 use crate::manifest::SideEffects;
 use crate::resources::{Limits, Scope};
 use crate::version::ToolStatus;
@@ -105,6 +107,37 @@ pub struct Registered {
     pub status: ToolStatus,
     /// False where this content was already registered.
     pub created: bool,
+    /// What will make the tool's calls fail, unless it is changed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
+}
+
+/// Sandboxed tools that share their files and their packages, or one tool of any kind. Either all
+/// are registered, or none.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Bundle {
+    /// Their manifests, without `run.files`.
+    pub tools: Vec<Manifest>,
+    #[serde(default)]
+    pub files: Files,
+    /// The new versions last only until their tools are registered again.
+    #[serde(default)]
+    pub draft: bool,
+}
+
+impl From<Manifest> for Bundle {
+    fn from(mut manifest: Manifest) -> Self {
+        Self {
+            files: manifest
+                .run
+                .files_mut()
+                .map(std::mem::take)
+                .unwrap_or_default(),
+            tools: vec![manifest],
+            draft: false,
+        }
+    }
 }
 
 /// A tool in a list: the version that a call without `tool_version` gets.

@@ -8,7 +8,9 @@ pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
 pub use run::api::{Api, Encoding, Paginate, Paging};
 pub use run::mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
 pub use run::profile::{CoordinatorExecutor, Executor, Profile, WorkerExecutor};
-pub use run::program::{EntryPoint, FileContent, Files, Isolation, Output, Program};
+pub use run::program::{
+    EntryPoint, FileContent, Files, Handler, Isolation, Language, Output, Program,
+};
 pub use run::{Builtin, Kind, Run};
 use schemars::JsonSchema;
 use semver::Version;

@@ -1,7 +1,7 @@
 //! `toolbus apply`: makes a tenant match a folder. All changes are planned before any is made, and
 //! applying again completes an interrupted run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -12,11 +12,13 @@ use toolbus_cli_support::options::ClientArgs;
 use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_client::{Code, Error, Http, Json};
 use toolbus_schemas::Manifest;
-use toolbus_schemas::api::{DryRun, ProjectTool, VersionInfo};
-use toolbus_schemas::version::ToolStatus;
+use toolbus_schemas::api::{Bundle, DryRun, ProjectTool, VersionInfo};
+use toolbus_schemas::version::{self, ToolStatus};
 
 use super::read::{self, Folder};
 use super::{ProjectFile, stored_projects, stored_tools};
+use crate::settings::RuntimeArgs;
+use crate::tool_source::sandbox::LocalSandbox;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,10 +36,13 @@ pub struct Args {
     reactivate: bool,
     #[command(flatten)]
     client: ClientArgs,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
 }
 
 enum Change {
-    Register(Box<Manifest>),
+    /// Registers a bundle, for the sake of those of its tools that have changed.
+    Register(Bundle, Vec<String>),
     /// Sets the status of one version of a tool, or of all its versions if none is given.
     SetStatus(String, Option<String>, ToolStatus),
     PutProject(String, Box<[ProjectFile; 2]>),
@@ -54,13 +59,9 @@ impl std::fmt::Display for Change {
                 .unwrap_or_default()
         };
         match self {
-            Self::Register(tool) => {
-                write!(
-                    to,
-                    "register tool {}{}",
-                    tool.tool_id,
-                    at(tool.version.as_ref().map(ToString::to_string))
-                )
+            Self::Register(_, changed) => {
+                let noun = if changed.len() == 1 { "tool" } else { "tools" };
+                write!(to, "register {noun} {}", changed.join(", "))
             }
             Self::SetStatus(tool_id, version, status) => {
                 write!(to, "make tool {tool_id}{} {status}", at(version.clone()))
@@ -74,8 +75,9 @@ impl std::fmt::Display for Change {
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let folder = read::read_folder(&args.folder)?;
     let http = args.client.http()?;
+    let mut sandbox = LocalSandbox::new(args.runtime.config());
+    let folder = read::read_folder(&args.folder, &http, &mut sandbox).await?;
     let (mut changes, mut prune_changes) = plan(&http, folder).await?;
     // Somebody deactivated that version on purpose, and the folder may just be out of date.
     if let Some(change) = changes
@@ -122,7 +124,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 async fn plan(
     http: &Http,
     Folder {
-        tools,
+        bundles,
         mut projects,
         policies,
     }: Folder,
@@ -150,18 +152,16 @@ async fn plan(
             changes.push(Change::PutPolicy(name.to_string(), rego));
         }
     }
+    let listed = bundles.iter().flat_map(|bundle| &bundle.tools);
+    let listed: HashSet<_> = listed.map(|tool| tool.tool_id.to_string()).collect();
     let unlisted = stored_tools(http)
         .await?
         .into_iter()
-        .filter(|tool| !tools.contains_key(&tool.tool_id));
+        .filter(|tool| !listed.contains(&tool.tool_id));
     prune_changes
         .extend(unlisted.map(|tool| Change::SetStatus(tool.tool_id, None, ToolStatus::Disabled)));
-    for (tool_id, manifest) in tools {
-        changes.extend(
-            plan_tool(http, manifest)
-                .await
-                .with_context(|| format!("the tool {tool_id}"))?,
-        );
+    for bundle in bundles {
+        changes.extend(plan_bundle(http, bundle).await?);
     }
     for (id, old) in stored_projects(http).await? {
         match projects.remove(&id) {
@@ -180,22 +180,55 @@ async fn plan(
     Ok((changes, prune_changes))
 }
 
-/// Plans the changes that make calls use the manifest's version. If the file was reverted to an
-/// older version, later versions are deprecated.
-async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change>> {
+async fn plan_bundle(http: &Http, bundle: Bundle) -> anyhow::Result<Vec<Change>> {
+    let mut changed = Vec::new();
+    let mut changes = Vec::new();
+    for manifest in &bundle.tools {
+        let Manifest {
+            tool_id, version, ..
+        } = manifest;
+        let mut whole = manifest.clone();
+        if let Some(files) = whole.run.files_mut() {
+            files.clone_from(&bundle.files);
+        }
+        let planned = plan_tool(http, whole).await;
+        let (is_new, statuses) = planned.with_context(|| format!("the tool {tool_id}"))?;
+        changes.extend(statuses);
+        if is_new {
+            let at_version = version
+                .as_ref()
+                .map(|version| format!("{tool_id}@{version}"));
+            changed.push(at_version.unwrap_or(tool_id.to_string()));
+        }
+    }
+    if !changed.is_empty() {
+        changes.insert(0, Change::Register(bundle, changed));
+    }
+    Ok(changes)
+}
+
+/// Returns whether the manifest must be registered, and the changes of status that make calls use
+/// its version. If the file was reverted to an older version, later versions are deprecated.
+async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<(bool, Vec<Change>)> {
     #[derive(Deserialize)]
     struct RegisteredTool {
         shared: bool,
         versions: Vec<VersionInfo>,
     }
     let tool_id = manifest.tool_id.to_string();
-    let versions = match http.tool(&tool_id, None).await {
+    let mut versions = match http.tool(&tool_id, None).await {
         Err(Error::Refused(error)) if error.code == Code::TOOL_NOT_FOUND => Vec::new(),
         found => Some(found?.parse::<RegisteredTool>()?)
             .filter(|known| !known.shared)
             .map(|known| known.versions)
             .unwrap_or_default(),
     };
+    // Registering the tool is what ends a draft.
+    let is_draft = |each: &VersionInfo| version::is_draft(&each.version);
+    let has_draft = versions
+        .iter()
+        .any(|each| is_draft(each) && each.status == ToolStatus::Active);
+    versions.retain(|each| !is_draft(each));
     let status = |each: &VersionInfo, status| {
         Change::SetStatus(tool_id.clone(), Some(each.version.to_string()), status)
     };
@@ -236,9 +269,12 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<Vec<Change
         // With no active version, calls already use this deprecated one.
         Some(kept) if kept.status == ToolStatus::Deprecated && !has_active => None,
         Some(kept) => (kept.status != ToolStatus::Active).then(|| status(kept, ToolStatus::Active)),
-        None => Some(Change::Register(manifest.into())),
+        None => None,
     };
-    Ok(first.into_iter().chain(later).collect())
+    Ok((
+        kept.is_none() || has_draft,
+        first.into_iter().chain(later).collect(),
+    ))
 }
 
 /// Returns the manifest's content in a form for comparison, in which a file is the same whether it
@@ -259,7 +295,13 @@ fn normalized_content(mut manifest: Manifest) -> serde_json::Value {
 
 async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
     match change {
-        Change::Register(manifest) => drop(http.register(manifest).await?),
+        Change::Register(bundle, _) => {
+            for registered in http.register_bundle(bundle).await? {
+                for warning in registered.warnings {
+                    note!("warning: {}: {warning}", registered.tool_id);
+                }
+            }
+        }
         Change::SetStatus(tool_id, version, status) => drop(
             http.set_tool_status(tool_id, version.as_deref(), *status)
                 .await?,

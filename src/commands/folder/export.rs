@@ -2,17 +2,17 @@
 //! folder changes nothing.
 
 use std::fs;
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
 use toolbus_cli_support::output::{Printer, say};
-use toolbus_schemas::{Manifest, Name};
+use toolbus_schemas::Name;
 
+use super::export_tools::{self, write_new_file};
 use super::{stored_projects, stored_tools};
-use crate::commands::tool_files;
 
 const SUBFOLDERS: [&str; 3] = ["tools", "projects", "policies"];
 
@@ -44,12 +44,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let policies = http.policies().await?;
     let counts =
         json!({"tools": tools.len(), "projects": projects.len(), "policies": policies.len()});
-    for tool in tools {
-        write_tool(
-            &draft.path().join("tools").join(&tool.tool_id),
-            http.manifest(&tool.tool_id, None).await?,
-        )?;
-    }
+    export_tools::write_all(&http, &tools, &draft.path().join("tools")).await?;
     for (id, mut project) in projects {
         let name = if Name::is_valid(&id) {
             id
@@ -92,37 +87,4 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             folder.display()
         )
     })
-}
-
-/// Writes a tool's manifest with its files beside it. A file that `tool add` would not pick up from
-/// the folder stays inline in the manifest.
-fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
-    let is_plain = |part: Component| match part {
-        Component::Normal(name) => !tool_files::is_ignored(&name.to_string_lossy()),
-        _ => false,
-    };
-    if let Some(files) = manifest.run.files_mut() {
-        for (name, content) in std::mem::take(files) {
-            if Path::new(&name).components().all(is_plain)
-                && !tool_files::is_tool_manifest(Path::new(&name))
-            {
-                write_new_file(&folder.join(name), content.bytes()?)?;
-            } else {
-                files.insert(name, content);
-            }
-        }
-    }
-    write_new_file(
-        &folder.join("tool.yaml"),
-        tool_files::manifest_to_text(&manifest),
-    )
-}
-
-/// Writes a file, and fails if it exists. On a case-insensitive file system, two names that differ
-/// only in case would otherwise overwrite each other.
-fn write_new_file(path: &Path, content: impl AsRef<[u8]>) -> anyhow::Result<()> {
-    let made =
-        fs::create_dir_all(path.parent().unwrap_or(path)).and_then(|()| fs::File::create_new(path));
-    made.and_then(|mut file| std::io::Write::write_all(&mut file, content.as_ref()))
-        .with_context(|| format!("cannot write {}", path.display()))
 }

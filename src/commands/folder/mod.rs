@@ -2,12 +2,14 @@
 //!
 //! ```text
 //! tools/NAME/tool.yaml   with the tool's files beside it, or tools/NAME.yaml
+//! tools/NAME/            a project, whose code declares its tools
 //! projects/NAME.yaml
 //! policies/NAME.rego
 //! ```
 
 pub mod apply;
 pub mod export;
+mod export_tools;
 mod read;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -1,24 +1,32 @@
 //! Reads a whole folder, so that a mistake in any file is found before anything is changed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use toolbus_client::Http;
 use toolbus_core::manifest::decode;
+use toolbus_schemas::api::Bundle;
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::{Manifest, Name, check_id};
+use toolbus_schemas::{Name, check_id};
 
 use super::ProjectFile;
-use crate::commands::tool_files;
+use crate::tool_source::sandbox::LocalSandbox;
+use crate::tool_source::{self, Source, describe, manifest_file};
 
 #[derive(Default)]
 pub(super) struct Folder {
-    pub tools: BTreeMap<String, Manifest>,
+    /// Each project as a bundle, and each manifest as a bundle of one.
+    pub bundles: Vec<Bundle>,
     pub projects: BTreeMap<String, ProjectFile>,
     pub policies: BTreeMap<Name, String>,
 }
 
-pub(super) fn read_folder(path: &Path) -> anyhow::Result<Folder> {
+pub(super) async fn read_folder(
+    path: &Path,
+    http: &Http,
+    sandbox: &mut LocalSandbox,
+) -> anyhow::Result<Folder> {
     let [tools, projects, policies] = ["tools", "projects", "policies"].map(|name| path.join(name));
     let has_subfolder = [&tools, &projects, &policies]
         .iter()
@@ -30,14 +38,9 @@ pub(super) fn read_folder(path: &Path) -> anyhow::Result<Folder> {
         path.display()
     );
     let mut folder = Folder::default();
-    let manifests = if tools.is_dir() && !tool_files::visible_entries(&tools)?.is_empty() {
-        tool_files::find_manifests(&tools)?
-    } else {
-        Vec::new()
-    };
-    read_each_into(manifests, &mut folder.tools, |file| {
-        tool_files::load_manifest(file).map(|manifest| (manifest.tool_id.to_string(), manifest))
-    })?;
+    if tools.is_dir() {
+        folder.bundles = read_tools(&tools, http, sandbox).await?;
+    }
     read_each_into(
         files_with_extension(&projects, &["yaml", "yml", "json"])?,
         &mut folder.projects,
@@ -55,6 +58,46 @@ pub(super) fn read_folder(path: &Path) -> anyhow::Result<Folder> {
         },
     )?;
     Ok(folder)
+}
+
+async fn read_tools(
+    folder: &Path,
+    http: &Http,
+    sandbox: &mut LocalSandbox,
+) -> anyhow::Result<Vec<Bundle>> {
+    if manifest_file::visible_entries(folder)?.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut bundles = Vec::new();
+    let mut names = HashSet::new();
+    for source in tool_source::find_many(folder)? {
+        let read = async {
+            anyhow::Ok(match &source {
+                Source::Manifest(path) => {
+                    let manifest = describe::load_manifest(sandbox, path).await?;
+                    Bundle::from(manifest)
+                }
+                Source::Project(project) => {
+                    let hosts = describe::stored_credential_hosts(http).await?;
+                    describe::describe_project(sandbox, project, &hosts)
+                        .await?
+                        .bundle
+                }
+            })
+        };
+        let path = source.path().display();
+        let bundle = read.await.with_context(|| path.to_string())?;
+        for manifest in &bundle.tools {
+            let tool_id = manifest.tool_id.clone();
+            ensure!(
+                names.insert(tool_id),
+                "{path}: another file has the same id, {}",
+                manifest.tool_id
+            );
+        }
+        bundles.push(bundle);
+    }
+    Ok(bundles)
 }
 
 fn read_each_into<K: Ord, T>(
@@ -75,7 +118,7 @@ fn read_each_into<K: Ord, T>(
 
 fn files_with_extension(folder: &Path, extensions: &[&str]) -> anyhow::Result<Vec<PathBuf>> {
     let all = if folder.is_dir() {
-        tool_files::visible_entries(folder)?
+        manifest_file::visible_entries(folder)?
     } else {
         Vec::new()
     };

@@ -1,19 +1,40 @@
-//! `toolbus tool init`: a new tool from the template, or a manifest for a Python function.
+//! `toolbus tool init`: a new project from the template, or a manifest for a Python function.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use serde_json::json;
+use serde_json::{Value, json};
 use toolbus_cli_support::dev_folder::shell_quote;
-use toolbus_cli_support::output::{Printer, note, say};
-use toolbus_schemas::manifest::EntryPoint;
-use toolbus_schemas::{Manifest, Name};
+use toolbus_cli_support::output::{Printer, say};
+use toolbus_schemas::Name;
+use toolbus_schemas::manifest::{EntryPoint, Handler, Language, Program};
 
-use crate::python;
+use crate::settings::RuntimeArgs;
+use crate::tool_source::dependencies::Dependencies;
+use crate::tool_source::describe::{self, DESCRIBING_PACKAGES, PYDANTIC};
+use crate::tool_source::sandbox::LocalSandbox;
+use crate::tool_source::{manifest_file, refusal};
 
-pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
+const TEMPLATE: [(&str, &str); 2] = [
+    ("main.py", include_str!("../../../tools/template/main.py")),
+    (
+        "pyproject.toml",
+        include_str!("../../../tools/template/pyproject.toml"),
+    ),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// FOLDER, or FILE.py:FUNCTION. The tool is named after the folder
+    target: PathBuf,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
+}
+
+pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
+    let target = args.target.as_path();
     let handler = target
         .to_str()
         .and_then(|text| text.rsplit_once(':'))
@@ -39,23 +60,12 @@ pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
         .context("a tool is named after its folder")?;
     let files = match handler {
         Some((file, function)) => {
-            let installed = Vec::from_iter(python::install_if_missing(&[]).await?);
-            let python = python::find(&installed).context("there is no Python")?;
-            vec![(
-                folder.join("tool.yaml"),
-                infer_manifest(&python, file.as_ref(), function, &tool_id).await?,
-            )]
+            let manifest = infer_manifest(args, folder, file, function, &tool_id).await?;
+            vec![(folder.join("tool.yaml"), manifest)]
         }
-        None => vec![
-            (
-                folder.join("tool.yaml"),
-                include_str!("../../../tools/template/tool.yaml").replace("TOOL_ID", &tool_id),
-            ),
-            (
-                folder.join("main.py"),
-                include_str!("../../../tools/template/main.py").to_owned(),
-            ),
-        ],
+        None => Vec::from(
+            TEMPLATE.map(|(name, text)| (folder.join(name), text.replace("TOOL_ID", &tool_id))),
+        ),
     };
     write_new_files(folder, &files)?;
     let report = json!({"tool_id": tool_id, "folder": folder.to_string_lossy()});
@@ -65,7 +75,7 @@ pub async fn run(target: &Path, printer: Printer) -> anyhow::Result<ExitCode> {
             Some(_) => {
                 say!("Wrote tool.yaml. Check its `side_effects`, `packages` and example. Next:")
             }
-            None => say!("Made {folder} with tool.yaml and main.py. Next:"),
+            None => say!("Made {folder} with main.py and pyproject.toml. Next:"),
         }
         let parameters = if handler.is_some() {
             "NAME=VALUE"
@@ -94,58 +104,76 @@ fn write_new_files(folder: &Path, files: &[(PathBuf, String)]) -> anyhow::Result
     written.with_context(|| format!("cannot write to {}", folder.display()))
 }
 
-/// Warns if a handler's file cannot be parsed, or its function takes a parameter that the manifest
-/// refuses. Does nothing if no Python is installed.
-pub(super) async fn warn_of_drift(source: &Path, manifest: &Manifest) -> Option<()> {
-    let EntryPoint::Handler(handler) = &manifest.run.program()?.entry else {
-        return None;
-    };
-    let (file, function) = handler.split_once(':')?;
-    let file = Some(source.with_file_name(file)).filter(|file| file.is_file())?;
-    match infer_manifest(&python::find(&[])?, &file, function, &manifest.tool_id).await {
-        // Do not warn of a missing function: it may be imported or assigned, which parsing the file
-        // does not show.
-        Err(error) => error
-            .to_string()
-            .starts_with("cannot read")
-            .then(|| note!("warning: {error}")),
-        Ok(text) => {
-            let found = toolbus_core::manifest::read(text.as_bytes())
-                .ok()?
-                .parameters_schema;
-            let schema = &manifest.parameters_schema;
-            let is_refused = |name: &&String| {
-                schema["additionalProperties"] == false && schema["properties"].get(*name).is_none()
-            };
-            let name = found["properties"].as_object()?.keys().find(is_refused)?;
-            note!(
-                "warning: `{function}` takes `{name}`, which {} refuses: add it to \
-                 `parameters_schema`",
-                source.display()
-            );
-            None
-        }
-    }
-}
-
-/// Writes a manifest from a Python function's signature. The file is parsed and never run.
+/// Writes a manifest from a Python function, which is imported in the sandbox.
 async fn infer_manifest(
-    python: &Path,
-    file: &Path,
+    args: &Args,
+    folder: &Path,
+    file: &str,
     function: &str,
     tool_id: &str,
 ) -> anyhow::Result<String> {
-    let mut python = tokio::process::Command::new(python);
-    python
-        .args(["-I", "-X", "utf8", "-c", include_str!("describe.py")])
-        .arg(file)
-        .args([function, tool_id]);
-    let output = python.output().await?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr).trim()
+    let file = Path::new(file);
+    ensure!(file.is_file(), "there is no file {}", file.display());
+    let name = file
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into_owned();
+    let handler = format!("{name}:{function}");
+    let mut packages = Dependencies::read(Language::Python, folder, &[name], false)?.packages();
+    let mut program = Program::new(EntryPoint::Handler(Handler {
+        language: Language::Python,
+        function: handler.clone(),
+        project: Vec::new(),
+    }));
+    program.packages = [
+        packages.clone(),
+        DESCRIBING_PACKAGES.map(String::from).into(),
+    ]
+    .concat();
+    manifest_file::add_folder(folder, &mut program.files)?;
+    let mut sandbox = LocalSandbox::new(args.runtime.config());
+    let report = describe::import_handler(&mut sandbox, &program, folder, &Value::Null).await?;
+    let described = report
+        .tools
+        .first()
+        .ok_or_else(|| refusal(&report.problems))?;
+    if report.needs_pydantic {
+        packages.push(PYDANTIC.to_owned());
+    }
+
+    let mut fields = described.fields.clone();
+    fields.retain(|_, value| !value.is_null());
+    let description = fields
+        .shift_remove("description")
+        .unwrap_or(format!("Calls {function}.").into());
+    fields.insert(
+        "run".to_owned(),
+        json!({"kind": "python", "handler": handler, "packages": packages}),
     );
-    toolbus_core::manifest::read(&output.stdout)?;
-    Ok(String::from_utf8(output.stdout)?)
+    let mut text = to_yaml(&json!({"tool_id": tool_id, "description": description}), 0);
+    text += "# pure or read lets a call be retried and cached.\nside_effects: write\n";
+    text += &to_yaml(&fields.into(), 0);
+    toolbus_core::manifest::read(text.as_bytes())?;
+    Ok(text)
+}
+
+/// Writes the outer mappings as blocks, and everything within them as JSON, which is valid YAML.
+fn to_yaml(mapping: &Value, depth: usize) -> String {
+    let mut text = String::new();
+    for (name, value) in mapping.as_object().into_iter().flatten() {
+        let is_block = depth < 2 && value.as_object().is_some_and(|inner| !inner.is_empty());
+        let shown = match is_block {
+            true => format!("\n{}", to_yaml(value, depth + 1)),
+            false => format!(" {value}\n"),
+        };
+        // A parameter may have a name that YAML would misread, such as `no`.
+        let name = if depth < 2 {
+            name.clone()
+        } else {
+            json!(name).to_string()
+        };
+        text += &format!("{}{name}:{shown}", "  ".repeat(depth));
+    }
+    text
 }

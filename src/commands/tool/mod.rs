@@ -1,23 +1,22 @@
 //! `toolbus tool`.
 
+mod add;
 mod discovery;
 mod import;
 mod init;
 mod test;
+mod test_credentials;
+mod watch;
 
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
 use serde_json::json;
 use toolbus_cli_support::options::{ClientArgs, OperatorArgs};
-use toolbus_cli_support::output::{Printer, exit_code, note, pretty_json, print_table, say};
-use toolbus_client::{Error, Http};
-use toolbus_schemas::api::Registered;
+use toolbus_cli_support::output::{Printer, pretty_json, print_table, say};
+use toolbus_client::Http;
+use toolbus_schemas::excerpt;
 use toolbus_schemas::version::ToolStatus;
-use toolbus_schemas::{CallError, excerpt};
-
-use super::tool_files;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -34,18 +33,12 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Action {
-    /// Make a folder with a working tool in it, or write the manifest for a Python function
-    Init {
-        /// FOLDER, or FILE.py:FUNCTION. The tool is named after the folder
-        target: PathBuf,
-    },
-    /// Run a manifest's examples in the sandbox, with no services
+    /// Make a project with a working tool in it, or write the manifest for a Python function
+    Init(init::Args),
+    /// Run tools' examples in the sandbox, with no services
     Test(Box<test::Args>),
-    /// Register a manifest, a tool's folder, or a folder of those
-    Add {
-        #[arg(required = true)]
-        paths: Vec<PathBuf>,
-    },
+    /// Register the tools of a project, a Python file or a manifest, or of a folder of those
+    Add(add::Args),
     /// Write manifests from an API's description, and register them
     #[command(subcommand)]
     Import(Box<import::Source>),
@@ -89,9 +82,10 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         false => args.client.http(),
     };
     let (selector, status) = match &args.action {
-        Action::Init { target } => return init::run(target, printer).await,
+        Action::Init(args) => return init::run(args, printer).await,
         Action::Test(args) => return test::run(args, printer).await,
-        Action::Add { paths } => return add(&http()?, paths, printer).await,
+        Action::Add(args) if args.watch => return watch::run(&http()?, args, printer).await,
+        Action::Add(args) => return add::run(&http()?, args, printer).await,
         Action::Import(source) => return import::run(source, http, printer).await,
         Action::List => return list(&http()?, printer).await,
         Action::Find(action) => return discovery::run(action, &http()?, printer).await,
@@ -115,59 +109,6 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             }
         },
     )
-}
-
-/// Registers every manifest under `paths`. A bad manifest is reported, and the others are still
-/// registered.
-async fn add(http: &Http, paths: &[PathBuf], printer: Printer) -> anyhow::Result<ExitCode> {
-    let mut items = Vec::new();
-    let mut errors = Vec::new();
-    for source in paths
-        .iter()
-        .map(|path| tool_files::find_manifests(path))
-        .collect::<Result<Vec<_>, _>>()?
-        .concat()
-    {
-        match register(http, &source).await {
-            Ok(registered) => items.push(registered),
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Http(_))) => {
-                return Err(error);
-            }
-            Err(error) => {
-                note!("error: {}: {error:#}", source.display());
-                let detail = error.downcast_ref::<CallError>().map_or_else(
-                    || json!({"message": format!("{error:#}")}),
-                    |coded| json!(coded),
-                );
-                errors.push(json!({"path": source.to_string_lossy(), "error": detail}));
-            }
-        }
-    }
-    printer.show(&json!({"items": items, "errors": errors}), |_| {
-        for Registered {
-            tool_id,
-            version,
-            status,
-            created,
-        } in &items
-        {
-            if *created {
-                say!("registered {tool_id} {version}")
-            } else {
-                say!("unchanged {tool_id} {version} ({status})")
-            }
-        }
-    })?;
-    Ok(exit_code(errors.is_empty()))
-}
-
-async fn register(http: &Http, source: &Path) -> anyhow::Result<Registered> {
-    let manifest = tool_files::load_manifest(source)?;
-    init::warn_of_drift(source, &manifest).await;
-    http.register(&manifest).await.map_err(|error| match error {
-        Error::Refused(refusal) => refusal.into(),
-        other => other.into(),
-    })
 }
 
 async fn list(http: &Http, printer: Printer) -> anyhow::Result<ExitCode> {

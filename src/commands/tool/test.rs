@@ -1,33 +1,32 @@
-//! `toolbus tool test`: a manifest's examples in the real sandbox, with no service.
+//! `toolbus tool test`: tools' examples in the real sandbox, with no service.
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use toolbus_cli_support::output::{Printer, exit_code, note, say};
-use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_core::manifest::CompiledManifest;
-use toolbus_core::resource_limits::resolve_limits;
-use toolbus_schemas::manifest::{Example, Program};
-use toolbus_schemas::resources::Bounds;
+use toolbus_core::redaction::masking::{self, Secrets};
+use toolbus_schemas::manifest::Example;
 use toolbus_schemas::response::ExecutionMetadata;
-use toolbus_schemas::{Json, Manifest, Outcome, TenantId, excerpt};
-use toolbus_worker::sandbox::{Job, Sandbox, StagedTool, StopSignal, ToolContext};
+use toolbus_schemas::{Json, Manifest, Outcome, excerpt};
+use toolbus_worker::sandbox::StagedBundle;
 
-use crate::commands::tool_files;
+use super::test_credentials::TestCredentials;
 use crate::settings::SandboxArgs;
-
-/// Nothing renews an example's lease, so it lasts this much longer than the example can.
-const LEASE: Duration = Duration::from_secs(60);
+use crate::tool_source::sandbox::{LocalRun, LocalSandbox};
+use crate::tool_source::{self, Source, describe};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A manifest, a tool's folder, or a folder of those
+    /// A project, a Python file or a manifest, or a folder of those
     path: PathBuf,
+    /// A credential for the tools that use it, as NAME[:KIND:PLACE][@HOST]=FILE, such as
+    /// crm=token.txt or crm:header:X-Api-Key@crm.example=-
+    #[arg(long = "credential", value_name = "NAME=FILE")]
+    credentials: Vec<String>,
     #[command(flatten)]
     sandbox: SandboxArgs,
 }
@@ -47,23 +46,13 @@ struct ExampleResult {
     files: Vec<String>,
 }
 
-struct ToolUnderTest<'a> {
-    sandbox: &'a Sandbox,
-    manifest: &'a Manifest,
-    compiled: CompiledManifest,
-    program: &'a Program,
-    stage: Arc<StagedTool>,
-}
-
 pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
-    let sandbox = Sandbox::start(
-        &std::env::current_exe()?,
-        args.sandbox.for_development().await?.config(),
-    );
+    let credentials = TestCredentials::read(&args.credentials)?;
+    let mut sandbox = LocalSandbox::new(args.sandbox.for_development().await?.config());
     let mut results = Vec::new();
-    for source in tool_files::find_manifests(&args.path)? {
-        let tried = async { run_examples(&sandbox, &tool_files::load_manifest(&source)?).await };
-        results.extend(tried.await.with_context(|| source.display().to_string())?);
+    for source in tool_source::find(&args.path)? {
+        let tested = test_source(&mut sandbox, &source, &credentials).await;
+        results.extend(tested.with_context(|| source.path().display().to_string())?);
     }
     let passed = results.iter().filter(|result| result.ok).count();
     #[derive(Serialize)]
@@ -86,41 +75,70 @@ pub async fn run(args: &Args, printer: Printer) -> anyhow::Result<ExitCode> {
     Ok(exit_code(passed == results.len()))
 }
 
-async fn run_examples(
-    sandbox: &Sandbox,
-    manifest: &Manifest,
+async fn test_source(
+    sandbox: &mut LocalSandbox,
+    source: &Source,
+    credentials: &TestCredentials,
 ) -> anyhow::Result<Vec<ExampleResult>> {
-    let program = manifest
-        .run
-        .program()
-        .context("only a sandboxed tool can be tested")?;
-    let examples: Vec<_> = (1..)
-        .zip(&manifest.examples)
-        .filter(|(_, example)| example.parameters.is_some())
-        .collect();
-    ensure!(
-        !examples.is_empty(),
-        "it has no example to run: add `examples: [{{parameters: {{...}}, result: ...}}]`"
-    );
-    sandbox.tiers.choose(manifest.isolation)?;
-    if program.image.is_some() || !program.packages.is_empty() {
-        note!("preparing the packages or image of {}", manifest.tool_id);
-    }
-    let pinned = sandbox.environments.pin(Some(program)).await?;
-    let stage = sandbox
-        .stage(program, program.files.clone(), pinned.as_ref())
-        .await?
-        .into();
-    let tool = ToolUnderTest {
-        sandbox,
-        manifest,
-        compiled: toolbus_core::manifest::compile(manifest)?,
-        program,
-        stage,
+    let (tools, staged) = match source {
+        Source::Manifest(path) => {
+            let manifest = describe::load_manifest(sandbox, path).await?;
+            let program = manifest
+                .run
+                .program()
+                .context("only a sandboxed tool can be tested")?;
+            let staged = sandbox.stage(program, program.files.clone()).await?;
+            (vec![manifest], staged)
+        }
+        Source::Project(project) => {
+            let described =
+                describe::describe_project(sandbox, project, &credentials.hosts()).await?;
+            (described.bundle.tools, described.staged)
+        }
     };
     let mut results = Vec::new();
-    for (number, example) in examples {
-        let (mut outcome, files) = tool.call(example).await?;
+    for manifest in &tools {
+        let of_tool = run_examples(sandbox, manifest, &staged, credentials).await?;
+        if of_tool.is_empty() && tools.len() > 1 {
+            note!("warning: {} has no example to run", manifest.tool_id);
+        }
+        results.extend(of_tool);
+    }
+    ensure!(
+        !results.is_empty(),
+        "it has no example to run: give a tool `examples`, each with `parameters` and a `result`"
+    );
+    Ok(results)
+}
+
+async fn run_examples(
+    sandbox: &mut LocalSandbox,
+    manifest: &Manifest,
+    staged: &Arc<StagedBundle>,
+    credentials: &TestCredentials,
+) -> anyhow::Result<Vec<ExampleResult>> {
+    let staged = Arc::new(Arc::clone(staged).into());
+    let mut results = Vec::new();
+    for (number, example) in (1..).zip(&manifest.examples) {
+        let Some(parameters) = &example.parameters else {
+            continue;
+        };
+        let LocalRun { mut outcome, files } = match credentials.for_tool(manifest) {
+            Ok(own) => {
+                let parameters = Json::of(parameters)?.tree()?;
+                let mut run = sandbox.call(manifest, &staged, parameters, &own).await?;
+                let secrets: Secrets = own
+                    .iter()
+                    .flat_map(|each| each.credential.masked_spellings())
+                    .collect();
+                masking::mask_outcome(&mut run.outcome, &|text| secrets.hide(text));
+                run
+            }
+            Err(missing) => LocalRun {
+                outcome: missing.into(),
+                files: Vec::new(),
+            },
+        };
         let problem = find_mismatch(example, &outcome);
         results.push(ExampleResult {
             tool_id: manifest.tool_id.to_string(),
@@ -134,85 +152,6 @@ async fn run_examples(
         });
     }
     Ok(results)
-}
-
-impl ToolUnderTest<'_> {
-    async fn call(&self, example: &Example) -> anyhow::Result<(Outcome, Vec<String>)> {
-        let Self {
-            sandbox,
-            manifest,
-            compiled,
-            program,
-            stage,
-        } = self;
-        let mut parameters = Json::of(&example.parameters)?.tree()?;
-        let unbound = Bounds::default();
-        let admitted = compiled.parameters.accept(&mut parameters);
-        let operator = &sandbox.config.bounds;
-        let limits = match admitted.and_then(|_| {
-            resolve_limits(operator, [&unbound; 2], manifest, &compiled.hosts, &unbound)
-        }) {
-            Ok(limits) => limits,
-            Err(refusal) => return Ok((refusal.into(), Vec::new())),
-        };
-        let tenant_id: TenantId = "test".parse().expect("a valid name");
-        let timeout = Duration::from_secs_f64(limits.timeout_seconds);
-        let began = Instant::now();
-        let tool_id = &*manifest.tool_id;
-        let deadline = chrono::Utc::now() + timeout;
-        let job = Job {
-            manifest,
-            compiled,
-            program,
-            staged: stage,
-            limits: &limits,
-            parameters: &parameters.to_json(),
-            credentials: &[],
-            has_sensitive_parameters: false,
-            inputs_dir: None,
-            context: ToolContext {
-                invocation_id: "test",
-
-                tool_id,
-                attempt: 1,
-                deadline,
-                ..ToolContext::for_tenant(&tenant_id)
-            },
-            stop_signal: StopSignal::without_lease(2 * timeout + LEASE),
-            lease: LEASE,
-            announce_start: &|| {},
-            progress: tokio::sync::watch::channel(None).0,
-            tool_requests: None,
-        };
-        let mut ran = sandbox.run(&job).await;
-        // A resident function's process is still starting, or is about to be restarted.
-        while let AttemptEnd::PausedByUpstream(pause) = ran.ending {
-            tokio::time::sleep(pause).await;
-            ran = sandbox.run(&job).await;
-        }
-        let (AttemptEnd::Succeeded(mut outcome)
-        | AttemptEnd::FailedByTool(mut outcome)
-        | AttemptEnd::FailedByCaller(mut outcome)
-        | AttemptEnd::FailedBeforeEffect(mut outcome)
-        | AttemptEnd::NotStarted(mut outcome)) = ran.ending
-        else {
-            anyhow::bail!("the sandbox runner gave no report");
-        };
-        if let Some((check, result)) = compiled.result.as_ref().zip(outcome.result.as_ref())
-            && let Err(error) = check.accept(&mut result.tree()?)
-        {
-            outcome = Outcome {
-                result: None,
-                error: Some(error),
-                ..outcome
-            };
-        }
-        outcome.execution_metadata.duration_ms = began.elapsed().as_millis() as u64;
-        Ok((
-            outcome,
-            ran.files.into_iter().map(|file| file.name).collect(),
-        ))
-    }
 }
 
 fn find_mismatch(example: &Example, outcome: &Outcome) -> Option<String> {
@@ -289,10 +228,8 @@ fn print_example_result(
         .as_ref()
         .filter(|_| *ok)
         .map(|result| excerpt(result.as_str(), 200).into_owned());
-    let log = outcome
-        .log
-        .clone()
-        .filter(|_| !ok && outcome.error.is_none());
+    let is_in_error = |log: &str| problem.iter().any(|problem| problem.contains(log.trim()));
+    let log = outcome.log.clone().filter(|log| !ok && !is_in_error(log));
     let files = files.iter().map(|name| format!("artifact: {name}"));
     let lines = problem
         .clone()

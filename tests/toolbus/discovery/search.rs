@@ -319,10 +319,9 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
     stack.add_described_tools(&[("near", "Sends mail.")]).await;
     stack
         .execute_sql(
-            "INSERT INTO tools (id, owner, tool_id, version, definition, files, \
-        files_hash)
+            "INSERT INTO tools (id, owner, tool_id, version, definition, files_hash)
         SELECT gen_random_uuid(), owner, 'near' || n, version, replace(definition, '\"near\"', \
-            '\"near' || n || '\"'), files, files_hash
+            '\"near' || n || '\"'), files_hash
         FROM tools, generate_series(1, 2000) n WHERE tool_id = 'near'",
         )
         .await;

@@ -16,10 +16,6 @@ KINDS = {
 LONGEST_VALUE = 300
 
 
-class BadInput(Exception):
-    """The caller can correct this, and the message says how."""
-
-
 class Row(NamedTuple):
     number: int  # As a spreadsheet shows it: from 1, counting empty rows.
     cells: list[str]

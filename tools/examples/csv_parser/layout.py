@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from decimal import Decimal, InvalidOperation
 
-from cells import BadInput, Row, holds_values, is_value, kind, kinds_in
+from toolbus import ToolError
+
+from .cells import Row, holds_values, is_value, kind, kinds_in
 
 SAMPLE_ROWS = 200
 MAX_TITLE_ROWS = 100
@@ -83,7 +85,7 @@ def check_title(above: list[Row], header: Row, below: list[Row], delimiter: str)
         or (is_even and delimiter in ",\t")
     ):
         return
-    raise BadInput(
+    raise ToolError(
         f"Row {title.number} ({show(title)}) could be a title, or the header of one column whose cells hold "
         f"{delimiter!r}. Set `header_row` to {header.number} if it is a title, or to {title.number} if it is the header."
     )
@@ -108,7 +110,7 @@ def check_is_no_data(header: Row, below: list[Row]) -> None:
         elif is_value(cell):
             is_like_data |= not below or kind(cell) in kinds_in(below, column)
     if is_like_data:
-        raise BadInput(
+        raise ToolError(
             f"Row {header.number} ({show(header)}) looks like data, and not like names of columns. Set `header_row` "
             f"to 0 if there is no header, to {header.number} if that row is the header, or to the header's own row."
         )
@@ -122,7 +124,7 @@ def check_header_has_one_row(header: Row, second: Row, below: list[Row]) -> None
     fills_gaps = bool(gaps) and len(header.cells) >= second.width and all(map(second.cell, gaps))
     follows_title = len(header.cells) == 1 and (is_set_apart(header, second, below) or is_comment(header))
     if has_only_names or follows_title or (fills_gaps and not is_like_rows(second, below)):
-        raise BadInput(
+        raise ToolError(
             f"Row {second.number} ({show(second)}) could be data, the names of the columns, or more of the header, "
             f"such as units. Set `header_row` to {header.number} if it is data, or to {second.number} if it has "
             f"the names. If both rows are the header, set `header_row` to {header.number} and `header_rows` to 2."
@@ -171,7 +173,7 @@ def is_total(last: Row, rows: list[Row], footer_rows: int) -> bool:
         return False
     if any(adds_up(rows, last, column, point) for column in columns for point in ".,"):
         return True
-    raise BadInput(
+    raise ToolError(
         f"Row {last.number} ({show(last)}) could be a row of totals, but it is not the sum of the rows above it. "
         f"Set `footer_rows` to {footer_rows} to set it apart, or to {footer_rows - 1} if it is data."
     )

@@ -98,7 +98,7 @@ impl Sandbox {
     ) -> Result<FinishedRun, AttemptEnd> {
         let reuse_key = (
             job.context.tenant_id,
-            &job.staged.folder.0,
+            &job.staged.bundle.folder.0,
             &job.limits.mounts,
             &job.limits.network,
         );

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use tokio::task::block_in_place;
 use toolbus_core::lifecycle::AttemptEnd;
+use toolbus_core::validation::{self, Side};
 use toolbus_sandbox_runner::protocol::{
     Enforcement, Limit, MAX_OUT_FILES, OutFile, Report, RunEnd, STDERR_TAIL_BYTES, SetupFailure,
 };
@@ -12,8 +13,9 @@ use toolbus_schemas::json::TreeError;
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_RESULT_BYTES, MIB};
 use toolbus_schemas::manifest::{EntryPoint, Isolation, Output};
 use toolbus_schemas::response::ExecutionMetadata;
-use toolbus_schemas::{CallError, Code, Json, Outcome};
+use toolbus_schemas::{CallError, Code, Json, Outcome, excerpt};
 
+use super::host::HostFailure;
 use super::proxy::Denial;
 use super::{Job, RunOutput};
 
@@ -22,6 +24,8 @@ use super::{Job, RunOutput};
 const BAD_INPUT_EXIT: i32 = 64;
 /// Parsing more than this on one of the runtime's own threads could hold up the renewal of leases.
 const MAX_INLINE_PARSE_BYTES: usize = 256 * 1024;
+/// The most of an exception's message that the caller gets. The log has the rest.
+const MAX_FAILURE_BYTES: usize = 1000;
 /// What programs print when they are refused `/dev/shm`.
 const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
 /// The name of the artifact that holds a tool's stdout if that should be text but is not valid
@@ -159,9 +163,23 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
             accept_result,
         ),
         RunEnd::Exited(code) => {
+            let message = match host_failure(job, report) {
+                Some(HostFailure::Parameters(problems)) => {
+                    let error = validation::mismatch_error(Side::Parameters, &problems);
+                    return AttemptEnd::FailedByCaller(error.into());
+                }
+                Some(HostFailure::Message(message)) => Some(one_line(job, message)),
+                None => None,
+            };
             let exited = |kind, after: &str| {
-                failure(kind, format!("{after}the tool exited with code {code}"))
-                    .with_detail("exit_code", code)
+                let error = match &message {
+                    Some(message) if after.is_empty() => CallError::new(kind, message),
+                    Some(message) => {
+                        CallError::new(kind, format!("{after}the tool failed: {message}"))
+                    }
+                    None => failure(kind, format!("{after}the tool exited with code {code}")),
+                };
+                error.with_detail("exit_code", code)
             };
             let wants_memory = || {
                 log.contains("Permission")
@@ -212,6 +230,25 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
         RunEnd::NotStarted(ref failure) => {
             AttemptEnd::NotStarted(setup_error(failure.clone()).into())
         }
+    }
+}
+
+/// Returns what a function's host has said about its failure. The tool could have written it, so
+/// none of it is trusted.
+fn host_failure(job: &Job, report: &Report) -> Option<HostFailure> {
+    job.program.handler()?;
+    serde_json::from_slice(&report.stdout).ok()
+}
+
+/// A message that may hold a secret is left whole, since no mask would find a part of one.
+fn one_line(job: &Job, message: String) -> String {
+    if !job.has_secrets() {
+        let words: Vec<_> = message.split_whitespace().collect();
+        excerpt(&words.join(" "), MAX_FAILURE_BYTES).into_owned()
+    } else if message.len() <= STDERR_TAIL_BYTES {
+        message
+    } else {
+        "the tool failed with a message that is too long to show".to_owned()
     }
 }
 

@@ -5,9 +5,9 @@ mod channel;
 mod driver;
 mod ending;
 mod function;
+mod host;
 pub(crate) mod port_forward;
 mod proxy;
-mod python;
 mod resident;
 mod spec;
 mod staging;
@@ -31,7 +31,7 @@ use toolbus_packages::tool_environments::Environments;
 use toolbus_sandbox_runner::protocol::{BootInstant, OutFile};
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::bridge::Document;
-use toolbus_schemas::manifest::{EntryPoint, Isolation, Program};
+use toolbus_schemas::manifest::{EntryPoint, Isolation, Language, Program};
 use toolbus_schemas::network::PrivateRule;
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::{Json, Manifest, TenantId};
@@ -42,11 +42,12 @@ pub use toolbus_infra::leases::LeaseState;
 
 pub use channel::ToolRequest;
 pub(crate) use ending::accept_result;
+pub use host::property_names;
 pub use proxy::CallCredential;
 pub(crate) use proxy::Scrubber;
 pub(crate) use resident::ResidentProcess;
-pub use staging::StagedTool;
 pub(crate) use staging::TempFolder;
+pub use staging::{StagedBundle, StagedTool};
 pub use tiers::{AvailableTier, Tiers};
 
 #[derive(Clone, Debug)]
@@ -218,12 +219,12 @@ impl Sandbox {
             }
             entry => match (self.spec(job, &available), entry) {
                 (Err(error), _) => (Err(AttemptEnd::NotStarted(error.into())), None),
-                (Ok(spec), EntryPoint::Command { .. }) => {
-                    (Box::pin(self.start_cold(job, spec)).await, None)
-                }
-                (Ok(spec), EntryPoint::Handler(handler)) => {
+                (Ok(spec), EntryPoint::Handler(handler))
+                    if handler.language == Language::Python =>
+                {
                     Box::pin(self.run_handler(job, &available, handler, spec)).await
                 }
+                (Ok(spec), _) => (Box::pin(self.start_cold(job, spec)).await, None),
             },
         };
         finished.map_or_else(RunOutput::from, |finished| {

@@ -11,7 +11,7 @@ use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MIB};
 use toolbus_schemas::manifest::EntryPoint;
 use toolbus_schemas::resources::Bounds;
 
-use super::{AvailableTier, Job, Sandbox, port_forward, python};
+use super::{AvailableTier, Job, Sandbox, host, port_forward};
 
 /// Without these variables, numerical libraries start a thread for each core of the host, whatever
 /// the tool's limits.
@@ -26,11 +26,17 @@ impl Sandbox {
             limits,
             ..
         } = job;
-        let command = match &program.entry {
-            EntryPoint::Command { command, .. } => command.clone(),
-            EntryPoint::Handler(handler) => python::cold_command(handler, job.manifest),
+        let bundle = &staged.bundle;
+        let parameters = job.parameters.as_str();
+        let (command, stdin) = match &program.entry {
+            EntryPoint::Command { command, .. } => (command.clone(), format!("{parameters}\n")),
+            // A process that has imported a whole project learns from stdin which tool to call.
+            EntryPoint::Handler(handler) => (
+                bundle.host_command("cold", &host::import_settings(handler, job.manifest)),
+                format!("{}\n{parameters}", handler.function),
+            ),
         };
-        let (image_dir, mut runtime_dirs) = match staged
+        let (image_dir, mut runtime_dirs) = match bundle
             .environment
             .as_ref()
             .map(|found| (found.kind, &found.path))
@@ -44,10 +50,11 @@ impl Sandbox {
         };
         let runner_limits = runner_limits(limits);
         runtime_dirs.extend(self.authority(job)?.map(|authority| authority.folder()));
+        runtime_dirs.extend(bundle.host.iter().map(|(folder, _)| folder.0.clone()));
         Ok(Spec {
             env: self.variables(job, limits.cpu_millicores),
             image_dir,
-            files_dir: Some(staged.folder.0.clone()),
+            files_dir: Some(bundle.folder.0.clone()),
             runtime_dirs,
             inputs_dir: job.inputs_dir.map(Into::into),
             mounts: limits.mounts.iter().map(mount).collect(),
@@ -57,7 +64,7 @@ impl Sandbox {
                 .map(|(forward, _)| forward)
                 .collect(),
             context: to_bytes(&job.context),
-            stdin: [job.parameters.as_str().as_bytes(), b"\n"].concat(),
+            stdin: stdin.into(),
             limits: runner_limits,
             ..Spec::new(available.tier.clone(), command, runner_limits.wall_time)
         })
@@ -71,6 +78,7 @@ impl Sandbox {
             .to_vec();
         variables.extend(
             job.staged
+                .bundle
                 .environment
                 .iter()
                 .flat_map(|environment| environment.env.clone()),

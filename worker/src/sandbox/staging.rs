@@ -4,13 +4,15 @@ use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use serde_json::Value;
 use toolbus_packages::{Environment, PinnedEnvironment};
-use toolbus_schemas::manifest::{Files, Program};
+use toolbus_schemas::manifest::{Files, Language, Program};
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
-use super::Sandbox;
+use super::{Sandbox, host};
 
 const BYTES_PER_FILE: usize = 4096;
 /// A disk counts as full when its free share is under one part in this many, unless what is free
@@ -19,14 +21,21 @@ const LOW_SPACE_DIVISOR: u64 = 20;
 const ENOUGH_FREE_BYTES: u64 = 64 << 20;
 const ENOUGH_FREE_INODES: u64 = 1000;
 
-/// A tool that is ready on disk. While this lives, its files stay and its environment is not
-/// evicted.
+/// A version of a tool that is ready on disk.
 pub struct StagedTool {
     /// Tells this copy from every other, of any tool or version.
     pub(super) id: Uuid,
+    pub bundle: Arc<StagedBundle>,
+}
+
+/// Files and an environment, which the tools of a project share. While this lives, the files stay
+/// and the environment is not evicted.
+pub struct StagedBundle {
     pub(super) folder: TempFolder,
+    /// The host of a `python` or `node` tool, and its language.
+    pub(super) host: Option<(TempFolder, Language)>,
     pub(super) environment: Option<Environment>,
-    /// The size of the tool's own files.
+    /// The size of the files.
     pub(crate) bytes: u32,
 }
 
@@ -46,35 +55,41 @@ impl Sandbox {
         program: &Program,
         files: Files,
         pinned: Option<&PinnedEnvironment>,
-    ) -> Result<StagedTool, CallError> {
-        let folder = self.new_folder()?;
-        let written = tokio::task::spawn_blocking(move || {
-            folder.write_files(&files).map(|bytes| (folder, bytes))
-        });
-        let (folder, bytes) = written
-            .await
-            .map_err(io::Error::other)
-            .flatten()
-            .map_err(TempFolder::write_error)?;
+    ) -> Result<Arc<StagedBundle>, CallError> {
+        let (folder, mut bytes) = self.write_folder(files).await?;
+        let mut host = None;
+        if let Some(handler) = program.handler() {
+            let (host_folder, host_bytes) =
+                self.write_folder(host::files(handler.language)).await?;
+            host = Some((host_folder, handler.language));
+            bytes += host_bytes;
+        }
         let environment = match pinned {
             Some(pinned) => Some(self.environments.install(program, pinned).await?),
             None => None,
         };
-        if let Some(modules) = environment
-            .as_ref()
-            .map(|found| found.path.join("node_modules"))
-            .filter(|path| path.is_dir())
-        {
-            // Node's `import` looks nowhere but in `node_modules`. If the tool brings its own, this
-            // fails and that one is kept.
-            let _ = std::os::unix::fs::symlink(modules, folder.0.join("node_modules"));
-        }
-        Ok(StagedTool {
-            id: Uuid::new_v4(),
+        let bundle = StagedBundle {
             folder,
+            host,
             environment,
             bytes,
-        })
+        };
+        bundle
+            .link_node_modules()
+            .map_err(TempFolder::write_error)?;
+        Ok(bundle.into())
+    }
+
+    async fn write_folder(&self, files: Files) -> Result<(TempFolder, u32), CallError> {
+        let folder = self.new_folder()?;
+        let written = tokio::task::spawn_blocking(move || {
+            folder.write_files(&files).map(|bytes| (folder, bytes))
+        });
+        written
+            .await
+            .map_err(io::Error::other)
+            .flatten()
+            .map_err(TempFolder::write_error)
     }
 
     /// Returns a message if the disk that holds tools' files and their calls' inputs is nearly
@@ -104,14 +119,62 @@ impl Sandbox {
     }
 }
 
-impl StagedTool {
+impl From<Arc<StagedBundle>> for StagedTool {
+    fn from(bundle: Arc<StagedBundle>) -> Self {
+        let id = Uuid::new_v4();
+        Self { id, bundle }
+    }
+}
+
+impl StagedBundle {
     /// Returns false if the files are gone, as when a cleaner of temporary files has removed them.
     pub(crate) fn is_intact(&self) -> bool {
         self.folder.0.is_dir()
+            && self.host.iter().all(|(folder, _)| folder.0.is_dir())
             && self
                 .environment
                 .iter()
                 .all(|environment| environment.path.is_dir())
+    }
+
+    /// Returns the command that runs one of the host's modules. It is empty if there is no host.
+    pub fn host_command(&self, module: &str, settings: &Value) -> Vec<String> {
+        let command = |(folder, language): &(TempFolder, Language)| {
+            host::command(&folder.0, *language, module, settings)
+        };
+        self.host.as_ref().map(command).unwrap_or_default()
+    }
+
+    /// Node's `import` looks nowhere but in `node_modules`. A package that the tool brings in its
+    /// own files is kept.
+    fn link_node_modules(&self) -> io::Result<()> {
+        let own = self.folder.0.join("node_modules");
+        let installed = (self.environment.as_ref())
+            .map(|environment| environment.path.join("node_modules"))
+            .filter(|path| path.is_dir());
+        let Some((host, Language::Node)) = &self.host else {
+            return installed.map_or(Ok(()), |installed| link_unless_taken(&installed, &own));
+        };
+        fs::create_dir_all(&own)?;
+        TempFolder::make_world_readable(&own)?;
+        link_unless_taken(&host.0.join(host::NODE_SDK_PATH), &own.join("toolbus"))?;
+        for package in installed
+            .map(fs::read_dir)
+            .transpose()?
+            .into_iter()
+            .flatten()
+        {
+            let package = package?;
+            link_unless_taken(&package.path(), &own.join(package.file_name()))?;
+        }
+        Ok(())
+    }
+}
+
+fn link_unless_taken(target: &Path, link: &Path) -> io::Result<()> {
+    match std::os::unix::fs::symlink(target, link) {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
     }
 }
 

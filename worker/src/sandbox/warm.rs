@@ -1,6 +1,7 @@
-//! Keeps a warm parent process for each `python` tool in use, from which its calls are forked. A
-//! call starts cold if its tool cannot have one.
+//! Keeps a warm parent process for each `python` tool or project in use, from which its calls are
+//! forked. A call starts cold if its tool cannot have one.
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,14 +17,15 @@ use tokio::time::timeout;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_core::resource_limits::GrantedMount;
 use toolbus_sandbox_runner::protocol::{BootInstant, Limits, Role, RunEnd, SetupFailure, Spec};
-use toolbus_schemas::manifest::Isolation;
+use toolbus_schemas::credential::CredentialUse;
+use toolbus_schemas::manifest::{Handler, Isolation};
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
 use super::driver::{AsyncRunSockets, count_reused, receive_descriptors};
 use super::ending::FinishedRun;
-use super::{AvailableTier, Job, Sandbox, StagedTool, ending, python, spec};
+use super::{AvailableTier, Job, Sandbox, StagedTool, ending, host, spec};
 
 const IDLE_TIMEOUT: Duration = Duration::from_mins(10);
 /// How long a sandbox that was built in advance waits for a call.
@@ -36,13 +38,21 @@ const WALL_TIME: Duration = Duration::from_hours(24 * 30);
 /// limit is raised by this much.
 const MAX_STARTING_CHILDREN: u32 = 256;
 
-/// The tenant, the folder of the tool's files, its mounts and its network rules.
-type ParentKey = (
-    TenantId,
-    std::path::PathBuf,
-    Vec<GrantedMount>,
-    Vec<HostRule>,
-);
+/// Everything that an import could notice. The tools of a project share a parent if they agree on
+/// all of it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ParentKey {
+    tenant_id: TenantId,
+    /// The command of a cold start, which names the staged files and what is imported from them.
+    command: Vec<String>,
+    env: BTreeMap<String, String>,
+    credentials: Vec<CredentialUse>,
+    mounts: Vec<GrantedMount>,
+    network: Vec<HostRule>,
+    memory_mb: Option<u32>,
+    cpu_millicores: Option<u32>,
+}
+
 /// Resolves to a parent, or to the reason why there is none.
 type ParentFuture = Shared<BoxFuture<'static, Result<Arc<WarmParent>, String>>>;
 
@@ -93,17 +103,21 @@ impl Sandbox {
         &self,
         job: &Job<'_>,
         available: &AvailableTier,
-        handler: &str,
+        handler: &Handler,
         mut spec: Spec,
     ) -> (Result<FinishedRun, AttemptEnd>, Option<String>) {
         let began = Instant::now();
         let wall_time = spec.limits.wall_time;
-        let key = (
-            job.context.tenant_id.clone(),
-            job.staged.folder.0.clone(),
-            job.limits.mounts.clone(),
-            job.limits.network.clone(),
-        );
+        let key = ParentKey {
+            tenant_id: job.context.tenant_id.clone(),
+            command: std::mem::take(&mut spec.command),
+            env: job.program.env.clone(),
+            credentials: job.manifest.permissions.credentials.clone(),
+            mounts: job.limits.mounts.clone(),
+            network: job.limits.network.clone(),
+            memory_mb: job.manifest.limits.memory_mb,
+            cpu_millicores: job.manifest.limits.cpu_millicores,
+        };
         let started = async {
             match (available.isolation, self.config.max_warm_parents) {
                 (_, 0) => Err("TOOLBUS_WARM_PARENTS is 0".to_owned()),
@@ -153,6 +167,7 @@ impl Sandbox {
             }
         };
         count_start("cold");
+        spec.command = key.command;
         spec.limits.wall_time = wall_time.saturating_sub(began.elapsed());
         (
             self.start_cold(job, spec).await,
@@ -254,7 +269,7 @@ impl Sandbox {
         &self,
         key: &ParentKey,
         job: &Job,
-        handler: &str,
+        handler: &Handler,
         call: &Spec,
     ) -> ParentFuture {
         let mut is_new = false;
@@ -284,9 +299,10 @@ impl Sandbox {
 
     /// Returns the parent's spec and its import timeout. The spec holds nothing of any call: no
     /// parameters, no context, no network, and the tool's limits in place of the caller's.
-    fn parent_spec(&self, job: &Job, handler: &str, call: &Spec) -> (Spec, Duration) {
+    fn parent_spec(&self, job: &Job, handler: &Handler, call: &Spec) -> (Spec, Duration) {
         let limits = self.own_limits(job);
-        let command = python::parent_command(handler, job.manifest);
+        let settings = host::import_settings(handler, job.manifest);
+        let command = job.staged.bundle.host_command("parent", &settings);
         let spec = Spec {
             role: Role::Parent,
             env: self.variables(job, limits.cpu_millicores),

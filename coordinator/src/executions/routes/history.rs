@@ -259,7 +259,9 @@ async fn is_sensitive(infra: &Infra, execution: &postgres::Execution) -> ApiResu
         .catalog
         .get(execution.tool_ref.unwrap_or_default())
         .await?;
-    Ok(tool.is_ok_and(|tool| tool.compiled.is_sensitive))
+    // A draft may have been deleted since, and nobody can say what it was.
+    let has_tool = execution.tool_ref.is_some();
+    Ok(tool.map_or(has_tool, |tool| tool.compiled.is_sensitive))
 }
 
 fn withhold_result(outcome: &mut Outcome) {

@@ -14,9 +14,10 @@ use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-use toolbus_core::mcp::{ARTIFACT_URI, input_schema};
+use toolbus_core::mcp::input_schema;
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::api::endpoints::ListingMode;
+use toolbus_schemas::artifact::ARTIFACT_URI;
 use toolbus_schemas::manifest::SideEffects;
 use toolbus_schemas::{CallError, Code, artifact};
 

@@ -33,6 +33,7 @@ const LOAD_CONCURRENCY: usize = 3;
 pub(crate) fn routes() -> Vec<RouteHandler> {
     vec![
         endpoints::RegisterTool::handled_by(register),
+        endpoints::RegisterBundle::handled_by(register_bundle),
         endpoints::ListTools::handled_by(list),
         endpoints::GetTool::handled_by(show),
         endpoints::GetManifest::handled_by(manifest),
@@ -77,6 +78,26 @@ async fn register(
         },
         with_audit(registered.tool_id.clone(), registered),
     ))
+}
+
+async fn register_bundle(
+    State(app): State<App>,
+    admin: Principal,
+    body: UnreadBody,
+) -> ApiResult<Audited<Page<Registered>>> {
+    let ReceivedBody {
+        bytes,
+        reservation: _reservation,
+    } = body.read(BodyKind::Manifest).await?;
+    let evaluator = &app.coordinator.infra.budget.evaluator;
+    let bundle = evaluator.read_bundle(admin.owner(), &bytes).await?;
+    drop(bytes);
+    let registry = &app.coordinator.registry;
+    let items = registry.register_bundle(admin.owner(), bundle).await?;
+    let names: Vec<_> = items.iter().map(|each| each.tool_id.as_str()).collect();
+    let subject = names.join(",");
+    let next_cursor = None;
+    Ok(with_audit(subject, Page { items, next_cursor }))
 }
 
 /// A page may be short where the key lists only some tools, or where they are huge.

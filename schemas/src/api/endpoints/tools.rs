@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 use super::{Access, PageQuery};
 use crate::Manifest;
 use crate::api::{
-    CacheCleared, CacheStats, Page, Registered, Removed, RolledBack, RolloutChange, RolloutStatus,
-    StatusChanged, ToolDetails, ToolSummary,
+    Bundle, CacheCleared, CacheStats, Page, Registered, Removed, RolledBack, RolloutChange,
+    RolloutStatus, StatusChanged, ToolDetails, ToolSummary,
 };
 use crate::mcp::{Acceptance, NewServer, ServerInfo};
 use crate::model_api::Format;
@@ -19,6 +19,14 @@ endpoints! {
         audit_action: "tool.register",
         body: Manifest,
         reply: Registered,
+    }
+
+    /// Register several tools that share their files.
+    RegisterBundle = POST "/v1/bundles" {
+        access: Access::ADMIN.or_operator(),
+        audit_action: "tool.register",
+        body: Bundle,
+        reply: Page<Registered>,
     }
 
     /// List the tools that this key may call, or give them in a model API's shape.

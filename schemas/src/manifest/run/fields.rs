@@ -9,7 +9,7 @@ use uuid::Uuid;
 
 use super::api::{Api, Encoding, Paginate};
 use super::mcp::{McpTool, Remote, Server, ToolSettings};
-use super::program::{EntryPoint, Files, Output, Program};
+use super::program::{EntryPoint, Files, Handler, Language, Output, Program};
 use super::{Builtin, Kind};
 use crate::Name;
 use crate::manifest::{Styles, is_default};
@@ -27,11 +27,14 @@ pub(super) struct RunFields {
     /// For `process`: the program and its arguments. No shell reads them.
     #[serde(default, skip_serializing_if = "is_default")]
     command: Vec<String>,
-    /// For `python`: the function that is called, such as `main.py:run`.
+    /// For `python` and `node`: the function that is called, such as `main.py:run`.
     #[serde(default, skip_serializing_if = "is_default")]
     handler: Option<String>,
-    /// For `python`: the function's process stays up between calls, and so keeps what is in its
-    /// memory.
+    /// The `handler` of every tool in this tool's project, as `toolbus tool add` lists them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    project: Vec<String>,
+    /// For `python` and `node`: the function's process stays up between calls, and so keeps what is
+    /// in its memory.
     #[serde(default, skip_serializing_if = "is_default")]
     resident: bool,
     /// From conda-forge, such as `python=3.12`, or wheels, such as `pip:six`.
@@ -221,9 +224,22 @@ impl RunSettings for Builtin {
 
 impl RunSettings for Program {
     fn from_fields(fields: RunFields) -> Result<Self, String> {
-        let entry = if fields.kind == Kind::Python {
-            let missing = "a `python` tool takes a `handler`, such as main.py:run";
-            EntryPoint::Handler(fields.handler.ok_or(missing)?)
+        let entry = if matches!(fields.kind, Kind::Python | Kind::Node) {
+            let (language, example) = match fields.kind {
+                Kind::Python => (Language::Python, "main.py:run"),
+                _ => (Language::Node, "main.ts:run"),
+            };
+            let missing = || {
+                format!(
+                    "a `{}` tool takes a `handler`, such as {example}",
+                    fields.kind
+                )
+            };
+            EntryPoint::Handler(Handler {
+                language,
+                function: fields.handler.ok_or_else(missing)?,
+                project: fields.project,
+            })
         } else if fields.command.is_empty() {
             return Err("a `process` takes a `command`, such as [python3, main.py]".into());
         } else {
@@ -258,7 +274,8 @@ impl RunSettings for Program {
                 ..shared
             },
             EntryPoint::Handler(handler) => RunFields {
-                handler: Some(handler),
+                handler: Some(handler.function),
+                project: handler.project,
                 ..shared
             },
         }

@@ -79,7 +79,8 @@ run_kinds! {
     }
     Sandboxed(Program) {
         Process = "process" takes "command output files env packages image",
-        Python = "python" takes "handler resident files env packages image",
+        Python = "python" takes "handler project resident files env packages image",
+        Node = "node" takes "handler project resident files env packages image",
     }
     Api(Box<Api>) {
         Http = "http" takes "url method query headers body encoding styles credential \

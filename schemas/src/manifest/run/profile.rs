@@ -2,7 +2,7 @@
 
 use super::api::Api;
 use super::mcp::Remote;
-use super::program::{EntryPoint, Program};
+use super::program::{Language, Program};
 use super::{Builtin, Kind, Run};
 use crate::Name;
 use crate::limits::MAX_RUN_SECONDS;
@@ -67,9 +67,10 @@ impl Run {
             Self::Builtin(Builtin::Workflow | Builtin::Batch) => Profile::workflow(Kind::Builtin),
             Self::Workflow(_) => Profile::workflow(Kind::Workflow),
             Self::Sandboxed(program) => {
-                let kind = match program.entry {
-                    EntryPoint::Command { .. } => Kind::Process,
-                    EntryPoint::Handler(_) => Kind::Python,
+                let kind = match program.handler().map(|handler| handler.language) {
+                    None => Kind::Process,
+                    Some(Language::Python) => Kind::Python,
+                    Some(Language::Node) => Kind::Node,
                 };
                 Profile {
                     is_sandboxed: true,

@@ -1,4 +1,4 @@
-//! A program that runs in a sandbox: the `run` of the kinds `process` and `python`.
+//! A program that runs in a sandbox: the `run` of the kinds `process`, `python` and `node`.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -29,8 +29,66 @@ pub enum EntryPoint {
         command: Vec<String>,
         output: Output,
     },
-    /// A Python function, as `FILE:NAME`.
-    Handler(String),
+    Handler(Handler),
+}
+
+/// A function that toolbus imports and calls.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Handler {
+    pub language: Language,
+    /// `FILE:NAME`.
+    pub function: String,
+    /// The `function` of every tool in its project, its own included. Empty if it has no project.
+    pub project: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Language {
+    Python,
+    Node,
+}
+
+impl Program {
+    pub fn new(entry: EntryPoint) -> Self {
+        Self {
+            entry,
+            files: Files::new(),
+            env: BTreeMap::new(),
+            packages: Vec::new(),
+            image: None,
+            is_resident: false,
+        }
+    }
+
+    pub fn handler(&self) -> Option<&Handler> {
+        let EntryPoint::Handler(handler) = &self.entry else {
+            return None;
+        };
+        Some(handler)
+    }
+
+    /// Whether a worker must install anything before it can run the program.
+    pub fn has_environment(&self) -> bool {
+        let language = self.handler().map(|handler| handler.language);
+        self.image.is_some() || !self.packages.is_empty() || language == Some(Language::Node)
+    }
+}
+
+impl Handler {
+    pub fn file(&self) -> &str {
+        file_of(&self.function)
+    }
+
+    /// Its own file, and those of the other tools in its project.
+    pub fn project_files(&self) -> impl Iterator<Item = &str> {
+        let functions = std::iter::once(&self.function).chain(&self.project);
+        functions.map(|function| file_of(function))
+    }
+}
+
+fn file_of(function: &str) -> &str {
+    let file = function.split_once(':').map_or(function, |(file, _)| file);
+    file.trim_start_matches("./")
 }
 
 words! {

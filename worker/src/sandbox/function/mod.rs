@@ -19,13 +19,14 @@ use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::crypto::vault;
 use toolbus_sandbox_runner::protocol::Spec;
 use toolbus_schemas::json::to_bytes;
+use toolbus_schemas::manifest::Handler;
 use toolbus_schemas::{CallError, Code};
 
 use self::call::FunctionCall;
 use self::running_calls::{AcceptedCall, Refusal, RunningCalls};
 use super::ending::FinishedRun;
 use super::warm::count_start;
-use super::{AvailableTier, Job, Sandbox, TempFolder, ToolContext, python};
+use super::{AvailableTier, Job, Sandbox, TempFolder, ToolContext, host};
 use crate::supervisor::{SLOT_HOLD_TIMEOUT, SharingKey};
 
 pub(crate) use self::process::FunctionProcess;
@@ -43,7 +44,7 @@ impl Sandbox {
         &self,
         job: &Job<'_>,
         available: &AvailableTier,
-        handler: &str,
+        handler: &Handler,
     ) -> Result<FinishedRun, AttemptEnd> {
         let mut stop_signal = job.stop_signal.clone();
         loop {
@@ -68,7 +69,7 @@ impl Sandbox {
         &self,
         job: &Job<'_>,
         available: &AvailableTier,
-        handler: &str,
+        handler: &Handler,
     ) -> Result<Turn, AttemptEnd> {
         let supervisor = &self.resident_functions;
         let mut key = sharing_key(job);
@@ -120,7 +121,7 @@ impl Sandbox {
         &self,
         job: &Job,
         available: &AvailableTier,
-        handler: &str,
+        handler: &Handler,
     ) -> impl Future<Output = Result<Arc<FunctionProcess>, CallError>> + Send + use<> {
         // The caller's timeout must not cut short an import that other callers wait for.
         let tool_timeout = self.own_limits(job).wall_time;
@@ -132,8 +133,10 @@ impl Sandbox {
                 tool_version: job.context.tool_version,
                 ..ToolContext::for_tenant(job.context.tenant_id)
             };
+            let mut settings = host::import_settings(handler, job.manifest);
+            settings["handler"] = handler.function.as_str().into();
             let mut spec = Spec {
-                command: python::resident_command(handler, job.manifest),
+                command: job.staged.bundle.host_command("resident", &settings),
                 inputs_dir: Some(inputs.0.clone()),
                 context: to_bytes(&context),
                 ..self.spec(job, available)?

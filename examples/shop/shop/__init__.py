@@ -1,0 +1,1 @@
+"""Six tools for a small shop."""

@@ -1,0 +1,65 @@
+"""What a tool knows of its call, and what it can ask of its worker."""
+
+from __future__ import annotations
+
+from _thread import allocate_lock
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ._errors import ContextError
+
+
+class Context:
+    """A parameter with this annotation gets the call's context, and is not part of the tool's schema."""
+
+    Error = ContextError
+
+    invocation_id: str
+    tool_id: str
+    tool_version: str | None
+    attempt: int
+    deadline: str
+    """When the call times out, in RFC 3339."""
+    tenant_id: str
+    agent_did: str | None
+    session_id: str | None
+    project_id: str | None
+    user_id: str | None
+    """The user, if the caller's key or token vouches for them."""
+    claimed_user_id: str | None
+    """The user that the request named, verified or not."""
+    tool_context: Any
+    fencing_token: int | None
+    traceparent: str | None
+    checkpoint: Any
+    """The state that an earlier attempt saved."""
+    documents: list[dict[str, Any]]
+
+    def __init__(self, fields: Mapping[str, Any], exchange: Callable[[dict[str, Any]], Mapping[str, Any]]) -> None:
+        """`exchange` sends the worker a message, and returns its answer."""
+        self.__dict__.update(fields)
+        self._exchange = exchange
+        self._lock = allocate_lock()
+
+    def save(self, state: object, name: str | None = None, expires_in_seconds: float | None = None) -> None:
+        """Saves a checkpoint, and returns once it is durable."""
+        self._ask(checkpoint=state, name=name, expires_in_seconds=expires_in_seconds)
+
+    def progress(self, percent: float, message: str | None = None) -> None:
+        """Reports progress, from 0 to 100."""
+        self._ask(progress=percent, message=message)
+
+    def source(self, title: str | None = None, url: str | None = None) -> None:
+        """Adds an entry to the response's `sources`."""
+        self._ask(source={"title": title, "url": url})
+
+    def read(self, *refs: str, query: str | None = None) -> list[dict[str, Any]]:
+        """Fetches documents, each with its `ref`, `text` and `sha256`."""
+        return list(self._ask(document={"refs": refs, "query": query})["documents"])
+
+    def _ask(self, **message: Any) -> Mapping[str, Any]:
+        with self._lock:
+            answer = self._exchange(message)
+        if not answer["ok"]:
+            raise ContextError(answer["code"], answer["error"])
+        return answer

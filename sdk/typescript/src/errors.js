@@ -1,0 +1,19 @@
+// Node may load this file once for `import` and again for `require`, so a worker knows a ToolError by its mark.
+
+export class ToolError extends Error {
+  name = "ToolError";
+  [Symbol.for("toolbus.ToolError")] = true;
+}
+
+export class ContextError extends Error {
+  name = "ContextError";
+
+  /**
+   * @param {string} code
+   * @param {string} message
+   */
+  constructor(code, message) {
+    super(`${code}: ${message}`);
+    this.code = code;
+  }
+}

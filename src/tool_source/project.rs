@@ -1,0 +1,205 @@
+//! A project on disk: where its root is, which files belong to it, and which of those may declare
+//! tools.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::{Context, ensure};
+use regex::bytes::Regex;
+use toolbus_schemas::manifest::{Files, Language};
+
+use super::manifest_file::{self, is_ignored, is_tool_manifest};
+
+const PROJECT_FILES: [&str; 3] = ["pyproject.toml", "requirements.txt", "package.json"];
+const NODE_EXTENSIONS: [&str; 7] = ["ts", "mts", "cts", "tsx", "js", "mjs", "cjs"];
+/// A folder that holds one of these is a virtual environment, or a build's cache.
+const GENERATED_FOLDER_SIGNS: [&str; 3] = ["pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"];
+/// This keeps a mistaken path, such as a home folder, from being read to its end.
+const MAX_LISTED_FILES: usize = 20_000;
+
+static DECLARES_IN_PYTHON: LazyLock<Regex> = LazyLock::new(|| {
+    let import = r"from\s+toolbus\s+import\s+(\([^)]*|[^\n]*)(\btool\b|\*)";
+    Regex::new(&format!(r"(?m-u){import}|\btoolbus\.tool\b|^\s*@tool\b")).expect("a valid pattern")
+});
+static DECLARES_IN_NODE: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?s-u)\btool\b.*["']toolbus["']|["']toolbus["'].*\btool\b"#)
+        .expect("a valid pattern")
+});
+/// Tests, and the copies that a build makes, are not imported.
+static NOT_IMPORTED: LazyLock<Regex> = LazyLock::new(|| {
+    let folder = r"(^|/)(tests?|__tests__)/|^(build|dist|out)/";
+    let file = r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$|\.(test|spec|d)\.\w+$";
+    Regex::new(&format!("{folder}|{file}")).expect("a valid pattern")
+});
+
+pub struct Project {
+    /// The path that the author gave, which may be a part of the project.
+    pub given: PathBuf,
+    pub root: PathBuf,
+    pub language: Language,
+    /// Every file, by its path from the root.
+    pub names: Vec<PathBuf>,
+    /// The files beneath `given` that look as if they declare tools.
+    pub modules: Vec<String>,
+}
+
+impl Project {
+    /// Returns the project whose tools are declared in this file or folder, if any are.
+    pub fn at(path: &Path) -> anyhow::Result<Option<Self>> {
+        if !path.is_dir() && language_of(path).is_none() {
+            return Ok(None);
+        }
+        let folder = if path.is_dir() {
+            path
+        } else {
+            path.parent().unwrap_or(path)
+        };
+        let folder = if folder == Path::new("") {
+            Path::new(".")
+        } else {
+            folder
+        };
+        let is_script = !path.is_dir() && super::dependencies::has_inline_metadata(path);
+        let (root, names) = match root_of(folder).filter(|_| !is_script) {
+            Some(root) => {
+                let names = list_files(&root)?;
+                (root, names)
+            }
+            None if path.is_dir() => (folder.to_owned(), list_files(folder)?),
+            // Nothing says that the files beside it are its own.
+            None => (
+                folder.to_owned(),
+                Vec::from_iter(path.file_name().map(PathBuf::from)),
+            ),
+        };
+        let within = folder
+            .canonicalize()?
+            .strip_prefix(root.canonicalize()?)?
+            .to_owned();
+        let within = within.join(
+            path.file_name()
+                .filter(|_| !path.is_dir())
+                .unwrap_or_default(),
+        );
+        // A folder with a manifest is a tool by itself.
+        let own_folders: Vec<_> = names
+            .iter()
+            .filter(|name| is_tool_manifest(name))
+            .filter_map(|name| name.parent().filter(|parent| !within.starts_with(parent)))
+            .collect();
+        let mut modules = Vec::new();
+        for name in names.iter().filter(|name| name.starts_with(&within)) {
+            let text = name.to_string_lossy();
+            let from_given = name.strip_prefix(&within)?;
+            let is_skipped = NOT_IMPORTED.is_match(from_given.as_os_str().as_encoded_bytes())
+                || own_folders.iter().any(|own| name.starts_with(own));
+            if !is_skipped && may_declare_tools(&root.join(name)) {
+                modules.push(text.into_owned());
+            }
+        }
+        let mut languages = modules.iter().filter_map(|name| language_of(name.as_ref()));
+        let Some(language) = languages.next() else {
+            return Ok(None);
+        };
+        ensure!(
+            languages.all(|other| other == language),
+            "{} declares tools both in Python and in TypeScript or JavaScript: give each language \
+             a folder of its own, and register those",
+            path.display()
+        );
+        Ok(Some(Self {
+            given: path.to_owned(),
+            root,
+            language,
+            names,
+            modules,
+        }))
+    }
+
+    pub fn read_files(&self) -> anyhow::Result<Files> {
+        let mut files = Files::new();
+        manifest_file::add_files(&self.root, &self.names, &mut files)?;
+        Ok(files)
+    }
+}
+
+pub fn language_of(file: &Path) -> Option<Language> {
+    match file.extension()?.to_str()? {
+        "py" => Some(Language::Python),
+        other => NODE_EXTENSIONS.contains(&other).then_some(Language::Node),
+    }
+}
+
+pub fn has_project_file(folder: &Path) -> bool {
+    PROJECT_FILES.iter().any(|name| folder.join(name).is_file())
+}
+
+/// Returns the folder itself if it is a project's root, or else the root above its packages and its
+/// `src`.
+pub fn root_of(folder: &Path) -> Option<PathBuf> {
+    let mut folder = folder.to_owned();
+    while !has_project_file(&folder) {
+        let whole = folder.canonicalize().ok()?;
+        if !whole.ends_with("src") && !folder.join("__init__.py").is_file() {
+            return None;
+        }
+        folder = match folder
+            .parent()
+            .filter(|_| folder.file_name().is_some() && !folder.is_symlink())
+        {
+            Some(parent) if parent == Path::new("") => ".".into(),
+            Some(parent) => parent.to_owned(),
+            None => whole.parent()?.to_owned(),
+        };
+    }
+    Some(folder)
+}
+
+/// Lists a project's files by their paths from `root`. It leaves out hidden files, what git
+/// ignores, virtual environments and `node_modules`.
+pub fn list_files(root: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    let whole = root
+        .canonicalize()
+        .with_context(|| format!("cannot read {}", root.display()))?;
+    let is_in_repository = whole.ancestors().any(|folder| folder.join(".git").exists());
+    let walk = ignore::WalkBuilder::new(&whole)
+        .ignore(false)
+        .require_git(is_in_repository)
+        .parents(is_in_repository)
+        .sort_by_file_name(Ord::cmp)
+        .filter_entry(|entry| {
+            let name = entry.file_name().to_string_lossy();
+            let is_generated = || {
+                let mut signs = GENERATED_FOLDER_SIGNS.iter();
+                name == "node_modules"
+                    || name.ends_with(".egg-info")
+                    || signs.any(|sign| entry.path().join(sign).exists())
+            };
+            !is_ignored(&name) && (entry.path().is_file() || !is_generated())
+        })
+        .build();
+    let mut names = Vec::new();
+    for entry in walk {
+        let entry = entry?;
+        if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
+            names.push(entry.path().strip_prefix(&whole)?.to_owned());
+        }
+        ensure!(
+            names.len() <= MAX_LISTED_FILES,
+            "{} holds too many files for a project: list what it does not need in .gitignore",
+            root.display()
+        );
+    }
+    Ok(names)
+}
+
+fn may_declare_tools(file: &Path) -> bool {
+    let pattern = match language_of(file) {
+        Some(Language::Python) => &DECLARES_IN_PYTHON,
+        Some(Language::Node) => &DECLARES_IN_NODE,
+        None => return false,
+    };
+    // A file that cannot be read is reported when the files are uploaded.
+    fs::read(file).is_ok_and(|source| pattern.is_match(&source))
+}
