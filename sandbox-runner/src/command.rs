@@ -16,6 +16,8 @@ const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbi
 
 /// The paths at which a tier provides the folders and the context file that every tool gets.
 pub(crate) struct ToolPaths {
+    /// Where the spec's `host_dir` is, if that is not at its own path.
+    pub(crate) moved_host: Option<&'static str>,
     pub(crate) home: PathBuf,
     pub(crate) scratch: PathBuf,
     pub(crate) out: PathBuf,
@@ -50,10 +52,20 @@ pub(crate) fn prepare(
             environment["PATH"].to_string_lossy()
         ))
     })?;
+    let as_seen_inside = |argument: &String| {
+        let moved = spec
+            .host_dir
+            .as_ref()
+            .zip(paths.moved_host)
+            .and_then(|(host, moved)| {
+                Some(Path::new(moved).join(Path::new(argument).strip_prefix(host).ok()?))
+            });
+        moved.unwrap_or_else(|| argument.into())
+    };
     let mut command = Command::new(program);
     command
         .arg0(name)
-        .args(arguments)
+        .args(arguments.iter().map(as_seen_inside))
         .env_clear()
         .envs(environment);
     Ok(command)

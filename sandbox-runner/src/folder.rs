@@ -45,6 +45,7 @@ impl RunFolder {
             scratch,
             out,
             context,
+            ..
         } = folder.tool_paths();
         fs::write(&context, &spec.context)?;
         fs::set_permissions(&context, Permissions::from_mode(0o644))?;
@@ -67,6 +68,7 @@ impl RunFolder {
     pub(crate) fn tool_paths(&self) -> ToolPaths {
         let [home, scratch, out] = ["home", "tmp", "out"].map(|name| self.writable().join(name));
         ToolPaths {
+            moved_host: None,
             home,
             scratch,
             out,

@@ -33,6 +33,9 @@ pub struct Spec {
     pub image_dir: Option<PathBuf>,
     /// Where the tool starts, read-only. A root worker must make its contents readable by everyone.
     pub files_dir: Option<PathBuf>,
+    /// A program of the worker's, shown read-only at a path that the tier chooses. An argument of
+    /// `command` that lies beneath it is changed to match.
+    pub host_dir: Option<PathBuf>,
     /// Shown read-only at their own paths, with each one's `bin` first on `PATH`.
     pub runtime_dirs: Vec<PathBuf>,
     /// Shown read-only at its own path.
@@ -231,6 +234,7 @@ impl Spec {
             env: Vec::new(),
             image_dir: None,
             files_dir: None,
+            host_dir: None,
             runtime_dirs: Vec::new(),
             inputs_dir: None,
             mounts: Vec::new(),

@@ -11,7 +11,7 @@ use toolbus_schemas::version;
 
 use crate::settings::RuntimeArgs;
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{self, Source, describe};
+use crate::tool_source::{self, Source, written};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -92,7 +92,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                         );
                     };
                     let mut sandbox = LocalSandbox::new(args.runtime.config());
-                    let manifest = describe::load_manifest(&mut sandbox, path).await?;
+                    let manifest = written::load_manifest(&mut sandbox, path).await?;
                     let version = manifest
                         .version
                         .clone()

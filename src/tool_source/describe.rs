@@ -1,57 +1,25 @@
-//! Imports an author's code in the sandbox, and makes manifests of what its host reports.
+//! Makes manifests of the tools that a project's code declares.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use toolbus_cli_support::output::note;
 use toolbus_client::Http;
 use toolbus_schemas::api::Bundle;
-use toolbus_schemas::json::Tree;
-use toolbus_schemas::manifest::{EntryPoint, Handler, Language, Output, Program, Run};
+use toolbus_schemas::manifest::{EntryPoint, Handler, Language, Program, Run};
 use toolbus_schemas::network::HostRule;
 use toolbus_schemas::{CallError, Manifest};
-use toolbus_worker::sandbox::{StagedBundle, property_names};
+use toolbus_worker::sandbox::StagedBundle;
 
 use super::dependencies::Dependencies;
+use super::import::{DESCRIBING_PACKAGES, DescribedTool, run_import};
 use super::project::Project;
 use super::sandbox::LocalSandbox;
-use super::{Place, Problem, manifest_file, refusal};
-
-pub const PYDANTIC: &str = "pip:pydantic>=2.7";
-/// What the Python host needs to describe a function.
-pub const DESCRIBING_PACKAGES: [&str; 2] = [PYDANTIC, "pip:docstring-parser>=0.16"];
-const IMPORT_MANIFEST: &str = "
-tool_id: import
-description: Imports a tool's code.
-limits: {timeout_seconds: 120, memory_mb: 8192, cpu_millicores: 4000}
-run: {kind: builtin, name: echo}
-";
+use super::{Place, refusal};
 
 /// The hosts to which each credential may be sent, by its name.
 pub type CredentialHosts = HashMap<String, Vec<HostRule>>;
-
-/// What the module `describe` of a host writes. Its files are relative to the tool's folder.
-#[derive(Deserialize)]
-pub struct Report {
-    pub tools: Vec<DescribedTool>,
-    pub problems: Vec<Problem>,
-    #[serde(default)]
-    pub needs_pydantic: bool,
-    /// What the import does that a warm start could not repeat.
-    cold_because: Option<String>,
-}
-
-#[derive(Deserialize)]
-pub struct DescribedTool {
-    handler: String,
-    #[serde(flatten)]
-    place: Place,
-    /// Fields of its manifest, and the short forms `name` and `resident`.
-    pub fields: Map<String, Value>,
-}
 
 /// A project's tools, ready to be registered.
 pub struct DescribedProject {
@@ -258,119 +226,4 @@ fn add_credential_hosts(manifest: &mut Manifest, known: &CredentialHosts) -> Res
         }
     }
     Ok(())
-}
-
-/// Reads a manifest with its files, and checks its function if it has one.
-pub async fn load_manifest(sandbox: &mut LocalSandbox, path: &Path) -> anyhow::Result<Manifest> {
-    let mut manifest = manifest_file::read_with_files(path)?;
-    check_handler(sandbox, path, &mut manifest).await;
-    Ok(manifest)
-}
-
-/// Imports a manifest's function, and adds pydantic to its packages if its annotations need that.
-/// Anything else that is wrong gets only a warning, since the import may need what only a worker
-/// has, such as a mount or the network.
-async fn check_handler(sandbox: &mut LocalSandbox, source: &Path, manifest: &mut Manifest) {
-    let properties = json!(property_names(manifest));
-    let Run::Sandboxed(program) = &mut manifest.run else {
-        return;
-    };
-    let Some(handler) = program
-        .handler()
-        .filter(|_| program.image.is_none())
-        .cloned()
-    else {
-        return;
-    };
-    let folder = source.parent().unwrap_or(source);
-    let mut report = import_handler(sandbox, program, folder, &properties).await;
-    if report.as_ref().is_ok_and(|report| report.needs_pydantic) {
-        note!(
-            "adding pydantic to the packages of {}, whose annotations need it",
-            manifest.tool_id
-        );
-        program.packages.push(PYDANTIC.to_owned());
-        report = import_handler(sandbox, program, folder, &properties).await;
-    }
-    let report = match report {
-        Ok(report) => report,
-        Err(error) => {
-            return note!(
-                "warning: {} was not imported to check it: {error}",
-                handler.function
-            );
-        }
-    };
-    for problem in report.problems {
-        note!("warning: {problem}");
-    }
-    let schema = &manifest.parameters_schema;
-    let taken = report
-        .tools
-        .first()
-        .and_then(|tool| tool.fields["parameters_schema"]["properties"].as_object());
-    let is_refused = |name: &&String| {
-        schema["additionalProperties"] == false && schema["properties"].get(*name).is_none()
-    };
-    if let Some(name) = taken.into_iter().flat_map(Map::keys).find(is_refused) {
-        note!(
-            "warning: `{}` takes `{name}`, which {} refuses: add it to `parameters_schema`, or \
-             replace the manifest with `@tool`, whose schema follows the signature",
-            handler.function.rsplit(':').next().unwrap_or_default(),
-            source.display()
-        );
-    }
-}
-
-/// With a manifest's `properties` the report only names the function's parameters. With null it
-/// describes them.
-pub async fn import_handler(
-    sandbox: &mut LocalSandbox,
-    program: &Program,
-    folder: &Path,
-    properties: &Value,
-) -> anyhow::Result<Report> {
-    let handler = program.handler().expect("only a handler is imported");
-    let staged = sandbox.stage(program, program.files.clone()).await?;
-    let settings =
-        json!({"files": [handler.file()], "handler": handler.function, "properties": properties});
-    run_import(sandbox, program, &staged, folder, &settings).await
-}
-
-async fn run_import(
-    sandbox: &mut LocalSandbox,
-    program: &Program,
-    staged: &Arc<StagedBundle>,
-    folder: &Path,
-    settings: &Value,
-) -> anyhow::Result<Report> {
-    let entry = EntryPoint::Command {
-        command: staged.host_command("describe", settings),
-        output: Output::Json,
-    };
-    let manifest = Manifest {
-        run: Run::Sandboxed(Program {
-            env: program.env.clone(),
-            ..Program::new(entry)
-        }),
-        ..toolbus_core::manifest::read(IMPORT_MANIFEST.as_bytes())?
-    };
-    let staged = Arc::new(Arc::clone(staged).into());
-    let outcome = sandbox
-        .call(&manifest, &staged, Tree::object([]), &[])
-        .await?
-        .outcome;
-    if let Some(error) = outcome.error {
-        let message = format!("the import did not end well: {}", error.message);
-        return Err(CallError { message, ..error }.into());
-    }
-    let report = outcome
-        .result
-        .and_then(|result| result.parse::<Report>().ok());
-    let mut report = report.ok_or_else(|| anyhow::anyhow!("the import ended the process"))?;
-    let of_tools = report.tools.iter_mut().map(|tool| &mut tool.place);
-    for place in of_tools.chain(report.problems.iter_mut().map(|problem| &mut problem.place)) {
-        place.file = folder.join(&place.file);
-    }
-    Ok(report)
 }

@@ -1,12 +1,13 @@
 //! Reads a manifest from disk, and fills in its tool's files from its folder.
 
+use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use toolbus_cli_support::output::note;
 use toolbus_schemas::limits::{MAX_MANIFEST_BYTES, MAX_TOOL_FILES_BYTES, MIB};
-use toolbus_schemas::manifest::{EntryPoint, Files, Handler, Kind, Program, Run};
+use toolbus_schemas::manifest::{EntryPoint, Files, Handler, Program, Run};
 use toolbus_schemas::{CallError, Code, Manifest};
 
 use super::project;
@@ -21,14 +22,26 @@ pub(super) fn read_with_files(path: &Path) -> anyhow::Result<Manifest> {
         CallError::new(Code::TOO_LARGE, "the manifest is too large")
     );
     let mut manifest = toolbus_core::manifest::read(&fs::read(path)?)?;
-    let is_node = manifest.run.profile().kind == Kind::Node;
+    let is_function = manifest.run.program().and_then(Program::handler).is_some();
     if let Some(files) = manifest.run.files_mut().filter(|_| is_tool_manifest(path)) {
         let path = std::path::absolute(path)?;
         let folder = path.parent().context("the manifest has no folder")?;
-        if is_node {
-            add_files(folder, &project::list_files(folder)?, files)?;
+        let tracked = project::list_files(folder)?;
+        if is_function {
+            add_files(folder, &tracked, files)?;
         } else {
+            // A program may well be built, or need packages, that git ignores.
             add_folder(folder, files)?;
+            let tracked: HashSet<_> = tracked.iter().map(PathBuf::as_path).collect();
+            let is_untracked =
+                |name: &&String| !tracked.contains(Path::new(name)) && folder.join(name).is_file();
+            if let Some(name) = files.keys().find(is_untracked) {
+                note!(
+                    "warning: uploading all of {}, with files such as {name} that git ignores or \
+                     that are installed",
+                    folder.display()
+                );
+            }
         }
         toolbus_core::manifest::check(&manifest)?;
     }

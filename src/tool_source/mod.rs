@@ -3,9 +3,12 @@
 
 pub mod dependencies;
 pub mod describe;
+pub mod import;
 pub mod manifest_file;
+mod modules;
 pub mod project;
 pub mod sandbox;
+pub mod written;
 
 use std::fmt;
 use std::fs;

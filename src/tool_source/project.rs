@@ -3,13 +3,13 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
 use anyhow::{Context, ensure};
-use regex::bytes::Regex;
+use toolbus_cli_support::output::note;
 use toolbus_schemas::manifest::{Files, Language};
 
 use super::manifest_file::{self, is_ignored, is_tool_manifest};
+use super::modules::{self, SourceFile};
 
 const PROJECT_FILES: [&str; 3] = ["pyproject.toml", "requirements.txt", "package.json"];
 const NODE_EXTENSIONS: [&str; 7] = ["ts", "mts", "cts", "tsx", "js", "mjs", "cjs"];
@@ -17,21 +17,6 @@ const NODE_EXTENSIONS: [&str; 7] = ["ts", "mts", "cts", "tsx", "js", "mjs", "cjs
 const GENERATED_FOLDER_SIGNS: [&str; 3] = ["pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"];
 /// This keeps a mistaken path, such as a home folder, from being read to its end.
 const MAX_LISTED_FILES: usize = 20_000;
-
-static DECLARES_IN_PYTHON: LazyLock<Regex> = LazyLock::new(|| {
-    let import = r"from\s+toolbus\s+import\s+(\([^)]*|[^\n]*)(\btool\b|\*)";
-    Regex::new(&format!(r"(?m-u){import}|\btoolbus\.tool\b|^\s*@tool\b")).expect("a valid pattern")
-});
-static DECLARES_IN_NODE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(?s-u)\btool\b.*["']toolbus["']|["']toolbus["'].*\btool\b"#)
-        .expect("a valid pattern")
-});
-/// Tests, and the copies that a build makes, are not imported.
-static NOT_IMPORTED: LazyLock<Regex> = LazyLock::new(|| {
-    let folder = r"(^|/)(tests?|__tests__)/|^(build|dist|out)/";
-    let file = r"(^|/)(test_[^/]*|[^/]*_test|conftest)\.py$|\.(test|spec|d)\.\w+$";
-    Regex::new(&format!("{folder}|{file}")).expect("a valid pattern")
-});
 
 pub struct Project {
     /// The path that the author gave, which may be a part of the project.
@@ -82,22 +67,7 @@ impl Project {
                 .filter(|_| !path.is_dir())
                 .unwrap_or_default(),
         );
-        // A folder with a manifest is a tool by itself.
-        let own_folders: Vec<_> = names
-            .iter()
-            .filter(|name| is_tool_manifest(name))
-            .filter_map(|name| name.parent().filter(|parent| !within.starts_with(parent)))
-            .collect();
-        let mut modules = Vec::new();
-        for name in names.iter().filter(|name| name.starts_with(&within)) {
-            let text = name.to_string_lossy();
-            let from_given = name.strip_prefix(&within)?;
-            let is_skipped = NOT_IMPORTED.is_match(from_given.as_os_str().as_encoded_bytes())
-                || own_folders.iter().any(|own| name.starts_with(own));
-            if !is_skipped && may_declare_tools(&root.join(name)) {
-                modules.push(text.into_owned());
-            }
-        }
+        let modules = find_modules(&root, &names, &within);
         let mut languages = modules.iter().filter_map(|name| language_of(name.as_ref()));
         let Some(language) = languages.next() else {
             return Ok(None);
@@ -122,6 +92,49 @@ impl Project {
         manifest_file::add_files(&self.root, &self.names, &mut files)?;
         Ok(files)
     }
+}
+
+/// Returns the files beneath `within` that may declare tools.
+fn find_modules(root: &Path, names: &[PathBuf], within: &Path) -> Vec<String> {
+    // A folder with a manifest is a tool by itself.
+    let own_folders: Vec<_> = names
+        .iter()
+        .filter(|name| is_tool_manifest(name))
+        .filter_map(|name| name.parent().filter(|parent| !within.starts_with(parent)))
+        .collect();
+    let from_given = |name: &str| {
+        Some(
+            Path::new(name)
+                .strip_prefix(within)
+                .ok()?
+                .to_str()?
+                .to_owned(),
+        )
+    };
+    let read = |name: &PathBuf| {
+        Some(SourceFile {
+            language: language_of(name)?,
+            name: name.to_str()?.to_owned(),
+            // A file that cannot be read is reported when the files are uploaded.
+            text: fs::read(root.join(name)).ok()?,
+        })
+    };
+    let sources: Vec<_> = names
+        .iter()
+        .filter(|name| !own_folders.iter().any(|own| name.starts_with(own)))
+        .filter_map(read)
+        .collect();
+    let mut found = Vec::new();
+    for SourceFile { name, .. } in modules::declaring(&sources) {
+        match from_given(name).filter(|name| !modules::is_in_test_or_build_folder(name)) {
+            Some(relative) if modules::is_named_as_test(&relative) => {
+                note!("warning: no tool is taken from {name}, since it is named as a test");
+            }
+            Some(_) => found.push(name.clone()),
+            None => {}
+        }
+    }
+    found
 }
 
 pub fn language_of(file: &Path) -> Option<Language> {
@@ -192,14 +205,4 @@ pub fn list_files(root: &Path) -> anyhow::Result<Vec<PathBuf>> {
         );
     }
     Ok(names)
-}
-
-fn may_declare_tools(file: &Path) -> bool {
-    let pattern = match language_of(file) {
-        Some(Language::Python) => &DECLARES_IN_PYTHON,
-        Some(Language::Node) => &DECLARES_IN_NODE,
-        None => return false,
-    };
-    // A file that cannot be read is reported when the files are uploaded.
-    fs::read(file).is_ok_and(|source| pattern.is_match(&source))
 }

@@ -74,8 +74,8 @@ def run(city: str, days: int = 3, unit: Literal["C", "F"] = "C", tags: Optional[
     let properties = json!({
         "city": {"type": "string", "description": "Where, by name."},
         "days": {"type": "integer", "default": 3, "description": "How far ahead."},
-        "unit": {"enum": ["C", "F"], "default": "C"},
-        "tags": {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}]},
+        "unit": {"enum": ["C", "F"], "default": "C", "type": "string"},
+        "tags": {"anyOf": [{"type": "array", "items": {"type": "string"}}, {"type": "null"}], "default": null},
     });
     assert_eq!(manifest.description.as_str(), r#"Forecasts the "weather"."#);
     assert_eq!(manifest.parameters_schema["properties"], properties);

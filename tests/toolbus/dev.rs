@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use toolbus_client::Topology;
+use toolbus_devstack::Cache;
 
 use crate::support::{
     Amqp, BINARY, Stack, TEST_TIMEOUT, client_tools_prefix, eventually, python_prefix,
@@ -171,6 +172,12 @@ async fn with_the_three_urls_it_uses_those_services() {
     );
 }
 
+/// `tool add` installs a project's packages, for which a machine may need these variables.
+fn is_for_downloads(variable: &str) -> bool {
+    let name = variable.to_uppercase();
+    name.starts_with("UV_") || name.starts_with("SSL_") || name.ends_with("_PROXY")
+}
+
 /// Each page's commands run in one shell. A `text` block is part of what the commands before it
 /// print.
 #[tokio::test]
@@ -216,6 +223,8 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
             .kill_on_drop(true);
         let ran = shell
             .env_clear()
+            .envs(std::env::vars().filter(|(name, _)| is_for_downloads(name)))
+            .env("TOOLBUS_CACHE_DIR", Cache::per_user().path())
             .env("HOME", home.path())
             .env("PATH", &path)
             .output();

@@ -21,6 +21,7 @@ mod discovery;
 mod duplicates;
 mod fairness;
 mod flags;
+mod functions;
 mod guards;
 mod health;
 mod limits;

@@ -23,6 +23,7 @@ const RULES: &str = "
     GET    /v1/tenant                         vpm     own
     PUT    /v1/tenant                         m       own
     POST   /v1/tools                          om      own
+    POST   /v1/bundles                        om      own
     GET    /v1/tools                          oatvpm  own
     GET    /v1/tools/{id}                     oatvpm  404
     DELETE /v1/tools/{id}                     om      404

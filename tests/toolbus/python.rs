@@ -222,15 +222,8 @@ def run(code): exec(code)";
         stack.call("t", json!({"code": unclosed})).await.artifacts[0].bytes,
         5
     );
-    assert_eq!(
-        stack
-            .call("t", json!({"other": 1}))
-            .await
-            .error
-            .unwrap()
-            .details["exit_code"],
-        64
-    );
+    let misfit = stack.call("t", json!({"other": 1})).await;
+    assert_eq!(code_or_status(&misfit), Err(Code::SCHEMA_VIOLATION));
 }
 
 #[tokio::test]
@@ -351,7 +344,10 @@ async fn an_import_that_leaves_something_behind_means_cold_starts() {
         ),
         ("file = open(__file__)", "open files"),
         ("import mmap; shared = mmap.mmap(-1, 10)", "shared memory"),
-        ("open('/tmp/made', 'w').close()", "scratch files"),
+        (
+            "open('/tmp/made', 'w').write('a' * 2**21)",
+            "more scratch files than can be copied",
+        ),
     ] {
         register(
             &stack,

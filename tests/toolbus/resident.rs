@@ -25,7 +25,7 @@ async def gate():
 "#;
 /// A function that runs the code that each call gives it.
 const EVALUATE: &str = r#"
-def run(code, file=None, context=None):
+def run(code, context, file=None):
     exec(code, globals(), {"context": context, "file": file})
     return PROCESS
 "#;
@@ -103,7 +103,7 @@ def run(a, context, b="no b", *, c="no c", unused=weakref.proxy(set()), **more):
     ] {
         let response = stack.send(Request::new("t", parameters)).await;
         let Some(Value::Array(mut expected)) = expected else {
-            assert_eq!(response.error.unwrap().details["exit_code"], 64);
+            assert_eq!(code(&response), Code::SCHEMA_VIOLATION);
             continue;
         };
         expected.push(json!(response.invocation_id));
@@ -379,7 +379,7 @@ async fn too_many_bytes_of_files_fail_the_call_and_a_false_frame_ends_the_proces
     assert_eq!(code(&stack.send(request(large)).await), Code::TOO_LARGE);
     assert_eq!(serving_process(&stack).await, process);
 
-    let for_no_call = "sys.modules['toolbus_resident_call'].current_call().outbox.send(b'log', 999, b''); time.sleep(600)";
+    let for_no_call = "sys.modules['toolbus_host.resident_call'].current_call().outbox.send(b'log', 999, b''); time.sleep(600)";
     assert_eq!(
         code(&stack.send(request(for_no_call)).await),
         Code::OUTCOME_UNKNOWN

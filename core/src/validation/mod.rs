@@ -132,22 +132,30 @@ pub fn mismatch_error(side: Side, problems: &[(String, String)]) -> CallError {
         .with_detail("errors", errors)
 }
 
-/// Where only one of a choice's branches takes a value of this type, as with an optional object,
-/// the problem is in that branch.
+/// Where only one of a choice's branches is meant for the value, the problem is in that branch. A
+/// branch is not meant if it is for another type, as null is for an optional object, or if it has
+/// another tag.
 fn cause_of<'a>(error: &'a ValidationError<'a>) -> &'a ValidationError<'a> {
     let (ValidationErrorKind::AnyOf { context } | ValidationErrorKind::OneOfNotValid { context }) =
         error.kind()
     else {
         return error;
     };
-    let is_for_another_type = |inner: &ValidationError| {
-        matches!(inner.kind(), ValidationErrorKind::Type { .. })
-            && inner.instance_path() == error.instance_path()
+    let own_path = error.instance_path().as_str();
+    let rules_out = |inner: &ValidationError| {
+        let path = inner.instance_path().as_str();
+        match inner.kind() {
+            ValidationErrorKind::Type { .. } => path == own_path,
+            ValidationErrorKind::Constant { .. } => path
+                .rsplit_once('/')
+                .is_some_and(|(parent, _)| parent == own_path),
+            _ => false,
+        }
     };
-    let mut fitting = context
+    let mut meant = context
         .iter()
-        .filter(|branch| !branch.iter().any(is_for_another_type));
-    match (fitting.next().and_then(|only| only.first()), fitting.next()) {
+        .filter(|branch| !branch.iter().any(rules_out));
+    match (meant.next().and_then(|only| only.first()), meant.next()) {
         (Some(inner), None) => cause_of(inner),
         _ => error,
     }
@@ -197,6 +205,22 @@ mod tests {
         pointers.sort_unstable();
         assert_eq!(pointers, ["/a~1b", "/k", "/n"]);
         assert!(!format!("{error:?}").contains("canary"), "{error:?}");
+    }
+
+    #[test]
+    fn a_refusal_points_into_the_branch_that_was_meant() {
+        let tagged = |tag: &str| json!({"type": "object", "properties": {"kind": {"const": tag}}, "required": [tag]});
+        let schema =
+            Schema::compile(&json!({"oneOf": [tagged("a"), tagged("b"), {"type": "null"}]}))
+                .unwrap();
+        for (value, pointer) in [
+            (r#"{"kind": "b"}"#, "/b"),
+            (r#"{"kind": "c"}"#, ""),
+            ("{}", ""),
+        ] {
+            let error = schema.check(Side::Parameters, tree(value)).unwrap_err();
+            assert_eq!(error.details["errors"][0]["pointer"], pointer, "{value}");
+        }
     }
 
     #[test]

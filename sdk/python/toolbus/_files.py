@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 class File:
     """As a parameter, a read-only file that the caller has uploaded. In a result, a file to store for the caller.
 
-    Give either the `path` of a file, or its `data`. The extension of `name` decides the media type.
+    Give either its `data`, or the `path` of a file, which is read at once and may then be changed or deleted. The
+    extension of `name` decides the media type.
     """
 
     def __init__(
@@ -24,9 +25,13 @@ class File:
     ) -> None:
         if (path is None) == (data is None) or isinstance(path, bytes):
             raise TypeError(f"{type(self).__name__} takes either a path, or the content as data=...")
-        self._path = None if path is None else os.fspath(path)
+        self.name = os.path.basename(name or path or "") or "file"
+        # A parameter has only a path, and any other file has its data.
+        self._path: str | None = None
         self._data = data.encode() if isinstance(data, str) else data
-        self.name = os.path.basename(name or self._path or "") or "file"
+        if path is not None:
+            with open(path, "rb") as file:
+                self._data = file.read()
 
     @property
     def path(self) -> Path:
@@ -64,7 +69,9 @@ class File:
             if isinstance(value, cls):
                 return value
             if isinstance(value, (str, os.PathLike)) and os.path.isfile(value):
-                return cls(value)
+                parameter = cls(data=b"", name=os.fspath(value))
+                parameter._path, parameter._data = os.fspath(value), None
+                return parameter
             raise ValueError("expected a file")
 
         return {"type": "function-plain", "function": {"type": "no-info", "function": validate}}

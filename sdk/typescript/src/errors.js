@@ -1,8 +1,10 @@
 // Node may load this file once for `import` and again for `require`, so a worker knows a ToolError by its mark.
 
+const MARK = Symbol.for("toolbus.ToolError");
+
 export class ToolError extends Error {
   name = "ToolError";
-  [Symbol.for("toolbus.ToolError")] = true;
+  [MARK] = true;
 }
 
 export class ContextError extends Error {

@@ -13,5 +13,7 @@ export function tool(definition) {
   /** @type {(parameters: Parameters<typeof definition.run>[0], context?: unknown) => ReturnType<typeof definition.run>} */
   const run = (parameters, context) => definition.run(parameters, /** @type {import("./index.js").Context} */ (context));
   // The stack tells `toolbus tool add` which line to name.
-  return Object.assign(run, { [Symbol.for("toolbus.declaration")]: { definition, stack: new Error().stack } });
+  const declaration = { definition, stack: new Error().stack };
+  Reflect.get(globalThis, Symbol.for("toolbus.declarations"))?.push(declaration);
+  return Object.assign(run, { [Symbol.for("toolbus.declaration")]: declaration });
 }

@@ -1,7 +1,8 @@
 //! Writes a tenant's tools to a folder: a project as its source, and any other tool as a manifest.
 
+use std::collections::HashSet;
 use std::fs;
-use std::path::{Component, Path};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::Context;
 use toolbus_client::Http;
@@ -11,7 +12,7 @@ use toolbus_schemas::{Manifest, Name, version};
 
 use crate::tool_source::dependencies::Dependencies;
 use crate::tool_source::manifest_file;
-use crate::tool_source::project::Project;
+use crate::tool_source::project::{self, Project};
 
 pub(super) async fn write_all(
     http: &Http,
@@ -75,7 +76,9 @@ fn write_source(bundle: &Bundle, all_tools: &[ToolSummary], folder: &Path) -> an
         write_new_file(&source.join(name), content.bytes()?)?;
     }
     let is_declaring = |module: &String| handler.project_files().any(|file| file == module);
-    let project = Project::at(&source)?.filter(|project| project.modules.iter().all(is_declaring));
+    let project = Project::at(&source)?.filter(|project| {
+        project.modules.iter().all(is_declaring) && project.names.len() == bundle.files.len()
+    });
     let Some(project) = project else {
         return Ok(false);
     };
@@ -103,16 +106,31 @@ fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
         Component::Normal(name) => !manifest_file::is_ignored(&name.to_string_lossy()),
         _ => false,
     };
+    let is_function = handler_of(&manifest).is_some();
     if let Some(files) = manifest.run.files_mut() {
-        for (name, content) in std::mem::take(files) {
-            if Path::new(&name).components().all(is_plain)
-                && !manifest_file::is_tool_manifest(Path::new(&name))
-            {
-                write_new_file(&folder.join(name), content.bytes()?)?;
-            } else {
-                files.insert(name, content);
-            }
+        let is_beside = |name: &str| {
+            Path::new(name).components().all(is_plain)
+                && !manifest_file::is_tool_manifest(Path::new(name))
+        };
+        for (name, content) in files.iter().filter(|(name, _)| is_beside(name)) {
+            write_new_file(&folder.join(name), content.bytes()?)?;
         }
+        let mut left_out: HashSet<PathBuf> = HashSet::new();
+        if is_function && folder.is_dir() {
+            left_out.extend(
+                files
+                    .keys()
+                    .filter(|name| is_beside(name))
+                    .map(PathBuf::from),
+            );
+            for name in project::list_files(folder)? {
+                left_out.remove(&name);
+            }
+            left_out
+                .iter()
+                .try_for_each(|name| fs::remove_file(folder.join(name)))?;
+        }
+        files.retain(|name, _| !is_beside(name) || left_out.contains(Path::new(name)));
     }
     write_new_file(
         &folder.join("tool.yaml"),

@@ -12,7 +12,7 @@ use toolbus_schemas::{Name, check_id};
 
 use super::ProjectFile;
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{self, Source, describe, manifest_file};
+use crate::tool_source::{self, Source, describe, manifest_file, written};
 
 #[derive(Default)]
 pub(super) struct Folder {
@@ -74,7 +74,7 @@ async fn read_tools(
         let read = async {
             anyhow::Ok(match &source {
                 Source::Manifest(path) => {
-                    let manifest = describe::load_manifest(sandbox, path).await?;
+                    let manifest = written::load_manifest(sandbox, path).await?;
                     Bundle::from(manifest)
                 }
                 Source::Project(project) => {

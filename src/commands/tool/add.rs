@@ -12,7 +12,7 @@ use toolbus_schemas::api::{Bundle, Registered};
 
 use crate::settings::RuntimeArgs;
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{self, Source, describe};
+use crate::tool_source::{self, Source, describe, written};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -87,7 +87,7 @@ async fn register(
     let mut project = None;
     let registered = match source {
         Source::Manifest(path) => {
-            let manifest = describe::load_manifest(sandbox, path).await?;
+            let manifest = written::load_manifest(sandbox, path).await?;
             if is_draft {
                 http.register_bundle(&Bundle {
                     draft: true,

@@ -7,15 +7,15 @@ use std::process::ExitCode;
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 use toolbus_cli_support::dev_folder::shell_quote;
-use toolbus_cli_support::output::{Printer, say};
+use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_schemas::Name;
 use toolbus_schemas::manifest::{EntryPoint, Handler, Language, Program};
 
 use crate::settings::RuntimeArgs;
 use crate::tool_source::dependencies::Dependencies;
-use crate::tool_source::describe::{self, DESCRIBING_PACKAGES, PYDANTIC};
+use crate::tool_source::import::{self, DESCRIBING_PACKAGES, PYDANTIC};
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{manifest_file, refusal};
+use crate::tool_source::{manifest_file, project, refusal};
 
 const TEMPLATE: [(&str, &str); 2] = [
     ("main.py", include_str!("../../../tools/template/main.py")),
@@ -131,9 +131,16 @@ async fn infer_manifest(
         DESCRIBING_PACKAGES.map(String::from).into(),
     ]
     .concat();
-    manifest_file::add_folder(folder, &mut program.files)?;
+    manifest_file::add_files(folder, &project::list_files(folder)?, &mut program.files)?;
     let mut sandbox = LocalSandbox::new(args.runtime.config());
-    let report = describe::import_handler(&mut sandbox, &program, folder, &Value::Null).await?;
+    let report = import::import_handler(&mut sandbox, &program, folder, &Value::Null).await?;
+    if let Some(root) = project::root_of(folder).filter(|root| root != folder) {
+        note!(
+            "warning: a manifest takes only its own folder. To use the rest of the project, mark \
+             the function with `@tool`, and run `toolbus tool add {}`",
+            shell_quote(&root.to_string_lossy())
+        );
+    }
     let described = report
         .tools
         .first()

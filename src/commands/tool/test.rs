@@ -17,7 +17,7 @@ use toolbus_worker::sandbox::StagedBundle;
 use super::test_credentials::TestCredentials;
 use crate::settings::SandboxArgs;
 use crate::tool_source::sandbox::{LocalRun, LocalSandbox};
-use crate::tool_source::{self, Source, describe};
+use crate::tool_source::{self, Source, describe, written};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -82,7 +82,7 @@ async fn test_source(
 ) -> anyhow::Result<Vec<ExampleResult>> {
     let (tools, staged) = match source {
         Source::Manifest(path) => {
-            let manifest = describe::load_manifest(sandbox, path).await?;
+            let manifest = written::load_manifest(sandbox, path).await?;
             let program = manifest
                 .run
                 .program()

@@ -60,9 +60,9 @@ async fn each_kind_of_storage_has_a_quota_for_each_tenant() {
         "{error}"
     );
 
-    let with_file = |tool_id| {
+    let with_file = |tool_id: &str| {
         let mut manifest = stack.shell_manifest(tool_id, "true", json!({}));
-        manifest["run"]["files"] = json!({"data": "x".repeat(600_000)});
+        manifest["run"]["files"] = json!({"data": format!("{tool_id:600}").repeat(1000)});
         manifest
     };
     stack

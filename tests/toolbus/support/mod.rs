@@ -313,19 +313,21 @@ impl Stack {
         .await;
     }
 
-    pub async fn command(&self, arguments: &[&str]) -> Output {
+    /// Returns a command of the binary, set up to act as the tenant's admin.
+    pub fn new_command(&self, arguments: &[&str]) -> tokio::process::Command {
         let mut command = tokio::process::Command::new(BINARY);
         command
             .args(arguments)
             .current_dir(self.dir.path())
             .envs(&self.env)
-            .kill_on_drop(true);
-        command
             .env("TOOLBUS_URL", &self.coordinator.url)
             .env("TOOLBUS_KEY", &self.key)
-            .output()
-            .await
-            .unwrap()
+            .kill_on_drop(true);
+        command
+    }
+
+    pub async fn command(&self, arguments: &[&str]) -> Output {
+        self.new_command(arguments).output().await.unwrap()
     }
 
     /// Runs a command with `--json`, asserts that it succeeded, and returns its output.

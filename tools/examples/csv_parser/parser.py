@@ -5,11 +5,10 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, NotRequired, TypedDict
 
 from pydantic import Field
 from toolbus import ToolError
-from typing_extensions import NotRequired, TypedDict
 
 from .cells import Row, is_value, kind
 from .layout import SAMPLE_ROWS, count_footer, find_header, guess_header, join_header, show

@@ -2,11 +2,10 @@
 
 import { readFileSync, readSync } from "node:fs";
 
-import { createContext } from "toolbus/context";
-
 import { CHANNEL, finish, INPUT, writeAll } from "./descriptors.mjs";
 import { HostError, reportFailure } from "./failures.mjs";
 import { callFunction, importFunction } from "./function.mjs";
+import { createContext } from "./loading.mjs";
 import { encode } from "./values.mjs";
 
 export async function main() {

@@ -1,16 +1,17 @@
-// Imports a tool's code for `toolbus tool add`, and writes what it finds. `src/tool_source/describe.rs` has the form
+// Imports a tool's code for `toolbus tool add`, and writes what it finds. `src/tool_source/import.rs` has the form
 // of the report.
 
 import { basename, extname } from "node:path";
 
 import { finish } from "./descriptors.mjs";
-import { summarize } from "./failures.mjs";
+import { HostError, summarize } from "./failures.mjs";
 import { declarationOf, importFunction } from "./function.mjs";
 import { importFile } from "./loading.mjs";
-import { toJsonSchema } from "./schemas.mjs";
+import { describeParameters, describeResult } from "./schemas.mjs";
 import { encode } from "./values.mjs";
 
 const NO_PARAMETERS = { type: "object", properties: {}, additionalProperties: false };
+const NOT_EXPORTED = "this tool cannot be reached: export it by itself, as in `export const name = tool({...})`";
 const MISSING_MODULE_REMEDY =
   "If it is a library, list it under `dependencies` in package.json. If it is your own file, check that it is in " +
   "the project's folder, and that git does not ignore it";
@@ -30,12 +31,17 @@ export async function main({ files, handler }) {
   const tools = new Map();
   /** @type {(Place & { message: string })[]} */
   const problems = [];
+  const exportedTools = new Set();
+  /** @type {{ stack: string }[]} `tool()` adds to this list wherever there is one. */
+  const declarations = [];
+  Reflect.set(globalThis, Symbol.for("toolbus.declarations"), declarations);
   for (const file of files) {
     try {
       const exported = handler ? [await importFunction(handler)] : await importFile(file);
       for (const [name, value] of Object.entries(exported)) {
         const declaration = declarationOf(value);
         if (!declaration) continue;
+        exportedTools.add(declaration);
         const place = locate(declaration.stack, file);
         // Another file may export it again.
         if (tools.has(declaration) && place.file !== file) continue;
@@ -49,6 +55,10 @@ export async function main({ files, handler }) {
       problems.push(explainImportError(error, file));
     }
   }
+  for (const declaration of handler || problems.length > 0 ? [] : declarations) {
+    const place = locate(declaration.stack, "");
+    if (!exportedTools.has(declaration) && files.includes(place.file)) problems.push({ ...place, message: NOT_EXPORTED });
+  }
   await finish(0, await encode({ tools: tools.values(), problems }));
 }
 
@@ -57,11 +67,12 @@ export async function main({ files, handler }) {
  * @param {string} defaultName
  */
 async function describe({ parameters, result, ...fields }, defaultName) {
+  if (fields.inputSchema) throw new HostError("`inputSchema` is called `parameters` here");
   return {
     ...(fields.tool_id === undefined && { name: defaultName }),
     ...fields,
-    parameters_schema: fields.parameters_schema ?? (parameters ? await toJsonSchema(parameters, "input") : NO_PARAMETERS),
-    result_schema: fields.result_schema ?? (result && (await toJsonSchema(result, "output"))),
+    parameters_schema: fields.parameters_schema ?? (parameters ? await describeParameters(parameters) : NO_PARAMETERS),
+    result_schema: fields.result_schema ?? (result && (await describeResult(result))),
     run: undefined,
   };
 }

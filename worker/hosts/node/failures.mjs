@@ -41,9 +41,18 @@ export function reportFailure(error) {
  */
 export function summarize(error) {
   if (!(error instanceof Error)) return typeof error === "string" ? error.toWellFormed() : inspect(error);
-  const text = error.message.replaceAll(`${process.cwd()}/`, "").toWellFormed();
+  const text = error.message.replace(/(?<![\w/])(?:file:\/\/)?(\/[^\s'"]+)/g, shortenPath).toWellFormed();
   if (error instanceof HostError) return text;
   // All that `fetch` itself says is "fetch failed".
   const cause = error.cause instanceof Error ? ` (${error.cause.message.toWellFormed()})` : "";
   return `${error.name}: ${text}${cause}`;
+}
+
+/**
+ * @param {string} match
+ * @param {string} path
+ */
+function shortenPath(match, path) {
+  const root = `${process.cwd()}/`;
+  return path.startsWith(root) ? path.slice(root.length) : match;
 }

@@ -16,6 +16,9 @@ export function importPackage(name) {
   return import(pathToFileURL(createRequire(resolve("package.json")).resolve(name)).href);
 }
 
+/** @type {typeof import("toolbus/context")} */
+export const { createContext } = await importPackage("toolbus/context");
+
 /**
  * Returns what a file exports.
  * @param {string} file

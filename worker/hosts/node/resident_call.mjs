@@ -4,9 +4,8 @@ import { AsyncLocalStorage } from "node:async_hooks";
 import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { join, relative } from "node:path";
 
-import { createContext } from "toolbus/context";
-
 import { OUTPUT, writeAll } from "./descriptors.mjs";
+import { createContext } from "./loading.mjs";
 import { encode } from "./values.mjs";
 
 /** @typedef {import("toolbus/context").Answer} Answer */

@@ -6,25 +6,55 @@ import { importPackage } from "./loading.mjs";
 /**
  * @typedef {Record<string, unknown>} JsonSchema
  * @typedef {"input" | "output"} Side
+ * @typedef {{ _zod: { def: { check?: string, pattern?: RegExp, checks?: ZodInternals[] } } }} ZodInternals
  */
 
-/**
- * @param {import("toolbus").Schema} schema
- * @param {Side} side
- */
-export async function toJsonSchema(schema, side) {
-  const [field, manifestField] = side === "input" ? ["parameters", "parameters_schema"] : ["result", "result_schema"];
-  if (!schema["~standard"]) throw new HostError(`\`${field}\` must be a Standard Schema, such as z.object({...})`);
-  const converted = await convert(schema, side).catch((error) => {
+/** @param {import("toolbus").Schema} schema */
+export async function describeParameters(schema) {
+  if (!schema["~standard"]) throw new HostError("`parameters` must be a Standard Schema, such as z.object({...})");
+  const converted = await convert(schema, "input").catch((error) => {
     throw new HostError(
-      `\`${field}\` cannot be described (${summarize(error)}). Use types that JSON has, such as a string for a date, ` +
-        `or give its JSON Schema as \`${manifestField}\``,
+      `\`parameters\` cannot be described (${summarize(error)}). Use types that JSON has, such as a string for a ` +
+        "date, or give its JSON Schema as `parameters_schema`",
     );
   });
-  delete converted.$schema;
-  // Most libraries drop a field that they do not know, so that a misspelt one would go unnoticed.
-  if (side === "input" && converted.properties) converted.additionalProperties ??= false;
-  return converted;
+  // Most libraries drop a field that they do not know, so that a misspelt parameter would go unnoticed.
+  const choices = /** @type {JsonSchema[]} */ (converted.oneOf ?? converted.anyOf ?? [converted]);
+  for (const choice of choices.filter((each) => each.properties)) choice.additionalProperties ??= false;
+  return withoutUsualDialect(converted);
+}
+
+/**
+ * A result that holds a Date or a File has no JSON Schema, but its own schema still checks it.
+ * @param {import("toolbus").Schema} schema
+ */
+export async function describeResult(schema) {
+  if (!schema["~standard"]) throw new HostError("`result` must be a Standard Schema, such as z.object({...})");
+  const converted = await convert(schema, "output").catch(() => undefined);
+  const holdsFiles = JSON.stringify(converted ?? {}).includes('"format":"binary"');
+  return converted && !holdsFiles ? withoutUsualDialect(converted) : undefined;
+}
+
+/** @param {JsonSchema} schema */
+function withoutUsualDialect(schema) {
+  return String(schema.$schema).includes("2020-12") ? { ...schema, $schema: undefined } : schema;
+}
+
+/**
+ * Leaves to zod the checks of a string that JSON Schema would make otherwise, or would word badly: those after a
+ * `trim()` or its like, a pattern with flags, and the long pattern of a format such as an email address.
+ * @param {{ zodSchema: ZodInternals, jsonSchema: JsonSchema }} context
+ */
+function loosenZodString({ zodSchema, jsonSchema }) {
+  if (jsonSchema.type !== "string") return;
+  const checks = (zodSchema._zod.def.checks ?? []).map((check) => check._zod.def);
+  const isRewritten = checks.some(({ check }) => check === "overwrite");
+  const hasFlags = checks.some(({ pattern }) => /[ims]/.test(pattern?.flags ?? ""));
+  if (isRewritten) delete jsonSchema.maxLength;
+  if (isRewritten || hasFlags || jsonSchema.format) {
+    delete jsonSchema.pattern;
+    delete jsonSchema.allOf;
+  }
 }
 
 /**
@@ -36,13 +66,14 @@ async function convert(schema, side) {
   const standard = schema["~standard"];
   if ("jsonSchema" in standard) {
     const converters = /** @type {Record<Side, (options: object) => JsonSchema>} */ (standard.jsonSchema);
-    return { ...converters[side]({ target: "draft-2020-12" }) };
+    const libraryOptions = standard.vendor === "zod" ? { override: loosenZodString } : undefined;
+    return converters[side]({ target: "draft-2020-12", libraryOptions });
   }
   if (standard.vendor === "zod" && "_zod" in schema) {
-    return (await importPackage("zod/v4/core")).toJSONSchema(schema, { io: side });
+    return (await importPackage("zod/v4/core")).toJSONSchema(schema, { io: side, override: loosenZodString });
   }
   if (standard.vendor === "zod") {
-    const options = { pipeStrategy: side, target: "jsonSchema2019-09", $refStrategy: "root" };
+    const options = { pipeStrategy: side, $refStrategy: "root" };
     return (await importPackage("zod-to-json-schema")).zodToJsonSchema(schema, options);
   }
   if (standard.vendor === "valibot") {

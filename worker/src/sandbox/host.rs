@@ -15,8 +15,6 @@ static NODE_HOST: Dir = include_dir!("$CARGO_MANIFEST_DIR/hosts/node");
 static NODE_SDK: Dir = include_dir!("$CARGO_MANIFEST_DIR/../sdk/typescript/src");
 const NODE_SDK_MANIFEST: &[u8] = include_bytes!("../../../sdk/typescript/package.json");
 
-/// Where the package `toolbus` is within a Node host's folder.
-pub(super) const NODE_SDK_PATH: &str = "node_modules/toolbus";
 /// Node cannot move a descriptor, so a shell makes stdout the log, and moves the worker's pipes.
 const NODE_LAUNCHER: &str = r#"exec node "$@" 4>&1 1>&2 5<&0 </dev/null"#;
 const MAX_PROPERTY_NAMES: usize = 256;
@@ -38,14 +36,16 @@ pub(super) fn files(language: Language) -> Files {
             add_sources(&mut files, "", &PYTHON_HOST);
             add_sources(&mut files, "toolbus/", &PYTHON_SDK);
         }
-        Language::Node => {
-            add_sources(&mut files, "", &NODE_HOST);
-            add_sources(&mut files, &format!("{NODE_SDK_PATH}/src/"), &NODE_SDK);
-            let manifest = NODE_SDK_MANIFEST.to_vec().into();
-            files.insert(format!("{NODE_SDK_PATH}/package.json"), manifest);
-        }
+        Language::Node => add_sources(&mut files, "", &NODE_HOST),
     }
     files
+}
+
+/// Adds the package `toolbus` to a `node` tool's own files, since Node looks for it only there.
+pub(super) fn add_node_sdk(files: &mut Files) {
+    add_sources(files, "node_modules/toolbus/src/", &NODE_SDK);
+    let manifest = NODE_SDK_MANIFEST.to_vec().into();
+    files.insert("node_modules/toolbus/package.json".to_owned(), manifest);
 }
 
 fn add_sources(files: &mut Files, prefix: &str, folder: &Dir) {

@@ -50,11 +50,11 @@ impl Sandbox {
         };
         let runner_limits = runner_limits(limits);
         runtime_dirs.extend(self.authority(job)?.map(|authority| authority.folder()));
-        runtime_dirs.extend(bundle.host.iter().map(|(folder, _)| folder.0.clone()));
         Ok(Spec {
             env: self.variables(job, limits.cpu_millicores),
             image_dir,
             files_dir: Some(bundle.folder.0.clone()),
+            host_dir: bundle.host.as_ref().map(|(folder, _)| folder.0.clone()),
             runtime_dirs,
             inputs_dir: job.inputs_dir.map(Into::into),
             mounts: limits.mounts.iter().map(mount).collect(),

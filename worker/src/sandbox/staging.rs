@@ -53,9 +53,15 @@ impl Sandbox {
     pub async fn stage(
         &self,
         program: &Program,
-        files: Files,
+        mut files: Files,
         pinned: Option<&PinnedEnvironment>,
     ) -> Result<Arc<StagedBundle>, CallError> {
+        if program
+            .handler()
+            .is_some_and(|handler| handler.language == Language::Node)
+        {
+            host::add_node_sdk(&mut files);
+        }
         let (folder, mut bytes) = self.write_folder(files).await?;
         let mut host = None;
         if let Some(handler) = program.handler() {
@@ -152,12 +158,9 @@ impl StagedBundle {
         let installed = (self.environment.as_ref())
             .map(|environment| environment.path.join("node_modules"))
             .filter(|path| path.is_dir());
-        let Some((host, Language::Node)) = &self.host else {
+        let Some((_, Language::Node)) = &self.host else {
             return installed.map_or(Ok(()), |installed| link_unless_taken(&installed, &own));
         };
-        fs::create_dir_all(&own)?;
-        TempFolder::make_world_readable(&own)?;
-        link_unless_taken(&host.0.join(host::NODE_SDK_PATH), &own.join("toolbus"))?;
         for package in installed
             .map(fs::read_dir)
             .transpose()?

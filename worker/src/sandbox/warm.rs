@@ -308,6 +308,7 @@ impl Sandbox {
             env: self.variables(job, limits.cpu_millicores),
             image_dir: call.image_dir.clone(),
             files_dir: call.files_dir.clone(),
+            host_dir: call.host_dir.clone(),
             runtime_dirs: call.runtime_dirs.clone(),
             mounts: call.mounts.clone(),
             allow_paths: call.allow_paths.clone(),

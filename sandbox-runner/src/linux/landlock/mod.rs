@@ -309,6 +309,7 @@ impl Init<'_> {
         [&self.folder.path]
             .into_iter()
             .chain(&spec.files_dir)
+            .chain(&spec.host_dir)
             .chain(&spec.inputs_dir)
             .chain(&spec.runtime_dirs)
     }

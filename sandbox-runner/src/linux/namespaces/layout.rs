@@ -3,6 +3,7 @@
 use crate::command::ToolPaths;
 
 pub(super) const TOOL_DIR: &str = "/tool";
+pub(super) const HOST_DIR: &str = "/run/tool/host";
 pub(super) const HOME_DIR: &str = "/tmp";
 pub(super) const SCRATCH_DIR: &str = "/run/tool/scratch";
 pub(super) const OUT_DIR: &str = "/run/tool/out";
@@ -11,6 +12,7 @@ pub(super) const RUNSC: &str = "/run/tool/gvisor/runsc";
 
 pub(super) fn tool_paths() -> ToolPaths {
     ToolPaths {
+        moved_host: Some(HOST_DIR),
         home: HOME_DIR.into(),
         scratch: SCRATCH_DIR.into(),
         out: OUT_DIR.into(),

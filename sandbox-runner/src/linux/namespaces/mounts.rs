@@ -9,7 +9,7 @@ use rustix::fs::{CWD, FileType, Mode, mknodat};
 use rustix::io::Errno;
 use rustix::mount::{MountAttrFlags, MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 
-use super::layout::{RUNSC, TOOL_DIR};
+use super::layout::{HOST_DIR, RUNSC, TOOL_DIR};
 use crate::linux::host::{
     self, DEVICES, SystemFiles, check_target, mount_failure, open_mount, open_path,
 };
@@ -62,10 +62,11 @@ pub(super) fn open_requested(spec: &Spec) -> Result<Vec<DetachedMount>, SetupFai
     let read_only =
         |path, target| DetachedMount::clone_tree(&open_path(path)?, target, MountKind::ReadOnly);
     let mut sources = Vec::new();
-    if let Some(files) = &spec.files_dir {
-        sources.push(
-            read_only(files, Path::new(TOOL_DIR)).map_err(|error| mount_failure(files, error))?,
-        );
+    for (folder, target) in [(&spec.files_dir, TOOL_DIR), (&spec.host_dir, HOST_DIR)] {
+        if let Some(folder) = folder {
+            let source = read_only(folder, Path::new(target));
+            sources.push(source.map_err(|error| mount_failure(folder, error))?);
+        }
     }
     for folder in spec.runtime_dirs.iter().chain(&spec.inputs_dir) {
         let source = check_target(folder).and_then(|()| read_only(folder, folder));

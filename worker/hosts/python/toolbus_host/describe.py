@@ -1,6 +1,6 @@
 """Imports a tool's code for `toolbus tool add` and `tool init`, and writes what it finds to stdout.
 
-`src/tool_source/describe.rs` has the form of the report.
+`src/tool_source/import.rs` has the form of the report.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .failures import TOOL_FOLDER, HostError, summarize
 from .function import PydanticMissing, ToolFunction, import_functions
 from .import_watcher import ImportWatcher
 from .loading import file_of, import_project_files
-from .results import encode
+from .results import encode, to_json_value
 from .signature import is_typed_dict, is_variadic
 
 PLACEHOLDERS = {"string": "text", "integer": 1, "number": 1.5, "boolean": True, "null": None}
@@ -56,6 +56,8 @@ def main(files: list[str], handler: str | None, properties: list[str] | None) ->
 
 
 def describe_project(files: list[str], report: Report) -> None:
+    from .schemas import describe_function
+
     watcher = ImportWatcher()
     watcher.watch(lambda: import_project_files(files))
     watcher.capture()
@@ -64,15 +66,18 @@ def describe_project(files: list[str], report: Report) -> None:
     for declaration in declarations:
         if not declaration.file.startswith(TOOL_FOLDER):
             continue
+        file, line = place_of(declaration, reachable[declaration][1] if declaration in reachable else None)
         try:
             if declaration not in reachable:
                 raise HostError(
                     "this tool cannot be reached by its name, since a later definition has the same name, or since it "
                     "is inside a class or a function: give it a name of its own at the top level of the file"
                 )
-            report.tools.append(describe_declared(declaration, *reachable[declaration]))
+            handler, function = reachable[declaration]
+            fields = to_json_value({**describe_function(ToolFunction(function, None)), **declaration.fields})
+            report.tools.append({"handler": handler, "file": os.path.relpath(file), "line": line, "fields": fields})
         except Exception as error:  # noqa: BLE001
-            report.add_problem(declaration.file, declaration.line, summarize(error))
+            report.add_problem(file, line, summarize(error))
 
 
 def find_declared_functions() -> dict[Declaration, tuple[str, Any]]:
@@ -83,17 +88,18 @@ def find_declared_functions() -> dict[Declaration, tuple[str, Any]]:
         for name, value in list(vars(module).items()) if file.startswith(TOOL_FOLDER) else ():
             declaration = inspect.getattr_static(value, "__toolbus__", None)
             if isinstance(declaration, Declaration):
-                is_original = file == declaration.file and name == getattr(value, "__name__", name)
+                is_original = file == place_of(declaration, value)[0] and name == getattr(value, "__name__", name)
                 if declaration not in found or is_original:
                     found[declaration] = (f"{os.path.relpath(file)}:{name}", value)
     return found
 
 
-def describe_declared(declaration: Declaration, handler: str, function: Any) -> dict[str, Any]:
-    from .schemas import describe_function
-
-    fields = {**describe_function(ToolFunction(function, None)), **declaration.fields}
-    return {"handler": handler, "file": os.path.relpath(declaration.file), "line": declaration.line, "fields": fields}
+def place_of(declaration: Declaration, function: Any) -> tuple[str, int]:
+    """Prefers the function's own line, since `tool` may have been called by a decorator of the author's."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code and code.co_filename.startswith(TOOL_FOLDER):
+        return code.co_filename, code.co_firstlineno
+    return declaration.file, declaration.line
 
 
 def describe_handler(handler: str, properties: list[str] | None, report: Report) -> None:
@@ -146,14 +152,16 @@ def explain_import_error(error: BaseException) -> str:
         )
     elif isinstance(error, KeyError) and last_frame.filename.endswith(("/os.py", "<frozen os>")):
         remedy = (
-            "The import sees none of your environment variables. Read it inside the function, and give it to the tool "
-            "as a credential, or with run={'env': ...}"
+            "The import sees none of your environment variables, nor yet the tool's own. Give it to the tool as a "
+            "credential or with @tool(env=...), and read it inside the function"
         )
     elif isinstance(error, (OSError, SystemExit)):
         remedy = (
             "The file is imported in a sandbox, with no network, no arguments and only the project's files, which are "
             "read-only. Move this into the function, or under `if __name__ == '__main__':`"
         )
+    elif "no known parent package" in summary:
+        remedy = "For a file in a package, mark the function with @tool, and register its project"
     else:
         return summary
     return f"{summary}. {remedy}"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Iterable
@@ -56,7 +58,9 @@ def encode_report(report: dict[str, object]) -> bytes:
 
 
 def summarize(error: BaseException) -> str:
-    text = str(error).replace(TOOL_FOLDER, "")
+    text = re.sub(rf"(?<![\w/]){re.escape(TOOL_FOLDER)}", "", str(error))
+    if isinstance(error, OSError) and error.errno == errno.EROFS:
+        text += ". A tool can write only to its temporary folder, and can return what it wrote as a toolbus.File"
     if isinstance(error, HostError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -6,12 +6,31 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
+from importlib.machinery import PathFinder
 from types import ModuleType
 
 from .failures import HostError
 
 # The name of a project's own folder, if that folder is a package.
 ROOT_PACKAGE = "__project__"
+
+
+class NeighbourGuard:
+    """Refuses a name that is a file in several of these folders, since Python would give each of them the first."""
+
+    def __init__(self, folders: list[str]) -> None:
+        self.folders = folders
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> None:
+        holders = [folder for folder in self.folders if path is None and PathFinder.find_spec(name, [folder])]
+        elsewhere = [folder for folder in sys.path if folder not in self.folders]
+        if len(holders) > 1 and not PathFinder.find_spec(name, elsewhere):
+            first, second = map(os.path.relpath, holders[:2])
+            raise HostError(
+                f"`{name}` is a module both in {first} and in {second}: import it as `from . import {name}`, "
+                "or register each folder by itself"
+            )
 
 
 def import_lone_file(file: str) -> ModuleType:
@@ -25,9 +44,12 @@ def import_project_files(files: list[str]) -> dict[str, ModuleType]:
     """Imports each file by the name that it would have once the project is installed."""
     root = os.getcwd()
     folders = dict.fromkeys(os.path.dirname(os.path.abspath(file)) for file in files)
-    # A file outside any package may import its neighbours as a script does.
-    script_folders = [folder for folder in folders if not is_package(folder)]
-    sys.path[:0] = dict.fromkeys([root, os.path.join(root, "src"), *script_folders])
+    sys.path[:0] = [root, os.path.join(root, "src")]
+    # A file outside any package may import its neighbours as a script does, but they hide no other module.
+    script_folders = [folder for folder in folders if not is_package(folder) and folder not in sys.path]
+    sys.path += script_folders
+    if len(script_folders) > 1:
+        sys.meta_path.insert(0, NeighbourGuard(script_folders))
     if is_package(root):
         spec = importlib.util.spec_from_file_location(ROOT_PACKAGE, os.path.join(root, "__init__.py"))
         assert spec and spec.loader

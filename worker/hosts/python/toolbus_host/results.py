@@ -45,7 +45,9 @@ def to_json_value(value: Any) -> object:
         return dict(zip(check_keys(value), map(to_json_value, value.values())))
     if isinstance(value, (File, bytes, bytearray, memoryview, io.BytesIO)):
         return store_file(value)
-    if isinstance(value, COLLECTIONS):
+    if isinstance(value, io.StringIO):
+        return value.getvalue()
+    if isinstance(value, COLLECTIONS) and not isinstance(value, io.IOBase):
         return [to_json_value(item) for item in value]
     return to_json_value(convert_known_type(value, kinds))
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
+import json
 from inspect import Parameter
 from typing import Any
 
 import docstring_parser
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import PydanticSerializationError
 
 from .conversion import ResultConverter, adapter_for, blame_parameter, remedy_for
 from .failures import HostError
@@ -26,6 +28,14 @@ SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties")
 class ParameterSchemas(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+    def encode_default(self, dft: Any) -> Any:
+        encoded = super().encode_default(dft)
+        try:
+            json.dumps(encoded, allow_nan=False)
+        except ValueError as error:
+            raise PydanticSerializationError(str(error)) from None
+        return encoded
 
     def emit_warning(self, kind: Any, detail: str) -> None:
         """A default that has no JSON form is left out. A member of a union is not, since no caller could give it."""
