@@ -12,6 +12,7 @@
 use std::env;
 use std::fs::{self, File, TryLockError};
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,7 @@ use crate::lockfile::short_digest;
 use crate::{Error, Lockfile, Progress, Result, install, resolve};
 
 pub(crate) const DIR_LOCK_FILE: &str = ".turn";
+const SYSTEM_CACHE_DIR: &str = "/var/cache/toolbus";
 const LOCK_WAIT_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// A directory of installed packages that any number of processes may share.
@@ -47,6 +49,23 @@ impl Cache {
                 .unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".cache"))
                 .join("toolbus")
         }))
+    }
+
+    /// Like [`Self::per_user`], for a root process whose tools run as another user and see the
+    /// host's own paths. That user usually cannot enter root's home folder.
+    pub fn for_other_users() -> Self {
+        let own = Self::per_user();
+        let is_closed = |folder: &Path| {
+            folder
+                .metadata()
+                .is_ok_and(|found| found.mode() & 0o001 == 0)
+        };
+        let is_chosen = env::var_os("TOOLBUS_CACHE_DIR").is_some_and(|value| !value.is_empty());
+        if !is_chosen && own.root.ancestors().any(is_closed) {
+            Self::at(SYSTEM_CACHE_DIR)
+        } else {
+            own
+        }
     }
 
     pub fn at(path: impl AsRef<Path>) -> Self {

@@ -25,7 +25,7 @@ pub type CredentialHosts = HashMap<String, Vec<HostRule>>;
 pub struct DescribedProject {
     pub bundle: Bundle,
     pub staged: Arc<StagedBundle>,
-    dependencies: Dependencies,
+    pub dependencies: Dependencies,
     /// Where each tool is declared, by its name.
     places: HashMap<String, Place>,
 }

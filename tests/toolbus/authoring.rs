@@ -238,6 +238,10 @@ fn a_host_without_user_namespaces_gets_landlock_and_is_told_what_it_lacks() {
             author.toolbus(&["tool", "test", "t"]).1["items"][0]["execution_metadata"]["isolation"],
             "landlock"
         );
+        // A project has packages, which the tool's user must be able to reach.
+        assert!(author.toolbus(&["tool", "init", "project"]).0);
+        let (ok, report) = author.toolbus(&["tool", "test", "project"]);
+        assert!(ok, "{report}");
         let refusal = author
             .toolbus(&["tool", "test", "t", "--min-isolation", "namespaces"])
             .1["error"]

@@ -240,17 +240,24 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<(bool, Vec
     });
     let mut kept = None;
     if let Some(same) = same {
-        let is_unchanged = same.status != ToolStatus::Removed
-            && normalized_content(
-                http.manifest(&tool_id, Some(&same.version.to_string()))
-                    .await?,
-            ) == normalized_content(manifest.clone());
+        let is_unchanged = has_content(http, same, &manifest).await?;
         ensure!(
             is_unchanged || manifest.version.is_none(),
             "{} is taken, and a version never changes: raise `version` or leave it out",
             same.version
         );
         kept = is_unchanged.then_some(same);
+    }
+    // After a rollback, the version that calls get is not the newest.
+    let in_use = versions
+        .iter()
+        .find(|each| each.status == ToolStatus::Active);
+    if let (None, None, Some(in_use)) = (kept, &manifest.version, in_use)
+        && same.is_some_and(|newest| newest.version != in_use.version)
+    {
+        kept = has_content(http, in_use, &manifest)
+            .await?
+            .then_some(in_use);
     }
     let later = versions.iter().filter(|each| {
         each.status == ToolStatus::Active
@@ -275,6 +282,20 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<(bool, Vec
         kept.is_none() || has_draft,
         first.into_iter().chain(later).collect(),
     ))
+}
+
+async fn has_content(
+    http: &Http,
+    version: &VersionInfo,
+    manifest: &Manifest,
+) -> Result<bool, Error> {
+    if version.status == ToolStatus::Removed {
+        return Ok(false);
+    }
+    let stored = http
+        .manifest(&manifest.tool_id, Some(&version.version.to_string()))
+        .await?;
+    Ok(normalized_content(stored) == normalized_content(manifest.clone()))
 }
 
 /// Returns the manifest's content in a form for comparison, in which a file is the same whether it

@@ -13,6 +13,8 @@ use toolbus_schemas::Name;
 
 use super::export_tools::{self, write_new_file};
 use super::{stored_projects, stored_tools};
+use crate::settings::RuntimeArgs;
+use crate::tool_source::sandbox::LocalSandbox;
 
 const SUBFOLDERS: [&str; 3] = ["tools", "projects", "policies"];
 
@@ -24,6 +26,8 @@ pub struct Args {
     replace: bool,
     #[command(flatten)]
     client: ClientArgs,
+    #[command(flatten)]
+    runtime: RuntimeArgs,
 }
 
 pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
@@ -44,7 +48,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let policies = http.policies().await?;
     let counts =
         json!({"tools": tools.len(), "projects": projects.len(), "policies": policies.len()});
-    export_tools::write_all(&http, &tools, &draft.path().join("tools")).await?;
+    let mut sandbox = LocalSandbox::new(args.runtime.config());
+    export_tools::write_all(&http, &mut sandbox, &tools, &draft.path().join("tools")).await?;
     for (id, mut project) in projects {
         let name = if Name::is_valid(&id) {
             id

@@ -10,12 +10,14 @@ use toolbus_schemas::api::{Bundle, ToolSummary};
 use toolbus_schemas::manifest::Handler;
 use toolbus_schemas::{Manifest, Name, version};
 
-use crate::tool_source::dependencies::Dependencies;
+use crate::tool_source::describe::{CredentialHosts, describe_project, stored_credential_hosts};
 use crate::tool_source::manifest_file;
 use crate::tool_source::project::{self, Project};
+use crate::tool_source::sandbox::LocalSandbox;
 
 pub(super) async fn write_all(
     http: &Http,
+    sandbox: &mut LocalSandbox,
     tools: &[ToolSummary],
     folder: &Path,
 ) -> anyhow::Result<()> {
@@ -39,8 +41,11 @@ pub(super) async fn write_all(
             None => projects.push(own),
         }
     }
+    let hosts = stored_credential_hosts(http).await?;
+    let is_name_free =
+        |name: &str| !folder.join(name).exists() && tools.iter().all(|tool| tool.tool_id != name);
     for project in projects {
-        if !write_source(&project, tools, folder)? {
+        if !write_source(sandbox, &project, &hosts, folder, is_name_free).await? {
             for mut manifest in project.tools {
                 if let Some(files) = manifest.run.files_mut() {
                     files.clone_from(&project.files);
@@ -60,41 +65,42 @@ fn project_of(manifest: &Manifest) -> Option<&[String]> {
     Some(&handler_of(manifest)?.project[..]).filter(|project| !project.is_empty())
 }
 
-/// Writes a project's files once. Returns false instead if applying them would register other tools
-/// than these, as when one of its tools has been removed or replaced.
-fn write_source(bundle: &Bundle, all_tools: &[ToolSummary], folder: &Path) -> anyhow::Result<bool> {
-    let first = &bundle.tools[0];
-    let Some(handler) =
-        handler_of(first).filter(|handler| handler.project.len() == bundle.tools.len())
-    else {
-        return Ok(false);
-    };
+/// Writes a project's files once. Returns false instead if applying them would not give just these
+/// tools, as when one has been removed, or was registered again with another manifest.
+async fn write_source(
+    sandbox: &mut LocalSandbox,
+    bundle: &Bundle,
+    hosts: &CredentialHosts,
+    folder: &Path,
+    is_name_free: impl Fn(&str) -> bool,
+) -> anyhow::Result<bool> {
     fs::create_dir_all(folder)?;
     let scratch = tempfile::tempdir_in(folder)?;
     let source = scratch.path().join("source");
     for (name, content) in &bundle.files {
         write_new_file(&source.join(name), content.bytes()?)?;
     }
-    let is_declaring = |module: &String| handler.project_files().any(|file| file == module);
-    let project = Project::at(&source)?.filter(|project| {
-        project.modules.iter().all(is_declaring) && project.names.len() == bundle.files.len()
-    });
-    let Some(project) = project else {
+    let Ok(Some(project)) = Project::at(&source) else {
         return Ok(false);
     };
-    let dependencies = Dependencies::read(project.language, &source, &project.modules, false);
-    let is_free = |name: &String| {
-        Name::is_valid(name)
-            && !folder.join(name).exists()
-            && all_tools.iter().all(|tool| tool.tool_id != *name)
+    let Ok(described) = describe_project(sandbox, &project, hosts).await else {
+        return Ok(false);
     };
-    let name = dependencies
-        .ok()
-        .and_then(|found| found.project_name)
-        .filter(is_free);
+    let is_stored = |declared: &Manifest| {
+        bundle.tools.iter().any(|stored| {
+            stored.canonical_content() == declared.canonical_content()
+                && (declared.version.is_none() || declared.version == stored.version)
+        })
+    };
+    let Bundle { tools, files, .. } = &described.bundle;
+    if *files != bundle.files || tools.len() != bundle.tools.len() || !tools.iter().all(is_stored) {
+        return Ok(false);
+    }
+    let own_name = described.dependencies.project_name;
+    let own_name = own_name.filter(|name| Name::is_valid(name) && is_name_free(name));
     fs::rename(
         source,
-        folder.join(name.unwrap_or(first.tool_id.to_string())),
+        folder.join(own_name.unwrap_or(bundle.tools[0].tool_id.to_string())),
     )?;
     Ok(true)
 }

@@ -227,6 +227,13 @@ async fn values_errors_files_and_the_context_are_the_same_in_a_resident_function
                 false => assert!(message_of(&response, Code::SCHEMA_VIOLATION).contains("/value")),
             }
         }
+        let request = r#"{"tool_id": "t", "parameters": {"code": "return context.tool_context"},
+            "tool_context": {"id": 9007199254740993}}"#;
+        let response = stack.send(Request::read(request.as_bytes()).unwrap()).await;
+        assert_eq!(
+            response.result.unwrap().as_str(),
+            r#"{"id":9007199254740993}"#
+        );
         let long = "é😀".repeat(200_000);
         assert_eq!(
             result(

@@ -353,6 +353,16 @@ async fn export_writes_a_project_once_and_apply_follows_its_source() {
     stack.command_json(&["apply", "config"]).await;
     assert_eq!(result(&stack.call("shout", json!({"times": 2})).await), 2);
 
+    // The source would take this tool's approval away.
+    let mut guarded = stack.http.manifest("shout", None).await.unwrap();
+    guarded.version = None;
+    guarded.requires_approval = true;
+    stack.http.register(&guarded).await.unwrap();
+    assert_eq!(export().await, 6);
+
+    stack.command_json(&["rollout", "back", "shout"]).await;
+    assert_eq!(export().await, 1);
+
     // The source would bring this tool back, so each of the others is written with a manifest.
     stack.command_json(&["tool", "remove", "team"]).await;
     assert_eq!(export().await, 5);

@@ -65,6 +65,8 @@ async fn an_enum_and_a_decimal_arrive_as_what_they_are_in_a_handler() {
         ("19.99", "59.97"),
         (r#""19.99""#, "59.97"),
         ("1.000000000000000001", "3.000000000000000003"),
+        ("562949953421312.12", "1688849860263936.36"),
+        ("100.00", "300.00"),
     ] {
         let parameters = format!(r#"{{"price": {price}, "count": 3}}"#);
         assert_eq!(
@@ -102,6 +104,7 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 class Tree(TypedDict):
     children: NotRequired[list[Tree]]
+    height: NotRequired[float]
 def run(a: float, b: Optional[Sequence[Tree]], c: Annotated[Literal['x'] | None, 'Text.'] = None) -> date:
     return [repr(a), b, c, date(2026, 5, 1)]";
     store(&stack, plain, json!({"a": {}, "b": {}, "c": {}})).await;
@@ -112,6 +115,10 @@ def run(a: float, b: Optional[Sequence[Tree]], c: Annotated[Literal['x'] | None,
         result(&response),
         json!(["1", [{"children": []}], null, "2026-05-01"])
     );
+
+    let long = r#"{"a": 1, "b": [{"height": 51.507351234567890123}]}"#;
+    let response = call_with_text(&stack, "t", long).await;
+    assert_eq!(result(&response)[1][0]["height"], 51.50735123456789);
 
     let hidden = plain.replace("collections.abc import Sequence", "decimal import Decimal");
     store(
@@ -309,6 +316,7 @@ async fn the_annotation_asks_for_the_context() {
         ("question, context=''", "context", json!("")),
         ("question, context=None", "context", json!(null)),
         ("question, context", "context.tool_id", json!("t")),
+        ("question, context: dict", "context.tool_id", json!("t")),
         (
             "call: toolbus.Context, question",
             "call.tool_id",
@@ -372,7 +380,7 @@ async fn a_table_keeps_its_labels_and_matplotlib_starts_warm() {
     let source = "
 from typing import Any
 import matplotlib.pyplot as plt, numpy as np, pandas as pd
-from pydantic import BaseModel
+from pydantic import BaseModel, field_serializer
 from toolbus import tool
 np.random.seed(1)
 seeded, unseeded = np.random.default_rng(2), np.random.default_rng()
@@ -381,7 +389,9 @@ class Box(BaseModel):
     inside: Any
 @tool
 def evaluate(code: str):
-    return eval(code)";
+    return eval(code)
+class Sorted(Box):
+    in_order = field_serializer('inside')(lambda self, items: sorted(items))";
     let dependencies = "pandas\nmatplotlib\n";
     add(
         &stack,
@@ -425,6 +435,7 @@ def evaluate(code: str):
             json!([{"site": "x", "n": 4}]),
         ),
         ("Box(inside=visits.n)", json!({"inside": [4, 5, 6]})),
+        ("Sorted(inside=iter([2, 1]))", json!({"inside": [1, 2]})),
         ("len(plt.subplots()[1].plot([1, 2]))", json!(1)),
     ] {
         let response = evaluate(code).await;
@@ -445,6 +456,7 @@ def evaluate(code: str):
             "two keys are the same",
         ),
         ("Box(inside=float('inf'))", "infinity"),
+        ("Box(inside=[pd.NaT])", "put None in its place"),
         ("Box(inside={1: 'a', '1': 'b'})", "two keys are the same"),
     ] {
         assert!(
@@ -469,6 +481,14 @@ def evaluate(code: str):
             .await
             .contains("line 13, in evaluate")
     );
+
+    let with_clock = format!("{source}\nSINCE = pd.Timestamp.now().normalize()");
+    add(
+        &stack,
+        write_files(&stack, "p", &[("main.py", &with_clock)]),
+    )
+    .await;
+    assert!(start_of(&evaluate("SINCE").await).starts_with("cold: its import reads the clock"));
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ import { CHANNEL, finish, INPUT, writeAll } from "./descriptors.mjs";
 import { HostError, reportFailure } from "./failures.mjs";
 import { callFunction, importFunction } from "./function.mjs";
 import { createContext } from "./loading.mjs";
-import { encode } from "./values.mjs";
+import { encode, parseContext } from "./values.mjs";
 
 export async function main() {
   const input = readFileSync(INPUT, "utf8");
@@ -14,7 +14,7 @@ export async function main() {
   const fail = (/** @type {unknown} */ error) => finish(...reportFailure(error));
   process.on("uncaughtException", fail);
   process.on("beforeExit", () => fail(new HostError("the tool waits for a promise that nothing will resolve")));
-  const context = createContext(JSON.parse(readFileSync(String(process.env.TOOLBUS_CONTEXT), "utf8")), askOnChannel);
+  const context = createContext(parseContext(readFileSync(String(process.env.TOOLBUS_CONTEXT), "utf8")), askOnChannel);
   try {
     await finish(0, await callFunction(await importFunction(handler), input.slice(handler.length), context));
   } catch (error) {

@@ -6,7 +6,7 @@ import { join, relative } from "node:path";
 
 import { OUTPUT, writeAll } from "./descriptors.mjs";
 import { createContext } from "./loading.mjs";
-import { encode } from "./values.mjs";
+import { encode, parseContext } from "./values.mjs";
 
 /** @typedef {import("toolbus/context").Answer} Answer */
 
@@ -57,7 +57,7 @@ export class Call {
     this.number = number;
     this.fields = fields;
     this.folder = join(CALL_FOLDERS, `only-during-call-${number}`);
-    this.context = createContext(JSON.parse(fields), (message) => {
+    this.context = createContext(parseContext(fields), (message) => {
       const answer = Promise.all([encode(message), this.lastRequest]).then(([line]) => this.ask(line));
       this.lastRequest = Promise.allSettled([answer, this.lastRequest]).then(() => {});
       return answer;

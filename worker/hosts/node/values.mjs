@@ -31,6 +31,18 @@ export function parseParameters(text) {
 }
 
 /**
+ * An integer that is too large for a double, as a checkpoint may hold, becomes a BigInt.
+ * @param {string} text
+ * @returns {import("toolbus").ContextFields}
+ */
+export function parseContext(text) {
+  /** @type {(key: string, value: unknown, context?: { source?: string }) => unknown} */
+  const keepDigits = (_, value, { source = "" } = {}) =>
+    /^-?\d+$/.test(source) && !Number.isSafeInteger(value) ? BigInt(source) : value;
+  return JSON.parse(text, /\d{16}/.test(text) ? keepDigits : undefined);
+}
+
+/**
  * @param {number} number
  * @param {string} source
  */

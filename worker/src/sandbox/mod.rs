@@ -27,6 +27,7 @@ use tokio_util::sync::CancellationToken;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_core::manifest::CompiledManifest;
 use toolbus_core::resource_limits::ResolvedLimits;
+use toolbus_packages::Cache;
 use toolbus_packages::tool_environments::Environments;
 use toolbus_sandbox_runner::protocol::{BootInstant, OutFile};
 use toolbus_schemas::artifact::Progress;
@@ -190,18 +191,24 @@ impl Sandbox {
     /// Starts the runner and probes it with a real sandbox. If that fails, every sandboxed call is
     /// refused.
     pub fn start(executable: &Path, config: SandboxConfig) -> Self {
+        let tiers = Tiers::probe(executable, &config);
+        let mut environments =
+            Environments::new(config.allow_paths.clone(), config.allow_private.clone());
+        let is_landlock = tiers
+            .choose(None)
+            .is_ok_and(|best| best.isolation == Isolation::Landlock);
+        if is_landlock && rustix::process::geteuid().is_root() {
+            environments.cache = Cache::for_other_users();
+        }
         Self {
-            environments: Environments::new(
-                config.allow_paths.clone(),
-                config.allow_private.clone(),
-            ),
+            environments,
             authority: Mutex::default(),
             warm_parents: warm::WarmParents::new(config.max_warm_parents),
             resident_functions: Supervisor::new(
                 config.max_resident_processes,
                 config.resident_idle_timeout,
             ),
-            tiers: Tiers::probe(executable, &config),
+            tiers,
             start_limiter: start_limiter::StartLimiter::for_this_machine(),
             config,
         }

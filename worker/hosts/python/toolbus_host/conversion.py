@@ -11,9 +11,11 @@ from inspect import Parameter
 from typing import Any
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 
 from .failures import HostError, InvalidParameters
-from .results import check_keys, to_json_value
+from .numbers import parts_of
+from .results import to_json_value
 from .signature import is_plain
 
 MAX_PROBLEMS = 20
@@ -110,16 +112,22 @@ class ResultConverter:
 
 def dump(serializer: Any, value: Any) -> Any:
     """Gives the JSON form that pydantic gives, unless that would lose a value in a field of the type `Any`."""
-    refuse_losses(serializer.to_python(value, warnings=False))
+    # A serializer may use up an iterator, so it runs twice only if something might be lost, to see if that is written.
+    if find_loss(value, set()) and (loss := find_loss(serializer.to_python(value, warnings=False), set())):
+        raise HostError(f"the result holds {loss}")
     return serializer.to_python(value, mode="json", fallback=to_json_value, warnings=False)
 
 
-def refuse_losses(value: Any) -> None:
-    if isinstance(value, float) and math.isinf(value):
-        to_json_value(value)
-    elif isinstance(value, dict):
-        check_keys(value)
-        refuse_losses(list(value.values()))
-    elif isinstance(value, (list, tuple, set, frozenset)):
-        for item in value:
-            refuse_losses(item)
+def find_loss(value: Any, seen: set[int]) -> str | None:
+    if isinstance(value, float):
+        return "an infinity, which has no JSON form" if math.isinf(value) else None
+    if isinstance(value, (str, int)) or id(value) in seen:
+        return None
+    if type(value).__name__ == "NaTType":
+        return "a NaT, which pydantic cannot write: put None in its place"
+    if isinstance(value, dict) and not all(type(key) is str for key in value):
+        keys = to_jsonable_python(dict.fromkeys(value), fallback=to_json_value)
+        if len(keys) < len(value):
+            return "a mapping in which two keys are the same as text"
+    seen.add(id(value))
+    return next(filter(None, (find_loss(inner, seen) for _, inner in parts_of(value))), None)

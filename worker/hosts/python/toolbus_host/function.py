@@ -104,7 +104,7 @@ class ToolFunction:
         return collect(result) if inspect.isasyncgen(result) else result
 
     def read_arguments(self, text: bytes) -> dict[str, Any]:
-        parameters, has_long_numbers = parse_parameters(text)
+        parameters, has_long_numbers = parse_parameters(text, self.is_converted)
         values = {self.whole_name: parameters} if self.whole_name else parameters
         if not isinstance(values, dict):
             raise InvalidParameters([((), "must be an object")])
@@ -112,7 +112,10 @@ class ToolFunction:
             converted = self.parameter_converter.convert(values, has_long_numbers, bool(self.whole_name))
         elif has_long_numbers:
             annotations = {each.name: each.annotation for each in self.parameters}
-            converted = {name: round_where_declared(value, annotations.get(name)) for name, value in values.items()}
+            of_others = next((each.annotation for each in self.parameters if each.kind is each.VAR_KEYWORD), Any)
+            converted = {
+                name: round_where_declared(value, annotations.get(name, of_others)) for name, value in values.items()
+            }
         else:
             return values
         if has_long_numbers:

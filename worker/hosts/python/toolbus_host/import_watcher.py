@@ -19,6 +19,7 @@ ENTROPY_FUNCTIONS = {"urandom", "getrandom", "generate_time_safe"}
 DRAW_METHODS = {"random", "getrandbits"}
 TIME_FUNCTIONS = {"time", "time_ns", "localtime", "gmtime", "strftime", "ctime", "asctime"}
 CALENDAR_METHODS = {"now", "today", "utcnow"}
+COMPILED_CLOCKS = {"Timestamp", "to_datetime", "datetime64"}
 # numpy gives an unseeded generator 128 random bits, and few seeds that people choose are this large.
 LARGE_SEED = 1 << 96
 
@@ -63,7 +64,12 @@ class ImportWatcher:
             self.seeded[id(generator)] = None if seed is None else generator
         elif name == "manual_seed":
             self.is_torch_seeded = True
-        elif name in CALENDAR_METHODS and not is_own(frame) and is_own(frame.f_back):
+        elif is_own(frame):
+            # No event tells of a call to compiled code, so this goes by the words that the code has.
+            words = {*frame.f_code.co_names, *(each for each in frame.f_code.co_consts if type(each) is str)}
+            if words & CALENDAR_METHODS and words & COMPILED_CLOCKS:
+                self.note(f"reads the clock with pandas or numpy in {os.path.relpath(frame.f_code.co_filename)}")
+        elif name in CALENDAR_METHODS and is_own(frame.f_back):
             self.note(f"reads the clock at {place_of(frame)}")
 
     def on_builtin_call(self, frame: FrameType, function: Any) -> None:

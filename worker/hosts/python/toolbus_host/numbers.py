@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import typing
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
 from .failures import InvalidParameters
-from .signature import UNTYPED
+from .signature import UNTYPED, stands_for
 
 # A float keeps any decimal number of this many digits.
 EXACT_DIGITS = 15
@@ -22,6 +23,15 @@ class LongNumber(Decimal):
 
     # Whether the text that was parsed last held one.
     has_been_read = False
+
+
+class WrittenFloat(float):
+    """A float that was written with other digits than Python gives it. pydantic makes a Decimal of these."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def parse_fraction(text: str) -> float | LongNumber:
@@ -37,13 +47,24 @@ def parse_fraction(text: str) -> float | LongNumber:
     return exact
 
 
-DECODER = json.JSONDecoder(parse_float=parse_fraction)
+def parse_fraction_keeping_digits(text: str) -> float | LongNumber:
+    number = parse_fraction(text)
+    if isinstance(number, LongNumber) or repr(number) == text:
+        return number
+    written = WrittenFloat(number)
+    written.text = text
+    return written
 
 
-def parse_parameters(text: bytes) -> tuple[Any, bool]:
+PLAIN_DECODER = json.JSONDecoder(parse_float=parse_fraction)
+CONVERTING_DECODER = json.JSONDecoder(parse_float=parse_fraction_keeping_digits)
+
+
+def parse_parameters(text: bytes, is_converted: bool) -> tuple[Any, bool]:
     """Also returns whether the parameters hold a `LongNumber`."""
     LongNumber.has_been_read = False
-    return DECODER.decode(text.decode()), LongNumber.has_been_read
+    decoder = CONVERTING_DECODER if is_converted else PLAIN_DECODER
+    return decoder.decode(text.decode()), LongNumber.has_been_read
 
 
 def round_where_declared(value: Any, annotation: Any) -> Any:
@@ -58,11 +79,13 @@ def round_where_declared(value: Any, annotation: Any) -> Any:
     return float(value) if type(value) is LongNumber else value
 
 
-def leaf_types(annotation: Any) -> Iterator[object]:
-    if not typing.get_args(annotation):
+def leaf_types(annotation: Any, enclosing: tuple[object, ...] = ()) -> Iterator[object]:
+    inner = typing.get_args(annotation) or stands_for(annotation)
+    if not inner:
         yield annotation
-    for inner in typing.get_args(annotation):
-        yield from leaf_types(inner)
+    elif annotation not in enclosing:
+        for each in inner:
+            yield from leaf_types(each, (*enclosing, annotation))
 
 
 def refuse_long_numbers(value: Any) -> None:
@@ -81,10 +104,13 @@ def find_long_numbers(value: Any, path: tuple[object, ...], seen: set[int]) -> I
 
 
 def parts_of(value: Any) -> Iterable[tuple[object, object]]:
+    """Gives what a container, a dataclass or a model holds, each with its key."""
     if isinstance(value, Mapping):
         return value.items()
-    if isinstance(value, (list, tuple, set, frozenset)):
+    if isinstance(value, (list, tuple, set, frozenset, deque)):
         return enumerate(value)
     if hasattr(value, "__dataclass_fields__"):
         return [(name, getattr(value, name, None)) for name in value.__dataclass_fields__]
-    return list(value) if hasattr(value, "__pydantic_fields_set__") else ()
+    if hasattr(value, "__pydantic_fields_set__"):
+        return {**vars(value), **(value.__pydantic_extra__ or {})}.items()
+    return ()

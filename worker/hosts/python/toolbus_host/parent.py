@@ -187,7 +187,7 @@ class Parent:
     def warm_up(self) -> None:
         """Goes through our part of a call, so that its pages are copied while the child waits."""
         with open(0, "rb", closefd=False), open(2, "wb", closefd=False):
-            encode(parse_parameters(b'{"a":1}')[0])
+            encode(parse_parameters(b'{"a":1}', is_converted=False)[0])
         bound = next(iter(self.functions.values())).signature.bind_partial()
         inspect.iscoroutine((bound.args, bound.kwargs))
         instances(io.IOBase)

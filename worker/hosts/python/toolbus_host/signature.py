@@ -88,7 +88,10 @@ def takes_context(parameter: Parameter, properties: list[str] | None) -> bool:
     is_untyped = parameter.annotation in UNTYPED
     if properties is None:
         return is_untyped
-    return "context" not in properties and (is_untyped or not is_plain(parameter.annotation))
+    # A mapping, or a class of the author's, may be meant to describe the context. Text or a list cannot be.
+    is_mapping = (typing.get_origin(parameter.annotation) or parameter.annotation) in PLAIN_MAPPINGS
+    is_data = is_plain(parameter.annotation) and not (is_untyped or is_mapping or is_typed_dict(parameter.annotation))
+    return "context" not in properties and not is_data
 
 
 def is_context_type(annotation: Any) -> bool:
