@@ -3,6 +3,7 @@
 
 pub mod dependencies;
 pub mod describe;
+pub mod files;
 pub mod import;
 pub mod manifest_file;
 mod modules;
@@ -19,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use toolbus_core::manifest::decode;
 use toolbus_schemas::{CallError, Code};
 
-use self::manifest_file::{has_manifest_extension, manifest_in, visible_entries};
+use self::files::{has_manifest_extension, manifest_in, visible_entries};
 use self::project::Project;
 
 pub enum Source {

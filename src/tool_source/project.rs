@@ -4,20 +4,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use toolbus_cli_support::output::note;
 use toolbus_schemas::manifest::{Files, Language};
 
-use super::manifest_file::{self, is_ignored, is_tool_manifest};
+use super::files::{self, is_tool_manifest, list_files};
 use super::modules::{self, SourceFile};
 
 const PROJECT_FILES: [&str; 3] = ["pyproject.toml", "requirements.txt", "package.json"];
 const NODE_EXTENSIONS: [&str; 7] = ["ts", "mts", "cts", "tsx", "js", "mjs", "cjs"];
-/// A folder that holds one of these is a virtual environment, or a build's cache.
-const GENERATED_FOLDER_SIGNS: [&str; 3] = ["pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"];
-/// This keeps a mistaken path, such as a home folder, from being read to its end.
-const MAX_LISTED_FILES: usize = 20_000;
-
 pub struct Project {
     /// The path that the author gave, which may be a part of the project.
     pub given: PathBuf,
@@ -89,7 +84,7 @@ impl Project {
 
     pub fn read_files(&self) -> anyhow::Result<Files> {
         let mut files = Files::new();
-        manifest_file::add_files(&self.root, &self.names, &mut files)?;
+        files::add_files(&self.root, &self.names, &mut files)?;
         Ok(files)
     }
 }
@@ -167,42 +162,4 @@ pub fn root_of(folder: &Path) -> Option<PathBuf> {
         };
     }
     Some(folder)
-}
-
-/// Lists a project's files by their paths from `root`. It leaves out hidden files, what git
-/// ignores, virtual environments and `node_modules`.
-pub fn list_files(root: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let whole = root
-        .canonicalize()
-        .with_context(|| format!("cannot read {}", root.display()))?;
-    let is_in_repository = whole.ancestors().any(|folder| folder.join(".git").exists());
-    let walk = ignore::WalkBuilder::new(&whole)
-        .ignore(false)
-        .require_git(is_in_repository)
-        .parents(is_in_repository)
-        .sort_by_file_name(Ord::cmp)
-        .filter_entry(|entry| {
-            let name = entry.file_name().to_string_lossy();
-            let is_generated = || {
-                let mut signs = GENERATED_FOLDER_SIGNS.iter();
-                name == "node_modules"
-                    || name.ends_with(".egg-info")
-                    || signs.any(|sign| entry.path().join(sign).exists())
-            };
-            !is_ignored(&name) && (entry.path().is_file() || !is_generated())
-        })
-        .build();
-    let mut names = Vec::new();
-    for entry in walk {
-        let entry = entry?;
-        if entry.file_type().is_some_and(|kind| !kind.is_dir()) {
-            names.push(entry.path().strip_prefix(&whole)?.to_owned());
-        }
-        ensure!(
-            names.len() <= MAX_LISTED_FILES,
-            "{} holds too many files for a project: list what it does not need in .gitignore",
-            root.display()
-        );
-    }
-    Ok(names)
 }

@@ -11,9 +11,9 @@ use toolbus_schemas::manifest::Handler;
 use toolbus_schemas::{Manifest, Name, version};
 
 use crate::tool_source::describe::{CredentialHosts, describe_project, stored_credential_hosts};
-use crate::tool_source::manifest_file;
-use crate::tool_source::project::{self, Project};
+use crate::tool_source::project::Project;
 use crate::tool_source::sandbox::LocalSandbox;
+use crate::tool_source::{files, manifest_file};
 
 pub(super) async fn write_all(
     http: &Http,
@@ -109,14 +109,13 @@ async fn write_source(
 /// the folder stays inline in the manifest.
 fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
     let is_plain = |part: Component| match part {
-        Component::Normal(name) => !manifest_file::is_ignored(&name.to_string_lossy()),
+        Component::Normal(name) => !files::is_ignored(&name.to_string_lossy()),
         _ => false,
     };
     let is_function = handler_of(&manifest).is_some();
     if let Some(files) = manifest.run.files_mut() {
         let is_beside = |name: &str| {
-            Path::new(name).components().all(is_plain)
-                && !manifest_file::is_tool_manifest(Path::new(name))
+            Path::new(name).components().all(is_plain) && !files::is_tool_manifest(Path::new(name))
         };
         for (name, content) in files.iter().filter(|(name, _)| is_beside(name)) {
             write_new_file(&folder.join(name), content.bytes()?)?;
@@ -129,7 +128,7 @@ fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
                     .filter(|name| is_beside(name))
                     .map(PathBuf::from),
             );
-            for name in project::list_files(folder)? {
+            for name in files::list_files(folder)? {
                 left_out.remove(&name);
             }
             left_out

@@ -12,7 +12,7 @@ use toolbus_schemas::{Name, check_id};
 
 use super::ProjectFile;
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{self, Source, describe, manifest_file, written};
+use crate::tool_source::{self, Source, describe, files, written};
 
 #[derive(Default)]
 pub(super) struct Folder {
@@ -65,7 +65,7 @@ async fn read_tools(
     http: &Http,
     sandbox: &mut LocalSandbox,
 ) -> anyhow::Result<Vec<Bundle>> {
-    if manifest_file::visible_entries(folder)?.is_empty() {
+    if files::visible_entries(folder)?.is_empty() {
         return Ok(Vec::new());
     }
     let mut bundles = Vec::new();
@@ -118,7 +118,7 @@ fn read_each_into<K: Ord, T>(
 
 fn files_with_extension(folder: &Path, extensions: &[&str]) -> anyhow::Result<Vec<PathBuf>> {
     let all = if folder.is_dir() {
-        manifest_file::visible_entries(folder)?
+        files::visible_entries(folder)?
     } else {
         Vec::new()
     };

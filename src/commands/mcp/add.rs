@@ -10,7 +10,7 @@ use toolbus_schemas::network::HostRule;
 use toolbus_schemas::resources::{Mount, MountMode};
 
 use super::{launcher, secrets};
-use crate::tool_source::manifest_file;
+use crate::tool_source::files;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -105,7 +105,7 @@ impl Args {
                 .chain(self.packages),
         );
         self.files
-            .map(|folder| manifest_file::add_folder(&folder, &mut server.files))
+            .map(|folder| files::add_folder(&folder, &mut server.files))
             .transpose()?;
         server.env.extend(self.env);
         server.only.extend(self.only);

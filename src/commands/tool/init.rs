@@ -15,7 +15,7 @@ use crate::settings::RuntimeArgs;
 use crate::tool_source::dependencies::Dependencies;
 use crate::tool_source::import::{self, DESCRIBING_PACKAGES, PYDANTIC};
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{manifest_file, project, refusal};
+use crate::tool_source::{files, project, refusal};
 
 const TEMPLATE: [(&str, &str); 2] = [
     ("main.py", include_str!("../../../tools/template/main.py")),
@@ -131,7 +131,7 @@ async fn infer_manifest(
         DESCRIBING_PACKAGES.map(String::from).into(),
     ]
     .concat();
-    manifest_file::add_files(folder, &project::list_files(folder)?, &mut program.files)?;
+    files::add_files(folder, &files::list_files(folder)?, &mut program.files)?;
     let mut sandbox = LocalSandbox::new(args.runtime.config());
     let report = import::import_handler(&mut sandbox, &program, folder, &Value::Null).await?;
     if let Some(root) = project::root_of(folder).filter(|root| root != folder) {

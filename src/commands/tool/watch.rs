@@ -12,7 +12,7 @@ use toolbus_schemas::version::{self, ToolStatus};
 use super::add::{self, Args};
 use crate::commands::serve;
 use crate::tool_source::sandbox::LocalSandbox;
-use crate::tool_source::{Source, manifest_file, project};
+use crate::tool_source::{Source, files};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -95,14 +95,14 @@ async fn register_drafts(
 fn watched_path(source: &Source) -> PathBuf {
     match source {
         Source::Project(project) if project.names.len() > 1 => project.root.clone(),
-        Source::Manifest(path) if manifest_file::is_tool_manifest(path) => path.with_file_name("."),
+        Source::Manifest(path) if files::is_tool_manifest(path) => path.with_file_name("."),
         _ => source.path().to_owned(),
     }
 }
 
 fn snapshot(watched: &[PathBuf]) -> Snapshot {
     let files_of = |path: &Path| match path.is_dir() {
-        true => project::list_files(path)
+        true => files::list_files(path)
             .unwrap_or_default()
             .iter()
             .map(|name| path.join(name))
