@@ -171,6 +171,7 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
                 "run": {"kind": "builtin", "name": "echo"},
             })
         }
+        ("POST", "bundles", _) => json!({"tools": [body("POST", "/v1/tools", mark)]}),
         ("POST", "executions", "executions") | ("POST", "projects", "tools") => {
             json!({"tool_id": "thing"})
         }
