@@ -6,9 +6,9 @@ use std::process::Stdio;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::timeout;
-use toolbus_client::{Code, Request};
+use toolbus_client::Request;
 
-use super::{add, count, message_of, write_files};
+use super::{add, count, write_files};
 use crate::support::{Stack, TEST_TIMEOUT, eventually, result};
 
 #[tokio::test]
@@ -64,7 +64,8 @@ async fn each_save_is_a_draft_that_the_next_one_replaces() {
     save("@tool\ndef f(text: str): return text\n@tool\ndef g(): return 'third'");
     printed_until_idle().await;
     assert_eq!(result(&stack.call("f", json!({"text": "a"})).await), "a");
-    message_of(&stack.call("h", json!({})).await, Code::TOOL_REMOVED);
+    let listed = stack.http.tools().await.unwrap();
+    assert!(listed.iter().all(|tool| tool.tool_id != "h"));
     watcher.kill().await.unwrap();
 
     add(&stack, "p").await;
