@@ -1,7 +1,7 @@
 //! Finds the parts of a value that its schema marks, for example as sensitive. When in doubt, it
 //! treats a part as marked.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use toolbus_schemas::json::{Tree, escape_pointer};
 
 /// Past this many pointers or subschemas, the whole value counts as marked.
@@ -117,21 +117,7 @@ impl<'a> Search<'a> {
             {
                 pending.push(self.root.pointer(reference.strip_prefix('#')?)?);
             }
-            pending.extend(
-                ["allOf", "anyOf", "oneOf"]
-                    .iter()
-                    .filter_map(|keyword| schema[keyword].as_array())
-                    .flatten(),
-            );
-            pending.extend(
-                ["if", "then", "else"]
-                    .iter()
-                    .filter_map(|keyword| schema.get(keyword)),
-            );
-            let dependent = ["dependentSchemas", "dependencies"]
-                .iter()
-                .filter_map(|keyword| schema[keyword].as_object());
-            pending.extend(dependent.flat_map(|schemas| schemas.values()));
+            pending.extend(branches(schema));
             (all.len() <= MAX_PARTS && !(does_mark_count && (self.mark.is_on)(schema)))
                 .then_some(())?;
         }
@@ -142,6 +128,21 @@ impl<'a> Search<'a> {
         self.steps += steps;
         (self.steps <= MAX_STEPS).then_some(())
     }
+}
+
+/// Returns the subschemas that may apply to the same value as `schema`, apart from its references.
+pub(crate) fn branches(schema: &Value) -> impl Iterator<Item = &Value> {
+    let given = move |keyword| schema.get(keyword);
+    let listed = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(given);
+    let conditional = ["if", "then", "else"].into_iter().filter_map(given);
+    let dependent = ["dependentSchemas", "dependencies"]
+        .into_iter()
+        .filter_map(given);
+    listed
+        .filter_map(Value::as_array)
+        .flatten()
+        .chain(conditional)
+        .chain(dependent.filter_map(Value::as_object).flat_map(Map::values))
 }
 
 /// A pattern is taken to match every field that `properties` does not name.

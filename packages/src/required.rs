@@ -36,7 +36,7 @@ pub fn required_packages(program: &Program) -> Result<Vec<String>, CallError> {
         }
         Language::Python => {}
         Language::Node => {
-            defaults.push(prefix::DEFAULT_NODE);
+            defaults.push(prefix::NODE);
             if handler.project_files().any(is_typescript) {
                 defaults.push(TYPESCRIPT_LOADER);
             }

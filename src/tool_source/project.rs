@@ -13,6 +13,7 @@ use super::modules::{self, SourceFile};
 
 const PROJECT_FILES: [&str; 3] = ["pyproject.toml", "requirements.txt", "package.json"];
 const NODE_EXTENSIONS: [&str; 7] = ["ts", "mts", "cts", "tsx", "js", "mjs", "cjs"];
+
 pub struct Project {
     /// The path that the author gave, which may be a part of the project.
     pub given: PathBuf,

@@ -137,7 +137,8 @@ impl Registry {
         let mut same = None;
         for candidate in rival.into_iter().chain(active_draft) {
             if self.has_content(candidate, manifest, files_hash).await? {
-                same = same.or(Some(candidate));
+                same = Some(candidate);
+                break;
             }
         }
         let replaced = drafts

@@ -281,20 +281,7 @@ impl<'a> Restorer<'a> {
                     None => pending.extend(&self.named),
                 }
             }
-            pending.extend(
-                ["allOf", "anyOf", "oneOf"]
-                    .iter()
-                    .flat_map(|keyword| keyword_items(schema, keyword)),
-            );
-            pending.extend(
-                ["if", "then", "else"]
-                    .iter()
-                    .filter_map(|keyword| schema.get(keyword)),
-            );
-            let dependent = ["dependentSchemas", "dependencies"]
-                .iter()
-                .filter_map(|keyword| schema[keyword].as_object());
-            pending.extend(dependent.flat_map(Map::values));
+            pending.extend(crate::schema_marks::branches(schema));
         }
         found
     }

@@ -16,6 +16,7 @@ use std::sync::Arc;
 use rattler::install::ExternalSymlinkPolicy;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::npm::NODE;
 use self::python::Python;
 use self::requirement::{Requirement, Wheel};
 use crate::cache::lock_dir;
@@ -24,7 +25,6 @@ use crate::lockfile::short_digest;
 use crate::{Cache, Error, Lockfile, Progress, Result, install, resolve, tree};
 
 pub const DEFAULT_PYTHON: &str = "python=3.12";
-pub(crate) const DEFAULT_NODE: &str = npm::NODE;
 const MAX_ENTRIES: usize = 200;
 const MAX_ENTRY_BYTES: usize = 200;
 const MAX_VARIABLE_FILES: usize = 64;

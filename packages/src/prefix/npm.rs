@@ -17,7 +17,7 @@ use crate::environment_dir::InstallDir;
 use crate::{Cache, Error, Progress, Result, tree};
 
 /// The default Node.js for tools, which also provides the `npm` that installs packages.
-pub(super) const NODE: &str = "nodejs=26";
+pub(crate) const NODE: &str = "nodejs=26";
 pub(super) const MODULES: &str = "node_modules";
 const LOCK_FILE: &str = "package-lock.json";
 const MAX_LOCK_BYTES: usize = 8 << 20;

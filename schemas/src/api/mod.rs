@@ -126,6 +126,18 @@ pub struct Bundle {
     pub draft: bool,
 }
 
+impl Bundle {
+    /// Returns each manifest with a copy of the files in it.
+    pub fn whole_manifests(&self) -> impl Iterator<Item = Manifest> {
+        self.tools.iter().cloned().map(|mut manifest| {
+            if let Some(files) = manifest.run.files_mut() {
+                files.clone_from(&self.files);
+            }
+            manifest
+        })
+    }
+}
+
 impl From<Manifest> for Bundle {
     fn from(mut manifest: Manifest) -> Self {
         Self {

@@ -183,15 +183,11 @@ async fn plan(
 async fn plan_bundle(http: &Http, bundle: Bundle) -> anyhow::Result<Vec<Change>> {
     let mut changed = Vec::new();
     let mut changes = Vec::new();
-    for manifest in &bundle.tools {
+    for manifest in bundle.whole_manifests() {
         let Manifest {
             tool_id, version, ..
-        } = manifest;
-        let mut whole = manifest.clone();
-        if let Some(files) = whole.run.files_mut() {
-            files.clone_from(&bundle.files);
-        }
-        let planned = plan_tool(http, whole).await;
+        } = &manifest;
+        let planned = plan_tool(http, &manifest).await;
         let (is_new, statuses) = planned.with_context(|| format!("the tool {tool_id}"))?;
         changes.extend(statuses);
         if is_new {
@@ -209,7 +205,7 @@ async fn plan_bundle(http: &Http, bundle: Bundle) -> anyhow::Result<Vec<Change>>
 
 /// Returns whether the manifest must be registered, and the changes of status that make calls use
 /// its version. If the file was reverted to an older version, later versions are deprecated.
-async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<(bool, Vec<Change>)> {
+async fn plan_tool(http: &Http, manifest: &Manifest) -> anyhow::Result<(bool, Vec<Change>)> {
     #[derive(Deserialize)]
     struct RegisteredTool {
         shared: bool,
@@ -240,7 +236,7 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<(bool, Vec
     });
     let mut kept = None;
     if let Some(same) = same {
-        let is_unchanged = has_content(http, same, &manifest).await?;
+        let is_unchanged = has_content(http, same, manifest).await?;
         ensure!(
             is_unchanged || manifest.version.is_none(),
             "{} is taken, and a version never changes: raise `version` or leave it out",
@@ -255,9 +251,7 @@ async fn plan_tool(http: &Http, manifest: Manifest) -> anyhow::Result<(bool, Vec
     if let (None, None, Some(in_use)) = (kept, &manifest.version, in_use)
         && same.is_some_and(|newest| newest.version != in_use.version)
     {
-        kept = has_content(http, in_use, &manifest)
-            .await?
-            .then_some(in_use);
+        kept = has_content(http, in_use, manifest).await?.then_some(in_use);
     }
     let later = versions.iter().filter(|each| {
         each.status == ToolStatus::Active

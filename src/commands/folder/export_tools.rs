@@ -46,10 +46,7 @@ pub(super) async fn write_all(
         |name: &str| !folder.join(name).exists() && tools.iter().all(|tool| tool.tool_id != name);
     for project in projects {
         if !write_source(sandbox, &project, &hosts, folder, is_name_free).await? {
-            for mut manifest in project.tools {
-                if let Some(files) = manifest.run.files_mut() {
-                    files.clone_from(&project.files);
-                }
+            for manifest in project.whole_manifests() {
                 write_tool(&folder.join(manifest.tool_id.as_str()), manifest)?;
             }
         }

@@ -25,7 +25,7 @@ const ENOUGH_FREE_INODES: u64 = 1000;
 pub struct StagedTool {
     /// Tells this copy from every other, of any tool or version.
     pub(super) id: Uuid,
-    pub bundle: Arc<StagedBundle>,
+    pub(crate) bundle: Arc<StagedBundle>,
 }
 
 /// Files and an environment, which the tools of a project share. While this lives, the files stay
