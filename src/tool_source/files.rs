@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use toolbus_cli_support::output::note;
 use toolbus_schemas::limits::{MAX_TOOL_FILES_BYTES, MIB};
-use toolbus_schemas::manifest::Files;
+use toolbus_schemas::manifest::{Files, Program, Run};
 use toolbus_schemas::{CallError, Code};
 
 const MANIFEST_EXTENSIONS: [&str; 3] = ["yaml", "yml", "json"];
@@ -18,6 +18,16 @@ const MAX_LISTED_FILES: usize = 20_000;
 /// Lists a project's files by their paths from `root`. It leaves out hidden files, what git
 /// ignores, virtual environments and `node_modules`.
 pub fn list_files(root: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    list(root, false)
+}
+
+/// Lists the files beside a manifest as [`list_files`] does. A program that is not a function may
+/// bring its own installed packages, unless git ignores them.
+pub fn list_files_for(run: &Run, folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
+    list(folder, run.program().and_then(Program::handler).is_none())
+}
+
+fn list(root: &Path, keeps_installed: bool) -> anyhow::Result<Vec<PathBuf>> {
     let whole = root
         .canonicalize()
         .with_context(|| format!("cannot read {}", root.display()))?;
@@ -27,7 +37,7 @@ pub fn list_files(root: &Path) -> anyhow::Result<Vec<PathBuf>> {
         .require_git(is_in_repository)
         .parents(is_in_repository)
         .sort_by_file_name(Ord::cmp)
-        .filter_entry(|entry| {
+        .filter_entry(move |entry| {
             let name = entry.file_name().to_string_lossy();
             let is_generated = || {
                 let mut signs = GENERATED_FOLDER_SIGNS.iter();
@@ -35,7 +45,7 @@ pub fn list_files(root: &Path) -> anyhow::Result<Vec<PathBuf>> {
                     || name.ends_with(".egg-info")
                     || signs.any(|sign| entry.path().join(sign).exists())
             };
-            !is_ignored(&name) && (entry.path().is_file() || !is_generated())
+            !is_ignored(&name) && (keeps_installed || entry.path().is_file() || !is_generated())
         })
         .build();
     let mut names = Vec::new();

@@ -1,8 +1,7 @@
 //! Reads a manifest from disk, and fills in its tool's files from its folder.
 
-use std::collections::HashSet;
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use toolbus_cli_support::output::note;
@@ -10,7 +9,7 @@ use toolbus_schemas::limits::MAX_MANIFEST_BYTES;
 use toolbus_schemas::manifest::{EntryPoint, Handler, Program, Run};
 use toolbus_schemas::{CallError, Code, Manifest};
 
-use super::files::{add_files, add_folder, is_tool_manifest, list_files};
+use super::files::{add_files, is_tool_manifest, list_files_for};
 
 /// Reads a manifest. One that is called `tool.yaml` also gets the other files of its folder, though
 /// files that it defines inline take precedence.
@@ -20,26 +19,12 @@ pub(super) fn read_with_files(path: &Path) -> anyhow::Result<Manifest> {
         CallError::new(Code::TOO_LARGE, "the manifest is too large")
     );
     let mut manifest = toolbus_core::manifest::read(&fs::read(path)?)?;
-    let is_function = manifest.run.program().and_then(Program::handler).is_some();
-    if let Some(files) = manifest.run.files_mut().filter(|_| is_tool_manifest(path)) {
+    if is_tool_manifest(path) && manifest.run.program().is_some() {
         let path = std::path::absolute(path)?;
         let folder = path.parent().context("the manifest has no folder")?;
-        let tracked = list_files(folder)?;
-        if is_function {
-            add_files(folder, &tracked, files)?;
-        } else {
-            // A program may well be built, or need packages, that git ignores.
-            add_folder(folder, files)?;
-            let tracked: HashSet<_> = tracked.iter().map(PathBuf::as_path).collect();
-            let is_untracked =
-                |name: &&String| !tracked.contains(Path::new(name)) && folder.join(name).is_file();
-            if let Some(name) = files.keys().find(is_untracked) {
-                note!(
-                    "warning: uploading all of {}, with files such as {name} that git ignores or \
-                     that are installed",
-                    folder.display()
-                );
-            }
+        let names = list_files_for(&manifest.run, folder)?;
+        if let Some(files) = manifest.run.files_mut() {
+            add_files(folder, &names, files)?;
         }
         toolbus_core::manifest::check(&manifest)?;
     }
@@ -63,11 +48,13 @@ pub(super) fn read_with_files(path: &Path) -> anyhow::Result<Manifest> {
                 && path.parent().unwrap_or(path).join(name).is_file()
                 && !files.contains_key(name)
         };
-        if let Some(name) = command
-            .iter()
-            .find(is_left_behind)
-            .filter(|_| !is_tool_manifest(path))
-        {
+        if let Some(name) = command.iter().find(is_left_behind) {
+            ensure!(
+                !is_tool_manifest(path),
+                "its command needs {name}, which is hidden or which git ignores: rename it, or add \
+                 `!{}` to a .gitignore in its folder",
+                name.trim_start_matches("./")
+            );
             bail!(
                 "its command needs {name}, and only a manifest called tool.yaml brings the \
                  files beside it"

@@ -7,7 +7,6 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::Context;
 use toolbus_client::Http;
 use toolbus_schemas::api::{Bundle, ToolSummary};
-use toolbus_schemas::manifest::Handler;
 use toolbus_schemas::{Manifest, Name, version};
 
 use crate::tool_source::describe::{CredentialHosts, describe_project, stored_credential_hosts};
@@ -54,12 +53,8 @@ pub(super) async fn write_all(
     Ok(())
 }
 
-fn handler_of(manifest: &Manifest) -> Option<&Handler> {
-    manifest.run.program()?.handler()
-}
-
 fn project_of(manifest: &Manifest) -> Option<&[String]> {
-    Some(&handler_of(manifest)?.project[..]).filter(|project| !project.is_empty())
+    Some(&manifest.run.program()?.handler()?.project[..]).filter(|project| !project.is_empty())
 }
 
 /// Writes a project's files once. Returns false instead if applying them would not give just these
@@ -109,30 +104,26 @@ fn write_tool(folder: &Path, mut manifest: Manifest) -> anyhow::Result<()> {
         Component::Normal(name) => !files::is_ignored(&name.to_string_lossy()),
         _ => false,
     };
-    let is_function = handler_of(&manifest).is_some();
+    let mut inline = manifest
+        .run
+        .files_mut()
+        .map(std::mem::take)
+        .unwrap_or_default();
+    let is_beside = |name: &Path| name.components().all(is_plain) && !files::is_tool_manifest(name);
+    let mut written = HashSet::new();
+    for (name, content) in inline.iter().filter(|(name, _)| is_beside(name.as_ref())) {
+        write_new_file(&folder.join(name), content.bytes()?)?;
+        written.insert(PathBuf::from(name));
+    }
+    if !written.is_empty() {
+        let listed = HashSet::from_iter(files::list_files_for(&manifest.run, folder)?);
+        for name in written.difference(&listed) {
+            fs::remove_file(folder.join(name))?;
+        }
+        inline.retain(|name, _| !listed.contains(Path::new(name)));
+    }
     if let Some(files) = manifest.run.files_mut() {
-        let is_beside = |name: &str| {
-            Path::new(name).components().all(is_plain) && !files::is_tool_manifest(Path::new(name))
-        };
-        for (name, content) in files.iter().filter(|(name, _)| is_beside(name)) {
-            write_new_file(&folder.join(name), content.bytes()?)?;
-        }
-        let mut left_out: HashSet<PathBuf> = HashSet::new();
-        if is_function && folder.is_dir() {
-            left_out.extend(
-                files
-                    .keys()
-                    .filter(|name| is_beside(name))
-                    .map(PathBuf::from),
-            );
-            for name in files::list_files(folder)? {
-                left_out.remove(&name);
-            }
-            left_out
-                .iter()
-                .try_for_each(|name| fs::remove_file(folder.join(name)))?;
-        }
-        files.retain(|name, _| !is_beside(name) || left_out.contains(Path::new(name)));
+        *files = inline;
     }
     write_new_file(
         &folder.join("tool.yaml"),

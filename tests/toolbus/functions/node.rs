@@ -209,6 +209,14 @@ async fn values_errors_files_and_the_context_are_the_same_in_a_resident_function
                 "{code}"
             );
         }
+        let money = "class Money { unit = 'EUR'; #cents = 5; get cents() { return this.#cents } }";
+        let response = evaluate(&format!(
+            "{money}; return new (class Price extends Money {{}})"
+        ))
+        .await;
+        assert!(message_of(&response, Code::TOOL_FAILED).contains("a Price that has getters"));
+        let response = evaluate("return new (class { unit = 'EUR'; add() {} })").await;
+        assert_eq!(result(&response), json!({"unit": "EUR"}));
         let response = evaluate("null.length").await;
         assert!(!message_of(&response, Code::TOOL_FAILED).contains("main.mjs"));
         assert!(log_of(&stack, &response).await.contains("main.mjs:4"));

@@ -181,6 +181,33 @@ async fn a_function_with_a_manifest_leaves_out_what_git_ignores_too() {
 }
 
 #[tokio::test]
+async fn a_program_leaves_out_what_git_ignores_and_says_if_its_command_needs_it() {
+    let stack = Stack::start().await;
+    let manifest = "{tool_id: t, description: A., run: {kind: process, command: [sh, built.sh]}}";
+    let files = [
+        ("tool.yaml", manifest),
+        (".gitignore", "*.pem\n*.sh"),
+        ("built.sh", ""),
+        ("key.pem", ""),
+        ("node_modules/a.js", ""),
+    ];
+    write_files(&stack, "p", &files);
+    assert!(
+        refusal_of(&stack, "p")
+            .await
+            .contains("add `!built.sh` to a .gitignore")
+    );
+    add(
+        &stack,
+        write_files(&stack, "p", &[(".gitignore", "*.pem\n*.sh\n!built.sh")]),
+    )
+    .await;
+    let mut stored = stack.http.manifest("t", None).await.unwrap();
+    let names = Vec::from_iter(stored.run.files_mut().unwrap().keys());
+    assert_eq!(names, ["built.sh", "node_modules/a.js"]);
+}
+
+#[tokio::test]
 async fn a_script_brings_its_own_dependencies_and_nothing_beside_it() {
     let stack = Stack::start().await;
     let script = "# /// script

@@ -88,15 +88,27 @@ export async function encode(value, depth = 0) {
   // An Error, a RegExp or a Response keeps what it holds out of its own properties.
   const kind = Object.prototype.toString.call(value).slice("[object ".length, -1);
   if (!["Object", "Module", "Map"].includes(kind)) throw noJsonForm(`a value of the type ${kind}`);
-  const className = Object.getPrototypeOf(value)?.constructor?.name ?? "Object";
-  if (kind === "Object" && className !== "Object" && Object.keys(value).length === 0) {
-    throw noJsonForm(`a ${className} with no public fields and no toJSON()`);
+  if (kind === "Object" && hidesItsState(value)) {
+    throw noJsonForm(`a ${value.constructor.name} that has getters or no public fields, and no toJSON()`);
   }
   for (const [key, inner] of value instanceof Map ? value : Object.entries(value)) {
     if (typeof key === "object") throw noJsonForm("a Map whose keys are objects");
     if (inner !== undefined) parts.push(`${JSON.stringify(String(key))}:${await encode(inner, depth + 1)}`);
   }
   return `{${parts.join(",")}}`;
+}
+
+/**
+ * Whether this is an instance of a class whose own fields may not be all that it shows.
+ * @param {object} value
+ */
+function hidesItsState(value) {
+  const classes = [];
+  for (let each = Object.getPrototypeOf(value); each && Object.getPrototypeOf(each); each = Object.getPrototypeOf(each)) {
+    classes.push(each);
+  }
+  const members = classes.flatMap((each) => Object.values(Object.getOwnPropertyDescriptors(each)));
+  return classes.length > 0 && (Object.keys(value).length === 0 || members.some((member) => member.get));
 }
 
 /** @param {unknown} value */
