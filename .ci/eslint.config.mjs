@@ -4,7 +4,7 @@ import typescript from "typescript-eslint";
 
 export default [
   js.configs.recommended,
-  ...typescript.configs.recommended.map((config) => ({ ...config, files: ["**/*.ts"] })),
+  ...typescript.configs.recommended.map((config) => ({ ...config, files: ["**/*.{ts,mts}"] })),
   { files: ["coordinator/console/**"], languageOptions: { globals: globals.browser } },
-  { files: ["sdk/**", "worker/hosts/**"], languageOptions: { globals: globals.nodeBuiltin } },
+  { files: ["examples/agents/**", "sdk/**", "tests/partners/{agent,polling,sdk,stock}_*", "worker/hosts/**"], languageOptions: { globals: globals.nodeBuiltin } },
 ];

@@ -5,7 +5,7 @@ use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::json::Tree;
+use crate::json::{Tree, escape_pointer};
 use crate::{CallError, Code, Json};
 
 /// The names of an artifact that holds a result which was too large for its response: any JSON, or
@@ -29,7 +29,7 @@ pub struct Artifact {
     /// The SHA-256 of the content, in hex.
     #[serde(rename = "$artifact")]
     pub id: String,
-    /// Its path within `$TOOLBUS_OUT`.
+    /// Its path within `$TOOLBUS_OUT`, or the URI under which an MCP server linked to it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     pub media_type: String,
@@ -133,6 +133,31 @@ pub fn extract_inputs(parameters: &mut Tree) -> Result<Vec<ArtifactInput>, CallE
     Ok(inputs)
 }
 
+/// Replaces each string that is an artifact's URI with the artifact's reference. Returns JSON
+/// Pointers to those strings.
+pub fn uris_to_references(parameters: &mut Tree) -> Vec<String> {
+    let within = |step: &dyn Fn() -> String, inner: &mut Tree| {
+        let pointers = uris_to_references(inner).into_iter();
+        Vec::from_iter(pointers.map(|rest| format!("/{}{rest}", step())))
+    };
+    match parameters {
+        Tree::String(text) => match text.strip_prefix(ARTIFACT_URI) {
+            Some(id) if !id.contains(char::is_whitespace) => {
+                *parameters = Tree::object([(REFERENCE_KEY, id.into())]);
+                vec![String::new()]
+            }
+            _ => Vec::new(),
+        },
+        Tree::Array(items) => (items.iter_mut().enumerate())
+            .flat_map(|(index, item)| within(&|| index.to_string(), item))
+            .collect(),
+        Tree::Object(fields) => (fields.iter_mut())
+            .flat_map(|(key, value)| within(&|| escape_pointer(key), value))
+            .collect(),
+        Tree::Null | Tree::Bool(_) | Tree::Number(_) => Vec::new(),
+    }
+}
+
 /// Adds `input` to `inputs`, and puts its placeholder path in `place`.
 pub fn add_input(
     inputs: &mut Vec<ArtifactInput>,
@@ -234,6 +259,17 @@ mod tests {
             .unwrap_err();
             assert_eq!(refusal.code, Code::ARTIFACT_NOT_FOUND);
         }
+    }
+
+    #[test]
+    fn only_a_string_that_is_a_whole_uri_becomes_a_reference() {
+        let id = "a".repeat(64);
+        let uri = format!("{ARTIFACT_URI}{id}");
+        let sentences = [format!("{uri} is ready"), format!("see {uri}")];
+        let mut tree = Tree::from(&json!({"a/b": [1, uri], "notes": sentences}));
+        assert_eq!(uris_to_references(&mut tree), ["/a~1b/1"]);
+        let expected = json!({"a/b": [1, {REFERENCE_KEY: id}], "notes": sentences});
+        assert_eq!(tree, Tree::from(&expected));
     }
 
     #[test]

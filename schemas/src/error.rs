@@ -38,6 +38,7 @@ impl Code {
     pub const EXPIRED: Self = Self(3112);
     pub const LOST_TOO_OFTEN: Self = Self(3113);
     pub const SESSION_LOST: Self = Self(3114);
+    pub const NO_OUTCOME_YET: Self = Self(3115);
     pub const NOT_FOUND: Self = Self(3150);
     pub const ALREADY_FINISHED: Self = Self(3151);
     pub const ARTIFACT_NOT_FOUND: Self = Self(3152);
@@ -79,6 +80,7 @@ impl Code {
                 | Self::TOO_MANY_CALLS
                 | Self::LOCK_NOT_OBTAINED
                 | Self::EXPIRED
+                | Self::NO_OUTCOME_YET
                 | Self::BREAKER_OPEN
                 | Self::RATE_LIMITED
                 | Self::UPSTREAM_TIMEOUT

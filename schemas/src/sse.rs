@@ -9,6 +9,8 @@ pub struct SseEvent {
     pub id: Option<String>,
     /// The `event` field.
     pub name: Option<String>,
+    /// How many milliseconds a client waits before it resumes the stream.
+    pub retry_ms: Option<u64>,
     /// The `data` lines, joined by line feeds.
     pub data: Vec<u8>,
 }
@@ -72,6 +74,7 @@ impl SseDecoder {
         match &line[..colon] {
             b"id" => self.event.id = Some(String::from_utf8_lossy(value).into_owned()),
             b"event" => self.event.name = Some(String::from_utf8_lossy(value).into_owned()),
+            b"retry" => self.event.retry_ms = str::from_utf8(value).ok()?.parse().ok(),
             b"data" => {
                 self.event.data.extend(value);
                 self.event.data.push(b'\n');
@@ -90,10 +93,11 @@ mod tests {
 
     #[test]
     fn an_event_without_data_keeps_its_id_and_name() {
-        let body = b": keep-alive\n\nevent: gap\nid: 7\ndata:\n\n";
+        let body = b": keep-alive\n\nevent: gap\nid: 7\nretry: 50\ndata:\n\n";
         let expected = SseEvent {
             id: Some("7".to_owned()),
             name: Some("gap".to_owned()),
+            retry_ms: Some(50),
             data: Vec::new(),
         };
         assert_eq!(SseDecoder::default().feed(body), [expected]);

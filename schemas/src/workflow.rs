@@ -10,7 +10,7 @@ use crate::{Code, words};
 
 /// How deeply workflows may nest, counting the outermost.
 pub const MAX_DEPTH: u8 = 5;
-const CHILD_ID_PREFIX: &str = "toolbus.";
+pub const CHILD_ID_PREFIX: &str = "toolbus.";
 
 /// The `run` of a registered workflow.
 #[derive(Clone, Debug, PartialEq, Serialize)]

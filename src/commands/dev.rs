@@ -265,19 +265,30 @@ async fn register_examples(http: &Http, sandbox: &SandboxArgs) -> anyhow::Result
     Ok(())
 }
 
+/// Gives this program a path in `dir`, and returns it. Its own path may be in a cache, as under
+/// `uvx`, or in a build folder, and must not end up in anybody's settings.
+fn keep_executable(dir: &Path) -> std::io::Result<PathBuf> {
+    let own = std::env::current_exe()?;
+    let folder = dir.join("bin");
+    std::fs::create_dir_all(&folder)?;
+    // An MCP client may be running the earlier copy, which can be replaced but not written to.
+    let staging = tempfile::tempdir_in(&folder)?;
+    let fresh = staging.path().join("toolbus");
+    if std::fs::hard_link(&own, &fresh).is_err() {
+        std::fs::copy(&own, &fresh)?;
+    }
+    let kept = folder.join("toolbus");
+    std::fs::rename(fresh, &kept)?;
+    Ok(kept)
+}
+
 fn print_welcome(url: &str, link: &str, dir: &Path, is_chosen_dir: bool) -> anyhow::Result<()> {
     let shell = |path: &Path| dev_folder::shell_quote(&path.to_string_lossy());
-    let executable = std::env::current_exe()?;
-    let on_path = std::env::var_os("PATH").is_some_and(|path| {
-        std::env::split_paths(&path).any(|dir| Some(&*dir) == executable.parent())
-    });
-    let mut setup = String::new();
-    if !on_path {
-        setup.push_str(&format!(
-            "  alias toolbus={}\n",
-            dev_folder::shell_quote(&shell(&executable))
-        ));
-    }
+    let executable = keep_executable(dir).context("cannot put toolbus in the folder of `dev`")?;
+    let mut setup = format!(
+        "  alias toolbus={}\n",
+        dev_folder::shell_quote(&shell(&executable))
+    );
     if is_chosen_dir {
         setup.push_str(&format!("  export TOOLBUS_DIR={}\n", shell(dir)));
     }

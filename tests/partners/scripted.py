@@ -76,6 +76,8 @@ def call(request):
         elif step == "gate":
             while not (DIR / "gate").exists():
                 time.sleep(0.05)
+        elif step == "read":
+            result["read"] = [Path(more[0]).suffix, Path(more[0]).read_text()]
         elif step == "long":
             result["long"] = "x" * more[0]
         elif step == "env":

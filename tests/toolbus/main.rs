@@ -2,6 +2,7 @@
 //! start themselves.
 
 mod access;
+mod agents;
 mod apis;
 mod approval;
 mod artifacts;

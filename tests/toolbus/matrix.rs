@@ -52,9 +52,12 @@ const RULES: &str = "
     DELETE /v1/mcp-servers/{name}             m       404
     POST   /mcp                               atm     own
     POST   /v1/tool-calls                     atm     own
+    POST   /v1/agent-calls/{key}              atm     own
+    GET    /v1/agent-calls/{key}              atm     404
     POST   /v1/executions                     atm     404
     GET    /v1/executions                     atvpm   own
     GET    /v1/executions/{id}                atvpm   404
+    GET    /v1/executions/{id}/response       atvpm   404
     GET    /v1/executions/{id}/status         atvpm   404
     GET    /v1/executions/{id}/checkpoints    atvpm   404
     DELETE /v1/executions/{id}/checkpoints    atm     404
@@ -184,6 +187,7 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
         ("POST", "tool-calls", _) => {
             json!({"id": "r", "content": [{"type": "tool_use", "id": "u", "name": "thing"}]})
         }
+        ("POST", "agent-calls", _) => json!({"name": "thing", "arguments": {}}),
         ("POST", "tools", "search") => json!({"query": "thing of the first tenant"}),
         ("PUT", "projects", "experiment") => json!({"rankings": ["fast", "reliable"]}),
         ("PUT", "tools", "rollout") => json!({"version": "9.0.0", "projects": [mark]}),
@@ -287,6 +291,7 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
         };
         path.replace("{id}", id)
             .replace("{name}", name)
+            .replace("{key}", name)
             .replace("{tool_id}", name)
             + query
     };

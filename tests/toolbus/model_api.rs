@@ -438,7 +438,7 @@ fn mock_model(seen: &RecordedRequest) -> axum::response::Response {
 }
 
 #[tokio::test]
-async fn the_examples_run_their_loops() {
+async fn loops_on_the_vendors_own_packages_work() {
     let stack = Stack::start().await;
     let vendor = MockUpstream::start(mock_model).await;
     let wheels = [
@@ -446,19 +446,11 @@ async fn the_examples_run_their_loops() {
         "anthropic==2.25.0",
         "google-genai==3.12.0",
         "httpx",
-        "langchain==1.7.1",
-        "langchain-mcp-adapters==0.3.2",
-        "langchain-openai",
     ];
-    for (example, model) in [
-        ("openai_loop", "m"),
-        ("anthropic_loop", "m"),
-        ("gemini_loop", "m"),
-        ("langchain_agent", "openai:m"),
-    ] {
+    for example in ["openai_loop", "anthropic_loop", "gemini_loop"] {
         let mut python = python_with_wheels(&wheels).await;
         python
-            .args([&format!("examples/{example}.py"), model, "Where?"])
+            .args([&format!("tests/partners/{example}.py"), "m", "Where?"])
             .env("TOOLBUS_URL", &stack.coordinator.url)
             .env("TOOLBUS_KEY", &stack.key);
         for name in ["OPENAI", "ANTHROPIC"] {
@@ -476,5 +468,5 @@ async fn the_examples_run_their_loops() {
             "{example}: {output:?}"
         );
     }
-    assert_eq!(stack.count_executions("status = 'success'").await, 4);
+    assert_eq!(stack.count_executions("status = 'success'").await, 3);
 }

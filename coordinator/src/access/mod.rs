@@ -61,6 +61,15 @@ pub(crate) enum Principal {
     Member(Arc<Bearer>),
 }
 
+/// Whether a recorded call still needs a token that has not expired. The expiry of its key, a
+/// revocation and narrowed rights apply either way.
+#[derive(Clone, Copy)]
+pub(crate) enum TokenExpiry {
+    Enforced,
+    /// The call only finishes what was admitted while the token was valid.
+    Outlived,
+}
+
 /// The result of looking up a key or a token.
 #[derive(Clone)]
 enum BearerLookup {
@@ -109,7 +118,7 @@ impl Authenticator {
             .await
             .map_err(unavailable)?;
         known
-            .require_valid()
+            .require_valid(TokenExpiry::Enforced)
             .map(Principal::Member)
             .map_err(|error| self.audit_refusal(known.bearer(), error))
     }
@@ -236,7 +245,7 @@ impl Authenticator {
             .await;
         known
             .ok()
-            .and_then(|known| known.require_valid().ok())
+            .and_then(|known| known.require_valid(TokenExpiry::Enforced).ok())
             .map_or_else(TenantId::none, |bearer| bearer.tenant_id.clone())
     }
 
@@ -274,6 +283,7 @@ impl Authenticator {
         &self,
         execution: &Execution,
         token: Option<CapabilityClaims>,
+        token_expiry: TokenExpiry,
     ) -> Result<Caller, CallError> {
         let Execution {
             tenant_id,
@@ -289,7 +299,7 @@ impl Authenticator {
                 self.load_bearer(tenant_id.clone(), key_id, token)
                     .await
                     .map_err(unavailable)?
-                    .require_valid()?,
+                    .require_valid(token_expiry)?,
             );
         }
         Ok(Caller {
@@ -324,7 +334,11 @@ impl BearerLookup {
         }
     }
 
-    fn require_valid(&self) -> Result<Arc<Bearer>, CallError> {
+    fn require_valid(&self, token_expiry: TokenExpiry) -> Result<Arc<Bearer>, CallError> {
+        let expires_at = |bearer: &Bearer| match token_expiry {
+            TokenExpiry::Enforced => bearer.expires_at(),
+            TokenExpiry::Outlived => bearer.key.as_ref()?.expires_at,
+        };
         let refuse = |code, bearer: &Bearer, what| {
             Err(CallError::new(
                 code,
@@ -334,7 +348,7 @@ impl BearerLookup {
         match self {
             Self::Invalid(error) => Err(error.clone()),
             Self::Revoked(bearer) => refuse(Code::INVALID_TOKEN, bearer, "been revoked"),
-            Self::Genuine(bearer) if bearer.expires_at().is_some_and(|at| at <= Utc::now()) => {
+            Self::Genuine(bearer) if expires_at(bearer).is_some_and(|at| at <= Utc::now()) => {
                 refuse(Code::EXPIRED_TOKEN, bearer, "expired")
             }
             Self::Genuine(bearer) => Ok(Arc::clone(bearer)),

@@ -66,6 +66,23 @@ impl<'a> CallableTools<'a> {
         self.tenant.has_feature(self.project.as_deref(), feature)
     }
 
+    /// Whether the project masks the results of every tool.
+    pub(crate) fn masks_results(&self) -> bool {
+        (self.project.as_ref()).is_some_and(|project| project.settings.mask_results)
+    }
+
+    /// Whether a call of the caller's may have to wait for approval. `page` must be the first page
+    /// of its tools.
+    pub(crate) fn may_need_approval(&self, page: &Page<Arc<Definition>>) -> bool {
+        let mut policies = self.tenant.policies.iter();
+        page.next_cursor.is_some()
+            || page
+                .items
+                .iter()
+                .any(|tool| tool.manifest.requires_approval)
+            || policies.any(|policy| policy.rego.contains("require_approval"))
+    }
+
     pub(crate) fn names(&self) -> ToolNameSet {
         let own = self
             .caller

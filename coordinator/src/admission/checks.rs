@@ -29,10 +29,11 @@ use super::{keys, relations};
 use crate::Coordinator;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
-use crate::access::{Caller, unavailable};
+use crate::access::{Caller, TokenExpiry, unavailable};
 use crate::projects::sql::ProjectId;
 
 const MAX_REASON_BYTES: usize = 512;
+const MAX_REPAIRS_LISTED: usize = 32;
 
 /// A call that has passed every check. If it has `approval_reasons`, it must still be approved
 /// before it runs.
@@ -213,7 +214,15 @@ async fn check_stored(
         resume_from: None,
         trace: call.trace,
     };
-    let caller = coordinator.access.caller_of(execution, call.token).await?;
+    let token_expiry = if call.approval_reasons.is_empty() && execution.parent_id.is_none() {
+        TokenExpiry::Enforced
+    } else {
+        TokenExpiry::Outlived
+    };
+    let access = &coordinator.access;
+    let caller = access
+        .caller_of(execution, call.token, token_expiry)
+        .await?;
     let mut checked = check(coordinator, &caller, proposal)
         .await
         .map_err(|failed| failed.error)?;
@@ -261,10 +270,19 @@ impl CallChecker<'_> {
         } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
         self.check_sandbox_and_user(needs_sandbox)?;
-        let mut inputs = manifest
+        let gets_paths = manifest.run.profile().is_sandboxed;
+        let sends_files = manifest
             .run
-            .program()
-            .map(|_| artifact::extract_inputs(&mut parameters))
+            .api()
+            .is_some_and(|api| api.encoding.takes_files());
+        // A schema that declares its files has said that its other strings are text.
+        let declares_files = gets_paths && tool.compiled.takes_files;
+        let mut repaired = Vec::new();
+        if (gets_paths || sends_files) && !declares_files && manifest.coerce {
+            repaired = artifact::uris_to_references(&mut parameters);
+        }
+        let mut inputs = gets_paths
+            .then(|| artifact::extract_inputs(&mut parameters))
             .transpose()?;
         let budget = &coordinator.infra.budget;
         let validation = budget
@@ -272,14 +290,15 @@ impl CallChecker<'_> {
             .repair_and_validate(tenant_id, &tool.compiled.parameters, &mut parameters)
             .await;
         let sensitive = self.find_sensitive(sensitive, &mut parameters).await?;
-        let repaired = match validation {
-            Ok(repaired) => repaired,
+        match validation {
+            Ok(pointers) => repaired.extend(pointers),
             Err(mut error) => {
                 masking::mask_error(&mut error, &sensitive::mask(parameters, &sensitive));
                 return Err(error);
             }
-        };
-        if let Some(inputs) = inputs.as_mut().filter(|_| tool.compiled.takes_files) {
+        }
+        repaired.truncate(MAX_REPAIRS_LISTED);
+        if let Some(inputs) = inputs.as_mut().filter(|_| declares_files) {
             let schema = &manifest.parameters_schema;
             let resolve = || file_parameters::resolve(schema, &mut parameters, inputs);
             budget.run_cpu_bound(tenant_id, resolve).await?;
@@ -339,10 +358,6 @@ impl CallChecker<'_> {
         }
         // An API tool's parameters keep their references to artifacts, since the worker reads the
         // files only as it writes the request.
-        let sends_files = manifest
-            .run
-            .api()
-            .is_some_and(|api| api.encoding.takes_files());
         let uploads = sends_files
             .then(|| artifact::extract_inputs(&mut parameters.clone()))
             .transpose()?;

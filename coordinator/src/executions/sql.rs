@@ -9,7 +9,7 @@ use toolbus_schemas::{Code, Status, TenantId};
 use uuid::Uuid;
 
 /// Each field that is set must match.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct ExecutionFilter {
     pub agent_did: Option<String>,
     /// An empty string matches the calls without a user.

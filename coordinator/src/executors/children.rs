@@ -21,7 +21,7 @@ use toolbus_schemas::{AgentContext, CallError, Code, Json, Request, Response, Te
 use uuid::Uuid;
 
 use crate::Coordinator;
-use crate::access::{Caller, unavailable};
+use crate::access::{Caller, TokenExpiry, unavailable};
 use crate::admission::{self, ChildOrigin, Submission};
 use crate::intake::{self, Recorded};
 
@@ -140,7 +140,7 @@ impl<'a> ChildCalls<'a> {
     pub(super) async fn caller(&self) -> Result<Caller, CallError> {
         self.coordinator
             .access
-            .caller_of(self.parent, self.call.token.clone())
+            .caller_of(self.parent, self.call.token.clone(), TokenExpiry::Outlived)
             .await
     }
 

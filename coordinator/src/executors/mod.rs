@@ -7,8 +7,8 @@
 mod attempt;
 mod bridges;
 mod children;
+mod lookups;
 mod memory_share;
-mod search_tools;
 mod tool_call;
 mod workflow;
 

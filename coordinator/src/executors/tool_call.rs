@@ -134,7 +134,8 @@ async fn dispatch(
     };
     match executor {
         CoordinatorExecutor::Workflow => super::workflow::run(call, memory).await,
-        CoordinatorExecutor::SearchTools => super::search_tools::run(call).await.map(Some),
+        CoordinatorExecutor::SearchTools => super::lookups::search_tools(call).await.map(Some),
+        CoordinatorExecutor::GetResult => super::lookups::get_result(call).await.map(Some),
     }
 }
 

@@ -8,20 +8,22 @@ use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use futures::future::join_all;
+use serde::Serialize;
 use serde_json::Value;
 use toolbus_core::model_api;
-use toolbus_core::model_api::{ModelReply, ToolCall};
+use toolbus_core::model_api::{CallResult, ModelReply, ToolCall};
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::api::Page;
 use toolbus_schemas::api::endpoints::{self, ListingMode, ToolCallsQuery};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::model_api::{Format, ToolResults};
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::{CallError, Code, Name, Request, Response};
+use toolbus_schemas::{AgentContext, CallError, Code, Name, Response};
 
 use super::http::body::{CALL_BODY, UnreadBody};
 use super::http::extract::{CallerContext, Query, RequestOrigin, TenantMember, parse};
 use super::http::{ApiResult, App, MAX_PAGE_SIZE, call, page_size};
+use super::presenter::Presenter;
 use super::search_and_call::{self, CallTarget};
 use crate::Coordinator;
 use crate::access::Caller;
@@ -130,48 +132,24 @@ async fn run(
             a resend from a new reply";
         return Err(CallError::for_field(Code::MALFORMED, "reply_id", problem).into());
     }
-    // The token is left out of the call's id, because it may be renewed between a send and its
-    // resend.
-    let maker = (
-        bearer.key_id().filter(|_| caller.agent_did.is_none()),
-        caller.identity(),
-        &caller.project_id,
-        &context.session_id,
-    );
+    let maker = call_maker(&caller, &context);
     let result_bytes = AtomicUsize::new(0);
     let respond = async |position: usize| -> Response {
         let call = &calls[position];
-        let CallTarget {
-            tool_id,
-            parameters,
-            intent,
-        } = match interpret(coordinator, &caller, format, call).await {
+        let target = match interpret(coordinator, &caller, format, call).await {
             Ok(ModelAction::Call(target)) => target,
             Ok(ModelAction::Search(query)) => {
                 return search_and_call::search(coordinator, &caller, Some(&query)).await;
             }
             Err(error) => return Response::unrecorded(None, error),
         };
-        // The id hashes the arguments as the model wrote them, since a new version of the tool may
-        // read their keys differently.
-        let written = call
-            .arguments
-            .as_ref()
-            .ok()
-            .and_then(|json| Some(json.lenient_tree().ok()?.canonical()));
-        let written = written.unwrap_or_default();
+        let written = written_arguments(call);
         let which = to_bytes(&(&maker, &identity, position, &call.id, &call.name));
         let hash = coordinator
             .infra
             .vault
             .hash("tool call", &[&which, &written]);
-        let request = Request {
-            tool_id,
-            parameters,
-            intent,
-            agent_context: context.clone(),
-            ..Request::default()
-        };
+        let request = target.into_request(context.clone());
         let request = request.with_id(format!("call-{}", hex::encode(hash)));
         let response = app
             .submit_request(&bearer, request, 0, origin)
@@ -214,11 +192,17 @@ async fn run(
             }),
         ));
     }
+    let mut presenter = Presenter::new(coordinator, &bearer);
     let mut results = Vec::new();
-    for response in &responses {
-        results.push(app.present(&bearer.tenant_id, response).await);
+    for (call, response) in calls.iter().zip(&responses) {
+        let shown = presenter.present(response).await;
+        results.push(CallResult {
+            call,
+            parts: shown.parts(query.images.unwrap_or(true)),
+            is_error: shown.is_error,
+        });
     }
-    let messages = model_api::messages(format, calls.iter().zip(results));
+    let messages = model_api::messages(format, &results);
     Ok((
         StatusCode::OK,
         Json(ToolResults {
@@ -227,6 +211,26 @@ async fn run(
             calls: statuses,
         }),
     ))
+}
+
+/// The part of a call's id that says who made it. The token is left out, because it may be renewed
+/// between a send and its resend.
+pub(super) fn call_maker<'a>(caller: &'a Caller, context: &'a AgentContext) -> impl Serialize + 'a {
+    let key = caller.key().filter(|_| caller.agent_did.is_none());
+    (
+        key.map(|key| key.id),
+        caller.identity(),
+        &caller.project_id,
+        &context.session_id,
+    )
+}
+
+/// A call's id hashes the arguments as the model wrote them, since a new version of the tool may
+/// read their keys differently.
+pub(super) fn written_arguments(call: &ToolCall) -> Vec<u8> {
+    let arguments = call.arguments.as_ref().ok();
+    let tree = arguments.and_then(|json| json.lenient_tree().ok());
+    tree.map(|tree| tree.canonical()).unwrap_or_default()
 }
 
 fn without_result(response: Response) -> Response {
@@ -247,13 +251,13 @@ fn without_result(response: Response) -> Response {
 }
 
 /// What a model's call asks for.
-enum ModelAction {
+pub(super) enum ModelAction {
     Call(CallTarget),
     /// A search with these parameters, by a caller whose tools do not include `search_tools`.
     Search(toolbus_schemas::Json),
 }
 
-async fn interpret(
+pub(super) async fn interpret(
     coordinator: &Coordinator,
     caller: &Caller,
     format: Format,

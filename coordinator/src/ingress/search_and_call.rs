@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::limits::MAX_INTENT_BYTES;
-use toolbus_schemas::{CallError, Code, Json, Outcome, Response, excerpt};
+use toolbus_schemas::{AgentContext, CallError, Code, Json, Outcome, Request, Response, excerpt};
 
 use crate::Coordinator;
 use crate::access::Caller;
@@ -60,6 +60,16 @@ pub(crate) struct CallTarget {
 }
 
 impl CallTarget {
+    pub(crate) fn into_request(self, agent_context: AgentContext) -> Request {
+        Request {
+            tool_id: self.tool_id,
+            parameters: self.parameters,
+            intent: self.intent,
+            agent_context,
+            ..Request::default()
+        }
+    }
+
     /// Reads the target from the arguments of `call_tool`.
     pub(crate) fn from_call_tool_arguments(arguments: Option<&Json>) -> Result<Self, CallError> {
         let wrong =

@@ -30,8 +30,9 @@ description: Returns its parameters unchanged.
 side_effects: pure
 run: {kind: builtin, name: echo}
 ";
-const BUILTINS: [&str; 4] = [
+const BUILTINS: [&str; 5] = [
     ECHO,
+    crate::executions::own::GET_RESULT,
     crate::discovery::SEARCH_TOOLS,
     include_str!("../executors/workflow/workflow.yaml"),
     include_str!("../executors/workflow/batch.yaml"),

@@ -5,8 +5,9 @@ mod headers;
 mod pin;
 mod present;
 mod server;
+mod shorten;
 
 pub use headers::mirrored_headers;
 pub use pin::{ListedTool, ToolListing, differences, pin_of, suggested_side_effects};
-pub use present::{ModelContent, input_schema};
+pub use present::{ModelContent, input_schema, is_image_for_models};
 pub use server::{read_server, server_manifest, tool_manifest};

@@ -1,9 +1,20 @@
 //! Presents tools and responses to a model, over MCP or through a model API.
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde_json::{Value, json};
 use toolbus_schemas::artifact::{ARTIFACT_URI, Artifact};
 use toolbus_schemas::json::Tree;
+use toolbus_schemas::model_api::ModelPart;
 use toolbus_schemas::{Code, Json, Manifest, Response};
+
+/// The kinds of image that every model API takes, and the bytes at the start of each.
+const IMAGE_SIGNATURES: [(&str, &[u8]); 4] = [
+    ("image/png", b"\x89PNG"),
+    ("image/jpeg", b"\xff\xd8\xff"),
+    ("image/gif", b"GIF8"),
+    ("image/webp", b"RIFF"),
+];
 
 /// A response as MCP's content blocks.
 #[derive(Debug)]
@@ -51,7 +62,15 @@ impl ModelContent {
             // Parsing this JSON would change it, so it is shown as the tool wrote it.
             Err(_) => (vec![text_block(json.as_str())], Tree::Null),
         };
-        content.extend(response.artifacts.iter().map(resource_link));
+        for artifact in &response.artifacts {
+            link_to_artifact(&mut content, artifact);
+        }
+        if response.result_artifact().is_some() {
+            content.push(text_block(
+                "The result is too large to show, so it is in the linked file. Its beginning is \
+                 in `preview`.",
+            ));
+        }
         let structured = matches!(structured, Tree::Object(_)).then(|| structured.to_json());
         Self {
             content,
@@ -72,7 +91,43 @@ impl ModelContent {
         blocks
     }
 
-    /// Joins the blocks into one text, for an API that accepts only text.
+    /// Adds an image, unless its bytes are of no kind that a model takes. An API refuses the whole
+    /// conversation over one such image, or over one whose declared type is wrong.
+    pub fn add_image(&mut self, bytes: &[u8]) {
+        let mut kinds = IMAGE_SIGNATURES.iter();
+        if let Some((media_type, _)) = kinds.find(|(_, start)| bytes.starts_with(start)) {
+            self.content.push(Tree::object([
+                ("type", "image".into()),
+                ("data", Tree::String(BASE64_STANDARD.encode(bytes))),
+                ("mimeType", (*media_type).into()),
+            ]));
+        }
+    }
+
+    pub fn add_text(&mut self, text: &str) {
+        self.content.push(text_block(text));
+    }
+
+    /// Converts the blocks to the parts that a model API takes. Without `shows_images`, an image is
+    /// only named.
+    pub fn parts(&self, shows_images: bool) -> Vec<ModelPart> {
+        let part = |block: &Tree| {
+            let media_type = block.get("mimeType").as_str();
+            let media_type = media_type.filter(|kind| shows_images && is_image_for_models(kind));
+            match media_type.zip(block.get("data").as_str()) {
+                Some((media_type, data)) => ModelPart::Image {
+                    media_type: media_type.to_owned(),
+                    data: data.to_owned(),
+                },
+                None => ModelPart::Text {
+                    text: Self::text_of(block),
+                },
+            }
+        };
+        self.content.iter().map(part).collect()
+    }
+
+    /// Joins the blocks into one text.
     pub fn text(&self) -> String {
         self.content
             .iter()
@@ -109,6 +164,10 @@ impl ModelContent {
     }
 }
 
+pub fn is_image_for_models(media_type: &str) -> bool {
+    IMAGE_SIGNATURES.iter().any(|(kind, _)| *kind == media_type)
+}
+
 /// Whether the content blocks already show `structured`. The MCP SDKs wrap a value that is not an
 /// object in an object with one field, and put the bare value in the content.
 fn is_in_text_content(structured: &Tree, content: &Tree) -> bool {
@@ -142,25 +201,35 @@ fn retry_advice(error: &toolbus_schemas::CallError) -> &'static str {
     }
 }
 
-fn text_block(text: &str) -> Tree {
+pub(super) fn text_block(text: &str) -> Tree {
     Tree::object([("type", "text".into()), ("text", text.into())])
 }
 
-fn resource_link(artifact: &Artifact) -> Tree {
-    let Artifact {
-        id,
-        name,
-        media_type,
-        bytes,
-        ..
-    } = artifact;
-    Tree::from(&json!({
-        "type": "resource_link",
-        "uri": format!("{ARTIFACT_URI}{id}"),
-        "name": name.as_ref().unwrap_or(id),
-        "mimeType": media_type,
-        "size": bytes,
-    }))
+/// Adds a link to the artifact. If it is the copy of an MCP server's resource, its link replaces
+/// the server's, which only that server could follow.
+fn link_to_artifact(content: &mut Vec<Tree>, artifact: &Artifact) {
+    let uri = format!("{ARTIFACT_URI}{}", artifact.id);
+    let name = artifact.name.as_ref().unwrap_or(&artifact.id);
+    let is_original = |block: &&mut Tree| {
+        block.get("type").as_str() == Some("resource_link") && block.get("uri").text() == *name
+    };
+    let mut originals = content.iter_mut().filter(is_original).peekable();
+    if originals.peek().is_none() {
+        content.push(Tree::from(&json!({
+            "type": "resource_link",
+            "uri": uri,
+            "name": name,
+            "mimeType": artifact.media_type,
+            "size": artifact.bytes,
+        })));
+        return;
+    }
+    for link in originals {
+        let own = link.get("description").as_str().unwrap_or_default();
+        let description = format!("{own} (A copy of {name})");
+        link.set("description", description.trim_start().into());
+        link.set("uri", uri.as_str().into());
+    }
 }
 
 /// Returns the tool's parameter schema with the root type `object`, which MCP and the model APIs

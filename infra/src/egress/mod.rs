@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use moka::sync::Cache;
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
+use reqwest::header::ACCEPT_ENCODING;
 use reqwest::{Client, Method, RequestBuilder, Response};
 use toolbus_core::credential::is_secure_transport;
 use toolbus_schemas::network::{self, PrivateRule, may_dial};
@@ -26,9 +27,15 @@ const MAX_CACHED_CLIENTS: u64 = 64;
 pub struct EgressClient {
     allow_private: Arc<[PrivateRule]>,
     trusted_roots: Option<Arc<str>>,
-    /// One client for each port, with and without TLS. The rules need the port, and a DNS resolver
-    /// is not told it.
-    clients: Cache<(u16, bool), Client>,
+    clients: Cache<ClientKind, Client>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct ClientKind {
+    /// The rules need the port, and a DNS resolver is not told it.
+    port: u16,
+    has_tls: bool,
+    decompresses: bool,
 }
 
 /// Why a request failed. No message quotes the URL, which may hold a key.
@@ -71,14 +78,28 @@ impl EgressClient {
         }
     }
 
-    /// Starts a request on a pooled connection. The client never follows a redirect, retries or
-    /// decompresses.
+    /// Starts a request on a pooled connection. The client never follows a redirect or retries.
+    /// It asks for an uncompressed reply, and decompresses one that is compressed all the same.
     pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder, EgressError> {
+        let request = self.start_request(method, url, true)?;
+        Ok(request.header(ACCEPT_ENCODING, "identity"))
+    }
+
+    /// Like [`Self::request`], but leaves the reply's encoding to the caller.
+    pub fn raw_request(&self, method: Method, url: &Url) -> Result<RequestBuilder, EgressError> {
+        self.start_request(method, url, false)
+    }
+
+    fn start_request(
+        &self,
+        method: Method,
+        url: &Url,
+        decompresses: bool,
+    ) -> Result<RequestBuilder, EgressError> {
         let target = network::target(url).ok_or_else(|| {
             EgressError::Unreachable("it is no http:// or https:// URL without a user".into())
         })?;
         let port = target.port.unwrap_or_default();
-        let has_tls = url.scheme() == "https";
         if target.host.address().is_some_and(|address| {
             !may_dial(
                 &self.allow_private,
@@ -88,15 +109,18 @@ impl EgressClient {
         }) {
             return Err(EgressError::NotPublic);
         }
-        let client = self
-            .clients
-            .try_get_with((port, has_tls), || self.build_client(port, has_tls));
+        let kind = ClientKind {
+            port,
+            has_tls: url.scheme() == "https",
+            decompresses,
+        };
+        let client = self.clients.try_get_with(kind, || self.build_client(kind));
         Ok(client
             .map_err(|error| EgressError::Unreachable(error.to_string()))?
             .request(method, url.clone()))
     }
 
-    fn build_client(&self, port: u16, has_tls: bool) -> reqwest::Result<Client> {
+    fn build_client(&self, kind: ClientKind) -> reqwest::Result<Client> {
         let roots = reqwest::Certificate::from_pem_bundle(
             self.trusted_roots.as_deref().unwrap_or_default().as_bytes(),
         )?;
@@ -105,19 +129,19 @@ impl EgressClient {
             .redirect(reqwest::redirect::Policy::none())
             .retry(reqwest::retry::never());
         let client = client
-            .no_gzip()
-            .no_deflate()
+            .gzip(kind.decompresses)
+            .deflate(kind.decompresses)
             .no_brotli()
             .no_zstd()
             .user_agent(concat!("toolbus/", env!("CARGO_PKG_VERSION")));
-        let client = if has_tls {
+        let client = if kind.has_tls {
             client.tls_certs_merge(roots)
         } else {
             client.tls_certs_only([])
         };
         let resolver = FilteringResolver {
             allow_private: Arc::clone(&self.allow_private),
-            port,
+            port: kind.port,
         };
         client
             .dns_resolver(resolver)

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use toolbus_schemas::TenantId;
-use toolbus_schemas::workflow::child_prefix;
+use toolbus_schemas::workflow::{CHILD_ID_PREFIX, child_prefix};
 use uuid::Uuid;
 
 use super::lanes::QueuedCall;
@@ -29,6 +29,30 @@ pub async fn list(
     store
         .fetch_all(sqlx::query_as(LIST).bind(tenant_id).bind(first).bind(end))
         .await
+}
+
+/// Returns the invocation id of a call that waits for approval: this one, or one that was made on
+/// its behalf at any depth.
+pub async fn find_unapproved(store: &Store, id: Uuid) -> Result<Option<String>, StoreError> {
+    const FIND: &str = "
+        WITH RECURSIVE family AS (
+            SELECT id, tenant_id, invocation_id, state, wait FROM executions
+            WHERE id = $1 AND status IS NULL
+            UNION ALL
+            SELECT child.* FROM family parent
+            CROSS JOIN concat($2, replace(parent.id::text, '-', ''), '.') prefix
+            -- A child is found by the prefix of its id, since `parent_id` has no index.
+            CROSS JOIN LATERAL (
+                SELECT id, tenant_id, invocation_id, state, wait FROM (SELECT * FROM executions
+                    WHERE (tenant_id, invocation_id) >= (parent.tenant_id, prefix)
+                        AND (tenant_id, invocation_id) < (parent.tenant_id, prefix || '~')
+                    OFFSET 0) e
+                WHERE status IS NULL
+            ) child
+        )
+        SELECT invocation_id FROM family WHERE state = 'delayed' AND wait = 'approval' LIMIT 1";
+    let query = sqlx::query_as(FIND).bind(id).bind(CHILD_ID_PREFIX);
+    Ok(store.fetch_optional(query).await?.map(|(id,)| id))
 }
 
 /// Requests cancellation of those of `ids` that have not finished. With `spare_started`, it cancels

@@ -1,3 +1,5 @@
+export * from "./client_types.js";
+
 /** The part of the Standard Schema interface that toolbus uses. zod, Valibot and ArkType implement it. */
 export interface Schema<Input = unknown, Output = Input> {
   readonly "~standard": {
@@ -85,10 +87,19 @@ export function tool<Parameters, Result>(definition: ToolDefinition<Parameters, 
 export const fileParameter: { readonly format: "toolbus-artifact" };
 
 /**
- * Throw this when the caller has made a mistake. The caller gets the message, and nothing else. The call is not
- * retried, and the circuit breaker does not count it.
+ * A client throws this when a call fails or a request is refused.
+ *
+ * In a tool, throw it with a message when the caller has made a mistake. The caller gets the message, and nothing else.
+ * The call is not retried, and the circuit breaker does not count it.
  */
-export class ToolError extends Error {}
+export class ToolError extends Error {
+  /** An error code, such as E3401. */
+  code: string;
+  /** Whether the call did nothing, and may be made again under a new id. */
+  retryable: boolean;
+  details: Record<string, unknown>;
+  invocation_id: string | undefined;
+}
 
 /** The worker has refused what a tool asked of its context. */
 export class ContextError extends Error {

@@ -1,6 +1,8 @@
 // A worker gives its own copy of this package to every `node` tool, so the package has no dependencies and no build.
 
+export { Client } from "./client.js";
 export { ContextError, ToolError } from "./errors.js";
+export { LongNumber } from "./json.js";
 
 /** @type {typeof import("./index.js").fileParameter} */
 export const fileParameter = { format: "toolbus-artifact" };

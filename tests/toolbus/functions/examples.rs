@@ -1,27 +1,14 @@
 //! The example projects, and the two packages as an author installs them.
 
 use std::fs;
-use std::process::Output;
 
 use serde_json::json;
 use toolbus_client::Code;
 
 use super::{CHECKOUT, add, artifact_content, log_of, message_of, start_of, write_files};
-use crate::support::{MockUpstream, Stack, json_ok, node_command, python_with_wheels, result};
-
-#[track_caller]
-fn assert_succeeded(output: std::io::Result<Output>) {
-    let Output {
-        status,
-        stdout,
-        stderr,
-    } = output.unwrap();
-    assert!(
-        status.success(),
-        "{}",
-        String::from_utf8_lossy(&[stdout, stderr].concat())
-    );
-}
+use crate::support::{
+    MockUpstream, Stack, json_ok, node_command, python_with_wheels, result, run_to_success,
+};
 
 #[tokio::test]
 async fn the_shop_draws_an_uploaded_sheet_and_refunds_with_a_credential() {
@@ -29,12 +16,7 @@ async fn the_shop_draws_an_uploaded_sheet_and_refunds_with_a_credential() {
     let stack = payments.stack_builder().start().await;
     let original = format!("{CHECKOUT}/examples/shop");
     let mut copy = tokio::process::Command::new("cp");
-    assert_succeeded(
-        copy.args(["-R", &original])
-            .arg(stack.dir.path())
-            .output()
-            .await,
-    );
+    run_to_success(copy.args(["-R", &original]).arg(stack.dir.path())).await;
     let orders = fs::read_to_string(format!("{original}/shop/orders.py")).unwrap();
     let orders = orders.replace(
         "https://payments.example",
@@ -128,7 +110,7 @@ async fn pytest_calls_the_shops_functions_with_the_installed_package() {
     build
         .current_dir(format!("{CHECKOUT}/sdk/python"))
         .args(["-c", script]);
-    assert_succeeded(build.arg(target.path()).output().await);
+    run_to_success(build.arg(target.path())).await;
     let wheel = fs::read_dir(&target)
         .unwrap()
         .next()
@@ -140,12 +122,7 @@ async fn pytest_calls_the_shops_functions_with_the_installed_package() {
     pytest
         .args(["-B", "-m", "pytest", "-p", "no:cacheprovider"])
         .env("PYTHONPATH", wheel);
-    assert_succeeded(
-        pytest
-            .current_dir(format!("{CHECKOUT}/examples/shop"))
-            .output()
-            .await,
-    );
+    run_to_success(pytest.current_dir(format!("{CHECKOUT}/examples/shop"))).await;
 }
 
 #[tokio::test]
@@ -154,7 +131,7 @@ async fn a_node_test_calls_a_tool_with_the_installed_package() {
     let mut npm = node_command("npm").await;
     npm.args(["install", "--no-audit", "--install-links", "--prefix"])
         .arg(folder.path());
-    assert_succeeded(npm.arg(format!("{CHECKOUT}/sdk/typescript")).output().await);
+    run_to_success(npm.arg(format!("{CHECKOUT}/sdk/typescript"))).await;
     let test = "import assert from 'node:assert';
 import { tool } from 'toolbus';
 import { fakeContext } from 'toolbus/testing';
@@ -171,5 +148,5 @@ await assert.rejects(summarise({ ref: 'b' }, context), { code: 'E3501' });";
     let mut node = node_command("node").await;
     node.args(["--input-type=module", "--eval", test])
         .current_dir(folder.path());
-    assert_succeeded(node.output().await);
+    run_to_success(&mut node).await;
 }

@@ -13,9 +13,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use toolbus_client::{Code, Response};
 
-use crate::support::{Stack, code};
-
-const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
+use crate::support::{CHECKOUT, Stack, code};
 
 /// Writes files beneath the folder in which the stack's commands run.
 fn write_files(stack: &Stack, folder: &str, files: &[(&str, &str)]) -> PathBuf {

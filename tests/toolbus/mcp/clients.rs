@@ -92,21 +92,7 @@ async fn the_bridge_survives_a_coordinators_death_and_forwards_cancels() {
     })
     .await;
 
-    stack.coordinator.kill().await;
-    let mut successor = Command::new(BINARY);
-    successor
-        .args([
-            "coordinator",
-            "--listen",
-            stack.coordinator.url.trim_start_matches("http://"),
-        ])
-        .envs(&stack.env);
-    let _successor = successor
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .kill_on_drop(true)
-        .spawn()
-        .unwrap();
+    let _successor = stack.kill_and_replace_coordinator().await;
     stack.open_gate();
     assert_eq!(
         next().await["result"]["structuredContent"].clone(),

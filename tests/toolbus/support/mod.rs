@@ -13,7 +13,7 @@ mod vendor;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::process::Output;
+use std::process::{Output, Stdio};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,8 @@ pub use builder::StackBuilder;
 pub use mcp::{McpClient, tool_listing};
 pub use node::Node;
 pub use partners::{
-    ThirdPartyServer, github_openapi_path, node_command, npm_packages_dir, python_with_wheels,
+    ThirdPartyServer, github_openapi_path, node_command, npm_packages_dir, partner_script,
+    python_with_sdk, python_with_wheels, run_to_success,
 };
 pub use python::{add_python_tool, python_stack_builder};
 pub use tools::{LOG_CALL, WAIT_FOR_GATE, count_processes_with, merge};
@@ -36,6 +37,7 @@ pub use upstream::{MockUpstream, RecordedRequest, http_response, json_ok};
 pub use vendor::TlsEchoServer;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_toolbus");
+pub const CHECKOUT: &str = env!("CARGO_MANIFEST_DIR");
 pub const OPERATOR_KEY: &str = "the operator's key, long enough";
 /// The deadline for anything that must happen. No test uses it to measure speed.
 pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
@@ -311,6 +313,33 @@ impl Stack {
             INSERT INTO audit TABLE single",
         )
         .await;
+    }
+
+    /// Kills the coordinator, and starts another at its address. Dropping the child stops that one.
+    pub async fn kill_and_replace_coordinator(&self) -> tokio::process::Child {
+        self.coordinator.kill().await;
+        let address = self.coordinator.url.trim_start_matches("http://");
+        let mut successor = self.new_command(&["coordinator", "--listen", address]);
+        successor.stdout(Stdio::null()).stderr(Stdio::null());
+        successor.spawn().unwrap()
+    }
+
+    /// The variables with which a client reaches this stack as `key`.
+    pub fn client_variables<'a>(&'a self, key: &'a str) -> [(&'static str, &'a str); 4] {
+        [
+            ("TOOLBUS_URL", &self.coordinator.url),
+            ("TOOLBUS_KEY", key),
+            ("TOOLBUS_NAMESPACE", &self.topology.namespace),
+            ("AMQP_URL", &self.env["AMQP_URL"]),
+        ]
+    }
+
+    /// Approves a call, with a key of its own.
+    pub async fn approve(&self, id: &str) {
+        let approver = self.new_key(json!({"role": "approver"})).await;
+        let path = format!("/v1/executions/{id}/approve");
+        let (status, body) = self.http_request(&approver, "POST", &path, "").await;
+        assert_eq!(status, 200, "{body}");
     }
 
     /// Returns a command of the binary, set up to act as the tenant's admin.

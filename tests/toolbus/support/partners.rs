@@ -8,13 +8,15 @@ use tokio::process::{Child, Command};
 use toolbus_devstack::Port;
 use toolbus_packages::{Cache, DialRule, EnvironmentSpec};
 
-use super::{client_tools_prefix, eventually};
+use super::{CHECKOUT, client_tools_prefix, eventually};
 
-const NPM_PACKAGES: [&str; 7] = [
+const NPM_PACKAGES: [&str; 9] = [
+    "@ai-sdk/openai@4.0.145",
     "@modelcontextprotocol/client@2.6.0",
     "@modelcontextprotocol/conformance@0.2.0-alpha.12",
     "@modelcontextprotocol/sdk@1.32.3",
     "@octokit/openapi@24.0.0",
+    "ai@7.1.5",
     "oidc-provider@9.16.1",
     "playwright-core@1.64.1",
     "standardwebhooks@1.4.2",
@@ -32,8 +34,8 @@ pub async fn node_command(program: &str) -> Command {
     command
 }
 
-/// Installs the npm packages, and returns their folder. It also holds a copy of the scripts that
-/// import them.
+/// Installs the npm packages, and returns their folder. It also holds the package `toolbus` as
+/// `npm pack` gives it, and a copy of the scripts that import them.
 pub async fn npm_packages_dir() -> &'static Path {
     static DIR: tokio::sync::OnceCell<PathBuf> = tokio::sync::OnceCell::const_new();
     let install = async || {
@@ -51,23 +53,72 @@ pub async fn npm_packages_dir() -> &'static Path {
             ])
             .arg(&dir)
             .args(NPM_PACKAGES);
-            let output = npm.output().await.unwrap();
-            assert!(
-                output.status.success(),
-                "{}",
-                String::from_utf8_lossy(&output.stderr)
-            );
+            run_to_success(&mut npm).await;
             std::fs::write(receipt, NPM_PACKAGES.join(" ")).unwrap();
         }
-        for script in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/partners"))
-            .unwrap()
-            .flatten()
-        {
+        unpack_own_package(&dir).await;
+        let scripts = std::fs::read_dir(format!("{CHECKOUT}/tests/partners")).unwrap();
+        for script in scripts.flatten().filter(|entry| entry.path().is_file()) {
             std::fs::copy(script.path(), dir.join(script.file_name())).unwrap();
         }
         dir
     };
     DIR.get_or_init(install).await
+}
+
+async fn unpack_own_package(dir: &Path) {
+    let mut pack = node_command("npm").await;
+    pack.args(["pack", "--silent", &format!("{CHECKOUT}/sdk/typescript")]);
+    let archive = run_to_success(pack.current_dir(dir)).await;
+    let package = dir.join("node_modules/toolbus");
+    let _ = std::fs::remove_dir_all(&package);
+    std::fs::create_dir(&package).unwrap();
+    let mut tar = Command::new("tar");
+    tar.args(["--strip-components=1", "-xzf"]);
+    run_to_success(tar.arg(dir.join(archive.trim())).current_dir(package)).await;
+}
+
+/// Runs a command, asserts that it succeeded, and returns its stdout.
+pub async fn run_to_success(command: &mut Command) -> String {
+    let output = command.kill_on_drop(true).output().await.unwrap();
+    let [stdout, stderr] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{stdout}{stderr}");
+    stdout.into_owned()
+}
+
+/// Returns a command for a Python that has the package `toolbus` with all of its extras.
+pub async fn python_with_sdk() -> Command {
+    let mut python = python_with_wheels(&[
+        "aio-pika==10.2.1",
+        "httpx==0.29.0",
+        "langchain==1.7.1",
+        "langchain-openai",
+        "langgraph==1.3.6",
+        "langgraph-checkpoint-sqlite==3.2.0",
+        "openai-agents==0.30.0",
+        "pydantic-ai-slim[openai]==2.85.0",
+        "pytest",
+    ])
+    .await;
+    // Without cached bytecode, importing a framework takes several times as long.
+    let bytecode = Path::new(env!("CARGO_TARGET_TMPDIR")).join("bytecode");
+    python
+        .env("PYTHONPATH", format!("{CHECKOUT}/sdk/python"))
+        .env("PYTHONDONTWRITEBYTECODE", "")
+        .env("PYTHONPYCACHEPREFIX", bytecode)
+        .env("OPENAI_AGENTS_DISABLE_TRACING", "true");
+    python
+}
+
+/// Returns a command that runs a script of `tests/partners/`, which may import `toolbus`.
+pub async fn partner_script(name: &str) -> Command {
+    let mut command = match name.ends_with(".py") {
+        true => python_with_sdk().await,
+        false => node_command("node").await,
+    };
+    command.arg(npm_packages_dir().await.join(name));
+    command
 }
 
 /// Returns a command for a Python with these wheels, installed in the same way as a tool's
@@ -91,7 +142,7 @@ pub async fn python_with_wheels(wheels: &[&str]) -> Command {
     command
         .env_clear()
         .env("PYTHONDONTWRITEBYTECODE", "1")
-        .current_dir(env!("CARGO_MANIFEST_DIR"))
+        .current_dir(CHECKOUT)
         .kill_on_drop(true);
     command
 }

@@ -1,5 +1,7 @@
 //! Brings a call's input files to its sandbox, and stores the files that come out.
 
+use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
@@ -8,7 +10,6 @@ use tokio::io::AsyncWriteExt;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::artifacts::{ArtifactError, ArtifactOrigin, ArtifactReader, ResultFile};
 use toolbus_schemas::artifact::{self, Artifact};
-use toolbus_schemas::json::Tree;
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
@@ -31,8 +32,9 @@ pub(crate) async fn fetch_inputs(
     }: &AttemptInput<'_>,
 ) -> Result<(TempFolder, Json), CallError> {
     let folder = worker.sandbox.new_folder()?;
+    let mut paths = HashMap::new();
     for input in &call.inputs {
-        with_retries(worker, || {
+        let path = with_retries(worker, || {
             download(
                 worker,
                 ArtifactReader::caller_of(execution, call),
@@ -41,21 +43,14 @@ pub(crate) async fn fetch_inputs(
             )
         })
         .await??;
+        paths.insert(&input.file_name, path.to_string_lossy().into_owned());
     }
     let with_paths = async {
         let mut parameters = call
             .parameters
             .tree()
             .map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
-        let path = |input: &artifact::ArtifactInput| {
-            Tree::String(
-                folder
-                    .0
-                    .join(&input.file_name)
-                    .to_string_lossy()
-                    .into_owned(),
-            )
-        };
+        let path = |input: &artifact::ArtifactInput| paths[&input.file_name].as_str().into();
         artifact::substitute_inputs(&mut parameters, &call.inputs, path);
         Ok::<_, CallError>(parameters.to_json())
     };
@@ -68,15 +63,14 @@ pub(crate) async fn fetch_inputs(
     Ok((folder, parameters))
 }
 
-/// The outer error is worth retrying, and the inner one is not.
+/// Returns the file's path. The outer error is worth retrying, and the inner one is not.
 async fn download(
     worker: &Worker,
     reader: ArtifactReader<'_>,
     input: &artifact::ArtifactInput,
     folder: &TempFolder,
-) -> Result<Result<(), CallError>, ArtifactError> {
+) -> Result<Result<PathBuf, CallError>, ArtifactError> {
     let artifacts = &worker.infra.artifacts;
-    let path = folder.0.join(&input.file_name);
     let Some(stored) = artifacts
         .find(reader, &input.id)
         .await?
@@ -84,6 +78,10 @@ async fn download(
     else {
         return Ok(Err(artifact::not_found(&input.id)));
     };
+    let mut path = folder.0.join(&input.file_name);
+    if path.extension().is_none() {
+        path.set_extension(extension_for(&stored.media_type).unwrap_or_default());
+    }
     let mut parts = std::pin::pin!(artifacts.read(stored));
     let mut written = tokio::fs::File::create(&path).await;
     while let Ok(file) = &mut written
@@ -95,7 +93,21 @@ async fn download(
     }
     Ok(written
         .and_then(|_| TempFolder::make_world_readable(&path))
+        .map(|()| path)
         .map_err(TempFolder::write_error))
+}
+
+/// Chooses the extension of a file that came without a name, since many programs go by it.
+fn extension_for(media_type: &str) -> Option<&'static str> {
+    let essence = media_type.split(';').next()?.trim();
+    match mime_guess::get_mime_extensions_str(essence)? {
+        [only] => Some(only),
+        _ if essence == "text/plain" => Some("txt"),
+        several => {
+            let subtype = essence.split_once('/')?.1;
+            several.iter().copied().find(|each| *each == subtype)
+        }
+    }
 }
 
 /// Stores a successful call's files, and also its result if that is over the inline limit or is not

@@ -164,19 +164,19 @@ impl Connection {
     /// Returns how often the proxy has scrubbed a credential from a response to the server's
     /// process.
     pub(crate) fn scrub_count(&self) -> u64 {
-        if let ServerLink::Stdio(process) = &self.link {
-            process.resident.scrub_count()
-        } else {
-            0
+        self.process().map_or(0, ResidentProcess::scrub_count)
+    }
+
+    /// Returns the server's process, unless the server is remote.
+    pub(crate) fn process(&self) -> Option<&ResidentProcess> {
+        match &self.link {
+            ServerLink::Stdio(process) => Some(&process.resident),
+            ServerLink::Http(_) => None,
         }
     }
 
     pub(crate) fn isolation(&self) -> Option<Isolation> {
-        if let ServerLink::Stdio(process) = &self.link {
-            Some(process.resident.isolation)
-        } else {
-            None
-        }
+        self.process().map(|process| process.isolation)
     }
 
     /// Stops the connection from being given new calls. It ends when its current calls have.
@@ -185,8 +185,8 @@ impl Connection {
     }
 
     pub(crate) fn kill(&self) {
-        if let ServerLink::Stdio(process) = &self.link {
-            process.resident.kill();
+        if let Some(process) = self.process() {
+            process.kill();
         }
     }
 

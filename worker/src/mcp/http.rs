@@ -27,6 +27,14 @@ const MAX_ERROR_BODY_BYTES: usize = 16 * 1024;
 const BACKGROUND_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// After its answer a stream has this long to end, which lets its connection be used again.
 const STREAM_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+const MIN_RESUME_DELAY: Duration = Duration::from_millis(100);
+
+/// Where a stream of events can be resumed, and how long the server wants its client to wait first.
+#[derive(Default)]
+struct StreamPosition {
+    last_id: Option<String>,
+    retry: Duration,
+}
 
 pub(crate) struct RemoteServer {
     egress: EgressClient,
@@ -148,33 +156,53 @@ impl RemoteServer {
             *self.session.lock() = response.headers().get(SESSION_HEADER).cloned();
             *self.version.lock() = None;
         }
-        let receive = async |message: &[u8]| {
-            if method == "initialize" {
-                self.note_version(message);
-            }
-            pending.receive(message).await;
-        };
+        let is_handshake = method == "initialize";
         if !response.headers().get(CONTENT_TYPE).is_some_and(|kind| {
             kind.as_bytes()
                 .to_ascii_lowercase()
                 .starts_with(b"text/event-stream")
         }) {
-            receive(
-                &egress::read_body(response, MAX_MESSAGE_BYTES)
-                    .await
-                    .map_err(|egress_error| self.failure_from_egress(egress_error))?,
-            )
-            .await;
+            let body = egress::read_body(response, MAX_MESSAGE_BYTES).await;
+            let body = body.map_err(|egress_error| self.failure_from_egress(egress_error))?;
+            self.receive(pending, &body, is_handshake).await;
             return Ok(());
         }
+        let mut position = StreamPosition::default();
+        loop {
+            let ended = self
+                .read_events(response, &mut position, pending, is_handshake)
+                .await;
+            let is_awaited = (outgoing.id.as_ref()).is_some_and(|id| pending.is_pending(id));
+            let is_too_large = matches!(ended, Err(RequestFailure(FailureKind::Rejected, _)));
+            // Only the revisions with sessions can resume a stream.
+            let may_resume = is_awaited && !is_too_large && self.version.lock().is_some();
+            let Some(last_id) = position.last_id.as_ref().filter(|_| may_resume) else {
+                return ended;
+            };
+            tokio::time::sleep(position.retry.max(MIN_RESUME_DELAY)).await;
+            response = self.resume(last_id).await?;
+        }
+    }
+
+    async fn read_events(
+        &self,
+        mut response: Response,
+        position: &mut StreamPosition,
+        pending: &PendingRequests,
+        is_handshake: bool,
+    ) -> Result<(), RequestFailure> {
         let mut events = SseDecoder::default();
         while let Some(chunk) = response
             .chunk()
             .await
             .map_err(|error| self.failure_from_egress(error.into()))?
         {
-            for event in events.feed_data(&chunk) {
-                receive(&event).await;
+            for event in events.feed(&chunk) {
+                position.last_id = event.id.or(position.last_id.take());
+                position.retry = event.retry_ms.map_or(position.retry, Duration::from_millis);
+                if !event.data.is_empty() {
+                    self.receive(pending, &event.data, is_handshake).await;
+                }
             }
             if events.buffered_bytes() > MAX_MESSAGE_BYTES {
                 return Err(RequestFailure::too_large());
@@ -183,13 +211,33 @@ impl RemoteServer {
         Ok(())
     }
 
-    /// Records the agreed protocol version before `rmcp` sees the answer, since its next message
-    /// must carry that version.
-    fn note_version(&self, message: &[u8]) {
-        let message: serde_json::Value = serde_json::from_slice(message).unwrap_or_default();
-        if let Some(version) = message["result"]["protocolVersion"].as_str() {
-            *self.version.lock() = Some(version.to_owned());
+    /// Asks for the rest of a stream that ended before its answer, as a server may end one to make
+    /// its client poll. The server has the request by then, so any failure leaves the outcome open.
+    async fn resume(&self, last_id: &str) -> Result<Response, RequestFailure> {
+        let lost = |why| self.failure_from_egress(EgressError::Interrupted(why));
+        let request = self
+            .request(Method::GET)
+            .map_err(RequestFailure::after_processing)?;
+        let request = request
+            .header(ACCEPT, "text/event-stream")
+            .header("last-event-id", last_id);
+        match request.send().await.map_err(EgressError::from) {
+            Ok(response) if response.status().is_success() => Ok(response),
+            Ok(response) => Err(lost(format!("resuming it gave {}", response.status()))),
+            Err(error) => Err(lost(format!("it could not be resumed, as it {error}"))),
         }
+    }
+
+    async fn receive(&self, pending: &PendingRequests, message: &[u8], is_handshake: bool) {
+        // The agreed version is recorded before `rmcp` sees the answer, since its next message must
+        // carry that version.
+        if is_handshake {
+            let answer: serde_json::Value = serde_json::from_slice(message).unwrap_or_default();
+            if let Some(version) = answer["result"]["protocolVersion"].as_str() {
+                *self.version.lock() = Some(version.to_owned());
+            }
+        }
+        pending.receive(message).await;
     }
 
     fn request(&self, method: Method) -> Result<RequestBuilder, RequestFailure> {

@@ -62,6 +62,15 @@ impl RequestFailure {
         )
     }
 
+    /// Adjusts the failure of a request that followed one which the server has processed. No such
+    /// failure proves that the tool did nothing.
+    pub(crate) fn after_processing(self) -> Self {
+        match self {
+            Self(FailureKind::Rejected, _) => self,
+            Self(_, error) => Self(FailureKind::OutcomeUnknown, error),
+        }
+    }
+
     fn from_rpc_error(error: &Json) -> Self {
         let error = error.lenient_tree().unwrap_or(Tree::Null);
         let code = error.get("code").text().parse().unwrap_or(-32603_i32);

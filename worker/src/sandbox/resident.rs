@@ -3,6 +3,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +17,9 @@ use toolbus_schemas::{CallError, Code};
 
 use super::driver::{control_until_report, receive_descriptors};
 use super::proxy::Proxy;
-use super::{AvailableTier, CallCredential, Job, LeaseState, Sandbox, StopSignal, ending};
+use super::{
+    AvailableTier, CallCredential, Job, LeaseState, Sandbox, StopSignal, TempFolder, ending,
+};
 
 const WALL_TIME: Duration = Duration::from_hours(24 * 365);
 /// How long to wait for a program to exit by itself, since its stdout closes a moment before its
@@ -35,6 +38,8 @@ pub(crate) struct ResidentProcess {
     pub(super) proxy: Arc<Proxy>,
     report: watch::Receiver<Option<Report>>,
     has_secrets: bool,
+    /// The program sees this folder, and each call's input files are moved into it.
+    inputs: TempFolder,
 }
 
 impl Sandbox {
@@ -57,6 +62,8 @@ impl Sandbox {
         next_deadline: impl Fn() -> BootInstant + Send + Sync + 'static,
     ) -> Result<StartedResident, CallError> {
         let renewal_interval = job.lease / RENEWALS_PER_LEASE;
+        let inputs = self.new_folder()?;
+        spec.inputs_dir = Some(inputs.0.clone());
         spec.role = Role::Server;
         spec.stdin = Vec::new();
         spec.lease_until = next_deadline();
@@ -99,6 +106,7 @@ impl Sandbox {
             proxy: Arc::clone(&proxy),
             report,
             has_secrets,
+            inputs,
         };
         let staged = Arc::clone(job.staged);
         tokio::spawn(async move {
@@ -138,6 +146,22 @@ impl ResidentProcess {
     /// Returns how often the program's proxy has scrubbed a credential from a host's response.
     pub(crate) fn scrub_count(&self) -> u64 {
         self.proxy.scrub_count()
+    }
+
+    /// Moves a call's input files to where the program sees them. Returns the parameters with their
+    /// new paths, and the folder, which is removed when it is dropped.
+    pub(crate) fn show_inputs(
+        &self,
+        folder: &Path,
+        parameters: &str,
+    ) -> Result<(String, TempFolder), CallError> {
+        // The two folders are siblings, and each is named by a new UUID, which no caller can know.
+        let [name, parent] = [folder, &self.inputs.0]
+            .map(|path| path.file_name().unwrap_or_default().to_string_lossy());
+        let moved = TempFolder(self.inputs.0.join(&*name));
+        std::fs::rename(folder, &moved.0).map_err(TempFolder::write_error)?;
+        let parameters = parameters.replace(&*name, &format!("{parent}/{name}"));
+        Ok((parameters, moved))
     }
 
     pub(crate) fn kill(&self) {

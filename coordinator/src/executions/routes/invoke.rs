@@ -1,4 +1,4 @@
-//! Routes that call tools and cancel the calls.
+//! Routes that call tools, wait for the calls and cancel them.
 
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use toolbus_schemas::api::endpoints::{self, CancelQuery, WaitQuery};
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, artifact};
 
 use super::history::{self, not_found};
+use crate::access::TokenExpiry;
 use crate::admission::{ChildOrigin, Submission};
 use crate::ingress::http::authorize::AuditDetails;
 use crate::ingress::http::body::{CALL_BODY, UnreadBody};
@@ -27,6 +28,7 @@ const CANCEL_POLL_INTERVAL: Duration = Duration::from_millis(50);
 pub(crate) fn routes() -> Vec<RouteHandler> {
     vec![
         endpoints::CallTool::handled_by(submit),
+        endpoints::GetResponse::handled_by(wait_for_response),
         endpoints::CancelExecution::handled_by(cancel),
         endpoints::RerunExecution::handled_by(rerun),
     ]
@@ -69,6 +71,24 @@ async fn submit(
     Ok(http_response(
         app.submit(submission, origin).await.wait(wait).await,
     ))
+}
+
+async fn wait_for_response(
+    State(app): State<App>,
+    TenantMember(reader): TenantMember,
+    PathId(id): PathId,
+    Query(query): Query<WaitQuery>,
+) -> ApiResult<(StatusCode, Json<Response>)> {
+    let infra = &app.coordinator.infra;
+    let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
+    let mut found = history::find(&infra.store, &reader, &id).await?;
+    if found.execution.finished_at.is_none() && !wait.is_zero() {
+        app.watch(&found).await.wait(wait).await;
+        // The response that ended the wait is the maker's, which this reader may not be.
+        found = history::find(&infra.store, &reader, &id).await?;
+    }
+    let response = history::response_for(infra, &reader, &found).await?;
+    Ok((call::status_of_wait(response.status), Json(response)))
 }
 
 fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<(), CallError> {
@@ -132,7 +152,10 @@ async fn rerun(
         )
     };
     take_idempotency_key(&mut request, &headers)?;
-    let caller = coordinator.access.caller_of(&old, call.token).await;
+    let caller = coordinator
+        .access
+        .caller_of(&old, call.token, TokenExpiry::Enforced)
+        .await;
     let mut relations = CallRelations::default();
     relations.context.documents = call.relations.context.documents;
     relations.inherited.inherits_secrets = call.relations.inherited.inherits_secrets;
@@ -188,8 +211,7 @@ fn http_response(response: Response) -> RawReply<Response> {
         .filter(|error| never_ran && error.code.is_refusal());
     match refused {
         Some(error) => RawReply::new(error_response(&error, Json(response))),
-        None if response.status.is_final() => RawReply::new(Json(response)),
-        None => RawReply::new((StatusCode::ACCEPTED, Json(response))),
+        None => RawReply::new((call::status_of_wait(response.status), Json(response))),
     }
 }
 

@@ -4,12 +4,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::timeout;
-use toolbus_core::mcp::ModelContent;
+use axum::http::StatusCode;
+use chrono::{TimeDelta, Utc};
+use tokio::time::{sleep, timeout};
 use toolbus_infra::amqp::ReplyTo;
-use toolbus_infra::postgres;
+use toolbus_infra::postgres::executions::ExecutionRecord;
+use toolbus_infra::postgres::{self, children, replies};
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
-use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, Request, Response, Status, TenantId};
 use uuid::Uuid;
 
@@ -23,6 +24,8 @@ use crate::memory::SMALL_BYTES;
 
 pub(crate) const MAX_WAIT: Duration = Duration::from_hours(1);
 const RECORD_TIMEOUT: Duration = Duration::from_secs(15);
+const MAX_AGE_FOR_MESSAGE: TimeDelta = TimeDelta::minutes(1);
+const APPROVAL_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A call that has been recorded or refused.
 pub(crate) struct SubmittedCall<'a> {
@@ -43,6 +46,15 @@ pub(crate) fn wait_duration(seconds: Option<f64>, default: f64) -> Result<Durati
             "must be a number of seconds, 0 or more",
         )
     })
+}
+
+/// The HTTP status after a wait: 200 if the call has ended, and 202 if it has not.
+pub(crate) fn status_of_wait(status: Status) -> StatusCode {
+    if status.is_final() {
+        StatusCode::OK
+    } else {
+        StatusCode::ACCEPTED
+    }
 }
 
 impl App {
@@ -143,36 +155,50 @@ impl App {
         }
     }
 
-    /// Converts one of the tenant's responses to the form that a model reads.
-    pub(crate) async fn present(&self, tenant_id: &TenantId, response: &Response) -> ModelContent {
-        let registry = &self.coordinator.registry;
-        let mut is_mcp = false;
-        if let Some(tool_id) = response
-            .tool_id
-            .as_ref()
-            .filter(|_| response.result.is_some())
-            && let Ok(version) = registry
-                .find(tenant_id, tool_id, response.tool_version.as_deref())
-                .await
-        {
-            is_mcp = registry
-                .definition(&version)
-                .await
-                .is_ok_and(|tool| tool.manifest.run.mcp().is_some());
+    /// Follows a call that was recorded earlier. The caller must have checked who may see it.
+    pub(crate) async fn watch(&self, found: &ExecutionRecord) -> SubmittedCall<'_> {
+        let coordinator = &self.coordinator;
+        let execution = &found.execution;
+        let response_so_far = found.response();
+        let mut pending = None;
+        if !response_so_far.status.is_final() {
+            let waiter = (coordinator.waiters).register(&coordinator.infra, &execution.tenant_id);
+            // Each wait for a message is a row until the call ends, so a long call is only polled.
+            if Utc::now() - execution.created_at < MAX_AGE_FOR_MESSAGE {
+                let store = &coordinator.infra.store;
+                let _ = replies::add_waiter(store, execution.id, Some(&waiter.reply_to)).await;
+                coordinator.reconciler_poll.wake();
+            }
+            pending = Some((execution.id, waiter));
         }
-        let size = JsonSize::of(
-            response
-                .result
-                .as_ref()
-                .map_or("", |result| result.as_str()),
-        );
-        self.coordinator
-            .infra
-            .budget
-            .with_parse_memory(tenant_id, size, async {
-                ModelContent::of(response, is_mcp)
-            })
-            .await
+        SubmittedCall {
+            app: self,
+            tenant_id: execution.tenant_id.clone(),
+            response_so_far,
+            pending,
+        }
+    }
+
+    /// Returns the invocation id that an approver must decide on, if the call or one of its steps
+    /// waits for approval.
+    pub(crate) async fn find_unapproved(&self, execution: Option<Uuid>) -> Option<String> {
+        let store = &self.coordinator.infra.store;
+        children::find_unapproved(store, execution?).await.ok()?
+    }
+
+    /// Waits for `delay`, and then until [`Self::find_unapproved`] finds something.
+    pub(crate) async fn until_unapproved(
+        &self,
+        execution: Option<Uuid>,
+        delay: Duration,
+    ) -> String {
+        sleep(delay).await;
+        loop {
+            if let Some(invocation_id) = self.find_unapproved(execution).await {
+                return invocation_id;
+            }
+            sleep(APPROVAL_POLL_INTERVAL).await;
+        }
     }
 }
 

@@ -66,6 +66,7 @@ impl_handler_of!(A1, A2, A3);
 impl_handler_of!(A1, A2, A3, A4);
 impl_handler_of!(A1, A2, A3, A4, A5);
 impl_handler_of!(A1, A2, A3, A4, A5, A6);
+impl_handler_of!(A1, A2, A3, A4, A5, A6, A7);
 
 /// What a handler of the endpoint `E` may take from a request.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not an input that `{E}` declares")]

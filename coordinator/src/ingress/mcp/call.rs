@@ -1,26 +1,25 @@
-//! One `tools/call`: its wait, its cancel, and its result or its task.
+//! One `tools/call`: its wait, its cancel, and whether it gets a result or a task.
 
 use std::time::Duration;
 
 use rmcp::ErrorData;
 use rmcp::model::{
-    CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, CreateTaskResult,
-    ErrorCode, TASKS_EXTENSION_ID,
+    CallToolRequestParams, CallToolResponse, CreateTaskResult, ErrorCode, TASKS_EXTENSION_ID,
 };
-use serde_json::{Map, Value, json};
-use toolbus_core::mcp::ModelContent;
+use serde_json::{Value, json};
 use toolbus_infra::telemetry::traces::{self, TraceParent};
 use toolbus_schemas::api::endpoints::ListingMode;
 use toolbus_schemas::audit::AuditEntry;
-use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::McpTasks;
 use toolbus_schemas::mcp::INVOCATION_KEY;
 use toolbus_schemas::request::is_invocation_id;
-use toolbus_schemas::{CallError, Code, Json, Request, Response, Status, excerpt};
+use toolbus_schemas::{CallError, Code, Request, Response, Status, excerpt};
 use uuid::Uuid;
 
 use super::McpRequest;
-use super::handler::{McpContext, from_json, rpc_error};
+use super::handler::McpContext;
+use super::rpc::rpc_error;
+use super::waiting::APPROVAL_WAIT;
 use crate::audit;
 use crate::executions::cancel;
 use crate::ingress::http::call::MAX_WAIT;
@@ -57,6 +56,9 @@ impl McpRequest {
                     .into());
             }
         };
+        if (self.names_get_result(&target.tool_id).await).map_err(rpc_error)? {
+            return Ok(self.get_result(target.parameters.as_ref()).await?.into());
+        }
         let has_tasks = context
             .client_capabilities()
             .is_some_and(|capabilities| capabilities.supports_tasks());
@@ -146,10 +148,17 @@ impl McpRequest {
             biased;
             response = submitted.wait(max_wait) => response,
             () = context.ct.cancelled() => {
-                if is_bound_to_stream {
+                // A call that an approver has been asked about outlives its client.
+                if is_bound_to_stream
+                    && status != Status::PendingApproval
+                    && self.app.find_unapproved(execution).await.is_none()
+                {
                     self.cancel(&invocation_id).await;
                 }
                 return Err(ErrorData::internal_error("the client has gone", None));
+            }
+            _ = self.app.until_unapproved(execution, APPROVAL_WAIT) => {
+                return Ok(self.waiting(&invocation_id, Status::PendingApproval).await?.into());
             }
             questions = self.wait_for_questions(execution.filter(|_| may_be_asked)) => {
                 return Ok(CallToolResponse::InputRequired(questions));
@@ -183,34 +192,6 @@ impl McpRequest {
             None if !response.status.is_final() => Err(no_outcome_error(&invocation_id)),
             _ => Ok(self.result(&response).await.into()),
         }
-    }
-
-    pub(super) async fn result(&self, response: &Response) -> CallToolResult {
-        let ModelContent {
-            content,
-            structured,
-            is_error,
-        } = self.app.present(&self.caller.tenant_id, response).await;
-        // A block that this revision does not know is still something that a model can read.
-        let blocks = content
-            .iter()
-            .map(|block| {
-                block
-                    .to_json()
-                    .parse()
-                    .unwrap_or_else(|_| ContentBlock::text(ModelContent::text_of(block)))
-            })
-            .collect();
-        let mut result = if is_error {
-            CallToolResult::error(blocks)
-        } else {
-            CallToolResult::success(blocks)
-        };
-        result.structured_content = structured
-            .and_then(|json| self.structured.set(json).ok())
-            .map(|()| self.marker.clone());
-        result.meta = meta(response).and_then(|meta| from_json(meta).ok());
-        result
     }
 
     /// Cancels the call. Returns the error if it could not.
@@ -247,41 +228,6 @@ impl McpRequest {
             .await;
         refusal
     }
-}
-
-/// Builds the result's `_meta`: the call's id, and those of the response's flags that are set.
-fn meta(response: &Response) -> Option<Value> {
-    let flags = &response.execution_metadata;
-    let fields = [
-        (
-            INVOCATION_KEY,
-            response.invocation_id.as_deref().map(Value::from),
-        ),
-        ("toolbus/masked", flags.masked.then_some(Value::Bool(true))),
-        (
-            "toolbus/truncated",
-            flags.truncated.then_some(Value::Bool(true)),
-        ),
-        ("toolbus/next", flags.next.as_ref().map(exact_value)),
-        (
-            "toolbus/merged_with",
-            flags.merged_with.as_deref().map(Value::from),
-        ),
-    ];
-    let fields: Map<_, _> = fields
-        .into_iter()
-        .filter_map(|(key, value)| Some((key.to_owned(), value?)))
-        .collect();
-    (!fields.is_empty()).then(|| fields.into())
-}
-
-/// `rmcp` would round a long number, so such a value is given as its JSON text.
-fn exact_value(json: &Json) -> Value {
-    let value = json
-        .parse::<Value>()
-        .ok()
-        .filter(|value| json.tree() == Ok(Tree::from(value)));
-    value.unwrap_or_else(|| json.as_str().into())
 }
 
 /// Returns the capabilities that the tool's own server required, if this client has not declared

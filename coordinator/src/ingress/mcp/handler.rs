@@ -2,9 +2,6 @@
 
 use std::collections::HashMap;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use futures::TryStreamExt;
 use rmcp::model::{
     CallToolRequestParams, CallToolResponse, CancelTaskParams, GetTaskParams, GetTaskResult,
     ListToolsResult, PaginatedRequestParams, ReadResourceRequestParams, ReadResourceResponse,
@@ -12,16 +9,16 @@ use rmcp::model::{
 };
 use rmcp::service::RequestContext;
 use rmcp::{ErrorData, RoleServer, ServerHandler};
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use toolbus_core::mcp::input_schema;
 use toolbus_infra::catalog::Definition;
+use toolbus_schemas::Code;
 use toolbus_schemas::api::endpoints::ListingMode;
-use toolbus_schemas::artifact::ARTIFACT_URI;
 use toolbus_schemas::manifest::SideEffects;
-use toolbus_schemas::{CallError, Code, artifact};
 
 use super::Handler;
+use super::rpc::{from_json, rpc_error};
+use super::waiting::is_get_result;
 use crate::admission::callable_tools::CallableTools;
 use crate::ingress::http::MAX_PAGE_SIZE;
 use crate::ingress::search_and_call::{self};
@@ -50,6 +47,7 @@ impl ServerHandler for Handler {
                 .tool
                 .as_ref()
                 .filter(|tool| *tool.manifest.tool_id == *name)?,
+            false,
         )?)
         .ok()
     }
@@ -71,21 +69,22 @@ impl ServerHandler for Handler {
         let callable_tools = CallableTools::for_caller(&self.0.app.coordinator, &self.0.caller)
             .await
             .map_err(rpc_error)?;
-        let (tools, next_cursor) = if self.0.listing == ListingMode::Search {
+        let page = callable_tools.page(&after, MAX_PAGE_SIZE).await;
+        let page = page.map_err(rpc_error)?;
+        let (mut tools, next_cursor) = if self.0.listing == ListingMode::Search {
             (search_and_call::list().map_err(rpc_error)?, None)
         } else {
-            let page = callable_tools
-                .page(&after, MAX_PAGE_SIZE)
-                .await
-                .map_err(rpc_error)?;
-            (
-                page.items
-                    .iter()
-                    .filter_map(|tool| describe(tool))
-                    .collect(),
-                page.next_cursor,
-            )
+            let listed = page
+                .items
+                .iter()
+                .filter(|tool| !is_get_result(&tool.manifest));
+            let masks_results = callable_tools.masks_results();
+            let described = listed.filter_map(|tool| describe(tool, masks_results));
+            (described.collect(), page.next_cursor.clone())
         };
+        if after.is_empty() && callable_tools.may_need_approval(&page) {
+            tools.push(self.0.describe_get_result().await.map_err(rpc_error)?);
+        }
         from_json(json!({
             "resultType": "complete",
             "tools": tools,
@@ -149,43 +148,7 @@ impl ServerHandler for Handler {
         request: ReadResourceRequestParams,
         _: McpContext,
     ) -> Result<ReadResourceResponse, ErrorData> {
-        let app = &self.0.app;
-        let uri = request.uri;
-        let artifacts = &app.coordinator.infra.artifacts;
-        let unknown =
-            || ErrorData::resource_not_found("no such artifact", Some(json!({"uri": uri})));
-        let id = uri
-            .strip_prefix(ARTIFACT_URI)
-            .filter(|id| artifact::is_id(id))
-            .ok_or_else(unknown)?;
-        let stored = match crate::executions::routes::artifacts::find(
-            &app.coordinator.infra,
-            &self.0.bearer,
-            id,
-        )
-        .await
-        {
-            Err(failure) if failure.0.code == Code::ARTIFACT_NOT_FOUND => return Err(unknown()),
-            found => found.map_err(|failure| rpc_error(failure.0))?,
-        };
-        let budget = &app.coordinator.infra.budget;
-        let reservation =
-            crate::memory::reserve_reply(budget, &self.0.bearer.tenant_id, stored.bytes as usize);
-        let _reservation = reservation.await.map_err(rpc_error)?;
-        let mut content = json!({"uri": uri, "mimeType": stored.media_type});
-        let bytes = artifacts
-            .read(stored)
-            .try_collect::<Vec<_>>()
-            .await
-            .map_err(|error| rpc_error(error.into()))?
-            .concat();
-        match std::str::from_utf8(&bytes)
-            .ok()
-            .filter(|text| !text.contains('\0'))
-        {
-            Some(text) => content["text"] = text.into(),
-            None => content["blob"] = BASE64_STANDARD.encode(bytes).into(),
-        }
+        let content = self.0.read_resource(&request.uri).await?;
         from_json(json!({
             "resultType": "complete",
             "contents": [content],
@@ -198,22 +161,17 @@ impl ServerHandler for Handler {
 
 /// Describes a tool for `tools/list`. The hints say what an admin registered, and not what a server
 /// claims.
-fn describe(
-    Definition {
+fn describe(tool: &Definition, masks_results: bool) -> Option<Value> {
+    let Definition {
         manifest, compiled, ..
-    }: &Definition,
-) -> Option<Value> {
-    let output = manifest
-        .result_schema
-        .as_ref()
-        .filter(|schema| compiled.result.is_some() && schema["type"] == "object");
+    } = tool;
     let only_reads = manifest.side_effects.only_reads();
     Some(json!({
         "name": manifest.tool_id,
         "title": manifest.tool_name,
         "description": manifest.description,
         "inputSchema": input_schema(manifest)?,
-        "outputSchema": output.filter(|_| manifest.fallback.is_none()),
+        "outputSchema": output_schema(tool).filter(|_| !masks_results),
         "annotations": {
             "readOnlyHint": only_reads,
             "destructiveHint": !only_reads,
@@ -224,19 +182,11 @@ fn describe(
     }))
 }
 
-pub(super) fn from_json<T: DeserializeOwned>(value: Value) -> Result<T, ErrorData> {
-    serde_json::from_value(value)
-        .map_err(|error| ErrorData::internal_error(error.to_string(), None))
-}
-
-/// The JSON-RPC error for a request that is wrong or cannot be served. A tool's own failure is a
-/// result instead.
-pub(super) fn rpc_error(error: CallError) -> ErrorData {
-    let message = error.to_string();
-    let data = Some(json!(error));
-    if error.code == Code::UNAVAILABLE {
-        ErrorData::internal_error(message, data)
-    } else {
-        ErrorData::invalid_params(message, data)
-    }
+/// The schema that every success of the tool is promised to match. A fallback's result, or a masked
+/// one, may not.
+pub(super) fn output_schema(tool: &Definition) -> Option<&Value> {
+    let manifest = &tool.manifest;
+    let is_kept =
+        tool.compiled.result.is_some() && manifest.fallback.is_none() && !manifest.mask_results;
+    (manifest.result_schema.as_ref()).filter(|schema| is_kept && schema["type"] == "object")
 }

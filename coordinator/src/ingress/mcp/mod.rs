@@ -8,7 +8,11 @@ mod call;
 mod handler;
 mod progress;
 mod questions;
+mod resources;
+mod result;
+mod rpc;
 mod tasks;
+mod waiting;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -16,6 +20,8 @@ use std::time::Duration;
 use axum::body::{Body, Bytes};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::HeaderValue;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::Response;
 use futures::TryStreamExt;
 use rmcp::transport::streamable_http_server::session::never::NeverSessionManager;
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
@@ -29,6 +35,7 @@ use toolbus_schemas::api::endpoints::{self, ListingMode, McpMessages, McpQuery};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::MAX_REQUEST_BYTES;
 use toolbus_schemas::mcp::SESSION_HEADER;
+use toolbus_schemas::sse::SseDecoder;
 use toolbus_schemas::{AgentContext, CallError, Json, check_id};
 use uuid::Uuid;
 
@@ -67,6 +74,9 @@ struct McpRequest {
     target: Result<CallTarget, CallError>,
     /// The definition of the called tool, if the caller may call it.
     tool: Option<Arc<Definition>>,
+    wants_logs: bool,
+    /// Whether the reply is a stream of events, which it is only if there may be notifications.
+    is_streamed: bool,
     /// A unique placeholder in the response, which is replaced with `structured`.
     marker: Value,
     structured: OnceLock<Json>,
@@ -86,6 +96,8 @@ struct PeekedParams {
     name: Option<String>,
     arguments: Option<Json>,
     request_id: Value,
+    #[serde(rename = "_meta")]
+    meta: Value,
 }
 
 async fn serve(
@@ -136,7 +148,7 @@ async fn serve(
     }
     let bytes = body.len();
     let marker = json!({"marker": Uuid::new_v4()});
-    let mcp_request = Arc::new(McpRequest {
+    let mut mcp_request = McpRequest {
         app,
         bearer,
         caller,
@@ -147,10 +159,17 @@ async fn serve(
         listing,
         target,
         tool,
+        wants_logs: false,
+        is_streamed: false,
         marker,
         structured: OnceLock::new(),
         _reservation: reservation,
-    });
+    };
+    if method == "tools/call" {
+        mcp_request.wants_logs = mcp_request.asks_for_logs(&params.meta).await;
+        mcp_request.is_streamed = mcp_request.wants_logs || !params.meta["progressToken"].is_null();
+    }
+    let mcp_request = Arc::new(mcp_request);
 
     // Every request carries a key, so a page gains nothing by rebinding a name, and `Host` is left
     // to the proxies.
@@ -182,6 +201,9 @@ async fn serve(
             }
         }
         "tools/call" | "tasks/get" => {
+            if !mcp_request.is_streamed {
+                response = as_plain_json(response);
+            }
             response = response.map(|body| {
                 Body::from_stream(
                     body.into_data_stream()
@@ -192,6 +214,22 @@ async fn serve(
         _ => {}
     }
     Ok(RawReply::new(response))
+}
+
+/// Converts a stream of one message to plain JSON, on which clients put no limit of size. Each of
+/// the stream's keep-alives becomes a space, so a long wait still never looks idle.
+fn as_plain_json(mut response: Response) -> Response {
+    let headers = response.headers_mut();
+    if headers
+        .get(CONTENT_TYPE)
+        .is_none_or(|kind| kind != "text/event-stream")
+    {
+        return response;
+    }
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut events = SseDecoder::default();
+    let convert = move |frame: Bytes| events.feed_data(&frame).pop().unwrap_or(b" ".into());
+    response.map(|body| Body::from_stream(body.into_data_stream().map_ok(convert)))
 }
 
 fn allowed_origins(public_url: &str) -> Vec<String> {

@@ -27,6 +27,15 @@ const MIN_PROGRESS_STEP: f64 = 0.0001;
 const AWAITING_APPROVAL: &str = "waiting for approval";
 
 impl McpRequest {
+    /// Whether the client has asked for log messages, in this request's `_meta` or for its session.
+    pub(super) async fn asks_for_logs(&self, meta: &Value) -> bool {
+        let level = match meta[LEVEL_KEY].as_str() {
+            Some(level) => Some(level.to_owned()),
+            None => self.get_session_note(&LOG_LEVEL_NOTE).await,
+        };
+        matches!(level.as_deref(), Some("debug" | "info"))
+    }
+
     /// Returns the progress that the tool last reported, if any, and a line that describes the
     /// call's state.
     pub(super) async fn progress_of(&self, execution: &Execution) -> (Option<f64>, String) {
@@ -62,11 +71,7 @@ impl McpRequest {
         let began = Instant::now();
         let token = context.meta.get_progress_token();
         tokio::time::sleep(FAST_POLL_INTERVAL).await;
-        let level = match context.meta.get(LEVEL_KEY).and_then(Value::as_str) {
-            Some(level) => Some(level.to_owned()),
-            None => self.get_session_note(&LOG_LEVEL_NOTE).await,
-        };
-        let wants_logs = matches!(level.as_deref(), Some("debug" | "info"));
+        let wants_logs = self.wants_logs;
         let Some(id) = execution.filter(|_| token.is_some() || wants_logs) else {
             return pending().await;
         };

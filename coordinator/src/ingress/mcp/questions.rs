@@ -15,7 +15,8 @@ use toolbus_schemas::{CallError, Code, Json, Status};
 use uuid::Uuid;
 
 use super::McpRequest;
-use super::handler::{McpContext, rpc_error};
+use super::handler::McpContext;
+use super::rpc::rpc_error;
 use crate::access::unavailable;
 use crate::audit;
 

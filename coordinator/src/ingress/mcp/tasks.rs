@@ -10,7 +10,7 @@ use toolbus_schemas::Status;
 use toolbus_schemas::request::is_invocation_id;
 
 use super::McpRequest;
-use super::handler::{from_json, rpc_error};
+use super::rpc::{from_json, rpc_error};
 use crate::executions::routes::history;
 
 const POLL_MS: u64 = 500;

@@ -15,7 +15,7 @@ use toolbus_schemas::api::endpoints::Route;
 
 use super::http::handler::RouteHandler;
 use super::http::{App, authorize, console, routing_error};
-use super::{mcp, model_api};
+use super::{agent_calls, mcp, model_api};
 use crate::access::routes::{credentials, keys, policies, tenant, tokens};
 use crate::executions::routes::{artifacts, checkpoints, history, invoke};
 use crate::operations::{breakers, dead_letters};
@@ -68,6 +68,7 @@ fn route_handlers() -> impl Iterator<Item = RouteHandler> {
         discovery::routes::routes(),
         invoke::routes(),
         model_api::routes(),
+        agent_calls::routes(),
         mcp::routes(),
         history::routes(),
         checkpoints::routes(),

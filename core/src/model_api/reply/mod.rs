@@ -356,29 +356,26 @@ fn read_call(id: Option<String>, function: &Fields, key: &str) -> Result<ToolCal
             arguments: Ok(Json::empty_object()),
         });
     };
-    let arguments = read_arguments(given).map_err(|error| {
-        malformed(&format!(
-            "the arguments are not JSON ({error}): write them again"
-        ))
-    });
     Ok(ToolCall {
         id,
         name,
-        arguments,
+        arguments: read_arguments(given),
     })
 }
 
-/// OpenAI's arguments are JSON within a string.
-fn read_arguments(given: &str) -> serde_json::Result<Json> {
-    if !given.starts_with('"') {
-        return given.parse();
-    }
-    let text: String = serde_json::from_str(given)?;
-    if text.trim().is_empty() {
-        Ok(Json::empty_object())
-    } else {
-        text.parse()
-    }
+/// Reads a call's arguments, which are JSON or, as from OpenAI, JSON within a string.
+pub fn read_arguments(given: &str) -> Result<Json, CallError> {
+    let arguments = match serde_json::from_str::<String>(given) {
+        Ok(text) if text.trim().is_empty() => Ok(Json::empty_object()),
+        Ok(text) => text.parse(),
+        Err(error) if given.starts_with('"') => Err(error),
+        Err(_) => given.parse(),
+    };
+    arguments.map_err(|error| {
+        malformed(&format!(
+            "the arguments are not JSON ({error}): write them again"
+        ))
+    })
 }
 
 /// Whether the item is a call, in an unsupported shape, that waits for the client to run it. A call

@@ -11,7 +11,7 @@ use crate::api::{
 };
 use crate::artifact::Artifact;
 use crate::bridge::CheckpointInfo;
-use crate::model_api::ToolResults;
+use crate::model_api::{AgentCall, AgentCallResult, ToolResults};
 use crate::{Code, Name, Request, Response, Status};
 
 endpoints! {
@@ -30,6 +30,23 @@ endpoints! {
         caller_fields: [agent_did, user_id, project_id, session_id],
         body: Value,
         reply: ToolResults,
+    }
+
+    /// Run one tool call of an agent, or get its recorded outcome, as a model reads it.
+    RunAgentCall(key) = POST "/v1/agent-calls/{key}" {
+        access: Access::CALLER,
+        query: AgentCallQuery,
+        caller_fields: [agent_did, user_id, project_id, session_id],
+        body: AgentCall,
+        reply: AgentCallResult,
+    }
+
+    /// Find the newest call that the caller has made with this key.
+    GetAgentCall(key) = GET "/v1/agent-calls/{key}" {
+        access: Access::CALLER,
+        query: PlaceQuery,
+        caller_fields: [agent_did, user_id, project_id, session_id],
+        reply: ExecutionSummary,
     }
 
     /// Send one MCP message.
@@ -52,6 +69,13 @@ endpoints! {
     GetExecution(id) = GET "/v1/executions/{id}" {
         access: Access::ANY_MEMBER,
         reply: Execution,
+    }
+
+    /// Wait for a call's outcome, and read its response.
+    GetResponse(id) = GET "/v1/executions/{id}/response" {
+        access: Access::ANY_MEMBER,
+        query: WaitQuery,
+        reply: Response,
     }
 
     /// Read a call's status.
@@ -143,6 +167,22 @@ pub struct WaitQuery {
 pub struct ToolCallsQuery {
     pub wait: Option<f64>,
     pub reply_id: Option<String>,
+    /// False names each image in words, for a model that cannot see images.
+    pub images: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct AgentCallQuery {
+    pub wait: Option<f64>,
+    /// The reply's place in its conversation. Without it, an earlier call at any place matches.
+    pub place: Option<String>,
+    /// False names each image in words, for a model that cannot see images.
+    pub images: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct PlaceQuery {
+    pub place: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

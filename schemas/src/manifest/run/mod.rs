@@ -111,6 +111,7 @@ words! {
         Workflow = "workflow",
         Batch = "batch",
         SearchTools = "search_tools",
+        GetResult = "get_result",
     }
 }
 

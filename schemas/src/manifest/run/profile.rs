@@ -32,6 +32,7 @@ pub enum WorkerExecutor<'a> {
 pub enum CoordinatorExecutor {
     Workflow,
     SearchTools,
+    GetResult,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +64,9 @@ impl Run {
             Self::Builtin(Builtin::Echo) => Profile::on_worker(Kind::Builtin, WorkerExecutor::Echo),
             Self::Builtin(Builtin::SearchTools) => {
                 Profile::on_coordinator(Kind::Builtin, CoordinatorExecutor::SearchTools)
+            }
+            Self::Builtin(Builtin::GetResult) => {
+                Profile::on_coordinator(Kind::Builtin, CoordinatorExecutor::GetResult)
             }
             Self::Builtin(Builtin::Workflow | Builtin::Batch) => Profile::workflow(Kind::Builtin),
             Self::Workflow(_) => Profile::workflow(Kind::Workflow),

@@ -163,7 +163,7 @@ impl ApiCall<'_> {
             .worker
             .config
             .egress
-            .request(method, &request.url)
+            .raw_request(method, &request.url)
             .map_err(|egress_error| self.failure_from_egress(egress_error, target))?
             .headers(headers);
         if has_length {

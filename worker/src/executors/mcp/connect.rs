@@ -200,12 +200,13 @@ impl McpCall<'_> {
     }
 
     /// Checks that the server still lists the tool as it was registered. A changed tool is put on
-    /// hold only on the evidence of a listing fetched after this check began.
+    /// hold only on the evidence of a listing fetched after this check began. Returns the tool's
+    /// entry in the listing.
     pub(super) async fn check_pin(
         &self,
         connection: &Connection,
         tool: &McpTool,
-    ) -> Result<(), EarlyExit> {
+    ) -> Result<Json, EarlyExit> {
         let pinned = pin_of(&self.tool.manifest, tool.trust_annotations);
         let began = Instant::now();
         let mut since = None;
@@ -226,11 +227,10 @@ impl McpCall<'_> {
                 .get(&tool.tool)
                 .map(|(entry, listed)| (entry, listed.as_ref()))
                 .unzip();
-            if listed
-                .flatten()
-                .is_some_and(|listed| listed.pin(tool.trust_annotations) == pinned)
+            if let Some((entry, listed)) = entry.zip(listed.flatten())
+                && listed.pin(tool.trust_annotations) == pinned
             {
-                return Ok(());
+                return Ok(entry.clone());
             } else if listing.listed_at < began {
                 since = Some(began);
                 continue;
@@ -262,9 +262,9 @@ impl McpCall<'_> {
                 tool = %self.tool.manifest.tool_id,
                 "held a tool that its server has changed"
             );
-            return ToolStatus::Held
-                .check_callable(&self.tool.manifest.tool_id, &self.tool.version)
-                .map_err(|held| AttemptEnd::NotStarted(held.into()).into());
+            let held = ToolStatus::Held;
+            held.check_callable(&self.tool.manifest.tool_id, &self.tool.version)
+                .map_err(|held| AttemptEnd::NotStarted(held.into()))?;
         }
     }
 }

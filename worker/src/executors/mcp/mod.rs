@@ -4,6 +4,7 @@
 pub(crate) mod connect;
 mod questions;
 mod resources;
+mod tasks;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,13 +25,14 @@ use toolbus_schemas::manifest::McpTool;
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
+use self::resources::LinkedResource;
 use super::api::MAX_PAUSE;
 use super::sandboxed;
 use crate::attempt::masking::OutputMasker;
 use crate::attempt::{Attempt, AttemptInput, Executor};
 use crate::attempt::{artifacts, credentials};
 use crate::mcp::{Connection, FailureKind, RequestFailure, RequestState};
-use crate::sandbox::{self, CallCredential, StagedTool};
+use crate::sandbox::{self, CallCredential, StagedTool, TempFolder};
 use crate::supervisor::SLOT_HOLD_TIMEOUT;
 use crate::{Worker, staged_tools};
 use futures::future::BoxFuture;
@@ -110,6 +112,8 @@ struct McpCall<'a> {
     connection: Option<Arc<Connection>>,
     request: Option<Arc<RequestState>>,
     awaits_answers: AtomicBool,
+    /// Copies of the resources that the result links to.
+    linked: Vec<LinkedResource>,
 }
 
 impl Executor for PreparedServer {
@@ -146,6 +150,7 @@ async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
         connection: None,
         request: None,
         awaits_answers: false.into(),
+        linked: Vec::new(),
     };
     let ran = tokio::select! {
         biased;
@@ -181,11 +186,11 @@ async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
         outcome.execution_metadata.isolation = connection.isolation().map(|tier| tier.to_string());
     }
     let all_credentials = mcp_call.all_credentials();
+    let linked = std::mem::take(&mut mcp_call.linked);
     drop(mcp_call);
     let masker = OutputMasker::new(input.call, &all_credentials);
-    masker.apply_to_references(
-        artifacts::store_outputs(worker, input, masker.apply(ending.into())).await,
-    )
+    let ending = resources::store_copies(worker, input, &masker, ending, linked).await;
+    masker.apply_to_references(artifacts::store_outputs(worker, input, ending.into()).await)
 }
 
 impl McpCall<'_> {
@@ -281,7 +286,8 @@ impl McpCall<'_> {
             .staged
             .is_none()
             .then(|| self.tool.manifest.parameters_schema.clone());
-        let arguments = self.input.call.parameters.tree().unwrap_or(Tree::Null);
+        let (arguments, _input_files) = (self.arguments(&connection).await)
+            .map_err(|error| AttemptEnd::NotStarted(error.into()))?;
         let traced = self
             .input
             .trace
@@ -302,12 +308,10 @@ impl McpCall<'_> {
         let masker = OutputMasker::new(self.input.call, &all_credentials);
         let scrubs_before = connection.scrub_count();
         let ask = async {
-            self.check_pin(&connection, tool).await?;
+            let entry = self.check_pin(&connection, tool).await?;
             (self.announce_start)();
-            Ok::<_, EarlyExit>(
-                self.call_with_input_rounds(&connection, tool, request_state, &masker)
-                    .await?,
-            )
+            let answered = self.call_tool(&connection, (tool, &entry), request_state, &masker);
+            Ok::<_, EarlyExit>(answered.await?)
         };
         let ask = async {
             let _cancel_on_exit = finished.clone().drop_guard();
@@ -356,6 +360,10 @@ impl McpCall<'_> {
             .into());
         };
         let (result, was_repaired) = answered?;
+        // A file cannot be masked, so it would show the personal data that the result hides.
+        if !self.input.call.masks_results {
+            self.linked = resources::read_linked(&connection, &result).await;
+        }
         let mut ending = crate::attempt::check_result(
             self.worker,
             self.tool,
@@ -370,6 +378,24 @@ impl McpCall<'_> {
             outcome.execution_metadata.masked = connection.scrub_count() > scrubs_before;
         }
         Ok(ending)
+    }
+
+    /// Returns the call's arguments, and the folder of the files that they name.
+    async fn arguments(
+        &self,
+        connection: &Connection,
+    ) -> Result<(Tree, Option<TempFolder>), CallError> {
+        let call = self.input.call;
+        let Some(process) = connection.process().filter(|_| !call.inputs.is_empty()) else {
+            return Ok((call.parameters.tree().unwrap_or(Tree::Null), None));
+        };
+        let (folder, parameters) = artifacts::fetch_inputs(self.worker, self.input).await?;
+        let (parameters, moved) = process.show_inputs(&folder.0, parameters.as_str())?;
+        let arguments = parameters
+            .parse::<Json>()
+            .ok()
+            .and_then(|json| json.tree().ok());
+        Ok((arguments.unwrap_or(Tree::Null), Some(moved)))
     }
 
     /// An error that the tool itself reports is the caller's fault, and is never checked against

@@ -81,25 +81,14 @@ impl McpCall<'_> {
                 first.schema.clone(),
                 first.progress.clone(),
             );
-            // The server has processed the first request, so no later failure proves that the tool
-            // did nothing.
-            answered = ask(next).await.map_err(|RequestFailure(kind, error)| {
-                RequestFailure(
-                    if kind == FailureKind::Rejected {
-                        kind
-                    } else {
-                        FailureKind::OutcomeUnknown
-                    },
-                    error,
-                )
-            })?;
+            answered = ask(next).await.map_err(RequestFailure::after_processing)?;
         }
         Err(rejection(&format!(
             "the server asked for input {MAX_ROUNDS} times"
         )))
     }
 
-    async fn relay_questions(
+    pub(super) async fn relay_questions(
         &self,
         requests: &Tree,
         used: &mut HashSet<String>,

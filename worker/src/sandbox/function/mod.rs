@@ -6,7 +6,6 @@ mod frame;
 mod process;
 mod running_calls;
 
-use std::borrow::Cow;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,7 +25,7 @@ use self::call::FunctionCall;
 use self::running_calls::{AcceptedCall, Refusal, RunningCalls};
 use super::ending::FinishedRun;
 use super::warm::count_start;
-use super::{AvailableTier, Job, Sandbox, TempFolder, ToolContext, host};
+use super::{AvailableTier, Job, Sandbox, ToolContext, host};
 use crate::supervisor::{SLOT_HOLD_TIMEOUT, SharingKey};
 
 pub(crate) use self::process::FunctionProcess;
@@ -127,7 +126,6 @@ impl Sandbox {
         let tool_timeout = self.own_limits(job).wall_time;
         let calls = Arc::new(Mutex::new(RunningCalls::new(job.lease)));
         let start = || {
-            let inputs = self.new_folder()?;
             let context = ToolContext {
                 tool_id: job.context.tool_id,
                 tool_version: job.context.tool_version,
@@ -137,23 +135,17 @@ impl Sandbox {
             settings["handler"] = handler.function.as_str().into();
             let mut spec = Spec {
                 command: job.staged.bundle.host_command("resident", &settings),
-                inputs_dir: Some(inputs.0.clone()),
                 context: to_bytes(&context),
                 ..self.spec(job, available)?
             };
             spec.limits.cpu_head_start = Some(tool_timeout);
             let calls = Arc::clone(&calls);
-            let started =
-                self.start_resident(job, available, spec, move || calls.lock().extend_life())?;
-            Ok::<_, CallError>((started, inputs))
+            self.start_resident(job, available, spec, move || calls.lock().extend_life())
         };
         let started = start();
         let has_secrets = !job.credentials.is_empty();
         count_start("resident");
-        async move {
-            let (started, inputs) = started?;
-            FunctionProcess::attach(started, calls, inputs, tool_timeout, has_secrets).await
-        }
+        async move { FunctionProcess::attach(started?, calls, tool_timeout, has_secrets).await }
     }
 }
 
@@ -195,33 +187,19 @@ async fn run_call(
     process: &FunctionProcess,
     accepted: AcceptedCall,
 ) -> Result<FinishedRun, AttemptEnd> {
-    match show_inputs(job, process) {
-        Ok((parameters, _moved)) => {
+    let parameters = job.parameters.as_str();
+    let show = |folder| process.resident.show_inputs(folder, parameters);
+    match job.inputs_dir.map(show).transpose() {
+        Ok(shown) => {
+            let parameters = shown
+                .as_ref()
+                .map_or(parameters, |(with_paths, _)| with_paths);
             let call = FunctionCall::new(job, process, accepted);
-            call.run(&parameters, available.enforcement).await
+            call.run(parameters, available.enforcement).await
         }
         Err(error) => {
             process.calls.lock().remove(accepted.number);
             Err(AttemptEnd::NotStarted(error.into()))
         }
     }
-}
-
-/// Moves the call's input files to where the process sees them. Returns the parameters with their
-/// new paths, and the folder, which is removed when it is dropped.
-fn show_inputs<'a>(
-    job: &Job<'a>,
-    process: &FunctionProcess,
-) -> Result<(Cow<'a, str>, Option<TempFolder>), CallError> {
-    let parameters = job.parameters.as_str();
-    let Some(folder) = job.inputs_dir else {
-        return Ok((parameters.into(), None));
-    };
-    // The two folders are siblings, and each is named by a new UUID, which no caller can know.
-    let [name, parent] = [folder, &process.inputs.0]
-        .map(|path| path.file_name().unwrap_or_default().to_string_lossy());
-    let moved = TempFolder(process.inputs.0.join(&*name));
-    std::fs::rename(folder, &moved.0).map_err(TempFolder::write_error)?;
-    let parameters = parameters.replace(&*name, &format!("{parent}/{name}"));
-    Ok((parameters.into(), Some(moved)))
 }

@@ -14,7 +14,7 @@ use toolbus_schemas::{CallError, Code};
 use super::frame::Header;
 use super::running_calls::RunningCalls;
 use crate::sandbox::resident::StartedResident;
-use crate::sandbox::{ResidentProcess, TempFolder, ending};
+use crate::sandbox::{ResidentProcess, ending};
 use crate::supervisor::{Closure, Supervised};
 
 /// The most calls of an `async` function that one process runs at once.
@@ -37,8 +37,6 @@ pub(crate) struct FunctionProcess {
     pub(super) is_async: bool,
     /// A call takes a turn before it is sent, so none ever waits inside the process.
     pub(super) turns: Arc<Semaphore>,
-    /// The process sees this folder, and each call's input files are moved into it.
-    pub(super) inputs: TempFolder,
     pub(super) calls: Arc<Mutex<RunningCalls>>,
     outbox: mpsc::Sender<Vec<u8>>,
     started_at: Instant,
@@ -49,7 +47,6 @@ impl FunctionProcess {
     pub(super) async fn attach(
         (resident, stdin, stdout): StartedResident,
         calls: Arc<Mutex<RunningCalls>>,
-        inputs: TempFolder,
         import_timeout: Duration,
         has_secrets: bool,
     ) -> Result<Arc<Self>, CallError> {
@@ -68,7 +65,6 @@ impl FunctionProcess {
             resident,
             is_async,
             turns: Arc::new(Semaphore::new(if is_async { MAX_ASYNC_CALLS } else { 1 })),
-            inputs,
             calls: Arc::clone(&calls),
             outbox,
             started_at: Instant::now(),

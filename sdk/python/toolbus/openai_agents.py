@@ -1,0 +1,136 @@
+"""Gives toolbus's tools to an agent of the OpenAI Agents SDK. It needs the extra `openai-agents`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import uuid
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from agents import FunctionTool, RunContextWrapper, RunResult, RunResultStreaming, Tool, ToolOutputImage, ToolOutputText
+from agents.tool_context import ToolContext
+
+from . import _json
+from ._agent import Adapter, AdapterOptions, Answer, CallAddress
+from ._transport import BaseClient
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["approval_ids", "get_tools"]
+
+Context = RunContextWrapper[Any]
+Conversation = str | Callable[[Any], str] | None
+
+ROUNDED = "A number in the arguments had more digits than this framework passes on, so the tool got it rounded."
+
+
+def get_tools(
+    client: BaseClient | None = None, *, conversation: Conversation = None, **options: Unpack[AdapterOptions]
+) -> list[Tool]:
+    """Lists the tools that a client's key may call, as in `Agent(name="Clerk", tools=get_tools())`.
+
+    A call that needs approval interrupts the run. `conversation` is an id, or a function that reads one from the run's
+    context. It tells apart two conversations in which the user has said exactly the same.
+    """
+    adapter = Adapter(client, options)
+    return [
+        FunctionTool(
+            name=listed["name"],
+            description=listed["description"],
+            params_json_schema=listed["parameters"],
+            strict_json_schema=False,
+            on_invoke_tool=(tool := _Tool(adapter, listed["name"], conversation)),
+            needs_approval=tool.needs_approval if adapter.pauses else False,
+            is_enabled=tool.withdraw_rejected_calls,
+        )
+        for listed in adapter.transport.run(adapter.list_tools())
+    ]
+
+
+async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]:
+    """Returns the id that an approver decides on for each of a run's interruptions, by the model's call id."""
+    found = {}
+    for item in result.interruptions:
+        for tool in item.agent.tools:
+            own = getattr(tool, "on_invoke_tool", None)
+            if isinstance(own, _Tool) and own.name == item.tool_name and item.call_id and item.arguments:
+                approval_id = await own.approval_id(result.context_wrapper, json.loads(item.arguments), item.call_id)
+                if approval_id:
+                    found[item.call_id] = approval_id
+    return found
+
+
+class _Tool:
+    def __init__(self, adapter: Adapter, name: str, conversation: Conversation) -> None:
+        self.name = name
+        self._adapter = adapter
+        self._run = adapter.transport.run_async
+        self._conversation = conversation
+
+    async def needs_approval(self, context: Context, arguments: dict[str, Any], call_id: str) -> bool:
+        return await self.approval_id(context, arguments, call_id) is not None
+
+    async def approval_id(self, context: Context, arguments: dict[str, Any], call_id: str) -> str | None:
+        answer = await self._request_approval(self._address_of(context, call_id), arguments)
+        return answer.approval_id if answer else None
+
+    async def __call__(self, context: ToolContext[Any], text: str) -> str | list[ToolOutputText | ToolOutputImage]:
+        address = self._address_of(context, context.tool_call_id)
+        try:
+            arguments, rounded = _json.loads(text), json.loads(text)
+        except ValueError:
+            # The coordinator tells the model what is wrong with them.
+            arguments = rounded = text
+        notes = []
+        if arguments != rounded and self._adapter.pauses:
+            # `needs_approval` gets only floats. If it has made the call, the exact digits must not make a second.
+            asked = await self._request_approval(address, rounded)
+            if asked and asked.invocation_id:
+                arguments = rounded
+                notes.append({"type": "text", "text": ROUNDED})
+        answer = await self._run(self._adapter.run(address, self.name, arguments, may_pause=False))
+        answer.content.extend(notes)
+        return [_convert(part) for part in answer.content] if answer.text is None else answer.text
+
+    async def withdraw_rejected_calls(self, context: Context, _agent: object) -> bool:
+        """No tool is told that its call was rejected, but this runs before the model is. It enables the tool."""
+        # The SDK has no public list of a run's calls.
+        for call_id in list(getattr(context, "_tool_invocations", ())):
+            if context.is_tool_approved(self.name, call_id) is False:
+                rejected = await self._run(self._adapter.find(self._address_of(context, call_id)))
+                await self._run(self._adapter.withdraw(rejected))
+        return True
+
+    async def _request_approval(self, address: CallAddress, arguments: object) -> Answer | None:
+        """A call that may have lost digits is left to `__call__`, which has them, and waits for the approver there."""
+        if _may_be_rounded(arguments):
+            return None
+        return await self._run(self._adapter.request_approval(address, self.name, arguments))
+
+    def _address_of(self, context: Context, call_id: str) -> CallAddress:
+        """The SDK lets a run use a call id once, so what preceded the run is enough for the place."""
+        items: list[Any] = [item for item in context.turn_input if isinstance(item, dict)]
+        said = [_text_of(item["content"]) for item in items if item.get("role") == "user"]
+        earlier_uses = sum(item.get("call_id") == call_id and "output" in item for item in items)
+        conversation = self._conversation(context.context) if callable(self._conversation) else self._conversation
+        is_resumed = context.is_tool_approved(self.name, call_id) is not None
+        return CallAddress(call_id, [conversation, said, earlier_uses], None if is_resumed else str(uuid.uuid4()))
+
+
+def _text_of(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _may_be_rounded(value: object) -> bool:
+    if isinstance(value, float):
+        return not abs(value) <= sys.float_info.max or float(f"{value:.{sys.float_info.dig}g}") != value
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(map(_may_be_rounded, inner))
+
+
+def _convert(part: dict[str, str]) -> ToolOutputText | ToolOutputImage:
+    if part["type"] == "text":
+        return ToolOutputText(text=part["text"])
+    return ToolOutputImage(image_url=f"data:{part['media_type']};base64,{part['data']}")

@@ -1,0 +1,221 @@
+// Gives toolbus's tools to Vercel's AI SDK.
+
+import { dynamicTool, jsonSchema } from "ai";
+
+import { isFinished } from "./call.js";
+import { Client, listAll } from "./client.js";
+import { buildError, NOT_FOUND, timeoutError, WRONG_STATE } from "./errors.js";
+import { stringify } from "./json.js";
+import { Deadline, sleep, transports } from "./transport.js";
+
+/** @import { ModelMessage, Tool } from "ai" */
+
+/**
+ * @typedef {{ type: "text", text: string } | { type: "image", media_type: string, data: string }} Part
+ * @typedef {{ invocation_id: string | null, status: string, approval_id: string | null, content: Part[] }} Answer
+ * @typedef {{ toolCallId: string, messages: ModelMessage[], abortSignal?: AbortSignal }} Occasion
+ * @typedef {{ path: string, place?: string, attemptId?: string }} Address
+ */
+
+const WAITING = "Waiting for approval in toolbus: ";
+const APPROVAL_POLL_MS = 1000;
+/** JavaScript writes a number from here on with an exponent, as a model would. */
+const MIN_EXPONENTIAL = 1e21;
+const ROUNDED =
+  "E3401: a number in the arguments has too many digits for JavaScript, so the tool was not called. " +
+  "Call it again with that number as a string.";
+
+/** @type {typeof import("./ai.js").getTools} */
+export async function getTools({ client = new Client(), search, pause = true, ...options } = {}) {
+  const adapter = new Adapter(client, options);
+  /** @type {import("./ai.js").ToolSettings} */
+  const settings = { tools: {}, toolApproval: {}, prepareStep: ({ messages }) => adapter.withdrawDeniedCalls(messages) };
+  for (const { name, description, parameters } of await adapter.list(search)) {
+    settings.tools[name] = dynamicTool({
+      description,
+      inputSchema: jsonSchema(parameters),
+      strict: false,
+      execute: (input, occasion) => adapter.run(name, input, occasion),
+      toModelOutput: ({ output }) => toModelOutput(/** @type {Answer} */ (output)),
+    });
+    if (!pause) continue;
+    settings.toolApproval[name] = async (input, occasion) => {
+      const id = await adapter.requestApproval(name, input, occasion);
+      return id ? { type: "user-approval", reason: WAITING + id } : "not-applicable";
+    };
+  }
+  return settings;
+}
+
+/** @type {typeof import("./ai.js").approvalId} */
+export function approvalId({ reason }) {
+  return reason?.startsWith(WAITING) ? reason.slice(WAITING.length) : undefined;
+}
+
+class Adapter {
+  #client;
+  #transport;
+  #options;
+
+  /**
+   * @param {import("./index.js").Client} client
+   * @param {import("./ai.js").AdapterOptions} options
+   */
+  constructor(client, options) {
+    const transport = transports.get(client);
+    if (!transport) throw new TypeError("`client` must be a Client of this package");
+    this.#client = client;
+    this.#transport = transport;
+    this.#options = options;
+  }
+
+  /** @param {boolean} [search] */
+  async list(search) {
+    const tools = search === undefined ? undefined : search ? "search" : "all";
+    const items = await listAll(this.#transport, "/v1/tools", { ...this.#transport.caller, format: "openai", tools });
+    // A schema may hold a BigInt, which the SDK could not send to a model.
+    return items.map((item) => JSON.parse(stringify(item.function)));
+  }
+
+  /**
+   * Makes the call only if it must wait for approval, and returns the id to decide on.
+   * @param {string} name
+   * @param {unknown} input
+   * @param {Occasion} occasion
+   */
+  async requestApproval(name, input, occasion) {
+    if (hasLostDigits(input)) return null;
+    return (await this.#post(await this.#locate(occasion), { name, arguments: input, only_for_approval: true })).approval_id;
+  }
+
+  /**
+   * @param {string} name
+   * @param {unknown} input
+   * @param {Occasion} occasion
+   * @returns {Promise<Answer>}
+   */
+  async run(name, input, occasion) {
+    if (hasLostDigits(input)) {
+      return { invocation_id: null, status: "error", approval_id: null, content: [{ type: "text", text: ROUNDED }] };
+    }
+    const address = await this.#locate(occasion);
+    const deadline = new Deadline(this.#options.timeout);
+    for (;;) {
+      const answer = await this.#post(address, { name, arguments: input }, deadline.nextWait(), occasion.abortSignal);
+      if (isFinished(answer)) return answer;
+      if (!deadline.nextWait()) throw timeoutError(answer.invocation_id);
+      if (answer.approval_id) await sleep(APPROVAL_POLL_MS);
+    }
+  }
+
+  /**
+   * No tool is told that its call was denied, and an approver could still let the call run.
+   * @param {ModelMessage[]} messages
+   */
+  async withdrawDeniedCalls(messages) {
+    for (const { request, approved } of latestDecisions(messages)) {
+      const id = approved ? undefined : approvalId(request);
+      if (id && (await this.#client.get(id).cancel()).attempts > 0) {
+        const message =
+          `the call ${id} cannot be denied, since it was approved in toolbus and has run. ` +
+          "Resume with it approved, so that the model learns its outcome";
+        throw buildError({ code: WRONG_STATE, message }, id);
+      }
+    }
+    return undefined;
+  }
+
+  /**
+   * The SDK has no id for a conversation, so the place is what the user has said, and how often the call's id was used.
+   * @param {Occasion} occasion
+   * @returns {Promise<Address>}
+   */
+  async #locate({ toolCallId, messages }) {
+    const said = messages.filter(({ role }) => role === "user").map(textOf);
+    const results = messages.flatMap(partsOf).filter((part) => part.type === "tool-result");
+    const earlierUses = results.filter((part) => part.toolCallId === toolCallId).length;
+    const path = `/v1/agent-calls/${await digest(toolCallId)}`;
+    const place = await digest([this.#options.conversation, said, earlierUses]);
+    if (!latestDecisions(messages).some(({ request }) => request.toolCallId === toolCallId && approvalId(request))) {
+      return { path, place, attemptId: crypto.randomUUID() };
+    }
+    // This resumes a call that exists. If it is not at this place, messages have been dropped since.
+    const reply = await this.#transport.send(path, { query: { ...this.#transport.caller, place } });
+    return { path, place: reply.isRefusedWith(NOT_FOUND) ? undefined : place };
+  }
+
+  /**
+   * @param {Address} address
+   * @param {object} call
+   * @param {number} [wait]
+   * @param {AbortSignal} [signal]
+   * @returns {Promise<Answer>}
+   */
+  async #post({ path, place, attemptId }, call, wait, signal) {
+    const query = { ...this.#transport.caller, place, wait, images: this.#options.images };
+    const body = stringify({ ...call, attempt_id: attemptId });
+    return (await this.#transport.send(path, { method: "POST", query, body, signal })).json();
+  }
+}
+
+/**
+ * Returns the approval requests that the end of the conversation answers.
+ * @param {ModelMessage[]} messages
+ */
+function latestDecisions(messages) {
+  const requests = messages.flatMap(partsOf).filter((part) => part.type === "tool-approval-request");
+  const latest = messages.slice(messages.findLastIndex(({ role }) => role !== "tool") + 1).flatMap(partsOf);
+  return latest
+    .filter((part) => part.type === "tool-approval-response")
+    .flatMap(({ approvalId: id, approved }) =>
+      requests.filter((request) => request.approvalId === id).map((request) => ({ request, approved })),
+    );
+}
+
+/**
+ * @param {ModelMessage} message
+ * @returns {Exclude<ModelMessage["content"], string>[number][]}
+ */
+function partsOf({ content }) {
+  return typeof content === "string" ? [{ type: "text", text: content }] : content;
+}
+
+/** @param {ModelMessage} message */
+function textOf(message) {
+  return partsOf(message)
+    .map((part) => (part.type === "text" ? part.text : ""))
+    .join("");
+}
+
+/**
+ * The SDK has parsed the model's arguments, so a long integer is already rounded.
+ * @param {unknown} value
+ * @returns {boolean}
+ */
+function hasLostDigits(value) {
+  if (typeof value !== "number") return typeof value === "object" && Object.values(value ?? {}).some(hasLostDigits);
+  const isShort = Number.isFinite(value) && Math.abs(value) >= MIN_EXPONENTIAL && Number(value.toPrecision(15)) === value;
+  return Math.abs(value) > Number.MAX_SAFE_INTEGER && !isShort;
+}
+
+/**
+ * @param {Answer} answer
+ * @returns {Awaited<ReturnType<NonNullable<Tool["toModelOutput"]>>>}
+ */
+function toModelOutput({ status, content }) {
+  if (content.every((part) => part.type === "text")) {
+    return { type: status === "success" ? "text" : "error-text", value: content.map((part) => part.text).join("\n") };
+  }
+  return {
+    type: "content",
+    value: content.map((part) =>
+      part.type === "text" ? part : { type: "file", mediaType: part.media_type, data: { type: "data", data: part.data } },
+    ),
+  };
+}
+
+/** @param {unknown} value */
+async function digest(value) {
+  const hash = await crypto.subtle.digest("SHA-256", new TextEncoder().encode(JSON.stringify(value)));
+  return Array.from(new Uint8Array(hash, 0, 16), (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
