@@ -56,8 +56,9 @@ async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]
         for tool in item.agent.tools:
             own = getattr(tool, "on_invoke_tool", None)
             if isinstance(own, _Tool) and own.name == item.tool_name and item.call_id and item.arguments:
-                approval_id = await own.approval_id(result.context_wrapper, json.loads(item.arguments), item.call_id)
-                if approval_id:
+                answer = await own.ask(result.context_wrapper, json.loads(item.arguments), item.call_id)
+                # An approver may have decided since the run stopped.
+                if answer and (approval_id := answer.approval_id or answer.invocation_id):
                     found[item.call_id] = approval_id
     return found
 
@@ -70,14 +71,10 @@ class _Tool:
         self._conversation = conversation
 
     async def needs_approval(self, context: Context, arguments: dict[str, Any], call_id: str) -> bool:
-        return await self.approval_id(context, arguments, call_id) is not None
-
-    async def approval_id(self, context: Context, arguments: dict[str, Any], call_id: str) -> str | None:
-        answer = await self._request_approval(self._address_of(context, call_id), arguments)
-        return answer.approval_id if answer else None
+        answer = await self.ask(context, arguments, call_id)
+        return answer is not None and answer.approval_id is not None
 
     async def __call__(self, context: ToolContext[Any], text: str) -> str | list[ToolOutputText | ToolOutputImage]:
-        address = self._address_of(context, context.tool_call_id)
         try:
             arguments, rounded = _json.loads(text), json.loads(text)
         except ValueError:
@@ -86,10 +83,11 @@ class _Tool:
         notes = []
         if arguments != rounded and self._adapter.pauses:
             # `needs_approval` gets only floats. If it has made the call, the exact digits must not make a second.
-            asked = await self._request_approval(address, rounded)
+            asked = await self.ask(context, rounded, context.tool_call_id)
             if asked and asked.invocation_id:
                 arguments = rounded
                 notes.append({"type": "text", "text": ROUNDED})
+        address = self._address_of(context, context.tool_call_id)
         answer = await self._run(self._adapter.run(address, self.name, arguments, may_pause=False))
         answer.content.extend(notes)
         return [_convert(part) for part in answer.content] if answer.text is None else answer.text
@@ -103,11 +101,11 @@ class _Tool:
                 await self._run(self._adapter.withdraw(rejected))
         return True
 
-    async def _request_approval(self, address: CallAddress, arguments: object) -> Answer | None:
-        """A call that may have lost digits is left to `__call__`, which has them, and waits for the approver there."""
+    async def ask(self, context: Context, arguments: object, call_id: str) -> Answer | None:
+        """Makes the call only if it needs approval. One that may have lost digits is left to `__call__`, which has them."""
         if _may_be_rounded(arguments):
             return None
-        return await self._run(self._adapter.request_approval(address, self.name, arguments))
+        return await self._run(self._adapter.request_approval(self._address_of(context, call_id), self.name, arguments))
 
     def _address_of(self, context: Context, call_id: str) -> CallAddress:
         """The SDK lets a run use a call id once, so what preceded the run is enough for the place."""

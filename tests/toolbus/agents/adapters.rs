@@ -198,7 +198,7 @@ async fn arguments_arrive_whole_and_another_conversation_makes_its_own_calls() {
     let shop = Shop::start().await;
     // Frameworks keep these names for themselves.
     let reserved = r#"{"config":1,"runtime":2,"callbacks":3,"run_manager":4,"self":5}"#;
-    let long = r#"{"id":18446744073709551617}"#;
+    let long = r#"{"id":9007199254740993}"#;
     let steps = json!([["credit", reserved], ["echo", long]]);
     for script in [PYDANTIC_AI, LANGCHAIN, OPENAI_AGENTS, AI_SDK] {
         let has_conversation_ids = [PYDANTIC_AI, LANGCHAIN].contains(&script);

@@ -10,7 +10,7 @@ use tokio::process::Command;
 use toolbus_devstack::{Cache, Progress};
 
 use super::{repository_path, stdout_of};
-use crate::support::{Stack, assert_success, eventually, python_with_wheels};
+use crate::support::{Stack, assert_success, eventually, python_with_wheels, run_to_success};
 
 /// Returns the Compose file as Compose reads it, with every profile.
 async fn compose(dir: &std::path::Path) -> Value {
@@ -34,6 +34,16 @@ async fn compose(dir: &std::path::Path) -> Value {
         &stdout_of(command.args(["--profile", "*", "config", "--format", "json"])).await,
     )
     .unwrap()
+}
+
+#[tokio::test]
+async fn the_release_workflow_passes_actionlint() {
+    let prefix = Cache::per_user()
+        .ensure(&["actionlint"], Progress::Silent)
+        .await
+        .unwrap();
+    let workflow = repository_path(".github/workflows/release.yml");
+    run_to_success(Command::new(prefix.join("bin/actionlint")).arg(workflow)).await;
 }
 
 #[tokio::test]
