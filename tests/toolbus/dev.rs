@@ -12,8 +12,10 @@ use tokio::process::{Child, Command};
 use toolbus_client::Topology;
 use toolbus_devstack::Cache;
 
+use crate::agents::examples::{mock_model, vendor_variables};
 use crate::support::{
-    Amqp, BINARY, Stack, TEST_TIMEOUT, client_tools_prefix, eventually, python_prefix,
+    Amqp, BINARY, MockUpstream, Stack, TEST_TIMEOUT, client_tools_prefix, eventually,
+    python_prefix, python_with_sdk,
 };
 
 type Variables = HashMap<String, String>;
@@ -28,11 +30,11 @@ fn code_blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
         .map(|block| block.split_once('\n').unwrap())
 }
 
-fn readme_example() -> &'static str {
-    code_blocks(README)
-        .find(|(language, _)| *language == "python")
-        .unwrap()
-        .1
+/// Returns the README's Python program that its first line names as `file`.
+fn readme_program(file: &str) -> &'static str {
+    let mut programs = code_blocks(README).map(|(_, text)| text);
+    let first_line = format!("# {file}\n");
+    programs.find(|text| text.starts_with(&first_line)).unwrap()
 }
 
 /// Starts `toolbus dev` in `dir`, and returns the process and the variables that it wrote.
@@ -106,7 +108,7 @@ async fn the_readmes_example_works_and_the_data_outlives_ctrl_c_and_kill() {
     let events = Amqp::new(&env["AMQP_URL"], &Topology::default())
         .record_exchange("toolbus.events", "tool.execution.*")
         .await;
-    let example = readme_example();
+    let example = readme_program("call.py");
     std::fs::write(
         parent.path().join("sheet.csv"),
         "\u{feff}name;city\r\nZoë;\"Köln\r\nSüd\"\r\n",
@@ -159,6 +161,12 @@ async fn with_the_three_urls_it_uses_those_services() {
     let stack = Stack::builder().workers(0).start().await;
     let dir = stack.dir.path().join("dev");
     let (_dev, env) = start_dev(&dir, &stack.env.clone().into_iter().collect()).await;
+    // The paths that `dev` prints lead to this copy, which outlasts a cache or a build folder.
+    let version = Command::new(dir.join("bin/toolbus"))
+        .arg("--version")
+        .output()
+        .await;
+    assert!(version.unwrap().stdout.starts_with(b"toolbus 0."));
     assert!(env["POSTGRES_URL"] == stack.env["POSTGRES_URL"] && !dir.join("services").exists());
     assert_eq!(
         run_client_command(&dir, &["invoke", "csv_parser", "text=a\n1"]).await["result"]["rows"],
@@ -189,10 +197,17 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
         &Variables::new(),
     )
     .await;
-    std::fs::write(home.path().join("call.py"), readme_example()).unwrap();
+    for file in ["tools.py", "agent.py", "call.py"] {
+        std::fs::write(home.path().join(file), readme_program(file)).unwrap();
+    }
+    let first_screen = [readme_program("tools.py"), readme_program("agent.py")].concat();
+    assert!(first_screen.lines().count() < 20);
+    let vendor = MockUpstream::start(mock_model("due_date", json!({"sent": "2026-05-01"}))).await;
+    let python = python_with_sdk().await;
+    let python = python.as_std();
     std::fs::write(home.path().join("sheet.csv"), "a\n1\n").unwrap();
     let folders = [
-        python_prefix().await.join("bin"),
+        Path::new(python.get_program()).with_file_name(""),
         client_tools_prefix().await.join("bin"),
         Path::new(BINARY).with_file_name(""),
     ];
@@ -205,7 +220,8 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
     for page in [README, include_str!("../../docs/tutorial.md")] {
         let mut script = String::new();
         let mut expected = Vec::new();
-        for (language, text) in code_blocks(page).filter(|(_, text)| !text.starts_with("cargo ")) {
+        let installs = |text: &str| text.starts_with("cargo ") || text.starts_with("pip ");
+        for (language, text) in code_blocks(page).filter(|(_, text)| !installs(text)) {
             match language {
                 "sh" => {
                     // `set -e` alone passes over a failure before `&&`.
@@ -225,6 +241,12 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
             .env_clear()
             .envs(std::env::vars().filter(|(name, _)| is_for_downloads(name)))
             .env("TOOLBUS_CACHE_DIR", Cache::per_user().path())
+            .envs(
+                python
+                    .get_envs()
+                    .filter_map(|(name, value)| Some((name, value?))),
+            )
+            .envs(vendor_variables(&vendor))
             .env("HOME", home.path())
             .env("PATH", &path)
             .output();
@@ -238,4 +260,6 @@ async fn the_commands_of_the_readme_and_the_tutorial_work() {
             assert!(printed.contains(expected), "{expected} is not in {printed}");
         }
     }
+    let answer = vendor.take_requests().pop().unwrap().json();
+    assert_eq!(answer["input"][2]["output"], "2026-05-31");
 }

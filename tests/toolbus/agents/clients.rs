@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use toolbus_devstack::Service;
 
 use super::READ_PATH;
-use crate::support::{Stack, WAIT_FOR_GATE, partner_script, run_to_success};
+use crate::support::{Stack, WAIT_FOR_GATE, partner_script, stdout_of};
 
 const PYTHON: &str = "sdk_checks.py";
 const TYPESCRIPT: &str = "sdk_checks.mjs";
@@ -33,7 +33,7 @@ async fn check(stack: &Stack, script: &str, name: &str) -> String {
     let approver = stack.new_key(json!({"role": "approver"})).await;
     let mut command = partner_script(script).await;
     command.envs(stack.client_variables(&stack.key));
-    run_to_success(command.env("APPROVER_KEY", approver).arg(name)).await
+    stdout_of(command.env("APPROVER_KEY", approver).arg(name)).await
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use tokio::process::Command;
 
 use crate::support::{
     CHECKOUT, MockUpstream, RecordedRequest, Stack, eventually, json_ok, node_command,
-    npm_packages_dir, python_with_sdk, run_to_success,
+    npm_packages_dir, python_with_sdk, stdout_of,
 };
 
 /// Plays a model behind the Responses API, which makes one call and then repeats its result.
@@ -94,7 +94,7 @@ async fn each_example_waits_for_an_approver_and_then_answers() {
             let id = waiting().await["items"][0]["invocation_id"].clone();
             stack.approve(id.as_str().unwrap()).await;
         };
-        let (printed, ()) = tokio::join!(run_to_success(&mut agent), approve);
+        let (printed, ()) = tokio::join!(stdout_of(&mut agent), approve);
         assert!(
             printed.starts_with(r#"{"order":"A-1"}"#),
             "{file}: {printed}"

@@ -7,7 +7,7 @@ use toolbus_client::Code;
 
 use super::{CHECKOUT, add, artifact_content, log_of, message_of, start_of, write_files};
 use crate::support::{
-    MockUpstream, Stack, json_ok, node_command, python_with_wheels, result, run_to_success,
+    MockUpstream, Stack, json_ok, node_command, python_with_wheels, result, stdout_of,
 };
 
 #[tokio::test]
@@ -16,7 +16,7 @@ async fn the_shop_draws_an_uploaded_sheet_and_refunds_with_a_credential() {
     let stack = payments.stack_builder().start().await;
     let original = format!("{CHECKOUT}/examples/shop");
     let mut copy = tokio::process::Command::new("cp");
-    run_to_success(copy.args(["-R", &original]).arg(stack.dir.path())).await;
+    stdout_of(copy.args(["-R", &original]).arg(stack.dir.path())).await;
     let orders = fs::read_to_string(format!("{original}/shop/orders.py")).unwrap();
     let orders = orders.replace(
         "https://payments.example",
@@ -110,7 +110,7 @@ async fn pytest_calls_the_shops_functions_with_the_installed_package() {
     build
         .current_dir(format!("{CHECKOUT}/sdk/python"))
         .args(["-c", script]);
-    run_to_success(build.arg(target.path())).await;
+    stdout_of(build.arg(target.path())).await;
     let wheel = fs::read_dir(&target)
         .unwrap()
         .next()
@@ -122,7 +122,7 @@ async fn pytest_calls_the_shops_functions_with_the_installed_package() {
     pytest
         .args(["-B", "-m", "pytest", "-p", "no:cacheprovider"])
         .env("PYTHONPATH", wheel);
-    run_to_success(pytest.current_dir(format!("{CHECKOUT}/examples/shop"))).await;
+    stdout_of(pytest.current_dir(format!("{CHECKOUT}/examples/shop"))).await;
 }
 
 #[tokio::test]
@@ -131,7 +131,7 @@ async fn a_node_test_calls_a_tool_with_the_installed_package() {
     let mut npm = node_command("npm").await;
     npm.args(["install", "--no-audit", "--install-links", "--prefix"])
         .arg(folder.path());
-    run_to_success(npm.arg(format!("{CHECKOUT}/sdk/typescript"))).await;
+    stdout_of(npm.arg(format!("{CHECKOUT}/sdk/typescript"))).await;
     let test = "import assert from 'node:assert';
 import { tool } from 'toolbus';
 import { fakeContext } from 'toolbus/testing';
@@ -148,5 +148,5 @@ await assert.rejects(summarise({ ref: 'b' }, context), { code: 'E3501' });";
     let mut node = node_command("node").await;
     node.args(["--input-type=module", "--eval", test])
         .current_dir(folder.path());
-    run_to_success(&mut node).await;
+    stdout_of(&mut node).await;
 }

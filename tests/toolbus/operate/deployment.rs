@@ -10,7 +10,7 @@ use tokio::process::Command;
 use toolbus_devstack::{Cache, Progress};
 
 use super::{repository_path, stdout_of};
-use crate::support::{Stack, assert_success, eventually, python_with_wheels, run_to_success};
+use crate::support::{Stack, assert_success, eventually, python_with_wheels};
 
 /// Returns the Compose file as Compose reads it, with every profile.
 async fn compose(dir: &std::path::Path) -> Value {
@@ -43,7 +43,7 @@ async fn the_release_workflow_passes_actionlint() {
         .await
         .unwrap();
     let workflow = repository_path(".github/workflows/release.yml");
-    run_to_success(Command::new(prefix.join("bin/actionlint")).arg(workflow)).await;
+    stdout_of(Command::new(prefix.join("bin/actionlint")).arg(workflow)).await;
 }
 
 #[tokio::test]

@@ -17,24 +17,10 @@ mod upgrade;
 
 use std::path::{Path, PathBuf};
 
-use tokio::process::Command;
-
-use crate::support::Stack;
+use crate::support::{CHECKOUT, Stack, stdout_of};
 
 fn repository_path(path: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
-}
-
-/// Runs a program, asserts that it succeeded, and returns what it printed.
-async fn stdout_of(command: &mut Command) -> String {
-    let output = command.kill_on_drop(true).output().await.unwrap();
-    let printed = String::from_utf8_lossy(&output.stdout).into_owned();
-    assert!(
-        output.status.success(),
-        "{command:?}:\n{printed}{}",
-        String::from_utf8_lossy(&output.stderr)
-    );
-    printed
+    Path::new(CHECKOUT).join(path)
 }
 
 impl Stack {

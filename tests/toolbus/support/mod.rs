@@ -29,7 +29,7 @@ pub use mcp::{McpClient, tool_listing};
 pub use node::Node;
 pub use partners::{
     ThirdPartyServer, github_openapi_path, node_command, npm_packages_dir, partner_script,
-    python_with_sdk, python_with_wheels, run_to_success,
+    python_with_sdk, python_with_wheels, stdout_of,
 };
 pub use python::{add_python_tool, python_stack_builder};
 pub use tools::{LOG_CALL, WAIT_FOR_GATE, count_processes_with, merge};

@@ -53,7 +53,7 @@ pub async fn npm_packages_dir() -> &'static Path {
             ])
             .arg(&dir)
             .args(NPM_PACKAGES);
-            run_to_success(&mut npm).await;
+            stdout_of(&mut npm).await;
             std::fs::write(receipt, NPM_PACKAGES.join(" ")).unwrap();
         }
         unpack_own_package(&dir).await;
@@ -69,17 +69,17 @@ pub async fn npm_packages_dir() -> &'static Path {
 async fn unpack_own_package(dir: &Path) {
     let mut pack = node_command("npm").await;
     pack.args(["pack", "--silent", &format!("{CHECKOUT}/sdk/typescript")]);
-    let archive = run_to_success(pack.current_dir(dir)).await;
+    let archive = stdout_of(pack.current_dir(dir)).await;
     let package = dir.join("node_modules/toolbus");
     let _ = std::fs::remove_dir_all(&package);
     std::fs::create_dir(&package).unwrap();
     let mut tar = Command::new("tar");
     tar.args(["--strip-components=1", "-xzf"]);
-    run_to_success(tar.arg(dir.join(archive.trim())).current_dir(package)).await;
+    stdout_of(tar.arg(dir.join(archive.trim())).current_dir(package)).await;
 }
 
 /// Runs a command, asserts that it succeeded, and returns its stdout.
-pub async fn run_to_success(command: &mut Command) -> String {
+pub async fn stdout_of(command: &mut Command) -> String {
     let output = command.kill_on_drop(true).output().await.unwrap();
     let [stdout, stderr] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
@@ -97,6 +97,7 @@ pub async fn python_with_sdk() -> Command {
         "langgraph==1.3.6",
         "langgraph-checkpoint-sqlite==3.2.0",
         "openai-agents==0.30.0",
+        "pika",
         "pydantic-ai-slim[openai]==2.85.0",
         "pytest",
     ])
