@@ -47,6 +47,7 @@ jobs:
       - name: Build the SDKs
         run: |
           pipx run build --wheel --outdir dist sdk/python
+          npm --prefix sdk/typescript pkg set "repository.url=git+$GITHUB_SERVER_URL/$GITHUB_REPOSITORY.git"
           npm pack --pack-destination dist ./sdk/typescript
       - name: Check that every package has the tag's version
         run: |

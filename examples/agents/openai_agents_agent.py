@@ -7,7 +7,6 @@ import asyncio
 import sys
 
 from agents import Agent, Runner
-from toolbus import AsyncClient
 from toolbus.openai_agents import approval_ids, get_tools
 
 agent = Agent(name="Assistant", model=sys.argv[1], tools=get_tools())
@@ -15,12 +14,15 @@ agent = Agent(name="Assistant", model=sys.argv[1], tools=get_tools())
 
 async def main() -> None:
     run = await Runner.run(agent, sys.argv[2])
-    while waiting := await approval_ids(run):
-        # A service would store `run.to_state().to_string()` here, and resume in any process.
-        for approval_id in waiting.values():
+    while run.interruptions:
+        for approval_id in (await approval_ids(run)).values():
             print(f"waiting for approval of {approval_id}", file=sys.stderr)
-            await AsyncClient().get(approval_id).response()
-        run = await Runner.run(agent, run.to_state())
+        # A service would store `state.to_string()` here, and resume in any process.
+        state = run.to_state()
+        # This lets only the run go on. Each resumed call waits for its approver in toolbus.
+        for interruption in run.interruptions:
+            state.approve(interruption)
+        run = await Runner.run(agent, state)
     print(run.final_output)
 
 

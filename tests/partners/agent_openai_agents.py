@@ -2,7 +2,7 @@
 
 import asyncio
 
-from agent_script import DENIES, JOB, OPTIONS, STATE, first_prompt, next_call, report
+from agent_script import DENIES, OPTIONS, STATE, first_prompt, next_call, report
 from agents import Agent, Runner, RunState, set_tracing_disabled
 from agents.testing import ModelStep, ScriptedModel, assistant_message, function_call
 from toolbus.openai_agents import approval_ids, get_tools
@@ -32,7 +32,7 @@ async def main():
     for item in start.get_interruptions() if STATE.exists() else []:
         if DENIES:
             start.reject(item)
-        elif not JOB.get("leaves_undecided"):
+        else:
             start.approve(item)
     run = await Runner.run(agent, start, max_turns=20)
     if run.interruptions:

@@ -33,7 +33,7 @@ async function values_and_errors() {
   const digits = () => `${1 + draw(9)}${Array.from({ length: draw(25) }, () => draw(10)).join("")}`;
   const written = Array.from({ length: 1000 }, () => (draw(2) ? `-${digits()}` : `${digits()}.${digits()}1`));
   const { list } = await client.call("echo", { list: written.map((each) => new LongNumber(each)) });
-  list.forEach((number, index) => assert([String(number), number.toPrecision?.(17)].includes(written[index]), written[index]));
+  assert.deepEqual(list.map(String), written);
 }
 
 async function later_files_and_approvals() {

@@ -55,9 +55,7 @@ def values_and_errors():
         digits = "".join(draw.choices("0123456789", k=draw.randint(1, 30)))
         text = f"{draw.choice(['', '-'])}{int(digits)}{draw.choice(['', f'.{digits[:draw.randint(1, 30)]}'])}"
         text += draw.choice(["", "", f"e{draw.randint(-400, 400)}"])
-        number = _json.loads(text)
-        written = Decimal(_json.dumps(number))
-        assert Decimal(text) in (written, Decimal(f"{number:.17g}") if isinstance(number, float) else None), text
+        assert Decimal(_json.dumps(_json.loads(text))) == Decimal(text), text
 
 
 def later_files_and_approvals():
@@ -115,9 +113,9 @@ async def under_asyncio(client):
     while not first.done():
         await client.call("echo")
     await events.aclose()
-    await client.call("echo", id="after the first")
+    await client.call("echo", id="after\u2028the first")
     resumed = Client().events(after=first.result()["position"])
-    assert any(event["data"]["invocation_id"] == "after the first" for event in resumed)
+    assert any(event["data"]["invocation_id"] == "after\u2028the first" for event in resumed)
 
 
 def asyncio_in_two_loops():

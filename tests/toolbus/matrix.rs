@@ -260,6 +260,10 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
         )
         .await
         .unwrap();
+    let call = json!({"name": "echo", "arguments": {"a": MARK}});
+    stack
+        .admin_request("POST", "/v1/agent-calls/thing", call)
+        .await;
     let artifact = json!(
         stack
             .http

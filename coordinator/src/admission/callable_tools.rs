@@ -1,7 +1,7 @@
 //! The tools that a caller may call, for showing to a model. Policies judge parameters, so they
 //! hide no tool here.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures::future::try_join_all;
 use toolbus_infra::catalog::Definition;
@@ -27,6 +27,7 @@ pub(crate) struct CallableTools<'a> {
     pub caller: &'a Caller,
     tenant: Arc<Tenant>,
     project: Option<Arc<Project>>,
+    has_approval_policy: OnceLock<bool>,
 }
 
 impl<'a> CallableTools<'a> {
@@ -51,6 +52,7 @@ impl<'a> CallableTools<'a> {
             caller,
             tenant,
             project,
+            has_approval_policy: OnceLock::new(),
         })
     }
 
@@ -71,16 +73,11 @@ impl<'a> CallableTools<'a> {
         (self.project.as_ref()).is_some_and(|project| project.settings.mask_results)
     }
 
-    /// Whether a call of the caller's may have to wait for approval. `page` must be the first page
-    /// of its tools.
-    pub(crate) fn may_need_approval(&self, page: &Page<Arc<Definition>>) -> bool {
+    /// Whether the tool's manifest or a policy can make its calls wait for approval.
+    pub(crate) fn may_need_approval(&self, tool: &Definition) -> bool {
         let mut policies = self.tenant.policies.iter();
-        page.next_cursor.is_some()
-            || page
-                .items
-                .iter()
-                .any(|tool| tool.manifest.requires_approval)
-            || policies.any(|policy| policy.rego.contains("require_approval"))
+        let search = || policies.any(|policy| policy.rego.contains("require_approval"));
+        tool.manifest.requires_approval || *self.has_approval_policy.get_or_init(search)
     }
 
     pub(crate) fn names(&self) -> ToolNameSet {

@@ -3,8 +3,9 @@
 
 use toolbus_infra::postgres::executions::{self, ExecutionRecord};
 use toolbus_infra::postgres::{Execution, Store, StoredCall};
+use toolbus_schemas::manifest::{Builtin, Run};
 use toolbus_schemas::request::is_invocation_id;
-use toolbus_schemas::{CallError, Code, Json, Status};
+use toolbus_schemas::{CallError, Code, Json, Manifest, Status};
 
 use crate::access::{Caller, unavailable};
 
@@ -14,6 +15,10 @@ pub(crate) struct OwnCall {
     pub record: ExecutionRecord,
     /// Absent for a call that was refused, or that shared another's outcome.
     pub call: Option<StoredCall>,
+}
+
+pub(crate) fn is_get_result(manifest: &Manifest) -> bool {
+    manifest.run == Run::Builtin(Builtin::GetResult)
 }
 
 /// Finds the call that the parameters of `get_result` name.

@@ -9,7 +9,7 @@ use toolbus_schemas::{Code, Status, TenantId};
 use uuid::Uuid;
 
 /// Each field that is set must match.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct ExecutionFilter {
     pub agent_did: Option<String>,
     /// An empty string matches the calls without a user.
@@ -60,6 +60,30 @@ const MATCHES: &str = "
     AND ($10::text IS NULL OR session_id = $10)
     AND ($11::text IS NULL OR project_id = $11)
     AND ($12::text IS NULL OR invocation_id ^@ $12)";
+
+/// Returns the newest invocation id that begins with `prefix` and contains `part`.
+pub(crate) async fn newest_id_with(
+    store: &Store,
+    tenant_id: &TenantId,
+    prefix: &str,
+    part: &str,
+) -> Result<Option<String>, StoreError> {
+    const NEWEST: &str = "
+        SELECT invocation_id
+        FROM (
+            SELECT id, invocation_id FROM executions
+            WHERE (tenant_id, invocation_id) >= ($1, $2)
+                AND (tenant_id, invocation_id) < ($1, $2 || '~')
+                AND strpos(invocation_id, $3) > 0
+            -- Keeps the planner on the index of invocation ids.
+            OFFSET 0
+        ) e
+        ORDER BY id DESC
+        LIMIT 1";
+    let query = sqlx::query_as(NEWEST).bind(tenant_id).bind(prefix);
+    let found = store.fetch_optional(query.bind(part)).await?;
+    Ok(found.map(|(id,)| id))
+}
 
 /// Lists executions, newest first. Each comes with the id to pass as `before` to continue after it.
 pub(crate) async fn list(

@@ -14,7 +14,7 @@ use toolbus_core::model_api;
 use toolbus_core::model_api::{CallResult, ModelReply, ToolCall};
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::api::Page;
-use toolbus_schemas::api::endpoints::{self, ListingMode, ToolCallsQuery};
+use toolbus_schemas::api::endpoints::{self, ListingMode, ToolCallsQuery, ToolListQuery};
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::model_api::{Format, ToolResults};
 use toolbus_schemas::size::JsonSize;
@@ -28,6 +28,7 @@ use super::search_and_call::{self, CallTarget};
 use crate::Coordinator;
 use crate::access::Caller;
 use crate::admission::callable_tools::CallableTools;
+use crate::executions::own::is_get_result;
 use crate::ingress::http::handler::{HandledBy, RouteHandler};
 use crate::memory::SMALL_BYTES;
 
@@ -44,10 +45,19 @@ pub(crate) fn routes() -> Vec<RouteHandler> {
 pub(crate) async fn list(
     callable_tools: &CallableTools<'_>,
     format: Format,
-    listing: Option<ListingMode>,
-    cursor: &str,
-    limit: Option<u32>,
+    query: &ToolListQuery,
 ) -> Result<Page<Value>, CallError> {
+    let ToolListQuery {
+        tools: listing,
+        ref cursor,
+        limit,
+        ..
+    } = *query;
+    // No reply of a model API tells a model an id to wait for, so it has no use for `get_result`.
+    let is_wanted = |tool: &&Arc<Definition>| {
+        !is_get_result(&tool.manifest)
+            && (query.may_need_approval != Some(true) || callable_tools.may_need_approval(tool))
+    };
     let max_tools = model_api::max_tools(format).unwrap_or(MAX_PAGE_SIZE);
     let wants_pages = listing == Some(ListingMode::All)
         || !cursor.is_empty()
@@ -71,6 +81,7 @@ pub(crate) async fn list(
         if fits {
             let items = items
                 .iter()
+                .filter(is_wanted)
                 .filter_map(|tool| model_api::definition(format, &tool.manifest))
                 .collect();
             return Ok(Page {
@@ -198,7 +209,7 @@ async fn run(
         let shown = presenter.present(response).await;
         results.push(CallResult {
             call,
-            parts: shown.parts(query.images.unwrap_or(true)),
+            parts: shown.parts(model_api::image_types(Some(format), query.images)),
             is_error: shown.is_error,
         });
     }

@@ -8,7 +8,7 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::model_api::ModelPart;
 use toolbus_schemas::{Code, Json, Manifest, Response};
 
-/// The kinds of image that every model API takes, and the bytes at the start of each.
+/// The kinds of image that model APIs take, and the bytes at the start of each.
 const IMAGE_SIGNATURES: [(&str, &[u8]); 4] = [
     ("image/png", b"\x89PNG"),
     ("image/jpeg", b"\xff\xd8\xff"),
@@ -108,12 +108,12 @@ impl ModelContent {
         self.content.push(text_block(text));
     }
 
-    /// Converts the blocks to the parts that a model API takes. Without `shows_images`, an image is
-    /// only named.
-    pub fn parts(&self, shows_images: bool) -> Vec<ModelPart> {
+    /// Converts the blocks to the parts that a model API takes. An image that is not of one of
+    /// `image_types` is only named.
+    pub fn parts(&self, image_types: &[&str]) -> Vec<ModelPart> {
         let part = |block: &Tree| {
             let media_type = block.get("mimeType").as_str();
-            let media_type = media_type.filter(|kind| shows_images && is_image_for_models(kind));
+            let media_type = media_type.filter(|kind| image_types.contains(kind));
             match media_type.zip(block.get("data").as_str()) {
                 Some((media_type, data)) => ModelPart::Image {
                     media_type: media_type.to_owned(),

@@ -12,6 +12,18 @@ pub struct CallResult<'a> {
     pub is_error: bool,
 }
 
+/// The kinds of image to show through an API, or through any API if `format` is not known. There
+/// are none if the caller has turned `images` off.
+pub fn image_types(format: Option<Format>, images: Option<bool>) -> &'static [&'static str] {
+    match format {
+        _ if images == Some(false) => &[],
+        Some(Format::Gemini) | None => &["image/jpeg", "image/png", "image/webp"],
+        Some(Format::Openai | Format::OpenaiResponses | Format::Anthropic) => {
+            &["image/gif", "image/jpeg", "image/png", "image/webp"]
+        }
+    }
+}
+
 /// Builds the messages to send to the model next. `results` must be in the order of the calls.
 pub fn messages(format: Format, results: &[CallResult]) -> Vec<Value> {
     let mut answers: Vec<_> = results.iter().map(|each| each.answer(format)).collect();

@@ -10,7 +10,7 @@ use toolbus_schemas::Response;
 use toolbus_schemas::model_api::CallStatus;
 
 pub use self::definition::{build_definition, definition, max_tools, restore_parameters, tool_id};
-pub use self::messages::{CallResult, messages};
+pub use self::messages::{CallResult, image_types, messages};
 pub use self::reply::{ModelReply, ToolCall, read_arguments};
 
 pub fn call_status(call: &ToolCall, response: &Response) -> CallStatus {

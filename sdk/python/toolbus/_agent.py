@@ -11,7 +11,7 @@ from . import _operations as operations
 from ._errors import NOT_FOUND, WRONG_STATE, build_error, timeout_error
 from ._models import UNFINISHED, Artifact
 from ._operations import DEFAULT_TIMEOUT, Deadline
-from ._transport import BaseClient, Operation, Pause, Request
+from ._transport import BaseClient, Operation, Pause, Reply, Request
 
 APPROVAL_POLL_SECONDS = 1.0
 
@@ -37,14 +37,6 @@ class CallAddress:
     attempt_id: str | None = None
     """Given if another conversation may have the same place."""
 
-    @property
-    def path(self) -> str:
-        return f"/v1/agent-calls/{_digest(self.call_id)}"
-
-    @property
-    def query(self) -> dict[str, Any]:
-        return {"place": None if self.place is None else _digest(self.place)}
-
 
 @dataclass(frozen=True)
 class Answer:
@@ -55,6 +47,11 @@ class Answer:
     approval_id: str | None
     content: list[dict[str, str]]
     artifacts: list[dict[str, Any]]
+
+    @classmethod
+    def read(cls, reply: Reply) -> Answer:
+        fields = reply.json()
+        return cls(**{name: fields[name] for name in cls.__annotations__})
 
     @property
     def is_error(self) -> bool:
@@ -84,34 +81,32 @@ class Adapter:
 
     def list_tools(self) -> Operation[list[dict[str, Any]]]:
         """Returns each tool's `name`, `description` and `parameters`, in a form that the model APIs accept."""
-        listing = {None: None, True: "search", False: "all"}[self._options.get("search")]
-        items = yield from operations.list_all("/v1/tools", {**self._caller, "format": "openai", "tools": listing})
-        return [item["function"] for item in items]
+        return self._list(tools={None: None, True: "search", False: "all"}[self._options.get("search")])
+
+    def list_tools_that_may_wait(self) -> Operation[list[dict[str, Any]]]:
+        return self._list(tools="all", may_need_approval=True)
 
     def run(self, address: CallAddress, name: str, arguments: object, *, may_pause: bool) -> Operation[Answer]:
         """Returns the outcome. If `may_pause`, it also returns when an approver is needed, with `approval_id`."""
-        deadline = Deadline(self._options.get("timeout", DEFAULT_TIMEOUT))
-        while True:
-            answer = yield from self._post(address, name, arguments, deadline.next_wait())
-            if answer.status not in UNFINISHED or answer.approval_id and may_pause and self.pauses:
-                return answer
-            if not deadline.next_wait():
-                raise timeout_error(answer.invocation_id)
-            if answer.approval_id:
-                yield Pause(APPROVAL_POLL_SECONDS)
+        return self._wait(address, {"name": name, "arguments": arguments}, may_pause and self.pauses)
+
+    def wait_for(self, address: CallAddress) -> Operation[Answer]:
+        """Returns the outcome of the call that has been made at this address."""
+        return self._wait(address, None, may_pause=False)
 
     def request_approval(self, address: CallAddress, name: str, arguments: object) -> Operation[Answer]:
-        """Makes the call only if it must wait for approval."""
-        return self._post(address, name, arguments, None)
+        """Finds the call, or else makes it only if it must wait for approval."""
+        call = {"name": name, "arguments": arguments, "only_for_approval": True}
+        return Answer.read((yield self._request(address, call, 0)))
 
-    def find(self, address: CallAddress) -> Operation[str | None]:
-        """Returns the invocation id of the call at this address, if it has been made."""
-        reply = yield Request("GET", address.path, {**self._caller, **address.query})
-        return None if reply.is_refused_with(NOT_FOUND) else str(reply.json()["invocation_id"])
+    def find(self, address: CallAddress) -> Operation[Answer | None]:
+        """Returns the newest call at this address, which must have a place."""
+        reply = yield self._request(address, None, 0)
+        return None if reply.is_refused_with(NOT_FOUND) else Answer.read(reply)
 
-    def withdraw(self, invocation_id: str | None) -> Operation[None]:
+    def withdraw(self, call: Answer | None) -> Operation[None]:
         """Cancels a call that the application has denied, so that no approver can let it run afterwards."""
-        if invocation_id is None:
+        if call is None or (invocation_id := call.invocation_id) is None:
             return
         response = yield from operations.cancel(invocation_id, self._caller)
         if not response.is_finished:
@@ -121,15 +116,33 @@ class Adapter:
         if response.attempts and not is_stopped_workflow:
             message = (
                 f"the call {invocation_id} cannot be denied or changed, since it was approved in toolbus and has run. "
-                "Resume with it approved, so that the model learns its outcome"
+                "Resume with it approved as it ran, so that the model learns its outcome"
             )
             raise build_error(WRONG_STATE, message, invocation_id)
 
-    def _post(self, address: CallAddress, name: str, arguments: object, wait: float | None) -> Operation[Answer]:
-        query = {**self._caller, **address.query, "wait": wait, "images": self._options.get("images")}
-        body = {"name": name, "arguments": arguments, "attempt_id": address.attempt_id, "only_for_approval": wait is None}
-        fields = (yield Request("POST", address.path, query, _json.dumps(body))).json()
-        return Answer(**{name: fields[name] for name in Answer.__annotations__})
+    def _list(self, **query: object) -> Operation[list[dict[str, Any]]]:
+        items = yield from operations.list_all("/v1/tools", {**self._caller, "format": "openai", **query})
+        return [item["function"] for item in items]
+
+    def _wait(self, address: CallAddress, call: dict[str, object] | None, may_pause: bool) -> Operation[Answer]:
+        deadline = Deadline(self._options.get("timeout", DEFAULT_TIMEOUT))
+        while True:
+            answer = Answer.read((yield self._request(address, call, deadline.next_wait())))
+            if answer.status not in UNFINISHED or answer.approval_id and may_pause:
+                return answer
+            if not deadline.next_wait():
+                raise timeout_error(answer.invocation_id)
+            if answer.approval_id:
+                yield Pause(APPROVAL_POLL_SECONDS)
+
+    def _request(self, address: CallAddress, call: dict[str, object] | None, wait: float) -> Request:
+        """Without `call`, the request only looks."""
+        path = f"/v1/agent-calls/{_digest(address.call_id)}"
+        place = None if address.place is None else _digest(address.place)
+        query = {**self._caller, "place": place, "wait": wait, "images": self._options.get("images")}
+        if call is None:
+            return Request("GET", path, query)
+        return Request("POST", path, query, _json.dumps({**call, "attempt_id": address.attempt_id}))
 
 
 def _digest(value: object) -> str:

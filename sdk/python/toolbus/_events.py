@@ -52,7 +52,7 @@ class EventStream:
     def __init__(self, transport: Transport, after: str | None) -> None:
         self._transport = transport
         self._last_id = after
-        self._fields: dict[str, str] = {}
+        self._unread = b""
         self._outage = Outage(transport)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -61,7 +61,8 @@ class EventStream:
                 response = self._transport.client.send(self._request(), stream=True)
                 try:
                     if response.is_success:
-                        yield from filter(None, map(self._read_line, response.iter_lines()))
+                        for chunk in response.iter_bytes():
+                            yield from self._read(chunk)
                     else:
                         response.read()
                 finally:
@@ -76,8 +77,8 @@ class EventStream:
                 response = await self._transport.async_client.send(self._request(), stream=True)
                 try:
                     if response.is_success:
-                        async for line in response.aiter_lines():
-                            if event := self._read_line(line):
+                        async for chunk in response.aiter_bytes():
+                            for event in self._read(chunk):
                                 yield event
                     else:
                         await response.aread()
@@ -88,23 +89,22 @@ class EventStream:
                 await self._transport.run_async(self._pause_after(error))
 
     def _request(self) -> httpx.Request:
-        self._fields = {}
+        self._unread = b""
         headers = {"Last-Event-ID": self._last_id} if self._last_id else {}
         return self._transport.build(Request("GET", "/v1/events", headers=headers))
 
-    def _read_line(self, line: str) -> dict[str, Any] | None:
-        """Returns the event that this line completes."""
+    def _read(self, chunk: bytes) -> Iterator[dict[str, Any]]:
+        """Yields the events that this chunk completes. A coordinator writes each field on one line."""
         self._transport.has_reached_coordinator = True
         self._outage = Outage(self._transport)
-        if line:
-            name, _, value = line.partition(": ")
-            self._fields[name] = value
-            return None
-        fields, self._fields = self._fields, {}
-        self._last_id = fields.get("id", self._last_id)
-        if fields.get("event") == "gap":
-            return {"type": "gap"}
-        return {**_json.loads(fields["data"]), "position": self._last_id} if "data" in fields else None
+        *frames, self._unread = (self._unread + chunk).split(b"\n\n")
+        for frame in frames:
+            fields = dict(line.partition(": ")[::2] for line in frame.decode().split("\n"))
+            self._last_id = fields.get("id", self._last_id)
+            if fields.get("event") == "gap":
+                yield {"type": "gap"}
+            elif "data" in fields:
+                yield {**_json.loads(fields["data"]), "position": self._last_id}
 
     def _pause_after(self, outcome: httpx.Response | httpx.TransportError) -> Operation[None]:
         problem = transient_problem(outcome)

@@ -23,9 +23,7 @@ def loads(text: str | bytes) -> Any:
 
 def _read_fraction(text: str) -> float | Decimal:
     number = float(text)
-    # Many programs print a float with 17 digits, such as 0.10000000000000001.
-    is_exact = repr(number) == text or Decimal(text) in (Decimal(repr(number)), Decimal(f"{number:.17g}"))
-    return number if is_exact else Decimal(text)
+    return number if repr(number) == text or Decimal(repr(number)) == Decimal(text) else Decimal(text)
 
 
 def _read_integer(text: str) -> int | Decimal:

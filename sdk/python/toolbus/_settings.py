@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ._errors import INVALID_KEY, build_error
 
@@ -23,6 +24,8 @@ class Settings:
         self.url = (url or os.environ.get("TOOLBUS_URL") or dev.get("TOOLBUS_URL") or DEFAULT_URL).rstrip("/")
         if not self.url.startswith(("http://", "https://")):
             raise ValueError("the coordinator's URL must begin with http:// or https://")
+        if "@" in urlsplit(self.url).netloc:
+            raise ValueError("the coordinator's URL may not have a user or a password: give the key as `key`")
         # The local keys are never sent to another address.
         self.dev_variables = dev if self.url == dev.get("TOOLBUS_URL") else {}
         self._key = key

@@ -1,22 +1,31 @@
 """Gives toolbus's tools to a LangChain or LangGraph agent. It needs the extra `langchain`."""
 
+import threading
 import uuid
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolRuntime
+from langgraph.runtime import ExecutionInfo, get_runtime
 from langgraph.types import interrupt
 from pydantic import BaseModel, PrivateAttr
 from typing_extensions import Unpack
 
+from . import _json
 from ._agent import Adapter, AdapterOptions, Answer, CallAddress
 from ._transport import BaseClient, Operation
 
 __all__ = ["get_tools"]
 
 Runtime = ToolRuntime[Any, Any]
+
+MAX_COUNTED_STEPS = 10_000
+# The calls that each recent step has made, by the step's id, with the least recent first.
+_counts: dict[str, tuple[ExecutionInfo, Counter[int]]] = {}
+_counts_lock = threading.Lock()
 
 
 def get_tools(client: BaseClient | None = None, **options: Unpack[AdapterOptions]) -> list[BaseTool]:
@@ -47,23 +56,36 @@ class _Tool(BaseTool):
     def get_input_schema(self, config: Any = None) -> type[BaseModel]:
         return _Injected
 
-    def _run(self, /, toolbus_runtime: Runtime | None = None, **arguments: Any) -> Any:
-        return self._adapter.transport.run(self._call(toolbus_runtime, arguments))
+    def _to_args_and_kwargs(self, tool_input: Any, tool_call_id: str | None) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Passes the arguments as one value, so that none collides with a keyword of LangChain's."""
+        _, arguments = super()._to_args_and_kwargs(tool_input, tool_call_id)
+        runtime = arguments.pop("toolbus_runtime", None)
+        return (arguments, tool_call_id, runtime), {}
 
-    async def _arun(self, /, toolbus_runtime: Runtime | None = None, **arguments: Any) -> Any:
-        return await self._adapter.transport.run_async(self._call(toolbus_runtime, arguments))
+    def _run(self, arguments: dict[str, Any], call_id: str | None, runtime: Runtime | None) -> Any:
+        return self._adapter.transport.run(self._call(arguments, call_id, runtime))
 
-    def _call(self, runtime: Runtime | None, arguments: dict[str, Any]) -> Operation[Any]:
-        call_id = runtime.tool_call_id if runtime else None
-        if runtime is None or call_id is None:
+    async def _arun(self, arguments: dict[str, Any], call_id: str | None, runtime: Runtime | None) -> Any:
+        return await self._adapter.transport.run_async(self._call(arguments, call_id, runtime))
+
+    def _call(self, arguments: dict[str, Any], call_id: str | None, runtime: Runtime | None) -> Operation[Any]:
+        step = _current_step()
+        if step is None:
             # Outside a graph there is no conversation, and nothing to pause or resume.
             address = CallAddress(str(uuid.uuid4()), None)
-            return _content_of((yield from self._adapter.run(address, self.name, arguments, may_pause=False)))
-        address = CallAddress(call_id, _place_of(runtime, call_id))
-        while (answer := (yield from self._adapter.run(address, self.name, arguments, may_pause=True))).approval_id:
+        elif runtime and call_id and (reply_id := _reply_id(runtime.state, call_id)):
+            address = CallAddress(call_id, [step.thread_id, reply_id])
+        else:
+            address = CallAddress(call_id or "", [step.task_id, _count_call(step, [call_id, self.name, arguments])])
+        while True:
+            answer = yield from self._adapter.run(address, self.name, arguments, may_pause=step is not None)
+            if not answer.approval_id:
+                break
             # Any resume only makes the call look again, so one that comes too early interrupts once more.
             ids = {"approval_id": answer.approval_id, "invocation_id": answer.invocation_id}
             interrupt({**ids, "tool": self.name, "arguments": arguments})
+        if call_id is None:
+            return _content_of(answer)
         return ToolMessage(
             _content_of(answer),
             tool_call_id=call_id,
@@ -73,18 +95,31 @@ class _Tool(BaseTool):
         )
 
 
-def _place_of(runtime: Runtime, call_id: str) -> list[object]:
-    """A reply's id is its place. A graph that keeps its messages elsewhere has the id of the step instead."""
-    state = runtime.state
+def _current_step() -> ExecutionInfo | None:
+    graph = get_runtime()
+    return graph.execution_info if graph else None
+
+
+def _reply_id(state: object, call_id: str) -> str | None:
+    """A reply's id is its place. A node of the user's own, or a graph without `messages`, has only its step."""
     messages = state.get("messages", []) if isinstance(state, Mapping) else getattr(state, "messages", state)
-    step = runtime.execution_info
-    thread_id = runtime.config.get("configurable", {}).get("thread_id")
     for message in reversed(messages if isinstance(messages, list) else []):
         if isinstance(message, AIMessage) and any(call["id"] == call_id for call in message.tool_calls):
-            if message.id:
-                return [thread_id and str(thread_id), message.id]
-            break
-    return [thread_id and str(thread_id), step.task_id if step else str(uuid.uuid4())]
+            return message.id
+    return None
+
+
+def _count_call(step: ExecutionInfo, call: object) -> int:
+    """Numbers the equal calls of one step. A step that runs again is another object, and so counts from the start."""
+    key = _json.dumps(call)
+    with _counts_lock:
+        counted_step, counts = _counts.pop(step.task_id, (None, Counter()))
+        counts = counts if counted_step is step else Counter()
+        counts[hash(key)] += 1
+        _counts[step.task_id] = (step, counts)
+        if len(_counts) > MAX_COUNTED_STEPS:
+            del _counts[next(iter(_counts))]
+        return counts[hash(key)]
 
 
 def _content_of(answer: Answer) -> str | list[str | dict[Any, Any]]:

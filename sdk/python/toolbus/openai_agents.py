@@ -35,18 +35,14 @@ def get_tools(
     context. It tells apart two conversations in which the user has said exactly the same.
     """
     adapter = Adapter(client, options)
-    return [
-        FunctionTool(
-            name=listed["name"],
-            description=listed["description"],
-            params_json_schema=listed["parameters"],
-            strict_json_schema=False,
-            on_invoke_tool=(tool := _Tool(adapter, listed["name"], conversation)),
-            needs_approval=tool.needs_approval if adapter.pauses else False,
-            is_enabled=tool.withdraw_rejected_calls,
-        )
-        for listed in adapter.transport.run(adapter.list_tools())
-    ]
+    # The SDK interrupts a run over arguments that are not JSON if their tool can pause, so only these tools can.
+    may_wait = {tool["name"] for tool in adapter.transport.run(adapter.list_tools_that_may_wait())}
+    tools: list[Tool] = []
+    for listed in adapter.transport.run(adapter.list_tools()):
+        is_wrapper = listed["name"].rstrip("_") == "call_tool"
+        may_pause = adapter.pauses and (listed["name"] in may_wait or is_wrapper and bool(may_wait))
+        tools.append(_Tool(adapter, listed, conversation, may_pause).function)
+    return tools
 
 
 async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]:
@@ -55,8 +51,8 @@ async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]
     for item in result.interruptions:
         for tool in item.agent.tools:
             own = getattr(tool, "on_invoke_tool", None)
-            if isinstance(own, _Tool) and own.name == item.tool_name and item.call_id and item.arguments:
-                answer = await own.ask(result.context_wrapper, json.loads(item.arguments), item.call_id)
+            if isinstance(own, _Tool) and own.name == item.tool_name and item.call_id:
+                answer = await own.find_paused(result.context_wrapper, item.call_id, item.arguments or "")
                 # An approver may have decided since the run stopped.
                 if answer and (approval_id := answer.approval_id or answer.invocation_id):
                     found[item.call_id] = approval_id
@@ -64,14 +60,23 @@ async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]
 
 
 class _Tool:
-    def __init__(self, adapter: Adapter, name: str, conversation: Conversation) -> None:
-        self.name = name
+    def __init__(self, adapter: Adapter, listed: dict[str, Any], conversation: Conversation, may_pause: bool) -> None:
+        self.name: str = listed["name"]
         self._adapter = adapter
         self._run = adapter.transport.run_async
         self._conversation = conversation
+        self.function = FunctionTool(
+            name=self.name,
+            description=listed["description"],
+            params_json_schema=listed["parameters"],
+            strict_json_schema=False,
+            on_invoke_tool=self,
+            needs_approval=self.needs_approval if may_pause else False,
+            is_enabled=self.withdraw_rejected_calls,
+        )
 
     async def needs_approval(self, context: Context, arguments: dict[str, Any], call_id: str) -> bool:
-        answer = await self.ask(context, arguments, call_id)
+        answer = await self._ask(context, arguments, call_id)
         return answer is not None and answer.approval_id is not None
 
     async def __call__(self, context: ToolContext[Any], text: str) -> str | list[ToolOutputText | ToolOutputImage]:
@@ -81,9 +86,9 @@ class _Tool:
             # The coordinator tells the model what is wrong with them.
             arguments = rounded = text
         notes = []
-        if arguments != rounded and self._adapter.pauses:
+        if arguments != rounded:
             # `needs_approval` gets only floats. If it has made the call, the exact digits must not make a second.
-            asked = await self.ask(context, rounded, context.tool_call_id)
+            asked = await self._ask(context, rounded, context.tool_call_id)
             if asked and asked.invocation_id:
                 arguments = rounded
                 notes.append({"type": "text", "text": ROUNDED})
@@ -101,9 +106,22 @@ class _Tool:
                 await self._run(self._adapter.withdraw(rejected))
         return True
 
-    async def ask(self, context: Context, arguments: object, call_id: str) -> Answer | None:
-        """Makes the call only if it needs approval. One that may have lost digits is left to `__call__`, which has them."""
-        if _may_be_rounded(arguments):
+    async def find_paused(self, context: Context, call_id: str, text: str) -> Answer | None:
+        if found := await self._run(self._adapter.find(self._address_of(context, call_id))):
+            return found
+        # An agent that runs as a tool has a context of its own, so its call is at another place.
+        try:
+            arguments = json.loads(text)
+        except ValueError:
+            return None
+        return await self._run(self._adapter.request_approval(CallAddress(call_id, None), self.name, arguments))
+
+    async def _ask(self, context: Context, arguments: object, call_id: str) -> Answer | None:
+        """Makes the call only if it needs approval.
+
+        It is left to `__call__` if a guardrail has yet to judge it, or if only `__call__` has all of its digits.
+        """
+        if not self.function.needs_approval or self.function.tool_input_guardrails or _may_be_rounded(arguments):
             return None
         return await self._run(self._adapter.request_approval(self._address_of(context, call_id), self.name, arguments))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import itertools
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,8 @@ from pydantic_ai.toolsets import AbstractToolset, ToolsetTool
 from pydantic_core import SchemaValidator, core_schema
 
 from . import _json
-from ._agent import Adapter, AdapterOptions, CallAddress
+from ._agent import Adapter, AdapterOptions, Answer, CallAddress
+from ._errors import ToolError
 from ._transport import BaseClient
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class Toolset(AbstractToolset[Any]):
         return self._id
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        await self._withdraw_denied_calls(ctx)
+        await self._settle_skipped_calls(ctx)
         tools = {}
         for tool in await self._run(self._adapter.list_tools()):
             definition = ToolDefinition(
@@ -58,40 +60,73 @@ class Toolset(AbstractToolset[Any]):
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> ToolReturn:
-        address = _address_of(ctx, ctx.tool_call_id)
-        if ctx.tool_call_approved and (paused := await self._run(self._adapter.find(address))):
-            # Arguments that were overridden make another call, and the first must not run as well.
-            resumed = await self._run(self._adapter.request_approval(address, name, tool_args))
-            if resumed.invocation_id != paused:
-                await self._run(self._adapter.withdraw(paused))
-        answer = await self._run(self._adapter.run(address, name, tool_args, may_pause=True))
+        address = _address_of(_last_reply(ctx), ctx.tool_call_id)
+        is_overridden = ctx.tool_call_approved and await self._replace_paused_call(ctx, name, tool_args)
+        # Another pause would lose the overriding arguments.
+        answer = await self._run(self._adapter.run(address, name, tool_args, may_pause=not is_overridden))
         if answer.approval_id:
             raise ApprovalRequired({"approval_id": answer.approval_id, "invocation_id": answer.invocation_id})
         if answer.is_error:
             raise ToolFailed(answer.text or "")
-        content = [_convert(part) for part in answer.content] if answer.text is None else answer.text
-        return ToolReturn(content, metadata=answer.record)
+        return ToolReturn(_content_of(answer), metadata=answer.record)
 
-    async def _withdraw_denied_calls(self, ctx: RunContext[Any]) -> None:
-        """No tool is told that its call was denied, but this runs before the model is."""
-        for message in reversed(ctx.messages):
-            if isinstance(message, ModelResponse):
-                return
-            for part in message.parts:
-                if isinstance(part, ToolReturnPart) and part.outcome == "denied":
-                    denied = await self._run(self._adapter.find(_address_of(ctx, part.tool_call_id)))
-                    await self._run(self._adapter.withdraw(denied))
+    async def _replace_paused_call(self, ctx: RunContext[Any], name: str, arguments: dict[str, Any]) -> bool:
+        """Arguments that were overridden make another call, and only one of the two may run."""
+        reply = _last_reply(ctx)
+        paused = await self._find(reply, ctx.tool_call_id, name)
+        if paused is None or paused.invocation_id is None:
+            return False
+        resumed = await self._run(self._adapter.request_approval(_address_of(reply, ctx.tool_call_id), name, arguments))
+        if resumed.invocation_id == paused.invocation_id:
+            return False
+        try:
+            await self._run(self._adapter.withdraw(paused))
+        except ToolError:
+            await self._run(self._adapter.withdraw(resumed))
+            raise
+        return True
+
+    async def _settle_skipped_calls(self, ctx: RunContext[Any]) -> None:
+        """Pydantic AI answers a denied or an interrupted call without asking its tool. This runs before the model."""
+        reply = _last_reply(ctx)
+        requests = itertools.takewhile(lambda message: message is not reply, reversed(ctx.messages))
+        for part in [part for message in requests for part in message.parts if isinstance(part, ToolReturnPart)]:
+            address = _address_of(reply, part.tool_call_id)
+            if part.outcome == "denied":
+                await self._run(self._adapter.withdraw(await self._find(reply, part.tool_call_id, part.tool_name)))
+            elif part.outcome == "interrupted" and address.place and await self._run(self._adapter.find(address)):
+                # The call went on, and a model that heard nothing of it would make it again.
+                answer = await self._run(self._adapter.wait_for(address))
+                part.content, part.metadata = _content_of(answer), answer.record
+                part.outcome = "failed" if answer.is_error else "success"
+
+    async def _find(self, reply: ModelResponse | None, call_id: str | None, name: str) -> Answer | None:
+        address = _address_of(reply, call_id)
+        if address.place is not None:
+            return await self._run(self._adapter.find(address))
+        # The call id alone may also be another conversation's.
+        for call in reply.tool_calls if reply else []:
+            if call.tool_call_id == call_id:
+                return await self._run(self._adapter.request_approval(address, name, call.args or {}))
+        return None
 
 
-def _address_of(ctx: RunContext[Any], call_id: str | None) -> CallAddress:
+def _last_reply(ctx: RunContext[Any]) -> ModelResponse | None:
+    return next((message for message in reversed(ctx.messages) if isinstance(message, ModelResponse)), None)
+
+
+def _address_of(reply: ModelResponse | None, call_id: str | None) -> CallAddress:
     """A reply's time is its place, since that stays the same when older messages are dropped."""
-    reply = next((message for message in reversed(ctx.messages) if isinstance(message, ModelResponse)), None)
     if call_id is None or reply is None:
         return CallAddress(str(uuid.uuid4()), None)
     if reply.run_id is None:
         # The history has been rebuilt, as from a web page's messages, and has lost its times.
         return CallAddress(call_id, None, attempt_id=str(uuid.uuid4()))
     return CallAddress(call_id, [reply.conversation_id, reply.timestamp.timestamp()])
+
+
+def _content_of(answer: Answer) -> str | list[str | BinaryContent]:
+    return [_convert(part) for part in answer.content] if answer.text is None else answer.text
 
 
 def _convert(part: dict[str, str]) -> str | BinaryContent:

@@ -4,7 +4,7 @@ import { dynamicTool, jsonSchema } from "ai";
 
 import { isFinished } from "./call.js";
 import { Client, listAll } from "./client.js";
-import { buildError, NOT_FOUND, timeoutError, WRONG_STATE } from "./errors.js";
+import { buildError, NOT_FOUND, timeoutError, ToolError, WRONG_STATE } from "./errors.js";
 import { stringify } from "./json.js";
 import { Deadline, sleep, transports } from "./transport.js";
 
@@ -24,6 +24,9 @@ const MIN_EXPONENTIAL = 1e21;
 const ROUNDED =
   "E3401: a number in the arguments has too many digits for JavaScript, so the tool was not called. " +
   "Call it again with that number as a string.";
+const NO_OUTCOME =
+  "the outcome of this call could not be learned. It may have acted, or may still act, so do not make it again. " +
+  "Tell the user that.";
 
 /** @type {typeof import("./ai.js").getTools} */
 export async function getTools({ client = new Client(), search, pause = true, ...options } = {}) {
@@ -95,16 +98,20 @@ class Adapter {
    * @returns {Promise<Answer>}
    */
   async run(name, input, occasion) {
-    if (hasLostDigits(input)) {
-      return { invocation_id: null, status: "error", approval_id: null, content: [{ type: "text", text: ROUNDED }] };
-    }
-    const address = await this.#locate(occasion);
-    const deadline = new Deadline(this.#options.timeout);
-    for (;;) {
-      const answer = await this.#post(address, { name, arguments: input }, deadline.nextWait(), occasion.abortSignal);
-      if (isFinished(answer)) return answer;
-      if (!deadline.nextWait()) throw timeoutError(answer.invocation_id);
-      if (answer.approval_id) await sleep(APPROVAL_POLL_MS);
+    if (hasLostDigits(input)) return failure(ROUNDED);
+    try {
+      const address = await this.#locate(occasion);
+      const deadline = new Deadline(this.#options.timeout);
+      for (;;) {
+        const answer = await this.#post(address, { name, arguments: input }, deadline.nextWait(), occasion.abortSignal);
+        if (isFinished(answer)) return answer;
+        if (!deadline.nextWait()) throw timeoutError(answer.invocation_id);
+        if (answer.approval_id) await sleep(APPROVAL_POLL_MS);
+      }
+    } catch (error) {
+      // The SDK would show the model this error, and the model would take it for a call that failed.
+      if (error instanceof ToolError) return failure(`${error.code}: ${NO_OUTCOME}`);
+      throw error;
     }
   }
 
@@ -136,9 +143,10 @@ class Adapter {
     const earlierUses = results.filter((part) => part.toolCallId === toolCallId).length;
     const path = `/v1/agent-calls/${await digest(toolCallId)}`;
     const place = await digest([this.#options.conversation, said, earlierUses]);
-    if (!latestDecisions(messages).some(({ request }) => request.toolCallId === toolCallId && approvalId(request))) {
-      return { path, place, attemptId: crypto.randomUUID() };
-    }
+    const isDecided = latestDecisions(messages).some(({ request }) => request.toolCallId === toolCallId && approvalId(request));
+    // Once the resumed call has its result, the same id belongs to a new call.
+    const isAnswered = latestParts(messages).some((part) => part.type === "tool-result" && part.toolCallId === toolCallId);
+    if (!isDecided || isAnswered) return { path, place, attemptId: crypto.randomUUID() };
     // This resumes a call that exists. If it is not at this place, messages have been dropped since.
     const reply = await this.#transport.send(path, { query: { ...this.#transport.caller, place } });
     return { path, place: reply.isRefusedWith(NOT_FOUND) ? undefined : place };
@@ -164,12 +172,27 @@ class Adapter {
  */
 function latestDecisions(messages) {
   const requests = messages.flatMap(partsOf).filter((part) => part.type === "tool-approval-request");
-  const latest = messages.slice(messages.findLastIndex(({ role }) => role !== "tool") + 1).flatMap(partsOf);
-  return latest
+  return latestParts(messages)
     .filter((part) => part.type === "tool-approval-response")
     .flatMap(({ approvalId: id, approved }) =>
       requests.filter((request) => request.approvalId === id).map((request) => ({ request, approved })),
     );
+}
+
+/**
+ * Returns what has been added since the model or the user last spoke.
+ * @param {ModelMessage[]} messages
+ */
+function latestParts(messages) {
+  return messages.slice(messages.findLastIndex(({ role }) => role !== "tool") + 1).flatMap(partsOf);
+}
+
+/**
+ * @param {string} text
+ * @returns {Answer}
+ */
+function failure(text) {
+  return { invocation_id: null, status: "error", approval_id: null, content: [{ type: "text", text }] };
 }
 
 /**

@@ -3,7 +3,7 @@
 
 /** Only text that matches this can hold a number that a double would change. */
 const MAY_HOLD_LONG_NUMBER = /[\d.]{16}|\d[eE][+-]?\d{3}/;
-const STRING_OR_NUMBER = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+const QUOTE_OR_NUMBER = /\\.|"|-?\d[\d.eE+-]*/g;
 const NUMBER = /^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?$/;
 const INTEGER = /^-?\d+$/;
 
@@ -30,7 +30,12 @@ export class LongNumber {
 export function parse(text) {
   if (!MAY_HOLD_LONG_NUMBER.test(text)) return JSON.parse(text);
   const mark = crypto.randomUUID();
-  const marked = text.replace(STRING_OR_NUMBER, (token) => (token[0] === '"' || fits(token) ? token : `"${mark}${token}"`));
+  // One pattern for a whole string would overflow the stack on millions of escapes, so this follows the quotes.
+  let isInString = false;
+  const marked = text.replace(QUOTE_OR_NUMBER, (token) => {
+    if (token === '"') isInString = !isInString;
+    return isInString || token === '"' || fits(token) ? token : `"${mark}${token}"`;
+  });
   return JSON.parse(marked, (_, value) => {
     if (typeof value !== "string" || !value.startsWith(mark)) return value;
     const digits = value.slice(mark.length);
@@ -42,8 +47,7 @@ export function parse(text) {
 function fits(token) {
   const number = Number(token);
   if (INTEGER.test(token) || !Number.isFinite(number)) return Number.isSafeInteger(number);
-  // Many programs print a double with 17 digits, such as 0.10000000000000001.
-  return [String(number), number.toPrecision(17)].map(significantDigits).includes(significantDigits(token));
+  return significantDigits(String(number)) === significantDigits(token);
 }
 
 /** @param {string} text */

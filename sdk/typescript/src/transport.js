@@ -42,6 +42,7 @@ export class Transport {
     const dev = readDevVariables(env);
     this.url = String(url || env.TOOLBUS_URL || dev.TOOLBUS_URL || DEFAULT_URL).replace(/\/$/, "");
     if (!/^https?:\/\//.test(this.url)) throw new TypeError("the coordinator's URL must begin with http:// or https://");
+    if (/^\w+:\/\/[^/]*@/.test(this.url)) throw new TypeError("the coordinator's URL may not have a user or a password");
     // The local key is never sent to another address.
     this.#key = key ?? (env.TOOLBUS_KEY || (this.url === dev.TOOLBUS_URL ? dev.TOOLBUS_KEY : undefined));
     this.caller = caller;

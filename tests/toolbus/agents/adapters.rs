@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use toolbus_client::Status;
 
 use super::{PNG, add_chart_tool};
-use crate::support::{MockUpstream, Stack, json_ok, merge, partner_script};
+use crate::support::{MockUpstream, Stack, json_ok, merge, partner_script, stdout_of};
 
 const PYDANTIC_AI: &str = "agent_pydantic_ai.py";
 const LANGCHAIN: &str = "agent_langchain.py";
@@ -154,9 +154,9 @@ async fn finds_uploads_sees_waits_and_refunds_once(script: &'static str) {
     assert!(agent.heard[&2]["text"].as_str().unwrap().starts_with('2'));
     assert_eq!(agent.heard[&2]["images"], json!([PNG]));
     assert_eq!(shop.payments.request_count(), 0);
-    // This framework has no way to pause a resumed call, which waits for the approver instead.
-    if script != AI_SDK {
-        let too_early = agent.run_with(json!({"leaves_undecided": true})).await;
+    // The other two cannot pause a resumed call, which waits for the approver instead.
+    if [PYDANTIC_AI, LANGCHAIN].contains(&script) {
+        let too_early = agent.run().await;
         assert_eq!(too_early, Ending::Paused(approval_id.clone()));
     }
 
@@ -243,5 +243,31 @@ async fn a_call_that_the_framework_denies_is_cancelled_unless_it_has_already_run
         assert_eq!(resumed, Ending::Done);
         agent.assert_heard(0, "payment");
         assert_eq!(shop.take_payments(), ["/refund"]);
+    }
+}
+
+#[tokio::test]
+async fn the_call_after_an_approval_is_not_taken_for_an_earlier_one_with_its_id() {
+    let shop = Shop::start().await;
+    let steps = json!([["credit", "{}"], ["refund", "{}"], ["credit", "{}"]]);
+    let mut agent = shop.conversation(AI_SDK, json!({"steps": steps}));
+    shop.stack.approve(&agent.run_until_paused().await).await;
+    assert_eq!(agent.run().await, Ending::Done);
+    assert_eq!(shop.take_payments(), ["/credit", "/refund", "/credit"]);
+}
+
+#[tokio::test]
+async fn interrupted_runs_own_nodes_and_nested_agents_repeat_nothing() {
+    let shop = Shop::start().await;
+    let approver = shop.stack.new_key(json!({"role": "approver"})).await;
+    for (check, payments) in [
+        ("pydantic_ai", "/refund /credit"),
+        ("langgraph", "/credit /credit /credit /refund /credit"),
+        ("openai_agents", "/credit /refund"),
+    ] {
+        let mut python = partner_script("adapter_checks.py").await;
+        python.envs(shop.stack.client_variables(&shop.key));
+        stdout_of(python.env("APPROVER_KEY", &approver).arg(check)).await;
+        assert_eq!(shop.take_payments().join(" "), payments, "{check}");
     }
 }

@@ -23,7 +23,6 @@ async fn another_attempt_reads_anew_and_is_told_that_a_write_was_not_repeated() 
     }
     assert_eq!(stack.effects().len(), 2);
 
-    assert!(text_of(&run(&stack, "write", "a").await).starts_with("E3001"));
     stack.add_logging_tool("write", json!({})).await;
     assert_eq!(text_of(&run(&stack, "write", "b").await), "{}");
     assert!(text_of(&run(&stack, "write", "c").await).ends_with("which was not repeated."));

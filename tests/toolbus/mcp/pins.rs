@@ -106,7 +106,7 @@ async fn names_stay_apart_and_safe_and_the_original_goes_upstream() {
             tool["tool"]
         );
     }
-    assert_eq!(stack.http.tools().await.unwrap().len(), 2 * names.len() + 4);
+    assert_eq!(stack.http.tools().await.unwrap().len(), 2 * names.len() + 5);
     assert_eq!(
         stack
             .add_server(stack.scripted_server("a", json!({})))

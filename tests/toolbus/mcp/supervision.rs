@@ -140,7 +140,7 @@ async fn a_server_that_hangs_or_cannot_start_holds_up_no_other() {
         join_all((0..3).map(|_| stack.submit(Request::new("hanging__t", json!({}))))).await;
     stack.wait_until_waiting_for(&waiting[0], "upstream").await;
     assert_success(&stack.call_scripted_tool(json!([])).await);
-    assert_eq!(stack.http.tools().await.unwrap().len(), 6);
+    assert_eq!(stack.http.tools().await.unwrap().len(), 7);
     std::fs::remove_file(stack.effects.path().join("hang")).unwrap();
     for id in &waiting {
         assert_eq!(stack.wait_for_outcome(id).await.attempts, 1);

@@ -2,14 +2,18 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde_json::Value;
 use tokio::process::{Child, Command};
+use tokio::time::timeout;
 use toolbus_devstack::Port;
 use toolbus_packages::{Cache, DialRule, EnvironmentSpec};
 
 use super::{CHECKOUT, client_tools_prefix, eventually};
 
+/// This leaves room for an install of packages.
+const PROGRAM_TIMEOUT: Duration = Duration::from_secs(240);
 const NPM_PACKAGES: [&str; 9] = [
     "@ai-sdk/openai@4.0.145",
     "@modelcontextprotocol/client@2.6.0",
@@ -80,7 +84,8 @@ async fn unpack_own_package(dir: &Path) {
 
 /// Runs a command, asserts that it succeeded, and returns its stdout.
 pub async fn stdout_of(command: &mut Command) -> String {
-    let output = command.kill_on_drop(true).output().await.unwrap();
+    let output = timeout(PROGRAM_TIMEOUT, command.kill_on_drop(true).output()).await;
+    let output = output.expect("the program must end").unwrap();
     let [stdout, stderr] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
     assert!(output.status.success(), "{stdout}{stderr}");

@@ -28,6 +28,8 @@ const BACKGROUND_REQUEST_TIMEOUT: Duration = Duration::from_secs(60);
 /// After its answer a stream has this long to end, which lets its connection be used again.
 const STREAM_DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 const MIN_RESUME_DELAY: Duration = Duration::from_millis(100);
+const MAX_RESUME_RETRIES: usize = 3;
+const RESUME_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 /// Where a stream of events can be resumed, and how long the server wants its client to wait first.
 #[derive(Default)]
@@ -180,7 +182,14 @@ impl RemoteServer {
                 return ended;
             };
             tokio::time::sleep(position.retry.max(MIN_RESUME_DELAY)).await;
-            response = self.resume(last_id).await?;
+            let mut resumed = self.resume(last_id).await;
+            for _ in 0..MAX_RESUME_RETRIES {
+                if resumed.is_err() {
+                    tokio::time::sleep(RESUME_RETRY_DELAY).await;
+                    resumed = self.resume(last_id).await;
+                }
+            }
+            response = resumed?;
         }
     }
 

@@ -78,17 +78,16 @@ async fn wait_for_response(
     TenantMember(reader): TenantMember,
     PathId(id): PathId,
     Query(query): Query<WaitQuery>,
-) -> ApiResult<(StatusCode, Json<Response>)> {
+) -> ApiResult<Json<Response>> {
     let infra = &app.coordinator.infra;
-    let wait = call::wait_duration(query.wait, DEFAULT_WAIT_SECONDS)?;
+    let wait = call::wait_duration(query.wait, 0.0)?;
     let mut found = history::find(&infra.store, &reader, &id).await?;
     if found.execution.finished_at.is_none() && !wait.is_zero() {
         app.watch(&found).await.wait(wait).await;
         // The response that ended the wait is the maker's, which this reader may not be.
         found = history::find(&infra.store, &reader, &id).await?;
     }
-    let response = history::response_for(infra, &reader, &found).await?;
-    Ok((call::status_of_wait(response.status), Json(response)))
+    Ok(Json(history::response_for(infra, &reader, &found).await?))
 }
 
 fn take_idempotency_key(request: &mut Request, headers: &HeaderMap) -> Result<(), CallError> {

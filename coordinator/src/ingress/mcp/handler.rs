@@ -18,8 +18,8 @@ use toolbus_schemas::manifest::SideEffects;
 
 use super::Handler;
 use super::rpc::{from_json, rpc_error};
-use super::waiting::is_get_result;
 use crate::admission::callable_tools::CallableTools;
+use crate::executions::own::is_get_result;
 use crate::ingress::http::MAX_PAGE_SIZE;
 use crate::ingress::search_and_call::{self};
 
@@ -82,7 +82,10 @@ impl ServerHandler for Handler {
             let described = listed.filter_map(|tool| describe(tool, masks_results));
             (described.collect(), page.next_cursor.clone())
         };
-        if after.is_empty() && callable_tools.may_need_approval(&page) {
+        // The later pages are not read, and any of their tools may need approval.
+        let may_wait = page.next_cursor.is_some()
+            || (page.items.iter()).any(|tool| callable_tools.may_need_approval(tool));
+        if after.is_empty() && may_wait {
             tools.push(self.0.describe_get_result().await.map_err(rpc_error)?);
         }
         from_json(json!({

@@ -8,20 +8,16 @@ use std::time::Duration;
 use rmcp::ErrorData;
 use rmcp::model::{CallToolResult, ContentBlock};
 use serde_json::{Value, json};
-use toolbus_schemas::manifest::{Builtin, Run};
+use toolbus_schemas::manifest::Builtin;
 use toolbus_schemas::mcp::INVOCATION_KEY;
-use toolbus_schemas::{CallError, Code, Json, Manifest, Response, Status};
+use toolbus_schemas::{CallError, Code, Json, Response, Status};
 
 use super::McpRequest;
 use super::rpc::{from_json, rpc_error};
-use crate::executions::own::{self, GET_RESULT};
+use crate::executions::own::{self, GET_RESULT, is_get_result};
 
 /// How long a request waits for an approver. Clients commonly give up after 30 or 60 seconds.
 pub(super) const APPROVAL_WAIT: Duration = Duration::from_secs(15);
-
-pub(super) fn is_get_result(manifest: &Manifest) -> bool {
-    manifest.run == Run::Builtin(Builtin::GetResult)
-}
 
 impl McpRequest {
     /// Whether a call of this name means `get_result`.

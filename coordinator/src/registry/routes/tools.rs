@@ -122,14 +122,7 @@ async fn list(
             .identify(&context, Some(bearer))
             .await?;
         let callable_tools = CallableTools::for_caller(&app.coordinator, &caller).await?;
-        let page = model_api::list(
-            &callable_tools,
-            format,
-            query.tools,
-            &query.cursor,
-            query.limit,
-        )
-        .await?;
+        let page = model_api::list(&callable_tools, format, &query).await?;
         return Ok(RawReply::new(Json(page)));
     }
     let registry = &app.coordinator.registry;

@@ -41,12 +41,12 @@ endpoints! {
         reply: AgentCallResult,
     }
 
-    /// Find the newest call that the caller has made with this key.
+    /// Get the outcome of the newest call with this key and place, without making one.
     GetAgentCall(key) = GET "/v1/agent-calls/{key}" {
         access: Access::CALLER,
-        query: PlaceQuery,
+        query: AgentCallQuery,
         caller_fields: [agent_did, user_id, project_id, session_id],
-        reply: ExecutionSummary,
+        reply: AgentCallResult,
     }
 
     /// Send one MCP message.
@@ -178,11 +178,6 @@ pub struct AgentCallQuery {
     pub place: Option<String>,
     /// False names each image in words, for a model that cannot see images.
     pub images: Option<bool>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct PlaceQuery {
-    pub place: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -193,6 +193,8 @@ pub struct ToolListQuery {
     /// Lists the tools in this model API's shape, and not as summaries.
     pub format: Option<Format>,
     pub tools: Option<ListingMode>,
+    /// With `format`, true lists only the tools whose calls may have to wait for approval.
+    pub may_need_approval: Option<bool>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

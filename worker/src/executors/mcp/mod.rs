@@ -25,7 +25,6 @@ use toolbus_schemas::manifest::McpTool;
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
-use self::resources::LinkedResource;
 use super::api::MAX_PAUSE;
 use super::sandboxed;
 use crate::attempt::masking::OutputMasker;
@@ -112,8 +111,8 @@ struct McpCall<'a> {
     connection: Option<Arc<Connection>>,
     request: Option<Arc<RequestState>>,
     awaits_answers: AtomicBool,
-    /// Copies of the resources that the result links to.
-    linked: Vec<LinkedResource>,
+    /// The resources that the result links to.
+    linked_uris: Vec<String>,
 }
 
 impl Executor for PreparedServer {
@@ -150,11 +149,11 @@ async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
         connection: None,
         request: None,
         awaits_answers: false.into(),
-        linked: Vec::new(),
+        linked_uris: Vec::new(),
     };
     let ran = tokio::select! {
         biased;
-        stopped = stop_signal.stopped_or_expired() => Err(stopped),
+        stopped = stop_signal.clone().stopped_or_expired() => Err(stopped),
         ran = mcp_call.run() => Ok(ran),
     };
     let mut ending = match ran {
@@ -186,7 +185,18 @@ async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
         outcome.execution_metadata.isolation = connection.isolation().map(|tier| tier.to_string());
     }
     let all_credentials = mcp_call.all_credentials();
-    let linked = std::mem::take(&mut mcp_call.linked);
+    let mut linked = Vec::new();
+    // A file cannot be masked, so it would show the personal data that a masked result hides.
+    if let (AttemptEnd::Succeeded(_), Some(connection)) = (&ending, &mcp_call.connection)
+        && !input.call.masks_results
+    {
+        // The result is known by now, so a stop costs only the copies.
+        linked = tokio::select! {
+            biased;
+            copies = resources::read_linked(connection, &mcp_call.linked_uris) => copies,
+            () = stop_signal.stop_requested() => Vec::new(),
+        };
+    }
     drop(mcp_call);
     let masker = OutputMasker::new(input.call, &all_credentials);
     let ending = resources::store_copies(worker, input, &masker, ending, linked).await;
@@ -360,10 +370,7 @@ impl McpCall<'_> {
             .into());
         };
         let (result, was_repaired) = answered?;
-        // A file cannot be masked, so it would show the personal data that the result hides.
-        if !self.input.call.masks_results {
-            self.linked = resources::read_linked(&connection, &result).await;
-        }
+        self.linked_uris = resources::linked_uris(&result);
         let mut ending = crate::attempt::check_result(
             self.worker,
             self.tool,

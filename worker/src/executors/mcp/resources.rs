@@ -34,21 +34,25 @@ pub(super) struct LinkedResource {
     media_type: String,
 }
 
-/// Reads the resources that a result links to, which its caller has no way to ask the server for.
-/// It is done now because a link may last only as long as this connection. A link that cannot be
-/// read, or that is past the limits, stays as it is.
-pub(super) async fn read_linked(connection: &Connection, result: &Tree) -> Vec<LinkedResource> {
+/// Returns the resources that a result links to, and that its caller has no way to ask for.
+pub(super) fn linked_uris(result: &Tree) -> Vec<String> {
     let blocks = result.get("content").items().iter();
-    let links = blocks.filter(|block| block.get("type").as_str() == Some("resource_link"));
-    let mut uris: Vec<_> = links
-        .filter(|_| *result.get("isError") != Tree::Bool(true))
+    let mut uris: Vec<_> = blocks
+        .filter(|block| block.get("type").as_str() == Some("resource_link"))
         .filter_map(|link| link.get("uri").as_str())
         // Anybody can follow a link to the web.
         .filter(|uri| !uri.starts_with("https://") && uri.len() <= MAX_URI_BYTES)
         .take(MAX_LINKS)
+        .map(str::to_owned)
         .collect();
     uris.sort_unstable();
     uris.dedup();
+    uris
+}
+
+/// Reads them at once, because a link may last only as long as this connection. A link that cannot
+/// be read, or that is past the limits, stays as it is.
+pub(super) async fn read_linked(connection: &Connection, uris: &[String]) -> Vec<LinkedResource> {
     let mut copies = Vec::new();
     let read_all = async {
         let mut bytes = 0;

@@ -22,6 +22,8 @@ use crate::mcp::{Connection, FailureKind, RequestFailure, RequestState};
 
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_POLL_INTERVAL: Duration = Duration::from_secs(5);
+const MAX_READ_RETRIES: usize = 5;
+const READ_RETRY_DELAY: Duration = Duration::from_secs(1);
 const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A task is kept for this much longer than its call may take.
 const TTL_MARGIN_SECONDS: f64 = 60.0;
@@ -82,7 +84,7 @@ impl McpCall<'_> {
         let Some(mut task) = Task::of(connection, created.get("task"), None) else {
             return Ok((created, was_repaired));
         };
-        let answered = task.request("tasks/result", Vec::new()).await?;
+        let answered = task.read("tasks/result").await?;
         task.has_ended = true;
         Ok(answered)
     }
@@ -96,7 +98,7 @@ impl McpCall<'_> {
         let mut asked = HashSet::new();
         let mut answered = HashSet::new();
         loop {
-            let (state, was_repaired) = task.request("tasks/get", Vec::new()).await?;
+            let (state, was_repaired) = task.read("tasks/get").await?;
             match state.get("status").as_str().unwrap_or_default() {
                 "working" => {
                     let message = state.get("statusMessage").as_str().map(str::to_owned);
@@ -145,6 +147,23 @@ impl Task {
             capabilities,
             has_ended: false,
         })
+    }
+
+    /// Sends a request that changes nothing. It is sent again if it fails on its way to or from a
+    /// remote server, since giving up would cancel work that may be half done.
+    async fn read(&self, method: &'static str) -> Answered {
+        for _ in 0..MAX_READ_RETRIES {
+            match self.request(method, Vec::new()).await {
+                Err(RequestFailure(_, error))
+                    if self.connection.process().is_none()
+                        && !error.details.contains_key("rpc_code") =>
+                {
+                    sleep(error.retry_after().unwrap_or(READ_RETRY_DELAY)).await;
+                }
+                answered => return answered,
+            }
+        }
+        self.request(method, Vec::new()).await
     }
 
     /// The task may have acted, whatever becomes of a request about it.

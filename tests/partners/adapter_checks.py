@@ -1,0 +1,101 @@
+"""Checks how the adapters meet less usual agents: python adapter_checks.py CHECK. A failed check raises."""
+
+import asyncio
+import os
+import sys
+import uuid
+
+import pytest
+from toolbus import Client, ToolError
+
+approver = Client(key=os.environ["APPROVER_KEY"])
+
+
+def waiting():
+    return [call["invocation_id"] for call in approver.approvals()]
+
+
+def pydantic_ai():
+    from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ToolApproved, capture_run_messages
+    from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
+    from pydantic_ai.models.function import FunctionModel
+    from toolbus.pydantic_ai import Toolset
+
+    def model(messages, _):
+        last = messages[-1].parts[-1]
+        if isinstance(last, ToolReturnPart):
+            return ModelResponse([TextPart(last.content)])
+        name, order = last.content.split()
+        return ModelResponse([ToolCallPart(name, {"order": order}, "call_0")])
+
+    def agent(**options):
+        return Agent(FunctionModel(model), toolsets=[Toolset(**options)], output_type=[str, DeferredToolRequests])
+
+    def resume(history, decision):
+        results = DeferredToolResults(approvals={"call_0": decision})
+        return agent().run_sync(message_history=history, deferred_tool_results=results).output
+
+    # Two conversations share a call id, and the first has lost its times.
+    first, second = (agent().run_sync(f"refund {order}").all_messages() for order in "ab")
+    _, second_id = waiting()
+    resume([type(message)(message.parts) for message in first], False)
+    assert waiting() == [second_id]
+
+    approver.approve(second_id)
+    Client().get(second_id).result()
+    with pytest.raises(ToolError, match="E3151"):
+        resume(second, ToolApproved(override_args={"order": "c"}))
+    assert waiting() == []
+
+    # The run fails while its call goes on, and Pydantic AI marks that call as interrupted.
+    with capture_run_messages() as history, pytest.raises(ToolError, match="E3115"):
+        agent(timeout=0).run_sync("credit d")
+    assert "payment" in agent().run_sync(message_history=history).output
+
+
+def langgraph():
+    from langgraph.checkpoint.memory import InMemorySaver
+    from langgraph.graph import START, StateGraph
+    from langgraph.types import Command
+    from toolbus.langchain import get_tools
+
+    tools = {tool.name: tool for tool in get_tools()}
+
+    def own_node(_):
+        whole_call = {"type": "tool_call", "id": "call_0", "name": "credit", "args": {}}
+        credits = [tools["credit"].invoke({}), tools["credit"].invoke({}), tools["credit"].invoke(whole_call).text]
+        return {"results": [*credits, tools["refund"].invoke({})]}
+
+    graph = StateGraph(dict).add_node(own_node).add_edge(START, "own_node").compile(InMemorySaver())
+    thread = {"configurable": {"thread_id": "1"}}
+    assert "__interrupt__" in graph.invoke({"results": []}, thread)
+    approver.approve(*waiting())
+    # The node runs again from its start.
+    assert len(set(graph.invoke(Command(resume=True), thread)["results"])) == 4
+    assert "payment" in tools["credit"].invoke({})
+
+
+async def openai_agents():
+    from agents import Agent, Runner
+    from agents.testing import ScriptedModel, assistant_message, function_call
+    from toolbus.openai_agents import approval_ids, get_tools
+
+    def agent(name, arguments, tools):
+        steps = [[function_call(name, arguments, call_id=uuid.uuid4().hex)], [assistant_message("done")]]
+        return Agent(name=name, model=ScriptedModel(steps), tools=tools)
+
+    assert (await Runner.run(agent("credit", "", get_tools()), "Go.")).final_output == "done"
+
+    inner = agent("refund", {}, get_tools())
+    outer = agent("clerk", {"input": "Refund it."}, [inner.as_tool("clerk", "Refunds.")])
+    run = await Runner.run(outer, "Go.")
+    assert list((await approval_ids(run)).values()) == waiting()
+    approver.approve(*waiting())
+    state = run.to_state()
+    state.approve(*state.get_interruptions())
+    assert (await Runner.run(outer, state)).final_output == "done"
+    assert "payment" in inner.model.last_call.input[-1]["output"]
+
+
+if running := globals()[sys.argv[1]]():
+    asyncio.run(running)
