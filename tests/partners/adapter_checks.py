@@ -76,7 +76,7 @@ def langgraph():
 
 
 async def openai_agents():
-    from agents import Agent, Runner
+    from agents import Agent, Runner, ToolGuardrailFunctionOutput, tool_input_guardrail
     from agents.testing import ScriptedModel, assistant_message, function_call
     from toolbus.openai_agents import approval_ids, get_tools
 
@@ -85,6 +85,12 @@ async def openai_agents():
         return Agent(name=name, model=ScriptedModel(steps), tools=tools)
 
     assert (await Runner.run(agent("credit", "", get_tools()), "Go.")).final_output == "done"
+
+    # An approver is not asked about a call that a guardrail refuses.
+    (guarded,) = (tool for tool in get_tools() if tool.name == "refund")
+    guarded.tool_input_guardrails = [tool_input_guardrail(lambda _: ToolGuardrailFunctionOutput.reject_content("No."))]
+    assert (await Runner.run(agent("refund", {}, [guarded]), "Go.")).final_output == "done"
+    assert waiting() == []
 
     inner = agent("refund", {}, get_tools())
     outer = agent("clerk", {"input": "Refund it."}, [inner.as_tool("clerk", "Refunds.")])

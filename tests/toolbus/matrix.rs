@@ -52,8 +52,8 @@ const RULES: &str = "
     DELETE /v1/mcp-servers/{name}             m       404
     POST   /mcp                               atm     own
     POST   /v1/tool-calls                     atm     own
-    POST   /v1/agent-calls/{key}              atm     own
     GET    /v1/agent-calls/{key}              atm     404
+    POST   /v1/agent-calls/{key}              atm     own
     POST   /v1/executions                     atm     404
     GET    /v1/executions                     atvpm   own
     GET    /v1/executions/{id}                atvpm   404

@@ -206,6 +206,7 @@ async fn a_shared_tool_serves_every_tenant_until_one_has_its_own() {
         [
             ("batch", true),
             ("echo", true),
+            ("get_result", true),
             ("search_tools", true),
             ("t", false),
             ("workflow", true)
@@ -289,5 +290,5 @@ async fn definitions_come_from_memory_then_redis_then_the_database() {
         .await
         .unwrap();
     assert_eq!(lookups(&warmed, "postgres").await, 0.0);
-    assert_eq!(stack.redis_keys("definition:").await.len(), 6);
+    assert_eq!(stack.redis_keys("definition:").await.len(), 7);
 }

@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import os
 import random
-import ssl
 import time
 from collections.abc import Generator
 from dataclasses import dataclass, field
@@ -89,11 +88,9 @@ class Transport:
 
     @cached_property
     def _options(self) -> dict[str, Any]:
-        trust = ssl.create_default_context()
-        if self.settings.url.startswith("https://"):
-            trust = httpx.create_ssl_context()
-            if path := os.environ.get("TOOLBUS_CA_FILE"):
-                trust.load_verify_locations(path)
+        trust = httpx.create_ssl_context()
+        if path := os.environ.get("TOOLBUS_CA_FILE"):
+            trust.load_verify_locations(path)
         return {"timeout": TIMEOUT, "limits": LIMITS, "verify": trust}
 
     @cached_property

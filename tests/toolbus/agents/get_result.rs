@@ -117,7 +117,7 @@ async fn a_workflows_steps_outlive_its_token_but_not_a_revocation_or_narrowed_ri
         ("revoked", "refund", json!({})),
         ("denied", "refund", json!({"large": true})),
     ] {
-        let token = mint(&stack, &stack.key, json!({"expires_in_seconds": 5})).await;
+        let token = mint(&stack, &stack.key, json!({"expires_in_seconds": 10})).await;
         let request = json!({"invocation_id": id, "tool_id": tool_id, "parameters": parameters});
         start_call(&stack, token["token"].as_str().unwrap(), request).await;
         tokens.push(token);

@@ -193,15 +193,22 @@ async fn a_call_that_waits_for_approval_outlives_its_client() {
 }
 
 #[tokio::test]
-async fn a_large_result_arrives_or_is_linked_and_never_breaks_its_schema() {
+async fn a_large_or_masked_result_arrives_or_is_linked_and_never_breaks_its_schema() {
     let stack = Stack::start().await;
     let script = r#"printf '{"text":"'; head -c "$(tr -dc 0-9)" /dev/zero | tr '\0' x; echo '"}'"#;
     let schema = json!({"type": "object", "required": ["text"]});
     stack
         .add_shell_tool("long", script, json!({"result_schema": schema}))
         .await;
+    let schema = json!({"type": "object", "properties": {"to": {"pattern": "@"}}});
+    let more = json!({"result_schema": schema, "mask_results": true});
+    stack.add_logging_tool("masked", more).await;
     for kind in CLIENTS {
         let mut client = StockClient::start(&stack, &stack.key, kind).await;
+        let masked = client
+            .call("masked", json!({"to": "zoe@example.com"}))
+            .await;
+        assert_eq!(masked["structuredContent"], json!({"to": "[email]"}));
         // A client that asks for progress gets a stream of events.
         for (bytes, progress, is_structured, is_text_whole) in [
             (600_000, false, true, true),

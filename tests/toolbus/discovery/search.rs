@@ -136,7 +136,7 @@ async fn without_a_model_search_matches_words_says_so_and_finds_only_allowed_too
         found["mode"] == "text" && found["notice"].as_str().unwrap().contains("words alone"),
         "{found}"
     );
-    assert_eq!(tool_ids(&found).len(), 8, "{found}");
+    assert_eq!(tool_ids(&found).len(), 9, "{found}");
     assert_eq!(
         found["items"][0]["description"],
         json!("Posts a letter."),
@@ -341,7 +341,7 @@ async fn tools_far_from_the_query_are_found_behind_thousands_of_near_ones() {
     }
     assert_eq!(
         tool_ids(&stack.search(&other, "email", json!({"limit": 100})).await).len(),
-        9
+        10
     );
     let uses = "SELECT idx_scan FROM pg_stat_user_indexes WHERE indexrelname = 'search_vectors_8'";
     let is_used = async || {

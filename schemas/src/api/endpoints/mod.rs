@@ -250,6 +250,7 @@ mod tests {
                 ("limit", "integer"),
                 ("format", "string"),
                 ("tools", "string"),
+                ("may_need_approval", "boolean"),
                 ("agent_did", "string"),
                 ("user_id", "string"),
                 ("project_id", "string"),
