@@ -6,5 +6,8 @@ export default [
   js.configs.recommended,
   ...typescript.configs.recommended.map((config) => ({ ...config, files: ["**/*.{ts,mts}"] })),
   { files: ["coordinator/console/**"], languageOptions: { globals: globals.browser } },
-  { files: ["examples/agents/**", "sdk/**", "tests/partners/{agent,polling,sdk,stock}_*.mjs", "worker/hosts/**"], languageOptions: { globals: globals.nodeBuiltin } },
+  {
+    files: ["examples/agents/**", "sdk/**", "tests/partners/{agent,polling,sdk,stock}_*.mjs", "worker/hosts/**"],
+    languageOptions: { globals: globals.nodeBuiltin },
+  },
 ];

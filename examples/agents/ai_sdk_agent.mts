@@ -20,6 +20,10 @@ for (;;) {
   for (const request of waiting) console.error(`waiting for approval of ${approvalId(request)}`);
   messages.push({
     role: "tool",
-    content: waiting.map((request) => ({ type: "tool-approval-response", approvalId: request.approvalId, approved: true })),
+    content: waiting.map((request) => ({
+      type: "tool-approval-response",
+      approvalId: request.approvalId,
+      approved: true,
+    })),
   });
 }

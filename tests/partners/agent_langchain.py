@@ -25,7 +25,9 @@ class Model(GenericFakeChatModel):
         return self.bind(names=[convert_to_openai_tool(tool)["function"]["name"] for tool in tools])
 
     def _generate(self, messages, *_, names, **__):
-        call = next_call(messages[0].text, names, [describe(each) for each in messages if isinstance(each, ToolMessage)])
+        call = next_call(
+            messages[0].text, names, [describe(each) for each in messages if isinstance(each, ToolMessage)]
+        )
         calls = [{"name": call[0], "args": loads(call[1]), "id": "call_0"}] if call else []
         return ChatResult(generations=[ChatGeneration(message=AIMessage("" if call else "done", tool_calls=calls))])
 
@@ -41,7 +43,9 @@ async def main():
     is_new = not STATE.exists()
     thread = {"configurable": {"thread_id": "1"}}
     async with AsyncSqliteSaver.from_conn_string(str(STATE)) as saver:
-        agent = create_agent(Model(messages=iter([])), get_tools(**OPTIONS), checkpointer=saver, middleware=[die_before_saving])
+        agent = create_agent(
+            Model(messages=iter([])), get_tools(**OPTIONS), checkpointer=saver, middleware=[die_before_saving]
+        )
         if is_new:
             start = {"messages": [{"role": "user", "content": first_prompt()}]}
         else:

@@ -37,7 +37,9 @@ async def main():
     decisions = None
     if PAUSED.exists():
         decisions = DeferredToolResults(approvals={history[-1].tool_calls[0].tool_call_id: not DENIES})
-    async with agent.iter(None if history else first_prompt(), message_history=history, deferred_tool_results=decisions) as run:
+    async with agent.iter(
+        None if history else first_prompt(), message_history=history, deferred_tool_results=decisions
+    ) as run:
         async for node in run:
             if Agent.is_call_tools_node(node) and len(run.all_messages()) > len(history or []):
                 STATE.write_bytes(run.all_messages_json())

@@ -8,7 +8,11 @@ const client = new Client();
 const text = (bytes) => new TextDecoder().decode(bytes);
 
 async function values_and_errors() {
-  const numbers = { id: 2n ** 70n + 1n, price: new LongNumber("0.1234567890123456789012"), huge: new LongNumber("1e400") };
+  const numbers = {
+    id: 2n ** 70n + 1n,
+    price: new LongNumber("0.1234567890123456789012"),
+    huge: new LongNumber("1e400"),
+  };
   const plain = { half: 0.5, quoted: 'a "12345678901234567890" \\', tiny: 1e-200 };
   const echoed = await client.call("echo", { ...numbers, ...plain, day: new Date(0), set: new Set([1]) });
   assert.deepEqual(echoed, { ...numbers, ...plain, day: "1970-01-01T00:00:00.000Z", set: [1] });
@@ -63,7 +67,10 @@ async function later_files_and_approvals() {
   const clerk = new Client({ key: async () => token });
   const [approved, rejected] = [await clerk.start("refund", { n: 1 }), await clerk.start("refund", { n: 2 })];
   const approver = new Client({ key: process.env.APPROVER_KEY });
-  assert.deepEqual((await approver.approvals()).map((each) => each.invocation_id), [approved.id, rejected.id]);
+  assert.deepEqual(
+    (await approver.approvals()).map((each) => each.invocation_id),
+    [approved.id, rejected.id],
+  );
   await approver.approve(approved.id);
   await approver.reject(rejected.id, "too much");
   assert.deepEqual(await approved.result(), { n: 1 });

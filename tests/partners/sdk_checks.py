@@ -53,7 +53,7 @@ def values_and_errors():
     draw = random.Random(1)
     for _ in range(2000):
         digits = "".join(draw.choices("0123456789", k=draw.randint(1, 30)))
-        text = f"{draw.choice(['', '-'])}{int(digits)}{draw.choice(['', f'.{digits[:draw.randint(1, 30)]}'])}"
+        text = f"{draw.choice(['', '-'])}{int(digits)}{draw.choice(['', f'.{digits[: draw.randint(1, 30)]}'])}"
         text += draw.choice(["", "", f"e{draw.randint(-400, 400)}"])
         assert Decimal(_json.dumps(_json.loads(text))) == Decimal(text), text
 

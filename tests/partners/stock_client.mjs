@@ -7,7 +7,9 @@ import { StreamableHTTPClientTransport as OlderTransport } from "@modelcontextpr
 
 const isLegacy = process.argv[2] === "legacy";
 const about = { name: "test", version: "1" };
-const client = isLegacy ? new OlderClient(about) : new newer.Client(about, { versionNegotiation: { mode: { pin: "2026-07-28" } } });
+const client = isLegacy
+  ? new OlderClient(about)
+  : new newer.Client(about, { versionNegotiation: { mode: { pin: "2026-07-28" } } });
 const Transport = isLegacy ? OlderTransport : newer.StreamableHTTPClientTransport;
 const headers = { authorization: `Bearer ${process.env.TOOLBUS_KEY}` };
 await client.connect(new Transport(new URL(`${process.env.TOOLBUS_URL}/mcp`), { requestInit: { headers } }));

@@ -99,5 +99,7 @@ def bare_result(response: Response) -> Any:
     for flag, caveat in CAVEATS.items():
         if response.execution_metadata.get(flag):
             # The warning points at whoever called the client's method.
-            warnings.warn(f"the result of {response.tool_id} is flagged `{flag}`: {caveat}", ResultWarning, stacklevel=3)
+            warnings.warn(
+                f"the result of {response.tool_id} is flagged `{flag}`: {caveat}", ResultWarning, stacklevel=3
+            )
     return response.result

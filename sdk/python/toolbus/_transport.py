@@ -191,7 +191,9 @@ class BaseClient:
 
         `key` is a key, a token, or a function that returns the current one. The others say who is calling.
         """
-        settings = Settings(url, key, agent_did=agent_did, user_id=user_id, project_id=project_id, session_id=session_id)
+        settings = Settings(
+            url, key, agent_did=agent_did, user_id=user_id, project_id=project_id, session_id=session_id
+        )
         self._transport = Transport(settings)
         self._caller = settings.caller
 

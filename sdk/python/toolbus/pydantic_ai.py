@@ -33,7 +33,9 @@ class Toolset(AbstractToolset[Any]):
     A call that needs approval ends the run with `DeferredToolRequests`, whose `metadata` has its `approval_id`.
     """
 
-    def __init__(self, client: BaseClient | None = None, *, id: str = "toolbus", **options: Unpack[AdapterOptions]) -> None:
+    def __init__(
+        self, client: BaseClient | None = None, *, id: str = "toolbus", **options: Unpack[AdapterOptions]
+    ) -> None:
         self._adapter = Adapter(client, options)
         self._run = self._adapter.transport.run_async
         self._id = id

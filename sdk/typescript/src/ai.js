@@ -32,7 +32,11 @@ const NO_OUTCOME =
 export async function getTools({ client = new Client(), search, pause = true, ...options } = {}) {
   const adapter = new Adapter(client, options);
   /** @type {import("./ai.js").ToolSettings} */
-  const settings = { tools: {}, toolApproval: {}, prepareStep: ({ messages }) => adapter.withdrawDeniedCalls(messages) };
+  const settings = {
+    tools: {},
+    toolApproval: {},
+    prepareStep: ({ messages }) => adapter.withdrawDeniedCalls(messages),
+  };
   for (const { name, description, parameters } of await adapter.list(search)) {
     settings.tools[name] = dynamicTool({
       description,
@@ -88,7 +92,9 @@ class Adapter {
    */
   async requestApproval(name, input, occasion) {
     if (hasLostDigits(input)) return null;
-    return (await this.#post(await this.#locate(occasion), { name, arguments: input, only_for_approval: true })).approval_id;
+    const address = await this.#locate(occasion);
+    const answer = await this.#post(address, { name, arguments: input, only_for_approval: true });
+    return answer.approval_id;
   }
 
   /**
@@ -143,9 +149,13 @@ class Adapter {
     const earlierUses = results.filter((part) => part.toolCallId === toolCallId).length;
     const path = `/v1/agent-calls/${await digest(toolCallId)}`;
     const place = await digest([this.#options.conversation, said, earlierUses]);
-    const isDecided = latestDecisions(messages).some(({ request }) => request.toolCallId === toolCallId && approvalId(request));
+    const isDecided = latestDecisions(messages).some(
+      ({ request }) => request.toolCallId === toolCallId && approvalId(request),
+    );
     // Once the resumed call has its result, the same id belongs to a new call.
-    const isAnswered = latestParts(messages).some((part) => part.type === "tool-result" && part.toolCallId === toolCallId);
+    const isAnswered = latestParts(messages).some(
+      (part) => part.type === "tool-result" && part.toolCallId === toolCallId,
+    );
     if (!isDecided || isAnswered) return { path, place, attemptId: crypto.randomUUID() };
     // This resumes a call that exists. If it is not at this place, messages have been dropped since.
     const reply = await this.#transport.send(path, { query: { ...this.#transport.caller, place } });
@@ -217,7 +227,8 @@ function textOf(message) {
  */
 function hasLostDigits(value) {
   if (typeof value !== "number") return typeof value === "object" && Object.values(value ?? {}).some(hasLostDigits);
-  const isShort = Number.isFinite(value) && Math.abs(value) >= MIN_EXPONENTIAL && Number(value.toPrecision(15)) === value;
+  const isShort =
+    Number.isFinite(value) && Math.abs(value) >= MIN_EXPONENTIAL && Number(value.toPrecision(15)) === value;
   return Math.abs(value) > Number.MAX_SAFE_INTEGER && !isShort;
 }
 
@@ -232,7 +243,9 @@ function toModelOutput({ status, content }) {
   return {
     type: "content",
     value: content.map((part) =>
-      part.type === "text" ? part : { type: "file", mediaType: part.media_type, data: { type: "data", data: part.data } },
+      part.type === "text"
+        ? part
+        : { type: "file", mediaType: part.media_type, data: { type: "data", data: part.data } },
     ),
   };
 }

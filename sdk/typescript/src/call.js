@@ -52,7 +52,11 @@ export class Call {
    * @returns {Promise<Api.Response>}
    */
   async responseSoFar(wait, signal) {
-    const reply = await this.#transport.send(this.path("/response"), { query: { wait }, signal, invocationId: this.id });
+    const reply = await this.#transport.send(this.path("/response"), {
+      query: { wait },
+      signal,
+      invocationId: this.id,
+    });
     // A wait can be refused while its call goes on, as when a token expires, so the error names the call.
     reply.throwIfRefused(this.id);
     return reply.json();
@@ -84,7 +88,10 @@ export class Call {
     for (;;) {
       const record = (await this.#transport.send(this.path(""), { signal })).json();
       const awaitsApproval = record.status === "pending_approval";
-      for (const { event, attempt } of [...record.timeline, ...(awaitsApproval ? [{ event: "approval_required" }] : [])]) {
+      for (const { event, attempt } of [
+        ...record.timeline,
+        ...(awaitsApproval ? [{ event: "approval_required" }] : []),
+      ]) {
         if (!seen.has(`${event} ${attempt}`)) yield { type: event };
         seen.add(`${event} ${attempt}`);
       }

@@ -86,13 +86,18 @@ export class Client {
     name ??= body instanceof File ? body.name : undefined;
     const guessed = MEDIA_TYPES.get(name?.split(".").at(-1)?.toLowerCase() ?? "");
     const headers = { "content-type": media_type || body.type || guessed || "application/octet-stream" };
-    const artifact = (await this.#transport.send("/v1/artifacts", { method: "POST", query: { name }, body, headers })).json();
+    const artifact = (
+      await this.#transport.send("/v1/artifacts", { method: "POST", query: { name }, body, headers })
+    ).json();
     return { ...artifact, uri: ARTIFACT_URI + artifact.$artifact };
   }
 
   /** @type {Api.Client["download"]} */
   download(artifact) {
-    return download(this.#transport, typeof artifact === "string" ? artifact.replace(ARTIFACT_URI, "") : artifact.$artifact);
+    return download(
+      this.#transport,
+      typeof artifact === "string" ? artifact.replace(ARTIFACT_URI, "") : artifact.$artifact,
+    );
   }
 
   /** @type {Api.Client["approvals"]} */
@@ -134,9 +139,17 @@ export class Client {
    */
   #prepare(toolId, parameters, { id = crypto.randomUUID(), ...fields }) {
     const transport = this.#transport;
-    const body = stringify({ ...fields, invocation_id: id, tool_id: toolId, parameters, agent_context: transport.caller });
+    const body = stringify({
+      ...fields,
+      invocation_id: id,
+      tool_id: toolId,
+      parameters,
+      agent_context: transport.caller,
+    });
     return async (wait, signal) =>
-      (await transport.send("/v1/executions", { method: "POST", query: { wait }, body, signal, invocationId: id })).json();
+      (
+        await transport.send("/v1/executions", { method: "POST", query: { wait }, body, signal, invocationId: id })
+      ).json();
   }
 
   /**
@@ -146,7 +159,10 @@ export class Client {
    */
   async #decide(id, decision, reason) {
     const call = new Call(this.#transport, id);
-    const reply = await this.#transport.send(call.path(`/${decision}`), { method: "POST", body: stringify({ reason }) });
+    const reply = await this.#transport.send(call.path(`/${decision}`), {
+      method: "POST",
+      body: stringify({ reason }),
+    });
     if (reply.wasResent && reply.isRefusedWith(WRONG_STATE)) {
       // The first try may have arrived, and only its reply been lost.
       const response = await call.responseSoFar(0);

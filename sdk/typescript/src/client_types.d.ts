@@ -84,14 +84,7 @@ export interface Call {
 }
 
 export type Status =
-  | "pending"
-  | "pending_approval"
-  | "running"
-  | "success"
-  | "error"
-  | "timeout"
-  | "cancelled"
-  | "permission_denied";
+  "pending" | "pending_approval" | "running" | "success" | "error" | "timeout" | "cancelled" | "permission_denied";
 
 export interface Response {
   invocation_id: string;

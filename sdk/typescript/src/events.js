@@ -11,7 +11,10 @@ import { describe, Outage, Reply } from "./transport.js";
 export async function* followEvents(transport, { after: position, signal }) {
   let outage = new Outage(transport);
   for (;;) {
-    const request = await transport.build("/v1/events", { headers: position ? { "last-event-id": position } : {}, signal });
+    const request = await transport.build("/v1/events", {
+      headers: position ? { "last-event-id": position } : {},
+      signal,
+    });
     let problem = "the stream has ended";
     let refusal;
     try {

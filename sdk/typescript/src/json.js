@@ -68,7 +68,8 @@ export function stringify(root) {
     if (value instanceof Map) return Object.fromEntries(value);
     if (value instanceof Set) return [...value];
     const kind = Object.prototype.toString.call(value).slice("[object ".length, -1);
-    const isPlain = ["Object", "Array", "String", "Boolean", "Null", "Undefined"].includes(kind) || Number.isFinite(value);
+    const isPlain =
+      ["Object", "Array", "String", "Boolean", "Null", "Undefined"].includes(kind) || Number.isFinite(value);
     if (isPlain && !ArrayBuffer.isView(given) && !(given instanceof Date && value === null)) return value;
     const isFile = given instanceof Blob || ArrayBuffer.isView(given);
     const hint = isFile ? ": upload it, and pass the artifact that `upload` returns" : "";

@@ -36,13 +36,17 @@ export class Transport {
 
   /** @param {import("./index.js").ClientOptions} options */
   constructor({ url, key, ...caller }) {
-    const unknown = Object.keys(caller).find((name) => !["agent_did", "user_id", "project_id", "session_id"].includes(name));
+    const unknown = Object.keys(caller).find(
+      (name) => !["agent_did", "user_id", "project_id", "session_id"].includes(name),
+    );
     if (unknown) throw new TypeError(`a client has no option ${unknown}`);
     const env = globalThis.process?.env ?? {};
     const dev = readDevVariables(env);
     this.url = String(url || env.TOOLBUS_URL || dev.TOOLBUS_URL || DEFAULT_URL).replace(/\/$/, "");
-    if (!/^https?:\/\//.test(this.url)) throw new TypeError("the coordinator's URL must begin with http:// or https://");
-    if (/^\w+:\/\/[^/]*@/.test(this.url)) throw new TypeError("the coordinator's URL may not have a user or a password");
+    if (!/^https?:\/\//.test(this.url))
+      throw new TypeError("the coordinator's URL must begin with http:// or https://");
+    if (/^\w+:\/\/[^/]*@/.test(this.url))
+      throw new TypeError("the coordinator's URL may not have a user or a password");
     // The local key is never sent to another address.
     this.#key = key ?? (env.TOOLBUS_KEY || (this.url === dev.TOOLBUS_URL ? dev.TOOLBUS_KEY : undefined));
     this.caller = caller;
@@ -147,7 +151,9 @@ export class Reply {
     const { status } = this.#response;
     if (!this.refusal) return status >= 500 || [408, 429].includes(status) ? `status ${status}` : undefined;
     const { error, recorded } = this.refusal;
-    return [UNAVAILABLE, TOO_MANY_CALLS].includes(error.code) && !recorded ? `${error.code}: ${error.message}` : undefined;
+    return [UNAVAILABLE, TOO_MANY_CALLS].includes(error.code) && !recorded
+      ? `${error.code}: ${error.message}`
+      : undefined;
   }
 
   #parse() {
@@ -160,7 +166,10 @@ export class Reply {
 
   #throwForeign() {
     const { url, status } = this.#response;
-    throw buildError({ code: MALFORMED, message: `${new URL(url).host} answered with status ${status}, but not as toolbus does` });
+    throw buildError({
+      code: MALFORMED,
+      message: `${new URL(url).host} answered with status ${status}, but not as toolbus does`,
+    });
   }
 }
 

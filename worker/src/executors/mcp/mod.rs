@@ -2,6 +2,7 @@
 //! whether the tool can have acted.
 
 pub(crate) mod connect;
+mod endings;
 mod questions;
 mod resources;
 mod tasks;
@@ -14,10 +15,8 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_core::mcp::ModelContent;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::oauth::GrantClient;
-use toolbus_infra::redis::pauses;
 use toolbus_infra::telemetry::traces;
 use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::json::Tree;
@@ -25,13 +24,12 @@ use toolbus_schemas::manifest::McpTool;
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
-use super::api::MAX_PAUSE;
 use super::sandboxed;
 use crate::attempt::masking::OutputMasker;
 use crate::attempt::{Attempt, AttemptInput, Executor};
 use crate::attempt::{artifacts, credentials};
 use crate::mcp::{Connection, FailureKind, RequestFailure, RequestState};
-use crate::sandbox::{self, CallCredential, StagedTool, TempFolder};
+use crate::sandbox::{CallCredential, StagedTool, TempFolder};
 use crate::supervisor::SLOT_HOLD_TIMEOUT;
 use crate::{Worker, staged_tools};
 use futures::future::BoxFuture;
@@ -403,91 +401,6 @@ impl McpCall<'_> {
             .ok()
             .and_then(|json| json.tree().ok());
         Ok((arguments.unwrap_or(Tree::Null), Some(moved)))
-    }
-
-    /// An error that the tool itself reports is the caller's fault, and is never checked against
-    /// the result's schema.
-    fn ending_from_result(&self, result: Tree) -> AttemptEnd {
-        let refuse = |message: &str| {
-            AttemptEnd::FailedByCaller(CallError::new(Code::TOOL_FAILED, message).into())
-        };
-        if result.get("isError") == &Tree::Bool(true) {
-            let texts: Vec<_> = result
-                .get("content")
-                .items()
-                .iter()
-                .map(ModelContent::text_of)
-                .collect();
-            return refuse(
-                if texts.is_empty() {
-                    "the tool failed, and gave no reason".into()
-                } else {
-                    texts.join("\n")
-                }
-                .as_str(),
-            );
-        }
-        if result
-            .get("resultType")
-            .as_str()
-            .is_some_and(|kind| kind != "complete")
-        {
-            return refuse("the server gave a kind of result that it was not asked for");
-        }
-        let mut kept = Tree::object([("content", Tree::Array(Vec::new()))]);
-        let fields = if let Tree::Object(fields) = result {
-            fields
-        } else {
-            Default::default()
-        };
-        for (name, field) in fields {
-            if matches!(
-                (name.as_str(), &field),
-                ("content", Tree::Array(_)) | ("structuredContent", _)
-            ) {
-                kept.set(&name, field);
-            }
-        }
-        sandbox::accept_result(kept.to_json())
-    }
-
-    async fn ending_from_failure(
-        &self,
-        RequestFailure(kind, mut error): RequestFailure,
-    ) -> AttemptEnd {
-        if let Some((key, pause)) = self.input.call.pause_key.as_ref().zip(error.retry_after()) {
-            // Without Redis each call finds out for itself.
-            let _ = pauses::extend(
-                &self.worker.infra.redis,
-                key.as_bytes(),
-                pause.min(MAX_PAUSE),
-            )
-            .await;
-        }
-        let is_transient = error
-            .retry_after()
-            .is_none_or(|pause| pause.as_secs_f64() <= self.input.limits.timeout_seconds)
-            && (error.retryable || error.code == Code::UPSTREAM_ERROR);
-        match kind {
-            FailureKind::StaleConnection | FailureKind::NotProcessed if is_transient => {
-                AttemptEnd::FailedBeforeEffect(error.into())
-            }
-            FailureKind::StaleConnection | FailureKind::NotProcessed => {
-                AttemptEnd::NotStarted(error.into())
-            }
-            FailureKind::Rejected => AttemptEnd::FailedByCaller(error.into()),
-            FailureKind::OutcomeUnknown => {
-                if error.code == Code::CONNECTION_FAILED && !self.tool.manifest.is_repeatable() {
-                    let message = format!(
-                        "the outcome is unknown, so check whether it acted before calling \
-                         again: {}",
-                        error.message
-                    );
-                    error = CallError::new(Code::OUTCOME_UNKNOWN, message);
-                }
-                AttemptEnd::FailedByTool(error.into())
-            }
-        }
     }
 
     fn was_sent(&self) -> bool {
