@@ -12,6 +12,7 @@ mod surface;
 mod tool_source;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use toolbus_cli_support::output;
@@ -19,6 +20,9 @@ use toolbus_infra::load::USABLE_CORES;
 
 /// A debug build needs more than the usual 2 MiB to poll a call through `/mcp`.
 const THREAD_STACK_BYTES: usize = 8 << 20;
+/// Threads are joined at exit, since glibc can crash when it detaches one that is just ending. The
+/// wait is short because a thread may be blocked for good, as on stdin.
+const THREAD_JOIN_TIMEOUT: Duration = Duration::from_millis(250);
 const OPEN_FILE_LIMIT: u64 = 1 << 16;
 
 fn main() -> ExitCode {
@@ -41,7 +45,7 @@ fn main() -> ExitCode {
         .build();
     let outcome = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
         let outcome = runtime.block_on(commands::run(cli.command, printer));
-        runtime.shutdown_background();
+        runtime.shutdown_timeout(THREAD_JOIN_TIMEOUT);
         outcome
     });
     outcome.unwrap_or_else(|error| printer.show_error(&error))

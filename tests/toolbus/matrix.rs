@@ -260,7 +260,8 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
         )
         .await
         .unwrap();
-    let call = json!({"name": "echo", "arguments": {"a": MARK}});
+    // A call that ran would change the recommendations at some later time.
+    let call = json!({"name": MARK, "arguments": {}});
     stack
         .admin_request("POST", "/v1/agent-calls/thing", call)
         .await;

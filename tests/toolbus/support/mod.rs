@@ -364,7 +364,8 @@ impl Stack {
         let output = self.command(&[&["--json"], arguments].concat()).await;
         assert!(
             output.status.success(),
-            "{arguments:?}: {}",
+            "{arguments:?} ended with {}: {}",
+            output.status,
             String::from_utf8_lossy(&output.stderr)
         );
         serde_json::from_slice(&output.stdout).unwrap()
