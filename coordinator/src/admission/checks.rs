@@ -7,6 +7,7 @@ use toolbus_core::file_parameters;
 use toolbus_core::http_tool::ApiPlan;
 use toolbus_core::redaction::{masking, sensitive};
 use toolbus_core::resource_limits::resolve_limits;
+use toolbus_core::validation::MAX_REPAIRS_LISTED;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
@@ -33,7 +34,6 @@ use crate::access::{Caller, TokenExpiry, unavailable};
 use crate::projects::sql::ProjectId;
 
 const MAX_REASON_BYTES: usize = 512;
-const MAX_REPAIRS_LISTED: usize = 32;
 
 /// A call that has passed every check. If it has `approval_reasons`, it must still be approved
 /// before it runs.

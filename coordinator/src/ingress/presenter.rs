@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use futures::TryStreamExt;
 use toolbus_core::mcp::{ModelContent, is_image_for_models};
 use toolbus_infra::catalog::Definition;
 use toolbus_schemas::Response;
@@ -10,9 +9,9 @@ use toolbus_schemas::artifact::Artifact;
 use toolbus_schemas::limits::MIB;
 use toolbus_schemas::size::JsonSize;
 
+use crate::Coordinator;
 use crate::access::Bearer;
 use crate::executions::routes::artifacts;
-use crate::{Coordinator, memory};
 
 /// In base64 this stays under the 5 MB that the strictest model API takes for one image.
 const MAX_IMAGE_BYTES: u64 = 3 * MIB as u64;
@@ -78,10 +77,7 @@ impl<'a> Presenter<'a> {
         let stored = artifacts::find(infra, self.reader, &artifact.id)
             .await
             .ok()?;
-        let bytes = artifact.bytes as usize;
-        let reservation = memory::reserve_reply(&infra.budget, &self.reader.tenant_id, bytes);
-        let _reservation = reservation.await.ok()?;
-        let parts = infra.artifacts.read(stored).try_collect::<Vec<_>>();
-        Some(parts.await.ok()?.concat())
+        let read = artifacts::read_into_memory(infra, self.reader, stored).await;
+        read.ok().map(|(bytes, _reservation)| bytes)
     }
 }

@@ -9,6 +9,8 @@ mod check;
 mod metered;
 mod repair;
 
+pub use repair::MAX_REPAIRS_LISTED;
+
 pub use check::{CheckOptions, SchemaCheck};
 use jsonschema::error::ValidationErrorKind;
 use jsonschema::{PatternOptions, ValidationError, Validator};

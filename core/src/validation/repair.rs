@@ -8,7 +8,7 @@ use toolbus_schemas::{Json, excerpt};
 
 use crate::number;
 
-const MAX_REPAIRS_LISTED: usize = 32;
+pub const MAX_REPAIRS_LISTED: usize = 32;
 /// Bounds the subschemas read for one value, which a `$ref` cycle would make endless.
 const MAX_SUBSCHEMAS: usize = 64;
 

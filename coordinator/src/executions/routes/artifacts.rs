@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use futures::{StreamExt, TryStreamExt, stream};
+use toolbus_budget::Reservation;
 use toolbus_core::redaction::masking;
 use toolbus_infra::Infra;
 use toolbus_infra::artifacts::{ArtifactOrigin, StoredArtifact};
@@ -145,15 +146,24 @@ pub(crate) async fn find(
     Ok(stored)
 }
 
+/// Reads a whole artifact. It counts against the reader's tenant until the reservation is dropped.
+pub(crate) async fn read_into_memory(
+    infra: &Infra,
+    reader: &Bearer,
+    stored: StoredArtifact,
+) -> Result<(Vec<u8>, Reservation), CallError> {
+    let reservation =
+        memory::reserve_reply(&infra.budget, &reader.tenant_id, stored.bytes as usize).await?;
+    let parts = infra.artifacts.read(stored).try_collect::<Vec<_>>().await?;
+    Ok((parts.concat(), reservation))
+}
+
 async fn holds_personal_data(
     infra: &Infra,
     reader: &Bearer,
     stored: StoredArtifact,
 ) -> ApiResult<bool> {
-    let _reservation =
-        memory::reserve_reply(&infra.budget, &reader.tenant_id, stored.bytes as usize).await?;
-    let parts = infra.artifacts.read(stored).try_collect::<Vec<_>>();
-    let content = parts.await.map_err(CallError::from)?.concat();
+    let (content, _reservation) = read_into_memory(infra, reader, stored).await?;
     Ok(tokio::task::block_in_place(
         || match serde_json::from_slice::<toolbus_schemas::Json>(&content) {
             Ok(mut json) => masking::mask_json(&mut json, &masking::mask_personal_data),

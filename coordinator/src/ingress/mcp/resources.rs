@@ -3,18 +3,16 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use futures::TryStreamExt;
 use rmcp::ErrorData;
 use serde_json::{Value, json};
+use toolbus_schemas::Code;
 use toolbus_schemas::artifact::{self, ARTIFACT_URI};
-use toolbus_schemas::{CallError, Code};
 use url::form_urlencoded;
 
 use super::McpRequest;
 use super::rpc::rpc_error;
 use crate::executions::routes::{artifacts, history};
 use crate::ingress::http::ApiResult;
-use crate::memory;
 
 const RESULT_URI: &str = "toolbus://results/";
 
@@ -43,12 +41,9 @@ impl McpRequest {
     async fn read_artifact(&self, id: &str) -> ApiResult<Value> {
         let infra = &self.app.coordinator.infra;
         let stored = artifacts::find(infra, &self.bearer, id).await?;
-        let tenant_id = &self.bearer.tenant_id;
-        let _reservation =
-            memory::reserve_reply(&infra.budget, tenant_id, stored.bytes as usize).await?;
         let mut content = json!({"mimeType": stored.media_type});
-        let parts = infra.artifacts.read(stored).try_collect::<Vec<_>>();
-        let bytes = parts.await.map_err(CallError::from)?.concat();
+        let (bytes, _reservation) =
+            artifacts::read_into_memory(infra, &self.bearer, stored).await?;
         match str::from_utf8(&bytes) {
             Ok(text) if !text.contains('\0') => content["text"] = text.into(),
             _ => content["blob"] = BASE64_STANDARD.encode(bytes).into(),
