@@ -12,9 +12,11 @@ use super::stock_clients::{CLIENTS, StockClient};
 use super::text_of;
 use crate::mcp::official::official_package;
 use crate::support::{
-    MockUpstream, RecordedRequest, Stack, ThirdPartyServer, eventually, http_response, result,
-    tool_listing,
+    MockUpstream, RecordedRequest, Stack, ThirdPartyServer, eventually, http_response, json_ok,
+    result, tool_listing,
 };
+
+const TASKS_EXTENSION_ID: &str = "io.modelcontextprotocol/tasks";
 
 #[tokio::test]
 async fn a_link_leads_to_its_resource_and_a_tool_that_needs_a_task_runs() {
@@ -92,9 +94,8 @@ async fn a_uri_is_sent_to_an_api_as_the_files_content() {
     assert_eq!(upstream.take_only_request().body, "a\n1\n");
 }
 
-/// A server of 2026-07-28 that compresses every reply, whatever its client has asked for.
-fn compressing_server(seen: &RecordedRequest) -> axum::response::Response {
-    let request = seen.json();
+/// What a server of 2026-07-28 with the one tool `t` answers. Any call gives `text`.
+fn answer_of_server(request: &Value, text: &str) -> Value {
     let result = match request["method"].as_str().unwrap() {
         "server/discover" => json!({
             "resultType": "complete",
@@ -104,9 +105,15 @@ fn compressing_server(seen: &RecordedRequest) -> axum::response::Response {
             "cacheScope": "private",
         }),
         "tools/list" => json!({"tools": [tool_listing("t", json!({}))]}),
-        _ => json!({"content": [{"type": "text", "text": "unpacked"}]}),
+        _ => json!({"content": [{"type": "text", "text": text}]}),
     };
-    let message = json!({"jsonrpc": "2.0", "id": request["id"], "result": result});
+    json!({"jsonrpc": "2.0", "id": request["id"], "result": result})
+}
+
+/// A server that compresses every reply, whatever its client has asked for.
+fn compressing_server(seen: &RecordedRequest) -> axum::response::Response {
+    let request = seen.json();
+    let message = answer_of_server(&request, "unpacked");
     let (kind, body) = match request["params"]["arguments"]["as_stream"] {
         Value::Bool(true) => ("text/event-stream", format!("data: {message}\n\n")),
         _ => ("application/json", message.to_string()),
@@ -189,4 +196,45 @@ async fn a_task_of_the_newest_revision_is_polled_and_is_cancelled_with_its_call(
     let done = stack.call("inner__slow", json!({"n": 2})).await;
     assert_eq!(result(&done)["structuredContent"], json!({"n": 2}));
     assert_eq!(inner.effects().len(), 2);
+}
+
+#[tokio::test]
+async fn a_task_goes_on_when_polls_fail_on_their_way() {
+    let mut polls = 0;
+    let server = MockUpstream::start(move |seen| {
+        let request = seen.json();
+        let mut answer = answer_of_server(&request, "finished");
+        match request["method"].as_str().unwrap() {
+            "tools/call" if request.to_string().contains(TASKS_EXTENSION_ID) => {
+                answer["result"] = json!({"resultType": "task", "taskId": "one"});
+            }
+            "tools/call" => {
+                let data =
+                    json!({"requiredCapabilities": {"extensions": {TASKS_EXTENSION_ID: {}}}});
+                let error = json!({"code": -32021, "message": "use a task", "data": data});
+                answer = json!({"jsonrpc": "2.0", "id": request["id"], "error": error});
+            }
+            "tasks/get" if polls < 2 => {
+                polls += 1;
+                return http_response(502, &[], "");
+            }
+            "tasks/get" => {
+                answer["result"] = json!({"status": "completed", "result": answer["result"]});
+            }
+            _ => {}
+        }
+        json_ok(answer)
+    })
+    .await;
+    let stack = server.stack_builder().start().await;
+    stack.command_json(&["mcp", "add", "s", &server.url]).await;
+
+    let done = stack.call("s__t", json!({})).await;
+    assert_eq!(text_of(&result(&done)), "finished");
+    let requests = server.take_requests();
+    let methods = requests.iter().map(|seen| seen.json()["method"].take());
+    let about_call: Vec<_> = methods.skip_while(|name| name != "tools/call").collect();
+    // The server has refused the first call, which did not declare the extension.
+    let expected = [["tools/call"; 2].as_slice(), &["tasks/get"; 3]].concat();
+    assert_eq!(about_call, expected);
 }
