@@ -75,6 +75,18 @@ def langgraph():
     assert "payment" in tools["credit"].invoke({})
 
 
+def one_id_for_two_calls():
+    from langchain_core.messages import AIMessage
+    from langgraph.graph import START, MessagesState, StateGraph
+    from langgraph.prebuilt import ToolNode
+    from toolbus.langchain import get_tools
+
+    graph = StateGraph(MessagesState).add_node(ToolNode(get_tools())).add_edge(START, "tools").compile()
+    reply = AIMessage("", tool_calls=[{"id": "call_0", "name": "credit", "args": {}}] * 2)
+    _, first, second = graph.invoke({"messages": [reply]})["messages"]
+    assert first.text != second.text
+
+
 async def openai_agents():
     from agents import Agent, Runner, ToolGuardrailFunctionOutput, tool_input_guardrail
     from agents.testing import ScriptedModel, assistant_message, function_call

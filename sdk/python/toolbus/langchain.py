@@ -104,8 +104,9 @@ def _reply_id(state: object, call_id: str) -> str | None:
     """A reply's id is its place. A node of the user's own, or a graph without `messages`, has only its step."""
     messages = state.get("messages", []) if isinstance(state, Mapping) else getattr(state, "messages", state)
     for message in reversed(messages if isinstance(messages, list) else []):
-        if isinstance(message, AIMessage) and any(call["id"] == call_id for call in message.tool_calls):
-            return message.id
+        if isinstance(message, AIMessage) and (uses := sum(call["id"] == call_id for call in message.tool_calls)):
+            # Some providers give every call of a reply the same id, and only counting tells those apart.
+            return message.id if uses == 1 else None
     return None
 
 

@@ -263,6 +263,7 @@ async fn interrupted_runs_own_nodes_and_nested_agents_repeat_nothing() {
     for (check, payments) in [
         ("pydantic_ai", "/refund /credit"),
         ("langgraph", "/credit /credit /credit /refund /credit"),
+        ("one_id_for_two_calls", "/credit /credit"),
         ("openai_agents", "/credit /refund"),
     ] {
         let mut python = partner_script("adapter_checks.py").await;
