@@ -115,5 +115,28 @@ async def openai_agents():
     assert "payment" in inner.model.last_call.input[-1]["output"]
 
 
+async def always_reject():
+    from agents import Agent, Runner
+    from agents.testing import ScriptedModel, assistant_message, function_call
+    from toolbus.openai_agents import approval_ids, get_tools
+
+    replies = [["credit", "refund"], ["refund", "credit"], ["refund"]]
+    steps = [[function_call(name, {}, call_id=uuid.uuid4().hex) for name in names] for names in replies]
+    agent = Agent(name="Clerk", model=ScriptedModel([*steps, [assistant_message("done")]]), tools=get_tools())
+    run = await Runner.run(agent, "Go.")
+    approver.approve(*waiting())
+    state = run.to_state()
+    state.approve(*state.get_interruptions())
+    run = await Runner.run(agent, state)
+    (denied,) = (await approval_ids(run)).values()
+
+    # The calls that have run are left alone, and no approver is asked about the last refund.
+    state = run.to_state()
+    state.reject(*state.get_interruptions(), always_reject=True)
+    assert (await Runner.run(agent, state)).final_output == "done"
+    assert Client().get(denied).status() == "cancelled"
+    assert waiting() == []
+
+
 if running := globals()[sys.argv[1]]():
     asyncio.run(running)

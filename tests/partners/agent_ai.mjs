@@ -33,7 +33,8 @@ function nextPart({ prompt, tools }) {
   const [toolName, input] = job.steps[results.length];
   assert(tools.some((tool) => tool.name === toolName));
   const [upload] = /toolbus:\S+/.exec(prompt[0].content[0].text);
-  return { type: "tool-call", toolCallId: "call_0", toolName, input: input.replace("UPLOAD", upload) };
+  const toolCallId = job.new_ids ? crypto.randomUUID() : "call_0";
+  return { type: "tool-call", toolCallId, toolName, input: input.replace("UPLOAD", upload) };
 }
 
 const model = new MockLanguageModelV4({
@@ -48,6 +49,7 @@ let messages;
 if (existsSync(state)) {
   messages = JSON.parse(readFileSync(state, "utf8"));
   if (job.rebuilds_history) messages[0].content = `In short: ${messages[0].content}`;
+  if (job.drops_earlier_calls) messages = [messages[0], messages.at(-1)];
   const { approvalId: id } = messages.at(-1).content.at(-1);
   messages.push({ role: "tool", content: [{ type: "tool-approval-response", approvalId: id, approved: !job.deny }] });
 } else {
@@ -55,8 +57,10 @@ if (existsSync(state)) {
   messages = [{ role: "user", content: `${job.prompt} ${sheet.uri}` }];
 }
 
-const run = await generateText({ model, messages, stopWhen: stepCountIs(20), ...(await getTools(job.options)) });
+const settings = await getTools(job.options);
+for (const name of job.pauses_before ?? []) settings.toolApproval[name] = "user-approval";
+const run = await generateText({ model, messages, stopWhen: stepCountIs(20), ...settings });
 
 const request = run.content.find((part) => part.type === "tool-approval-request");
 if (request) writeFileSync(state, JSON.stringify([...messages, ...run.responseMessages]));
-report(request ? { paused: approvalId(request) } : { final: run.text });
+report(request ? { paused: approvalId(request) ?? "" } : { final: run.text });

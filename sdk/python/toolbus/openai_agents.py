@@ -100,13 +100,16 @@ class _Tool:
     async def withdraw_rejected_calls(self, context: Context, _agent: object) -> bool:
         """No tool is told that its call was rejected, but this runs before the model is. It enables the tool."""
         # The SDK has no public list of a run's calls.
-        for call_id in list(getattr(context, "_tool_invocations", ())):
-            if context.is_tool_approved(self.name, call_id) is False:
+        for call_id, call in list(context._tool_invocations.items()):
+            # After `always_reject`, the SDK also says this of the calls that have ended, and of other tools' calls.
+            if not call.completed and context.is_tool_approved(self.name, call_id) is False:
                 rejected = await self._run(self._adapter.find(self._address_of(context, call_id)))
                 await self._run(self._adapter.withdraw(rejected))
         return True
 
     async def find_paused(self, context: Context, call_id: str, text: str) -> Answer | None:
+        if not self._asks_before_running:
+            return None
         if found := await self._run(self._adapter.find(self._address_of(context, call_id))):
             return found
         # An agent that runs as a tool has a context of its own, so its call is at another place.
@@ -116,12 +119,14 @@ class _Tool:
             return None
         return await self._run(self._adapter.request_approval(CallAddress(call_id, None), self.name, arguments))
 
-    async def _ask(self, context: Context, arguments: object, call_id: str) -> Answer | None:
-        """Makes the call only if it needs approval.
+    @property
+    def _asks_before_running(self) -> bool:
+        """False if the application pauses for reasons of its own, or if a guardrail has yet to judge each call."""
+        return self.function.needs_approval == self.needs_approval and not self.function.tool_input_guardrails
 
-        It is left to `__call__` if a guardrail has yet to judge it, or if only `__call__` has all of its digits.
-        """
-        if not self.function.needs_approval or self.function.tool_input_guardrails or _may_be_rounded(arguments):
+    async def _ask(self, context: Context, arguments: object, call_id: str) -> Answer | None:
+        """Makes the call only if it needs approval. It is left to `__call__` if only that has all of its digits."""
+        if not self._asks_before_running or _may_be_rounded(arguments):
             return None
         return await self._run(self._adapter.request_approval(self._address_of(context, call_id), self.name, arguments))
 
@@ -132,7 +137,9 @@ class _Tool:
         earlier_uses = sum(item.get("call_id") == call_id and "output" in item for item in items)
         conversation = self._conversation(context.context) if callable(self._conversation) else self._conversation
         is_resumed = context.is_tool_approved(self.name, call_id) is not None
-        return CallAddress(call_id, [conversation, said, earlier_uses], None if is_resumed else str(uuid.uuid4()))
+        # With the tool's name in the place, a search by call id finds no call of another tool.
+        place = [conversation, said, earlier_uses, self.name]
+        return CallAddress(call_id, place, None if is_resumed else str(uuid.uuid4()))
 
 
 def _text_of(content: Any) -> str:

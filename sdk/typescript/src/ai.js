@@ -71,6 +71,9 @@ class Adapter {
   constructor(client, options) {
     const transport = transports.get(client);
     if (!transport) throw new TypeError("`client` must be a Client of this package");
+    const unknown = Object.keys(options).find((name) => !["conversation", "images", "timeout"].includes(name));
+    if (unknown) throw new TypeError(`getTools has no option ${unknown}`);
+    if (typeof (options.conversation ?? "") !== "string") throw new TypeError("`conversation` must be a string");
     this.#client = client;
     this.#transport = transport;
     this.#options = options;
@@ -149,17 +152,17 @@ class Adapter {
     const earlierUses = results.filter((part) => part.toolCallId === toolCallId).length;
     const path = `/v1/agent-calls/${await digest(toolCallId)}`;
     const place = await digest([this.#options.conversation, said, earlierUses]);
-    const isDecided = latestDecisions(messages).some(
-      ({ request }) => request.toolCallId === toolCallId && approvalId(request),
-    );
+    const decision = latestDecisions(messages).find(({ request }) => request.toolCallId === toolCallId);
+    const pausedId = decision && approvalId(decision.request);
     // Once the resumed call has its result, the same id belongs to a new call.
     const isAnswered = latestParts(messages).some(
       (part) => part.type === "tool-result" && part.toolCallId === toolCallId,
     );
-    if (!isDecided || isAnswered) return { path, place, attemptId: crypto.randomUUID() };
+    if (!pausedId || isAnswered) return { path, place, attemptId: crypto.randomUUID() };
     // This resumes a call that exists. If it is not at this place, messages have been dropped since.
     const reply = await this.#transport.send(path, { query: { ...this.#transport.caller, place } });
-    return { path, place: reply.isRefusedWith(NOT_FOUND) ? undefined : place };
+    const isHere = !reply.isRefusedWith(NOT_FOUND) && reply.json().invocation_id === pausedId;
+    return { path, place: isHere ? place : undefined };
   }
 
   /**

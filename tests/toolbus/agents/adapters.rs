@@ -194,6 +194,57 @@ async fn an_ai_sdk_agent_that_is_killed_refunds_once() {
 }
 
 #[tokio::test]
+async fn a_write_that_a_pause_has_saved_is_made_once_although_the_model_gives_new_ids() {
+    let shop = Shop::start().await;
+    for script in [OPENAI_AGENTS, AI_SDK] {
+        let steps = json!([["refund", "{}", "die"], ["credit", "{}", "die"]]);
+        let job = json!({"steps": steps, "new_ids": true, "pauses_before": ["credit"]});
+        let mut agent = shop.conversation(script, job);
+        shop.stack.approve(&agent.run_until_paused().await).await;
+        assert_eq!(agent.run().await, Ending::Killed);
+        // The agent's own pause has nothing for an approver.
+        assert_eq!(agent.run_until_paused().await, "");
+        assert_eq!(shop.take_payments(), ["/refund"], "{script}");
+        assert_eq!(agent.run().await, Ending::Killed);
+        assert_eq!(agent.run().await, Ending::Done);
+        agent.assert_heard(1, "payment");
+        assert_eq!(shop.take_payments(), ["/credit"], "{script}");
+
+        // Nor has it for a tool that needs approval, whose call is made when the run resumes.
+        let job = json!({"steps": [["refund", "{}"]], "pauses_before": ["refund"]});
+        assert_eq!(shop.conversation(script, job).run_until_paused().await, "");
+    }
+}
+
+#[tokio::test]
+async fn a_shortened_history_does_not_get_the_outcome_of_an_earlier_call_with_its_id() {
+    let shop = Shop::start().await;
+    let steps = json!([["refund", "{}"], ["refund", "{}"]]);
+    let mut agent = shop.conversation(AI_SDK, json!({"steps": steps}));
+    for _ in 0..2 {
+        shop.stack.approve(&agent.run_until_paused().await).await;
+    }
+    let shortened = json!({"drops_earlier_calls": true, "steps": [["refund", "{}"]]});
+    assert_eq!(agent.run_with(shortened).await, Ending::Done);
+    agent.assert_heard(0, r#"{"payment":2}"#);
+    assert_eq!(shop.take_payments(), ["/refund"; 2]);
+}
+
+#[tokio::test]
+async fn an_option_that_the_ai_sdk_adapter_cannot_use_is_refused() {
+    let shop = Shop::start().await;
+    for (options, message) in [
+        (json!({"conversationId": "a"}), "no option conversationId"),
+        (json!({"conversation": {}}), "must be a string"),
+    ] {
+        let job = json!({"steps": [], "options": options});
+        let ending = shop.conversation(AI_SDK, job).run().await;
+        let says_why = matches!(&ending, Ending::Failed(why) if why.contains(message));
+        assert!(says_why, "{ending:?}");
+    }
+}
+
+#[tokio::test]
 async fn arguments_arrive_whole_and_another_conversation_makes_its_own_calls() {
     let shop = Shop::start().await;
     // Frameworks keep these names for themselves.
@@ -265,6 +316,7 @@ async fn interrupted_runs_own_nodes_and_nested_agents_repeat_nothing() {
         ("langgraph", "/credit /credit /credit /refund /credit"),
         ("one_id_for_two_calls", "/credit /credit"),
         ("openai_agents", "/credit /refund"),
+        ("always_reject", "/credit /refund /credit"),
     ] {
         let mut python = partner_script("adapter_checks.py").await;
         python.envs(shop.stack.client_variables(&shop.key));
