@@ -7,7 +7,12 @@ export default [
   ...typescript.configs.recommended.map((config) => ({ ...config, files: ["**/*.{ts,mts}"] })),
   { files: ["coordinator/console/**"], languageOptions: { globals: globals.browser } },
   {
-    files: ["examples/agents/**", "sdk/**", "tests/partners/{agent,polling,sdk,stock}_*.mjs", "worker/hosts/**"],
+    files: [
+      "examples/agents/**",
+      "sdk/**",
+      "tests/partners/{adapter,agent,polling,sdk,stock}_*.mjs",
+      "worker/hosts/**",
+    ],
     languageOptions: { globals: globals.nodeBuiltin },
   },
 ];

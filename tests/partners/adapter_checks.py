@@ -15,6 +15,11 @@ def waiting():
     return [call["invocation_id"] for call in approver.approvals()]
 
 
+def approve_and_wait(approval_id):
+    approver.approve(approval_id)
+    Client().get(approval_id).result()
+
+
 def pydantic_ai():
     from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults, ToolApproved, capture_run_messages
     from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart
@@ -41,8 +46,7 @@ def pydantic_ai():
     resume([type(message)(message.parts) for message in first], False)
     assert waiting() == [second_id]
 
-    approver.approve(second_id)
-    Client().get(second_id).result()
+    approve_and_wait(second_id)
     with pytest.raises(ToolError, match="E3151"):
         resume(second, ToolApproved(override_args={"order": "c"}))
     assert waiting() == []
@@ -135,6 +139,65 @@ async def always_reject():
     state.reject(*state.get_interruptions(), always_reject=True)
     assert (await Runner.run(agent, state)).final_output == "done"
     assert Client().get(denied).status() == "cancelled"
+    assert waiting() == []
+
+
+def pydantic_ai_denials():
+    from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults
+    from pydantic_ai.messages import ModelResponse, ToolCallPart
+    from pydantic_ai.models.function import FunctionModel
+    from toolbus.pydantic_ai import Toolset
+
+    model = FunctionModel(lambda *_: ModelResponse([ToolCallPart("refund", {}, call_id) for call_id in "ab"]))
+    agent = Agent(model, toolsets=[Toolset()], output_type=[str, DeferredToolRequests])
+
+    def pause():
+        run = agent.run_sync("Go.")
+        return run.all_messages(), *(run.output.metadata[call_id]["approval_id"] for call_id in "ab")
+
+    def resume(history, **approvals):
+        agent.run_sync(message_history=history, deferred_tool_results=DeferredToolResults(approvals=approvals))
+
+    # The run pauses again for the second call, so it takes no step.
+    history, _, second = pause()
+    resume(history, a=False, b=True)
+    assert waiting() == [second]
+    approve_and_wait(second)
+
+    history, first, _ = pause()
+    approve_and_wait(first)
+    with pytest.raises(ToolError, match="E3151"):
+        resume(history, a=False, b=False)
+    assert waiting() == []
+
+
+async def openai_agents_denials():
+    from agents import Agent, Runner
+    from agents.testing import ScriptedModel, assistant_message, function_call
+    from toolbus.openai_agents import approval_ids, get_tools
+
+    async def pause():
+        calls = [function_call("refund", {}, call_id=uuid.uuid4().hex) for _ in range(2)]
+        agent = Agent(name="Clerk", model=ScriptedModel([calls, [assistant_message("done")]]), tools=get_tools())
+        run = await Runner.run(agent, "Go.")
+        return agent, run.to_state(), *(await approval_ids(run)).values()
+
+    agent, state, first, second = await pause()
+    denied, approved = state.get_interruptions()
+    state.reject(denied)
+    state.approve(approved)
+    resumed = asyncio.create_task(Runner.run(agent, state))
+    with pytest.raises(ToolError, match="cancelled"):
+        await asyncio.to_thread(Client().get(first).result, timeout=60)
+    approver.approve(second)
+    await resumed
+
+    agent, state, first, _ = await pause()
+    approve_and_wait(first)
+    for item in state.get_interruptions():
+        state.reject(item)
+    with pytest.raises(Exception, match="E3151"):
+        await Runner.run(agent, state)
     assert waiting() == []
 
 

@@ -4,7 +4,7 @@ An agent is run as `python agent_FRAMEWORK.py JOB`, where JOB is JSON with:
 - `steps`: the model's calls, one a reply. A third item of "die" kills the process once that call has returned, before
   anything is saved. `UPLOAD` in the arguments stands for the URI in the user's message.
 - `state`: a folder. If it has no state yet, the agent uploads a file and begins a conversation with `prompt`.
-- `pauses_before` names tools before which the agent pauses by itself, and `new_ids` gives each call a random id.
+- `new_ids` gives each call a random id, and `pauses_before` names tools before which the agent pauses by itself.
 - `options` for the adapter, and `deny` to answer a pause with the framework's own rejection.
 It prints a line of JSON for each result that the model is given, and for a pause or its end.
 """

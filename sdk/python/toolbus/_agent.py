@@ -104,21 +104,23 @@ class Adapter:
         reply = yield self._request(address, None, 0)
         return None if reply.is_refused_with(NOT_FOUND) else Answer.read(reply)
 
-    def withdraw(self, call: Answer | None) -> Operation[None]:
-        """Cancels a call that the application has denied, so that no approver can let it run afterwards."""
-        if call is None or (invocation_id := call.invocation_id) is None:
-            return
-        response = yield from operations.cancel(invocation_id, self._caller)
-        if not response.is_finished:
-            response = yield from operations.wait_for_response(invocation_id, DEFAULT_TIMEOUT)
-        # A workflow has begun before one of its steps waits for approval.
-        is_stopped_workflow = response.steps and response.status == "cancelled"
-        if response.attempts and not is_stopped_workflow:
-            message = (
-                f"the call {invocation_id} cannot be denied or changed, since it was approved in toolbus and has run. "
-                "Resume with it approved as it ran, so that the model learns its outcome"
-            )
-            raise build_error(WRONG_STATE, message, invocation_id)
+    def withdraw(self, *calls: Answer | None) -> Operation[None]:
+        """Cancels the calls that the application has denied, so that no approver can let one run afterwards."""
+        responses = {}
+        for call in calls:
+            if call and call.invocation_id:
+                responses[call.invocation_id] = yield from operations.cancel(call.invocation_id, self._caller)
+        for invocation_id, response in responses.items():
+            if not response.is_finished:
+                response = yield from operations.wait_for_response(invocation_id, DEFAULT_TIMEOUT)
+            # A workflow has begun before one of its steps waits for approval.
+            is_stopped_workflow = response.steps and response.status == "cancelled"
+            if response.attempts and not is_stopped_workflow:
+                message = (
+                    f"the call {invocation_id} cannot be denied or changed, since it has already started. "
+                    "Resume with it approved as it ran, so that the model learns its outcome"
+                )
+                raise build_error(WRONG_STATE, message, invocation_id)
 
     def _list(self, **query: object) -> Operation[list[dict[str, Any]]]:
         items = yield from operations.list_all("/v1/tools", {**self._caller, "format": "openai", **query})

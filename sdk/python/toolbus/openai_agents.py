@@ -6,6 +6,7 @@ import json
 import sys
 import uuid
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from agents import FunctionTool, RunContextWrapper, RunResult, RunResultStreaming, Tool, ToolOutputImage, ToolOutputText
@@ -27,22 +28,27 @@ ROUNDED = "A number in the arguments had more digits than this framework passes 
 
 
 def get_tools(
-    client: BaseClient | None = None, *, conversation: Conversation = None, **options: Unpack[AdapterOptions]
+    client: BaseClient | None = None,
+    *,
+    conversation: Conversation = None,
+    checkpoint: bool = False,
+    **options: Unpack[AdapterOptions],
 ) -> list[Tool]:
     """Lists the tools that a client's key may call, as in `Agent(name="Clerk", tools=get_tools())`.
 
-    A call that needs approval interrupts the run. `conversation` is an id, or a function that reads one from the run's
-    context. It tells apart two conversations in which the user has said exactly the same.
+    A call that needs approval interrupts the run. With `checkpoint` every call does, so that the run can be stored
+    before the call acts. `conversation` is an id, or a function that reads one from the run's context. It tells apart
+    two conversations in which the user has said exactly the same.
     """
     adapter = Adapter(client, options)
     # The SDK interrupts a run over arguments that are not JSON if their tool can pause, so only these tools can.
     may_wait = {tool["name"] for tool in adapter.transport.run(adapter.list_tools_that_may_wait())}
-    tools: list[Tool] = []
+    toolset = _Toolset(adapter, conversation, checkpoint)
     for listed in adapter.transport.run(adapter.list_tools()):
         is_wrapper = listed["name"].rstrip("_") == "call_tool"
         may_pause = adapter.pauses and (listed["name"] in may_wait or is_wrapper and bool(may_wait))
-        tools.append(_Tool(adapter, listed, conversation, may_pause).function)
-    return tools
+        toolset.tools.append(_Tool(toolset, listed, may_pause))
+    return [tool.function for tool in toolset.tools]
 
 
 async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]:
@@ -59,25 +65,40 @@ async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]
     return found
 
 
+@dataclass
+class _Toolset:
+    adapter: Adapter
+    conversation: Conversation
+    checkpoint: bool
+    tools: list[_Tool] = field(default_factory=list)
+
+    async def withdraw_rejected_calls(self, context: Context) -> None:
+        """Takes the calls of every tool together, since the run ends at the first error."""
+        run = self.adapter.transport.run_async
+        addresses = [address for tool in self.tools for address in tool.rejected_calls(context)]
+        await run(self.adapter.withdraw(*[await run(self.adapter.find(address)) for address in addresses]))
+
+
 class _Tool:
-    def __init__(self, adapter: Adapter, listed: dict[str, Any], conversation: Conversation, may_pause: bool) -> None:
+    def __init__(self, toolset: _Toolset, listed: dict[str, Any], may_pause: bool) -> None:
         self.name: str = listed["name"]
-        self._adapter = adapter
-        self._run = adapter.transport.run_async
-        self._conversation = conversation
+        self._toolset = toolset
+        self._adapter = toolset.adapter
+        self._run = toolset.adapter.transport.run_async
+        self._may_pause = may_pause
         self.function = FunctionTool(
             name=self.name,
             description=listed["description"],
             params_json_schema=listed["parameters"],
             strict_json_schema=False,
             on_invoke_tool=self,
-            needs_approval=self.needs_approval if may_pause else False,
-            is_enabled=self.withdraw_rejected_calls,
+            needs_approval=self.needs_approval if may_pause or toolset.checkpoint else False,
+            is_enabled=self.is_enabled,
         )
 
     async def needs_approval(self, context: Context, arguments: dict[str, Any], call_id: str) -> bool:
         answer = await self._ask(context, arguments, call_id)
-        return answer is not None and answer.approval_id is not None
+        return self._toolset.checkpoint or answer is not None and answer.approval_id is not None
 
     async def __call__(self, context: ToolContext[Any], text: str) -> str | list[ToolOutputText | ToolOutputImage]:
         try:
@@ -97,45 +118,52 @@ class _Tool:
         answer.content.extend(notes)
         return [_convert(part) for part in answer.content] if answer.text is None else answer.text
 
-    async def withdraw_rejected_calls(self, context: Context, _agent: object) -> bool:
-        """No tool is told that its call was rejected, but this runs before the model is. It enables the tool."""
-        # The SDK has no public list of a run's calls.
-        for call_id, call in list(context._tool_invocations.items()):
-            # After `always_reject`, the SDK also says this of the calls that have ended, and of other tools' calls.
-            if not call.completed and context.is_tool_approved(self.name, call_id) is False:
-                rejected = await self._run(self._adapter.find(self._address_of(context, call_id)))
-                await self._run(self._adapter.withdraw(rejected))
+    async def is_enabled(self, context: Context, _agent: object) -> bool:
+        """No tool is told that its call was rejected, but this runs as soon as the run resumes."""
+        if self.rejected_calls(context):
+            await self._toolset.withdraw_rejected_calls(context)
         return True
 
+    def rejected_calls(self, context: Context) -> list[CallAddress]:
+        # The SDK has no public list of a run's calls. After `always_reject`, it counts every one of them as rejected.
+        open_ids = [call_id for call_id, call in context._tool_invocations.items() if not call.completed]
+        rejected_ids = [call_id for call_id in open_ids if context.is_tool_approved(self.name, call_id) is False]
+        return [self._address_of(context, call_id) for call_id in rejected_ids]
+
     async def find_paused(self, context: Context, call_id: str, text: str) -> Answer | None:
-        if not self._asks_before_running:
+        try:
+            arguments = json.loads(text or "{}")
+        except ValueError:
+            return None
+        if not self._asks_early(arguments):
             return None
         if found := await self._run(self._adapter.find(self._address_of(context, call_id))):
             return found
         # An agent that runs as a tool has a context of its own, so its call is at another place.
-        try:
-            arguments = json.loads(text)
-        except ValueError:
-            return None
         return await self._run(self._adapter.request_approval(CallAddress(call_id, None), self.name, arguments))
 
-    @property
-    def _asks_before_running(self) -> bool:
-        """False if the application pauses for reasons of its own, or if a guardrail has yet to judge each call."""
-        return self.function.needs_approval == self.needs_approval and not self.function.tool_input_guardrails
-
     async def _ask(self, context: Context, arguments: object, call_id: str) -> Answer | None:
-        """Makes the call only if it needs approval. It is left to `__call__` if only that has all of its digits."""
-        if not self._asks_before_running or _may_be_rounded(arguments):
+        """Makes the call only if it needs approval."""
+        if not self._asks_early(arguments):
             return None
         return await self._run(self._adapter.request_approval(self._address_of(context, call_id), self.name, arguments))
+
+    def _asks_early(self, arguments: object) -> bool:
+        """Whether a call that needs approval is made before the run pauses.
+
+        It is left to `__call__` if the application has replaced `needs_approval`, if a guardrail has yet to judge the
+        call, or if only `__call__` has all of its digits.
+        """
+        is_own_pause = self._may_pause and self.function.needs_approval == self.needs_approval
+        return is_own_pause and not self.function.tool_input_guardrails and not _may_be_rounded(arguments)
 
     def _address_of(self, context: Context, call_id: str) -> CallAddress:
         """The SDK lets a run use a call id once, so what preceded the run is enough for the place."""
         items: list[Any] = [item for item in context.turn_input if isinstance(item, dict)]
         said = [_text_of(item["content"]) for item in items if item.get("role") == "user"]
         earlier_uses = sum(item.get("call_id") == call_id and "output" in item for item in items)
-        conversation = self._conversation(context.context) if callable(self._conversation) else self._conversation
+        given = self._toolset.conversation
+        conversation = given(context.context) if callable(given) else given
         is_resumed = context.is_tool_approved(self.name, call_id) is not None
         # With the tool's name in the place, a search by call id finds no call of another tool.
         place = [conversation, said, earlier_uses, self.name]

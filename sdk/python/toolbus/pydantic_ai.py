@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import itertools
 import uuid
 from typing import TYPE_CHECKING, Any
@@ -39,13 +40,25 @@ class Toolset(AbstractToolset[Any]):
         self._adapter = Adapter(client, options)
         self._run = self._adapter.transport.run_async
         self._id = id
+        self._context: RunContext[Any] | None = None
 
     @property
     def id(self) -> str:
         return self._id
 
+    async def for_run(self, ctx: RunContext[Any]) -> Toolset:
+        return copy.copy(self)
+
+    async def __aexit__(self, *args: object) -> None:
+        """A resumed run may pause again before its next step, and a call that it was denied must not wait for that."""
+        if self._context and not any(args):
+            await self._withdraw_denied_calls(self._context)
+
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
-        await self._settle_skipped_calls(ctx)
+        # Pydantic AI answers a denied or an interrupted call without asking its tool. This runs before the model.
+        self._context = ctx
+        await self._withdraw_denied_calls(ctx)
+        await self._finish_interrupted_calls(ctx)
         tools = {}
         for tool in await self._run(self._adapter.list_tools()):
             definition = ToolDefinition(
@@ -88,16 +101,16 @@ class Toolset(AbstractToolset[Any]):
             raise
         return True
 
-    async def _settle_skipped_calls(self, ctx: RunContext[Any]) -> None:
-        """Pydantic AI answers a denied or an interrupted call without asking its tool. This runs before the model."""
+    async def _withdraw_denied_calls(self, ctx: RunContext[Any]) -> None:
         reply = _last_reply(ctx)
-        requests = itertools.takewhile(lambda message: message is not reply, reversed(ctx.messages))
-        for part in [part for message in requests for part in message.parts if isinstance(part, ToolReturnPart)]:
-            address = _address_of(reply, part.tool_call_id)
-            if part.outcome == "denied":
-                await self._run(self._adapter.withdraw(await self._find(reply, part.tool_call_id, part.tool_name)))
-            elif part.outcome == "interrupted" and address.place and await self._run(self._adapter.find(address)):
-                # The call went on, and a model that heard nothing of it would make it again.
+        denied = [await self._find(reply, part.tool_call_id, part.tool_name) for part in _latest_returns(ctx, "denied")]
+        await self._run(self._adapter.withdraw(*denied))
+
+    async def _finish_interrupted_calls(self, ctx: RunContext[Any]) -> None:
+        """Such a call went on, and a model that heard nothing of it would make it again."""
+        for part in _latest_returns(ctx, "interrupted"):
+            address = _address_of(_last_reply(ctx), part.tool_call_id)
+            if address.place and await self._run(self._adapter.find(address)):
                 answer = await self._run(self._adapter.wait_for(address))
                 part.content, part.metadata = _content_of(answer), answer.record
                 part.outcome = "failed" if answer.is_error else "success"
@@ -115,6 +128,13 @@ class Toolset(AbstractToolset[Any]):
 
 def _last_reply(ctx: RunContext[Any]) -> ModelResponse | None:
     return next((message for message in reversed(ctx.messages) if isinstance(message, ModelResponse)), None)
+
+
+def _latest_returns(ctx: RunContext[Any], outcome: str) -> list[ToolReturnPart]:
+    """Returns the answers to the last reply's calls that have this outcome."""
+    requests = itertools.takewhile(lambda message: not isinstance(message, ModelResponse), reversed(ctx.messages))
+    parts = (part for message in requests for part in message.parts)
+    return [part for part in parts if isinstance(part, ToolReturnPart) and part.outcome == outcome]
 
 
 def _address_of(reply: ModelResponse | None, call_id: str | None) -> CallAddress:

@@ -11,6 +11,8 @@ export interface AdapterOptions {
   search?: boolean;
   /** False waits for an approver inside the call, and does not pause the run. */
   pause?: boolean;
+  /** Pauses the run before every call, so that its messages can be stored before the call acts. */
+  checkpoint?: boolean;
   /** False only names each image, for a model that cannot see. */
   images?: boolean;
   /** How many seconds to wait for one call. */
@@ -20,7 +22,7 @@ export interface AdapterOptions {
 /** Settings for `generateText`, `streamText` or an agent. */
 export interface ToolSettings {
   tools: ToolSet;
-  /** Pauses the run at a call that needs approval. */
+  /** Pauses the run at a call that needs approval, or with `checkpoint` at every call. */
   toolApproval: Record<
     string,
     (input: unknown, options: { toolCallId: string; messages: ModelMessage[] }) => Promise<ToolApprovalStatus>

@@ -2,6 +2,7 @@
 
 import { dynamicTool, jsonSchema } from "ai";
 
+import { isAnswered, latestDecisions, placeOf } from "./ai_history.js";
 import { isFinished } from "./call.js";
 import { Client, listAll } from "./client.js";
 import { buildError, NOT_FOUND, timeoutError, ToolError, WRONG_STATE } from "./errors.js";
@@ -9,6 +10,7 @@ import { stringify } from "./json.js";
 import { Deadline, sleep, transports } from "./transport.js";
 
 /** @import { ModelMessage, Tool } from "ai" */
+/** @import { ToolCall } from "./ai_history.js" */
 
 /**
  * @typedef {{ type: "text", text: string } | { type: "image", media_type: string, data: string }} Part
@@ -18,6 +20,7 @@ import { Deadline, sleep, transports } from "./transport.js";
  */
 
 const WAITING = "Waiting for approval in toolbus: ";
+const CHECKPOINT = "Paused so that the messages can be stored before this call runs.";
 const APPROVAL_POLL_MS = 1000;
 /** JavaScript writes a number from here on with an exponent, as a model would. */
 const MIN_EXPONENTIAL = 1e21;
@@ -29,13 +32,13 @@ const NO_OUTCOME =
   "Tell the user that.";
 
 /** @type {typeof import("./ai.js").getTools} */
-export async function getTools({ client = new Client(), search, pause = true, ...options } = {}) {
+export async function getTools({ client = new Client(), search, pause = true, checkpoint = false, ...options } = {}) {
   const adapter = new Adapter(client, options);
   /** @type {import("./ai.js").ToolSettings} */
   const settings = {
     tools: {},
     toolApproval: {},
-    prepareStep: ({ messages }) => adapter.withdrawDeniedCalls(messages),
+    prepareStep: ({ messages }) => adapter.enforceDenials(messages),
   };
   for (const { name, description, parameters } of await adapter.list(search)) {
     settings.tools[name] = dynamicTool({
@@ -45,10 +48,11 @@ export async function getTools({ client = new Client(), search, pause = true, ..
       execute: (input, occasion) => adapter.run(name, input, occasion),
       toModelOutput: ({ output }) => toModelOutput(/** @type {Answer} */ (output)),
     });
-    if (!pause) continue;
+    if (!pause && !checkpoint) continue;
     settings.toolApproval[name] = async (input, occasion) => {
-      const id = await adapter.requestApproval(name, input, occasion);
-      return id ? { type: "user-approval", reason: WAITING + id } : "not-applicable";
+      const id = pause && (await adapter.requestApproval(name, input, occasion));
+      if (id) return { type: "user-approval", reason: WAITING + id };
+      return checkpoint ? { type: "user-approval", reason: CHECKPOINT } : "not-applicable";
     };
   }
   return settings;
@@ -95,7 +99,7 @@ class Adapter {
    */
   async requestApproval(name, input, occasion) {
     if (hasLostDigits(input)) return null;
-    const address = await this.#locate(occasion);
+    const address = await this.#locate(name, occasion);
     const answer = await this.#post(address, { name, arguments: input, only_for_approval: true });
     return answer.approval_id;
   }
@@ -109,7 +113,9 @@ class Adapter {
   async run(name, input, occasion) {
     if (hasLostDigits(input)) return failure(ROUNDED);
     try {
-      const address = await this.#locate(occasion);
+      // The next step begins only after this call, which may wait for a long time.
+      await this.#cancelDeniedCalls(occasion.messages);
+      const address = await this.#locate(name, occasion);
       const deadline = new Deadline(this.#options.timeout);
       for (;;) {
         const answer = await this.#post(address, { name, arguments: input }, deadline.nextWait(), occasion.abortSignal);
@@ -125,44 +131,68 @@ class Adapter {
   }
 
   /**
-   * No tool is told that its call was denied, and an approver could still let the call run.
+   * Ends the run if a denied call has started, so that the model is not told otherwise.
    * @param {ModelMessage[]} messages
    */
-  async withdrawDeniedCalls(messages) {
-    for (const { request, approved } of latestDecisions(messages)) {
-      const id = approved ? undefined : approvalId(request);
-      if (id && (await this.#client.get(id).cancel()).attempts > 0) {
-        const message =
-          `the call ${id} cannot be denied, since it was approved in toolbus and has run. ` +
-          "Resume with it approved, so that the model learns its outcome";
-        throw buildError({ code: WRONG_STATE, message }, id);
-      }
-    }
-    return undefined;
+  async enforceDenials(messages) {
+    const [id] = await this.#cancelDeniedCalls(messages);
+    if (!id) return undefined;
+    const message =
+      `the call ${id} cannot be denied, since it has already started. ` +
+      "Resume with it approved, so that the model learns its outcome";
+    throw buildError({ code: WRONG_STATE, message }, id);
   }
 
   /**
-   * The SDK has no id for a conversation, so the place is what the user has said, and how often the call's id was used.
+   * No tool is told that its call was denied, and an approver could still let the call run. This returns the ids of the
+   * calls for which it is too late.
+   * @param {ModelMessage[]} messages
+   */
+  async #cancelDeniedCalls(messages) {
+    const started = [];
+    for (const { request, call, approved, earlierMessages } of latestDecisions(messages)) {
+      if (approved) continue;
+      // A pause without an id may have been resumed once before, by a process that then crashed.
+      const id = approvalId(request) ?? (call && (await this.#find(await this.#addressOf(call, earlierMessages))));
+      if (id && (await this.#client.get(id).cancel()).attempts > 0) started.push(id);
+    }
+    return started;
+  }
+
+  /**
+   * @param {string} toolName
    * @param {Occasion} occasion
    * @returns {Promise<Address>}
    */
-  async #locate({ toolCallId, messages }) {
-    const said = messages.filter(({ role }) => role === "user").map(textOf);
-    const results = messages.flatMap(partsOf).filter((part) => part.type === "tool-result");
-    const earlierUses = results.filter((part) => part.toolCallId === toolCallId).length;
-    const path = `/v1/agent-calls/${await digest(toolCallId)}`;
-    const place = await digest([this.#options.conversation, said, earlierUses]);
+  async #locate(toolName, { toolCallId, messages }) {
+    const call = { toolCallId, toolName };
+    const address = await this.#addressOf(call, messages);
     const decision = latestDecisions(messages).find(({ request }) => request.toolCallId === toolCallId);
     const pausedId = decision && approvalId(decision.request);
     // Once the resumed call has its result, the same id belongs to a new call.
-    const isAnswered = latestParts(messages).some(
-      (part) => part.type === "tool-result" && part.toolCallId === toolCallId,
-    );
-    if (!pausedId || isAnswered) return { path, place, attemptId: crypto.randomUUID() };
+    if (!pausedId || isAnswered(call, messages)) return { ...address, attemptId: crypto.randomUUID() };
     // This resumes a call that exists. If it is not at this place, messages have been dropped since.
+    return (await this.#find(address)) === pausedId ? address : { path: address.path };
+  }
+
+  /**
+   * @param {ToolCall} call
+   * @param {ModelMessage[]} messages
+   * @returns {Promise<Address>}
+   */
+  async #addressOf(call, messages) {
+    const place = await digest([this.#options.conversation, ...placeOf(call, messages)]);
+    return { path: `/v1/agent-calls/${await digest(call.toolCallId)}`, place };
+  }
+
+  /**
+   * Returns the id of the newest call at an address.
+   * @param {Address} address
+   * @returns {Promise<string | undefined>}
+   */
+  async #find({ path, place }) {
     const reply = await this.#transport.send(path, { query: { ...this.#transport.caller, place } });
-    const isHere = !reply.isRefusedWith(NOT_FOUND) && reply.json().invocation_id === pausedId;
-    return { path, place: isHere ? place : undefined };
+    return reply.isRefusedWith(NOT_FOUND) ? undefined : reply.json().invocation_id;
   }
 
   /**
@@ -180,47 +210,11 @@ class Adapter {
 }
 
 /**
- * Returns the approval requests that the end of the conversation answers.
- * @param {ModelMessage[]} messages
- */
-function latestDecisions(messages) {
-  const requests = messages.flatMap(partsOf).filter((part) => part.type === "tool-approval-request");
-  return latestParts(messages)
-    .filter((part) => part.type === "tool-approval-response")
-    .flatMap(({ approvalId: id, approved }) =>
-      requests.filter((request) => request.approvalId === id).map((request) => ({ request, approved })),
-    );
-}
-
-/**
- * Returns what has been added since the model or the user last spoke.
- * @param {ModelMessage[]} messages
- */
-function latestParts(messages) {
-  return messages.slice(messages.findLastIndex(({ role }) => role !== "tool") + 1).flatMap(partsOf);
-}
-
-/**
  * @param {string} text
  * @returns {Answer}
  */
 function failure(text) {
   return { invocation_id: null, status: "error", approval_id: null, content: [{ type: "text", text }] };
-}
-
-/**
- * @param {ModelMessage} message
- * @returns {Exclude<ModelMessage["content"], string>[number][]}
- */
-function partsOf({ content }) {
-  return typeof content === "string" ? [{ type: "text", text: content }] : content;
-}
-
-/** @param {ModelMessage} message */
-function textOf(message) {
-  return partsOf(message)
-    .map((part) => (part.type === "text" ? part.text : ""))
-    .join("");
 }
 
 /**

@@ -15,6 +15,9 @@ const LANGCHAIN: &str = "agent_langchain.py";
 const OPENAI_AGENTS: &str = "agent_openai_agents.py";
 const AI_SDK: &str = "agent_ai.mjs";
 
+/// What an agent reports for a pause that has nothing for an approver.
+const NO_APPROVAL_ID: &str = "";
+
 struct Shop {
     stack: Stack,
     payments: MockUpstream,
@@ -115,6 +118,14 @@ impl Conversation<'_> {
         }
     }
 
+    async fn assert_too_late_to_deny(&mut self) {
+        let heard = self.heard.clone();
+        let ending = self.run_with(json!({"deny": true})).await;
+        let says_why = matches!(&ending, Ending::Failed(why) if why.contains("E3151: the call"));
+        assert!(says_why, "{}: {ending:?}", self.script);
+        assert_eq!(self.heard, heard);
+    }
+
     #[track_caller]
     fn assert_heard(&self, step: u64, text: &str) {
         let heard = &self.heard[&step];
@@ -194,26 +205,42 @@ async fn an_ai_sdk_agent_that_is_killed_refunds_once() {
 }
 
 #[tokio::test]
-async fn a_write_that_a_pause_has_saved_is_made_once_although_the_model_gives_new_ids() {
+async fn with_checkpoints_a_write_is_made_once_although_the_model_gives_new_ids() {
     let shop = Shop::start().await;
+    let step = |tool_id| json!(["call_tool", through_call_tool(tool_id, json!({})), "die"]);
+    let options = json!({"checkpoint": true, "search": true});
+    let job =
+        json!({"steps": [step("refund"), step("credit")], "new_ids": true, "options": options});
     for script in [OPENAI_AGENTS, AI_SDK] {
-        let steps = json!([["refund", "{}", "die"], ["credit", "{}", "die"]]);
-        let job = json!({"steps": steps, "new_ids": true, "pauses_before": ["credit"]});
-        let mut agent = shop.conversation(script, job);
+        let mut agent = shop.conversation(script, job.clone());
         shop.stack.approve(&agent.run_until_paused().await).await;
         assert_eq!(agent.run().await, Ending::Killed);
-        // The agent's own pause has nothing for an approver.
-        assert_eq!(agent.run_until_paused().await, "");
+        assert_eq!(agent.run_until_paused().await, NO_APPROVAL_ID);
         assert_eq!(shop.take_payments(), ["/refund"], "{script}");
+
         assert_eq!(agent.run().await, Ending::Killed);
+        agent.assert_too_late_to_deny().await;
         assert_eq!(agent.run().await, Ending::Done);
         agent.assert_heard(1, "payment");
         assert_eq!(shop.take_payments(), ["/credit"], "{script}");
-
-        // Nor has it for a tool that needs approval, whose call is made when the run resumes.
-        let job = json!({"steps": [["refund", "{}"]], "pauses_before": ["refund"]});
-        assert_eq!(shop.conversation(script, job).run_until_paused().await, "");
     }
+}
+
+#[tokio::test]
+async fn no_approver_is_asked_before_a_pause_that_is_not_for_approval() {
+    let shop = Shop::start().await;
+    for script in [OPENAI_AGENTS, AI_SDK] {
+        for job in [
+            json!({"pauses_before": ["refund"]}),
+            json!({"options": {"checkpoint": true, "pause": false}}),
+        ] {
+            let mut agent =
+                shop.conversation(script, merge(job, json!({"steps": [["refund", "{}"]]})));
+            assert_eq!(agent.run_until_paused().await, NO_APPROVAL_ID);
+        }
+    }
+    let waiting = shop.stack.command_json(&["approvals", "list"]).await;
+    assert_eq!(waiting["items"], json!([]));
 }
 
 #[tokio::test]
@@ -286,9 +313,7 @@ async fn a_call_that_the_framework_denies_is_cancelled_unless_it_has_already_run
         let id = agent.run_until_paused().await;
         shop.stack.approve(&id).await;
         shop.stack.wait_for_outcome(&id).await;
-        let ending = agent.run_with(json!({"deny": true})).await;
-        let says_why = matches!(&ending, Ending::Failed(why) if why.contains("E3151: the call"));
-        assert!(says_why && agent.heard.is_empty(), "{script}: {ending:?}");
+        agent.assert_too_late_to_deny().await;
         // The history has lost what placed the call, which is found all the same.
         let resumed = agent.run_with(json!({"rebuilds_history": true})).await;
         assert_eq!(resumed, Ending::Done);
@@ -322,5 +347,22 @@ async fn interrupted_runs_own_nodes_and_nested_agents_repeat_nothing() {
         python.envs(shop.stack.client_variables(&shop.key));
         stdout_of(python.env("APPROVER_KEY", &approver).arg(check)).await;
         assert_eq!(shop.take_payments().join(" "), payments, "{check}");
+    }
+}
+
+#[tokio::test]
+async fn a_denied_call_is_cancelled_whatever_becomes_of_the_others_in_its_reply() {
+    let shop = Shop::start().await;
+    let approver = shop.stack.new_key(json!({"role": "approver"})).await;
+    for (script, check) in [
+        ("adapter_checks.py", "pydantic_ai_denials"),
+        ("adapter_checks.py", "openai_agents_denials"),
+        ("adapter_checks.mjs", "generateText"),
+        ("adapter_checks.mjs", "streamText"),
+    ] {
+        let mut program = partner_script(script).await;
+        program.envs(shop.stack.client_variables(&shop.key));
+        stdout_of(program.env("APPROVER_KEY", &approver).arg(check)).await;
+        assert_eq!(shop.take_payments(), ["/refund"; 2], "{check}");
     }
 }
