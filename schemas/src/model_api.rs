@@ -73,6 +73,8 @@ pub struct AgentCallResult {
     pub status: Status,
     /// The id that an approver must decide on: the call's own, or that of one of its steps.
     pub approval_id: Option<String>,
+    /// Whether the call itself had to wait for an approver, who may have decided since.
+    pub needed_approval: bool,
     /// What to tell the model. It is empty until the call has ended.
     pub content: Vec<ModelPart>,
     pub artifacts: Vec<Artifact>,

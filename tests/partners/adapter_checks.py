@@ -142,6 +142,44 @@ async def always_reject():
     assert waiting() == []
 
 
+async def twin_conversations():
+    """Whatever pauses the run, a second conversation that looks the same is told of each replay."""
+    from agents import Agent, Runner
+    from agents.testing import ScriptedModel, assistant_message, function_call
+    from toolbus.openai_agents import approval_ids, get_tools
+
+    async def converse(tools, prompt, always_approve):
+        names = ["peek", "credit", "refund"]
+        is_search = len(tools) == 2
+        calls = [("call_tool", {"tool_id": name}) if is_search else (name, {}) for name in names]
+        steps = [[function_call(*call, call_id=f"call_{index}")] for index, call in enumerate(calls)]
+        agent = Agent(name="Clerk", model=ScriptedModel([*steps, [assistant_message("done")]]), tools=tools)
+        run = await Runner.run(agent, prompt)
+        while run.interruptions:
+            assert list((await approval_ids(run)).values()) == waiting()
+            for approval_id in waiting():
+                approve_and_wait(approval_id)
+            state = run.to_state()
+            state.approve(*state.get_interruptions(), always_approve=always_approve)
+            run = await Runner.run(agent, state)
+        outputs = [item.output for item in run.new_items if item.type == "tool_call_output_item"]
+        return ["was not repeated" in output for output in outputs]
+
+    own_pause = get_tools()
+    for tool in own_pause:
+        if tool.name != "refund":
+            tool.needs_approval = True
+    for tools, always_approve in [
+        (get_tools(checkpoint=True), False),
+        (get_tools(checkpoint=True), True),
+        (get_tools(checkpoint=True, search=True), False),
+        (own_pause, False),
+    ]:
+        prompt = uuid.uuid4().hex
+        assert await converse(tools, prompt, always_approve) == [False, False, False]
+        assert await converse(tools, prompt, always_approve) == [False, True, True]
+
+
 def pydantic_ai_denials():
     from pydantic_ai import Agent, DeferredToolRequests, DeferredToolResults
     from pydantic_ai.messages import ModelResponse, ToolCallPart

@@ -61,6 +61,7 @@ struct AgentRequest<'a> {
 struct Waited {
     response: Response,
     approval_id: Option<String>,
+    needed_approval: bool,
 }
 
 async fn show(
@@ -74,7 +75,7 @@ async fn show(
     let request = AgentRequest::new(&app, bearer, &context, &key, &query).await?;
     let found = request.find_newest("").await?;
     let found = found.ok_or_else(history::not_found)?;
-    let waited = request.wait(app.watch(&found.record).await, wait).await;
+    let waited = request.wait_for_earlier(&found, wait).await;
     request.reply(waited, None).await
 }
 
@@ -110,7 +111,7 @@ async fn run(
         let metadata = earlier.record.execution.response(None).metadata;
         let is_of_another_attempt = attempt.is_some() && metadata != attempt;
         if !is_of_another_attempt || !may_run_anew(&app, &earlier).await? {
-            let waited = request.wait(app.watch(&earlier.record).await, wait).await;
+            let waited = request.wait_for_earlier(&earlier, wait).await;
             let notice = format!(
                 "This is the recorded outcome of the call made at {}, which was not repeated.",
                 earlier.record.execution.created_at.format("%F %T UTC")
@@ -180,18 +181,26 @@ impl<'a> AgentRequest<'a> {
         }
     }
 
+    async fn wait_for_earlier(&self, earlier: &OwnCall, wait: Duration) -> Waited {
+        Waited {
+            needed_approval: needed_approval(earlier),
+            ..self.wait(self.app.watch(&earlier.record).await, wait).await
+        }
+    }
+
     /// Waits for the outcome, or until an approver is needed.
     async fn wait(&self, submitted: SubmittedCall<'_>, wait: Duration) -> Waited {
         let so_far = submitted.response_so_far.clone();
         let execution = submitted.execution();
+        let needed_approval = so_far.status == Status::PendingApproval;
         let mut approval_id = None;
-        if so_far.status == Status::PendingApproval || wait.is_zero() {
+        if needed_approval || wait.is_zero() {
             approval_id = self.app.find_unapproved(execution).await;
         }
         if approval_id.is_none() {
             approval_id = tokio::select! {
                 biased;
-                response = submitted.wait(wait) => return response.into(),
+                response = submitted.wait(wait) => return Waited { needed_approval, ..response.into() },
                 id = self.app.until_unapproved(execution, FIRST_APPROVAL_CHECK) => Some(id),
             };
         }
@@ -201,6 +210,7 @@ impl<'a> AgentRequest<'a> {
                 ..so_far
             },
             approval_id,
+            needed_approval,
         }
     }
 
@@ -208,6 +218,7 @@ impl<'a> AgentRequest<'a> {
         let Waited {
             response,
             approval_id,
+            needed_approval,
         } = waited;
         // The adapter sends such a request again, where a model would make a new call.
         if let Some(error) = response.error.as_ref().filter(|_| !response.recorded)
@@ -226,6 +237,7 @@ impl<'a> AgentRequest<'a> {
             invocation_id: response.invocation_id,
             status: response.status,
             approval_id,
+            needed_approval,
             content,
             artifacts: response.artifacts,
         };
@@ -238,6 +250,7 @@ impl From<Response> for Waited {
         Self {
             response,
             approval_id: None,
+            needed_approval: false,
         }
     }
 }
@@ -247,11 +260,15 @@ fn hash(app: &App, value: &impl Serialize) -> String {
     hex::encode(&vault.hash("agent call", &[&to_bytes(value)])[..HASH_BYTES])
 }
 
+fn needed_approval(earlier: &OwnCall) -> bool {
+    (earlier.call.as_ref()).is_some_and(|call| !call.approval_reasons.is_empty())
+}
+
 /// Whether another attempt makes a call of its own, because the earlier one only read, and nobody
 /// was asked to approve it.
 async fn may_run_anew(app: &App, earlier: &OwnCall) -> Result<bool, CallError> {
     let call = earlier.call.as_ref();
-    if call.is_some_and(|call| !call.approval_reasons.is_empty() || call.fallback_from.is_some()) {
+    if needed_approval(earlier) || call.is_some_and(|call| call.fallback_from.is_some()) {
         return Ok(false);
     }
     let tool_ref = earlier.record.execution.tool_ref.unwrap_or_default();

@@ -45,6 +45,7 @@ class Answer:
     invocation_id: str | None
     status: str
     approval_id: str | None
+    needed_approval: bool
     content: list[dict[str, str]]
     artifacts: list[dict[str, Any]]
 

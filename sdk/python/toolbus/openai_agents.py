@@ -6,7 +6,7 @@ import json
 import sys
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from agents import FunctionTool, RunContextWrapper, RunResult, RunResultStreaming, Tool, ToolOutputImage, ToolOutputText
@@ -60,7 +60,7 @@ async def approval_ids(result: RunResult | RunResultStreaming) -> dict[str, str]
             if isinstance(own, _Tool) and own.name == item.tool_name and item.call_id:
                 answer = await own.find_paused(result.context_wrapper, item.call_id, item.arguments or "")
                 # An approver may have decided since the run stopped.
-                if answer and (approval_id := answer.approval_id or answer.invocation_id):
+                if answer and answer.needed_approval and (approval_id := answer.approval_id or answer.invocation_id):
                     found[item.call_id] = approval_id
     return found
 
@@ -98,7 +98,10 @@ class _Tool:
 
     async def needs_approval(self, context: Context, arguments: dict[str, Any], call_id: str) -> bool:
         answer = await self._ask(context, arguments, call_id)
-        return self._toolset.checkpoint or answer is not None and answer.approval_id is not None
+        if answer and answer.needed_approval:
+            # A call that an approver has already decided on is an earlier run's, so there is nothing to pause for.
+            return answer.approval_id is not None
+        return self._toolset.checkpoint
 
     async def __call__(self, context: ToolContext[Any], text: str) -> str | list[ToolOutputText | ToolOutputImage]:
         try:
@@ -107,13 +110,17 @@ class _Tool:
             # The coordinator tells the model what is wrong with them.
             arguments = rounded = text
         notes = []
-        if arguments != rounded:
-            # `needs_approval` gets only floats. If it has made the call, the exact digits must not make a second.
-            asked = await self._ask(context, rounded, context.tool_call_id)
-            if asked and asked.invocation_id:
+        address = self._address_of(context, context.tool_call_id)
+        is_resumed = context.is_tool_approved(self.name, context.tool_call_id)
+        asked = await self._ask(context, rounded, context.tool_call_id) if is_resumed or arguments != rounded else None
+        if asked and asked.needed_approval:
+            if is_resumed:
+                # This run made the call before it paused, so it is not another attempt.
+                address = replace(address, attempt_id=None)
+            if arguments != rounded:
+                # `needs_approval` made the call with floats, and the exact digits must not make a second.
                 arguments = rounded
                 notes.append({"type": "text", "text": ROUNDED})
-        address = self._address_of(context, context.tool_call_id)
         answer = await self._run(self._adapter.run(address, self.name, arguments, may_pause=False))
         answer.content.extend(notes)
         return [_convert(part) for part in answer.content] if answer.text is None else answer.text
@@ -164,10 +171,9 @@ class _Tool:
         earlier_uses = sum(item.get("call_id") == call_id and "output" in item for item in items)
         given = self._toolset.conversation
         conversation = given(context.context) if callable(given) else given
-        is_resumed = context.is_tool_approved(self.name, call_id) is not None
         # With the tool's name in the place, a search by call id finds no call of another tool.
         place = [conversation, said, earlier_uses, self.name]
-        return CallAddress(call_id, place, None if is_resumed else str(uuid.uuid4()))
+        return CallAddress(call_id, place, str(uuid.uuid4()))
 
 
 def _text_of(content: Any) -> str:

@@ -76,6 +76,14 @@ impl Shop {
         }
     }
 
+    /// Runs one check of a script that plays the approver too.
+    async fn run_check(&self, script: &str, check: &str) {
+        let approver = self.stack.new_key(json!({"role": "approver"})).await;
+        let mut program = partner_script(script).await;
+        program.envs(self.stack.client_variables(&self.key));
+        stdout_of(program.env("APPROVER_KEY", &approver).arg(check)).await;
+    }
+
     /// The paths of the requests since this was last called.
     fn take_payments(&self) -> Vec<String> {
         let requests = self.payments.take_requests();
@@ -335,7 +343,6 @@ async fn the_call_after_an_approval_is_not_taken_for_an_earlier_one_with_its_id(
 #[tokio::test]
 async fn interrupted_runs_own_nodes_and_nested_agents_repeat_nothing() {
     let shop = Shop::start().await;
-    let approver = shop.stack.new_key(json!({"role": "approver"})).await;
     for (check, payments) in [
         ("pydantic_ai", "/refund /credit"),
         ("langgraph", "/credit /credit /credit /refund /credit"),
@@ -343,26 +350,32 @@ async fn interrupted_runs_own_nodes_and_nested_agents_repeat_nothing() {
         ("openai_agents", "/credit /refund"),
         ("always_reject", "/credit /refund /credit"),
     ] {
-        let mut python = partner_script("adapter_checks.py").await;
-        python.envs(shop.stack.client_variables(&shop.key));
-        stdout_of(python.env("APPROVER_KEY", &approver).arg(check)).await;
+        shop.run_check("adapter_checks.py", check).await;
         assert_eq!(shop.take_payments().join(" "), payments, "{check}");
     }
 }
 
 #[tokio::test]
+async fn a_conversation_that_looks_like_an_earlier_one_reads_anew_after_any_pause() {
+    let shop = Shop::start().await;
+    let read = json!({"side_effects": "read"});
+    shop.stack.add_logging_tool("peek", read).await;
+    shop.run_check("adapter_checks.py", "twin_conversations")
+        .await;
+    assert_eq!(shop.take_payments(), ["/credit", "/refund"].repeat(4));
+    assert_eq!(shop.stack.effects().len(), 8);
+}
+
+#[tokio::test]
 async fn a_denied_call_is_cancelled_whatever_becomes_of_the_others_in_its_reply() {
     let shop = Shop::start().await;
-    let approver = shop.stack.new_key(json!({"role": "approver"})).await;
     for (script, check) in [
         ("adapter_checks.py", "pydantic_ai_denials"),
         ("adapter_checks.py", "openai_agents_denials"),
         ("adapter_checks.mjs", "generateText"),
         ("adapter_checks.mjs", "streamText"),
     ] {
-        let mut program = partner_script(script).await;
-        program.envs(shop.stack.client_variables(&shop.key));
-        stdout_of(program.env("APPROVER_KEY", &approver).arg(check)).await;
+        shop.run_check(script, check).await;
         assert_eq!(shop.take_payments(), ["/refund"; 2], "{check}");
     }
 }
