@@ -82,8 +82,8 @@ impl<'a> ChildCalls<'a> {
             purpose: Purpose::Call,
             inherited: Inherited {
                 depth: call.relations.inherited.depth.saturating_add(1),
-                priority: call.relations.inherited.priority,
                 inherits_secrets: false,
+                ..call.relations.inherited.clone()
             },
             may_outlive_parent: false,
             trace: call.trace,

@@ -126,6 +126,9 @@ pub struct Inherited {
     /// The call receives another call's sensitive data: in its parameters, as a file or as a
     /// checkpoint.
     pub inherits_secrets: bool,
+    /// The triggers whose firings led to this call, the earliest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub triggers: Vec<String>,
 }
 
 /// What a tool's context is filled from: documents, and a checkpoint.
