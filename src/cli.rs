@@ -6,8 +6,8 @@ use toolbus_drills::bench;
 
 use crate::commands::{
     approvals, artifact, audit, cache, connect, console, credential, dead, doctor, events,
-    executions, explain, folder, invoke, issuer, key, master_key, mcp, policy, project, rollout,
-    serve, status, tenant, token, tool,
+    executions, explain, folder, hook, invoke, issuer, key, master_key, mcp, policy, project,
+    rollout, serve, status, tenant, token, tool,
 };
 
 /// The tool-execution layer for AI agents
@@ -81,6 +81,8 @@ pub enum Command {
     Project(project::Args),
     /// Store and test Rego policies
     Policy(policy::Args),
+    /// Have a tool judge the calls of other tools, before or after they run
+    Hook(hook::Args),
     /// List, approve and reject the calls that wait for a decision
     Approvals(approvals::Args),
     /// Store the secrets that tools use

@@ -13,6 +13,7 @@ mod epoch_cache;
 mod events;
 mod executions;
 mod executors;
+mod hooks;
 mod ingress;
 mod intake;
 mod jobs;
@@ -25,6 +26,7 @@ mod reconciler;
 mod registry;
 mod scan_pacer;
 mod scheduler;
+mod triggers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -210,6 +212,8 @@ async fn serve_until_stopped(
     background.spawn(async move { reconciler::run_reconciler(&shared).await });
     let shared = Arc::clone(&coordinator);
     background.spawn(async move { executors::run_executors(&shared).await });
+    let shared = Arc::clone(&coordinator);
+    background.spawn(async move { triggers::run_triggers(&shared).await });
     let shared = Arc::clone(&coordinator);
     background.spawn(async move { shared.waiters.listen(&shared.infra, responses).await });
     let dispatcher = &coordinator.dispatcher;

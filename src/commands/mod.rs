@@ -15,6 +15,7 @@ pub mod events;
 pub mod executions;
 pub mod explain;
 pub mod folder;
+pub mod hook;
 pub mod invoke;
 pub mod issuer;
 pub mod key;
@@ -52,6 +53,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Tenant(args) => tenant::run(args, printer).await,
         Command::Project(args) => project::run(args, printer).await,
         Command::Policy(args) => policy::run(args, printer).await,
+        Command::Hook(args) => hook::run(args, printer).await,
         Command::Approvals(args) => approvals::run(args, printer).await,
         Command::Credential(args) => credential::run(args, printer).await,
         Command::Audit(args) => audit::run(args, printer).await,

@@ -83,6 +83,10 @@ const RULES: &str = "
     GET    /v1/policies/{name}                vpm     404
     PUT    /v1/policies/{name}                m       own
     DELETE /v1/policies/{name}                m       404
+    GET    /v1/hooks                          vpm     own
+    GET    /v1/hooks/{name}                   vpm     404
+    PUT    /v1/hooks/{name}                   m       own
+    DELETE /v1/hooks/{name}                   m       404
     POST   /v1/dry-run                        m       own
     GET    /v1/credentials                    m       own
     PUT    /v1/credentials/{name}             m       own
@@ -182,6 +186,9 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
         ("PUT", "policies", _) => {
             json!({"rego": format!("package toolbus\ndeny contains \"{mark}\" if false")})
         }
+        ("PUT", "hooks", _) => {
+            json!({"tools": [format!("{mark}_*")], "when": "after", "tool_id": "echo"})
+        }
         ("POST", "mcp-servers", "accept") => json!({"tool_id": "thing__t", "digest": ""}),
         ("POST", "", _) => json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}),
         ("POST", "tool-calls", _) => {
@@ -219,6 +226,7 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
         "issuers/thing",
         "projects/thing",
         "policies/thing",
+        "hooks/thing",
         "credentials/thing",
         "projects/thing/experiment",
         "tools/thing/rollout",

@@ -2,6 +2,7 @@
 
 mod access;
 mod discovery;
+mod hooks;
 mod mcp;
 mod operations;
 mod request;

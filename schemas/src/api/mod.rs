@@ -4,6 +4,7 @@ mod access;
 mod discovery;
 pub mod endpoints;
 mod explain;
+mod hooks;
 mod operations;
 
 pub use access::*;
@@ -22,6 +23,7 @@ use crate::{CallError, Code, Name, Response, Status, words};
 
 pub use discovery::*;
 pub use explain::{Explanation, explain};
+pub use hooks::*;
 pub use operations::*;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]

@@ -21,7 +21,7 @@ use crate::executions::routes::{artifacts, checkpoints, history, invoke};
 use crate::operations::{breakers, dead_letters};
 use crate::registry::routes::{mcp_servers, rollouts, tools};
 use crate::{
-    Coordinator, approvals, audit, callbacks, discovery, events, jobs, overview, projects,
+    Coordinator, approvals, audit, callbacks, discovery, events, hooks, jobs, overview, projects,
 };
 
 pub(crate) async fn serve(
@@ -60,6 +60,7 @@ fn route_handlers() -> impl Iterator<Item = RouteHandler> {
         tokens::routes(),
         tenant::routes(),
         policies::routes(),
+        hooks::routes::routes(),
         credentials::routes(),
         callbacks::routes::routes(),
         tools::routes(),
