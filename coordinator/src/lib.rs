@@ -17,7 +17,6 @@ mod hooks;
 mod ingress;
 mod intake;
 mod jobs;
-mod memory;
 mod operations;
 mod overview;
 mod poll_interval;
@@ -35,6 +34,7 @@ use futures::future::LocalBoxFuture;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use toolbus_infra::waiters::Waiters;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::egress::EgressClient;
 use toolbus_infra::postgres::Execution;
@@ -45,7 +45,6 @@ use toolbus_schemas::request::Secret;
 use toolbus_schemas::{Outcome, TenantId};
 
 use self::epoch_cache::Epoch;
-use self::executions::waiters::Waiters;
 use self::executors::Executors;
 use self::poll_interval::PollInterval;
 use self::scheduler::Dispatcher;
@@ -128,7 +127,9 @@ impl Coordinator {
         else {
             return false;
         };
-        if !execution.purpose.is_internal() {
+        if let NextStep::Judge(_) = changes[0].step {
+            self.reconciler_poll.wake();
+        } else if !execution.purpose.is_internal() {
             announce::record_outcome_metrics(&outcome);
             let finished = [(applied.merge_into(execution), outcome)];
             // What the broker does not take stays due.

@@ -8,6 +8,7 @@ pub mod credential;
 pub mod delay;
 pub mod expression;
 pub mod file_parameters;
+pub mod hook;
 pub mod http_tool;
 pub mod lifecycle;
 pub mod manifest;
@@ -15,7 +16,9 @@ pub mod mcp;
 pub mod model_api;
 pub mod number;
 pub mod openapi;
+pub mod preset;
 pub mod redaction;
+pub mod replay;
 pub mod resource_limits;
 mod schema_marks;
 #[cfg(test)]

@@ -63,7 +63,7 @@ pub fn resolve_limits(
     request: &Bounds,
 ) -> Result<ResolvedLimits, CallError> {
     let mut granted = [0.0; 5];
-    let defaults = Limits::defaults(tool.run.profile().default_timeout_seconds);
+    let defaults = Limits::defaults(tool.default_timeout_seconds());
     for (index, (name, ..)) in LIMITS.into_iter().enumerate() {
         let default = defaults[index];
         let [operator, key, token, tool, request] = [

@@ -184,13 +184,14 @@ impl Announcer {
         execution: &Execution,
         step: &NextStep,
     ) -> Option<Message> {
-        self.cache_status(execution, Status::Pending);
+        self.cache_status(execution, execution.status().unwrap_or(Status::Pending));
         let (after, code) = match step {
             NextStep::Retry { after, code } => (*after, *code),
             NextStep::Recover => (Duration::ZERO, Code::OUTCOME_UNKNOWN),
             NextStep::FallBack(outcome) => (Duration::ZERO, outcome.error.as_ref()?.code),
             NextStep::Finish(_)
             | NextStep::Requeue
+            | NextStep::Judge(_)
             | NextStep::Wait { .. }
             | NextStep::Suspend { .. } => return None,
         };

@@ -164,6 +164,24 @@ impl Artifacts {
         }
     }
 
+    /// Reads a result that was too large for its response.
+    pub async fn read_result(
+        &self,
+        reader: ArtifactReader<'_>,
+        artifact: &Artifact,
+    ) -> Result<Option<Json>, ArtifactError> {
+        let found = self.read_whole(reader, &artifact.id).await?;
+        let read = |(_, content)| {
+            let text = String::from_utf8(content).ok()?;
+            if artifact.name.as_deref() == Some(TEXT_RESULT_NAME) {
+                Json::of(&text).ok()
+            } else {
+                text.parse().ok()
+            }
+        };
+        Ok(tokio::task::block_in_place(|| found.and_then(read)))
+    }
+
     /// Stores `content`. If the tenant already has a tenant-wide copy, that copy's lifetime is
     /// extended instead. Content that is restricted to one call is always stored as a new copy.
     pub async fn put(

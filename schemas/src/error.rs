@@ -51,6 +51,7 @@ impl Code {
     pub const DOCUMENT_DENIED: Self = Self(3206);
     pub const NOT_ALLOWED: Self = Self(3209);
     pub const NOT_APPROVED: Self = Self(3210);
+    pub const HOOK_DENIED: Self = Self(3211);
     pub const BREAKER_OPEN: Self = Self(3301);
     pub const RATE_LIMITED: Self = Self(3302);
     pub const UPSTREAM_TIMEOUT: Self = Self(3303);
@@ -70,6 +71,7 @@ impl Code {
     pub const CHECKPOINT_NOT_FOUND: Self = Self(3603);
     pub const INVALID_WORKFLOW: Self = Self(3701);
     pub const STEP_FAILED: Self = Self(3702);
+    pub const REPLAY_DIVERGED: Self = Self(3703);
     pub const UNAVAILABLE: Self = Self(3901);
 
     /// Whether a new call may succeed, provided that this one had no side effect.

@@ -51,6 +51,9 @@ impl Event {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct EventData {
     pub invocation_id: String,
+    /// The `invocation_id` of the call on whose behalf this one was made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_id: Option<String>,
     pub tenant_id: String,
     pub agent_did: Option<String>,
     pub session_id: Option<String>,

@@ -123,6 +123,12 @@ pub struct ExecutionMetadata {
     /// Set where an MCP server's reply held broken characters, which were replaced with U+FFFD.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub result_repaired: bool,
+    /// Set where a hook changed the parameters before the tool got them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub parameters_rewritten: bool,
+    /// Set where a hook changed the result.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub result_rewritten: bool,
     /// The tool that was asked for, where a fallback answered in its place.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fallback_from: Option<String>,
@@ -154,15 +160,29 @@ impl ExecutionMetadata {
             masked,
             truncated,
             result_repaired,
+            parameters_rewritten,
+            result_rewritten,
             ..
         } = *self;
         Self {
             masked,
             truncated,
             result_repaired,
+            parameters_rewritten,
+            result_rewritten,
             next: self.next.clone(),
             ..Self::default()
         }
+    }
+
+    /// Adds the flags of a result that this call's own may have been made from.
+    pub fn add_flags_of_input(&mut self, input: &Self) {
+        self.masked |= input.masked;
+        self.truncated |= input.truncated;
+        self.result_repaired |= input.result_repaired;
+        self.parameters_rewritten |= input.parameters_rewritten;
+        self.result_rewritten |= input.result_rewritten;
+        self.sensitive |= input.sensitive;
     }
 
     /// Describes, for a model or a person, how the result differs from what the tool returned or
@@ -179,6 +199,12 @@ impl ExecutionMetadata {
             let notice = "The tool's reply was repaired: a broken character became U+FFFD, \
                 or a key that was given twice kept only its last value.";
             notices.push(notice.to_owned());
+        }
+        if self.parameters_rewritten {
+            notices.push("A hook changed the parameters before the tool got them.".to_owned());
+        }
+        if self.result_rewritten {
+            notices.push("A hook changed the result that the tool returned.".to_owned());
         }
         if self.truncated {
             let rest = self
@@ -224,6 +250,23 @@ pub struct Outcome {
     /// the response's `masked` flag.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub is_log_masked: bool,
+    /// The tool was handed another call's sensitive data, which no mask would find in its error or
+    /// its log. Only the call's maker reads those.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_quote_secrets: bool,
+    /// Set while hooks judge a result that is to be cached if they pass it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cache_terms: Option<Box<CacheTerms>>,
+}
+
+/// The conditions on which a result is cached.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CacheTerms {
+    pub ttl_seconds: f64,
+    pub max_tenant_bytes: u64,
+    /// The generation of the tool's cache before the run began. The result is dropped if the cache
+    /// has been cleared since.
+    pub generation: String,
 }
 
 /// Leaves out the measurements that a response shows even when they are zero.

@@ -58,6 +58,16 @@ words! {
         Callback = "callback",
         /// A coordinator runs it, and none holds it at the moment.
         Coordinator = "coordinator",
+        /// Its `run_at` has yet to come.
+        RunAt = "run_at",
+        /// Hooks have yet to pass its parameters.
+        BeforeHooks = "before_hooks",
+        /// Its tool has succeeded, and hooks have yet to pass the result.
+        AfterHooks = "after_hooks",
+        /// A durable call's own calls have yet to end.
+        Children = "child_calls",
+        /// A durable call sleeps.
+        Sleep = "sleep",
     }
 }
 
@@ -68,6 +78,10 @@ words! {
         /// A caller or a workflow wants the tool's result.
         #[default]
         Call = "call",
+        /// A preset makes this call, with parameters that its caller may not be meant to see.
+        Preset = "preset",
+        /// This call judges another as its hook, or is made on behalf of one that does.
+        Hook = "hook",
         /// An admin is registering an MCP server, and this call lists its tools.
         ListServerTools = "list_server_tools",
         /// This call reads one of an MCP server's resources, as a document.
@@ -82,11 +96,20 @@ words! {
 }
 
 impl Purpose {
+    /// The purpose of a call that is made on behalf of one with this purpose.
+    pub fn of_child(self, usual: Self) -> Self {
+        if self == Self::Hook { self } else { usual }
+    }
+
     /// An internal call is work that a worker hands to the coordinators. It names no tool, and no
     /// caller ever sees it: it has no response, no event and no audit entry.
     pub fn is_internal(self) -> bool {
         match self {
-            Self::Call | Self::ListServerTools | Self::ReadServerResource => false,
+            Self::Call
+            | Self::Preset
+            | Self::Hook
+            | Self::ListServerTools
+            | Self::ReadServerResource => false,
             Self::ReadDocuments | Self::RestoreCheckpoint | Self::MirrorCheckpoint => true,
         }
     }

@@ -83,15 +83,14 @@ impl Topology {
         ))
     }
 
-    /// The routing key that sends calls to the one worker that holds their MCP session.
+    /// The routing key that sends calls to the one worker that holds their session.
     pub fn worker_key(&self, id: &str, pool: &str) -> String {
         self.name(&format!("work.{pool}.{id}"))
     }
 
-    /// The queue on which one coordinator receives the outcomes that its HTTP callers are waiting
-    /// for.
-    pub fn coordinator_queue(&self, id: &str) -> String {
-        self.name(&format!("coordinator.{id}"))
+    /// The queue on which one coordinator or worker receives the outcomes that it waits for.
+    pub fn outcomes_queue(&self, id: &str) -> String {
+        self.name(&format!("outcomes.{id}"))
     }
 
     /// The stream that retains one tenant's events for readers over HTTP.
@@ -114,7 +113,7 @@ impl Topology {
             "marks",
         ]
         .contains(&suffix)
-            || ["work.", "coordinator.", "stream."]
+            || ["work.", "outcomes.", "stream."]
                 .iter()
                 .any(|prefix| suffix.starts_with(prefix))
     }

@@ -8,8 +8,10 @@ use uuid::Uuid;
 
 use crate::{Code, words};
 
-/// How deeply workflows may nest, counting the outermost.
+/// How deeply calls that make calls may nest, counting the outermost.
 pub const MAX_DEPTH: u8 = 5;
+/// The priority of a call for which a running call waits. It goes ahead of the tenant's others.
+pub const URGENT_PRIORITY: u8 = 10;
 pub const CHILD_ID_PREFIX: &str = "toolbus.";
 
 /// The `run` of a registered workflow.

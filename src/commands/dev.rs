@@ -14,6 +14,7 @@ use toolbus_cli_support::output::{note, say};
 use toolbus_client::Http;
 use toolbus_devstack::Services;
 use toolbus_infra::crypto::vault;
+use toolbus_schemas::api::{Feature, TenantChange};
 use toolbus_schemas::manifest::Isolation;
 use toolbus_worker::sandbox::{Sandbox, SandboxConfig};
 
@@ -96,6 +97,7 @@ pub async fn run(args: Args) -> anyhow::Result<ExitCode> {
     let key = tenant_key(&url, &env["TOOLBUS_ADMIN_KEY"], saved.get("TOOLBUS_KEY")).await?;
     saved.insert("TOOLBUS_KEY".to_owned(), key.clone());
     dev_folder::write_variables(&dir.join("keys"), &saved)?;
+    switch_on_code(&Http::new(&url, &key)?).await?;
     if let Err(error) = register_examples(&Http::new(&url, &key)?, &args.sandbox).await {
         note!("warning: the example tools are not registered: {error:#}");
     }
@@ -233,6 +235,19 @@ async fn tenant_key(url: &str, admin_key: &str, saved: Option<&String>) -> anyho
         Some(key) if Http::new(url, key)?.tool("echo", None).await.is_ok() => Ok(key.clone()),
         _ => fleet::new_admin_key(&Http::new(url, admin_key)?, TENANT).await,
     }
+}
+
+/// Switches the feature `code` on, unless the user has switched it off.
+async fn switch_on_code(http: &Http) -> anyhow::Result<()> {
+    let settings = http.tenant_settings().await?;
+    if !settings.features.contains_key(&Feature::Code) {
+        let change = TenantChange {
+            features: Some(Some([(Feature::Code, Some(true))].into())),
+            ..TenantChange::default()
+        };
+        http.change_tenant_settings(&change).await?;
+    }
+    Ok(())
 }
 
 /// Registers the bundled examples. A tool that the user has registered or removed under an

@@ -17,6 +17,10 @@ pub struct Args {
     /// How long a call waits for a decision
     #[arg(long)]
     approval_seconds: Option<u32>,
+    /// The packages of run_script and python_session, such as `pandas pip:duckdb`. With none, they
+    /// get the usual ones again
+    #[arg(long, value_name = "PACKAGE", num_args = 0..)]
+    code_packages: Option<Vec<String>>,
     #[command(flatten)]
     features: FeatureArgs,
     #[command(flatten)]
@@ -29,6 +33,8 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         require_project: args.require_project.map(Some),
         approval_seconds: args.approval_seconds.map(Some),
         features: args.features.changes(),
+        code_packages: (args.code_packages)
+            .map(|packages| Some(packages).filter(|packages| !packages.is_empty())),
         ..TenantChange::default()
     };
     let settings = if change == TenantChange::default() {
@@ -43,10 +49,11 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             now.approval_seconds
         );
         say!(
-            "documents: {}\nstate: {}\nfeatures: {}",
+            "documents: {}\nstate: {}\nfeatures: {}\ncode_packages: {}",
             json!(now.documents),
             json!(now.state),
-            json!(now.features)
+            json!(now.features),
+            json!(now.code_packages)
         );
     })
 }

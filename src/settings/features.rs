@@ -4,13 +4,13 @@ use toolbus_schemas::api::{Feature, FeatureChanges, Update};
 
 #[derive(clap::Args)]
 pub struct FeatureArgs {
-    /// Switch on: semantic_search, learning, recommendations or result_cache
+    /// Switch on: semantic_search, learning, recommendations, result_cache or code
     #[arg(long, value_name = "FEATURE", value_delimiter = ',')]
     on: Vec<Feature>,
     /// Switch off
     #[arg(long, value_name = "FEATURE", value_delimiter = ',')]
     off: Vec<Feature>,
-    /// Leave to the tenant, or to the default, which is on
+    /// Leave to the tenant, or to the default, which is on for all but code
     #[arg(long, value_name = "FEATURE", value_delimiter = ',')]
     unset: Vec<Feature>,
 }

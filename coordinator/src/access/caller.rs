@@ -1,15 +1,17 @@
 //! The identity that a key or a token carries, and what its holder may call and see.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
 use semver::Version;
 use toolbus_infra::artifacts::ArtifactReader;
-use toolbus_infra::postgres::Execution;
+use toolbus_infra::postgres::{Execution, Inherited};
 use toolbus_schemas::api::Role;
 use toolbus_schemas::api::endpoints::Access;
 use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
 use toolbus_schemas::resources::Bounds;
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{AgentContext, CallError, Code, TenantId};
 use uuid::Uuid;
 
@@ -146,12 +148,15 @@ impl Bearer {
                 .user_id
                 .is_none_or(|own| own == execution.user_id.as_deref().unwrap_or_default())
             && self.can_see_calls_of(&execution.tool_id)
+            && (execution.purpose != Purpose::Hook || self.can_read_whole_tenant())
     }
 
     /// Whether the bearer reads a visible call unmasked. Only the call's maker does; other keys of
-    /// the tenant read it masked.
+    /// the tenant read it masked. Nobody does for a preset's call, which may echo a sealed value,
+    /// or for a hook's, which may hold a result that it went on to deny.
     pub(crate) fn can_read_unmasked(&self, execution: &Execution) -> bool {
-        !self.can_read_whole_tenant() || self.key_id() == execution.key_id
+        let is_maker = !self.can_read_whole_tenant() || self.key_id() == execution.key_id;
+        is_maker && !matches!(execution.purpose, Purpose::Preset | Purpose::Hook)
     }
 
     /// A token sees only the calls of tools that it lists, so that a sub-agent cannot read what its
@@ -193,6 +198,7 @@ impl Bearer {
                 self.project_id().map(String::as_str),
             )?,
             bearer: Some(Arc::clone(self)),
+            enclosing_lists: Vec::new(),
         })
     }
 }
@@ -216,9 +222,28 @@ pub(crate) struct Caller {
     /// it.
     pub user_id: Option<String>,
     pub project_id: Option<String>,
+    /// The `permissions.tools` of the tools that enclose the call.
+    pub enclosing_lists: Vec<Vec<ToolRule>>,
 }
 
 impl Caller {
+    /// Returns this caller with the rights that are left to a call which has inherited this.
+    pub(crate) fn narrowed(&self, inherited: &Inherited) -> Cow<'_, Self> {
+        if inherited.tool_lists.is_empty() {
+            return Cow::Borrowed(self);
+        }
+        Cow::Owned(Self {
+            enclosing_lists: inherited.tool_lists.clone(),
+            ..self.clone()
+        })
+    }
+
+    /// Each of these must allow a tool.
+    pub(crate) fn tool_lists(&self) -> impl Iterator<Item = &Vec<ToolRule>> {
+        let own = self.bearer.iter().flat_map(|bearer| bearer.tool_lists());
+        own.chain(&self.enclosing_lists)
+    }
+
     pub(crate) fn key(&self) -> Option<&ApiKey> {
         self.bearer.as_ref()?.key.as_ref()
     }
@@ -255,24 +280,22 @@ impl Caller {
     }
 
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
-        let Some(bearer) = &self.bearer else {
-            return Ok(());
-        };
-        bearer.require_role(CALLER_ROLES, "call tools")?;
-        match bearer
-            .tool_lists()
-            .find(|rules| !rules.iter().any(|rule| rule.matches_name(tool_id)))
-        {
-            Some(rules) => Err(tool_not_listed(
-                &format!("this {}'s", bearer.credential_kind()),
-                rules,
-            )),
+        let lacks_it = |rules: &&Vec<ToolRule>| !rules.iter().any(|rule| rule.matches_name(tool_id));
+        if let Some(bearer) = &self.bearer {
+            bearer.require_role(CALLER_ROLES, "call tools")?;
+            if let Some(rules) = bearer.tool_lists().find(lacks_it) {
+                let whose = format!("this {}'s", bearer.credential_kind());
+                return Err(tool_not_listed(&whose, rules));
+            }
+        }
+        match self.enclosing_lists.iter().find(lacks_it) {
+            Some(rules) => Err(tool_not_listed("the calling tool's permitted", rules)),
             None => Ok(()),
         }
     }
 
     pub(crate) fn may_call_version(&self, tool_id: &str, version: &Version) -> bool {
-        let mut lists = self.bearer.iter().flat_map(|bearer| bearer.tool_lists());
+        let mut lists = self.tool_lists();
         lists.all(|rules| rules.iter().any(|rule| rule.allows(tool_id, version)))
     }
 

@@ -14,9 +14,10 @@ use std::time::Duration;
 use chrono::Utc;
 use toolbus_infra::Infra;
 use toolbus_infra::crypto::vault::{Hash, sha256};
-use toolbus_infra::postgres::{Execution, StoreError};
+use toolbus_infra::postgres::{Execution, Maker, StoreError, StoredCall};
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::capability::CapabilityClaims;
+use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::{AgentContext, CallError, Code, TenantId};
 use uuid::Uuid;
 
@@ -63,11 +64,23 @@ pub(crate) enum Principal {
 
 /// Whether a recorded call still needs a token that has not expired. The expiry of its key, a
 /// revocation and narrowed rights apply either way.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum TokenExpiry {
     Enforced,
     /// The call only finishes what was admitted while the token was valid.
     Outlived,
+}
+
+impl TokenExpiry {
+    /// Only an approved call and a workflow's step go on once the token has expired.
+    pub(crate) fn of(execution: &Execution, call: &StoredCall) -> Self {
+        let is_step = execution.parent_id.is_some() && !call.relations.needs_valid_token;
+        if is_step || !call.approval_reasons.is_empty() {
+            Self::Outlived
+        } else {
+            Self::Enforced
+        }
+    }
 }
 
 /// The result of looking up a key or a token.
@@ -86,6 +99,7 @@ pub(crate) struct Authenticator {
     bus_auth: BusAuth,
     default_tenant: TenantId,
     bearers: EpochCache<Hash, BearerLookup>,
+    makers: EpochCache<Hash, Option<BearerLookup>>,
 }
 
 impl Authenticator {
@@ -103,6 +117,7 @@ impl Authenticator {
             bus_auth: config.bus_auth,
             default_tenant: config.default_tenant.clone(),
             bearers: EpochCache::new(epoch.clone(), BEARER_CACHE_TTL),
+            makers: EpochCache::new(epoch.clone(), BEARER_CACHE_TTL),
         }
     }
 
@@ -275,6 +290,7 @@ impl Authenticator {
             agent_did,
             user_id,
             project_id,
+            enclosing_lists: Vec::new(),
         })
     }
 
@@ -285,30 +301,36 @@ impl Authenticator {
         token: Option<CapabilityClaims>,
         token_expiry: TokenExpiry,
     ) -> Result<Caller, CallError> {
-        let Execution {
-            tenant_id,
-            key_id,
-            agent_did,
-            user_id,
-            project_id,
-            ..
-        } = execution.clone();
-        let mut bearer = None;
-        if key_id.is_some() || token.is_some() {
-            bearer = Some(
-                self.load_bearer(tenant_id.clone(), key_id, token)
-                    .await
-                    .map_err(unavailable)?
-                    .require_valid(token_expiry)?,
-            );
+        self.caller_for(Maker::of(execution, token), token_expiry)
+            .await
+    }
+
+    pub(crate) async fn caller_for(
+        &self,
+        maker: Maker,
+        token_expiry: TokenExpiry,
+    ) -> Result<Caller, CallError> {
+        let found = self.load_bearer_of(&maker).await.map_err(unavailable)?;
+        caller_from(maker, found, token_expiry)
+    }
+
+    /// Like [`Self::caller_of`], for a tool that calls one tool after another. As for a request, the
+    /// key may come from the cache, and an expired token is refused.
+    pub(crate) async fn caller_of_running_tool(&self, maker: &Maker) -> Result<Caller, CallError> {
+        let name = sha256(&to_bytes(&(&maker.tenant_id, maker.key_id, &maker.token)));
+        let found = self.makers.get_or_load(&name, self.load_bearer_of(maker));
+        let found = found.await.map_err(unavailable)?;
+        caller_from(maker.clone(), found, TokenExpiry::Enforced)
+    }
+
+    /// Returns `None` for a maker whom only the broker has authenticated.
+    async fn load_bearer_of(&self, maker: &Maker) -> Result<Option<BearerLookup>, StoreError> {
+        if maker.key_id.is_none() && maker.token.is_none() {
+            return Ok(None);
         }
-        Ok(Caller {
-            tenant_id,
-            bearer,
-            agent_did,
-            user_id,
-            project_id,
-        })
+        self.load_bearer(maker.tenant_id.clone(), maker.key_id, maker.token.clone())
+            .await
+            .map(Some)
     }
 
     fn audit_refusal(&self, bearer: Option<&Bearer>, error: CallError) -> CallError {
@@ -323,6 +345,22 @@ impl Authenticator {
         );
         error
     }
+}
+
+fn caller_from(
+    maker: Maker,
+    found: Option<BearerLookup>,
+    token_expiry: TokenExpiry,
+) -> Result<Caller, CallError> {
+    let bearer = found.map(|found| found.require_valid(token_expiry));
+    Ok(Caller {
+        tenant_id: maker.tenant_id,
+        bearer: bearer.transpose()?,
+        agent_did: maker.agent_did,
+        user_id: maker.user_id,
+        project_id: maker.project_id,
+        enclosing_lists: Vec::new(),
+    })
 }
 
 impl BearerLookup {

@@ -1,5 +1,5 @@
-//! Cached reads of what a tenant's admins have configured: settings, policies, projects and
-//! credentials.
+//! Cached reads of what a tenant's admins have configured: settings, policies, hooks, projects
+//! and credentials.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -11,17 +11,18 @@ use toolbus_infra::oauth;
 use toolbus_infra::postgres::credentials::{self, CredentialKey, StoredCredential};
 use toolbus_infra::postgres::grants::{self, GrantId, OauthGrant};
 use toolbus_infra::postgres::{Store, StoreError};
-use toolbus_schemas::api::{Feature, ProjectSettings, Rollout, TenantSettings};
+use toolbus_schemas::api::{Feature, HookStage, ProjectSettings, Rollout, TenantSettings};
 use toolbus_schemas::capability::ToolRule;
-use toolbus_schemas::{CallError, Code, TenantId};
+use toolbus_schemas::{CallError, Code, Manifest, TenantId};
 
 use super::caller::tool_not_listed;
 use super::policy::{self, Policy};
 use super::sql::tenants;
 use super::{Caller, unavailable};
 use crate::epoch_cache::{Epoch, EpochCache};
+use crate::hooks::sql::Hook;
 use crate::projects::sql::ProjectId;
-use crate::{projects, registry};
+use crate::{hooks, projects, registry};
 
 const CACHE_TTL: Duration = Duration::from_secs(2);
 
@@ -36,10 +37,15 @@ pub(crate) struct TenantRules {
 pub(crate) struct Tenant {
     pub settings: TenantSettings,
     pub policies: Vec<Arc<Policy>>,
+    /// In the order of their names, in which they run.
+    hooks: Vec<Hook>,
     /// The rollouts in progress, by tool id.
     pub rollouts: HashMap<String, Rollout>,
     has_projects: bool,
 }
+
+/// A tool's name, and its version if that is known.
+pub(crate) type HookedTool<'a> = (&'a str, Option<&'a Version>);
 
 pub(crate) struct Project {
     pub id: ProjectId,
@@ -70,9 +76,10 @@ impl TenantRules {
     }
 
     async fn read_tenant(&self, tenant_id: &TenantId) -> Result<Arc<Tenant>, StoreError> {
-        let (settings, stored, rollouts, has_projects) = tokio::try_join!(
+        let (settings, stored, hooks, rollouts, has_projects) = tokio::try_join!(
             tenants::settings(&self.store, tenant_id),
             tenants::policies(&self.store, tenant_id),
+            hooks::sql::list(&self.store, tenant_id),
             registry::sql::list(&self.store, tenant_id),
             projects::sql::tenant_has_any(&self.store, tenant_id)
         )?;
@@ -82,6 +89,7 @@ impl TenantRules {
             .collect();
         Ok(Tenant {
             settings,
+            hooks,
             rollouts,
             has_projects,
             policies: stored
@@ -214,7 +222,31 @@ impl Tenant {
     pub(crate) fn has_feature(&self, project: Option<&Project>, feature: Feature) -> bool {
         let own = project.and_then(|project| project.settings.features.get(&feature));
         *own.or(self.settings.features.get(&feature))
-            .unwrap_or(&true)
+            .unwrap_or(&feature.is_on_by_default())
+    }
+
+    /// Whether the tool exists for these callers, which `run_script` and `python_session` do only
+    /// where the feature `code` is on.
+    pub(crate) fn offers(&self, project: Option<&Project>, tool: &Manifest) -> bool {
+        !tool.is_code_tool() || self.has_feature(project, Feature::Code)
+    }
+
+    /// Returns the hooks of this stage that judge calls of any of `tools`.
+    pub(crate) fn hooks_for<'a>(
+        &'a self,
+        stage: HookStage,
+        tools: &'a [HookedTool<'a>],
+    ) -> impl Iterator<Item = &'a Hook> {
+        let covers = |rule: &ToolRule| {
+            tools.iter().any(|(tool_id, version)| match version {
+                // A range of versions leaves out every prerelease, and a draft is one.
+                Some(version) if version.pre.is_empty() => rule.allows(tool_id, version),
+                _ => rule.matches_name(tool_id),
+            })
+        };
+        self.hooks.iter().filter(move |hook| {
+            hook.definition.when == stage && hook.definition.tools.iter().any(covers)
+        })
     }
 }
 

@@ -80,12 +80,14 @@ impl<'a> CallableTools<'a> {
         tool.manifest.requires_approval || *self.has_approval_policy.get_or_init(search)
     }
 
+    /// Whether the tool makes calls that can wait for approval, though the caller may not see their
+    /// tools.
+    pub(crate) fn may_wait_for_others(tool: &Definition) -> bool {
+        tool.manifest.calls_tools() || tool.manifest.run.preset().is_some()
+    }
+
     pub(crate) fn names(&self) -> ToolNameSet {
-        let own = self
-            .caller
-            .bearer
-            .iter()
-            .flat_map(|bearer| bearer.tool_lists());
+        let own = self.caller.tool_lists();
         ToolNameSet::common_to(
             own.chain(self.project.iter().map(|project| &project.tools))
                 .map(Vec::as_slice),
@@ -93,10 +95,8 @@ impl<'a> CallableTools<'a> {
     }
 
     pub(crate) fn is_listed(&self, tool_id: &str) -> bool {
-        self.caller
-            .bearer
-            .as_ref()
-            .is_none_or(|bearer| bearer.lists_tool(tool_id))
+        let mut lists = self.caller.tool_lists();
+        lists.all(|rules| rules.iter().any(|rule| rule.matches_name(tool_id)))
             && self
                 .project
                 .as_ref()
@@ -228,6 +228,7 @@ impl<'a> CallableTools<'a> {
             return Ok(None);
         };
         Ok(Some(self.coordinator.registry.definition(&tool).await?)
-            .filter(|tool| tool.manifest.run.profile().is_listed))
+            .filter(|tool| tool.manifest.run.profile().is_listed)
+            .filter(|tool| self.tenant.offers(self.project.as_deref(), &tool.manifest)))
     }
 }

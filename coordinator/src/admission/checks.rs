@@ -13,12 +13,11 @@ use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::oauth;
 use toolbus_infra::postgres::tools::ToolVersion;
 use toolbus_infra::postgres::transitions::readmit::AdmittedColumns;
-use toolbus_infra::postgres::{self, Execution, StoredCall, UpstreamKey};
-use toolbus_schemas::api::Feature;
+use toolbus_infra::postgres::{StoredCall, UpstreamKey};
+use toolbus_schemas::api::{Feature, HookStage};
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::resources::Bounds;
-use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::state::{Purpose, Wait};
 use toolbus_schemas::version::ToolStatus;
 use toolbus_schemas::{CallError, Code, artifact, excerpt};
@@ -30,7 +29,7 @@ use super::{keys, relations};
 use crate::Coordinator;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
-use crate::access::{Caller, TokenExpiry, unavailable};
+use crate::access::Caller;
 use crate::projects::sql::ProjectId;
 
 const MAX_REASON_BYTES: usize = 512;
@@ -44,6 +43,9 @@ pub(crate) struct CheckedCall {
     pub project_with_quota: Option<ProjectId>,
     /// Whether the call has an intent that the search may learn from.
     pub has_learnable_intent: bool,
+    needs_before_hooks: bool,
+    /// Whether hooks must judge its result.
+    pub(super) awaits_hooks: bool,
     lock_key: Option<Hash>,
     cache_key: Option<Hash>,
     share: Option<AgentShare>,
@@ -56,15 +58,20 @@ impl CheckedCall {
             lock_key: self.lock_key.clone(),
             cache_key: self.cache_key.clone(),
             share: self.share.clone(),
-            wait: if self.call.approval_reasons.is_empty() {
-                self.executor_wait()
+            // Hooks come first, so that an approver sees the parameters as they have left them.
+            wait: if self.call.approval_reasons.is_empty() || self.needs_before_hooks {
+                self.wait_once_approved()
             } else {
                 Some(Wait::Approval)
             },
+            awaits_hooks: self.awaits_hooks,
         }
     }
 
-    pub(crate) fn executor_wait(&self) -> Option<Wait> {
+    pub(crate) fn wait_once_approved(&self) -> Option<Wait> {
+        if self.needs_before_hooks {
+            return Some(Wait::BeforeHooks);
+        }
         self.tool
             .manifest
             .run
@@ -111,32 +118,48 @@ pub(crate) async fn check(
         )
         .await?);
     }
+    let caller = &*caller.narrowed(&proposal.relations.inherited);
+    let tool_id = proposal.tool_id;
+    let is_granted = proposal.relations.granted_tool.as_deref() == Some(tool_id);
     // This check comes first, so that a caller learns nothing about a tool that it may not call.
-    caller.may_call(proposal.tool_id)?;
-    let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
-    let project = coordinator.rules.project_of(caller, &tenant).await?;
-    let project = project.as_deref();
-    project
-        .map(|project| project.may_call(proposal.tool_id))
-        .transpose()?;
-    let version = VersionChooser {
-        caller,
-        tenant: &tenant,
-        project,
+    if !is_granted {
+        caller.may_call(tool_id)?;
     }
-    .resolve(coordinator, proposal.tool_id, proposal.tool_version)
-    .await?;
+    let tenant = coordinator.rules.tenant(&caller.tenant_id).await?;
+    let is_hook = proposal.purpose == Purpose::Hook;
+    // A hook judges the calls of every project, so it needs none of its own.
+    let project = if is_hook && caller.project_id.is_none() {
+        None
+    } else {
+        coordinator.rules.project_of(caller, &tenant).await?
+    };
+    let project = project.as_deref();
+    let version = if is_granted {
+        let registry = &coordinator.registry;
+        (registry.find(&caller.tenant_id, tool_id, proposal.tool_version)).await?
+    } else {
+        if let Some(project) = project {
+            project.may_call(tool_id)?;
+        }
+        let chooser = VersionChooser {
+            caller,
+            tenant: &tenant,
+            project,
+        };
+        (chooser.resolve(coordinator, tool_id, proposal.tool_version)).await?
+    };
     let (tool, _reservation) = coordinator
         .registry
         .load_definition_reserving_memory(&caller.tenant_id, &version)
         .await?;
+    let not_found = |problem| CallError::for_field(Code::TOOL_NOT_FOUND, "tool_id", problem);
     if !tool.manifest.run.profile().is_listed && proposal.purpose != Purpose::ReadServerResource {
-        return Err(CallError::for_field(
-            Code::TOOL_NOT_FOUND,
-            "tool_id",
-            "names an MCP server: add a tool's name to it",
-        )
-        .into());
+        return Err(not_found("names an MCP server: add a tool's name to it").into());
+    }
+    if !tenant.offers(project, &tool.manifest) {
+        let problem = "names a tool that exists only where the feature `code` is on: an admin can \
+            run `toolbus tenant --on code`";
+        return Err(not_found(problem).into());
     }
     let policies = proposal.policies.unwrap_or(&tenant.policies);
     let checker = CallChecker {
@@ -146,6 +169,7 @@ pub(crate) async fn check(
         tool: &tool,
     };
     let run_checks = async {
+        relations::check_nesting(&tool.manifest, &proposal.relations.inherited)?;
         relations::resolve(coordinator, caller, &tenant.settings, &tool, &mut proposal).await?;
         checker.run(&version, policies, proposal).await
     };
@@ -157,81 +181,11 @@ pub(crate) async fn check(
     checked
         .cache_key
         .take_if(|_| !tenant.has_feature(project, Feature::ResultCache));
-    Ok(checked)
-}
-
-/// Checks a recorded call against the given tool, with the rights that its caller has now.
-pub(crate) async fn recheck_stored_call(
-    coordinator: &Coordinator,
-    execution: &Execution,
-    tool_id: &str,
-    tool_version: Option<&str>,
-) -> Result<CheckedCall, CallError> {
-    let call = postgres::executions::stored_call(&coordinator.infra.store, execution.id)
-        .await
-        .map_err(unavailable)?;
-    let call =
-        call.ok_or_else(|| CallError::new(Code::MALFORMED, "the stored call cannot be read"))?;
-    let size = JsonSize::of(call.parameters.as_str());
-    let check = Box::pin(check_stored(
-        coordinator,
-        execution,
-        call,
-        tool_id,
-        tool_version,
-    ));
-    coordinator
-        .infra
-        .budget
-        .with_parse_memory(&execution.tenant_id, size, check)
-        .await
-}
-
-async fn check_stored(
-    coordinator: &Coordinator,
-    execution: &Execution,
-    call: StoredCall,
-    tool_id: &str,
-    tool_version: Option<&str>,
-) -> Result<CheckedCall, CallError> {
-    let mut parameters = call
-        .parameters
-        .tree()
-        .map_err(|error| CallError::for_field(Code::TOO_LARGE, "parameters", error))?;
-    artifact::restore_references(&mut parameters, &call.inputs);
-    let proposal = ProposedCall {
-        tool_id,
-        tool_version,
-        parameters,
-        tool_context: call.tool_context.as_ref(),
-        intent: call.intent.as_deref(),
-        bounds: call.request_bounds,
-        needs_sandbox: execution.reply_to().is_sandbox_request,
-        purpose: execution.purpose,
-        sensitive: &call.sensitive,
-        policies: None,
-        relations: call.relations,
-        resume_from: None,
-        trace: call.trace,
-    };
-    let token_expiry = if call.approval_reasons.is_empty() && execution.parent_id.is_none() {
-        TokenExpiry::Enforced
-    } else {
-        TokenExpiry::Outlived
-    };
-    let access = &coordinator.access;
-    let caller = access
-        .caller_of(execution, call.token, token_expiry)
-        .await?;
-    let mut checked = check(coordinator, &caller, proposal)
-        .await
-        .map_err(|failed| failed.error)?;
-    checked.call.repaired = call.repaired;
-    checked.call.fallback_from = call.fallback_from;
-    // The reasons that an approver was shown stay on record.
-    if tool_id == execution.tool_id && !call.approval_reasons.is_empty() {
-        checked.call.approval_reasons = call.approval_reasons;
-    }
+    let hooked = [(tool_id, Some(&tool.version))];
+    let has_hooks = |stage| !is_hook && tenant.hooks_for(stage, &hooked).next().is_some();
+    checked.needs_before_hooks =
+        !checked.call.relations.hooks.has_passed && has_hooks(HookStage::Before);
+    checked.awaits_hooks = has_hooks(HookStage::After);
     Ok(checked)
 }
 
@@ -263,6 +217,7 @@ impl CallChecker<'_> {
             mut parameters,
             tool_context,
             intent,
+            session_id,
             bounds,
             needs_sandbox,
             sensitive,
@@ -270,7 +225,9 @@ impl CallChecker<'_> {
         } = proposal;
         version.status.check_callable(tool_id, &version.version)?;
         self.check_sandbox_and_user(needs_sandbox)?;
-        let gets_paths = manifest.run.profile().is_sandboxed;
+        // A hook sees the references to files as they are, so that it can hand them back.
+        let is_hook = proposal.purpose == Purpose::Hook && proposal.relations.inherited.depth == 0;
+        let gets_paths = manifest.run.profile().is_sandboxed && !is_hook;
         let sends_files = manifest
             .run
             .api()
@@ -303,15 +260,10 @@ impl CallChecker<'_> {
             let resolve = || file_parameters::resolve(schema, &mut parameters, inputs);
             budget.run_cpu_bound(tenant_id, resolve).await?;
         }
-        if manifest.run.profile().makes_child_calls {
+        if manifest.run.profile().is_composite {
             budget
                 .run_cpu_bound(tenant_id, || {
-                    relations::check_workflow_plan(
-                        tool,
-                        &parameters,
-                        &bounds,
-                        &proposal.relations.inherited,
-                    )
+relations::check_composite(tool, &parameters, &bounds)
                 })
                 .await?;
         }
@@ -331,6 +283,7 @@ impl CallChecker<'_> {
             credential_owners: Vec::new(),
             public_url: None,
             has_verified_user: caller.verified_user().is_some(),
+            owner: keys::owner(vault, caller, manifest),
             pause_key: None,
             retention_days: coordinator.config.retention.as_secs() / 86_400,
             approval_reasons: Vec::new(),
@@ -373,8 +326,11 @@ impl CallChecker<'_> {
             project_with_quota: project
                 .filter(|project| project.is_metered())
                 .map(|project| project.id.clone()),
+            needs_before_hooks: false,
+            awaits_hooks: false,
             lock_key: lock_name
-                .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()])),
+                .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()]))
+                .or_else(|| keys::session_lock(vault, manifest, &call, session_id)),
             cache_key: keys::cache_key(vault, caller, tool, &call, &parameters, &credentials),
             share: keys::agent_share(vault, caller, tool, &limits),
             has_learnable_intent: intent.is_some_and(|intent| !intent.trim().is_empty()),

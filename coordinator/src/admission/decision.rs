@@ -85,6 +85,7 @@ impl Refused {
         pending.row.idempotency_hash = None;
         pending.row.execution.cache_key = None;
         pending.row.execution.wait = None;
+        pending.row.run_at = None;
         // A policy's reason may have quoted a sensitive parameter.
         let execution_metadata = ExecutionMetadata {
             masked: error.message.contains(masking::SECRET_PLACEHOLDER),

@@ -1,4 +1,4 @@
-//! The keyed hashes under which a call shares a cached result, or its agent's limits.
+//! The keyed hashes under which a call shares a cached result, a session, or its agent's limits.
 
 use toolbus_core::resource_limits::ResolvedLimits;
 use toolbus_infra::catalog::Definition;
@@ -6,7 +6,7 @@ use toolbus_infra::crypto::vault::{Hash, Vault};
 use toolbus_infra::postgres::StoredCall;
 use toolbus_schemas::capability::AgentShare;
 use toolbus_schemas::json::{Tree, to_bytes};
-use toolbus_schemas::manifest::CacheScope;
+use toolbus_schemas::manifest::{CacheScope, Manifest};
 use uuid::Uuid;
 
 use crate::access::Caller;
@@ -90,4 +90,34 @@ pub(super) fn agent_share(
         most_memory_mb,
         most_cpu_millicores,
     })
+}
+
+/// Returns the hash of the call's owner, if its tool keeps or does anything for one. The owner is
+/// the agent and the verified user that the key or token is bound to, or else the key itself.
+pub(super) fn owner(vault: &Vault, caller: &Caller, tool: &Manifest) -> Option<String> {
+    if !(tool.calls_tools() || tool.permissions.memory || tool.run.is_stateful_function()) {
+        return None;
+    }
+    let identity = match &caller.bearer {
+        Some(bearer) => {
+            // A key that is bound to no agent can mint a token for any.
+            let unbound_key = caller.key().filter(|key| key.agent_did.is_none());
+            let key_id = unbound_key.map(|key| key.id);
+            to_bytes(&(key_id, bearer.agent_did(), caller.verified_user()))
+        }
+        None => to_bytes(&(&caller.agent_did, &caller.user_id)),
+    };
+    let parts = [caller.tenant_id.as_bytes(), &identity];
+    Some(hex::encode(vault.hash("owner", &parts)))
+}
+
+/// Returns the lock that has a stateful function's session run one call at a time.
+pub(super) fn session_lock(
+    vault: &Vault,
+    tool: &Manifest,
+    call: &StoredCall,
+    session_id: Option<&str>,
+) -> Option<Hash> {
+    let session = || to_bytes(&(&call.owner, session_id, &tool.tool_id));
+    (tool.run.is_stateful_function()).then(|| vault.hash("session lock", &[&session()]))
 }

@@ -11,30 +11,33 @@ mod decision;
 mod keys;
 mod project_quota;
 mod proposal;
+mod recheck;
 mod relations;
 mod shared_limits;
 mod submission;
 mod versions;
 
+use chrono::Utc;
 use toolbus_infra::postgres::transitions::insert::NewExecution;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::state::State;
+use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::workflow::is_child_id;
-use toolbus_schemas::{CallError, Code, Manifest};
+use toolbus_schemas::{CallError, Code};
 
 use self::checks::{CheckedCall, FailedCheck};
 use self::decision::{Admitted, Refused};
 use crate::Coordinator;
 use crate::access::Caller;
 
-pub(crate) use checks::{check, recheck_stored_call};
+pub(crate) use checks::check;
 pub(crate) use decision::{Decision, PendingRow, row_of};
 pub(crate) use project_quota::refund as refund_quota;
 pub(crate) use proposal::ProposedCall;
+pub(crate) use recheck::{go_on, load_call, recheck_stored_call};
 pub(crate) use shared_limits::apply_shared_limits;
-pub(crate) use submission::{ChildOrigin, Submission, read_parameters, request_too_large};
+pub(crate) use submission::{ChildOrigin, Parent, ParentAttempt, Submission, read_parameters, request_too_large};
 
 /// Checks one request, and gives `Ok(Admitted)` or `Err(Refused)`. The caller records either one
 /// under the request's id.
@@ -66,7 +69,7 @@ async fn identify(coordinator: &Coordinator, submission: &Submission) -> Result<
         .identify(&request.agent_context, submission.bearer.as_ref())
         .await?;
     if request.invocation_id.as_deref().is_some_and(is_child_id) {
-        let problem = "has the form that is kept for the steps of workflows";
+        let problem = "has the form that is kept for child calls and triggers";
         return Err(CallError::for_field(
             Code::MALFORMED,
             "invocation_id",
@@ -118,6 +121,10 @@ async fn decide(
             }))
         }
         Err(FailedCheck { error, .. }) if error.code == Code::UNAVAILABLE => Err(error),
+        Err(FailedCheck { error, .. }) if relations::is_divergence(submission, &error) => {
+            let message = "the call is new and unrepeatable";
+            Err(CallError::new(Code::REPLAY_DIVERGED, message))
+        }
         Err(FailedCheck { error, tool }) => {
             if let Some(tool) = tool {
                 pending.set_tool(&tool);
@@ -142,7 +149,9 @@ fn fill_in_admitted_row(
     row.execution.lock_key = columns.lock_key;
     row.execution.share = columns.share;
     row.has_learnable_intent = checked.has_learnable_intent && submission.child_origin.is_none();
-    if let Some(wait) = columns.wait {
+    row.execution.awaits_hooks = columns.awaits_hooks;
+    row.run_at = submission.request.run_at.filter(|at| *at > Utc::now());
+    if let Some(wait) = row.run_at.map(|_| Wait::RunAt).or(columns.wait) {
         row.execution.state = State::Delayed;
         row.execution.wait = Some(wait.to_string());
     } else {
@@ -152,14 +161,9 @@ fn fill_in_admitted_row(
         let parts = [row.execution.tenant_id.as_bytes(), key.as_bytes()];
         row.idempotency_hash = Some(vault.hash("idempotency", &parts));
     }
-    if may_rerun_a_redelivery(&checked.tool.manifest) {
+    // A redelivered request without an id may be a new call that only looks like an earlier one. If
+    // it can safely run twice, it therefore runs, and is not given the earlier call's outcome.
+    if checked.tool.manifest.is_wholly_repeatable() {
         row.delivery_hash = None;
     }
-}
-
-/// A redelivered request without an id may be a new call that only looks like an earlier one. If
-/// its tool can safely run twice, it therefore runs, and is not given the earlier call's outcome. A
-/// fallback or a workflow's step may be any tool, so those are never taken to be safe.
-fn may_rerun_a_redelivery(tool: &Manifest) -> bool {
-    tool.is_repeatable() && tool.fallback.is_none() && !tool.run.profile().makes_child_calls
 }

@@ -20,6 +20,7 @@ pub(crate) struct ProposedCall<'a> {
     pub parameters: Tree,
     pub tool_context: Option<&'a Json>,
     pub intent: Option<&'a str>,
+    pub session_id: Option<&'a str>,
     pub bounds: Bounds,
     /// The request came by the routing key that allows only sandboxed tools.
     pub needs_sandbox: bool,
@@ -41,6 +42,7 @@ impl<'a> ProposedCall<'a> {
             parameters,
             tool_context: request.tool_context.as_ref(),
             intent: request.intent.as_deref(),
+            session_id: request.agent_context.session_id.as_deref(),
             bounds: request.bounds(),
             needs_sandbox: false,
             purpose: Purpose::Call,
@@ -55,6 +57,7 @@ impl<'a> ProposedCall<'a> {
                     documents: request.document_context.clone(),
                     ..ContextInputs::default()
                 },
+                ..CallRelations::default()
             },
             resume_from: request.resume_from.as_ref(),
             trace: None,

@@ -2,6 +2,7 @@
 //! it resumes from.
 
 use toolbus_core::manifest::inline_plan;
+use toolbus_core::preset;
 use toolbus_core::workflow::WorkflowPlan;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::{self, CallRelations, Inherited, ResumePoint, checkpoints};
@@ -11,11 +12,14 @@ use toolbus_schemas::json::Tree;
 use toolbus_schemas::manifest::{Builtin, Run};
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::workflow::MAX_DEPTH;
-use toolbus_schemas::{CallError, Code, TenantId};
+use toolbus_schemas::{CallError, Code, Manifest, TenantId};
 
 use super::proposal::ProposedCall;
+use super::submission::Submission;
 use crate::Coordinator;
 use crate::access::{Caller, unavailable};
+
+const UNREPEATABLE_DETAIL: &str = "is_unrepeatable";
 
 /// Validates the call's `document_context` and `resume_from`, and fills in its links.
 pub(super) async fn resolve(
@@ -122,22 +126,43 @@ pub(super) fn inline_call_pointers(run: &Run) -> &'static [&'static str] {
     }
 }
 
-pub(super) fn check_workflow_plan(
+/// Checks what the calls that enclose this one demand of it.
+pub(super) fn check_nesting(tool: &Manifest, inherited: &Inherited) -> Result<(), CallError> {
+    let makes_calls = tool.calls_tools() || tool.run.profile().is_composite;
+    if makes_calls && inherited.depth >= MAX_DEPTH {
+        let message = format!("workflows and tools that call tools may be nested {MAX_DEPTH} deep");
+        return Err(CallError::new(Code::INVALID_WORKFLOW, message));
+    }
+    if inherited.must_be_repeatable && !tool.is_repeatable() {
+        let problem = "names an unrepeatable tool, which a repeatable one may call only if it is \
+            `durable`";
+        let error = CallError::for_field(Code::NOT_ALLOWED, "tool_id", problem);
+        return Err(error.with_detail(UNREPEATABLE_DETAIL, true));
+    }
+    Ok(())
+}
+
+/// Whether a call was refused as unrepeatable only because its parent's replay is behind.
+pub(super) fn is_divergence(submission: &Submission, error: &CallError) -> bool {
+    let attempt = submission.parent().and_then(|parent| parent.attempt);
+    attempt.is_some_and(|attempt| attempt.is_behind)
+        && error.details.contains_key(UNREPEATABLE_DETAIL)
+}
+
+/// Checks the parameters and the bounds of a workflow's or a preset's call.
+pub(super) fn check_composite(
     tool: &Definition,
     parameters: &Tree,
     bounds: &Bounds,
-    inherited: &Inherited,
 ) -> Result<(), CallError> {
     let run = &tool.manifest.run;
-    if inherited.depth >= MAX_DEPTH {
-        return Err(CallError::new(
-            Code::INVALID_WORKFLOW,
-            format!("workflows may be nested {MAX_DEPTH} deep"),
-        ));
+    if let Some(preset) = run.preset() {
+        preset::check_parameters(preset, parameters)?;
     }
     if bounds.limits.has_process_limits() || bounds.permissions != Default::default() {
         let message =
-            "a workflow takes only `resource_limits.timeout_seconds`: bound its steps with a token";
+            "a workflow or a preset takes only `resource_limits.timeout_seconds`: bound \
+            its calls with a token";
         return Err(CallError::new(Code::INVALID_WORKFLOW, message));
     }
     inline_plan(run, parameters)?

@@ -54,8 +54,11 @@ fn tenant_if_unfinished(decision: &Decision) -> Option<&TenantId> {
 
 /// Gives an outcome to each call whose result is cached. Without Redis they all run.
 async fn answer_from_cache(infra: &Infra, batch: &mut [Decision]) {
-    let is_cacheable =
-        |admitted: &&mut Admitted| admitted.pending.row.execution.cache_key.is_some();
+    // A call with hooks gets its cached result from a worker, so that they judge it as any other.
+    let is_cacheable = |admitted: &&mut Admitted| {
+        let execution = &admitted.pending.row.execution;
+        execution.cache_key.is_some() && !execution.awaits_hooks
+    };
     let cacheable: Vec<_> = batch.iter_mut().flatten().filter(is_cacheable).collect();
     if cacheable.is_empty() {
         return;

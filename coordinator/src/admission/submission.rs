@@ -54,18 +54,37 @@ impl Submission {
             reservation: None,
         }
     }
+
+    pub(super) fn parent(&self) -> Option<&Parent> {
+        self.child_origin.as_ref()?.parent.as_ref()
+    }
 }
 
-/// What a call inherits when a coordinator makes it on another call's behalf.
+/// What a call inherits when it is made on another call's behalf.
 pub(crate) struct ChildOrigin {
     pub caller: Caller,
     /// `None` for a call that may outlive its parent.
-    pub parent_id: Option<Uuid>,
+    pub parent: Option<Parent>,
     pub relations: CallRelations,
     /// JSON pointers to the parameters that hold the parent's secrets.
     pub sensitive: Vec<String>,
     /// Whether the call undoes an earlier step of the parent.
     pub is_compensation: bool,
+}
+
+pub(crate) struct Parent {
+    pub id: Uuid,
+    pub invocation_id: String,
+    /// Set if the parent's own code makes the call.
+    pub attempt: Option<ParentAttempt>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct ParentAttempt {
+    pub revision: i32,
+    /// It is a replay that has yet to come to an unrepeatable call of an earlier run.
+    pub is_behind: bool,
+    pub gives_up_place: bool,
 }
 
 /// Measures the JSON in a request of `bytes` bytes. Fails if either size is over its limit.
@@ -140,6 +159,8 @@ pub(super) fn new_row(
         .invocation_id
         .clone()
         .unwrap_or_else(|| id.to_string());
+    let parent = submission.parent();
+    let parent_attempt = parent.and_then(|parent| parent.attempt);
     let execution = Execution {
         key_id: caller.key().map(|key| key.id),
         agent_did: caller.agent_did.clone(),
@@ -153,10 +174,8 @@ pub(super) fn new_row(
             .as_ref()
             .filter(|_| is_within_limits)
             .map(|json| json.as_str().into()),
-        parent_id: submission
-            .child_origin
-            .as_ref()
-            .and_then(|origin| origin.parent_id),
+        parent_id: parent.map(|parent| parent.id),
+        parent_invocation_id: parent.map(|parent| parent.invocation_id.clone()),
         ..Execution::new(
             id,
             caller.tenant_id.clone(),
@@ -175,6 +194,8 @@ pub(super) fn new_row(
     let starts_from = (&request.document_context, &request.resume_from);
     let starts_from = (starts_from != (&None, &None)).then(|| to_bytes(&starts_from));
     identifying.extend(starts_from.as_deref());
+    let run_at = request.run_at.map(|at| to_bytes(&at));
+    identifying.extend(run_at.as_deref());
     let defaults = NewExecution::new(execution, vault.hash("fingerprint", &identifying));
     let context = request.tool_context.as_ref().filter(|_| is_within_limits);
     let context = context
@@ -192,6 +213,8 @@ pub(super) fn new_row(
         token_id: caller.token().map(|token| token.id.clone()),
         priority: request.priority.unwrap_or(defaults.priority),
         expires_in_seconds: request.expires_in_seconds,
+        parent_revision: parent_attempt.map(|attempt| attempt.revision),
+        takes_parents_place: parent_attempt.is_some_and(|attempt| attempt.gives_up_place),
         delivery_hash: submission.delivery_hash.clone(),
         is_redelivered: submission.is_redelivered,
         ..defaults

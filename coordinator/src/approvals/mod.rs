@@ -163,7 +163,7 @@ async fn approve(coordinator: &Coordinator, execution: &Execution) -> Result<boo
         ));
     }
     let columns = AdmittedColumns {
-        wait: checked.executor_wait(),
+        wait: checked.wait_once_approved(),
         ..checked.to_columns(&coordinator.infra.vault, execution.id)
     };
     let is_approved = readmit(

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use serde_json::{Map, Value};
 use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Feature, Hit, Hits, Search, SearchMode, SearchStatus};
-use toolbus_schemas::{CallError, Code, Json, Manifest, TenantId, excerpt};
+use toolbus_schemas::{CallError, Code, Json, Name, Manifest, TenantId, excerpt};
 
 use super::embedding_index::ReadyModel;
 use super::index::{self, label, name_key, storable};
@@ -37,24 +38,44 @@ pub(crate) async fn run_search_tool(
     caller: &Caller,
     parameters: &Json,
 ) -> Result<Json, CallError> {
-    let wanted = parameters.parse().map_err(|error| {
-        CallError::for_field(
-            Code::SCHEMA_VIOLATION,
-            "parameters",
-            excerpt(&error.to_string(), 400),
-        )
-    })?;
+    let malformed = |error: serde_json::Error| {
+        let problem = error.to_string();
+        CallError::for_field(Code::SCHEMA_VIOLATION, "parameters", excerpt(&problem, 400))
+    };
+    let mut fields: Map<String, Value> = parameters.parse().map_err(malformed)?;
+    let is_description = fields.remove("describe") == Some(true.into());
+    let wanted: Search = serde_json::from_value(fields.into()).map_err(malformed)?;
+    let callable_tools = CallableTools::for_caller(coordinator, caller).await?;
+    if is_description {
+        return describe(&callable_tools, wanted.query).await;
+    }
     let Hits {
         items,
         mode,
         notice,
         ..
-    } = search(
-        &CallableTools::for_caller(coordinator, caller).await?,
-        wanted,
-    )
-    .await?;
+    } = search(&callable_tools, wanted).await?;
     Ok(serde_json::json!({"items": items, "mode": mode, "notice": notice}).into())
+}
+
+/// Gives the one tool of this name, with the schema of its result.
+async fn describe(callable_tools: &CallableTools<'_>, tool_id: String) -> Result<Json, CallError> {
+    let names = Vec::from_iter(Name::is_valid(&tool_id).then_some(tool_id));
+    let found = callable_tools.first_callable(names, |name| name, |_| true, 1);
+    let Some((_, tool)) = found.await?.pop() else {
+        let problem = "names no tool that this caller may call";
+        return Err(CallError::for_field(Code::TOOL_NOT_FOUND, "query", problem));
+    };
+    let manifest = &tool.manifest;
+    let item = serde_json::json!({
+        "tool_id": manifest.tool_id,
+        "version": tool.version,
+        "description": manifest.description,
+        "side_effects": manifest.side_effects,
+        "parameters_schema": manifest.parameters_schema,
+        "result_schema": manifest.result_schema,
+    });
+    Ok(serde_json::json!({"items": [item]}).into())
 }
 
 pub(crate) async fn search(

@@ -1,5 +1,5 @@
 tool_id: search_tools
-version: 1.0.0
+version: 1.1.0
 description: Searches the catalogue of tools by what they do, and returns the best matches with their parameter schemas.
 side_effects: read
 parameters_schema:
@@ -15,4 +15,5 @@ parameters_schema:
       type: array
       items: {enum: [pure, read, write, external, stateful]}
       description: A tool must have one of them.
+    describe: {type: boolean, description: "The query is a tool's name: return that tool alone, with its result's schema."}
 run: {kind: builtin, name: search_tools}

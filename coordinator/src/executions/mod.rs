@@ -4,4 +4,3 @@ pub(crate) mod cancel;
 pub(crate) mod own;
 pub(crate) mod routes;
 pub(crate) mod sql;
-pub(crate) mod waiters;

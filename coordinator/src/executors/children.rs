@@ -9,12 +9,12 @@ use futures::future::{AbortHandle, abortable};
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, timeout_at};
+use toolbus_core::redaction::sensitive::all_pointers;
 use toolbus_core::workflow::StepCall;
 use toolbus_infra::artifacts::{ArtifactError, ArtifactReader};
-use toolbus_infra::postgres::{self, CallRelations, Execution, Inherited, StoredCall, children};
+use toolbus_infra::postgres::{self, CallRelations, Execution, Maker, StoredCall, children};
 use toolbus_infra::telemetry::traces::TraceParent;
-use toolbus_schemas::artifact::{self, Artifact, TEXT_RESULT_NAME};
-use toolbus_schemas::json::{Tree, escape_pointer};
+use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::workflow::child_prefix;
 use toolbus_schemas::{AgentContext, CallError, Code, Json, Request, Response, TenantId};
@@ -22,7 +22,7 @@ use uuid::Uuid;
 
 use crate::Coordinator;
 use crate::access::{Caller, TokenExpiry, unavailable};
-use crate::admission::{self, ChildOrigin, Submission};
+use crate::admission::{self, ChildOrigin, Parent, Submission};
 use crate::intake::{self, Recorded};
 
 /// PostgreSQL is polled in case a response is lost, and more often for calls whose responses go to
@@ -49,7 +49,12 @@ pub(super) struct ChildCalls<'a> {
     pub prefix: String,
     pub secrecy: Secrecy,
     pub purpose: Purpose,
-    pub inherited: Inherited,
+    /// What each child gets as its relations.
+    pub relations: CallRelations,
+    /// Whose rights the children have.
+    pub maker: Maker,
+    /// Whether the children get the parent's `tool_context`.
+    pub shares_context: bool,
     pub may_outlive_parent: bool,
     pub trace: Option<TraceParent>,
     /// The children that an earlier run of the parent made, by key.
@@ -79,12 +84,13 @@ impl<'a> ChildCalls<'a> {
             } else {
                 Secrecy::Marked
             },
-            purpose: Purpose::Call,
-            inherited: Inherited {
-                depth: call.relations.inherited.depth.saturating_add(1),
-                inherits_secrets: false,
-                ..call.relations.inherited.clone()
+            purpose: parent.purpose.of_child(Purpose::Call),
+            relations: CallRelations {
+                inherited: call.relations.inherited.for_child(),
+                ..CallRelations::default()
             },
+            maker: Maker::of(parent, call.token.clone()),
+            shares_context: true,
             may_outlive_parent: false,
             trace: call.trace,
             earlier: HashMap::new(),
@@ -101,9 +107,10 @@ impl<'a> ChildCalls<'a> {
         let made = children::list(store, &self.parent.tenant_id, &self.prefix)
             .await
             .map_err(unavailable)?;
-        let keyed = made
-            .into_iter()
-            .filter_map(|(name, id)| Some((name.strip_prefix(&self.prefix)?.to_owned(), id)));
+        let keyed = made.into_iter().filter_map(|child| {
+            let key = child.invocation_id.strip_prefix(&self.prefix)?;
+            Some((key.to_owned(), child.id))
+        });
         self.earlier = keyed.collect();
         Ok(())
     }
@@ -138,10 +145,13 @@ impl<'a> ChildCalls<'a> {
     }
 
     pub(super) async fn caller(&self) -> Result<Caller, CallError> {
-        self.coordinator
-            .access
-            .caller_of(self.parent, self.call.token.clone(), TokenExpiry::Outlived)
-            .await
+        let token_expiry = if self.relations.needs_valid_token {
+            TokenExpiry::Enforced
+        } else {
+            TokenExpiry::Outlived
+        };
+        let access = &self.coordinator.access;
+        access.caller_for(self.maker.clone(), token_expiry).await
     }
 
     /// Starts the calls. Fails only if a service is unavailable; a refusal becomes that call's
@@ -231,11 +241,7 @@ impl<'a> ChildCalls<'a> {
     fn submission(&self, step_call: StepCall, caller: Caller) -> Submission {
         let mut sensitive = step_call.sensitive;
         if self.secrecy == Secrecy::All {
-            let parameters = step_call.parameters.tree().unwrap_or(Tree::Null);
-            sensitive = parameters
-                .fields()
-                .map(|(name, _)| format!("/{}", escape_pointer(name)))
-                .collect();
+            sensitive = all_pointers(&step_call.parameters);
         }
         let bytes = step_call.parameters.as_str().len();
         let request = Request {
@@ -245,25 +251,25 @@ impl<'a> ChildCalls<'a> {
                 session_id: self.parent.session_id.clone(),
                 ..AgentContext::default()
             },
-            priority: self.inherited.priority,
+            priority: self.relations.inherited.priority,
             intent: self.call.intent.clone(),
-            tool_context: self.call.tool_context.clone(),
+            tool_context: self.call.tool_context.clone().filter(|_| self.shares_context),
             ..Request::new(step_call.tool_id, step_call.parameters)
         };
-        let parent_id = (!self.may_outlive_parent).then_some(self.parent.id);
+        let parent = (!self.may_outlive_parent).then(|| Parent {
+            id: self.parent.id,
+            invocation_id: self.parent.invocation_id.clone(),
+            attempt: None,
+        });
+        let mut relations = self.relations.clone();
+        relations.inherited.inherits_secrets |= !sensitive.is_empty();
         Submission {
             trace: self.trace,
             purpose: self.purpose,
             child_origin: Some(ChildOrigin {
                 caller,
-                parent_id,
-                relations: CallRelations {
-                    inherited: Inherited {
-                        inherits_secrets: !sensitive.is_empty(),
-                        ..self.inherited.clone()
-                    },
-                    ..CallRelations::default()
-                },
+                parent,
+                relations,
                 sensitive,
                 is_compensation: step_call.is_compensation,
             }),
@@ -347,34 +353,32 @@ impl<'a> ChildCalls<'a> {
         Ok(responses)
     }
 
+    /// Starts one call unless an earlier run has, and waits for it.
+    pub(super) async fn call_one(&mut self, call: StepCall) -> Result<Response, CallError> {
+        let key = call.key.clone();
+        let response = self.launch_and_wait(vec![call]).await?.remove(&key);
+        response.ok_or_else(|| CallError::unavailable("PostgreSQL"))
+    }
+
     /// Reads a result that was too large for its response. The outer error means that PostgreSQL is
     /// unavailable.
     pub(super) async fn read_result(
         &self,
         artifact: &Artifact,
     ) -> Result<Result<Json, CallError>, CallError> {
-        let reader = ArtifactReader::caller_of(self.parent, self.call);
-        let content = match self
-            .coordinator
-            .infra
-            .artifacts
-            .read_whole(reader, &artifact.id)
-            .await
-        {
-            Err(error @ ArtifactError::Store(_)) => return Err(error.into()),
-            Err(error) => return Ok(Err(error.into())),
-            Ok(found) => found.and_then(|(_, content)| String::from_utf8(content).ok()),
+        let reader = ArtifactReader {
+            tenant_id: &self.maker.tenant_id,
+            key_id: self.maker.key_id,
+            has_token: self.maker.token.is_some(),
+            agent_did: self.maker.agent_did.as_deref(),
+            user_id: self.maker.user_id.as_deref(),
         };
-        let is_text = artifact.name.as_deref() == Some(TEXT_RESULT_NAME);
-        let read = |text: String| {
-            if is_text {
-                Json::of(&text).ok()
-            } else {
-                text.parse().ok()
-            }
-        };
-        Ok(tokio::task::block_in_place(|| content.and_then(read))
-            .ok_or_else(|| artifact::not_found(&artifact.id)))
+        let artifacts = &self.coordinator.infra.artifacts;
+        match artifacts.read_result(reader, artifact).await {
+            Err(error @ ArtifactError::Store(_)) => Err(error.into()),
+            Err(error) => Ok(Err(error.into())),
+            Ok(found) => Ok(found.ok_or_else(|| artifact::not_found(&artifact.id))),
+        }
     }
 
     pub(super) async fn cancel_all(&self) -> Result<(), CallError> {

@@ -45,9 +45,11 @@ pub(super) async fn get_result(tool_call: &ToolCall<'_>) -> Result<Outcome, Call
 async fn caller(tool_call: &ToolCall<'_>) -> Result<Caller, CallError> {
     let access = &tool_call.coordinator.access;
     let token = tool_call.call.token.clone();
-    access
+    let caller = access
         .caller_of(&tool_call.attempt.execution, token, TokenExpiry::Outlived)
-        .await
+        .await?;
+    let inherited = &tool_call.call.relations.inherited;
+    Ok(caller.narrowed(inherited).into_owned())
 }
 
 /// Makes a refusal or a timeout the call's outcome. Fails only in an outage.

@@ -7,8 +7,10 @@
 mod attempt;
 mod bridges;
 mod children;
+mod hooks;
 mod lookups;
 mod memory_share;
+mod preset;
 mod tool_call;
 mod workflow;
 
@@ -110,7 +112,9 @@ pub(crate) async fn run_executors(coordinator: &Arc<Coordinator>) -> Infallible 
 /// Reserves what the call needs, then claims and runs it. A call that gets no reservation has not
 /// been claimed, and is due again shortly.
 async fn execute(coordinator: &Coordinator, due: &Execution) -> Result<(), CallError> {
-    if due.purpose.is_internal() {
+    if let Some(stage) = hooks::stage_of(due) {
+        hooks::run(coordinator, due, stage).await
+    } else if due.purpose.is_internal() {
         let _permit = coordinator
             .executors
             .bridge_permits

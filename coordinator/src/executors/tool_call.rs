@@ -51,7 +51,7 @@ pub(super) async fn prepare<'a>(
     let (Ok(tool), Some(call)) = (tool, call) else {
         return Ok(None);
     };
-    if tool.manifest.run.profile().makes_child_calls {
+    if tool.manifest.run.profile().is_composite {
         memory.base_bytes += super::workflow::plan_bytes(&tool, &call);
         memory.grow_to(0)?;
     }
@@ -75,7 +75,7 @@ pub(super) async fn run(
         let error = CallError::new(Code::OUTCOME_UNKNOWN, "the stored call cannot be read");
         return Ok(NextStep::Finish(error.mark_may_have_acted().into()));
     };
-    if attempt.is_restored && tool.manifest.run.profile().makes_child_calls {
+    if attempt.is_restored && tool.manifest.run.profile().is_composite {
         return Ok(NextStep::Finish(
             lifecycle::restored_from_backup_error().into(),
         ));
@@ -116,7 +116,8 @@ pub(super) async fn run(
     };
     // A child call's sensitive result makes this call's own sensitive.
     tool_call.call.relations.inherited.inherits_secrets |= outcome.execution_metadata.sensitive;
-    let outcome = Box::pin(finalize(infra, &execution, &tool_call.call, outcome)).await?;
+    let mut outcome = Box::pin(finalize(infra, &execution, &tool_call.call, outcome)).await?;
+    add_durations(&execution, &mut outcome);
     if let Some(error) = &outcome.error {
         span.set_error(error.code);
     }
@@ -134,6 +135,7 @@ async fn dispatch(
     };
     match executor {
         CoordinatorExecutor::Workflow => super::workflow::run(call, memory).await,
+        CoordinatorExecutor::Preset => super::preset::run(call, memory).await,
         CoordinatorExecutor::SearchTools => super::lookups::search_tools(call).await.map(Some),
         CoordinatorExecutor::GetResult => super::lookups::get_result(call).await.map(Some),
     }
@@ -150,7 +152,7 @@ async fn announce_start(infra: &Infra, execution: &Execution) {
 
 /// Adds the outcome's metadata, masks it where that is asked for, and stores a result that is too
 /// large for a response.
-async fn finalize(
+pub(super) async fn finalize(
     infra: &Infra,
     execution: &Execution,
     call: &StoredCall,
@@ -176,9 +178,12 @@ async fn finalize(
             Err(error) => outcome.error = Some(CallError::from(error).mark_may_have_acted()),
         }
     }
+    Ok(outcome)
+}
+
+fn add_durations(execution: &Execution, outcome: &mut Outcome) {
     let started_at = execution.started_at.unwrap_or(execution.created_at);
     let milliseconds = |time: TimeDelta| time.num_milliseconds().max(0).unsigned_abs();
     outcome.execution_metadata.duration_ms = milliseconds(Utc::now() - started_at);
     outcome.execution_metadata.queued_ms = milliseconds(started_at - execution.created_at);
-    Ok(outcome)
 }

@@ -273,12 +273,9 @@ async fn may_run_anew(app: &App, earlier: &OwnCall) -> Result<bool, CallError> {
     }
     let tool_ref = earlier.record.execution.tool_ref.unwrap_or_default();
     let tool = app.coordinator.infra.catalog.get(tool_ref).await;
-    // A step or a fallback may be any tool.
     Ok(tool.map_err(unavailable)?.is_ok_and(|tool| {
         let manifest = &tool.manifest;
-        manifest.side_effects.only_reads()
-            && manifest.fallback.is_none()
-            && !manifest.run.profile().makes_child_calls
+        manifest.side_effects.only_reads() && manifest.is_wholly_repeatable()
     }))
 }
 

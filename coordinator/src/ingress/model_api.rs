@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use futures::future::join_all;
 use serde::Serialize;
 use serde_json::Value;
+use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_core::model_api;
 use toolbus_core::model_api::{CallResult, ModelReply, ToolCall};
 use toolbus_infra::catalog::Definition;
@@ -30,7 +31,6 @@ use crate::access::Caller;
 use crate::admission::callable_tools::CallableTools;
 use crate::executions::own::is_get_result;
 use crate::ingress::http::handler::{HandledBy, RouteHandler};
-use crate::memory::SMALL_BYTES;
 
 const DEFAULT_WAIT_SECONDS: f64 = 50.0;
 /// The limit for all the results of one reply together. It is more than any model can read.

@@ -90,13 +90,30 @@ async fn try_resolve(
         .await?
         .pop()
     else {
-        return Ok(None);
+        return refuse_if_parent_has_moved_on(coordinator, row).await;
     };
     if let Some(leader) = row.leader {
         // If this fails, the follower polls its leader a little later.
         let _ = replies::add_waiter(store, leader, None).await;
     }
     Ok(Some(Resolution::New(row.clone().into(), inserted)))
+}
+
+/// A row is also not inserted if it is a call from an attempt that no longer holds its own call.
+async fn refuse_if_parent_has_moved_on(
+    coordinator: &Coordinator,
+    row: &NewExecution,
+) -> Result<Option<Resolution>, StoreError> {
+    let Some((id, revision)) = row.execution.parent_id.zip(row.parent_revision) else {
+        return Ok(None);
+    };
+    let parent = executions::by_id(&coordinator.infra.store, id).await?;
+    if parent.is_some_and(|parent| parent.execution.revision == revision) {
+        return Ok(None);
+    }
+    let error = CallError::new(Code::CANCELLED, "the attempt that made this call is over");
+    let refusal = super::unrecorded_refusal(Some(row.execution.invocation_id.clone()), error);
+    Ok(Some(Resolution::Answer(refusal.into())))
 }
 
 async fn join(
@@ -179,6 +196,8 @@ fn make_follower(row: &mut NewExecution, leader: &ExecutionRecord) {
     row.idempotency_hash = None;
     row.call = None;
     row.expires_in_seconds = None;
+    row.run_at = None;
+    row.execution.awaits_hooks = false;
     row.execution.lock_key = None;
     row.execution.cache_key = None;
     row.execution.tool_id.clone_from(&leader.execution.tool_id);

@@ -123,7 +123,7 @@ impl FollowUp {
                 self.to_announce.push((execution, outcome));
                 return Recorded::Finished(response.into());
             }
-            (State::Delayed, Some(Wait::Coordinator), _) => coordinator.executors.submit(execution),
+            (State::Delayed, Some(Wait::Coordinator | Wait::BeforeHooks), _) => coordinator.executors.submit(execution),
             (State::Delayed, wait, _) => {
                 coordinator.reconciler_poll.wake();
                 if wait == Some(Wait::Approval) {
@@ -154,7 +154,9 @@ impl FollowUp {
 fn choose_initial_states(coordinator: &Coordinator, rows: &mut [Box<NewExecution>]) {
     let mut delivery_hashes = HashSet::new();
     for row in rows {
-        if row.execution.state == State::Held && coordinator.dispatcher.try_enter_window(&lane(row))
+        let has_place = row.takes_parents_place && coordinator.infra.publisher.is_ready();
+        if row.execution.state == State::Held
+            && (has_place || coordinator.dispatcher.try_enter_window(&lane(row)))
         {
             row.execution.state = State::Queued;
         }

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_budget::run_blocking;
 use toolbus_infra::batch::Batcher;
 use toolbus_infra::load;
@@ -11,7 +12,6 @@ use toolbus_infra::load;
 use super::{Recorded, record, row_bytes};
 use crate::Coordinator;
 use crate::admission::{Decision, row_of};
-use crate::memory::SMALL_BYTES;
 
 /// How long small calls may wait to share a commit, while earlier calls keep the cores full.
 const MAX_WAIT: Duration = Duration::from_millis(30);

@@ -5,7 +5,9 @@
 mod duplicates;
 mod fallback;
 pub(crate) mod new_version;
+mod parents;
 mod retention;
+mod run_at;
 pub(crate) mod sql;
 mod storage;
 
@@ -88,7 +90,7 @@ async fn reconcile_due(
         execution.state == State::Delayed
             && matches!(
                 execution.waiting_for(),
-                Some(Wait::Fallback | Wait::NewVersion)
+                Some(Wait::Fallback | Wait::NewVersion | Wait::RunAt)
             )
     };
     let (to_admit, others): (Vec<_>, Vec<_>) = taken.into_iter().partition(needs_admission);
@@ -131,7 +133,7 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
             metrics::counter!("toolbus_announcements_repeated_total").increment(1);
             finished.push((row.record.execution, outcome));
             sent.push(row.sent);
-        } else if let Some(step) = decide(coordinator, &row, &mut bytes_left).await? {
+        } else if let Some(mut step) = decide(coordinator, &row, &mut bytes_left).await? {
             if matches!(
                 step,
                 NextStep::Wait {
@@ -142,6 +144,7 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
                 needing_approval.push(row.record.execution);
                 continue;
             }
+            parents::stop_children(infra, &row.record.execution, &mut step).await?;
             changes.push(ExecutionChange::for_execution(&row.record.execution, step));
             let worker_claim = row.claim.filter(|_| !row.is_run_by_coordinator);
             changed.push((row.record.execution, worker_claim));
@@ -153,6 +156,7 @@ async fn act_on(coordinator: &Coordinator, taken: Vec<DueExecution>) -> Result<(
         let Some(execution) = applied.map(|applied| applied.merge_into(execution)) else {
             continue;
         };
+        parents::watch_child(infra, &change.step).await;
         if let Some(claim) = claim {
             free_guards(coordinator, &execution, claim).await;
             events.extend(
@@ -199,11 +203,7 @@ async fn decide(
             .catalog
             .get(execution.tool_ref.unwrap_or_default())
             .await?;
-        // A workflow is never rerun after a restore, even if it is repeatable: the steps that it
-        // made after the backup have no rows.
-        if !tool.is_ok_and(|tool| {
-            tool.manifest.is_repeatable() && !tool.manifest.run.profile().makes_child_calls
-        }) {
+        if !tool.is_ok_and(|tool| tool.manifest.may_run_after_restore()) {
             let called_back = callback::get(&infra.store, execution.id).await?;
             return Ok(Some(NextStep::Finish(called_back.unwrap_or_else(|| {
                 lifecycle::restored_from_backup_error().into()
@@ -223,6 +223,13 @@ async fn decide(
         Some(Wait::Fallback) => return fallback::hand_over(coordinator, &row.record).await,
         Some(Wait::NewVersion) => {
             return Box::pin(new_version::decide(coordinator, execution)).await;
+        }
+        Some(Wait::RunAt) if row.has_wait_timed_out && !row.is_expired => {
+            return Box::pin(run_at::start(coordinator, execution)).await;
+        }
+        Some(Wait::Children) if !row.has_wait_timed_out => {
+            let step = parents::wait_or_replay(&coordinator.infra, execution);
+            return step.await.map(Some);
         }
         _ => {}
     }
@@ -247,6 +254,13 @@ async fn decide(
     match lifecycle::when_due(due, policy, execution.counters()) {
         // The coordinators' own calls do not go through the broker.
         NextStep::Requeue if row.is_run_by_coordinator => {
+            coordinator.executors.submit(execution.clone());
+            Ok(None)
+        }
+        NextStep::Wait {
+            reason: Wait::BeforeHooks | Wait::AfterHooks,
+            ..
+        } => {
             coordinator.executors.submit(execution.clone());
             Ok(None)
         }

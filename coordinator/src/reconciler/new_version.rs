@@ -61,7 +61,7 @@ pub(crate) async fn move_to_successor(
     let columns = checked.to_columns(&infra.vault, execution.id);
     let columns = if is_approved {
         AdmittedColumns {
-            wait: checked.executor_wait(),
+            wait: checked.wait_once_approved(),
             ..columns
         }
     } else {
@@ -69,7 +69,7 @@ pub(crate) async fn move_to_successor(
     };
     readmit(
         &infra.store,
-        Readmission::NewVersion,
+        Readmission::CheckedAgain,
         execution,
         &checked.tool,
         &columns,

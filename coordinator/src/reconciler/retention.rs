@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use toolbus_infra::amqp::{BrokerConnection, dead_letters, stream};
-use toolbus_infra::postgres::{StoreError, checkpoints};
+use toolbus_infra::postgres::{StoreError, checkpoints, session_memory};
 use toolbus_schemas::api::Job;
 
 use super::sql;
@@ -14,8 +14,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 const SWEEP_STEP_DELAY: Duration = Duration::from_millis(250);
 const RETENTION_JOB_INTERVAL: Duration = Duration::from_mins(10);
 
-/// Deletes old executions, drafts, checkpoints and artifacts. All coordinators may do this at the
-/// same time.
+/// Deletes old executions, drafts, checkpoints, memory and artifacts. All coordinators may do this
+/// at the same time.
 pub(crate) async fn run_sweeper(coordinator: &Coordinator) -> Infallible {
     let store = &coordinator.infra.store;
     loop {
@@ -40,6 +40,9 @@ async fn sweep(coordinator: &Coordinator) -> bool {
     let states_went = checkpoints::delete_expired(store)
         .await
         .is_ok_and(|gone| gone > 0);
+    let memory_went = session_memory::delete_expired(store)
+        .await
+        .is_ok_and(|gone| gone > 0);
     coordinator
         .infra
         .artifacts
@@ -48,6 +51,7 @@ async fn sweep(coordinator: &Coordinator) -> bool {
         .is_ok_and(|gone| gone > 0)
         || calls_went
         || states_went
+        || memory_went
 }
 
 /// Deletes old audit entries and overview counts, idle event streams, and undecodable messages. One

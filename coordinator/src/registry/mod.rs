@@ -1,6 +1,8 @@
 //! Tools and their immutable versions. A tenant's own tool hides a shared one of the same name.
 
+mod code_tools;
 pub(crate) mod mcp_servers;
+pub(crate) mod presets;
 mod registration;
 pub(crate) mod rollouts;
 pub(crate) mod routes;
@@ -10,6 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use semver::Version;
+use toolbus_infra::memory;
 use toolbus_budget::Reservation;
 use toolbus_infra::Infra;
 use toolbus_infra::catalog::Definition;
@@ -21,7 +24,6 @@ use toolbus_schemas::{CallError, Code, Name, TenantId, closest_match, excerpt};
 
 use crate::access::unavailable;
 use crate::epoch_cache::{Epoch, EpochCache};
-use crate::memory;
 
 const ECHO: &str = "
 tool_id: echo
@@ -63,7 +65,7 @@ impl Registry {
     /// Registers the tools that every tenant has, and warms the caches.
     pub(crate) async fn prepare(&self) -> Result<(), CallError> {
         self.infra.catalog.warm().await.map_err(unavailable)?;
-        for builtin in BUILTINS {
+        for builtin in BUILTINS.into_iter().chain(code_tools::MANIFESTS) {
             match self
                 .register(
                     SHARED_OWNER,

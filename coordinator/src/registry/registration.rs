@@ -53,6 +53,10 @@ impl Registry {
         mut bundle: Bundle,
     ) -> Result<Vec<Registered>, CallError> {
         let store = &self.infra.store;
+        self.complete_preset(owner, &mut bundle.tools[0]).await?;
+        // A worker pins the shared code tools when it first runs one, so that a coordinator starts
+        // without the network.
+        let is_pinned_later = owner == SHARED_OWNER && bundle.tools[0].is_code_tool();
         let mut files = to_bytes(&std::mem::take(&mut bundle.files));
         let program = bundle.tools[0].run.program();
         // An image's tag moves, so what it names now is part of the content. Packages are resolved
@@ -72,7 +76,7 @@ impl Registry {
             }
             if !plan.new_versions.is_empty() {
                 self.check_quota(owner, &files_hash, files.len()).await?;
-                if pinned.is_none() {
+                if pinned.is_none() && !is_pinned_later {
                     pinned = self.pin(program, plan.pinned_like).await?;
                 }
             }

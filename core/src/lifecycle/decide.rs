@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use toolbus_schemas::limits::{MAX_FALLBACKS, MAX_LOST_WORKERS};
+use toolbus_schemas::limits::{MAX_FALLBACKS, MAX_LOST_WORKERS, MAX_RUN_SECONDS};
 use toolbus_schemas::manifest::Retry;
 use toolbus_schemas::state::{State, Wait};
 use toolbus_schemas::{CallError, Code, Manifest, Outcome};
@@ -11,9 +11,12 @@ use toolbus_schemas::{CallError, Code, Manifest, Outcome};
 use super::NextStep;
 use crate::delay;
 
+const LONGEST_WAIT: Duration = Duration::from_secs(MAX_RUN_SECONDS as u64);
+
 /// What the manifest allows after a failure.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct FailurePolicy {
+    /// A durable tool counts as repeatable, since a replay repeats none of its calls.
     pub is_repeatable: bool,
     pub retry: Option<Retry>,
     pub has_fallback: bool,
@@ -22,7 +25,7 @@ pub struct FailurePolicy {
 impl From<&Manifest> for FailurePolicy {
     fn from(manifest: &Manifest) -> Self {
         Self {
-            is_repeatable: manifest.is_repeatable(),
+            is_repeatable: manifest.is_repeatable() || manifest.durable,
             retry: manifest.retry,
             has_fallback: manifest.fallback.is_some(),
         }
@@ -56,6 +59,13 @@ pub enum AttemptEnd {
     PausedByUpstream(Duration),
     /// A webhook was delivered, and its callback must arrive within this time.
     AwaitingCallback(Duration),
+    /// A durable tool was stopped while it waited. It is replayed once the wait is over, and at the
+    /// latest when it has no `time_left`.
+    Suspended {
+        reason: Wait,
+        after: Duration,
+        time_left: Duration,
+    },
     /// The tool provably never started, and nothing is wrong with the call.
     HandedBack,
     /// The tool was stopped because the call was cancelled.
@@ -76,6 +86,7 @@ impl AttemptEnd {
             | Self::FailedBeforeEffect(outcome) => Some(outcome),
             Self::PausedByUpstream(_)
             | Self::AwaitingCallback(_)
+            | Self::Suspended { .. }
             | Self::HandedBack
             | Self::Cancelled
             | Self::Interrupted
@@ -113,6 +124,16 @@ pub fn after_attempt(
             after: Duration::ZERO,
             wake_key: None,
             limit: Some(limit),
+        },
+        AttemptEnd::Suspended {
+            reason,
+            after,
+            time_left,
+        } => NextStep::Wait {
+            reason,
+            after,
+            wake_key: None,
+            limit: Some(time_left),
         },
 
         AttemptEnd::FailedByTool(outcome) | AttemptEnd::FailedByCaller(outcome)
@@ -180,7 +201,8 @@ pub struct DueState {
     pub wait: Option<Wait>,
     /// Whether the call's `expires_in_seconds` has passed.
     pub is_expired: bool,
-    /// Whether the call has waited as long as it may for its lock, its approval or its callback.
+    /// Whether the call has waited as long as it may for its lock, its approval, its callback,
+    /// its child calls or its `run_at`.
     pub has_wait_timed_out: bool,
     pub is_run_by_coordinator: bool,
     /// Whether an attempt has started and not ended, though nobody may hold it now.
@@ -188,10 +210,14 @@ pub struct DueState {
 }
 
 /// Decides what the reconciler does with a due execution. It never requeues a call that is waiting
-/// for approval: only an approver's decision does that.
+/// for approval, for hooks or for its `run_at`: only another admission does that.
 pub fn when_due(due: DueState, policy: FailurePolicy, progress: ExecutionProgress) -> NextStep {
     let end = |code, message| NextStep::Finish(CallError::new(code, message).into());
-    if due.is_run_by_coordinator && due.state == State::Running {
+    if due.wait == Some(Wait::AfterHooks) && progress.is_cancelled {
+        NextStep::Finish(cancelled_error().mark_may_have_acted().into())
+    } else if due.wait == Some(Wait::AfterHooks) {
+        NextStep::wait(Wait::AfterHooks, Duration::ZERO)
+    } else if due.is_run_by_coordinator && due.state == State::Running {
         // All that the lost coordinator did is recorded as child calls, so another can go on.
         NextStep::Suspend {
             after: Duration::ZERO,
@@ -209,16 +235,7 @@ pub fn when_due(due: DueState, policy: FailurePolicy, progress: ExecutionProgres
         match (progress.is_cancelled, due.has_wait_timed_out) {
             (true, _) => NextStep::Finish(cancelled_error().mark_may_have_acted().into()),
             (false, true) => NextStep::Finish(late.mark_may_have_acted().into()),
-            // The wait limit that the call already has will end this wait sooner.
-            (false, false) => {
-                let longest = Duration::from_secs_f64(toolbus_schemas::limits::MAX_RUN_SECONDS);
-                NextStep::Wait {
-                    reason: Wait::Callback,
-                    after: longest,
-                    wake_key: None,
-                    limit: Some(longest),
-                }
-            }
+            (false, false) => wait_to_limit(Wait::Callback, LONGEST_WAIT, None),
         }
     } else if progress.is_cancelled {
         NextStep::Finish(cancelled_error().into())
@@ -237,10 +254,22 @@ pub fn when_due(due: DueState, policy: FailurePolicy, progress: ExecutionProgres
             Code::NOT_APPROVED,
             "nobody approved the call in time, and it did not run",
         )
-    } else if due.wait == Some(Wait::Approval) {
-        NextStep::wait(Wait::Approval, Duration::ZERO)
+    } else if let Some(reason @ (Wait::Approval | Wait::BeforeHooks)) = due.wait {
+        NextStep::wait(reason, Duration::ZERO)
+    } else if due.wait == Some(Wait::RunAt) {
+        wait_to_limit(Wait::RunAt, LONGEST_WAIT, None)
     } else {
         NextStep::Requeue
+    }
+}
+
+/// Goes on with a wait, until `after` or the limit that the call already has, whichever is sooner.
+pub fn wait_to_limit(reason: Wait, after: Duration, wake_key: Option<Vec<u8>>) -> NextStep {
+    NextStep::Wait {
+        reason,
+        after,
+        wake_key,
+        limit: Some(LONGEST_WAIT),
     }
 }
 

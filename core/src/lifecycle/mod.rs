@@ -15,7 +15,7 @@ use toolbus_schemas::{Code, Outcome};
 
 pub use decide::{
     AttemptEnd, DueState, ExecutionProgress, FailurePolicy, after_attempt, cancelled_error,
-    restored_from_backup_error, when_due,
+    restored_from_backup_error, wait_to_limit, when_due,
 };
 
 /// What a worker or the reconciler has decided should happen to an execution next.
@@ -37,6 +37,8 @@ pub enum NextStep {
     },
     /// Hand over to the fallback tool. If that call is refused, this outcome is final.
     FallBack(Outcome),
+    /// Keep this successful outcome from everybody until hooks have judged it.
+    Judge(Outcome),
     /// Check again after `after`, or sooner if the resource named by `wake_key` is released.
     /// `limit` bounds the whole wait.
     Wait {
@@ -48,6 +50,14 @@ pub enum NextStep {
 }
 
 impl NextStep {
+    /// Returns the step as it is for a call whose result hooks must judge.
+    pub fn with_after_hooks(self) -> Self {
+        match self {
+            Self::Finish(outcome) if outcome.error.is_none() => Self::Judge(outcome),
+            other => other,
+        }
+    }
+
     /// A wait that ends only with time.
     pub fn wait(reason: Wait, after: Duration) -> Self {
         Self::Wait {
@@ -69,8 +79,8 @@ pub enum StateChange<'a> {
     Claim,
     /// The lock, slot or identical call that it waited for has been released.
     Wake,
-    /// It has passed admission again: after its approval, for its fallback, or at a new version.
-    /// It must then wait if it needs an approval or a coordinator.
+    /// It has passed admission again: after its approval, for its fallback, or at a new version, at
+    /// its `run_at`, or after its hooks. It must then wait if it needs more than a worker.
     Readmit {
         must_wait: bool,
     },
@@ -85,7 +95,7 @@ pub struct IllegalTransition(pub State);
 
 /// Returns the state that follows `change`. This function defines every legal transition.
 pub fn transition(state: State, change: StateChange) -> Result<State, IllegalTransition> {
-    use NextStep::{FallBack, Finish, Recover, Requeue, Retry, Suspend};
+    use NextStep::{FallBack, Finish, Judge, Recover, Requeue, Retry, Suspend};
     use State::{Delayed, Finished, Held, Queued, Running};
     use StateChange::{Apply, Claim, Dispatch, Readmit, ReceiveCallback, Wake};
     match (state, change) {
@@ -100,6 +110,8 @@ pub fn transition(state: State, change: StateChange) -> Result<State, IllegalTra
         (Held | Queued | Delayed | Running, Apply(Requeue)) => Ok(Held),
         (Running, Apply(Recover)) => Ok(Held),
         (Running, Apply(Retry { .. } | FallBack(_) | Suspend { .. })) => Ok(Delayed),
+        // A webhook's outcome comes while the call is delayed.
+        (Delayed | Running, Apply(Judge(_))) => Ok(Delayed),
         (Queued | Delayed | Running, Apply(NextStep::Wait { .. })) => Ok(Delayed),
         (Held | Queued | Delayed | Running | Finished, _) => Err(IllegalTransition(state)),
     }

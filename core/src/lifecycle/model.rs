@@ -37,6 +37,8 @@ enum Action {
         needs_approval: bool,
     },
     ReceiveCallback,
+    /// The hooks have passed the result.
+    PassResult,
     Cancel,
 }
 
@@ -44,6 +46,7 @@ enum Action {
 struct Tool {
     policy: FailurePolicy,
     is_run_by_coordinator: bool,
+    has_after_hooks: bool,
 }
 
 struct Simulation {
@@ -56,6 +59,7 @@ struct Simulation {
     progress: ExecutionProgress,
     has_open_attempt: bool,
     has_callback: bool,
+    has_passed_hooks: bool,
     /// The revisions at which somebody may try to claim.
     tickets: Vec<u32>,
     /// The revisions that claims have made.
@@ -88,6 +92,7 @@ impl Simulation {
             progress: ExecutionProgress::default(),
             has_open_attempt: false,
             has_callback: false,
+            has_passed_hooks: false,
             tickets: Vec::new(),
             claims: Vec::new(),
             decisions: Vec::new(),
@@ -159,6 +164,10 @@ impl Simulation {
             {
                 self.has_callback = self.write(self.revision, StateChange::ReceiveCallback);
             }
+            Action::PassResult if self.wait == Some(Wait::AfterHooks) => {
+                let finish = NextStep::Finish(success());
+                self.has_passed_hooks = self.write(self.revision, StateChange::Apply(&finish));
+            }
             Action::Cancel => self.progress.is_cancelled = true,
             _ => {}
         }
@@ -202,7 +211,11 @@ impl Simulation {
             has_open_attempt: self.has_open_attempt,
         };
         match when_due(due, self.tool.policy, self.progress) {
-            _ if self.has_callback => self
+            NextStep::Wait {
+                reason: Wait::AfterHooks,
+                ..
+            } => {}
+            _ if self.has_callback && self.wait != Some(Wait::AfterHooks) => self
                 .decisions
                 .push((self.revision, NextStep::Finish(success()))),
             NextStep::Requeue if due.is_run_by_coordinator => self.tickets.push(self.revision),
@@ -211,6 +224,11 @@ impl Simulation {
     }
 
     fn apply(&mut self, revision: u32, step: &NextStep) -> bool {
+        let step = if self.tool.has_after_hooks {
+            &step.clone().with_after_hooks()
+        } else {
+            step
+        };
         self.write(revision, StateChange::Apply(step))
     }
 
@@ -231,6 +249,7 @@ impl Simulation {
             StateChange::Apply(NextStep::Retry { .. }) => Some(Wait::Retry),
             StateChange::Apply(NextStep::FallBack(_)) => Some(Wait::Fallback),
             StateChange::Apply(NextStep::Suspend { .. }) => Some(Wait::Coordinator),
+            StateChange::Apply(NextStep::Judge(_)) => Some(Wait::AfterHooks),
             StateChange::Readmit { must_wait: true } => Some(Wait::Approval),
             StateChange::ReceiveCallback => Some(Wait::Callback),
             _ => None,
@@ -247,7 +266,7 @@ impl Simulation {
             NextStep::Recover => self.progress.lost_workers += 1,
             NextStep::Retry { .. } => self.progress.retries += 1,
             NextStep::FallBack(_) => self.progress.fallbacks += 1,
-            NextStep::Requeue | NextStep::Wait { .. } | NextStep::Suspend { .. } => {}
+            NextStep::Requeue | NextStep::Judge(_) | NextStep::Wait { .. } | NextStep::Suspend { .. } => {}
         }
         true
     }
@@ -268,6 +287,7 @@ impl Simulation {
                 self.claim(self.revision);
                 self.apply(self.revision, &NextStep::Finish(success()));
             }
+            self.act(Action::PassResult);
         }
     }
 
@@ -282,6 +302,11 @@ impl Simulation {
             Some("a side effect was repeated")
         } else if !policy.is_repeatable && self.possible_effects > 0 && is_retryable {
             Some("retryable after a side effect")
+        } else if self.tool.has_after_hooks
+            && !self.has_passed_hooks
+            && self.outcomes[0].error.is_none()
+        {
+            Some("a result went around the hooks")
         } else if self.progress.lost_workers > limits::MAX_LOST_WORKERS {
             Some("too many recoveries")
         } else if self.progress.retries > max_retries {
@@ -325,20 +350,22 @@ fn any_action() -> impl Strategy<Value = Action> {
         12 => index().prop_map(Action::Decide),
         4 => readmissions,
         1 => Just(Action::ReceiveCallback),
+        1 => Just(Action::PassResult),
         1 => Just(Action::Cancel),
     ]
 }
 
 fn any_scenario() -> impl Strategy<Value = (Tool, Vec<Action>)> {
-    let flags = (any::<[bool; 3]>(), prop::bool::weighted(0.2));
+    let flags = (any::<[bool; 4]>(), prop::bool::weighted(0.2));
     let tools = flags.prop_map(
-        |([is_repeatable, retries, has_fallback], is_run_by_coordinator)| Tool {
+        |([is_repeatable, retries, has_fallback, has_after_hooks], is_run_by_coordinator)| Tool {
             policy: FailurePolicy {
                 is_repeatable,
                 retry: retries.then(Retry::default),
                 has_fallback,
             },
             is_run_by_coordinator,
+            has_after_hooks,
         },
     );
     (tools, prop::collection::vec(any_action(), 0..120))
@@ -371,8 +398,8 @@ fn the_model_makes_every_kind_of_change() {
         let (tool, actions) = scenarios.new_tree(&mut runner).unwrap().current();
         written.extend(simulate(tool, true, actions).written);
     }
-    // `StateChange` has five variants beside `Apply`, and `NextStep` has seven.
-    assert_eq!(written.len(), 5 + 7, "{written:?}");
+    // `StateChange` has five variants beside `Apply`, and `NextStep` has eight.
+    assert_eq!(written.len(), 5 + 8, "{written:?}");
 }
 
 #[test]

@@ -73,16 +73,18 @@ pub fn compile(manifest: &Manifest) -> Result<CompiledManifest, CallError> {
     let check = |field, source, treatment| {
         SchemaCheck::new(source, treatment).map_err(|problem| invalid(field, problem))
     };
+    // A preset's schemas only describe it. The tool that it calls does the checking.
+    let is_checked = manifest.run.preset().is_none();
     let of_parameters = CheckOptions {
         side: Side::Parameters,
-        repairs: manifest.coerce,
-        validates: matches!(manifest.validate, Validate::In | Validate::Both),
+        repairs: is_checked && manifest.coerce,
+        validates: is_checked && matches!(manifest.validate, Validate::In | Validate::Both),
         is_structured_content: false,
     };
     let of_result = CheckOptions {
         side: Side::Result,
         repairs: false,
-        validates: matches!(manifest.validate, Validate::Out | Validate::Both),
+        validates: is_checked && matches!(manifest.validate, Validate::Out | Validate::Both),
         is_structured_content: manifest.run.mcp().is_some(),
     };
     let result_schema = manifest
@@ -187,7 +189,7 @@ pub fn check(manifest: &Manifest) -> Result<(), CallError> {
         "is only for sandboxed tools",
     )?;
     manifest.run.program().map(check_program).transpose()?;
-    check_composite(manifest)?;
+    super::composition::check(manifest)?;
     for (field, source) in [
         ("parameters_schema", Some(&manifest.parameters_schema)),
         ("result_schema", manifest.result_schema.as_ref()),
@@ -200,31 +202,6 @@ pub fn check(manifest: &Manifest) -> Result<(), CallError> {
     compile(manifest)?
         .workflow
         .map_or(Ok(()), |plan| plan.check_paths())
-}
-
-/// Refuses run policies, such as retries and locks, on a tool that the coordinator runs. They
-/// belong on the tools that a workflow calls.
-fn check_composite(manifest: &Manifest) -> Result<(), CallError> {
-    let fields = [
-        ("cache", manifest.cache.is_some()),
-        ("retry", manifest.retry.is_some()),
-        ("fallback", manifest.fallback.is_some()),
-        ("lock", manifest.lock.is_some()),
-        ("circuit_breaker", manifest.circuit_breaker.is_some()),
-        ("rate_limit", manifest.rate_limit.is_some()),
-        ("max_concurrency", manifest.max_concurrency.is_some()),
-        ("permissions", manifest.permissions != Default::default()),
-        ("limits", manifest.limits.has_process_limits()),
-    ];
-    let given = fields
-        .into_iter()
-        .find(|(_, is_given)| *is_given && manifest.run.profile().is_run_by_coordinator());
-    given.map_or(Ok(()), |(field, _)| {
-        Err(invalid(
-            field,
-            "belongs on the tools that a workflow calls: it takes only `limits.timeout_seconds`",
-        ))
-    })
 }
 
 fn check_credentials(manifest: &Manifest) -> Result<(), CallError> {
@@ -487,7 +464,7 @@ pub(super) fn check_files(files: &Files) -> Result<(), CallError> {
     Ok(())
 }
 
-fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
+pub(super) fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
     if holds {
         Ok(())
     } else {
@@ -495,6 +472,6 @@ fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
     }
 }
 
-fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
+pub(super) fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
     CallError::for_field(Code::INVALID_MANIFEST, field, problem)
 }

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod check;
+mod composition;
 mod read;
 mod written;
 

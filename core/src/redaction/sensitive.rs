@@ -2,7 +2,8 @@
 //! as sensitive.
 
 use serde_json::Value;
-use toolbus_schemas::json::Tree;
+use toolbus_schemas::Json;
+use toolbus_schemas::json::{Tree, escape_pointer};
 
 use crate::expression::{Expression, JsonTemplate};
 use crate::redaction::masking::{self, SECRET_PLACEHOLDER, Secrets};
@@ -23,6 +24,17 @@ pub(crate) fn is_marked_anywhere(schema: &Value) -> bool {
 /// A JSON Pointer to each sensitive part of `value`.
 pub fn pointers(schema: &Value, value: &Tree) -> Vec<String> {
     schema_marks::pointers(&SENSITIVE, schema, value)
+}
+
+/// Returns a JSON pointer to each parameter, for a call of which any may hold a secret.
+pub fn all_pointers(parameters: &Json) -> Vec<String> {
+    match parameters.tree() {
+        Ok(Tree::Object(fields)) => {
+            let pointer = |name: &String| format!("/{}", escape_pointer(name));
+            fields.keys().map(pointer).collect()
+        }
+        _ => vec![String::new()],
+    }
 }
 
 fn is_marked(schema: &Value) -> bool {

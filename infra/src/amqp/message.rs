@@ -56,6 +56,13 @@ impl Message {
         }
     }
 
+    /// Builds a request that is sealed, and carries its own reply address.
+    pub fn sealed_request(topology: &Topology, sealed: Vec<u8>) -> Self {
+        let exchange = &topology.requests_exchange;
+        let content_type = "application/octet-stream";
+        Self::new(exchange, topology::REQUEST_KEY, content_type, sealed)
+    }
+
     pub fn response(topology: &Topology, reply_to: &ReplyTo, response: &Response) -> Self {
         let key = if reply_to.is_sandbox_request {
             topology::SANDBOX_RESPONSE_KEY

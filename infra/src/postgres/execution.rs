@@ -28,6 +28,10 @@ macro_rules! execution_columns {
         e.session_id, e.project_id, e.tool_id, e.tool_version, e.tool_ref, e.attempts, e.retries,
         e.losses, e.fallbacks, e.cancel_requested, e.wait, e.lock_key, e.cache_key, e.share,
         e.reply, e.metadata, e.created_at, e.started_at, e.finished_at, e.parent_id,
+        e.first_started_at, e.awaits_hooks,
+        CASE WHEN e.parent_id IS NOT NULL THEN
+            (SELECT parent.invocation_id FROM executions parent WHERE parent.id = e.parent_id)
+        END AS parent_invocation_id,
         coalesce(e.purpose, 'call') AS purpose"
     };
 }
@@ -70,10 +74,15 @@ pub struct Execution {
     pub metadata: Option<Vec<u8>>,
     pub created_at: DateTime<Utc>,
     pub started_at: Option<DateTime<Utc>>,
+    /// The start of the first attempt, if a later one has begun or is to come.
+    pub first_started_at: Option<DateTime<Utc>>,
     pub finished_at: Option<DateTime<Utc>>,
     /// The call on whose behalf this one is made.
     pub parent_id: Option<Uuid>,
+    pub parent_invocation_id: Option<String>,
     pub purpose: Purpose,
+    /// Hooks must judge its result before it can succeed.
+    pub awaits_hooks: bool,
 }
 
 impl Execution {
@@ -106,9 +115,12 @@ impl Execution {
             metadata: None,
             created_at: Utc::now(),
             started_at: None,
+            first_started_at: None,
             finished_at: None,
             parent_id: None,
+            parent_invocation_id: None,
             purpose: Purpose::Call,
+            awaits_hooks: false,
         }
     }
 
@@ -153,6 +165,7 @@ impl Execution {
             Some(Wait::Approval) => Some(Status::PendingApproval),
             // A suspended attempt is still running, as far as its caller can tell.
             Some(Wait::Coordinator) if self.started_at.is_some() => Some(Status::Running),
+            Some(Wait::Children | Wait::Sleep | Wait::AfterHooks) => Some(Status::Running),
             _ => self.state.status(),
         }
     }
@@ -190,6 +203,7 @@ impl Execution {
     pub fn event_data(&self, status: Status) -> EventData {
         EventData {
             invocation_id: self.invocation_id.clone(),
+            parent_id: self.parent_invocation_id.clone(),
             tenant_id: self.tenant_id.to_string(),
             agent_did: self.agent_did.clone(),
             session_id: self.session_id.clone(),

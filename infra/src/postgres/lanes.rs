@@ -62,6 +62,8 @@ impl LaneSurvey {
             WITH seen AS (
                 SELECT pool, tenant_id, written_by AS active_since, NULL::timestamptz AS rank_at
                 FROM executions WHERE state IN ('queued', 'running') AND written_by >= $1
+                    -- A running call that has a wait has given up its slot.
+                    AND (claim IS NULL OR wait IS NULL)
                 UNION ALL
                 SELECT pool, tenant_id, NULL, rank_at
                 FROM (
@@ -154,6 +156,8 @@ pub struct LaneBacklog {
     pub running: i64,
     /// The calls that wait for approval, which no number of workers would start.
     pub undecided: i64,
+    /// The calls that wait for a time or for other calls, which no worker would start either.
+    pub dormant: i64,
     /// The age of the oldest call that lacks only a worker for its first attempt.
     pub oldest_seconds: f64,
 }
@@ -162,13 +166,16 @@ pub struct LaneBacklog {
 pub async fn count_unfinished(store: &Store) -> Result<Vec<LaneBacklog>, StoreError> {
     const COUNT: &str = "
         SELECT pool, tenant_id,
-            count(*) - count(claim) - count(undecided) AS waiting,
+            count(*) - count(claim) - count(undecided) - count(dormant) AS waiting,
             count(claim) AS running,
             count(undecided) AS undecided,
+            count(dormant) AS dormant,
             coalesce(extract(epoch FROM now() - min(in_line_since)), 0)::float8 AS oldest_seconds
         FROM (
             SELECT pool, tenant_id, claim,
-                CASE WHEN wait = 'approval' THEN true END AS undecided,
+                CASE WHEN wait = 'approval' AND state = 'delayed' THEN true END AS undecided,
+                CASE WHEN wait IN ('run_at', 'sleep', 'child_calls', 'before_hooks', 'after_hooks')
+                    AND state = 'delayed' THEN true END AS dormant,
                 CASE WHEN state IN ('held', 'queued') AND wait IS NULL AND attempts = 0
                     THEN created_at END AS in_line_since
             FROM executions WHERE due_at IS NOT NULL AND status IS NULL AND NOT is_internal

@@ -23,6 +23,7 @@ mod pool;
 pub mod replies;
 mod restore_detection;
 pub mod servers;
+pub mod session_memory;
 pub mod storage;
 mod stored_call;
 pub mod tools;
@@ -48,7 +49,7 @@ pub use execution::{COORDINATOR_POOL, Execution};
 pub use heartbeat::find_stall;
 pub use monitor::{FatalError, Migration, describe_server};
 pub use stored_call::{
-    CallRelations, ContextInputs, Inherited, ResumePoint, StoredCall, UpstreamKey,
+    CallRelations, ContextInputs, HookProgress, Inherited, Maker, ResumePoint, StoredCall, UpstreamKey,
 };
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);

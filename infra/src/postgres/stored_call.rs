@@ -8,11 +8,12 @@ use toolbus_core::redaction::masking::Mask;
 use toolbus_core::redaction::sensitive;
 use toolbus_schemas::artifact::ArtifactInput;
 use toolbus_schemas::bridge::DocumentContext;
-use toolbus_schemas::capability::CapabilityClaims;
+use toolbus_schemas::capability::{CapabilityClaims, ToolRule};
 use toolbus_schemas::json::{Tree, to_bytes};
+use toolbus_schemas::manifest::is_default;
 use toolbus_schemas::resources::Bounds;
 use toolbus_schemas::response::ExecutionMetadata;
-use toolbus_schemas::{CallError, Code, Json};
+use toolbus_schemas::{CallError, Code, Json, TenantId};
 use uuid::Uuid;
 
 /// The parts of an admitted request that a worker needs.
@@ -56,6 +57,9 @@ pub struct StoredCall {
     /// The call's user is verified, so the call may use that user's own grants.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_verified_user: bool,
+    /// A keyed hash of the call's owner, for a tool that calls tools or keeps something of theirs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
     /// Identifies the call's API and credential together. Upstream pauses and MCP connections are
     /// kept by this key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -72,6 +76,30 @@ pub struct StoredCall {
     /// How long PostgreSQL keeps the call once it has finished.
     #[serde(default)]
     pub retention_days: u64,
+}
+
+/// Who made a call. Their rights are looked up from this whenever they are needed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Maker {
+    pub tenant_id: TenantId,
+    pub key_id: Option<Uuid>,
+    pub token: Option<CapabilityClaims>,
+    pub agent_did: Option<String>,
+    pub user_id: Option<String>,
+    pub project_id: Option<String>,
+}
+
+impl Maker {
+    pub fn of(execution: &Execution, token: Option<CapabilityClaims>) -> Self {
+        Self {
+            tenant_id: execution.tenant_id.clone(),
+            key_id: execution.key_id,
+            token,
+            agent_did: execution.agent_did.clone(),
+            user_id: execution.user_id.clone(),
+            project_id: execution.project_id.clone(),
+        }
+    }
 }
 
 /// The first 16 bytes of a keyed hash.
@@ -114,6 +142,21 @@ pub struct CallRelations {
     pub inherited: Inherited,
     #[serde(flatten)]
     pub context: ContextInputs,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub hooks: HookProgress,
+    /// A tool that this one call may be of, though the caller's lists of tools lack it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub granted_tool: Option<String>,
+    /// Unlike a workflow's step, this child call does not go on once its caller's token has expired.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub needs_valid_token: bool,
+}
+
+/// What the hooks that come before a call have done with it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HookProgress {
+    pub has_passed: bool,
+    pub is_rewritten: bool,
 }
 
 /// What a call has from its parent, and hands on to its own child calls.
@@ -129,6 +172,22 @@ pub struct Inherited {
     /// The triggers whose firings led to this call, the earliest first.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub triggers: Vec<String>,
+    /// The `permissions.tools` of the tools that enclose this call. Each narrows the caller's rights.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_lists: Vec<Vec<ToolRule>>,
+    /// A tool that encloses this call may be run again, so this one must be repeatable too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub must_be_repeatable: bool,
+}
+
+impl Inherited {
+    pub fn for_child(&self) -> Self {
+        Self {
+            depth: self.depth.saturating_add(1),
+            inherits_secrets: false,
+            ..self.clone()
+        }
+    }
 }
 
 /// What a tool's context is filled from: documents, and a checkpoint.
@@ -180,9 +239,17 @@ impl StoredCall {
 
     /// Adds what admission knows about the call to an outcome's metadata.
     pub fn add_call_metadata(&self, metadata: ExecutionMetadata) -> ExecutionMetadata {
+        // A preset's outcome says what admission did to the call that it made.
+        let repaired = if self.repaired.is_empty() {
+            metadata.repaired
+        } else {
+            self.repaired.clone()
+        };
         ExecutionMetadata {
-            repaired: self.repaired.clone(),
-            fallback_from: self.fallback_from.clone(),
+            repaired,
+            fallback_from: self.fallback_from.clone().or(metadata.fallback_from),
+            parameters_rewritten: metadata.parameters_rewritten
+                || self.relations.hooks.is_rewritten,
             sensitive: metadata.sensitive || self.is_sensitive(),
             ..metadata
         }

@@ -248,3 +248,9 @@ pub async fn files_bytes(store: &Store, id: Uuid) -> Result<usize, StoreError> {
         .await?
         .map_or(0, |(bytes,)| bytes as usize))
 }
+
+/// Stores what a version's packages have resolved to, unless another process has done so first.
+pub async fn pin_once(store: &Store, id: Uuid, pinned: &str) -> Result<(), StoreError> {
+    let query = sqlx::query_as("UPDATE tools SET pinned = $2 WHERE id = $1 AND pinned IS NULL");
+    store.execute(query.bind(id).bind(pinned)).await
+}

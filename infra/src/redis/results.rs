@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use redis::Script;
 use toolbus_schemas::api::CacheStats;
+use toolbus_schemas::response::CacheTerms;
 use toolbus_schemas::{Outcome, TenantId};
 
 use super::{RedisClient, RedisClientError, milliseconds};
@@ -85,14 +86,6 @@ pub async fn get(
         .collect())
 }
 
-pub struct CacheWriteOptions<'a> {
-    pub lifetime: Duration,
-    pub max_tenant_bytes: u64,
-    /// The generation of the tool's cache before the run began. The result is dropped if the cache
-    /// has been cleared since.
-    pub generation: &'a str,
-}
-
 /// Caches an outcome. If that exceeds the tenant's budget, the entries nearest to expiry are
 /// evicted first.
 pub async fn put(
@@ -100,7 +93,7 @@ pub async fn put(
     vault: &Vault,
     entry: ResultCacheKey<'_>,
     outcome: &Outcome,
-    options: CacheWriteOptions<'_>,
+    terms: &CacheTerms,
 ) -> Result<(), RedisClientError> {
     let Some(result) = outcome
         .for_cache()
@@ -116,9 +109,9 @@ pub async fn put(
     redis
         .script(
             script
-                .arg(milliseconds(options.lifetime))
-                .arg(options.max_tenant_bytes)
-                .arg(options.generation),
+                .arg(milliseconds(Duration::from_secs_f64(terms.ttl_seconds)))
+                .arg(terms.max_tenant_bytes)
+                .arg(&terms.generation),
         )
         .await
 }

@@ -41,7 +41,7 @@ pub fn explain(response: &Response, history: &History) -> Explanation {
                 None,
             )
         }
-        (None, _) if response.status == Status::Running => (
+        (None, None) if response.status == Status::Running => (
             format!("It is running, in attempt {}.", response.attempts),
             None,
         ),
@@ -102,6 +102,11 @@ fn describe_wait(wait: Wait) -> (&'static str, Option<&'static str>) {
         Wait::Upstream => ("the end of a pause that its API asked for", None),
         Wait::Callback => ("its webhook's receiver to call back", None),
         Wait::Coordinator => ("a coordinator to start it", None),
+        Wait::RunAt => ("its `run_at`", None),
+        Wait::BeforeHooks => ("hooks to pass its parameters", None),
+        Wait::AfterHooks => ("hooks to pass its result", None),
+        Wait::Children => ("the calls that it has made", None),
+        Wait::Sleep => ("the end of a sleep", None),
     }
 }
 
@@ -133,6 +138,10 @@ fn remedy(error: &CallError) -> Option<String> {
             "Store or renew it with `toolbus credential`."
         }
         Code::EXPIRED => "Add workers to its pool, or give such calls longer.",
+        Code::HOOK_DENIED => "`toolbus hook show` says which tool judged the call.",
+        Code::REPLAY_DIVERGED => {
+            "Check which of its calls were made, and have the code decide only on their results."
+        }
         Code::STEP_FAILED => "Look at the call of that step.",
         Code::TOOL_NOT_FOUND => "`toolbus tool search` finds tools by what they do.",
         _ if error.retryable => "It did nothing, so it can be run again.",

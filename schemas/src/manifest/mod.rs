@@ -7,6 +7,7 @@ mod styles;
 pub use policy::{CachePolicy, CacheScope, CircuitBreaker, RateLimit, Retry};
 pub use run::api::{Api, Encoding, Paginate, Paging};
 pub use run::mcp::{McpTasks, McpTool, Remote, Server, ToolSettings};
+pub use run::preset::Preset;
 pub use run::profile::{CoordinatorExecutor, Executor, Profile, WorkerExecutor};
 pub use run::program::{
     EntryPoint, FileContent, Files, Handler, Isolation, Language, Output, Program,
@@ -17,11 +18,16 @@ use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 
+use crate::capability::ToolRule;
 use crate::credential::CredentialUse;
+use crate::limits::MAX_RUN_SECONDS;
 use crate::network::HostRule;
 use crate::resources::{Limits, Mount};
 use crate::{Name, words};
 pub use styles::{Style, Styles};
+
+/// The file of `run_script` and `python_session`.
+const CODE_TOOLS_FILE: &str = "toolbus_code.py";
 
 /// Describes a tool. Only `tool_id`, `description` and `run` are required, and an unknown field is
 /// refused.
@@ -68,6 +74,10 @@ pub struct Manifest {
     /// Whether running the tool twice has the same effect as running it once.
     #[serde(default)]
     pub idempotent: bool,
+    /// For a `python` tool whose only effects are its calls of tools: after a crash or a long wait
+    /// it runs again, and gets the results that are on record.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub durable: bool,
     #[serde(default = "Name::default_pool")]
     pub pool: Name,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -118,13 +128,50 @@ pub struct Manifest {
 impl Manifest {
     /// The longest that one attempt may run. A key, a token or a request can only shorten it.
     pub fn timeout_seconds(&self) -> f64 {
-        let default = self.run.profile().default_timeout_seconds;
+        let default = self.default_timeout_seconds();
         self.limits.timeout_seconds.unwrap_or(default)
+    }
+
+    /// A durable tool gets the longest timeout, since that covers its waits.
+    pub fn default_timeout_seconds(&self) -> f64 {
+        if self.durable {
+            MAX_RUN_SECONDS
+        } else {
+            self.run.profile().default_timeout_seconds
+        }
     }
 
     /// Whether it is safe to start the tool again after it may have acted.
     pub fn is_repeatable(&self) -> bool {
         self.idempotent || self.side_effects.only_reads()
+    }
+
+    /// Whether it is safe to make a new call in place of one that may have acted. That takes more
+    /// than a repeatable tool: a step, a durable tool's call or a fallback may be of any tool.
+    pub fn is_wholly_repeatable(&self) -> bool {
+        self.is_repeatable() && !self.is_replayed() && self.fallback.is_none()
+    }
+
+    /// Whether a call that was unfinished in a restored backup may run. A replay may not, even of a
+    /// repeatable tool: the calls that it made after the backup have no rows.
+    pub fn may_run_after_restore(&self) -> bool {
+        self.is_repeatable() && !self.is_replayed()
+    }
+
+    /// Whether an interrupted call goes on from the record of its child calls.
+    fn is_replayed(&self) -> bool {
+        self.durable || self.run.profile().is_composite
+    }
+
+    /// Whether the tool's own code may call other tools.
+    pub fn calls_tools(&self) -> bool {
+        !self.permissions.tools.is_empty()
+    }
+
+    /// Whether it is `run_script` or `python_session`, which need the feature `code`.
+    pub fn is_code_tool(&self) -> bool {
+        let handler = self.run.program().and_then(Program::handler);
+        handler.is_some_and(|handler| handler.file() == CODE_TOOLS_FILE)
     }
 
     /// Returns the hosts that the tool may reach: its API's own host first, and then those that it
@@ -240,6 +287,12 @@ pub struct Permissions {
     /// The tenant's or the user's credentials that the tool may use.
     #[serde(skip_serializing_if = "is_default")]
     pub credentials: Vec<CredentialUse>,
+    /// The tools that this one may call, if its caller may.
+    #[serde(skip_serializing_if = "is_default")]
+    pub tools: Vec<ToolRule>,
+    /// Whether the tool may use the memory of its caller's session.
+    #[serde(skip_serializing_if = "is_default")]
+    pub memory: bool,
 }
 
 /// Unused fields are left out of the stored form, so that a worker older than a field can still

@@ -6,6 +6,7 @@ mod read;
 
 use std::fmt;
 
+use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -50,6 +51,9 @@ pub struct Request {
     /// A call that has not started within this time fails with E3112 (expired).
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_in_seconds: Option<f64>,
+    /// The call waits until then, and is checked again. `expires_in_seconds` counts from then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run_at: Option<DateTime<Utc>>,
     /// What the caller wants from this call, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub intent: Option<String>,

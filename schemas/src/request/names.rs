@@ -81,6 +81,8 @@ pub(super) const PARAMETERS: Field = Field::new(&["parameters"]).with_synonyms(&
     "tool_parameters",
     "tool_params",
 ]);
+pub(super) const RUN_AT: Field =
+    Field::new(&["run_at", "runAt"]).with_synonyms(&["execute_at", "schedule_at", "not_before"]);
 pub(super) const AGENT_CONTEXT: Field =
     Field::new(&["agent_context", "agentContext"]).with_synonyms(&["agent_ctx"]);
 pub(super) const RESOURCE_LIMITS: Field =
@@ -108,6 +110,7 @@ pub(super) const REQUEST_FIELDS: &[Field] = &[
     IDEMPOTENCY_KEY,
     PRIORITY,
     EXPIRES_IN_SECONDS,
+    RUN_AT,
     INTENT,
     TOOL_CONTEXT,
     DOCUMENT_CONTEXT,
@@ -119,6 +122,7 @@ pub(super) const REQUEST_FIELDS: &[Field] = &[
 pub(super) const REQUEST_ONLY_FIELDS: &[Field] = &[
     TOOL_VERSION,
     IDEMPOTENCY_KEY,
+    Field::new(RUN_AT.spellings),
     Field::new(PARAMETERS.spellings),
     Field::new(RESOURCE_LIMITS.spellings),
 ];

@@ -50,6 +50,10 @@ async fn put_settings(
     if let Some(Some(bridge)) = &change.state {
         check_state(bridge)?;
     }
+    if let Some(packages) = &change.code_packages {
+        let registry = &app.coordinator.registry;
+        (registry.set_code_packages(&admin.tenant_id, packages.as_deref())).await?;
+    }
     let settings = tenants::change(&app.coordinator.infra.store, &admin.tenant_id, &change).await?;
     Ok(with_audit(admin.tenant_id.to_string(), settings))
 }

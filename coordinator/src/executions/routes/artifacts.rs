@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use futures::{StreamExt, TryStreamExt, stream};
+use toolbus_infra::memory;
 use toolbus_budget::Reservation;
 use toolbus_core::redaction::masking;
 use toolbus_infra::Infra;
@@ -21,7 +22,6 @@ use crate::ingress::http::body::{BodyKind, ReceivedBody, UnreadBody};
 use crate::ingress::http::extract::{PathId, Query, TenantMember};
 use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App};
-use crate::memory;
 
 const MAX_LABEL_BYTES: usize = 255;
 /// A download holds a part or two at a time.

@@ -117,6 +117,7 @@ async fn show(
     let Outcome {
         mut log,
         is_log_masked,
+        may_quote_secrets,
         ..
     } = found.outcome().unwrap_or_default();
     let mut is_masked =
@@ -124,6 +125,7 @@ async fn show(
     // Whoever decides on a waiting call must see exactly what the tool will get.
     let is_deciding = response.status == Status::PendingApproval && reader.role() != Role::Viewer;
     if !reader.can_read_unmasked(execution) && !is_deciding {
+        is_masked |= log.take_if(|_| may_quote_secrets).is_some();
         let clean = |json: &mut toolbus_schemas::Json| masking::mask_json(json, &masking::sanitize);
         is_masked |= tokio::task::block_in_place(|| parameters.as_mut().is_some_and(clean));
         for text in approval_reasons.iter_mut().chain(&mut log) {
@@ -131,16 +133,10 @@ async fn show(
         }
     }
     response.execution_metadata.masked |= is_masked;
-    let mut parent_id = None;
-    if let Some(id) = execution.parent_id {
-        parent_id = executions::by_id(&infra.store, id)
-            .await?
-            .map(|parent| parent.execution.invocation_id);
-    }
     let mut history = History {
         session_id: execution.session_id.clone(),
         project_id: execution.project_id.clone(),
-        parent_id,
+        parent_id: execution.parent_invocation_id.clone(),
         trace_id: call
             .as_ref()
             .and_then(|call| call.trace)
@@ -178,7 +174,7 @@ async fn graph(
     let tool = infra.catalog.get(tool_ref).await?;
     let Some(tool) = tool
         .ok()
-        .filter(|tool| tool.manifest.run.profile().makes_child_calls)
+        .filter(|tool| tool.manifest.run.profile().is_composite)
     else {
         return Ok(Vec::new());
     };
@@ -272,6 +268,10 @@ fn withhold_result(outcome: &mut Outcome) {
     outcome.result = toolbus_schemas::Json::of(&masking::SECRET_PLACEHOLDER)
         .ok()
         .filter(|_| is_success);
+    if let Some(error) = outcome.error.as_mut().filter(|_| outcome.may_quote_secrets) {
+        error.message = masking::SECRET_PLACEHOLDER.to_owned();
+        outcome.execution_metadata.masked = true;
+    }
     outcome.artifacts.clear();
     outcome.sources.clear();
 }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use futures::FutureExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
+use toolbus_infra::memory;
 use toolbus_core::bridge::{render_parameters, render_result};
 use toolbus_core::lifecycle::{self, NextStep};
 use toolbus_core::workflow::StepCall;
@@ -21,12 +22,13 @@ use toolbus_schemas::bridge::Mapping;
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::state::Purpose;
+use toolbus_schemas::workflow::URGENT_PRIORITY;
 use toolbus_schemas::{CallError, Code, Json, Outcome};
 
 use super::attempt::Attempt;
 use super::children::ChildCalls;
 use crate::access::unavailable;
-use crate::{Coordinator, memory};
+use crate::{Coordinator};
 
 const READ_CONCURRENCY: usize = 64;
 const MIRROR_CONCURRENCY: usize = 16;
@@ -34,8 +36,6 @@ const MIRROR_CONCURRENCY: usize = 16;
 const PERMIT_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_MIRROR_RETRIES: i32 = 4;
 const MIRROR_RETRY_DELAY: Duration = Duration::from_secs(35);
-/// A running call waits for these calls, so they go ahead of the tenant's others.
-const PRIORITY: u8 = 10;
 
 /// Bounds the internal calls that run at once, since each may hold megabytes. Mirrors have their
 /// own, so that a slow store holds up no call that waits.
@@ -130,7 +130,10 @@ async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, Cal
     // Each claim makes its own child calls, so that it does not find an earlier claim's failure.
     let scope = format!("{}.{}.", internal.id.simple(), internal.revision);
     let mut children = ChildCalls::new(coordinator, &parent.execution, &call, &scope);
-    children.inherited.priority = Some(PRIORITY);
+    children.relations.inherited.priority = Some(URGENT_PRIORITY);
+    // The tenant has chosen a bridge's tools, and not the tool that they serve.
+    children.relations.inherited.tool_lists.clear();
+    children.relations.inherited.must_be_repeatable = false;
     let mut task = BridgeTask {
         coordinator,
         execution: &parent.execution,
@@ -149,7 +152,7 @@ async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, Cal
                 .ok_or_else(unreadable)?;
             task.read_documents(wanted).boxed()
         }
-        Purpose::Call | Purpose::ListServerTools | Purpose::ReadServerResource => {
+        Purpose::Call | Purpose::Preset | Purpose::Hook | Purpose::ListServerTools | Purpose::ReadServerResource => {
             return Err(CallError::new(
                 Code::MALFORMED,
                 "no bridge serves this call",
@@ -196,19 +199,14 @@ impl BridgeTask<'_> {
         let budget = &self.coordinator.infra.budget;
         let call = match budget
             .run_cpu_bound(self.children.tenant_id(), || {
-                mapped_call(mapping, key.clone(), scope)
+                mapped_call(mapping, key, scope)
             })
             .await
         {
             Ok(call) => call,
             Err(error) => return Ok(Err(error)),
         };
-        let response = self
-            .children
-            .launch_and_wait(vec![call])
-            .await?
-            .remove(&key)
-            .ok_or_else(|| CallError::unavailable("PostgreSQL"))?;
+        let response = self.children.call_one(call).await?;
         if let Some(error) = response.error {
             return Ok(Err(error));
         }

@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
+use toolbus_infra::memory;
 use toolbus_core::manifest::inline_plan;
 use toolbus_core::redaction::masking;
 use toolbus_core::workflow::{MayStart, StepCall, WorkflowRun};
@@ -19,7 +20,6 @@ use super::attempt::ToolCall;
 use super::children::{ChildCalls, Secrecy};
 use super::memory_share::MemoryAllowance;
 use crate::access::unavailable;
-use crate::memory;
 
 /// Where slots or memory are scarce, a workflow that has had no news for this long is suspended.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(1);

@@ -1,6 +1,7 @@
 //! Consumes requests and cancels from RabbitMQ. A delivery is acknowledged only once it is
 //! recorded, answered or in the dead queue.
 
+mod incoming;
 pub(crate) mod spool;
 pub(crate) mod tenant_queues;
 
@@ -11,6 +12,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
+use toolbus_infra::memory;
 use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::dead_letters::DeadLetter;
@@ -25,11 +27,12 @@ use toolbus_schemas::request::{Cancel, Malformed};
 use toolbus_schemas::topology::{CANCEL_KEY, SANDBOX_REQUEST_KEY};
 use toolbus_schemas::{CallError, Code, Request, Response};
 
+use self::incoming::IncomingRequest;
 use self::tenant_queues::{Batch, PREFETCH, PendingAck, TenantQueues, WaitingDelivery};
 use crate::admission::{self, Decision, Submission};
 use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded_refusal};
-use crate::{Coordinator, memory};
+use crate::{Coordinator};
 
 /// A suspect is consumed alone, so if it has been redelivered this often, no other message can be
 /// to blame for the failures. It is then refused.
@@ -216,7 +219,7 @@ async fn handle_deliveries(
         }
         let parsed = parsed
             .take()
-            .unwrap_or_else(|| Request::read(&delivery.data));
+            .unwrap_or_else(|| IncomingRequest::read(&coordinator.infra.vault, &delivery.data));
         if let Some(call) = message
             .admit(parsed, source, reservation.clone(), &mut outbox)
             .await
@@ -301,7 +304,7 @@ impl<'a> IncomingMessage<'a> {
 
     async fn admit(
         &mut self,
-        parsed: Result<Request, Malformed>,
+        parsed: Result<IncomingRequest, Malformed>,
         source: Source,
         reservation: Option<Arc<Reservation>>,
         outbox: &mut Outbox,
@@ -311,7 +314,7 @@ impl<'a> IncomingMessage<'a> {
         if let Some(error) = self.sanitize_reply_address() {
             let invocation_id = parsed.map_or_else(
                 |malformed| malformed.invocation_id,
-                |request| request.invocation_id,
+                |incoming| incoming.request.invocation_id,
             );
             outbox.dead_letters.push(self.dead_letter(error.clone()));
             outbox
@@ -319,9 +322,12 @@ impl<'a> IncomingMessage<'a> {
                 .push(self.answer(&unrecorded_refusal(invocation_id, error)));
             return None;
         }
-        let request = parsed
+        let IncomingRequest { request, parent } = parsed
             .map_err(|malformed| self.reject_malformed(malformed, outbox))
             .ok()?;
+        if let Some(parent) = &parent {
+            self.reply_to = parent.reply_to.clone();
+        }
         let is_poison =
             source == Source::Suspects && amqp::delivery_count(delivery) >= MAX_SUSPECT_DELIVERIES;
         let poison_error = is_poison.then(|| {
@@ -333,7 +339,7 @@ impl<'a> IncomingMessage<'a> {
         outbox
             .dead_letters
             .extend(poison_error.clone().map(|error| self.dead_letter(error)));
-        let submission = Submission {
+        let mut submission = Submission {
             trace: self.span.context,
             reply_to: self.reply_to.clone(),
             delivery_hash: request
@@ -345,9 +351,16 @@ impl<'a> IncomingMessage<'a> {
             reservation,
             ..Submission::new(request, delivery.data.len())
         };
-        let decision = retry_through_outage(&coordinator.infra.store, || {
-            admission::admit(coordinator, &submission)
-        })
+        let store = &coordinator.infra.store;
+        let decision = async {
+            if let Some(parent) = &parent {
+                let origin = || incoming::child_origin(coordinator, &submission.request, parent);
+                submission.child_origin = Some(Box::pin(retry_through_outage(store, origin)).await?);
+                submission.purpose = parent.purpose;
+                submission.trace = parent.trace;
+            }
+            retry_through_outage(store, || admission::admit(coordinator, &submission)).await
+        }
         .await;
         crate::intake::trace_admission(&mut self.span, &decision);
         let error = match decision {

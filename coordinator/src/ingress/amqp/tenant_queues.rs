@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tokio::time::Instant;
+use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_infra::amqp::{BusError, Delivery, QueueConsumer};
 use toolbus_schemas::request::Malformed;
 use toolbus_schemas::{Request, TenantId};
 
+use super::incoming::IncomingRequest;
 use super::spool::{Spool, Spooled};
 use crate::Coordinator;
-use crate::memory::SMALL_BYTES;
 
 pub(crate) const PREFETCH: u16 = 512;
 const BATCH_CONCURRENCY: usize = 2;
@@ -33,7 +34,7 @@ pub(crate) struct WaitingDelivery {
     /// The size of the body, whether it is in memory or spooled.
     pub bytes: usize,
     /// The parsed request, which is kept only for a small delivery.
-    pub parsed: Option<Result<Request, Malformed>>,
+    pub parsed: Option<Result<IncomingRequest, Malformed>>,
     /// The body on disk, if it has been moved out of `delivery`.
     pub spooled: Option<Spooled>,
 }
@@ -89,14 +90,18 @@ impl<'a> TenantQueues<'a> {
     pub(crate) async fn add(&mut self, delivery: Delivery) {
         let bytes = delivery.data.len();
         let is_large = bytes > SMALL_BYTES;
-        let read = || Request::read(&delivery.data);
+        let read = || IncomingRequest::read(&self.coordinator.infra.vault, &delivery.data);
         let read = if is_large {
             block_in_place(read)
         } else {
             read()
         };
         let tenant_id = match &read {
-            Ok(request) => {
+            Ok(IncomingRequest {
+                parent: Some(parent),
+                ..
+            }) => parent.maker.tenant_id.clone(),
+            Ok(IncomingRequest { request, .. }) => {
                 self.coordinator
                     .access
                     .tenant_of(&request.agent_context)

@@ -14,7 +14,7 @@ use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiError, ApiResult, App};
 use crate::access::Principal;
-use crate::memory::{self, SMALL_BYTES};
+use toolbus_infra::memory::{self, SMALL_BYTES};
 
 /// A body that has not been read yet.
 pub(crate) struct UnreadBody {

@@ -7,6 +7,8 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use chrono::{TimeDelta, Utc};
 use tokio::time::{sleep, timeout};
+use toolbus_infra::memory::SMALL_BYTES;
+use toolbus_infra::waiters::Waiter;
 use toolbus_infra::amqp::ReplyTo;
 use toolbus_infra::postgres::executions::ExecutionRecord;
 use toolbus_infra::postgres::{self, children, replies};
@@ -18,9 +20,7 @@ use super::App;
 use super::extract::RequestOrigin;
 use crate::access::Bearer;
 use crate::admission::{self, Submission};
-use crate::executions::waiters::Waiter;
 use crate::intake::{self, Recorded, unrecorded_refusal};
-use crate::memory::SMALL_BYTES;
 
 pub(crate) const MAX_WAIT: Duration = Duration::from_hours(1);
 const RECORD_TIMEOUT: Duration = Duration::from_secs(15);

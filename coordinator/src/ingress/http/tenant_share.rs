@@ -16,7 +16,7 @@ use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiResult, App};
-use crate::memory::{self, SMALL_BYTES};
+use toolbus_infra::memory::{self, SMALL_BYTES};
 
 /// Serves a request of this tenant's with `handle`.
 pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(

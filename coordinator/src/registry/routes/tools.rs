@@ -5,6 +5,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
+use toolbus_infra::memory;
 use toolbus_budget::run_blocking;
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::tools;
@@ -16,7 +17,7 @@ use toolbus_schemas::api::{
     CacheCleared, CacheStats, Page, Registered, Role, StatusChanged, ToolSummary, VersionInfo,
 };
 use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{CallError, Code};
+use toolbus_schemas::{AgentContext, CallError, Code};
 
 use crate::access::Principal;
 use crate::admission::callable_tools::{CallableTools, MAX_PAGE_WEIGHT};
@@ -26,7 +27,6 @@ use crate::ingress::http::extract::{CallerContext, PathId, Query, TenantMember};
 use crate::ingress::http::handler::{HandledBy, RawReply, RouteHandler};
 use crate::ingress::http::{ApiResult, App, page, page_size};
 use crate::ingress::model_api;
-use crate::memory;
 
 const LOAD_CONCURRENCY: usize = 3;
 
@@ -155,6 +155,9 @@ async fn list(
         let Some(tool) = tools.try_next().await? else {
             break;
         };
+        if !is_offered(&app, &reader, &tool.manifest).await? {
+            continue;
+        }
         weight += tool.memory_bytes;
         let manifest = tool.manifest.clone();
         items.push(ToolSummary {
@@ -197,6 +200,10 @@ async fn show(
         .find(reader.owner(), &id, query.version.as_deref())
         .await?;
     let tool = registry.definition(&found).await?;
+    if !is_offered(&app, &reader, &tool.manifest).await? {
+        let problem = "names a tool that exists only where the feature `code` is on";
+        return Err(CallError::for_field(Code::TOOL_NOT_FOUND, "tool_id", problem).into());
+    }
     let mut versions = registry.versions(reader.owner(), &id).await?;
     versions.sort_by(|a, b| b.version.cmp(&a.version));
     let versions: Vec<_> = versions
@@ -364,6 +371,18 @@ async fn cache_stats(
 ) -> ApiResult<Json<CacheStats>> {
     let stats = results::stats(&app.coordinator.infra.redis, &key.tenant_id).await;
     Ok(Json(stats.map_err(|_| CallError::unavailable("Redis"))?))
+}
+
+/// Whether the tool exists in the reader's tenant, or in the project that its key is bound to.
+async fn is_offered(app: &App, reader: &Principal, tool: &Manifest) -> Result<bool, CallError> {
+    let (Principal::Member(bearer), true) = (reader, tool.is_code_tool()) else {
+        return Ok(true);
+    };
+    let rules = &app.coordinator.rules;
+    let tenant = rules.tenant(&bearer.tenant_id).await?;
+    let caller = bearer.to_caller(&AgentContext::default())?;
+    let project = rules.project_of(&caller, &tenant).await.ok().flatten();
+    Ok(tenant.offers(project.as_deref(), tool))
 }
 
 fn may_see(reader: &Principal, tool_id: &str) -> bool {

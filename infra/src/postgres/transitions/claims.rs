@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use toolbus_schemas::state::Wait;
 use toolbus_schemas::version::ToolStatus;
 use uuid::Uuid;
 
@@ -146,4 +147,18 @@ pub async fn is_locked(store: &Store, lock_key: &[u8]) -> Result<bool, StoreErro
         .fetch_optional::<()>(sqlx::query_as(FIND).bind(lock_key))
         .await?
         .is_some())
+}
+
+/// Notes whether a running call only waits for its child calls. One that does takes no place in its
+/// lane's window, which those calls may need.
+pub async fn set_waiting(
+    store: &Store,
+    attempt: &Execution,
+    is_waiting: bool,
+) -> Result<(), StoreError> {
+    const SET: &str =
+        "UPDATE executions SET wait = $3, written_by = DEFAULT WHERE id = $1 AND revision = $2";
+    let wait = is_waiting.then_some(Wait::Children.as_str());
+    let query = sqlx::query_as(SET).bind(attempt.id).bind(attempt.revision);
+    store.execute(query.bind(wait)).await
 }

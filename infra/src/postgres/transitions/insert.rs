@@ -24,6 +24,13 @@ pub struct NewExecution {
     pub pool: String,
     pub priority: u8,
     pub expires_in_seconds: Option<f64>,
+    /// Set while the call waits for its `run_at`.
+    pub run_at: Option<DateTime<Utc>>,
+    /// The row is inserted only while its parent is at this revision, so that an attempt which has
+    /// lost its lease makes no more calls.
+    pub parent_revision: Option<i32>,
+    /// The call's parent has a place in the window and only waits, so this call needs none.
+    pub takes_parents_place: bool,
     pub fingerprint: Hash,
     /// The hash of the request's `tool_context`, or empty if it has none.
     pub context_hash: Hash,
@@ -53,6 +60,9 @@ impl NewExecution {
             pool: Name::default_pool().to_string(),
             priority: DEFAULT_PRIORITY,
             expires_in_seconds: None,
+            run_at: None,
+            parent_revision: None,
+            takes_parents_place: false,
             fingerprint,
             context_hash: Hash::new(),
             asked_version: None,
@@ -92,7 +102,7 @@ pub async fn insert_all(
                 tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash,
                 expects_twin, lock_key, cache_key, reply, call, metadata, wait, waits_on,
                 error_code, token_id, share, parent_id, teaches, context_hash, asked_version,
-                is_compensation, purpose,
+                is_compensation, purpose, awaits_hooks, wait_until,
                 rank_at, expires_at, cancel_requested, state, outcome, status, finished_at, due_at
             )
             SELECT
@@ -100,8 +110,8 @@ pub async fn insert_all(
                 tool_id, tool_version, tool_ref, pool, fingerprint, idempotency_hash, delivery_hash,
                 expects_twin, lock_key, cache_key, reply, call, metadata, wait, waits_on,
                 error_code, token_id, share, parent_id, teaches, context_hash, asked_version,
-                is_compensation, nullif(purpose, 'call'),
-                now() - head_start * interval '1 s',
+                is_compensation, nullif(purpose, 'call'), awaits_hooks, run_at,
+                coalesce(run_at, now()) - head_start * interval '1 s',
                 x.expires_at,
                 x.is_cancelled,
                 CASE WHEN x.is_cancelled THEN 'held' ELSE state END,
@@ -112,7 +122,7 @@ pub async fn insert_all(
                     WHEN x.is_cancelled THEN now()
                     WHEN state = 'held' THEN coalesce(x.expires_at, 'infinity')
                     WHEN state = 'queued' THEN least(x.expires_at, now() + $30 * interval '1 s')
-                    ELSE now() + interval '5 s'
+                    ELSE coalesce(run_at, now() + interval '5 s')
                 END
             FROM unnest(
                 $1::uuid[], $2::text[], $3::text[], $4::uuid[], $5::text[], $6::text[],
@@ -121,7 +131,7 @@ pub async fn insert_all(
                 $18::bytea[], $19::bytea[], $20::bytea[], $21::bytea[], $22::text[], $23::bytea[],
                 $24::float8[], $25::float8[], $26::text[], $27::bytea[], $28::text[], $29::text[],
                 $32::text[], $33::jsonb[], $34::uuid[], $35::bool[], $36::bytea[], $37::text[],
-                $38::bool[], $39::text[]
+                $38::bool[], $39::text[], $40::bool[], $41::timestamptz[], $42::int[]
             ) AS n(
                 id, tenant_id, invocation_id, key_id, agent_did, user_id,
                 session_id, project_id, tool_id, tool_version, tool_ref, pool,
@@ -129,10 +139,10 @@ pub async fn insert_all(
                 cache_key, reply, call, metadata, wait, waits_on,
                 head_start, expires_in, state, outcome, status, error_code,
                 token_id, share, parent_id, teaches, context_hash, asked_version,
-                is_compensation, purpose
+                is_compensation, purpose, awaits_hooks, run_at, parent_revision
             ),
             LATERAL (
-                SELECT now() + n.expires_in * interval '1 s' AS expires_at,
+                SELECT coalesce(n.run_at, now()) + n.expires_in * interval '1 s' AS expires_at,
                     -- A cancel can arrive before its request.
                     n.error_code IS NULL AND (
                         SELECT true FROM cancellations c
@@ -143,6 +153,11 @@ pub async fn insert_all(
                 OFFSET 0
             ) x
             WHERE (SELECT count(pg_advisory_xact_lock(hash)) FROM unnest($31::bigint[]) hash) >= 0
+                -- The lock orders this with the reaping of the parent's lease: either its next
+                -- attempt finds this row, or the row is not inserted.
+                AND (n.parent_revision IS NULL OR (
+                    SELECT p.revision = n.parent_revision FROM executions p
+                    WHERE p.id = n.parent_id FOR SHARE))
             ON CONFLICT DO NOTHING
             RETURNING id, state, created_at
         ),
@@ -243,7 +258,10 @@ pub async fn insert_all(
         .bind(column(&rows, |row| row.context_hash.as_slice()))
         .bind(column(&rows, |row| row.asked_version.as_deref()))
         .bind(column(&rows, |row| row.is_compensation))
-        .bind(column(&executions, |execution| execution.purpose.as_str()));
+        .bind(column(&executions, |execution| execution.purpose.as_str()))
+        .bind(column(&executions, |execution| execution.awaits_hooks))
+        .bind(column(&rows, |row| row.run_at))
+        .bind(column(&rows, |row| row.parent_revision));
     store.fetch_all_on(&store.hot_path_pool, query).await
 }
 

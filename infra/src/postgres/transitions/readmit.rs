@@ -17,8 +17,9 @@ pub struct AdmittedColumns {
     pub lock_key: Option<Hash>,
     pub cache_key: Option<Hash>,
     pub share: Option<AgentShare>,
-    /// What the call waits for in place of a worker: an approval, or a coordinator.
+    /// What the call waits for in place of a worker: hooks, an approval, or a coordinator.
     pub wait: Option<Wait>,
+    pub awaits_hooks: bool,
 }
 
 impl AdmittedColumns {
@@ -36,8 +37,8 @@ pub enum Readmission {
     Approved,
     /// It has failed, and moves to its tool's fallback.
     Fallback,
-    /// Its MCP server has been registered again, and it moves to its tool's new version.
-    NewVersion,
+    /// Its `run_at` has come, its hooks have passed it, or it moves to its MCP tool's new version.
+    CheckedAgain,
 }
 
 /// The start of each statement below, with the parameters that [`readmit`] binds.
@@ -46,7 +47,7 @@ macro_rules! set_admitted_columns {
         "UPDATE executions
         SET revision = revision + 1, state = $3, wait = $4, pool = $5, tool_id = $6,
             tool_version = $7, tool_ref = $8, call = $9, lock_key = $10, cache_key = $11,
-            share = $12, written_by = DEFAULT,"
+            share = $12, awaits_hooks = $13, written_by = DEFAULT,"
     };
 }
 
@@ -65,7 +66,7 @@ const MOVE_TO_FALLBACK: &str = concat!(
     set_admitted_columns!(),
     "   handed_on_by = handed_on_by || (tool_id || '@' || tool_version),
         fallbacks = fallbacks + 1, retries = 0, losses = 0,
-        outcome = NULL, fencing_token = NULL, wait_until = NULL,
+        outcome = NULL, fencing_token = NULL, wait_until = NULL, first_started_at = NULL,
         due_at = CASE
             WHEN cancel_requested OR $4::text IS NOT NULL THEN now()
             ELSE least('infinity', CASE WHEN attempts = 0 THEN expires_at END)
@@ -74,13 +75,13 @@ const MOVE_TO_FALLBACK: &str = concat!(
     RETURNING id"
 );
 
-const MOVE_TO_VERSION: &str = concat!(
+const GO_ON: &str = concat!(
     set_admitted_columns!(),
     "   fencing_token = NULL,
         -- A call that waits for approval keeps its deadline.
-        wait_until = CASE WHEN wait = 'approval' THEN wait_until END,
+        wait_until = CASE WHEN wait = 'approval' AND wait = $4 THEN wait_until END,
         due_at = CASE
-            WHEN wait = 'approval' THEN due_at
+            WHEN wait = 'approval' AND wait = $4 THEN due_at
             WHEN cancel_requested OR $4::text IS NOT NULL THEN now()
             ELSE least('infinity', CASE WHEN attempts = 0 THEN expires_at END)
         END
@@ -110,7 +111,7 @@ pub async fn readmit(
     let statement = match reason {
         Readmission::Approved => APPROVE,
         Readmission::Fallback => MOVE_TO_FALLBACK,
-        Readmission::NewVersion => MOVE_TO_VERSION,
+        Readmission::CheckedAgain => GO_ON,
     };
     let query = sqlx::query_as(statement)
         .bind(execution.id)
@@ -124,6 +125,7 @@ pub async fn readmit(
         .bind(&terms.call)
         .bind(&terms.lock_key)
         .bind(&terms.cache_key)
-        .bind(terms.share.as_ref().map(Json));
+        .bind(terms.share.as_ref().map(Json))
+        .bind(terms.awaits_hooks);
     Ok(store.fetch_optional::<(Uuid,)>(query).await?.is_some())
 }

@@ -31,6 +31,7 @@ pub async fn release(
                 UNION ALL
                 SELECT pool, tenant_id, -1, NULL FROM executions
                 WHERE state IN ('queued', 'running') AND written_by >= $6
+                    AND (claim IS NULL OR wait IS NULL)
             ) windows_and_calls
             GROUP BY pool, tenant_id
             HAVING sum(room) > 0

@@ -23,7 +23,14 @@ pub struct ExecutionChange {
 }
 
 impl ExecutionChange {
+    /// Every success is written through this, so none can go around the call's hooks. What follows
+    /// the write must go by the change's `step`, which may differ from the one given.
     pub fn for_execution(execution: &Execution, step: NextStep) -> Self {
+        let step = if execution.awaits_hooks {
+            step.with_after_hooks()
+        } else {
+            step
+        };
         Self {
             id: execution.id,
             revision: execution.revision,
@@ -44,7 +51,7 @@ impl ExecutionChange {
     }
 
     pub fn outcome(&self) -> Option<&Outcome> {
-        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) = &self.step {
+        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) | NextStep::Judge(outcome) = &self.step {
             Some(outcome)
         } else {
             None
@@ -66,6 +73,7 @@ impl ExecutionChange {
         match &self.step {
             NextStep::Retry { after, .. } => Some((Wait::Retry, after.as_secs_f64())),
             NextStep::FallBack(_) => Some((Wait::Fallback, 0.0)),
+            NextStep::Judge(_) => Some((Wait::AfterHooks, 0.0)),
             NextStep::Suspend { after } => Some((Wait::Coordinator, after.as_secs_f64())),
             NextStep::Wait { reason, after, .. } => Some((*reason, after.as_secs_f64())),
             NextStep::Finish(_) | NextStep::Requeue | NextStep::Recover => None,
@@ -83,6 +91,7 @@ impl ExecutionChange {
             }
             NextStep::Finish(_)
             | NextStep::Requeue
+            | NextStep::Judge(_)
             | NextStep::Wait { .. }
             | NextStep::Suspend { .. } => None,
         }
@@ -104,6 +113,7 @@ pub struct AppliedChange {
     revision: i32,
     state: State,
     attempts: i32,
+    wait: Option<String>,
     finished_at: Option<DateTime<Utc>>,
 }
 
@@ -113,6 +123,7 @@ impl AppliedChange {
             revision,
             state,
             attempts,
+            wait,
             finished_at,
             ..
         } = self;
@@ -120,6 +131,7 @@ impl AppliedChange {
             revision,
             state,
             attempts,
+            wait,
             finished_at,
             ..execution
         }
@@ -176,9 +188,12 @@ async fn write(
                 idempotency_hash = CASE WHEN NOT c.is_retryable THEN e.idempotency_hash END,
                 -- Only the last attempt and a suspended one keep their start.
                 started_at = CASE
-                    WHEN c.state = 'finished' AND NOT c.never_started THEN e.started_at
+                    WHEN (c.state = 'finished' OR c.wait = 'after_hooks') AND NOT c.never_started
+                        THEN e.started_at
                     WHEN c.is_suspension THEN e.started_at
                 END,
+                first_started_at = CASE WHEN c.state <> 'finished' THEN coalesce(
+                    e.first_started_at, CASE WHEN NOT c.never_started THEN e.started_at END) END,
                 finished_at = CASE WHEN c.state = 'finished' THEN now() END,
                 history = CASE WHEN c.event IS NULL THEN e.history ELSE
                     coalesce(e.history, '[]')
@@ -204,7 +219,7 @@ async fn write(
                     delay, waits_on, wait_limit, outcome, status, code,
                     is_retryable, is_suspension)
             WHERE e.id = ANY($1) AND e.id = c.id AND e.revision = c.revision
-            RETURNING e.id, e.revision, e.state, e.attempts, e.finished_at, e.is_internal
+            RETURNING e.id, e.revision, e.state, e.attempts, e.wait, e.finished_at, e.is_internal
         ),
         audited AS (
             INSERT INTO audit_pending (execution_id)

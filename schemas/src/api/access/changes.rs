@@ -50,6 +50,12 @@ pub struct TenantChange {
         skip_serializing_if = "Option::is_none"
     )]
     pub features: Update<FeatureChanges>,
+    /// The packages of `run_script` and `python_session`, in place of the usual ones.
+    #[serde(
+        deserialize_with = "even_null",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub code_packages: Update<Vec<String>>,
 }
 
 /// A field that is absent is kept, and one that is null is cleared.
@@ -122,6 +128,7 @@ impl From<TenantSettings> for TenantChange {
             approval_seconds: Some(Some(settings.approval_seconds)),
             documents: Some(settings.documents),
             state: Some(settings.state),
+            code_packages: Some(settings.code_packages),
             features: replace_all_features(&settings.features),
         }
     }

@@ -25,30 +25,40 @@ pub struct TenantSettings {
     pub state: Option<crate::bridge::StateBridge>,
     #[serde(skip_serializing_if = "Features::is_empty")]
     pub features: Features,
+    /// The packages of `run_script` and `python_session`, in place of the usual ones.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code_packages: Option<Vec<String>>,
 }
 
 words! {
-    /// What a tenant or a project can switch off.
+    /// What a tenant or a project can switch on or off.
     #[derive(PartialOrd, Ord)]
     Feature {
         SemanticSearch = "semantic_search",
         Learning = "learning",
         Recommendations = "recommendations",
         ResultCache = "result_cache",
+        /// The tools `run_script` and `python_session`.
+        Code = "code",
     }
 }
 
 impl Feature {
-    const ALL: [Self; 4] = [
+    const ALL: [Self; 5] = [
         Self::SemanticSearch,
         Self::Learning,
         Self::Recommendations,
         Self::ResultCache,
+        Self::Code,
     ];
+
+    pub fn is_on_by_default(self) -> bool {
+        self != Self::Code
+    }
 }
 
-/// Feature switches. A feature that is not listed follows the tenant's setting, and is otherwise
-/// on.
+/// Feature switches. A feature that is not listed follows the tenant's setting, and otherwise its
+/// default.
 pub type Features = std::collections::BTreeMap<Feature, bool>;
 
 impl Default for TenantSettings {
@@ -59,6 +69,7 @@ impl Default for TenantSettings {
             documents: None,
             state: None,
             features: Features::new(),
+            code_packages: None,
         }
     }
 }

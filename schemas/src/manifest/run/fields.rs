@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Map, Value};
 use uuid::Uuid;
 
 use super::api::{Api, Encoding, Paginate};
 use super::mcp::{McpTool, Remote, Server, ToolSettings};
+use super::preset::Preset;
 use super::program::{EntryPoint, Files, Handler, Language, Output, Program};
 use super::{Builtin, Kind};
 use crate::Name;
@@ -112,6 +113,18 @@ pub(super) struct RunFields {
     /// For `webhook`: the call waits for a signed callback, whose body is its result.
     #[serde(default, skip_serializing_if = "is_default")]
     await_callback: bool,
+    /// For `preset`: the tool that it calls.
+    #[serde(default, skip_serializing_if = "is_default")]
+    tool_id: Option<Name>,
+    /// For `preset`: an exact version or a range. The newest when absent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    tool_version: Option<String>,
+    /// For `preset`: the parameters that it fixes.
+    #[serde(default, skip_serializing_if = "is_default")]
+    parameters: Option<Map<String, Value>>,
+    /// For `preset`: its sensitive parameters, which registration encrypts.
+    #[serde(default, skip_serializing_if = "is_default")]
+    sealed: Option<String>,
     /// For `mcp`. The kinds `mcp` and `mcp_server` are created by registering a server, and a
     /// manifest may not use them.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -123,6 +136,7 @@ pub(super) struct RunFields {
     server_ref: Option<Uuid>,
     #[serde(default, skip_serializing_if = "is_default")]
     annotations: Option<Value>,
+    /// For an MCP server or a `resident` function: each session has a process of its own.
     #[serde(default, skip_serializing_if = "is_default")]
     stateful: bool,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -224,7 +238,8 @@ impl RunSettings for Builtin {
 
 impl RunSettings for Program {
     fn from_fields(fields: RunFields) -> Result<Self, String> {
-        let entry = if matches!(fields.kind, Kind::Python | Kind::Node) {
+        let is_function = matches!(fields.kind, Kind::Python | Kind::Node);
+        let entry = if is_function {
             let (language, example) = match fields.kind {
                 Kind::Python => (Language::Python, "main.py:run"),
                 _ => (Language::Node, "main.ts:run"),
@@ -255,6 +270,7 @@ impl RunSettings for Program {
             packages: fields.packages,
             image: fields.image,
             is_resident: fields.resident,
+            is_stateful: is_function && fields.stateful,
         })
     }
 
@@ -263,6 +279,7 @@ impl RunSettings for Program {
             packages: self.packages,
             image: self.image,
             resident: self.is_resident,
+            stateful: self.is_stateful,
             files: self.files,
             env: self.env,
             ..RunFields::default()
@@ -426,6 +443,27 @@ impl RunSettings for Workflow {
         RunFields {
             steps: Some(self.steps),
             result: self.result,
+            ..RunFields::default()
+        }
+    }
+}
+
+impl RunSettings for Preset {
+    fn from_fields(fields: RunFields) -> Result<Self, String> {
+        Ok(Self {
+            tool_id: fields.tool_id.ok_or("a `preset` takes a `tool_id`")?,
+            tool_version: fields.tool_version,
+            parameters: fields.parameters.unwrap_or_default(),
+            sealed: fields.sealed,
+        })
+    }
+
+    fn into_fields(self) -> RunFields {
+        RunFields {
+            tool_id: Some(self.tool_id),
+            tool_version: self.tool_version,
+            parameters: Some(self.parameters),
+            sealed: self.sealed,
             ..RunFields::default()
         }
     }

@@ -5,6 +5,7 @@
 pub(super) mod api;
 mod fields;
 pub(super) mod mcp;
+pub(super) mod preset;
 pub(super) mod profile;
 pub(super) mod program;
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::api::Api;
 use self::fields::{RunFields, RunSettings};
 use self::mcp::{McpTool, Server};
+use self::preset::Preset;
 use self::program::{Files, Program};
 use crate::workflow::Workflow;
 use crate::{Name, words};
@@ -79,8 +81,8 @@ run_kinds! {
     }
     Sandboxed(Program) {
         Process = "process" takes "command output files env packages image",
-        Python = "python" takes "handler project resident files env packages image",
-        Node = "node" takes "handler project resident files env packages image",
+        Python = "python" takes "handler project resident stateful files env packages image",
+        Node = "node" takes "handler project resident stateful files env packages image",
     }
     Api(Box<Api>) {
         Http = "http" takes "url method query headers body encoding styles credential \
@@ -101,6 +103,9 @@ run_kinds! {
     }
     Workflow(Box<Workflow>) {
         Workflow = "workflow" takes "steps result",
+    }
+    Preset(Box<Preset>) {
+        Preset = "preset" takes "tool_id tool_version parameters sealed",
     }
 }
 
@@ -150,6 +155,18 @@ impl Run {
             return None;
         };
         Some(server)
+    }
+
+    pub fn preset(&self) -> Option<&Preset> {
+        let Self::Preset(preset) = self else {
+            return None;
+        };
+        Some(preset)
+    }
+
+    /// Whether it is a function that has a process for each owner's session.
+    pub fn is_stateful_function(&self) -> bool {
+        self.program().is_some_and(|program| program.is_stateful)
     }
 
     /// Whether it is an MCP server, or a tool of one.

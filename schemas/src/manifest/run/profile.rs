@@ -31,6 +31,7 @@ pub enum WorkerExecutor<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum CoordinatorExecutor {
     Workflow,
+    Preset,
     SearchTools,
     GetResult,
 }
@@ -49,7 +50,7 @@ pub struct Profile<'a> {
     /// Its upstream can ask for a pause, which then holds its later calls.
     pub obeys_pauses: bool,
     /// It acts only by calling other tools, and any of those may be unrepeatable.
-    pub makes_child_calls: bool,
+    pub is_composite: bool,
     /// It can read documents, and save and resume checkpoints.
     pub has_context: bool,
     /// See [`Run::program`].
@@ -70,6 +71,10 @@ impl Run {
             }
             Self::Builtin(Builtin::Workflow | Builtin::Batch) => Profile::workflow(Kind::Builtin),
             Self::Workflow(_) => Profile::workflow(Kind::Workflow),
+            Self::Preset(_) => Profile {
+                executor: Executor::Coordinator(CoordinatorExecutor::Preset),
+                ..Profile::workflow(Kind::Preset)
+            },
             Self::Sandboxed(program) => {
                 let kind = match program.handler().map(|handler| handler.language) {
                     None => Kind::Process,
@@ -117,7 +122,7 @@ impl<'a> Profile<'a> {
             is_listed: true,
             has_default_breaker: false,
             obeys_pauses: false,
-            makes_child_calls: false,
+            is_composite: false,
             has_context: false,
             program: None,
             endpoint: None,
@@ -136,7 +141,7 @@ impl<'a> Profile<'a> {
     fn workflow(kind: Kind) -> Self {
         Self {
             default_timeout_seconds: MAX_RUN_SECONDS,
-            makes_child_calls: true,
+            is_composite: true,
             ..Self::on_coordinator(kind, CoordinatorExecutor::Workflow)
         }
     }

@@ -20,6 +20,8 @@ pub struct Program {
     pub image: Option<String>,
     /// Its process serves one call after another. Only a handler's can.
     pub is_resident: bool,
+    /// Each owner's session has one resident process, whose loss is reported.
+    pub is_stateful: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -57,6 +59,7 @@ impl Program {
             packages: Vec::new(),
             image: None,
             is_resident: false,
+            is_stateful: false,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Reads requests in every form that publishers use. An error names the field and never quotes its
 //! value, which could be a key.
 
+use chrono::{DateTime, TimeDelta, Utc};
 use serde_json::value::RawValue;
 
 use super::fields::Fields;
@@ -12,6 +13,7 @@ use crate::resources::{MAX_PERMISSIONS, Scope};
 use crate::{CallError, Code, check_id, excerpt};
 
 const MAX_EXPIRY_SECONDS: f64 = 366.0 * 86_400.0;
+const MAX_DAYS_AHEAD: i64 = 366;
 
 impl Request {
     pub fn read(body: &[u8]) -> Result<Self, Malformed> {
@@ -34,6 +36,7 @@ impl Request {
                 expires_in_seconds: fields
                     .positive_number(&names::EXPIRES_IN_SECONDS)?
                     .map(|seconds| seconds.min(MAX_EXPIRY_SECONDS)),
+                run_at: read_run_at(fields)?,
                 intent: fields
                     .text(&names::INTENT)?
                     .map(|intent| excerpt(&intent, MAX_INTENT_BYTES).into_owned()),
@@ -182,6 +185,19 @@ fn read_agent_context(top: &Fields) -> Result<AgentContext, CallError> {
         user_id: either(&names::USER_ID, MAX_ID_BYTES)?,
         capability_token: either(&names::CAPABILITY_TOKEN, MAX_TOKEN_BYTES)?.map(Into::into),
     })
+}
+
+fn read_run_at(top: &Fields) -> Result<Option<DateTime<Utc>>, CallError> {
+    let Some(text) = top.text(&names::RUN_AT)? else {
+        return Ok(None);
+    };
+    let shape = "must be an RFC 3339 time with its offset, such as 2030-05-01T09:00:00+02:00";
+    let run_at = DateTime::parse_from_rfc3339(&text).map_err(|_| malformed("run_at", shape))?;
+    if run_at > Utc::now() + TimeDelta::days(MAX_DAYS_AHEAD) {
+        let problem = format!("may be at most {MAX_DAYS_AHEAD} days ahead");
+        return Err(malformed("run_at", &problem));
+    }
+    Ok(Some(run_at.to_utc()))
 }
 
 fn read_resource_limits(top: &Fields) -> Result<Option<ResourceLimits>, CallError> {

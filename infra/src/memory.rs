@@ -10,33 +10,33 @@ use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, TenantId};
 
 /// Anything larger is handled off the threads and batches that small requests share.
-pub(crate) const SMALL_BYTES: usize = 64 << 10;
+pub const SMALL_BYTES: usize = 64 << 10;
 /// How long a request may wait in line for its tenant's share.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(20);
-pub(crate) const RETRY_AFTER_MS: u64 = 1000;
+pub const RETRY_AFTER_MS: u64 = 1000;
 const BYTES_PER_REQUEST: usize = 8 << 10;
 /// A request is copied as it is read, hashed, repaired, sealed and written.
 const COPIES_PER_REQUEST: usize = 8;
 
-pub(crate) fn messages_account(tenant_id: &TenantId) -> String {
+pub fn messages_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} messages")
 }
 
-pub(crate) fn definitions_account(tenant_id: &TenantId) -> String {
+pub fn definitions_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} definitions")
 }
 
-pub(crate) fn replies_account(tenant_id: &TenantId) -> String {
+pub fn replies_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} replies")
 }
 
-pub(crate) fn workflows_account(tenant_id: &TenantId) -> String {
+pub fn workflows_account(tenant_id: &TenantId) -> String {
     format!("{tenant_id} workflows")
 }
 
 /// The memory that a request needs from its first byte until it is recorded. It covers the parsed
 /// form only if that is small.
-pub(crate) fn for_request(bytes: usize) -> usize {
+pub fn for_request(bytes: usize) -> usize {
     BYTES_PER_REQUEST
         + COPIES_PER_REQUEST * bytes
         + JsonSize::upper_bound_for(bytes)
@@ -45,12 +45,12 @@ pub(crate) fn for_request(bytes: usize) -> usize {
 }
 
 /// The memory needed to read `bytes` from PostgreSQL and write them out.
-pub(crate) fn for_reply(bytes: usize) -> usize {
+pub fn for_reply(bytes: usize) -> usize {
     4 * bytes
 }
 
 /// Waits in line, unless the account already waits for more than `max_waiting`.
-pub(crate) async fn reserve(
+pub async fn reserve(
     pool: &FairPool,
     account: &str,
     bytes: usize,
@@ -62,7 +62,7 @@ pub(crate) async fn reserve(
 }
 
 /// Waits in line for the memory to read `bytes` stored bytes into a reply.
-pub(crate) async fn reserve_reply(
+pub async fn reserve_reply(
     budget: &Budget,
     tenant_id: &TenantId,
     bytes: usize,

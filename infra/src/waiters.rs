@@ -1,5 +1,5 @@
-//! Lets HTTP callers wait for an outcome. Responses come through this coordinator's own queue, and
-//! PostgreSQL is polled in case one is lost.
+//! Lets an HTTP caller or a parent call wait for an outcome. Responses come through this process's
+//! own queue, and PostgreSQL is polled in case one is lost.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -8,19 +8,18 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use toolbus_budget::Reservation;
-use toolbus_infra::Infra;
-use toolbus_infra::amqp::{BrokerConnection, BusError, ReplyTo};
-use toolbus_infra::health::HealthCheck;
-use toolbus_infra::postgres::executions;
 use toolbus_schemas::{Response, TenantId};
 use uuid::Uuid;
 
-use crate::memory;
+use crate::amqp::{BrokerConnection, BusError, ReplyTo};
+use crate::health::HealthCheck;
+use crate::postgres::executions;
+use crate::{Infra, memory};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(crate) struct Waiters {
+pub struct Waiters {
     /// The id changes with each connection, since the broker may still hold the previous
     /// connection's queue.
     queue_id: Mutex<Uuid>,
@@ -38,13 +37,13 @@ struct Entry {
 impl Entry {
     /// Hands the response to its waiter. If the tenant has no memory for it, it is dropped and
     /// later read from PostgreSQL.
-    fn deliver(self, backplane: &Infra, body: &[u8]) -> Option<()> {
+    fn deliver(self, infra: &Infra, body: &[u8]) -> Option<()> {
         let read = || serde_json::from_slice(body).ok();
         let delivered = if body.len() <= memory::SMALL_BYTES {
             (read()?, None)
         } else {
             let account = memory::replies_account(&self.tenant_id);
-            let room = backplane
+            let room = infra
                 .budget
                 .requests
                 .try_reserve(&account, memory::for_reply(body.len()))?;
@@ -54,7 +53,7 @@ impl Entry {
     }
 }
 
-pub(crate) struct Waiter<'a> {
+pub struct Waiter<'a> {
     waiters: &'a Waiters,
     id: Uuid,
     response: oneshot::Receiver<Delivered>,
@@ -63,7 +62,7 @@ pub(crate) struct Waiter<'a> {
 
 impl Waiters {
     /// Registers a waiter. Do this before recording the call, so that no response can arrive first.
-    pub(crate) fn register(&self, backplane: &Infra, tenant_id: &TenantId) -> Waiter<'_> {
+    pub fn register(&self, infra: &Infra, tenant_id: &TenantId) -> Waiter<'_> {
         let id = Uuid::new_v4();
         let (sender, response) = oneshot::channel();
         self.waiting.lock().insert(
@@ -73,9 +72,9 @@ impl Waiters {
                 response: sender,
             },
         );
-        let queue = backplane
+        let queue = infra
             .topology()
-            .coordinator_queue(&self.queue_id.lock().to_string());
+            .outcomes_queue(&self.queue_id.lock().to_string());
         let reply_to = ReplyTo {
             queue: Some(queue),
             correlation_id: Some(id.to_string()),
@@ -89,13 +88,13 @@ impl Waiters {
         }
     }
 
-    pub(crate) async fn listen(
+    pub async fn listen(
         &self,
-        backplane: &Infra,
+        infra: &Infra,
         check: HealthCheck,
     ) -> std::convert::Infallible {
-        let consume = |link: BrokerConnection| self.consume(backplane, link, &check);
-        backplane
+        let consume = |link: BrokerConnection| self.consume(infra, link, &check);
+        infra
             .run_consumer_loop(&check, &CancellationToken::new(), consume)
             .await;
         std::future::pending().await
@@ -103,16 +102,16 @@ impl Waiters {
 
     async fn consume(
         &self,
-        backplane: &Infra,
+        infra: &Infra,
         link: BrokerConnection,
         check: &HealthCheck,
     ) -> Result<(), BusError> {
         let queue_id = Uuid::new_v4();
         let mut inbox = link
             .consume_exclusive(
-                &backplane
+                &infra
                     .topology()
-                    .coordinator_queue(&queue_id.to_string()),
+                    .outcomes_queue(&queue_id.to_string()),
             )
             .await?;
         *self.queue_id.lock() = queue_id;
@@ -126,7 +125,7 @@ impl Waiters {
                 .and_then(|id| id.as_str().parse().ok());
             // The caller may have just stopped waiting.
             if let Some(waiter) = id.and_then(|id| self.waiting.lock().remove(&id)) {
-                waiter.deliver(backplane, &delivery.data);
+                waiter.deliver(infra, &delivery.data);
             }
         }
     }
@@ -134,7 +133,7 @@ impl Waiters {
 
 impl Waiter<'_> {
     /// Waits for the response from the broker alone, which may never come.
-    pub(crate) async fn delivered(mut self) -> Option<Response> {
+    pub async fn delivered(mut self) -> Option<Response> {
         (&mut self.response)
             .await
             .ok()
@@ -142,26 +141,26 @@ impl Waiter<'_> {
     }
 
     /// Returns only with a final response. The caller bounds the wait.
-    pub(crate) async fn outcome(
+    pub async fn outcome(
         &mut self,
-        backplane: &Infra,
+        infra: &Infra,
         tenant_id: &TenantId,
         execution: Uuid,
     ) -> Response {
         let poll = async {
             loop {
                 tokio::time::sleep(POLL_INTERVAL).await;
-                let Ok(Some(bytes)) = executions::outcome_bytes(&backplane.store, execution).await
+                let Ok(Some(bytes)) = executions::outcome_bytes(&infra.store, execution).await
                 else {
                     continue;
                 };
                 let account = memory::replies_account(tenant_id);
-                let _room = backplane
+                let _room = infra
                     .budget
                     .requests
                     .reserve(&account, memory::for_reply(bytes))
                     .await;
-                let found = executions::by_id(&backplane.store, execution)
+                let found = executions::by_id(&infra.store, execution)
                     .await
                     .ok()
                     .flatten();
