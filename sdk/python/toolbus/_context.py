@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from _thread import allocate_lock
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
+from ._calls import build_call, build_calls, read_answers, send_calls, warn_of_notice
 from ._errors import ContextError
+from ._memory import Memory
+
+if TYPE_CHECKING:
+    from ._call_batcher import CallBatcher
 
 
 class Context:
@@ -40,6 +45,34 @@ class Context:
         self.__dict__.update(fields)
         self._exchange = exchange
         self._lock = allocate_lock()
+        self._batcher: CallBatcher | None = None
+
+    @property
+    def memory(self) -> Memory:
+        """The values that the tool keeps for this call's owner and session."""
+        return Memory(self._ask)
+
+    def call(self, tool_id: str, parameters: object = None, *, version: str | None = None) -> Any:
+        """Calls a tool that `permissions.tools` allows. Returns its result, or raises `ToolError`."""
+        calls = [build_call(tool_id, parameters, version)]
+        return read_answers(calls, send_calls(self._send, calls), warn_of_notice)[0]
+
+    def gather(self, calls: Iterable[tuple[str, Any]], return_exceptions: bool = False) -> list[Any]:
+        """Runs `(tool_id, parameters)` pairs in parallel, waits for all, and returns their results in order.
+
+        It raises the first failed call's `ToolError`, unless `return_exceptions` puts each in its result's place.
+        """
+        built = build_calls(calls)
+        return read_answers(built, send_calls(self._send, built), warn_of_notice, return_exceptions)
+
+    async def acall(self, tool_id: str, parameters: object = None, *, version: str | None = None) -> Any:
+        """Does what `call` does without blocking the event loop. The calls of one `asyncio.gather` run in parallel."""
+        from ._call_batcher import CallBatcher
+
+        self._batcher = self._batcher or CallBatcher(self._send)
+        call = build_call(tool_id, parameters, version)
+        answer = await self._batcher.answer(call)
+        return read_answers([call], [answer], warn_of_notice)[0]
 
     def save(self, state: object, name: str | None = None, expires_in_seconds: float | None = None) -> None:
         """Saves a checkpoint, and returns once it is durable."""
@@ -57,9 +90,12 @@ class Context:
         """Fetches documents, each with its `ref`, `text` and `sha256`."""
         return list(self._ask(document={"refs": refs, "query": query})["documents"])
 
-    def _ask(self, **message: Any) -> Mapping[str, Any]:
+    def _send(self, message: dict[str, Any]) -> Mapping[str, Any]:
         with self._lock:
-            answer = self._exchange(message)
+            return self._exchange(message)
+
+    def _ask(self, **message: Any) -> Mapping[str, Any]:
+        answer = self._send(message)
         if not answer["ok"]:
             raise ContextError(answer["code"], answer["error"])
         return answer

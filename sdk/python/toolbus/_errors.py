@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+TOOL_NOT_FOUND = "E3001"
 TOO_MANY_CALLS = "E3106"
 TOOL_FAILED = "E3108"
 NO_OUTCOME_YET = "E3115"
@@ -16,7 +17,7 @@ UNAVAILABLE = "E3901"
 
 
 class ToolError(Exception):
-    """A client raises this when a call fails or a request is refused.
+    """A client or `context.call` raises this when a call fails or a request is refused.
 
     In a tool, raise it with a message when the caller has made a mistake. The caller gets the message, and nothing
     else. The call is not retried, and the circuit breaker does not count it.
@@ -26,6 +27,8 @@ class ToolError(Exception):
     retryable: bool = False
     """Whether the call did nothing, and may be made again under a new id."""
     invocation_id: str | None = None
+    tool_id: str | None = None
+    """The tool that failed, if another tool has called it through its context."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*args)

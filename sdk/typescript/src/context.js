@@ -1,20 +1,48 @@
 // Builds the context of a call, for a worker and for `fakeContext`.
 
+import { createCaller, snapshot } from "./child_calls.js";
 import { ContextError } from "./errors.js";
 
+// A worker's host reads and writes the numbers in answers with these.
+export { LongNumber, parse } from "./json.js";
+
 /**
- * @typedef {{ ok: true, documents?: import("./index.js").Document[] } | { ok: false, code: string, error: string }} Answer
+ * @typedef {object} Success
+ * @property {true} ok
+ * @property {import("./index.js").Document[]} [documents]
+ * @property {unknown} [result]
+ * @property {string[]} [notices]
+ * @property {Answer[]} [answers]
+ * @property {unknown} [value]
+ */
+
+/**
+ * @typedef {object} Failure
+ * @property {false} ok
+ * @property {string} code
+ * @property {string} error
+ * @property {boolean} [retryable]
+ * @property {Record<string, unknown> | null} [details]
+ * @property {string} [invocation_id]
+ */
+
+/**
+ * @typedef {Success | Failure} Answer
+ * @typedef {(message: Message) => Answer | Promise<Answer>} Exchange
  * @typedef {object} Message
  * @property {unknown} [checkpoint]
  * @property {number} [progress]
  * @property {string} [message]
  * @property {{ title?: string, url?: string }} [source]
  * @property {{ refs?: string[], query?: string }} [document]
+ * @property {import("./child_calls.js").ChildCall} [call]
+ * @property {import("./child_calls.js").ChildCall[]} [calls]
+ * @property {{ get?: string, set?: string, value?: unknown, expires_in_seconds?: number, delete?: string }} [memory]
  */
 
 /**
  * @param {import("./index.js").ContextFields} fields
- * @param {(message: Message) => Answer | Promise<Answer>} exchange Sends the worker a message, and returns its answer.
+ * @param {Exchange} exchange Sends the worker a message, and returns its answer.
  * @returns {import("./index.js").Context}
  */
 export function createContext(fields, exchange) {
@@ -30,5 +58,18 @@ export function createContext(fields, exchange) {
     progress: async (percent, message) => void (await ask({ progress: percent, message })),
     source: async (source) => void (await ask({ source })),
     read: async (wanted) => (await ask({ document: wanted })).documents ?? [],
+    ...createCaller(exchange),
+    memory: {
+      /**
+       * @param {string} key
+       * @param {unknown} [fallback]
+       */
+      async get(key, fallback) {
+        const answer = await ask({ memory: { get: key } });
+        return /** @type {never} */ ("value" in answer ? answer.value : fallback);
+      },
+      set: async (key, value, options) => void (await ask({ memory: { set: key, value: snapshot(value), ...options } })),
+      delete: async (key) => void (await ask({ memory: { delete: key } })),
+    },
   };
 }

@@ -11,8 +11,11 @@ export class ToolError extends Error {
   details = {};
   /** @type {string | undefined} */
   invocation_id;
+  /** @type {string | undefined} */
+  tool_id;
 }
 
+export const TOOL_NOT_FOUND = "E3001";
 export const TOO_MANY_CALLS = "E3106";
 export const NO_OUTCOME_YET = "E3115";
 export const NOT_FOUND = "E3150";

@@ -58,6 +58,29 @@ export interface Context extends ContextFields {
   source(source: { title?: string; url?: string }): Promise<void>;
   /** Fetches documents by their refs, by a query, or both. */
   read(wanted: { refs?: string[]; query?: string }): Promise<Document[]>;
+  /**
+   * Calls a tool that `permissions.tools` allows. It resolves to the result, or rejects with a {@link ToolError}.
+   * Calls that start in the same tick, as with `Promise.all`, run in parallel and settle together.
+   */
+  call<Result = unknown>(tool_id: string, parameters?: object, options?: { version?: string }): Promise<Result>;
+  /**
+   * Runs calls in parallel, waits for all, and resolves to their results in order. It rejects with the first failed
+   * call's error, unless `return_exceptions` puts each error in its result's place.
+   */
+  gather(
+    calls: Iterable<readonly [tool_id: string, parameters?: object]>,
+    options?: { return_exceptions?: boolean },
+  ): Promise<unknown[]>;
+  memory: Memory;
+}
+
+/** JSON values by key, which belong to one owner and `session_id`. The tool needs `permissions.memory`. */
+export interface Memory {
+  /** Resolves to the key's value, or to `fallback` if it has none. */
+  get<Value = unknown>(key: string): Promise<Value | undefined>;
+  get<Value>(key: string, fallback: Value): Promise<Value>;
+  set(key: string, value: unknown, options?: { expires_in_seconds?: number }): Promise<void>;
+  delete(key: string): Promise<void>;
 }
 
 export interface ToolDefinition<Parameters, Result> {
@@ -87,7 +110,7 @@ export function tool<Parameters, Result>(definition: ToolDefinition<Parameters, 
 export const fileParameter: { readonly format: "toolbus-artifact" };
 
 /**
- * A client throws this when a call fails or a request is refused.
+ * A client or `context.call` throws this when a call fails or a request is refused.
  *
  * In a tool, throw it with a message when the caller has made a mistake. The caller gets the message, and nothing else.
  * The call is not retried, and the circuit breaker does not count it.
@@ -99,6 +122,8 @@ export class ToolError extends Error {
   retryable: boolean;
   details: Record<string, unknown>;
   invocation_id: string | undefined;
+  /** The tool that failed, if another tool has called it through its context. */
+  tool_id: string | undefined;
 }
 
 /** The worker has refused what a tool asked of its context. */

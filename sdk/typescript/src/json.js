@@ -6,6 +6,7 @@ const MAY_HOLD_LONG_NUMBER = /[\d.]{16}|\d[eE][+-]?\d{3}/;
 const QUOTE_OR_NUMBER = /\\.|"|-?\d[\d.eE+-]*/g;
 const NUMBER = /^-?(?:0|[1-9]\d*)(?:\.\d+)?(?:[eE][+-]?\d+)?$/;
 const INTEGER = /^-?\d+$/;
+const UPLOAD_ADVICE = "upload it, and pass the artifact that `upload` returns";
 
 export class LongNumber {
   /** @param {string} text */
@@ -58,8 +59,9 @@ function significantDigits(text) {
 /**
  * Unlike `JSON.stringify`, this never puts null or `{}` in place of a value that it does not know.
  * @param {unknown} root
+ * @param {string} fileAdvice What to do about a file, which has no JSON form.
  */
-export function stringify(root) {
+export function stringify(root, fileAdvice = UPLOAD_ADVICE) {
   const mark = crypto.randomUUID();
   /** @type {(this: Record<string, unknown>, key: string, value: unknown) => unknown} */
   function replace(key, value) {
@@ -71,8 +73,8 @@ export function stringify(root) {
     const isPlain =
       ["Object", "Array", "String", "Boolean", "Null", "Undefined"].includes(kind) || Number.isFinite(value);
     if (isPlain && !ArrayBuffer.isView(given) && !(given instanceof Date && value === null)) return value;
-    const isFile = given instanceof Blob || ArrayBuffer.isView(given);
-    const hint = isFile ? ": upload it, and pass the artifact that `upload` returns" : "";
+    const isFile = given instanceof Blob || given instanceof ArrayBuffer || ArrayBuffer.isView(given);
+    const hint = isFile ? `: ${fileAdvice}` : "";
     throw new TypeError(`JSON has no form for the value of ${JSON.stringify(key)}${hint}`);
   }
   return JSON.stringify(root, replace).replace(new RegExp(`"${mark}([^"]+)"`, "g"), "$1");

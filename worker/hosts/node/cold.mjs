@@ -5,7 +5,7 @@ import { readFileSync, readSync } from "node:fs";
 import { CHANNEL, finish, INPUT, writeAll } from "./descriptors.mjs";
 import { HostError, reportFailure } from "./failures.mjs";
 import { callFunction, importFunction } from "./function.mjs";
-import { createContext } from "./loading.mjs";
+import { createContext, parseAnswer } from "./loading.mjs";
 import { encode, parseContext } from "./values.mjs";
 
 export async function main() {
@@ -32,5 +32,5 @@ async function askOnChannel(message) {
     if (length === 0) throw new HostError("the worker has closed the call's channel");
     chunks.push(chunk.subarray(0, length));
   } while (chunks.at(-1)?.at(-1) !== "\n".charCodeAt(0));
-  return JSON.parse(Buffer.concat(chunks).toString());
+  return parseAnswer(Buffer.concat(chunks).toString());
 }

@@ -3,6 +3,7 @@
 import { inspect } from "node:util";
 
 const BAD_INPUT = 64;
+const NOT_APPROVED = "E3210";
 
 /** The tool's author must change something. The message says what, and needs no stack. */
 export class HostError extends Error {}
@@ -28,11 +29,19 @@ export function pointerOf({ path = [] }) {
  */
 export function reportFailure(error) {
   if (error instanceof InvalidParameters) return [BAD_INPUT, JSON.stringify({ parameters: error.problems.slice(0, 20) })];
-  if (error instanceof Error && Symbol.for("toolbus.ToolError") in error) {
+  if (error instanceof Error && Symbol.for("toolbus.ToolError") in error && isCallersMistake(error)) {
     return [BAD_INPUT, JSON.stringify({ message: error.message.toWellFormed() })];
   }
   if (!(error instanceof HostError)) console.error(error);
   return [1, JSON.stringify({ message: summarize(error) })];
+}
+
+/**
+ * A child's failure is the calling tool's own. A denied approval is not, and another attempt would ask again.
+ * @param {Error & { tool_id?: string, code?: string }} error
+ */
+function isCallersMistake(error) {
+  return error.tool_id === undefined || error.code === NOT_APPROVED;
 }
 
 /**

@@ -5,7 +5,7 @@ import { existsSync, mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync
 import { join, relative } from "node:path";
 
 import { OUTPUT, writeAll } from "./descriptors.mjs";
-import { createContext } from "./loading.mjs";
+import { createContext, parseAnswer } from "./loading.mjs";
 import { encode, parseContext } from "./values.mjs";
 
 /** @typedef {import("toolbus/context").Answer} Answer */
@@ -72,7 +72,8 @@ export class Call {
     for (const call of running.size > 1 ? running.values() : []) call.hasOverlapped = true;
     const cpuBefore = process.cpuUsage();
     let [code, output] = await ownCall.run(this, work);
-    // A function that does not await its last report has still made it.
+    // A function that does not await its last report has still made it. A call of a tool is sent in the next tick.
+    await new Promise((resolve) => process.nextTick(resolve));
     await this.lastRequest;
     this.collectFiles(code === 0);
     if (this.hasLostFiles && code === 0) [code, output] = [1, JSON.stringify({ message: STRAY_FILES })];
@@ -133,7 +134,7 @@ export class Call {
 
   /** @param {string} line */
   receiveAnswer(line) {
-    this.resolveAnswer?.(JSON.parse(line));
+    this.resolveAnswer?.(parseAnswer(line));
   }
 }
 

@@ -5,6 +5,7 @@ import { existsSync, readFileSync, writeFileSync } from "node:fs";
 import { basename, extname, join } from "node:path";
 
 import { HostError, InvalidParameters } from "./failures.mjs";
+import { LongNumber } from "./loading.mjs";
 
 /** Only text that matches this can hold a number that a double would change. */
 const LONG_NUMBER = /[\d.]{16}|\d[eE]/;
@@ -78,6 +79,7 @@ export async function encode(value, depth = 0) {
     return JSON.stringify(await storeFile(value));
   }
   if (value instanceof Date && Number.isNaN(value.getTime())) throw noJsonForm("an invalid date");
+  if (value instanceof LongNumber) return value.text;
   if (value instanceof Promise) return encode(await value, depth + 1);
   if ("toJSON" in value && typeof value.toJSON === "function") return encode(value.toJSON(), depth + 1);
   const parts = [];

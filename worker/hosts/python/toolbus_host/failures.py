@@ -12,14 +12,21 @@ from collections.abc import Iterable
 from types import TracebackType
 
 from toolbus import ToolError
+from toolbus._errors import NOT_APPROVED
 
 BAD_INPUT = 64
 HOST_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TOOL_FOLDER = os.getcwd() + os.sep
+# The file name of any code that a caller has sent starts with this.
+SCRIPT_FILE_PREFIX = "<script"
 
 
 class HostError(Exception):
     """The tool's author must change something. The message says what, and needs no traceback."""
+
+
+class ScriptError(Exception):
+    """The code that the caller has sent has failed. The message has several lines, and needs no traceback."""
 
 
 class InvalidParameters(Exception):
@@ -46,11 +53,18 @@ def report_failure(error: BaseException) -> tuple[int, bytes]:
         error = error.exceptions[0]  # type: ignore[attr-defined]
     if isinstance(error, InvalidParameters):
         return BAD_INPUT, encode_report({"parameters": error.problems})
-    if isinstance(error, ToolError):
+    if isinstance(error, ScriptError):
+        return BAD_INPUT, encode_report({"script": str(error)})
+    if isinstance(error, ToolError) and is_callers_mistake(error):
         return BAD_INPUT, encode_report({"message": str(error)})
     if not isinstance(error, HostError):
         log_traceback(type(error), error, error.__traceback__)
     return 1, encode_report({"message": summarize(error)})
+
+
+def is_callers_mistake(error: ToolError) -> bool:
+    """A child's failure is the calling tool's own. A denied approval is not, and another attempt would ask again."""
+    return error.tool_id is None or error.code == NOT_APPROVED
 
 
 def encode_report(report: dict[str, object]) -> bytes:

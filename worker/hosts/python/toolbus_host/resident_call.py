@@ -18,8 +18,8 @@ from typing import Any
 
 from toolbus import Context
 
+from .channel import encode_request, parse_answer
 from .failures import report_failure
-from .results import encode
 
 LOG_TAIL_BYTES = 8192
 # The first writes to a log are sent at once, so that a crash loses none. Later ones are sent at this interval.
@@ -188,13 +188,14 @@ class Call:
                 self.log_sent_at = now
 
     def make_context(self) -> Context:
-        return Context(json.loads(self.context), lambda message: json.loads(self.ask(message)))
+        return Context(json.loads(self.context), lambda message: parse_answer(self.ask(message)))
 
-    def ask(self, line: object) -> bytes:
+    def ask(self, message: dict[str, Any]) -> bytes:
+        line = encode_request(message)
         with self.outbox.lock:
             if self.is_over:
                 return CALL_IS_OVER
-            self.outbox.send(b"ask", self.number, encode(line))
+            self.outbox.send(b"ask", self.number, line)
         return self.take(self.answers)
 
 
