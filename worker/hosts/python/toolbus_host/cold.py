@@ -12,14 +12,18 @@ from typing import Any
 
 from toolbus import Context
 
+from .channel import ask_on_channel, claim_channel
 from .failures import report_failure
 from .function import ToolFunction, import_functions
-from .results import encode
 
-CHANNEL = 3
+IS_DURABLE = os.environ.get("TOOLBUS_DURABLE") == "1"
+if IS_DURABLE:
+    from . import durable
 
 
 def main(handlers: list[str], properties: list[str] | None) -> None:
+    if IS_DURABLE:
+        durable.install()
     sys.exit(run_call(lambda handler: ToolFunction(import_functions(handlers, properties)[handler], properties)))
 
 
@@ -29,8 +33,13 @@ def run_call(find_function: Callable[[str], ToolFunction]) -> int:
     with open(0, "rb", closefd=False) as stdin:
         handler, _, parameters = stdin.read().partition(b"\n")
     process = os.getpid()
+    claim_channel()
     try:
+        if IS_DURABLE:
+            durable.start_run(read_context_fields()["replay"])
         function = find_function(handler.decode())
+        if IS_DURABLE:
+            durable.finish_import()
         result = function.start(parameters, read_context)
         if inspect.iscoroutine(result):
             result = importlib.import_module("asyncio").run(result)
@@ -52,12 +61,9 @@ def divert_stdout() -> int:
 
 
 def read_context() -> Context:
+    return Context(read_context_fields(), durable.exchange if IS_DURABLE else ask_on_channel)
+
+
+def read_context_fields() -> Any:
     with open(os.environ["TOOLBUS_CONTEXT"], "rb") as file:
-        return Context(json.load(file), ask_on_channel)
-
-
-def ask_on_channel(message: object) -> Any:
-    with open(CHANNEL, "wb", closefd=False) as channel:
-        channel.write(encode(message) + b"\n")
-    with open(CHANNEL, "rb", closefd=False) as channel:
-        return json.loads(channel.readline())
+        return json.load(file)

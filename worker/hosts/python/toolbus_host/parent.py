@@ -23,13 +23,16 @@ import sys
 from socket import SocketType
 from typing import NoReturn
 
-from .cold import run_call
+from .cold import IS_DURABLE, run_call
 from .failures import log_traceback
 from .function import ToolFunction, import_functions
 from .import_watcher import ImportWatcher, instances
 from .numbers import parse_parameters
 from .results import encode
 from .scratch import ScratchCopy, list_scratch
+
+if IS_DURABLE:
+    from . import durable
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 LANDLOCK_RESTRICT_SELF = 446
@@ -52,10 +55,14 @@ def main(handlers: list[str], properties: list[str] | None) -> None:
     os.dup2(2, 1)
     resources_before = process_resources()
     scratch_before = list_scratch()
+    if IS_DURABLE:
+        durable.install()
     watcher = ImportWatcher()
     imported = watcher.watch(lambda: import_functions(handlers, properties))
     functions = {handler: ToolFunction(function, properties) for handler, function in imported.items()}
     watcher.capture()
+    if IS_DURABLE and (early_use := durable.find_obstacle()):
+        watcher.note(early_use)
     scratch = ScratchCopy(scratch_before)
     # OpenBLAS stops its threads for a fork, and starts them again when they are needed.
     trial = os.fork() or os._exit(0)
@@ -170,7 +177,9 @@ class Parent:
 
     def run(self) -> int:
         """Ends as the interpreter would, but without taking the import apart."""
-        self.watcher.restore()
+        # A durable run seeds its generators from the call's context instead.
+        if not IS_DURABLE:
+            self.watcher.restore()
         self.warm_up()
         code = run_call(self.functions.__getitem__)
         try:
