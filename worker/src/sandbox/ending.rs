@@ -26,6 +26,8 @@ const BAD_INPUT_EXIT: i32 = 64;
 const MAX_INLINE_PARSE_BYTES: usize = 256 * 1024;
 /// The most of an exception's message that the caller gets. The log has the rest.
 const MAX_FAILURE_BYTES: usize = 1000;
+/// The most of a script's error that the caller gets. The host keeps its message below this.
+const MAX_SCRIPT_FAILURE_BYTES: usize = 8 * 1024;
 /// What programs print when they are refused `/dev/shm`.
 const SHARED_MEMORY_SIGNS: [&str; 4] = ["/dev/shm", "SemLock", "shm_open", "sem_open"];
 /// The name of the artifact that holds a tool's stdout if that should be text but is not valid
@@ -169,6 +171,7 @@ fn decide(job: &Job, isolation: Isolation, finished: &FinishedRun) -> AttemptEnd
                     return AttemptEnd::FailedByCaller(error.into());
                 }
                 Some(HostFailure::Message(message)) => Some(one_line(job, message)),
+                Some(HostFailure::Script(message)) => Some(with_line_breaks(job, message)),
                 None => None,
             };
             let exited = |kind, after: &str| {
@@ -240,12 +243,24 @@ fn host_failure(job: &Job, report: &Report) -> Option<HostFailure> {
     serde_json::from_slice(&report.stdout).ok()
 }
 
-/// A message that may hold a secret is left whole, since no mask would find a part of one.
 fn one_line(job: &Job, message: String) -> String {
-    if !job.has_secrets() {
-        let words: Vec<_> = message.split_whitespace().collect();
-        excerpt(&words.join(" "), MAX_FAILURE_BYTES).into_owned()
-    } else if message.len() <= STDERR_TAIL_BYTES {
+    if job.has_secrets() {
+        return whole_or_nothing(message);
+    }
+    let words: Vec<_> = message.split_whitespace().collect();
+    excerpt(&words.join(" "), MAX_FAILURE_BYTES).into_owned()
+}
+
+fn with_line_breaks(job: &Job, message: String) -> String {
+    if job.has_secrets() {
+        return whole_or_nothing(message);
+    }
+    excerpt(&message, MAX_SCRIPT_FAILURE_BYTES).into_owned()
+}
+
+/// A message that may hold a secret is left whole, since no mask would find a part of one.
+fn whole_or_nothing(message: String) -> String {
+    if message.len() <= STDERR_TAIL_BYTES {
         message
     } else {
         "the tool failed with a message that is too long to show".to_owned()

@@ -25,6 +25,8 @@ const MAX_PROPERTY_NAMES: usize = 256;
 pub(super) enum HostFailure {
     /// The exception's own words.
     Message(String),
+    /// The error of a script that the caller sent, with its source lines and its output so far.
+    Script(String),
     /// A JSON Pointer to each parameter that its type refuses, with the reason.
     Parameters(Vec<(String, String)>),
 }
