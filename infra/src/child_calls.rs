@@ -95,7 +95,10 @@ pub async fn stop_on_failure(
     }
     for child in &made {
         if may_act(infra, child).await? {
-            outcome.error = outcome.error.take().map(|error| error.mark_may_have_acted());
+            outcome.error = outcome
+                .error
+                .take()
+                .map(|error| error.mark_may_have_acted());
             break;
         }
     }

@@ -88,11 +88,7 @@ impl Waiters {
         }
     }
 
-    pub async fn listen(
-        &self,
-        infra: &Infra,
-        check: HealthCheck,
-    ) -> std::convert::Infallible {
+    pub async fn listen(&self, infra: &Infra, check: HealthCheck) -> std::convert::Infallible {
         let consume = |link: BrokerConnection| self.consume(infra, link, &check);
         infra
             .run_consumer_loop(&check, &CancellationToken::new(), consume)
@@ -108,11 +104,7 @@ impl Waiters {
     ) -> Result<(), BusError> {
         let queue_id = Uuid::new_v4();
         let mut inbox = link
-            .consume_exclusive(
-                &infra
-                    .topology()
-                    .outcomes_queue(&queue_id.to_string()),
-            )
+            .consume_exclusive(&infra.topology().outcomes_queue(&queue_id.to_string()))
             .await?;
         *self.queue_id.lock() = queue_id;
         check.pass();

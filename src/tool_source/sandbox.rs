@@ -138,6 +138,7 @@ impl LocalSandbox {
             announce_start: &|| {},
             progress: tokio::sync::watch::channel(None).0,
             tool_requests: None,
+            session: None,
         };
         let mut ran = sandbox.run(&job).await;
         // A resident function's process is still starting, or is about to be restarted.

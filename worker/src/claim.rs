@@ -22,7 +22,7 @@ use uuid::Uuid;
 use crate::guards::{self, GuardDecision, GuardPermit};
 use crate::run::{ClaimedCall, run_attempt};
 use crate::slot::Slot;
-use crate::{Worker, executors, mcp, report, sandbox_health};
+use crate::{Worker, executors, report, sandbox_health, session_routing};
 
 const INSTALL_RECHECK_DELAY: Duration = Duration::from_secs(1);
 
@@ -31,14 +31,14 @@ const INSTALL_RECHECK_DELAY: Duration = Duration::from_secs(1);
 pub(crate) async fn process_call(
     worker: Arc<Worker>,
     offered: OfferedCall,
-    slot: Option<Slot>,
+    mut slot: Option<Slot>,
     on_claim: impl FnOnce(),
 ) {
     let worker = &worker;
     let Some(tool) = &load_tool(worker, offered.tool_ref).await else {
         return;
     };
-    if mcp::forward_to_session_owner(worker, &offered, tool).await
+    if session_routing::forward_to_session_owner(worker, &offered, tool).await
         || sandbox_health::defer_if_unable_to_run(worker, &offered.ticket, tool).await
     {
         return;
@@ -58,7 +58,7 @@ pub(crate) async fn process_call(
     if has_newer_mcp_version(worker, tool, &call.claimed).await {
         return Box::pin(send_to_successor(worker, call)).await;
     }
-    let ended = run_attempt(worker, tool, &prepared, call).await;
+    let ended = run_attempt(worker, tool, &prepared, call, slot.as_mut()).await;
     report::record_attempt(worker, tool, ended, slot).await;
 }
 

@@ -12,6 +12,7 @@ mod report;
 mod run;
 pub mod sandbox;
 mod sandbox_health;
+mod session_routing;
 mod slot;
 mod staged_tools;
 mod supervisor;
@@ -35,6 +36,7 @@ use toolbus_infra::postgres::transitions::claims::{Claim, ClaimedExecution};
 use toolbus_infra::postgres::transitions::steps::{self, AppliedChange, ExecutionChange};
 use toolbus_infra::postgres::workers::{self, WorkerPresence};
 use toolbus_infra::redis::run_recorder::RunRecorder;
+use toolbus_infra::waiters::Waiters;
 use toolbus_infra::{Infra, http_server, load, telemetry};
 use toolbus_sandbox_runner::protocol::BootInstant;
 use toolbus_schemas::Name;
@@ -90,6 +92,8 @@ struct Worker {
     sandbox_health: SandboxHealth,
     leases: Arc<Leases>,
     breakers: LocalBreakers,
+    /// Hands the outcomes of child calls to the tools that have made them.
+    waiters: Waiters,
     run_recorder: RunRecorder,
     call_counts: Arc<CallCounts>,
     /// Writes the claims of many calls in one statement, with `claim::write_claim_batch`.
@@ -133,6 +137,10 @@ async fn serve_until_stopped(
         AbortOnDropHandle::new(tokio::spawn(consume))
     };
     let consumers: Vec<_> = worker.config.pools.iter().map(start_consumer).collect();
+    let responses = worker.infra.health.optional_check("responses");
+    let shared = Arc::clone(&worker);
+    let listen = async move { shared.waiters.listen(&shared.infra, responses).await };
+    let _listener = AbortOnDropHandle::new(tokio::spawn(listen));
     let work = async {
         try_join_all(consumers)
             .await
@@ -210,6 +218,7 @@ impl Worker {
             staged_tools: StagedTools::default(),
             leases: Arc::default(),
             breakers: LocalBreakers::default(),
+            waiters: Waiters::default(),
             claim_writer: claims,
             change_writer: changes,
             tasks: TaskTracker::new(),

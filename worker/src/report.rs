@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use toolbus_core::lifecycle::{self, AttemptEnd, FailurePolicy, NextStep};
 use toolbus_infra::amqp::Message;
-use toolbus_infra::announce;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::leases::Lease;
 use toolbus_infra::postgres::Execution;
 use toolbus_infra::postgres::transitions::steps::ExecutionChange;
 use toolbus_infra::redis::guards::{BreakerChange, BreakerVerdict};
-use toolbus_infra::redis::results::{self, CacheWriteOptions};
+use toolbus_infra::redis::results;
+use toolbus_infra::{announce, child_calls};
+use toolbus_schemas::response::CacheTerms;
 use toolbus_schemas::{Outcome, Status, event};
 
 use crate::Worker;
@@ -51,11 +52,17 @@ pub(crate) async fn record_attempt(
         lease,
     } = ended;
     let policy = FailurePolicy::from(&tool.manifest);
-    let step = lifecycle::after_attempt(policy, execution.counters(), ending, fastrand::f64());
-    let change = ExecutionChange {
+    let mut step = lifecycle::after_attempt(policy, execution.counters(), ending, fastrand::f64());
+    if tool.manifest.calls_tools() {
+        step = Box::pin(stop_children(worker, tool, &execution, step)).await;
+    }
+    let mut change = ExecutionChange {
         never_started: !did_start,
         ..ExecutionChange::for_execution(&execution, step)
     };
+    if let NextStep::Judge(outcome) = &mut change.step {
+        outcome.cache_terms = cache_terms(worker, &permit).map(Box::new);
+    }
     // The next call could be one that waits for this one's guards, and would find them taken.
     if let Some(slot) = slot.as_mut().filter(|_| !permit.guards.can_block()) {
         slot.free_while_recording(change.result_bytes());
@@ -91,6 +98,22 @@ pub(crate) async fn record_attempt(
     }
 }
 
+async fn stop_children(
+    worker: &Worker,
+    tool: &Definition,
+    execution: &Execution,
+    step: NextStep,
+) -> NextStep {
+    let infra = &worker.infra;
+    let stop = || async {
+        let mut step = step.clone();
+        child_calls::stop_on_failure(infra, execution, &tool.manifest, &mut step).await?;
+        Ok(step)
+    };
+    let stopped = infra.store.retry_until_available(stop).await;
+    stopped.unwrap_or(step)
+}
+
 /// Notes that an attempt's write has lost a race. That is expected of a webhook, whose callback
 /// often changes the row before the receiver has answered the request.
 fn note_lost_lease(tool: &Definition, execution: &Execution) {
@@ -121,31 +144,23 @@ pub(crate) fn publish_in_background(worker: &Worker, events: Vec<Message>) {
     });
 }
 
-async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outcome) {
-    let (Some(cache_key), Some(policy)) = (
-        permit.guards.result_cache_key(),
-        permit.guards.tool.manifest.cache,
-    ) else {
-        return;
-    };
-    let Some(generation) = permit.cache_generation() else {
-        return;
-    };
-    let lifetime = Duration::from_secs_f64(policy.ttl_seconds);
-    let options = CacheWriteOptions {
-        lifetime,
+/// Returns `None` if the call's result is not to be cached.
+fn cache_terms(worker: &Worker, permit: &GuardPermit<'_>) -> Option<CacheTerms> {
+    Some(CacheTerms {
+        ttl_seconds: permit.guards.tool.manifest.cache?.ttl_seconds,
         max_tenant_bytes: worker.config.cache_bytes_per_tenant,
-        generation,
-    };
-    // If this fails, the next call simply runs the tool again.
-    let _ = results::put(
-        &worker.infra.redis,
-        &worker.infra.vault,
-        cache_key,
-        outcome,
-        options,
-    )
-    .await;
+        generation: permit.cache_generation()?.to_owned(),
+    })
+}
+
+async fn cache_result(worker: &Worker, permit: &GuardPermit<'_>, outcome: &Outcome) {
+    if let Some(cache_key) = permit.guards.result_cache_key()
+        && let Some(terms) = cache_terms(worker, permit)
+    {
+        let infra = &worker.infra;
+        // If this fails, the next call simply runs the tool again.
+        let _ = results::put(&infra.redis, &infra.vault, cache_key, outcome, &terms).await;
+    }
 }
 
 fn breaker_event(worker: &Worker, execution: &Execution, change: BreakerChange) -> Message {

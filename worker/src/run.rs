@@ -27,6 +27,7 @@ use crate::executors::{self, Prepared};
 use crate::guards::GuardPermit;
 use crate::report::{self, EndedAttempt};
 use crate::sandbox::StopSignal;
+use crate::slot::Slot;
 
 /// A run that ends sooner than this has its `started` event sent together with its outcome.
 const STARTED_EVENT_DELAY: Duration = Duration::from_millis(20);
@@ -56,6 +57,7 @@ pub(crate) async fn run_attempt<'a>(
     tool: &Definition,
     prepared: &Prepared<'_>,
     call: ClaimedCall<'a>,
+    slot: Option<&mut Slot>,
 ) -> EndedAttempt<'a> {
     let ClaimedCall {
         claim,
@@ -131,6 +133,7 @@ pub(crate) async fn run_attempt<'a>(
                 input: &input,
                 stop_signal,
                 announce_start: &announce_start,
+                slot,
             })
             .await
     };
@@ -188,7 +191,7 @@ async fn check_runnable<'a>(
     stored: &'a Result<StoredCall, CallError>,
     permit: &mut GuardPermit<'_>,
 ) -> Result<Runnable<'a>, Box<AttemptEnd>> {
-    if claimed.is_restored && !tool.manifest.is_repeatable() {
+    if claimed.is_restored && !tool.manifest.may_run_after_restore() {
         let error = lifecycle::restored_from_backup_error();
         return Err(AttemptEnd::FailedByCaller(error.into()).into());
     }
@@ -276,6 +279,7 @@ fn breaker_verdict(ending: &AttemptEnd, has_caller_limits: bool) -> BreakerVerdi
         }
         AttemptEnd::FailedByTool(_) | AttemptEnd::FailedBeforeEffect(_) => BreakerVerdict::Faulty,
         AttemptEnd::FailedByCaller(_)
+        | AttemptEnd::Suspended { .. }
         | AttemptEnd::Cancelled
         | AttemptEnd::Interrupted
         | AttemptEnd::Lost => BreakerVerdict::Neutral,

@@ -12,6 +12,10 @@ const MAX_UNRECORDED_OUTCOMES: usize = 256;
 /// of results.
 const MAX_UNRECORDED_RESULT_BYTES: usize = 16 << 10;
 
+/// For each slot, this many tools may keep their processes while they wait for their own calls.
+const WAITING_PER_SLOT: usize = 4;
+const MIN_WAITING: usize = 8;
+
 /// How many calls a worker has in hand, in all its pools.
 #[derive(Default)]
 pub(crate) struct CallCounts {
@@ -34,6 +38,7 @@ impl CallCounts {
 pub(crate) struct Slots {
     free: Arc<Semaphore>,
     recording: Arc<Semaphore>,
+    waiting: Arc<Semaphore>,
     counts: Arc<CallCounts>,
     busy: metrics::Gauge,
 }
@@ -42,13 +47,16 @@ pub(crate) struct Slots {
 pub(crate) struct Slot {
     running: Option<OwnedSemaphorePermit>,
     _recording: Option<OwnedSemaphorePermit>,
+    waiting: Option<OwnedSemaphorePermit>,
     slots: Arc<Slots>,
 }
 
 impl Slots {
     pub(crate) fn new(pool: &str, count: u16, counts: &Arc<CallCounts>) -> Arc<Self> {
         metrics::gauge!("toolbus_worker_slots", "pool" => pool.to_owned()).set(count);
+        let max_waiting = (usize::from(count) * WAITING_PER_SLOT).max(MIN_WAITING);
         Arc::new(Self {
+            waiting: Arc::new(Semaphore::new(max_waiting)),
             free: Arc::new(Semaphore::new(count.into())),
             recording: Arc::new(Semaphore::new(MAX_UNRECORDED_OUTCOMES)),
             counts: Arc::clone(counts),
@@ -56,22 +64,28 @@ impl Slots {
         })
     }
 
-    /// Waits until a slot is free. It stays free until [`Self::take`], which only the pool's one
-    /// consumer calls.
+    /// Waits until a slot is free. It stays free until the pool's one consumer calls [`Self::take`],
+    /// unless a tool that has waited takes it first.
     pub(crate) async fn until_one_is_free(&self) {
         drop(self.free.acquire().await);
     }
 
     pub(crate) async fn take(self: &Arc<Self>) -> Slot {
+        let permit = self.acquire().await;
+        self.counts.unrecorded.fetch_add(1, Relaxed);
+        Slot {
+            running: Some(permit),
+            _recording: None,
+            waiting: None,
+            slots: Arc::clone(self),
+        }
+    }
+
+    async fn acquire(&self) -> OwnedSemaphorePermit {
         let permit = Arc::clone(&self.free).acquire_owned().await;
         self.busy.increment(1);
         self.counts.in_slots.fetch_add(1, Relaxed);
-        self.counts.unrecorded.fetch_add(1, Relaxed);
-        Slot {
-            running: Some(permit.expect("the semaphore is never closed")),
-            _recording: None,
-            slots: Arc::clone(self),
-        }
+        permit.expect("the semaphore is never closed")
     }
 }
 
@@ -84,6 +98,25 @@ impl Slot {
         {
             self._recording = Some(permit);
             self.free();
+        }
+    }
+
+    /// Lets another call run while this one only waits. Returns false if too many others wait.
+    pub(crate) fn free_while_waiting(&mut self) -> bool {
+        if self.waiting.is_none() {
+            self.waiting = Arc::clone(&self.slots.waiting).try_acquire_owned().ok();
+        }
+        if self.waiting.is_some() {
+            self.free();
+        }
+        self.waiting.is_some()
+    }
+
+    /// Waits for a slot in place of the one that was freed.
+    pub(crate) async fn take_back(&mut self) {
+        if self.running.is_none() {
+            self.running = Some(self.slots.acquire().await);
+            self.waiting = None;
         }
     }
 

@@ -143,14 +143,7 @@ async fn fetch_and_stage(worker: &Worker, id: Uuid, program: &Program) -> Stagin
     let files_key = files_key.await.ok().flatten().ok_or_else(removed)?;
     let mut pinned: Option<PinnedEnvironment> = None;
     if program.has_environment() {
-        let stored = store.retry_until_available(|| tools::pinned(store, id));
-        let unreadable = || {
-            CallError::new(
-                Code::NO_SANDBOX,
-                "this worker cannot read what the tool was pinned to: upgrade it",
-            )
-        };
-        pinned = Some(stored.await.ok().flatten().ok_or_else(unreadable)?);
+        pinned = Some(find_or_pin(worker, id, program).await?);
     }
     let key = BundleKey {
         files: files_key,
@@ -174,6 +167,26 @@ async fn fetch_and_stage(worker: &Worker, id: Uuid, program: &Program) -> Stagin
         .await?;
     *shared = Arc::downgrade(&bundle);
     Ok(Arc::new(bundle.into()))
+}
+
+/// The shared code tools are registered without their pins, and the first worker to run one stores
+/// them for all.
+async fn find_or_pin(
+    worker: &Worker,
+    id: Uuid,
+    program: &Program,
+) -> Result<PinnedEnvironment, CallError> {
+    let store = &worker.infra.store;
+    let find = || store.retry_until_available(|| tools::pinned(store, id));
+    if let Ok(Some(pinned)) = find().await {
+        return Ok(pinned);
+    }
+    let pinned = worker.sandbox.environments.pin(Some(program)).await?;
+    let text = serde_json::json!(pinned).to_string();
+    let _ = (store.retry_until_available(|| tools::pin_once(store, id, &text))).await;
+    let unreadable = "this worker cannot read what the tool was pinned to: upgrade it";
+    let stored = find().await.ok().flatten();
+    stored.ok_or_else(|| CallError::new(Code::NO_SANDBOX, unreadable))
 }
 
 pub(crate) async fn run_cleanup_loop(worker: &Worker) -> Infallible {

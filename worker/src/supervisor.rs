@@ -63,10 +63,12 @@ pub(crate) struct SharingKey {
     pub mounts: Vec<GrantedMount>,
     pub network: Vec<HostRule>,
     pub limits: [u32; 4],
-    /// For a stateful server: the session id, the agent and the user.
+    /// For a stateful server or function: the session id, the agent and the user.
     pub session: Option<[Option<String>; 3]>,
     /// Keeps a caller that merely names a user out of that user's verified session.
     pub is_verified_session: bool,
+    /// For a function that calls tools or keeps anything for its caller: the hash of the owner.
+    pub owner: Option<String>,
     /// Tells apart several processes that serve the same calls.
     pub instance: u16,
 }
@@ -89,6 +91,7 @@ impl SharingKey {
             ],
             session: None,
             is_verified_session: false,
+            owner: None,
             instance: 0,
         }
     }

@@ -280,7 +280,8 @@ impl Caller {
     }
 
     pub(crate) fn may_call(&self, tool_id: &str) -> Result<(), CallError> {
-        let lacks_it = |rules: &&Vec<ToolRule>| !rules.iter().any(|rule| rule.matches_name(tool_id));
+        let lacks_it =
+            |rules: &&Vec<ToolRule>| !rules.iter().any(|rule| rule.matches_name(tool_id));
         if let Some(bearer) = &self.bearer {
             bearer.require_role(CALLER_ROLES, "call tools")?;
             if let Some(rules) = bearer.tool_lists().find(lacks_it) {

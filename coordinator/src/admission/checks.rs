@@ -27,9 +27,9 @@ use super::proposal::ProposedCall;
 use super::versions::VersionChooser;
 use super::{keys, relations};
 use crate::Coordinator;
+use crate::access::Caller;
 use crate::access::policy::{self, Policy};
 use crate::access::rules::Project;
-use crate::access::Caller;
 use crate::projects::sql::ProjectId;
 
 const MAX_REASON_BYTES: usize = 512;
@@ -263,7 +263,7 @@ impl CallChecker<'_> {
         if manifest.run.profile().is_composite {
             budget
                 .run_cpu_bound(tenant_id, || {
-relations::check_composite(tool, &parameters, &bounds)
+                    relations::check_composite(tool, &parameters, &bounds)
                 })
                 .await?;
         }

@@ -37,7 +37,9 @@ pub(crate) use project_quota::refund as refund_quota;
 pub(crate) use proposal::ProposedCall;
 pub(crate) use recheck::{go_on, load_call, recheck_stored_call};
 pub(crate) use shared_limits::apply_shared_limits;
-pub(crate) use submission::{ChildOrigin, Parent, ParentAttempt, Submission, read_parameters, request_too_large};
+pub(crate) use submission::{
+    ChildOrigin, Parent, ParentAttempt, Submission, read_parameters, request_too_large,
+};
 
 /// Checks one request, and gives `Ok(Admitted)` or `Err(Refused)`. The caller records either one
 /// under the request's id.

@@ -40,7 +40,14 @@ pub(crate) async fn go_on(
 ) -> Result<(), CallError> {
     let infra = &coordinator.infra;
     call.approval_reasons.clear();
-    let checked = recheck(coordinator, execution, call, &execution.tool_id, tool_version).await?;
+    let checked = recheck(
+        coordinator,
+        execution,
+        call,
+        &execution.tool_id,
+        tool_version,
+    )
+    .await?;
     let columns = checked.to_columns(&infra.vault, execution.id);
     let reason = Readmission::CheckedAgain;
     readmit(&infra.store, reason, execution, &checked.tool, &columns)

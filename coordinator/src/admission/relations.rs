@@ -160,8 +160,7 @@ pub(super) fn check_composite(
         preset::check_parameters(preset, parameters)?;
     }
     if bounds.limits.has_process_limits() || bounds.permissions != Default::default() {
-        let message =
-            "a workflow or a preset takes only `resource_limits.timeout_seconds`: bound \
+        let message = "a workflow or a preset takes only `resource_limits.timeout_seconds`: bound \
             its calls with a token";
         return Err(CallError::new(Code::INVALID_WORKFLOW, message));
     }

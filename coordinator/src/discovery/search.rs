@@ -7,7 +7,7 @@ use serde_json::{Map, Value};
 use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::StoreError;
 use toolbus_schemas::api::{Feature, Hit, Hits, Search, SearchMode, SearchStatus};
-use toolbus_schemas::{CallError, Code, Json, Name, Manifest, TenantId, excerpt};
+use toolbus_schemas::{CallError, Code, Json, Manifest, Name, TenantId, excerpt};
 
 use super::embedding_index::ReadyModel;
 use super::index::{self, label, name_key, storable};

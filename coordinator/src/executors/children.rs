@@ -253,7 +253,11 @@ impl<'a> ChildCalls<'a> {
             },
             priority: self.relations.inherited.priority,
             intent: self.call.intent.clone(),
-            tool_context: self.call.tool_context.clone().filter(|_| self.shares_context),
+            tool_context: self
+                .call
+                .tool_context
+                .clone()
+                .filter(|_| self.shares_context),
             ..Request::new(step_call.tool_id, step_call.parameters)
         };
         let parent = (!self.may_outlive_parent).then(|| Parent {

@@ -148,7 +148,8 @@ impl Judging<'_> {
         let result = match &file {
             Some(file) => {
                 let children = ChildCalls::new(self.coordinator, self.execution, &self.call, "");
-                self.memory.grow_to(memory::for_reply(file.bytes as usize))?;
+                self.memory
+                    .grow_to(memory::for_reply(file.bytes as usize))?;
                 children.read_result(file).await??
             }
             None => (outcome.result.clone()).unwrap_or_else(|| Tree::Null.to_json()),
@@ -178,12 +179,21 @@ impl Judging<'_> {
     }
 
     /// The tool's log goes too, since it may hold what the hook has taken out.
-    async fn replace_result(&self, mut outcome: Outcome, result: Json) -> Result<Outcome, CallError> {
+    async fn replace_result(
+        &self,
+        mut outcome: Outcome,
+        result: Json,
+    ) -> Result<Outcome, CallError> {
         let infra = &self.coordinator.infra;
         outcome.execution_metadata.result_rewritten = true;
         if let Some(check) = &self.tool.compiled.result {
             let tenant_id = &self.execution.tenant_id;
-            match (infra.budget.evaluator.check_result(tenant_id, check, &result)).await {
+            match (infra
+                .budget
+                .evaluator
+                .check_result(tenant_id, check, &result))
+            .await
+            {
                 Ok(()) => {}
                 Err(outage) if outage.code == Code::UNAVAILABLE => return Err(outage),
                 Err(_) => {
@@ -237,7 +247,12 @@ impl Judging<'_> {
         let tenant = rules.tenant(&self.execution.tenant_id).await?;
         let mut tools = vec![(&*self.execution.tool_id, Some(&self.tool.version))];
         if self.stage == HookStage::After {
-            tools.extend(self.call.fallback_from.as_deref().map(|first| (first, None)));
+            tools.extend(
+                self.call
+                    .fallback_from
+                    .as_deref()
+                    .map(|first| (first, None)),
+            );
         }
         for hook in tenant.hooks_for(self.stage, &tools) {
             let Ok(verdict) = timeout_at(self.deadline, self.ask(hook, &input)).await else {

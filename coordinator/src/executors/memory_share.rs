@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use moka::sync::Cache;
 use parking_lot::Mutex;
-use toolbus_infra::memory;
 use toolbus_budget::Reservation;
+use toolbus_infra::memory;
 use toolbus_infra::postgres::{self, Execution};
 use toolbus_schemas::{CallError, TenantId};
 use uuid::Uuid;
 
+use crate::Coordinator;
 use crate::access::unavailable;
-use crate::{Coordinator};
 
 const BYTES_PER_RUN: usize = 32 << 10;
 /// How long a run waits for memory. It is shorter than the time until the run is due again.

@@ -37,7 +37,11 @@ pub(super) async fn run(
         ..
     } = tool_call;
     let execution = &attempt.execution;
-    let preset = tool.manifest.run.preset().expect("the profile chose this executor");
+    let preset = tool
+        .manifest
+        .run
+        .preset()
+        .expect("the profile chose this executor");
     let fixed = match FixedValues::open(&coordinator.infra.vault, &execution.tenant_id, preset) {
         Ok(fixed) => fixed,
         Err(error) => return Ok(Some(error.into())),

@@ -123,7 +123,9 @@ impl FollowUp {
                 self.to_announce.push((execution, outcome));
                 return Recorded::Finished(response.into());
             }
-            (State::Delayed, Some(Wait::Coordinator | Wait::BeforeHooks), _) => coordinator.executors.submit(execution),
+            (State::Delayed, Some(Wait::Coordinator | Wait::BeforeHooks), _) => {
+                coordinator.executors.submit(execution)
+            }
             (State::Delayed, wait, _) => {
                 coordinator.reconciler_poll.wake();
                 if wait == Some(Wait::Approval) {

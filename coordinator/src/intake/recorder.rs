@@ -4,10 +4,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_budget::run_blocking;
 use toolbus_infra::batch::Batcher;
 use toolbus_infra::load;
+use toolbus_infra::memory::SMALL_BYTES;
 
 use super::{Recorded, record, row_bytes};
 use crate::Coordinator;

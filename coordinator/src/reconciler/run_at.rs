@@ -25,7 +25,11 @@ async fn admit(coordinator: &Coordinator, execution: &Execution) -> Result<(), C
     let tool = catalog.get(execution.tool_ref.unwrap_or_default()).await;
     let tool = tool.map_err(unavailable)??;
     let successor = catalog.successor(&tool, false).await;
-    let version = successor.map_err(unavailable)?.unwrap_or(tool).version.to_string();
+    let version = successor
+        .map_err(unavailable)?
+        .unwrap_or(tool)
+        .version
+        .to_string();
     let call = admission::load_call(coordinator, execution).await?;
     admission::go_on(coordinator, execution, call, Some(&version)).await
 }

@@ -36,8 +36,13 @@ impl Registry {
                 }
                 (None, _) => {}
                 (Some(_), Some(false)) => {
-                    let problem = format!("cannot be set while a tool of yours is called {tool_id}");
-                    return Err(CallError::for_field(Code::VERSION_EXISTS, "code_packages", problem));
+                    let problem =
+                        format!("cannot be set while a tool of yours is called {tool_id}");
+                    return Err(CallError::for_field(
+                        Code::VERSION_EXISTS,
+                        "code_packages",
+                        problem,
+                    ));
                 }
                 (Some(packages), _) => {
                     copy.version = None;

@@ -12,10 +12,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use semver::Version;
-use toolbus_infra::memory;
 use toolbus_budget::Reservation;
 use toolbus_infra::Infra;
 use toolbus_infra::catalog::Definition;
+use toolbus_infra::memory;
 use toolbus_infra::postgres::tools::{self, SHARED_OWNER, ToolVersion};
 use toolbus_packages::tool_environments::Environments;
 use toolbus_schemas::api::VersionInfo;

@@ -26,7 +26,11 @@ pub(crate) struct FixedValues {
 
 impl FixedValues {
     /// Puts each sealed value in the place of its placeholder.
-    pub(crate) fn open(vault: &Vault, owner: &TenantId, preset: &Preset) -> Result<Self, CallError> {
+    pub(crate) fn open(
+        vault: &Vault,
+        owner: &TenantId,
+        preset: &Preset,
+    ) -> Result<Self, CallError> {
         let mut parameters = Value::Object(preset.parameters.clone());
         let mut sensitive = Vec::new();
         for (pointer, value) in SealedValues::open(vault, owner, preset)?.0 {
@@ -88,18 +92,27 @@ impl Registry {
         let found = self.find(owner, &preset.tool_id, preset.tool_version.as_deref());
         let found = found.await.map_err(|error| match error.code {
             Code::UNAVAILABLE => error,
-            _ => invalid("run.tool_id", format!("must name a registered tool ({error})")),
+            _ => invalid(
+                "run.tool_id",
+                format!("must name a registered tool ({error})"),
+            ),
         })?;
         let inner = self.definition(&found).await?;
         let inner = &inner.manifest;
         let values = self.take_sensitive_values(owner, preset, inner).await?;
-        preset.sealed = match self.sealed_alike(owner, &manifest.tool_id, preset, &values).await? {
+        preset.sealed = match self
+            .sealed_alike(owner, &manifest.tool_id, preset, &values)
+            .await?
+        {
             Some(sealed) => Some(sealed),
             None => values.seal(&self.infra.vault, owner, preset),
         };
         manifest.parameters_schema = inner.parameters_schema.clone();
         remove_fixed_fields(&mut manifest.parameters_schema, &preset.parameters);
-        manifest.result_schema = inner.result_schema.clone().filter(|_| inner.run.mcp().is_none());
+        manifest.result_schema = inner
+            .result_schema
+            .clone()
+            .filter(|_| inner.run.mcp().is_none());
         manifest.side_effects = inner.side_effects;
         manifest.idempotent = inner.idempotent;
         Ok(())

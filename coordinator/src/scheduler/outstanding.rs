@@ -158,7 +158,8 @@ impl OutstandingCalls {
             *counts
                 .by_tenant
                 .entry(lane.lane.tenant_id.clone())
-                .or_default() += (lane.waiting + lane.running + lane.undecided + lane.dormant) as u32;
+                .or_default() +=
+                (lane.waiting + lane.running + lane.undecided + lane.dormant) as u32;
         }
         // The rest is about the load on workers, and the coordinators' own calls need none.
         backlogs.retain(|lane| lane.lane.pool != COORDINATOR_POOL);

@@ -266,7 +266,10 @@ impl Simulation {
             NextStep::Recover => self.progress.lost_workers += 1,
             NextStep::Retry { .. } => self.progress.retries += 1,
             NextStep::FallBack(_) => self.progress.fallbacks += 1,
-            NextStep::Requeue | NextStep::Judge(_) | NextStep::Wait { .. } | NextStep::Suspend { .. } => {}
+            NextStep::Requeue
+            | NextStep::Judge(_)
+            | NextStep::Wait { .. }
+            | NextStep::Suspend { .. } => {}
         }
         true
     }

@@ -80,7 +80,7 @@ fn check_durable(manifest: &Manifest) -> Result<(), CallError> {
         ),
         (
             "permissions.filesystem",
-            mounts.any(|mount| mount.mode == MountMode::Rw),
+            mounts.any(|mount| mount.mode == MountMode::ReadWrite),
         ),
         ("permissions.memory", permissions.memory),
         ("run.resident", is_resident(manifest)),

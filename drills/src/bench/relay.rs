@@ -196,6 +196,7 @@ fn response_and_events(
     let persistent = BasicProperties::default().with_delivery_mode(2);
     let event = |kind: &str, status| {
         let data = EventData {
+            parent_id: None,
             invocation_id: invocation_id.clone(),
             tenant_id: "relay".to_owned(),
             agent_did: None,

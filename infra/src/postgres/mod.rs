@@ -49,7 +49,8 @@ pub use execution::{COORDINATOR_POOL, Execution};
 pub use heartbeat::find_stall;
 pub use monitor::{FatalError, Migration, describe_server};
 pub use stored_call::{
-    CallRelations, ContextInputs, HookProgress, Inherited, Maker, ResumePoint, StoredCall, UpstreamKey,
+    CallRelations, ContextInputs, HookProgress, Inherited, Maker, ResumePoint, StoredCall,
+    UpstreamKey,
 };
 
 const QUERY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -139,6 +139,11 @@ impl<'a> Guards<'a> {
             | Wait::Sandbox
             | Wait::Upstream
             | Wait::Callback
+            | Wait::RunAt
+            | Wait::BeforeHooks
+            | Wait::AfterHooks
+            | Wait::Children
+            | Wait::Sleep
             | Wait::Coordinator => None,
         }
     }

@@ -223,7 +223,7 @@ pub(crate) async fn read(
     found.ok_or_else(|| artifact::not_found(id))
 }
 
-async fn with_retries<T, F>(
+pub(super) async fn with_retries<T, F>(
     worker: &Worker,
     mut operation: impl FnMut() -> F,
 ) -> Result<T, CallError>

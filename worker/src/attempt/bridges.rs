@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
-use toolbus_infra::amqp::work::OfferedCall;
 use toolbus_infra::postgres::transitions::insert::insert_internal;
-use toolbus_infra::postgres::{Execution, Store, StoreError, children, internal_calls};
+use toolbus_infra::postgres::{Execution, Store, StoreError, internal_calls};
 use toolbus_schemas::bridge::{Document, DocumentContext};
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{CallError, Code, Json};
 use uuid::Uuid;
 
+use super::children::run_waiting_child_call;
 use crate::Worker;
 
 /// Long enough for a second coordinator to answer if the first has died.
@@ -114,33 +114,4 @@ async fn call_and_wait(
             .result
             .unwrap_or_else(|| serde_json::Value::Null.into())),
     }
-}
-
-/// Runs one of the call's children in the call's own slot, if one waits for a worker. Otherwise
-/// calls that all wait for documents could fill the slots that are needed to read those documents.
-async fn run_waiting_child_call(
-    worker: &Arc<Worker>,
-    execution: &Execution,
-) -> Result<bool, StoreError> {
-    let pools: Vec<_> = worker
-        .config
-        .pools
-        .iter()
-        .map(ToString::to_string)
-        .collect();
-    let Some(child) = children::next_waiting(&worker.infra.store, execution, &pools).await? else {
-        return Ok(false);
-    };
-    let call = OfferedCall {
-        tenant_id: child.lane.tenant_id,
-        tool_ref: child.tool_ref,
-        ticket: child.ticket,
-    };
-    // The child runs as a task of its own, so that it ends properly whatever becomes of the call
-    // that waits for it.
-    let _ = worker
-        .tasks
-        .spawn(Arc::clone(worker).run_without_slot(call))
-        .await;
-    Ok(true)
 }

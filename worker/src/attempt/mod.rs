@@ -3,8 +3,13 @@
 pub(crate) mod artifacts;
 pub(crate) mod bridges;
 pub(crate) mod checkpoints;
+pub(crate) mod children;
 pub(crate) mod credentials;
+pub(crate) mod durable;
 pub(crate) mod masking;
+pub(crate) mod memory;
+pub(crate) mod requests;
+pub(crate) mod session;
 pub(crate) mod telemetry;
 
 use std::sync::Arc;
@@ -19,6 +24,7 @@ use toolbus_schemas::Outcome;
 
 use crate::Worker;
 use crate::sandbox::StopSignal;
+use crate::slot::Slot;
 
 /// A tool that is ready to run. Each module of `executors` has one.
 pub(crate) trait Executor: Send + Sync {
@@ -39,6 +45,8 @@ pub(crate) struct Attempt<'a> {
     pub input: &'a AttemptInput<'a>,
     pub stop_signal: StopSignal,
     pub announce_start: &'a (dyn Fn() + Sync),
+    /// `None` for a call that runs in its parent's slot.
+    pub slot: Option<&'a mut Slot>,
 }
 
 /// The call that an attempt runs, and the limits that it runs under.

@@ -1,35 +1,38 @@
 //! Runs one claimed call in the sandbox: provides its inputs, credentials and context, serves its
 //! requests, and stores its artifacts.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use chrono::Utc;
+use futures::future::BoxFuture;
 use tokio::sync::{mpsc, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use toolbus_core::channel::ChannelRequest;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_infra::catalog::Definition;
 use toolbus_infra::postgres::Execution;
 use toolbus_infra::redis::status;
-use toolbus_schemas::artifact::{Progress, Source};
+use toolbus_schemas::artifact::Progress;
 use toolbus_schemas::bridge::Document;
 use toolbus_schemas::manifest::Program;
-use toolbus_schemas::{CallError, Code, Json, excerpt};
+use toolbus_schemas::{CallError, Json, excerpt};
 
-use crate::attempt::checkpoints::{self, CheckpointSaver};
+use crate::attempt::children::ChildCaller;
 use crate::attempt::masking::OutputMasker;
+use crate::attempt::requests::RequestServer;
+use crate::attempt::session::FunctionSession;
 use crate::attempt::{Attempt, AttemptInput, Executor};
-use crate::attempt::{artifacts, bridges, credentials};
-use crate::sandbox::{Job, StagedTool, StopSignal, ToolContext, ToolRequest};
+use crate::attempt::{artifacts, bridges, checkpoints, credentials, durable};
+use crate::sandbox::{
+    CallCredential, Job, RunOutput, StagedTool, StopSignal, TempFolder, ToolContext,
+};
 use crate::{Worker, staged_tools};
-use futures::future::BoxFuture;
 
 /// A tool may report progress as often as it likes. Its latest report is published this often.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 const MAX_PROGRESS_MESSAGE_BYTES: usize = 1024;
-const MAX_DOCUMENT_REQUESTS: usize = 100;
 const PROGRESS_PUBLISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct PreparedProgram<'a> {
@@ -57,6 +60,73 @@ impl Executor for PreparedProgram<'_> {
     }
 }
 
+/// What is fetched before the tool starts.
+struct Provisions<'a> {
+    credentials: Vec<CallCredential>,
+    /// The folder of the input files, and the parameters with their paths.
+    inputs: Option<(TempFolder, Json)>,
+    checkpoint: Option<Json>,
+    documents: Vec<Document>,
+    session: Option<FunctionSession<'a>>,
+}
+
+impl<'a> Provisions<'a> {
+    async fn fetch(
+        worker: &'a Arc<Worker>,
+        tool: &Definition,
+        input: &'a AttemptInput<'a>,
+    ) -> Result<Self, CallError> {
+        let AttemptInput {
+            execution, call, ..
+        } = input;
+        let credentials = credentials::load(worker, tool, input).await?;
+        let mut provisions = Self {
+            credentials: credentials.into_iter().map(|(each, _)| each).collect(),
+            inputs: None,
+            checkpoint: checkpoints::restore(worker, input).await?,
+            documents: Vec::new(),
+            session: None,
+        };
+        if let Some(wanted) = &call.relations.context.documents {
+            provisions.documents =
+                bridges::fetch_documents(worker, execution, wanted.clone()).await?;
+        }
+        if !call.inputs.is_empty() {
+            provisions.inputs = Some(artifacts::fetch_inputs(worker, input).await?);
+        }
+        if tool.manifest.run.is_stateful_function() {
+            provisions.session = Some(FunctionSession::open(worker, input).await?);
+        }
+        Ok(provisions)
+    }
+
+    fn context<'c>(&'c self, input: &'c AttemptInput<'c>) -> ToolContext<'c> {
+        let AttemptInput {
+            execution, call, ..
+        } = input;
+        ToolContext {
+            invocation_id: &execution.invocation_id,
+            tenant_id: &execution.tenant_id,
+            agent_did: execution.agent_did.as_deref(),
+            user_id: call.verified_user(execution),
+            claimed_user_id: execution.user_id.as_deref(),
+            session_id: execution.session_id.as_deref(),
+            project_id: execution.project_id.as_deref(),
+            tool_id: &execution.tool_id,
+            tool_version: execution.tool_version.as_deref(),
+            attempt: execution.attempts,
+            deadline: Utc::now() + Duration::from_secs_f64(input.limits.timeout_seconds),
+            tool_context: call.tool_context.as_ref(),
+            fencing_token: input.fencing_token,
+            traceparent: input.trace.map(Into::into),
+            checkpoint: self.checkpoint.as_ref(),
+            documents: &self.documents,
+            replay: None,
+            owner: call.owner.as_deref(),
+        }
+    }
+}
+
 async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) -> AttemptEnd {
     let PreparedProgram { program, staged } = prepared;
     let Attempt {
@@ -65,38 +135,20 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
         input,
         stop_signal,
         announce_start,
+        slot,
     } = attempt;
-    let AttemptInput {
-        execution,
-        call,
-        limits,
-        fencing_token,
-        trace,
-    } = input;
     let stop_signal = StopSignal {
         interrupt: stop_signal.interrupt.child_token(),
         ..stop_signal
     };
     let interrupt = stop_signal.interrupt.clone();
+    let mut children = ChildCaller::new(worker, tool, input, slot);
     let fetch = async {
-        let credentials: Vec<_> = credentials::load(worker, tool, input)
-            .await?
-            .into_iter()
-            .map(|(credential, _)| credential)
-            .collect();
-        let checkpoint = checkpoints::restore(worker, input).await?;
-        let mut documents = Vec::new();
-        let mut inputs = None;
-        if let Some(document_request) = &call.relations.context.documents {
-            documents =
-                bridges::fetch_documents(worker, execution, document_request.clone()).await?;
-        }
-        if !call.inputs.is_empty() {
-            inputs = Some(artifacts::fetch_inputs(worker, input).await?);
-        }
-        Ok::<_, CallError>((credentials, inputs, checkpoint, documents))
+        let unreadable = |_| CallError::unavailable("PostgreSQL");
+        children.load_record().await.map_err(unreadable)?;
+        Provisions::fetch(worker, tool, input).await
     };
-    let (credentials, inputs, checkpoint, documents) = tokio::select! {
+    let provisions = tokio::select! {
         biased;
         fetched = Box::pin(fetch) => match fetched {
             Ok(fetched) => fetched,
@@ -104,128 +156,138 @@ async fn run_in_sandbox(prepared: &PreparedProgram<'_>, attempt: Attempt<'_>) ->
         },
         () = stop_signal.clone().stop_requested() => return AttemptEnd::HandedBack,
     };
-    let context = ToolContext {
-        invocation_id: &execution.invocation_id,
-        tenant_id: &execution.tenant_id,
-        agent_did: execution.agent_did.as_deref(),
-        user_id: call.verified_user(execution),
-        claimed_user_id: execution.user_id.as_deref(),
-        session_id: execution.session_id.as_deref(),
-        project_id: execution.project_id.as_deref(),
-        tool_id: &execution.tool_id,
-        tool_version: execution.tool_version.as_deref(),
-        attempt: execution.attempts,
-        deadline: Utc::now() + Duration::from_secs_f64(limits.timeout_seconds),
-        tool_context: call.tool_context.as_ref(),
-        fencing_token: *fencing_token,
-        traceparent: trace.map(Into::into),
-        checkpoint: checkpoint.as_ref(),
-        documents: &documents,
-    };
+    let mut context = provisions.context(input);
+    let mut limits = Cow::Borrowed(&input.limits);
+    if let Some(clock) = &children.clock {
+        let time_left = clock.time_left_at_start();
+        if time_left.is_zero() {
+            return durable::timed_out(input.limits.timeout_seconds);
+        }
+        limits.to_mut().timeout_seconds = time_left.as_secs_f64();
+        // Nothing that a durable tool can read may differ between its runs.
+        context = ToolContext {
+            attempt: 1,
+            deadline: clock.deadline(),
+            traceparent: None,
+            replay: Some(clock.replay_start(&worker.infra.vault, input)),
+            ..context
+        };
+    }
+    let session = provisions.session.as_ref();
+    children.flags.sensitive = session.is_some_and(|session| session.has_secrets);
+
     let (tool_requests, requests) = mpsc::channel(1);
     let (progress, progress_receiver) = watch::channel(None);
-    let finished = CancellationToken::new();
+    let inputs = provisions.inputs.as_ref();
     let job = Job {
         manifest: &tool.manifest,
         compiled: &tool.compiled,
         program,
         staged,
-        limits,
-        parameters: inputs
-            .as_ref()
-            .map_or(&call.parameters, |(_, parameters)| parameters),
-        credentials: &credentials,
-        has_sensitive_parameters: !call.sensitive.is_empty(),
-        inputs_dir: inputs.as_ref().map(|(folder, _)| folder.0.as_path()),
+        limits: &limits,
+        parameters: inputs.map_or(&input.call.parameters, |(_, parameters)| parameters),
+        credentials: &provisions.credentials,
+        has_sensitive_parameters: !input.call.sensitive.is_empty(),
+        inputs_dir: inputs.map(|(folder, _)| folder.0.as_path()),
         context,
         stop_signal,
         lease: worker.lease_of(tool),
         announce_start,
         progress,
         tool_requests: Some(tool_requests),
+        session: session.map(|session| &session.process),
     };
+    let finished = CancellationToken::new();
     let run = async {
         let job = job;
         let _cancel_on_exit = finished.clone().drop_guard();
         worker.sandbox.run(&job).await
     };
-    let masker = OutputMasker::new(call, &credentials);
-    // This token serves as a flag that can be awaited: cancelling it sets it.
-    let has_checkpoint = CancellationToken::new();
-    let mut cited_documents = documents.iter().map(Document::source).collect();
-    if checkpoint.is_some() {
+    let masker = OutputMasker::new(input.call, &provisions.credentials);
+    let mut server = Box::new(RequestServer::new(worker, tool, input, children));
+    server.sources = provisions.documents.iter().map(Document::source).collect();
+    let has_checkpoint = server.has_checkpoint.clone();
+    if provisions.checkpoint.is_some() {
         has_checkpoint.cancel();
     }
-    let serve = async {
-        let serve = Box::pin(serve_tool_requests(
-            worker,
-            input,
-            requests,
-            &has_checkpoint,
-            &mut cited_documents,
-        ));
-        // A repeatable tool with a checkpoint does not hold up a worker that is shutting down. It
-        // is interrupted, and resumes on another.
-        let interrupt_on_drain = async {
-            tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
-            if tool.manifest.is_repeatable() {
-                interrupt.cancel();
-            }
-        };
-        tokio::join!(serve, interrupt_on_drain)
+    // A repeatable tool with a checkpoint does not hold up a worker that is shutting down. It is
+    // interrupted, and resumes on another.
+    let interrupt_on_drain = async {
+        tokio::join!(has_checkpoint.cancelled(), worker.draining.cancelled());
+        if tool.manifest.is_repeatable() {
+            interrupt.cancel();
+        }
     };
-    let (mut output, (), _) = tokio::join!(
+    let serve = Box::pin(server.serve(requests, &interrupt));
+    let (output, (), _) = tokio::join!(
         run,
-        publish_progress(worker, execution, &masker, progress_receiver, &finished),
-        finished.run_until_cancelled(serve)
+        publish_progress(
+            worker,
+            input.execution,
+            &masker,
+            progress_receiver,
+            &finished
+        ),
+        finished.run_until_cancelled(async { tokio::join!(serve, interrupt_on_drain) })
     );
-    output.ending = crate::attempt::check_result(worker, tool, input, output.ending).await;
-    if let Some(outcome) = output.ending.outcome_mut() {
-        outcome.sources.splice(..0, cited_documents);
-    }
-    masker.apply_to_references(artifacts::store_outputs(worker, input, masker.apply(output)).await)
+    let conclusion = Conclusion {
+        worker,
+        tool,
+        input,
+        masker: &masker,
+        session,
+    };
+    conclusion.conclude(output, *server).await
 }
 
-/// Serves the checkpoint and document requests that the tool sends on its channel.
-async fn serve_tool_requests(
-    worker: &Arc<Worker>,
-    input: &AttemptInput<'_>,
-    mut requests: mpsc::Receiver<ToolRequest>,
-    has_checkpoint: &CancellationToken,
-    sources: &mut Vec<Source>,
-) {
-    let mut saver = CheckpointSaver::new(worker, input);
-    let mut document_requests = 0;
-    while let Some((request, answer)) = requests.recv().await {
-        let done = match request {
-            ChannelRequest::Checkpoint(checkpoint) => saver
-                .save(checkpoint)
-                .await
-                .inspect(|()| has_checkpoint.cancel())
-                .map(|()| None),
-            ChannelRequest::Documents(_) if document_requests == MAX_DOCUMENT_REQUESTS => {
-                Err(CallError::new(
-                    Code::TOO_LARGE,
-                    format!("an attempt may ask for documents {MAX_DOCUMENT_REQUESTS} times"),
-                ))
+/// Makes the attempt's ending of what the run has produced and what it has been given.
+struct Conclusion<'a> {
+    worker: &'a Worker,
+    tool: &'a Definition,
+    input: &'a AttemptInput<'a>,
+    masker: &'a OutputMasker<'a>,
+    session: Option<&'a FunctionSession<'a>>,
+}
+
+impl Conclusion<'_> {
+    async fn conclude(&self, mut output: RunOutput, server: RequestServer<'_>) -> AttemptEnd {
+        let Self {
+            worker,
+            tool,
+            input,
+            masker,
+            session,
+        } = *self;
+        if let Some(ending) = server.ending {
+            output = ending.into();
+        } else if server.children.is_behind() && matches!(output.ending, AttemptEnd::Succeeded(_)) {
+            output = durable::diverged("came to its end").into();
+        }
+        let flags = &server.children.flags;
+        if let Some(session) = session {
+            let has_secrets = flags.sensitive || input.call.is_sensitive();
+            if session.close(&output.ending, has_secrets).await.is_err() {
+                return AttemptEnd::Lost;
             }
-            ChannelRequest::Documents(wanted) => {
-                document_requests += 1;
-                bridges::fetch_documents(worker, input.execution, wanted)
-                    .await
-                    .map(|documents| {
-                        let new: Vec<_> = documents
-                            .iter()
-                            .map(Document::source)
-                            .filter(|each| !sources.contains(each))
-                            .collect();
-                        sources.extend(new);
-                        Json::of(&documents).ok()
-                    })
-            }
+        }
+        output.ending = crate::attempt::check_result(worker, tool, input, output.ending).await;
+        if let Some(outcome) = output.ending.outcome_mut() {
+            outcome.sources.splice(..0, server.sources);
+            outcome.execution_metadata.add_flags_of_input(flags);
+            outcome.may_quote_secrets = flags.sensitive;
+        }
+        // The files of a tool that has been given secrets are for its caller alone.
+        let mut call = Cow::Borrowed(input.call);
+        if flags.sensitive {
+            call.to_mut().relations.inherited.inherits_secrets = true;
+        }
+        let input = AttemptInput {
+            call: &call,
+            limits: input.limits.clone(),
+            ..*input
         };
-        // The tool may have ended.
-        let _ = answer.send(done);
+        let stored = artifacts::store_outputs(worker, &input, masker.apply(output));
+        masker.apply_to_references(stored.await)
     }
 }
 

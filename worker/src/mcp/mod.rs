@@ -14,4 +14,4 @@ pub(crate) mod transport;
 pub(crate) use connection::{Connection, Endpoint};
 pub(crate) use http::RemoteServer;
 pub(crate) use pending_requests::{FailureKind, RequestFailure, RequestState};
-pub(crate) use sessions::{Session, forward_to_session_owner};
+pub(crate) use sessions::Session;

@@ -18,8 +18,8 @@ const MAX_SOURCES: usize = 100;
 const LINES_PER_PAUSE: u64 = 100;
 const THROTTLE_PAUSE: Duration = Duration::from_millis(10);
 
-/// A tool's request, and the sender for its answer. The answer holds the documents, if the tool
-/// asked for any.
+/// A tool's request, and the sender for its answer. That is the whole line, unless it only
+/// says that the request was met.
 pub type ToolRequest = (
     ChannelRequest,
     oneshot::Sender<Result<Option<Json>, CallError>>,
@@ -45,9 +45,9 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
             } else {
                 handle_line(&line, job, sources).await
             };
-            let has_documents = matches!(taken, Ok(Some(_)));
+            let has_content = matches!(taken, Ok(Some(_)));
             let answer = answer_line(taken);
-            if has_documents {
+            if has_content {
                 let _ = to_tool.write_all(answer.as_bytes()).await;
             } else {
                 // A tool that never reads these answers is not held up by them.
@@ -66,7 +66,8 @@ pub(super) async fn listen(mut channel: UnixStream, job: &Job<'_>, sources: &mut
 
 pub(super) fn answer_line(handled: Result<Option<Json>, CallError>) -> String {
     match handled {
-        Ok(Some(documents)) => format!("{{\"ok\":true,\"documents\":{}}}\n", documents.as_str()),
+        // A result is kept as its tool wrote it, and a line break in JSON is only white space.
+        Ok(Some(answer)) => answer.as_str().replace(['\n', '\r'], " ") + "\n",
         Ok(None) => format!("{}\n", json!({"ok": true})),
         Err(error) => {
             let answer = json!({"ok": false, "error": error.message, "code": error.code});
@@ -75,7 +76,7 @@ pub(super) fn answer_line(handled: Result<Option<Json>, CallError>) -> String {
     }
 }
 
-/// Acts on one line, and returns the documents if it asked for any.
+/// Acts on one line, and returns its answer if that has any content.
 pub(super) async fn handle_line(
     line: &[u8],
     job: &Job<'_>,
@@ -105,14 +106,17 @@ pub(super) async fn handle_line(
         ChannelMessage::Request(want) => want,
     };
     let Some(tool_requests) = &job.tool_requests else {
-        let none = CallError::new(
-            Code::DOCUMENT_NOT_FOUND,
-            "there is no document bridge outside a worker",
-        );
-        return if let ChannelRequest::Checkpoint(_) = want {
-            Ok(None)
-        } else {
-            Err(none)
+        return match want {
+            ChannelRequest::Checkpoint(_) | ChannelRequest::Sleep(_) => Ok(None),
+            ChannelRequest::Documents(_) => Err(CallError::new(
+                Code::DOCUMENT_NOT_FOUND,
+                "there is no document bridge outside a worker",
+            )),
+            ChannelRequest::Call(_) | ChannelRequest::Calls(_) | ChannelRequest::Memory(_) => {
+                let message = "there are no other tools and no memory outside a worker: test this \
+                    with a fake context, or call it in `toolbus dev`";
+                Err(CallError::new(Code::NOT_FOUND, message))
+            }
         };
     };
     let (sender, answer) = oneshot::channel();

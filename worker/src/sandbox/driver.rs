@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::pending;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use toolbus_core::lifecycle::AttemptEnd;
 use toolbus_sandbox_runner as runner;
@@ -68,10 +68,19 @@ impl Sandbox {
                 run_ended.run_until_cancelled(proxy.serve(listeners))
             )
         };
+        // A run that was stopped may be in the middle of a request, which will get no answer.
+        let drain = async {
+            run_ended.cancelled().await;
+            let _ = timeout(
+                CHANNEL_DRAIN_TIMEOUT,
+                job.stop_signal.clone().stop_requested(),
+            )
+            .await;
+        };
         let serve = async {
             tokio::select! {
                 _ = serve => {}
-                () = async { run_ended.cancelled().await; sleep(CHANNEL_DRAIN_TIMEOUT).await } => {}
+                () = drain => {}
             }
         };
         let (Ok(Ok(report)), ()) = tokio::join!(run, serve) else {

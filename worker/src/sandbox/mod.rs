@@ -43,6 +43,7 @@ pub use toolbus_infra::leases::LeaseState;
 
 pub use channel::ToolRequest;
 pub(crate) use ending::accept_result;
+pub use function::SessionProcess;
 pub use host::property_names;
 pub use proxy::CallCredential;
 pub(crate) use proxy::Scrubber;
@@ -104,9 +105,11 @@ pub struct Job<'a> {
     /// Called as a resident function gets the call, which may first have had to wait for it.
     pub announce_start: &'a (dyn Fn() + Sync),
     pub progress: watch::Sender<Option<Progress>>,
-    /// Receives the tool's requests. If it is `None`, checkpoints are discarded and there are no
-    /// documents.
+    /// Receives the tool's requests. If it is `None`, checkpoints are discarded, and there are
+    /// no documents, other tools or memory.
     pub tool_requests: Option<mpsc::Sender<ToolRequest>>,
+    /// For a stateful function: the process that has the session's state.
+    pub session: Option<&'a SessionProcess>,
 }
 
 impl Job<'_> {
@@ -136,6 +139,19 @@ pub struct ToolContext<'a> {
     pub traceparent: Option<String>,
     pub checkpoint: Option<&'a Json>,
     pub documents: &'a [Document],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replay: Option<ReplayStart>,
+    /// The hash of the call's owner, where that decides which process may serve it.
+    #[serde(skip)]
+    pub owner: Option<&'a str>,
+}
+
+/// What every run of one durable call starts from.
+#[derive(Serialize)]
+pub struct ReplayStart {
+    /// The clock, in seconds since the epoch.
+    pub now: f64,
+    pub seed: String,
 }
 
 impl<'a> ToolContext<'a> {
@@ -158,6 +174,8 @@ impl<'a> ToolContext<'a> {
             traceparent: None,
             checkpoint: None,
             documents: &[],
+            replay: None,
+            owner: None,
         }
     }
 }

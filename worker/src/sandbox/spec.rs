@@ -18,6 +18,9 @@ use super::{AvailableTier, Job, Sandbox, host, port_forward};
 const THREAD_COUNT_VARIABLES: [&str; 3] =
     ["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"];
 
+/// These have the host fix the clock and the random values, and Python the order of its sets.
+const REPLAY_VARIABLES: [(&str, &str); 2] = [("TOOLBUS_DURABLE", "1"), ("PYTHONHASHSEED", "0")];
+
 impl Sandbox {
     pub(super) fn spec(&self, job: &Job, available: &AvailableTier) -> Result<Spec, CallError> {
         let Job {
@@ -111,6 +114,9 @@ impl Sandbox {
             )
         }));
         variables.extend(job.program.env.clone());
+        if job.context.replay.is_some() {
+            variables.extend(REPLAY_VARIABLES.map(|(name, value)| (name.into(), value.into())));
+        }
         variables
     }
 

@@ -46,6 +46,7 @@ struct ParentKey {
     /// The command of a cold start, which names the staged files and what is imported from them.
     command: Vec<String>,
     env: BTreeMap<String, String>,
+    is_durable: bool,
     credentials: Vec<CredentialUse>,
     mounts: Vec<GrantedMount>,
     network: Vec<HostRule>,
@@ -112,6 +113,7 @@ impl Sandbox {
             tenant_id: job.context.tenant_id.clone(),
             command: std::mem::take(&mut spec.command),
             env: job.program.env.clone(),
+            is_durable: job.context.replay.is_some(),
             credentials: job.manifest.permissions.credentials.clone(),
             mounts: job.limits.mounts.clone(),
             network: job.limits.network.clone(),

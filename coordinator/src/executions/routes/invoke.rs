@@ -8,6 +8,7 @@ use axum::{Extension, Json};
 use tokio::time::{Instant, sleep};
 use toolbus_infra::postgres::{CallRelations, executions};
 use toolbus_schemas::api::endpoints::{self, CancelQuery, WaitQuery};
+use toolbus_schemas::state::Purpose;
 use toolbus_schemas::{AgentContext, CallError, Code, Request, Response, artifact};
 
 use super::history::{self, not_found};
@@ -111,6 +112,9 @@ async fn rerun(
         .await?
         .execution;
     let refuse = |problem| CallError::for_field(Code::ALREADY_FINISHED, "invocation_id", problem);
+    if matches!(old.purpose, Purpose::Preset | Purpose::Hook) {
+        return Err(refuse("names a preset's or a hook's call: replay its parent").into());
+    }
     let call = executions::stored_call(&coordinator.infra.store, old.id).await?;
     let call = call.ok_or_else(|| {
         refuse(
@@ -167,7 +171,7 @@ async fn rerun(
     })?;
     let child_origin = Some(ChildOrigin {
         caller,
-        parent_id: None,
+        parent: None,
         relations,
         sensitive: call.sensitive,
         is_compensation: false,

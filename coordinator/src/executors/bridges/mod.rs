@@ -12,10 +12,10 @@ use std::time::Duration;
 use futures::FutureExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
-use toolbus_infra::memory;
 use toolbus_core::bridge::{render_parameters, render_result};
 use toolbus_core::lifecycle::{self, NextStep};
 use toolbus_core::workflow::StepCall;
+use toolbus_infra::memory;
 use toolbus_infra::postgres::{Execution, StoredCall, executions, internal_calls};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::Mapping;
@@ -27,8 +27,8 @@ use toolbus_schemas::{CallError, Code, Json, Outcome};
 
 use super::attempt::Attempt;
 use super::children::ChildCalls;
+use crate::Coordinator;
 use crate::access::unavailable;
-use crate::{Coordinator};
 
 const READ_CONCURRENCY: usize = 64;
 const MIRROR_CONCURRENCY: usize = 16;
@@ -152,7 +152,11 @@ async fn serve(coordinator: &Coordinator, attempt: &Attempt) -> Result<Json, Cal
                 .ok_or_else(unreadable)?;
             task.read_documents(wanted).boxed()
         }
-        Purpose::Call | Purpose::Preset | Purpose::Hook | Purpose::ListServerTools | Purpose::ReadServerResource => {
+        Purpose::Call
+        | Purpose::Preset
+        | Purpose::Hook
+        | Purpose::ListServerTools
+        | Purpose::ReadServerResource => {
             return Err(CallError::new(
                 Code::MALFORMED,
                 "no bridge serves this call",

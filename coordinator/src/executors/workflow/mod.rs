@@ -4,12 +4,12 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep_until};
-use toolbus_infra::memory;
 use toolbus_core::manifest::inline_plan;
 use toolbus_core::redaction::masking;
 use toolbus_core::workflow::{MayStart, StepCall, WorkflowRun};
 use toolbus_core::{expression, lifecycle};
 use toolbus_infra::catalog::Definition;
+use toolbus_infra::memory;
 use toolbus_infra::postgres::transitions::claims;
 use toolbus_infra::postgres::{StoredCall, children};
 use toolbus_schemas::json::Tree;

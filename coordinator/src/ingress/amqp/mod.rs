@@ -12,13 +12,13 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
-use toolbus_infra::memory;
 use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::ReconnectBackoff;
 use toolbus_infra::amqp::dead_letters::DeadLetter;
 use toolbus_infra::amqp::{self, BrokerConnection, BusError, Delivery, Message, ReplyTo};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::health::{Health, HealthCheck};
+use toolbus_infra::memory;
 use toolbus_infra::postgres::Store;
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
 use toolbus_schemas::json::to_bytes;
@@ -29,10 +29,10 @@ use toolbus_schemas::{CallError, Code, Request, Response};
 
 use self::incoming::IncomingRequest;
 use self::tenant_queues::{Batch, PREFETCH, PendingAck, TenantQueues, WaitingDelivery};
+use crate::Coordinator;
 use crate::admission::{self, Decision, Submission};
 use crate::executions::cancel;
 use crate::intake::{Recorded, Recorder, unrecorded_refusal};
-use crate::{Coordinator};
 
 /// A suspect is consumed alone, so if it has been redelivered this often, no other message can be
 /// to blame for the failures. It is then refused.
@@ -355,7 +355,8 @@ impl<'a> IncomingMessage<'a> {
         let decision = async {
             if let Some(parent) = &parent {
                 let origin = || incoming::child_origin(coordinator, &submission.request, parent);
-                submission.child_origin = Some(Box::pin(retry_through_outage(store, origin)).await?);
+                submission.child_origin =
+                    Some(Box::pin(retry_through_outage(store, origin)).await?);
                 submission.purpose = parent.purpose;
                 submission.trace = parent.trace;
             }

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use tokio::task::block_in_place;
 use tokio::time::Instant;
-use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_infra::amqp::{BusError, Delivery, QueueConsumer};
+use toolbus_infra::memory::SMALL_BYTES;
+use toolbus_schemas::TenantId;
 use toolbus_schemas::request::Malformed;
-use toolbus_schemas::{Request, TenantId};
 
 use super::incoming::IncomingRequest;
 use super::spool::{Spool, Spooled};

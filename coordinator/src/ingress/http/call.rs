@@ -7,12 +7,12 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use chrono::{TimeDelta, Utc};
 use tokio::time::{sleep, timeout};
-use toolbus_infra::memory::SMALL_BYTES;
-use toolbus_infra::waiters::Waiter;
 use toolbus_infra::amqp::ReplyTo;
+use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_infra::postgres::executions::ExecutionRecord;
 use toolbus_infra::postgres::{self, children, replies};
 use toolbus_infra::telemetry::traces::{KeyValue, Span, SpanKind};
+use toolbus_infra::waiters::Waiter;
 use toolbus_schemas::{CallError, Code, Request, Response, Status, TenantId};
 use uuid::Uuid;
 

@@ -84,7 +84,9 @@ impl ServerHandler for Handler {
         };
         // The later pages are not read, and any of their tools may need approval.
         let may_wait = page.next_cursor.is_some()
-            || (page.items.iter()).any(|tool| callable_tools.may_need_approval(tool) || CallableTools::may_wait_for_others(tool));
+            || (page.items.iter()).any(|tool| {
+                callable_tools.may_need_approval(tool) || CallableTools::may_wait_for_others(tool)
+            });
         if after.is_empty() && may_wait {
             tools.push(self.0.describe_get_result().await.map_err(rpc_error)?);
         }

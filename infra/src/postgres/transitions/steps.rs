@@ -51,7 +51,9 @@ impl ExecutionChange {
     }
 
     pub fn outcome(&self) -> Option<&Outcome> {
-        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) | NextStep::Judge(outcome) = &self.step {
+        if let NextStep::Finish(outcome) | NextStep::FallBack(outcome) | NextStep::Judge(outcome) =
+            &self.step
+        {
             Some(outcome)
         } else {
             None

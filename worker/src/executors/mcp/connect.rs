@@ -166,6 +166,7 @@ impl McpCall<'_> {
             announce_start: &|| {},
             progress: Default::default(),
             tool_requests: None,
+            session: None,
         };
         self.worker.sandbox.start_server(&job).map(Endpoint::Stdio)
     }

@@ -130,6 +130,7 @@ async fn run(server: &PreparedServer, attempt: Attempt<'_>) -> AttemptEnd {
         input,
         stop_signal,
         announce_start,
+        ..
     } = attempt;
     let mut mcp_call = McpCall {
         worker,

@@ -5,6 +5,7 @@ mod call;
 mod frame;
 mod process;
 mod running_calls;
+mod session;
 
 use std::future::pending;
 use std::sync::Arc;
@@ -29,6 +30,7 @@ use super::{AvailableTier, Job, Sandbox, ToolContext, host};
 use crate::supervisor::{SLOT_HOLD_TIMEOUT, SharingKey};
 
 pub(crate) use self::process::FunctionProcess;
+pub use self::session::SessionProcess;
 
 /// A call that has waited this long for a busy process starts another.
 const GROW_AFTER: Duration = Duration::from_millis(50);
@@ -55,7 +57,12 @@ impl Sandbox {
             let deadline = stop_signal.lease_deadline().ok_or(AttemptEnd::HandedBack)?;
             let added = process.calls.lock().add(job, deadline);
             match added {
-                Ok(accepted) => return run_call(job, available, &process, accepted).await,
+                Ok(accepted) => {
+                    if let Some(session) = job.session {
+                        session.bind(&process);
+                    }
+                    return run_call(job, available, &process, accepted).await;
+                }
                 Err(Refusal::Closed) => {}
                 Err(Refusal::LeaseEndsFirst) => return Err(AttemptEnd::HandedBack),
             }
@@ -72,6 +79,12 @@ impl Sandbox {
     ) -> Result<Turn, AttemptEnd> {
         let supervisor = &self.resident_functions;
         let mut key = sharing_key(job);
+        if let Some(session) = job.session {
+            key.session = Some([job.context.session_id.map(str::to_owned), None, None]);
+            let start = || self.start_function(job, available, handler);
+            let process = session.find_or_start(supervisor, &key, start).await?;
+            return Ok(first_free_turn(&[process]).await);
+        }
         loop {
             let mut busy = Vec::new();
             let mut vacant = None;
@@ -159,6 +172,7 @@ fn sharing_key(job: &Job) -> SharingKey {
     let mut key = SharingKey::new(job.context.tenant_id, job.staged.id, job.limits);
     key.credentials = (!job.credentials.is_empty())
         .then(|| vault::sha256(&credentials.collect::<Vec<_>>().concat()));
+    key.owner = job.context.owner.map(str::to_owned);
     key
 }
 

@@ -10,6 +10,7 @@ use tokio::sync::{Semaphore, mpsc};
 use tokio::time::{sleep, timeout};
 use toolbus_sandbox_runner::protocol::{Report, RunEnd};
 use toolbus_schemas::{CallError, Code};
+use uuid::Uuid;
 
 use super::frame::Header;
 use super::running_calls::RunningCalls;
@@ -33,6 +34,7 @@ const BYTES_PER_FRAME: u64 = 8 << 10;
 const FIRST_CALL_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct FunctionProcess {
+    pub(super) id: Uuid,
     pub(super) resident: ResidentProcess,
     pub(super) is_async: bool,
     /// A call takes a turn before it is sent, so none ever waits inside the process.
@@ -62,6 +64,7 @@ impl FunctionProcess {
         };
         let (outbox, queued) = mpsc::channel(OUTBOX_CAPACITY);
         let process = Arc::new(Self {
+            id: Uuid::new_v4(),
             resident,
             is_async,
             turns: Arc::new(Semaphore::new(if is_async { MAX_ASYNC_CALLS } else { 1 })),

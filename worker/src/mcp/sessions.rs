@@ -1,57 +1,16 @@
-//! Routes the calls of a stateful server's session to the one process that has its state, and
-//! reports when that state is lost.
-
-pub(crate) mod sql;
+//! Keeps a stateful server's session on the one process that has its state, and reports when that
+//! state is lost.
 
 use std::sync::atomic::Ordering;
 
 use toolbus_core::lifecycle::AttemptEnd;
-use toolbus_infra::amqp::work::{OfferedCall, WorkMessage};
-use toolbus_infra::catalog::Definition;
 use toolbus_schemas::{CallError, Code};
 use uuid::Uuid;
 
 use super::Connection;
 use crate::Worker;
+use crate::session_routing::sql::{self, SessionLookup};
 use crate::supervisor::SharingKey;
-use sql::SessionLookup;
-
-/// Forwards the call if another worker owns its session, and returns whether it did. If the message
-/// does not arrive, the reconciler sends a new one.
-pub(crate) async fn forward_to_session_owner(
-    worker: &Worker,
-    call: &OfferedCall,
-    tool: &Definition,
-) -> bool {
-    let Some(mcp) = tool.manifest.run.mcp().filter(|mcp| mcp.stateful) else {
-        return false;
-    };
-    let infra = &worker.infra;
-    let lookup = SessionLookup {
-        execution: call.ticket.id,
-        server: &mcp.server,
-        has_verified_user: false,
-        worker_id: worker.id,
-    };
-    let owner = infra
-        .store
-        .retry_until_available(|| sql::find_or_claim_owner(&infra.store, lookup))
-        .await
-        .ok()
-        .flatten();
-    let Some(owner) = owner.filter(|owner| owner.worker_id != worker.id) else {
-        return false;
-    };
-    let key = infra
-        .topology()
-        .worker_key(&owner.worker_id.to_string(), &tool.manifest.pool);
-    let work = WorkMessage::from(call.clone());
-    let _ = infra
-        .publisher
-        .publish(&[work.to_message_with_key(infra.topology(), &key, worker.config.lease)])
-        .await;
-    true
-}
 
 /// One claimed call's session.
 pub(crate) struct Session<'a> {

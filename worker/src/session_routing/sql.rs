@@ -1,4 +1,5 @@
 //! Records which worker, and which of its connections, owns each session of a stateful MCP server.
+//! A stateful function counts as a server here, and has no connection.
 
 use toolbus_infra::postgres::{Store, StoreError};
 use uuid::Uuid;
