@@ -189,6 +189,22 @@ pub(crate) async fn check(
     Ok(checked)
 }
 
+/// Returns JSON pointers to those of `parameters` that a call of `tool` would treat as sensitive.
+pub(crate) async fn find_sensitive(
+    coordinator: &Coordinator,
+    caller: &Caller,
+    tool: &Arc<Definition>,
+    parameters: &mut Tree,
+) -> Result<Vec<String>, CallError> {
+    let checker = CallChecker {
+        coordinator,
+        caller,
+        project: None,
+        tool,
+    };
+    checker.find_sensitive(&[], parameters).await
+}
+
 struct CallChecker<'a> {
     coordinator: &'a Coordinator,
     caller: &'a Caller,

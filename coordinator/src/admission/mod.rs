@@ -31,7 +31,7 @@ use self::decision::{Admitted, Refused};
 use crate::Coordinator;
 use crate::access::Caller;
 
-pub(crate) use checks::check;
+pub(crate) use checks::{check, find_sensitive};
 pub(crate) use decision::{Decision, PendingRow, row_of};
 pub(crate) use project_quota::refund as refund_quota;
 pub(crate) use proposal::ProposedCall;

@@ -8,5 +8,4 @@ mod written;
 
 pub use bundle::read_bundle;
 pub use check::{CompiledManifest, check, compile, inline_plan};
-pub(crate) use read::parse;
-pub use read::{decode, from_value, read};
+pub use read::{decode, from_value, parse, read};

@@ -63,7 +63,7 @@ pub fn from_value(value: &serde_json::Value) -> Result<Manifest, CallError> {
 }
 
 /// Parses YAML or JSON, and refuses anything that would be read differently from how it was meant.
-pub(crate) fn parse<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, CallError> {
+pub fn parse<T: DeserializeOwned + Serialize>(text: &str) -> Result<T, CallError> {
     let (read, as_written): (T, _) = match serde_json::from_str::<VersionField>(text) {
         Ok(versioned) => (
             from_json(&versioned.quote_numeric_version(text))?,
