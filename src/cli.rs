@@ -7,7 +7,7 @@ use toolbus_drills::bench;
 use crate::commands::{
     approvals, artifact, audit, cache, connect, console, credential, dead, doctor, events,
     executions, explain, folder, hook, invoke, issuer, key, master_key, mcp, policy, project,
-    rollout, serve, status, tenant, token, tool,
+    rollout, serve, status, tenant, token, tool, trigger,
 };
 
 /// The tool-execution layer for AI agents
@@ -59,9 +59,9 @@ pub enum Command {
     Events(events::Args),
     /// Say why a call waits, failed or was refused
     Explain(explain::Args),
-    /// Make tools, projects and policies match a folder
+    /// Make tools, projects, policies, hooks and triggers match a folder
     Apply(folder::apply::Args),
-    /// Write tools, projects and policies to a folder
+    /// Write tools, projects, policies, hooks and triggers to a folder
     Export(folder::export::Args),
     /// Give a new version to some callers first, or go back to the one before
     Rollout(rollout::Args),
@@ -83,6 +83,8 @@ pub enum Command {
     Policy(policy::Args),
     /// Have a tool judge the calls of other tools, before or after they run
     Hook(hook::Args),
+    /// Call a tool on a schedule or on an event
+    Trigger(trigger::Args),
     /// List, approve and reject the calls that wait for a decision
     Approvals(approvals::Args),
     /// Store the secrets that tools use

@@ -119,7 +119,10 @@ impl Announcer {
                 ));
             }
             if !sent_before(at).is_event_sent {
-                messages.push(self.final_event(execution, outcome));
+                messages.push(Message::event(
+                    &self.topology,
+                    &final_event(execution, outcome),
+                ));
             }
         }
         let mut confirms = self
@@ -236,16 +239,8 @@ impl Announcer {
         self.event(kind, id, time, data)
     }
 
-    /// Builds the `approval_required` event. Its id includes the number of fallbacks, because each
-    /// fallback tool may need an approval of its own.
     pub fn approval_event(&self, execution: &Execution) -> Message {
-        let id = format!("{}.approval_required.{}", execution.id, execution.fallbacks);
-        self.event(
-            event::APPROVAL_REQUIRED,
-            id,
-            execution.created_at,
-            execution.event_data(Status::PendingApproval),
-        )
+        Message::event(&self.topology, &approval_required_event(execution))
     }
 
     /// Builds the `number`th progress event of the execution's current attempt.
@@ -262,32 +257,41 @@ impl Announcer {
         )
     }
 
-    fn final_event(&self, execution: &Execution, outcome: &Outcome) -> Message {
-        let data = EventData {
-            duration_ms: Some(outcome.execution_metadata.duration_ms),
-            cached: Some(outcome.cached),
-            error: outcome
-                .error
-                .as_ref()
-                .map(|error| EventError { code: error.code }),
-            ..execution.event_data(outcome.status())
-        };
-        let kind = if outcome.error.is_none() {
-            event::COMPLETED
-        } else {
-            event::FAILED
-        };
-        self.event(
-            kind,
-            format!("{}.final", execution.id),
-            execution.finished_at.unwrap_or(execution.created_at),
-            data,
-        )
-    }
-
     fn event(&self, kind: &str, id: String, time: DateTime<Utc>, data: EventData) -> Message {
         Message::event(&self.topology, &Event::new(kind, id, time, data))
     }
+}
+
+/// Builds the `approval_required` event. Its id includes the number of fallbacks, because each
+/// fallback tool may need an approval of its own.
+pub fn approval_required_event(execution: &Execution) -> Event {
+    let id = format!("{}.approval_required.{}", execution.id, execution.fallbacks);
+    let data = execution.event_data(Status::PendingApproval);
+    Event::new(event::APPROVAL_REQUIRED, id, execution.created_at, data)
+}
+
+/// Builds the `completed` or `failed` event.
+pub fn final_event(execution: &Execution, outcome: &Outcome) -> Event {
+    let data = EventData {
+        duration_ms: Some(outcome.execution_metadata.duration_ms),
+        cached: Some(outcome.cached),
+        error: outcome
+            .error
+            .as_ref()
+            .map(|error| EventError { code: error.code }),
+        ..execution.event_data(outcome.status())
+    };
+    let kind = if outcome.error.is_none() {
+        event::COMPLETED
+    } else {
+        event::FAILED
+    };
+    Event::new(
+        kind,
+        format!("{}.final", execution.id),
+        execution.finished_at.unwrap_or(execution.created_at),
+        data,
+    )
 }
 
 /// Counts an outcome in the metrics. Only the process whose write finished the execution calls

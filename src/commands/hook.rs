@@ -57,7 +57,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         }
         Action::List => printer.list(
             http.hooks().await?,
-            ["NAME", "CALLS", "WHEN", "TOOLS", "UPDATED"],
+            ["NAME", "CALLS", "WHEN", "TOOLS", "UPDATED", "STATE"],
             |hook| {
                 [
                     hook.name.clone(),
@@ -65,6 +65,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
                     hook.when.to_string(),
                     judged_tools(hook),
                     format_time(hook.updated_at),
+                    state(hook),
                 ]
             },
         ),
@@ -82,6 +83,16 @@ fn describe(hook: &HookInfo) {
         judged_tools(hook),
         hook.key_id
     );
+    if hook.key_error.is_some() {
+        say!("{}", state(hook));
+    }
+}
+
+fn state(hook: &HookInfo) -> String {
+    match &hook.key_error {
+        Some(error) => format!("denies every call: {}", error.message),
+        None => "active".to_owned(),
+    }
 }
 
 fn judged_tools(hook: &HookInfo) -> String {

@@ -192,7 +192,7 @@ async fn print_wait_reason(http: &Http, id: &str) -> Infallible {
     std::future::pending().await
 }
 
-fn parse_parameters(words: &[String]) -> anyhow::Result<Json> {
+pub fn parse_parameters(words: &[String]) -> anyhow::Result<Json> {
     match words {
         [word] if word == "-" => return read_text("-")?.parse().context("stdin is not JSON"),
         [word] if word.trim_start().starts_with(['{', '[']) => {

@@ -29,6 +29,7 @@ pub mod status;
 pub mod tenant;
 pub mod token;
 pub mod tool;
+pub mod trigger;
 
 use std::process::ExitCode;
 
@@ -54,6 +55,7 @@ pub async fn run(command: Command, printer: Printer) -> anyhow::Result<ExitCode>
         Command::Project(args) => project::run(args, printer).await,
         Command::Policy(args) => policy::run(args, printer).await,
         Command::Hook(args) => hook::run(args, printer).await,
+        Command::Trigger(args) => trigger::run(args, printer).await,
         Command::Approvals(args) => approvals::run(args, printer).await,
         Command::Credential(args) => credential::run(args, printer).await,
         Command::Audit(args) => audit::run(args, printer).await,

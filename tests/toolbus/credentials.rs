@@ -304,6 +304,8 @@ async fn the_master_key_rotates_while_calls_go_on() {
     let vendor = TlsEchoServer::start();
     let mut stack = start(&vendor).await;
     put_credential(&stack, json!({})).await;
+    let trigger = json!({"tool_id": "echo", "cron": "0 0 29 2 *"});
+    stack.admin_request("PUT", "/v1/triggers/t", trigger).await;
     add_tool(
         &stack,
         &vendor,
@@ -396,7 +398,8 @@ async fn the_master_key_rotates_while_calls_go_on() {
             .await
             .success()
     );
-    let generation = "SELECT get_byte(sealed, 2) FROM credentials";
+    let generation =
+        "SELECT least(get_byte(c.sealed, 2), get_byte(t.sealed, 2)) FROM credentials c, triggers t";
     assert_eq!(
         sqlx::query_scalar::<_, i32>(generation)
             .fetch_one(&mut stack.database().await)

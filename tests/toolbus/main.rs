@@ -52,6 +52,7 @@ mod round_trips;
 mod secrets;
 mod support;
 mod tokens;
+mod triggers;
 mod upstream_faults;
 mod webhooks;
 mod work_messages;

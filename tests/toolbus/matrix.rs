@@ -87,6 +87,10 @@ const RULES: &str = "
     GET    /v1/hooks/{name}                   vpm     404
     PUT    /v1/hooks/{name}                   m       own
     DELETE /v1/hooks/{name}                   m       404
+    GET    /v1/triggers                       vpm     own
+    GET    /v1/triggers/{name}                vpm     404
+    PUT    /v1/triggers/{name}                m       own
+    DELETE /v1/triggers/{name}                m       404
     POST   /v1/dry-run                        m       own
     GET    /v1/credentials                    m       own
     PUT    /v1/credentials/{name}             m       own
@@ -189,6 +193,9 @@ fn body(method: &str, path: &str, mark: &str) -> Value {
         ("PUT", "hooks", _) => {
             json!({"tools": [format!("{mark}_*")], "when": "after", "tool_id": "echo"})
         }
+        ("PUT", "triggers", _) => {
+            json!({"tool_id": "echo", "events": ["failed"], "tools": [format!("{mark}_*")]})
+        }
         ("POST", "mcp-servers", "accept") => json!({"tool_id": "thing__t", "digest": ""}),
         ("POST", "", _) => json!({"jsonrpc": "2.0", "id": 1, "method": "tools/list"}),
         ("POST", "tool-calls", _) => {
@@ -227,6 +234,7 @@ async fn each_route_serves_its_roles_and_no_other_tenant() {
         "projects/thing",
         "policies/thing",
         "hooks/thing",
+        "triggers/thing",
         "credentials/thing",
         "projects/thing/experiment",
         "tools/thing/rollout",

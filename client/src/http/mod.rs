@@ -6,6 +6,7 @@ mod hooks;
 mod mcp;
 mod operations;
 mod request;
+mod triggers;
 
 use std::time::{Duration, Instant};
 

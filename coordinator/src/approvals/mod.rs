@@ -47,7 +47,7 @@ async fn try_request_approvals(
             reason: call.as_ref().map(|call| call.approval_reasons.join("; ")),
             ..audit::call_entry(execution, token_id)
         };
-        entries.push((execution.tenant_id.clone(), entry));
+        entries.push((execution, entry));
         let seconds = coordinator
             .rules
             .tenant(&execution.tenant_id)
@@ -67,7 +67,7 @@ async fn try_request_approvals(
     }
     coordinator
         .auditor
-        .record(entries)
+        .record_approval_requests(entries)
         .await
         .map_err(unavailable)?;
     let events: Vec<_> = calls

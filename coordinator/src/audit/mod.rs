@@ -4,6 +4,7 @@
 pub(crate) mod chain;
 pub(crate) mod routes;
 pub(crate) mod sql;
+mod trigger_events;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -66,15 +67,16 @@ impl Auditor {
         }
     }
 
-    pub(crate) async fn record(
+    /// Records that the calls wait for approval, which may fire triggers.
+    pub(crate) async fn record_approval_requests(
         &self,
-        entries: Vec<(TenantId, AuditEntry)>,
+        entries: Vec<(&Execution, AuditEntry)>,
     ) -> Result<(), StoreError> {
         let masked: Vec<_> = entries
             .into_iter()
-            .map(|(tenant_id, entry)| (tenant_id, self.masked(entry)))
+            .map(|(execution, entry)| (execution, self.masked(entry)))
             .collect();
-        sql::enqueue(&self.store, &masked).await
+        sql::enqueue_approval_requests(&self.store, &masked).await
     }
 
     /// Records a refusal that has no execution row. The write happens in the background.

@@ -12,10 +12,12 @@ use serde_json::Value;
 use sqlx::types::Json;
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::execution::{open_outcome, parse_outcome};
-use toolbus_infra::postgres::{Store, StoreError, column};
+use toolbus_infra::postgres::{Execution, Store, StoreError, column};
 use toolbus_schemas::audit::AuditEntry;
 use toolbus_schemas::{CallError, Outcome, TenantId};
 use uuid::Uuid;
+
+use super::trigger_events::{hand_on_events, listening_triggers};
 
 pub(crate) const BATCH_SIZE: usize = 1000;
 /// The most entries in one block. Reads rely on it, so it must never be lowered.
@@ -39,6 +41,44 @@ pub(crate) async fn enqueue(
                 .bind(column(&entries, |each| Json(&each.1))),
         )
         .await
+}
+
+/// Queues the entries of calls that have begun to wait for approval, and hands their events to the
+/// triggers.
+pub(crate) async fn enqueue_approval_requests(
+    store: &Store,
+    entries: &[(&Execution, AuditEntry)],
+) -> Result<(), StoreError> {
+    const ENQUEUE: &str = concat!(
+        "WITH ",
+        listening_triggers!("$1"),
+        ",
+        happened AS (
+            SELECT *, 'tool.execution.approval_required' AS kind, now() AS at
+            FROM unnest(
+                $1::text[], $3::uuid[], $4::text[], $5::text[], $6::int[], $7::int[], $8::text[]
+            ) AS n(tenant_id, execution_id, tool_id, tool_version, attempts, fallbacks, purpose)
+            WHERE purpose = 'call'
+        ),
+        ",
+        hand_on_events!(),
+        "
+        INSERT INTO audit_pending (tenant_id, entry)
+        SELECT *
+        FROM unnest($1::text[], $2::jsonb[])"
+    );
+    let entries: Vec<_> = entries.iter().collect();
+    let calls = column(&entries, |each| each.0);
+    let query = sqlx::query_as(ENQUEUE)
+        .bind(column(&calls, |call| call.tenant_id.as_str()))
+        .bind(column(&entries, |each| Json(&each.1)))
+        .bind(column(&calls, |call| call.id))
+        .bind(column(&calls, |call| call.tool_id.as_str()))
+        .bind(column(&calls, |call| call.tool_version.as_deref()))
+        .bind(column(&calls, |call| call.attempts))
+        .bind(column(&calls, |call| call.fallbacks))
+        .bind(column(&calls, |call| call.purpose.as_str()));
+    store.execute(query).await
 }
 
 /// Queues an entry for a change that is about to be made, and returns its id. The entry is sealed
@@ -279,7 +319,8 @@ pub(crate) struct ProjectUsageDelta {
 }
 
 /// Moves `pending` into the chains, all or nothing. If another coordinator has taken one of those
-/// entries or extended one of those chains, the statement violates a constraint and fails.
+/// entries or extended one of those chains, the statement violates a constraint and fails. It also
+/// hands the finished calls to the usage graph and to the triggers.
 pub(crate) async fn seal(
     store: &Store,
     pending: &[i64],
@@ -287,8 +328,25 @@ pub(crate) async fn seal(
     heads: &[ChainHead],
     usage: &[ProjectUsageDelta],
 ) -> Result<(), StoreError> {
-    const SEAL: &str = "
-        WITH taken AS (DELETE FROM audit_pending WHERE id = ANY($1) RETURNING id, execution_id),
+    const SEAL: &str = concat!(
+        "WITH taken AS (
+            DELETE FROM audit_pending WHERE id = ANY($1) RETURNING id, execution_id, ready_at
+        ),
+        ",
+        listening_triggers!("$6"),
+        ",
+        happened AS MATERIALIZED (
+            SELECT e.tenant_id, e.id AS execution_id, e.tool_id, e.tool_version, e.attempts,
+                e.fallbacks, taken.ready_at AS at,
+                CASE WHEN e.error_code IS NULL
+                    THEN 'tool.execution.completed' ELSE 'tool.execution.failed' END AS kind
+            FROM taken, LATERAL (SELECT * FROM executions WHERE id = taken.execution_id OFFSET 0) e
+            -- No call is read unless a trigger listens. Only an ordinary call has no purpose.
+            WHERE EXISTS (SELECT FROM listening) AND e.purpose IS NULL
+        ),
+        ",
+        hand_on_events!(),
+        ",
         graphed AS (
             INSERT INTO graph_pending (executions)
             SELECT array_agg(execution_id)
@@ -323,7 +381,8 @@ pub(crate) async fn seal(
             hashes, entries
         FROM unnest(
             $2::text[], $3::bigint[], $4::bytea[], $5::jsonb[]
-        ) AS n(tenant_id, first_seq, hashes, entries)";
+        ) AS n(tenant_id, first_seq, hashes, entries)"
+    );
     let mut rows: Vec<_> = rows.iter().collect();
     rows.sort_by_key(|row| (&row.tenant_id, row.seq));
     let blocks: Vec<_> = rows

@@ -2,10 +2,12 @@
 
 use axum::Json;
 use axum::extract::State;
+use toolbus_infra::postgres::Store;
 use toolbus_schemas::api::{HookDefinition, HookInfo, Page, Removed, endpoints};
 use toolbus_schemas::{AgentContext, CallError, Code};
 
-use super::sql::{self, MAX_HOOKS};
+use super::sql::{self, Hook, MAX_HOOKS};
+use crate::access::sql::keys;
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, PathName, TenantMember};
 use crate::ingress::http::handler::{HandledBy, RouteHandler};
@@ -26,8 +28,12 @@ async fn list(
     State(app): State<App>,
     TenantMember(reader): TenantMember,
 ) -> ApiResult<Json<Page<HookInfo>>> {
-    let hooks = sql::list(&app.coordinator.infra.store, &reader.tenant_id).await?;
-    Ok(single_page(hooks.into_iter().map(HookInfo::from)))
+    let store = &app.coordinator.infra.store;
+    let mut all = Vec::new();
+    for hook in sql::list(store, &reader.tenant_id).await? {
+        all.push(describe(store, hook).await?);
+    }
+    Ok(single_page(all))
 }
 
 async fn show(
@@ -35,9 +41,11 @@ async fn show(
     TenantMember(reader): TenantMember,
     PathId(name): PathId,
 ) -> ApiResult<Json<HookInfo>> {
-    let hooks = sql::list(&app.coordinator.infra.store, &reader.tenant_id).await?;
+    let store = &app.coordinator.infra.store;
+    let hooks = sql::list(store, &reader.tenant_id).await?;
     let hook = hooks.into_iter().find(|hook| hook.name == name);
-    Ok(Json(hook.ok_or_else(|| no_such("hook"))?.into()))
+    let hook = hook.ok_or_else(|| no_such("hook"))?;
+    Ok(Json(describe(store, hook).await?))
 }
 
 async fn put(
@@ -64,7 +72,7 @@ async fn put(
         let message = format!("a tenant may have {MAX_HOOKS} hooks");
         return Err(CallError::new(Code::TOO_LARGE, message).into());
     };
-    Ok(with_audit(name, hook.into()))
+    Ok(with_audit(name, describe(store, hook).await?))
 }
 
 async fn remove(
@@ -74,4 +82,17 @@ async fn remove(
 ) -> ApiResult<Audited<Removed>> {
     let was_there = sql::remove(&app.coordinator.infra.store, &admin.tenant_id, &name).await?;
     removed(was_there, "hook", name)
+}
+
+async fn describe(store: &Store, hook: Hook) -> ApiResult<HookInfo> {
+    let key = keys::by_id(store, hook.key_id).await?;
+    Ok(HookInfo {
+        name: hook.name,
+        tools: hook.definition.tools,
+        when: hook.definition.when,
+        tool_id: hook.definition.tool_id,
+        key_id: hook.key_id.to_string(),
+        key_error: keys::why_unusable(key.as_ref()),
+        updated_at: hook.updated_at,
+    })
 }

@@ -4,7 +4,7 @@ use chrono::{DateTime, Utc};
 use sqlx::types::Json;
 use toolbus_infra::postgres::{Store, StoreError};
 use toolbus_schemas::TenantId;
-use toolbus_schemas::api::{HookDefinition, HookInfo};
+use toolbus_schemas::api::HookDefinition;
 use uuid::Uuid;
 
 pub(crate) const MAX_HOOKS: i64 = 32;
@@ -17,19 +17,6 @@ pub(crate) struct Hook {
     /// The key that stored the hook, with whose rights its tool is called.
     pub key_id: Uuid,
     pub updated_at: DateTime<Utc>,
-}
-
-impl From<Hook> for HookInfo {
-    fn from(hook: Hook) -> Self {
-        Self {
-            name: hook.name,
-            tools: hook.definition.tools,
-            when: hook.definition.when,
-            tool_id: hook.definition.tool_id,
-            key_id: hook.key_id.to_string(),
-            updated_at: hook.updated_at,
-        }
-    }
 }
 
 /// Returns a tenant's hooks, ordered by name.

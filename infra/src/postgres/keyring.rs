@@ -6,7 +6,7 @@ use std::time::Duration;
 use sqlx::PgConnection;
 use toolbus_schemas::audit::{self, AuditEntry};
 
-use super::{StoreError, connect, connect_options, credentials, grants};
+use super::{StoreError, connect, connect_options, credentials, grants, triggers};
 use crate::Endpoints;
 use crate::crypto::vault::{Hash, KeyRing, Vault};
 
@@ -92,8 +92,8 @@ impl KeyRotation {
     }
 
     /// Retires every other master key, starts a data key that none of them has protected, and
-    /// re-encrypts the credentials under it. Returns the new generation and the number of
-    /// credentials. It is safe to repeat after an interruption.
+    /// re-encrypts the credentials and triggers under it. Returns the new generation and the number
+    /// of credentials. It is safe to repeat after an interruption.
     pub async fn rotate(&mut self) -> Result<(u16, usize), RotationError> {
         const OTHERS: &str = "
             SELECT count(*) FROM pg_stat_activity
@@ -136,6 +136,7 @@ impl KeyRotation {
         self.refresh().await?;
         let resealed = credentials::reseal(&mut self.connection, &current).await?;
         grants::reseal(&mut self.connection, &current).await?;
+        triggers::reseal(&mut self.connection, &current).await?;
         self.audit_action("master_key.rotate")
             .await
             .map(|()| (generation, resealed))

@@ -28,6 +28,7 @@ pub mod storage;
 mod stored_call;
 pub mod tools;
 pub mod transitions;
+pub mod triggers;
 pub mod workers;
 
 use std::sync::Arc;

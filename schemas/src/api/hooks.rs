@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::capability::ToolRule;
-use crate::{Name, words};
+use crate::{CallError, Name, words};
 
 words! {
     /// When a hook's tool is called.
@@ -36,6 +36,8 @@ pub struct HookInfo {
     pub tool_id: Name,
     /// The key that stored the hook, with whose rights its tool is called.
     pub key_id: String,
+    /// Why the hook denies every call: its key has been revoked, or has expired.
+    pub key_error: Option<CallError>,
     pub updated_at: DateTime<Utc>,
 }
 

@@ -6,6 +6,7 @@ pub mod endpoints;
 mod explain;
 mod hooks;
 mod operations;
+mod triggers;
 
 pub use access::*;
 use chrono::{DateTime, Utc};
@@ -25,6 +26,7 @@ pub use discovery::*;
 pub use explain::{Explanation, explain};
 pub use hooks::*;
 pub use operations::*;
+pub use triggers::*;
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct ErrorBody {

@@ -11,23 +11,26 @@ use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
 use toolbus_cli_support::output::{Printer, note, say};
 use toolbus_client::{Code, Error, Http, Json};
-use toolbus_schemas::Manifest;
-use toolbus_schemas::api::{Bundle, DryRun, ProjectTool, VersionInfo};
+use toolbus_core::redaction::masking::SECRET_PLACEHOLDER;
+use toolbus_schemas::api::{
+    Bundle, DryRun, HookDefinition, ProjectTool, TriggerDefinition, VersionInfo,
+};
 use toolbus_schemas::version::{self, ToolStatus};
+use toolbus_schemas::{Manifest, Name};
 
 use super::read::{self, Folder};
-use super::{ProjectFile, stored_projects, stored_tools};
+use super::{ProjectFile, definitions, stored_projects, stored_tools};
 use crate::settings::RuntimeArgs;
 use crate::tool_source::sandbox::LocalSandbox;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The folder that holds tools/, projects/ and policies/
+    /// The folder that holds tools/, projects/, policies/, hooks/ and triggers/
     folder: PathBuf,
     /// Print the changes, and make none
     #[arg(long)]
     dry_run: bool,
-    /// Also disable the tools, and remove the projects and policies, that the folder lacks
+    /// Also disable the tools, and remove everything else, that the folder lacks
     #[arg(long)]
     prune: bool,
     /// Also make active again a version in the folder that has been rolled back, deprecated or
@@ -49,6 +52,10 @@ enum Change {
     RemoveProject(String),
     PutPolicy(String, String),
     RemovePolicy(String),
+    PutHook(Name, HookDefinition),
+    RemoveHook(String),
+    PutTrigger(Name, TriggerDefinition),
+    RemoveTrigger(String),
 }
 
 impl std::fmt::Display for Change {
@@ -70,6 +77,10 @@ impl std::fmt::Display for Change {
             Self::RemoveProject(id) => write!(to, "remove project {id}"),
             Self::PutPolicy(name, _) => write!(to, "set policy {name}"),
             Self::RemovePolicy(name) => write!(to, "remove policy {name}"),
+            Self::PutHook(name, _) => write!(to, "set hook {name}"),
+            Self::RemoveHook(name) => write!(to, "remove hook {name}"),
+            Self::PutTrigger(name, _) => write!(to, "set trigger {name}"),
+            Self::RemoveTrigger(name) => write!(to, "remove trigger {name}"),
         }
     }
 }
@@ -120,17 +131,23 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
 }
 
 /// Returns the changes to make, and separately those that only `--prune` makes. Policies are added
-/// first and removed last, so that no tool is ever callable without its policy.
+/// first and removed last, so that no tool is ever callable without its policy. A hook follows
+/// the tools, since its own must exist. Triggers are added last and removed first, so that none
+/// fires without what it needs.
 async fn plan(
     http: &Http,
     Folder {
         bundles,
         mut projects,
         policies,
+        hooks,
+        triggers,
     }: Folder,
 ) -> anyhow::Result<(Vec<Change>, Vec<Change>)> {
+    let (hook_changes, hook_removals) = plan_hooks(http, hooks).await?;
+    let (trigger_changes, trigger_removals) = plan_triggers(http, triggers).await?;
     let mut changes = Vec::new();
-    let mut prune_changes = Vec::new();
+    let mut prune_changes = trigger_removals;
     let mut old_policies: BTreeMap<_, _> = http
         .policies()
         .await?
@@ -163,6 +180,7 @@ async fn plan(
     for bundle in bundles {
         changes.extend(plan_bundle(http, bundle).await?);
     }
+    changes.extend(hook_changes);
     for (id, old) in stored_projects(http).await? {
         match projects.remove(&id) {
             Some(new) => {
@@ -176,8 +194,57 @@ async fn plan(
             .into_iter()
             .map(|(id, new)| Change::PutProject(id, [ProjectFile::default(), new].into())),
     );
+    changes.extend(trigger_changes);
+    prune_changes.extend(hook_removals);
     prune_changes.extend(old_policies.into_keys().map(Change::RemovePolicy));
     Ok((changes, prune_changes))
+}
+
+/// A hook whose key is no longer valid is stored again, which gives it the key that applies.
+async fn plan_hooks(
+    http: &Http,
+    hooks: BTreeMap<Name, HookDefinition>,
+) -> anyhow::Result<(Vec<Change>, Vec<Change>)> {
+    let stored = http.hooks().await?.into_iter();
+    let mut stored = BTreeMap::from_iter(stored.map(|hook| (hook.name.clone(), hook)));
+    let mut changes = Vec::new();
+    for (name, new) in hooks {
+        let old = stored.remove(name.as_str());
+        if old.is_none_or(|old| old.key_error.is_some() || HookDefinition::from(old) != new) {
+            changes.push(Change::PutHook(name, new));
+        }
+    }
+    let removals = stored.into_keys().map(Change::RemoveHook).collect();
+    Ok((changes, removals))
+}
+
+/// A trigger that has stopped is stored again, which starts it with the key that applies.
+async fn plan_triggers(
+    http: &Http,
+    triggers: BTreeMap<Name, TriggerDefinition>,
+) -> anyhow::Result<(Vec<Change>, Vec<Change>)> {
+    let stored = http.triggers().await?.into_iter();
+    let mut stored = BTreeMap::from_iter(stored.map(|trigger| (trigger.name.clone(), trigger)));
+    let quoted_placeholder = json!(SECRET_PLACEHOLDER).to_string();
+    let mut changes = Vec::new();
+    for (name, new) in triggers {
+        let old = stored.remove(name.as_str());
+        let is_masked = new.parameters.as_str().contains(&quoted_placeholder);
+        let has_values = old.as_ref().map(|old| &old.definition.tool_id) == Some(&new.tool_id);
+        ensure!(
+            has_values || !is_masked,
+            "triggers/{name} has `{SECRET_PLACEHOLDER}` in place of a value that this tenant does \
+             not have: give it once, with `toolbus trigger set`"
+        );
+        let is_unchanged = old.is_some_and(|old| {
+            old.stopped.is_none() && definitions::is_same(&old.definition, &new)
+        });
+        if !is_unchanged {
+            changes.push(Change::PutTrigger(name, new));
+        }
+    }
+    let removals = stored.into_keys().map(Change::RemoveTrigger).collect();
+    Ok((changes, removals))
 }
 
 async fn plan_bundle(http: &Http, bundle: Bundle) -> anyhow::Result<Vec<Change>> {
@@ -324,6 +391,10 @@ async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
         Change::RemoveProject(id) => drop(http.remove_project(id).await?),
         Change::PutPolicy(name, rego) => drop(http.put_policy(name, rego.clone()).await?),
         Change::RemovePolicy(name) => drop(http.remove_policy(name).await?),
+        Change::PutHook(name, hook) => drop(http.put_hook(name, hook).await?),
+        Change::RemoveHook(name) => drop(http.remove_hook(name).await?),
+        Change::PutTrigger(name, trigger) => drop(http.put_trigger(name, trigger).await?),
+        Change::RemoveTrigger(name) => drop(http.remove_trigger(name).await?),
         Change::PutProject(id, pair) => {
             let [old, new] = &**pair;
             let [old_members, new_members] = pair.each_ref().map(ProjectFile::members);

@@ -1,5 +1,5 @@
-//! `toolbus export`: writes a tenant's tools, projects and policies to a folder. Applying that
-//! folder changes nothing.
+//! `toolbus export`: writes a tenant's tools, projects, policies, hooks and triggers to a folder.
+//! Applying that folder changes nothing.
 
 use std::fs;
 use std::path::PathBuf;
@@ -10,18 +10,17 @@ use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
 use toolbus_cli_support::output::{Printer, say};
 use toolbus_schemas::Name;
+use toolbus_schemas::api::HookDefinition;
 
 use super::export_tools::{self, write_new_file};
-use super::{stored_projects, stored_tools};
+use super::{SUBFOLDERS, definitions, stored_projects, stored_tools};
 use crate::settings::RuntimeArgs;
 use crate::tool_source::sandbox::LocalSandbox;
-
-const SUBFOLDERS: [&str; 3] = ["tools", "projects", "policies"];
 
 #[derive(clap::Args)]
 pub struct Args {
     folder: PathBuf,
-    /// Delete the folder's tools/, projects/ and policies/, and write them anew
+    /// Delete the folder's tools/, projects/, policies/, hooks/ and triggers/, and write them anew
     #[arg(long)]
     replace: bool,
     #[command(flatten)]
@@ -36,7 +35,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let is_taken = SUBFOLDERS.iter().any(|part| folder.join(part).exists());
     ensure!(
         args.replace || !is_taken,
-        "{} already holds tools, projects or policies: --replace replaces them",
+        "{} already holds tools, projects, policies, hooks or triggers: --replace replaces them",
         folder.display()
     );
     // Write to a temporary folder inside the target first, so that a failure leaves the existing
@@ -46,8 +45,15 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     let tools = stored_tools(&http).await?;
     let projects = stored_projects(&http).await?;
     let policies = http.policies().await?;
-    let counts =
-        json!({"tools": tools.len(), "projects": projects.len(), "policies": policies.len()});
+    let hooks = http.hooks().await?;
+    let triggers = http.triggers().await?;
+    let counts = json!({
+        "tools": tools.len(),
+        "projects": projects.len(),
+        "policies": policies.len(),
+        "hooks": hooks.len(),
+        "triggers": triggers.len(),
+    });
     let mut sandbox = LocalSandbox::new(args.runtime.config());
     export_tools::write_all(&http, &mut sandbox, &tools, &draft.path().join("tools")).await?;
     for (id, mut project) in projects {
@@ -69,6 +75,16 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
             policy.rego,
         )?;
     }
+    for hook in hooks {
+        let file = draft.path().join("hooks").join(&hook.name);
+        let (extension, text) = definitions::to_text(&HookDefinition::from(hook))?;
+        write_new_file(&file.with_extension(extension), text)?;
+    }
+    for trigger in triggers {
+        let file = draft.path().join("triggers").join(&trigger.name);
+        let (extension, text) = definitions::to_text(&trigger.definition)?;
+        write_new_file(&file.with_extension(extension), text)?;
+    }
     for part in SUBFOLDERS {
         let from = draft.path().join(part);
         let to = folder.join(part);
@@ -85,10 +101,12 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     }
     printer.show(&counts, |_| {
         say!(
-            "wrote {} tools, {} projects and {} policies to {}",
+            "wrote {} tools, {} projects, {} policies, {} hooks and {} triggers to {}",
             counts["tools"],
             counts["projects"],
             counts["policies"],
+            counts["hooks"],
+            counts["triggers"],
             folder.display()
         )
     })

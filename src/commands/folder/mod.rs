@@ -1,13 +1,16 @@
-//! `toolbus apply` and `toolbus export`: a tenant's tools, projects and policies as a folder.
+//! `toolbus apply` and `toolbus export`: a tenant's configuration as a folder.
 //!
 //! ```text
 //! tools/NAME/tool.yaml   with the tool's files beside it, or tools/NAME.yaml
 //! tools/NAME/            a project, whose code declares its tools
 //! projects/NAME.yaml
 //! policies/NAME.rego
+//! hooks/NAME.yaml
+//! triggers/NAME.yaml
 //! ```
 
 pub mod apply;
+mod definitions;
 pub mod export;
 mod export_tools;
 mod read;
@@ -18,6 +21,8 @@ use serde::{Deserialize, Serialize};
 use toolbus_client::{Error, Http};
 use toolbus_schemas::api::{Features, Member, ProjectInfo, ProjectSettings, ToolSummary};
 use toolbus_schemas::manifest::RateLimit;
+
+const SUBFOLDERS: [&str; 5] = ["tools", "projects", "policies", "hooks", "triggers"];
 
 /// The content of a file in `projects/`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use serde::de::DeserializeOwned;
 use toolbus_client::Http;
 use toolbus_core::manifest::decode;
-use toolbus_schemas::api::Bundle;
+use toolbus_schemas::api::{Bundle, HookDefinition, TriggerDefinition};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::{Name, check_id};
 
-use super::ProjectFile;
+use super::{ProjectFile, SUBFOLDERS, definitions};
 use crate::tool_source::sandbox::LocalSandbox;
 use crate::tool_source::{self, Source, describe, files, written};
 
@@ -20,6 +21,8 @@ pub(super) struct Folder {
     pub bundles: Vec<Bundle>,
     pub projects: BTreeMap<String, ProjectFile>,
     pub policies: BTreeMap<Name, String>,
+    pub hooks: BTreeMap<Name, HookDefinition>,
+    pub triggers: BTreeMap<Name, TriggerDefinition>,
 }
 
 pub(super) async fn read_folder(
@@ -27,14 +30,12 @@ pub(super) async fn read_folder(
     http: &Http,
     sandbox: &mut LocalSandbox,
 ) -> anyhow::Result<Folder> {
-    let [tools, projects, policies] = ["tools", "projects", "policies"].map(|name| path.join(name));
-    let has_subfolder = [&tools, &projects, &policies]
-        .iter()
-        .any(|part| part.is_dir());
+    let [tools, projects, policies, hooks, triggers] = SUBFOLDERS.map(|name| path.join(name));
+    let has_subfolder = SUBFOLDERS.iter().any(|name| path.join(name).is_dir());
     ensure!(
         has_subfolder,
-        "{} holds none of the folders tools, projects and policies: `toolbus export` writes an \
-         example",
+        "{} holds none of the folders tools, projects, policies, hooks and triggers: \
+         `toolbus export` writes an example",
         path.display()
     );
     let mut folder = Folder::default();
@@ -57,7 +58,19 @@ pub(super) async fn read_folder(
             ))
         },
     )?;
+    folder.hooks = read_definitions(&hooks)?;
+    folder.triggers = read_definitions(&triggers)?;
     Ok(folder)
+}
+
+fn read_definitions<T: DeserializeOwned>(folder: &Path) -> anyhow::Result<BTreeMap<Name, T>> {
+    let mut all = BTreeMap::new();
+    let files = files_with_extension(folder, &["yaml", "yml", "json"])?;
+    read_each_into(files, &mut all, |file| {
+        let name = file_stem(file).parse().map_err(anyhow::Error::msg)?;
+        Ok((name, definitions::parse(file, &read_text(file)?)?))
+    })?;
+    Ok(all)
 }
 
 async fn read_tools(

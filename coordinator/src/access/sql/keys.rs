@@ -3,10 +3,10 @@
 use chrono::{DateTime, Utc};
 use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{Store, StoreError};
-use toolbus_schemas::TenantId;
 use toolbus_schemas::api::{KeyInfo, NewKey, Role};
 use toolbus_schemas::capability::ToolRule;
 use toolbus_schemas::resources::Bounds;
+use toolbus_schemas::{CallError, Code, TenantId};
 use uuid::Uuid;
 
 macro_rules! columns {
@@ -66,6 +66,17 @@ impl From<ApiKey> for KeyInfo {
             revoked_at,
         }
     }
+}
+
+/// Says why a hook or a trigger can no longer act with the rights of its key.
+pub(crate) fn why_unusable(key: Option<&ApiKey>) -> Option<CallError> {
+    let (code, message) = match key {
+        None => (Code::INVALID_TOKEN, "its key is not known"),
+        Some(key) if key.revoked_at.is_some() => (Code::INVALID_TOKEN, "its key has been revoked"),
+        Some(key) if key.expires_at? <= Utc::now() => (Code::EXPIRED_TOKEN, "its key has expired"),
+        Some(_) => return None,
+    };
+    Some(CallError::new(code, message))
 }
 
 /// Creates a key, and its tenant if that is new.

@@ -22,6 +22,7 @@ use crate::operations::{breakers, dead_letters};
 use crate::registry::routes::{mcp_servers, rollouts, tools};
 use crate::{
     Coordinator, approvals, audit, callbacks, discovery, events, hooks, jobs, overview, projects,
+    triggers,
 };
 
 pub(crate) async fn serve(
@@ -61,6 +62,7 @@ fn route_handlers() -> impl Iterator<Item = RouteHandler> {
         tenant::routes(),
         policies::routes(),
         hooks::routes::routes(),
+        triggers::routes::routes(),
         credentials::routes(),
         callbacks::routes::routes(),
         tools::routes(),

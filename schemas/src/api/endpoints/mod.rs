@@ -101,6 +101,7 @@ mod hooks;
 mod operations;
 mod projects;
 mod tools;
+mod triggers;
 
 use schemars::{JsonSchema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
@@ -117,6 +118,7 @@ pub use hooks::*;
 pub use operations::*;
 pub use projects::*;
 pub use tools::*;
+pub use triggers::*;
 
 /// One route of the HTTP API. A value of the type holds the parameters of the path.
 pub trait Endpoint {
