@@ -176,7 +176,7 @@ impl FiringBatch<'_> {
         };
         let origin = ChildOrigin {
             caller: self.caller.clone(),
-            parent_id: None,
+            parent: None,
             relations: CallRelations {
                 inherited: Inherited {
                     triggers,

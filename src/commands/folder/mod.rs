@@ -122,7 +122,8 @@ async fn stored_projects(http: &Http) -> Result<BTreeMap<String, ProjectFile>, E
 }
 
 /// Returns the tenant's own callable tools. MCP servers' tools are left out, since they are added
-/// and removed with their server.
+/// and removed with their server. So are the tenant's copies of the built-in tools that run code,
+/// which follow its settings.
 async fn stored_tools(http: &Http) -> Result<Vec<ToolSummary>, Error> {
     let is_own = |tool: &ToolSummary| {
         !tool.shared
@@ -132,5 +133,17 @@ async fn stored_tools(http: &Http) -> Result<Vec<ToolSummary>, Error> {
                 .check_callable(&tool.tool_id, &tool.version)
                 .is_ok()
     };
-    Ok(http.tools().await?.into_iter().filter(is_own).collect())
+    let mut tools = Vec::new();
+    for tool in http.tools().await?.into_iter().filter(is_own) {
+        if !is_code_tool(http, &tool.tool_id).await? {
+            tools.push(tool);
+        }
+    }
+    Ok(tools)
+}
+
+/// The name is compared first, since a manifest comes with all of its tool's files.
+async fn is_code_tool(http: &Http, tool_id: &str) -> Result<bool, Error> {
+    let has_its_name = ["run_script", "python_session"].contains(&tool_id);
+    Ok(has_its_name && http.manifest(tool_id, None).await?.is_code_tool())
 }
