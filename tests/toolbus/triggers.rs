@@ -185,6 +185,12 @@ async fn only_recorded_events_of_its_tenant_and_tools_fire_a_trigger() {
         "tools": ["crm_*@^2", "echo"],
     });
     put(&stack, "t", definition).await;
+    // The trigger would match this hook's tool and its step, if calls for hooks fired anything.
+    let run = json!({"kind": "workflow", "steps": {"only": {"tool_id": "echo"}}, "result": {}});
+    let judge = json!({"version": "2.0.0", "run": run});
+    add_echoes(&stack, &["crm_judge"], judge).await;
+    let hook = json!({"tools": ["crm_new"], "when": "after", "tool_id": "crm_judge"});
+    stack.admin_request("PUT", "/v1/hooks/h", hook).await;
 
     let forged = stack.events.wait_for_event(COMPLETED, "before").await;
     let forged = merge(forged, json!({"id": "forged", "time": Utc::now()})).to_string();
@@ -202,7 +208,8 @@ async fn only_recorded_events_of_its_tenant_and_tools_fire_a_trigger() {
     assert_success(&call("crm_new", "real").await);
     wait_until_quiet(&stack).await;
 
-    let made = stack.count_executions("invocation_id LIKE 'toolbus.%'");
+    assert_eq!(stack.count_executions("purpose = 'hook'").await, 2);
+    let made = stack.count_executions("invocation_id LIKE 'toolbus.%' AND purpose IS NULL");
     assert_eq!(made.await, 1);
     let firing = show(&stack, "t").await.last_firing.unwrap();
     let id = firing.invocation_id.unwrap();
@@ -473,6 +480,26 @@ async fn hooks_and_triggers_follow_a_folder_and_an_export_holds_no_secret() {
     assert_eq!(call["parameters"]["pin"], "[secret]");
     let expected = json!({"pin": "open-sesame", "note": "new", "of": "echo"});
     assert_eq!(call["result"], expected);
+
+    // A tenant's copy of a tool that runs code follows its settings, and not the folder.
+    stack
+        .execute_sql(
+            "INSERT INTO tools
+            SELECT (jsonb_populate_record(t, jsonb_build_object(
+                'id', gen_random_uuid(), 'owner', 'acme'))).*
+            FROM tools t WHERE tool_id = 'run_script'",
+        )
+        .await;
+    let code_on = json!({"features": {"code": true}});
+    stack.admin_request("PUT", "/v1/tenant", code_on).await;
+    let tools = stack.http.tools().await.unwrap();
+    assert!(
+        tools
+            .iter()
+            .any(|tool| tool.tool_id == "run_script" && !tool.shared)
+    );
+    let exported = stack.command_json(&["export", "copy", "--replace"]).await;
+    assert_eq!(exported["tools"], 1);
 
     let set_hook = [
         "hook", "set", "stray", "pay", "--when", "after", "--tool", "x",
