@@ -37,6 +37,9 @@ pub struct Args {
     /// Give the call up if it has not started by then
     #[arg(long, value_name = "SECONDS")]
     expires_in: Option<f64>,
+    /// Start the call at this time, such as 2030-05-01T09:00:00+02:00
+    #[arg(long, value_name = "TIME")]
+    run_at: Option<chrono::DateTime<chrono::Utc>>,
     /// Start from the last checkpoint of this earlier call
     #[arg(long, value_name = "ID")]
     resume_from: Option<String>,
@@ -110,6 +113,7 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         idempotency_key: args.idempotency_key,
         priority: args.priority,
         expires_in_seconds: args.expires_in,
+        run_at: args.run_at,
         resume_from: args.resume_from.map(|invocation_id| ResumeFrom {
             invocation_id,
             name: args.checkpoint,

@@ -15,6 +15,7 @@ mod calls;
 mod cancel;
 mod checkpoints;
 mod commands;
+mod composition;
 mod connectors;
 mod credentials;
 mod dev;

@@ -58,7 +58,7 @@ pub(crate) async fn enqueue_approval_requests(
             FROM unnest(
                 $1::text[], $3::uuid[], $4::text[], $5::text[], $6::int[], $7::int[], $8::text[]
             ) AS n(tenant_id, execution_id, tool_id, tool_version, attempts, fallbacks, purpose)
-            WHERE purpose = 'call'
+            WHERE purpose IN ('call', 'preset')
         ),
         ",
         hand_on_events!(),
@@ -341,8 +341,9 @@ pub(crate) async fn seal(
                 CASE WHEN e.error_code IS NULL
                     THEN 'tool.execution.completed' ELSE 'tool.execution.failed' END AS kind
             FROM taken, LATERAL (SELECT * FROM executions WHERE id = taken.execution_id OFFSET 0) e
-            -- No call is read unless a trigger listens. Only an ordinary call has no purpose.
-            WHERE EXISTS (SELECT FROM listening) AND e.purpose IS NULL
+            -- No call is read unless a trigger listens.
+            WHERE EXISTS (SELECT FROM listening)
+                AND coalesce(e.purpose, 'call') IN ('call', 'preset')
         ),
         ",
         hand_on_events!(),

@@ -22,6 +22,7 @@ pub(crate) struct ExecutionFilter {
     pub project_id: Option<String>,
     /// A prefix of the invocation id. Only the first 10,000 ids with that prefix are considered.
     pub id_prefix: Option<String>,
+    pub includes_hooks: bool,
 }
 
 #[derive(sqlx_macros::FromRow)]
@@ -41,12 +42,13 @@ struct SummaryRow {
 const STATUS: &str = "
     coalesce(status, CASE
         WHEN state = 'running' OR wait = 'coordinator' AND started_at IS NOT NULL THEN 'running'
+        WHEN state = 'delayed' AND wait IN ('child_calls', 'sleep', 'after_hooks') THEN 'running'
         WHEN state = 'delayed' AND wait = 'approval' THEN 'pending_approval'
         ELSE 'pending'
     END)";
 const COLUMNS: &str = "
     id, tenant_id, invocation_id, tool_id, tool_version, agent_did, user_id, key_id, session_id,
-    project_id, error_code, attempts, created_at, finished_at, is_internal";
+    project_id, error_code, attempts, created_at, finished_at, is_internal, purpose";
 const MATCHES: &str = "
     tenant_id = $1
     AND id_period(id) <= id_period($2) AND id < $2
@@ -59,7 +61,8 @@ const MATCHES: &str = "
     AND ($9::text IS NULL OR error_code = $9)
     AND ($10::text IS NULL OR session_id = $10)
     AND ($11::text IS NULL OR project_id = $11)
-    AND ($12::text IS NULL OR invocation_id ^@ $12)";
+    AND ($12::text IS NULL OR invocation_id ^@ $12)
+    AND ($13 OR purpose IS DISTINCT FROM 'hook')";
 
 /// Returns the newest invocation id that begins with `prefix` and contains `part`.
 pub(crate) async fn newest_id_with(
@@ -128,7 +131,8 @@ pub(crate) async fn list(
         .bind(filter.error_code.map(String::from))
         .bind(&filter.session_id)
         .bind(&filter.project_id)
-        .bind(&filter.id_prefix);
+        .bind(&filter.id_prefix)
+        .bind(filter.includes_hooks);
     let summarise = |row: SummaryRow| {
         let SummaryRow {
             id,

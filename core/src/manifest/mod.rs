@@ -2,7 +2,6 @@
 
 mod bundle;
 mod check;
-mod composition;
 mod read;
 mod written;
 

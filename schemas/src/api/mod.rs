@@ -220,8 +220,8 @@ pub struct History {
     pub pool: String,
     /// What a pending call is waiting for, other than a free slot: `retry`, `lock`,
     /// `max_concurrency`, `rate_limit`, `identical_call`, `idempotency_key`, `fallback`, `redis`,
-    /// `packages`, `approval`, `agent_limits`, `upstream`, `callback`, or `worker` if its pool has
-    /// none.
+    /// `packages`, `approval`, `agent_limits`, `upstream`, `callback`, `run_at`, `before_hooks`,
+    /// `after_hooks`, `child_calls`, `sleep`, or `worker` if its pool has none.
     pub waiting_for: Option<String>,
     pub timeline: Vec<Moment>,
     /// What a running tool last reported.

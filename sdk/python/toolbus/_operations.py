@@ -33,6 +33,7 @@ class CallOptions(TypedDict, total=False):
     idempotency_key: str
     priority: int
     expires_in_seconds: float
+    run_at: str
     intent: str
     metadata: Any
     tool_context: Any

@@ -19,6 +19,8 @@ export interface CallOptions {
   idempotency_key?: string;
   priority?: number;
   expires_in_seconds?: number;
+  /** A time in RFC 3339, before which the call does not start. */
+  run_at?: string;
   intent?: string;
   metadata?: unknown;
   tool_context?: unknown;

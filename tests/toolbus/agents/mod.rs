@@ -5,7 +5,7 @@ mod agent_calls;
 mod clients;
 pub mod examples;
 mod get_result;
-mod stock_clients;
+pub mod stock_clients;
 mod upstreams;
 
 use base64::Engine;

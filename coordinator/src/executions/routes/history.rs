@@ -61,6 +61,7 @@ async fn list(
     let agent_did = agent_did.or(visibility.agent_did.map(Into::into));
     let user_id = visibility.user_id.map(Into::into);
     let filter = ExecutionFilter {
+        includes_hooks: reader.can_read_whole_tenant(),
         agent_did,
         user_id,
         key_id: visibility.key_id,

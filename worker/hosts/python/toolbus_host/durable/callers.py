@@ -10,8 +10,8 @@ from ..failures import SCRIPT_FILE_PREFIX, TOOL_FOLDER
 
 
 def is_users(frame: FrameType | None) -> bool:
-    """Whether this frame runs the tool's own code or a script, and not a library."""
-    return frame is not None and frame.f_code.co_filename.startswith((TOOL_FOLDER, SCRIPT_FILE_PREFIX))
+    """Whether this frame runs the tool's own code, a script or text that one of them executes, and not a library."""
+    return frame is not None and frame.f_code.co_filename.startswith((TOOL_FOLDER, SCRIPT_FILE_PREFIX, "<string>"))
 
 
 def innermost_import() -> FrameType | None:

@@ -4,7 +4,7 @@ use toolbus_schemas::manifest::{Kind, Manifest};
 use toolbus_schemas::resources::MountMode;
 use toolbus_schemas::{CallError, check_id};
 
-use super::check::{invalid, require};
+use super::{invalid, require};
 
 const MAX_TOOL_RULES: usize = 256;
 

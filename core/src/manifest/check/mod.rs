@@ -1,6 +1,8 @@
 //! The rules of a manifest that its types cannot state, and the compiled form that admits and
 //! checks calls.
 
+mod composition;
+
 use std::ops::RangeInclusive;
 
 use toolbus_schemas::credential::CredentialUse;
@@ -189,7 +191,7 @@ pub fn check(manifest: &Manifest) -> Result<(), CallError> {
         "is only for sandboxed tools",
     )?;
     manifest.run.program().map(check_program).transpose()?;
-    super::composition::check(manifest)?;
+    composition::check(manifest)?;
     for (field, source) in [
         ("parameters_schema", Some(&manifest.parameters_schema)),
         ("result_schema", manifest.result_schema.as_ref()),
@@ -464,7 +466,7 @@ pub(super) fn check_files(files: &Files) -> Result<(), CallError> {
     Ok(())
 }
 
-pub(super) fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
+fn require(field: &str, holds: bool, problem: &str) -> Result<(), CallError> {
     if holds {
         Ok(())
     } else {
@@ -472,6 +474,6 @@ pub(super) fn require(field: &str, holds: bool, problem: &str) -> Result<(), Cal
     }
 }
 
-pub(super) fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
+fn invalid(field: &str, problem: impl std::fmt::Display) -> CallError {
     CallError::for_field(Code::INVALID_MANIFEST, field, problem)
 }
