@@ -3,4 +3,5 @@
 pub mod bench;
 #[cfg(target_os = "linux")]
 pub mod chaos;
+mod scripts;
 mod tools;

@@ -11,6 +11,7 @@ mod real_tools;
 mod relay;
 mod sandbox;
 mod scale;
+mod scripts;
 mod search;
 mod workflow;
 
@@ -89,6 +90,9 @@ enum Suite {
     /// A chain of 40 `echo` steps beside 40 single calls, and a `for_each` over 1,000 and 10,000
     /// items
     Workflow,
+    /// A script that calls `echo` 40 times beside 40 single calls, and replays of 100 and 1,000
+    /// calls. It makes a tenant, and leaves it
+    Scripts,
     /// Recall on a labelled set, cold and after its usage has been replayed as calls. It makes a
     /// tenant, and leaves it
     Search,
@@ -150,6 +154,7 @@ async fn run_suite(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
         Suite::Sandbox => sandbox::run(&args, &endpoints()?, printer).await,
         Suite::Mcp => mcp::run(&args, &endpoints()?, printer).await,
         Suite::Workflow => workflow::run(&args, &endpoints()?, printer).await,
+        Suite::Scripts => scripts::run(&args, &endpoints()?, printer).await,
         Suite::Search => search::run(&args, printer).await,
         Suite::Scale => scale::run(&args, printer).await,
         #[cfg(target_os = "linux")]

@@ -94,7 +94,7 @@ async fn time_for_each_ms(bus: &Bus, count: usize) -> anyhow::Result<f64> {
 }
 
 /// Makes a call, checks its result against `expected`, and returns how long it took.
-async fn time_call_ms(
+pub(super) async fn time_call_ms(
     bus: &Bus,
     tool_id: &str,
     parameters: &Value,

@@ -14,7 +14,7 @@ use toolbus_cli_support::output::{Printer, exit_code, note};
 use super::Args;
 use super::faults::{self, Fault};
 use super::judge::{self, InjectedFault};
-use super::response_recorder::{Observations, ResponseRecorder};
+use super::response_recorder::{LATE_DUPLICATE_WAIT, Observations, ResponseRecorder};
 use super::stack::Stack;
 use super::workload::Workload;
 
@@ -22,9 +22,6 @@ const MAX_IN_FLIGHT: usize = 200;
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// Unanswered calls count as lost when no response has arrived for this long plus three leases.
 const STALL_TIMEOUT: Duration = Duration::from_secs(60);
-/// How long to keep listening after the last response. It is long enough for the coordinator to
-/// republish an outcome that it did not mark as published.
-const LATE_DUPLICATE_WAIT: Duration = Duration::from_secs(6);
 
 pub(super) async fn run(
     stack: &mut Stack,
@@ -32,8 +29,8 @@ pub(super) async fn run(
     printer: Printer,
 ) -> anyhow::Result<ExitCode> {
     let mut random = fastrand::Rng::with_seed(args.seed);
-    let calls = args.calls as usize;
-    let workload = Workload::prepare(stack, args.calls, &mut random).await?;
+    let workload = Workload::prepare(stack, args.calls(), &mut random).await?;
+    let calls = workload.kinds.len();
     let plan = faults::plan(args, &mut random);
     let recorder = ResponseRecorder::start(&stack.amqp_url, calls).await?;
     if !args.cluster {
@@ -58,7 +55,7 @@ pub(super) async fn run(
     let seconds = began.elapsed().as_secs_f64();
     sleep(LATE_DUPLICATE_WAIT).await;
 
-    let effects = std::fs::read_to_string(stack.effects_log()).unwrap_or_default();
+    let effects = stack.read_effects();
     let verdict = judge::judge(
         &workload.kinds,
         &recorder.observations.lock().calls,

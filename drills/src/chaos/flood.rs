@@ -48,12 +48,12 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
     };
 
     note!("one tenant floods");
-    flood(&first, args.calls).await?;
+    flood(&first, args.calls()).await?;
     let alone = phase().await;
     note!("a quiet tenant calls");
     let waits = measure_start_delays(&quiet, &events).await?;
     note!("a second tenant floods");
-    flood(&second, args.calls).await?;
+    flood(&second, args.calls()).await?;
     let together = phase().await;
     sleep(SETTLE_DELAY).await;
 
@@ -63,7 +63,7 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
     let shares = ["first", "second"].map(|tenant_id| slots_used(&events, tenant_id, together).0);
     let [p50, p95, longest] = [50, 95, 100].map(|percent| percentile(&waits, percent));
     let report = json!({
-        "calls": args.calls,
+        "calls": args.calls(),
         "slots": slots,
         "alone": {"mean_slots": mean, "peak_slots": peak},
         "together_mean_slots": shares,
@@ -73,7 +73,7 @@ pub(super) async fn run(stack: &Stack, args: &Args, printer: Printer) -> anyhow:
         say!(
             "A flood of {} calls alone used {mean:.1} of {slots} slots on average, and {peak} \
              at its peak.",
-            args.calls
+            args.calls()
         );
         say!(
             "A quiet tenant's calls started after {p50:.3} s at p50, {p95:.3} s at p95 and \

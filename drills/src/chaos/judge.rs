@@ -9,6 +9,7 @@ use toolbus_cli_support::output::{percentile, print_table, say};
 use toolbus_schemas::{Code, Status};
 
 use super::response_recorder::ObservedCall;
+use super::script_judge::{self, ScriptVerdict, SentScript};
 use super::workload::{CallKind, parameters};
 
 const MAX_EXAMPLES: usize = 10;
@@ -21,9 +22,19 @@ pub(super) struct InjectedFault {
     pub is_harmless: bool,
 }
 
+impl InjectedFault {
+    /// Whether the fault may have cost this call a lease.
+    fn may_have_hit(&self, call: &ObservedCall) -> bool {
+        !self.is_harmless
+            && call.sent_at <= Some(self.healed)
+            && call.answered_at >= Some(self.began)
+    }
+}
+
 #[derive(Default, Serialize)]
 pub(super) struct Verdict {
     seed: u64,
+    /// The calls other than scripts. The counts below are of these too.
     calls: usize,
     faults: usize,
     seconds: f64,
@@ -39,10 +50,12 @@ pub(super) struct Verdict {
     checkpoints_lost: usize,
     successes_without_effect: usize,
     wrong_outcomes: usize,
+    scripts: ScriptVerdict,
+    /// The violations of calls and of scripts together.
     pub violations: usize,
     examples: Vec<String>,
     /// Recovery is the time from the healing of a fault until every call sent before then has been
-    /// answered.
+    /// answered. Scripts that sleep are left out, since they are late on purpose.
     recovery_median_seconds: f64,
     recovery_longest_seconds: f64,
 }
@@ -69,7 +82,6 @@ pub(super) fn judge(
     let mut verdict = Verdict {
         seed,
         seconds,
-        calls: calls.len(),
         faults: injected.len(),
         ..Verdict::default()
     };
@@ -79,12 +91,28 @@ pub(super) fn judge(
         .filter(|line| line.starts_with(r#"{"saved""#) && !saved.insert(*line))
         .count();
     verdict.violations = verdict.checkpoints_lost;
+    let mut scripts = Vec::new();
     for (number, ((kind, observed), runs)) in kinds.iter().zip(calls).zip(runs).enumerate() {
-        verdict.check_call(number, *kind, observed, runs, injected);
+        let faults = injected.iter().filter(|fault| fault.may_have_hit(observed));
+        let faults_met = faults.count();
+        match *kind {
+            CallKind::Script(kind) => scripts.push(SentScript {
+                number,
+                kind,
+                observed,
+                faults_met,
+            }),
+            kind => verdict.check_call(number, kind, observed, runs, faults_met),
+        }
     }
+    verdict.scripts = script_judge::judge(scripts, effects);
+    verdict.violations += verdict.scripts.violations;
     let recovery = |fault: &InjectedFault| {
-        let earlier = calls
+        let earlier = kinds
             .iter()
+            .zip(calls)
+            .filter(|(kind, _)| !matches!(kind, CallKind::Script(script) if script.sleeps()))
+            .map(|(_, observed)| observed)
             .filter(|observed| observed.sent_at.is_some_and(|at| at <= fault.healed));
         earlier
             .filter_map(|observed| observed.answered_at)
@@ -107,7 +135,7 @@ impl Verdict {
         kind: CallKind,
         observed: &ObservedCall,
         runs: u32,
-        injected: &[InjectedFault],
+        faults_met: usize,
     ) {
         let is_unrepeatable = matches!(
             kind,
@@ -118,25 +146,22 @@ impl Verdict {
                 | CallKind::Resident
         );
         let has_succeeded = observed.ended_as(Status::Success, None);
-        let overlaps_call = |fault: &InjectedFault| {
-            !fault.is_harmless
-                && observed.sent_at <= Some(fault.healed)
-                && observed.answered_at >= Some(fault.began)
-        };
         let is_unknown = observed.ended_as(Status::Error, Some(Code::OUTCOME_UNKNOWN))
             || observed.step_errors == [Code::OUTCOME_UNKNOWN];
-        let is_excused = is_unrepeatable && is_unknown && injected.iter().any(overlaps_call);
+        let is_excused = is_unrepeatable && is_unknown && faults_met > 0;
         let is_right = is_excused
             || (has_succeeded && observed.results.contains(&parameters(number).to_string()));
+        self.calls += 1;
         self.succeeded += usize::from(has_succeeded);
         self.outcome_unknown += usize::from(is_excused);
         self.run_again += usize::from(!is_unrepeatable && runs > 1);
-        let has_two_outcomes = observed.outcomes.len() > 1
-            || observed.results.len() > 1
-            || observed.final_event_ids.len() > 1;
         for (is_broken, count, what) in [
             (!observed.is_complete(), &mut self.lost, "lost"),
-            (has_two_outcomes, &mut self.two_outcomes, "two outcomes"),
+            (
+                observed.has_two_outcomes(),
+                &mut self.two_outcomes,
+                "two outcomes",
+            ),
             (
                 is_unrepeatable && runs > 1,
                 &mut self.effects_repeated,
@@ -166,8 +191,9 @@ impl Verdict {
 
     pub(super) fn print(&self) {
         say!(
-            "{} calls and {} faults in {:.0} s, seed {}\n",
+            "{} calls, {} scripts and {} faults in {:.0} s, seed {}\n",
             self.calls,
+            self.scripts.sent,
             self.faults,
             self.seconds,
             self.seed
@@ -196,6 +222,8 @@ impl Verdict {
             ["CALLS", ""],
             counts.map(|(what, count)| [count.to_string(), what.to_owned()]),
         );
+        say!("");
+        self.scripts.print();
         say!(
             "\nRecovery took {:.1} s at the median and {:.1} s at most.",
             self.recovery_median_seconds,
@@ -224,7 +252,7 @@ mod tests {
                 .collect(),
             results: [parameters(number).to_string()].into(),
             final_event_ids: ["one".to_owned()].into(),
-            step_errors: Vec::new(),
+            ..ObservedCall::default()
         };
         let success = ("success", None);
         let unknown = ("error", Some("E3109"));

@@ -15,6 +15,9 @@ use toolbus_schemas::topology::{RESPONSE_KEY, Topology};
 use toolbus_schemas::{Code, Event, Response, Status, event};
 
 const QUEUE: &str = "chaos.witness";
+/// How long to keep listening after the last response. It is long enough for the coordinator to
+/// republish an outcome that it did not mark as published.
+pub(super) const LATE_DUPLICATE_WAIT: Duration = Duration::from_secs(6);
 
 /// The responses and events that were received for one call.
 #[derive(Clone, Default)]
@@ -28,11 +31,19 @@ pub(super) struct ObservedCall {
     pub final_event_ids: BTreeSet<String>,
     /// For a workflow, the error codes of its failed steps.
     pub step_errors: Vec<Code>,
+    /// The message of the response's error, which is empty if there was none.
+    pub error_message: String,
+    /// How often the tool was started, according to the response.
+    pub attempts: u32,
 }
 
 impl ObservedCall {
     pub(super) fn is_complete(&self) -> bool {
         self.answered_at.is_some() && !self.final_event_ids.is_empty()
+    }
+
+    pub(super) fn has_two_outcomes(&self) -> bool {
+        self.outcomes.len() > 1 || self.results.len() > 1 || self.final_event_ids.len() > 1
     }
 
     pub(super) fn ended_as(&self, status: Status, code: Option<Code>) -> bool {
@@ -156,6 +167,10 @@ impl Observations {
                 .get_mut(response.invocation_id?.parse::<usize>().ok()?)?;
             self.answered += usize::from(observed.answered_at.is_none());
             observed.answered_at.get_or_insert_with(Instant::now);
+            observed.attempts = response.attempts;
+            if let Some(error) = &response.error {
+                observed.error_message.clone_from(&error.message);
+            }
             observed.outcomes.insert((
                 response.status.as_str(),
                 response.error.map(|error| error.code.into()),

@@ -17,6 +17,7 @@ use toolbus_infra::crypto::vault;
 use toolbus_packages::{Cache, Progress};
 
 use super::Args;
+use crate::scripts;
 use crate::tools::register_tool;
 
 pub(super) const COORDINATORS: usize = 2;
@@ -158,6 +159,19 @@ impl Stack {
         fleet::new_admin_key(&self.operator, tenant_id).await
     }
 
+    /// Creates a tenant that may run scripts, and returns a client for it once a first one has run.
+    pub(super) async fn create_script_caller(&self, tenant_id: &str) -> anyhow::Result<Bus> {
+        let key = self.create_tenant(tenant_id).await?;
+        let bus = self.bus(&key)?;
+        scripts::enable(&self.http(&key)?, &bus).await?;
+        Ok(bus)
+    }
+
+    /// Returns a client of the first coordinator.
+    pub(super) fn http(&self, key: &str) -> anyhow::Result<Http> {
+        Ok(Http::new(&self.nodes[0].child.url, key)?)
+    }
+
     /// Returns a client whose link to the broker is never cut or stalled.
     pub(super) fn bus(&self, key: &str) -> anyhow::Result<Bus> {
         Ok(Bus::new(&self.amqp_url, Topology::default())?.with_key(key))
@@ -191,6 +205,11 @@ impl Stack {
 
     pub(super) fn effects_log(&self) -> PathBuf {
         self.effects.join("log")
+    }
+
+    /// Returns the log, which does not exist until a tool has run.
+    pub(super) fn read_effects(&self) -> String {
+        std::fs::read_to_string(self.effects_log()).unwrap_or_default()
     }
 }
 

@@ -13,12 +13,14 @@ use axum::http::header::CONTENT_TYPE;
 use serde_json::json;
 use toolbus_client::{Bus, Request};
 
+use super::script_kinds::ScriptKind;
 use super::stack::Stack;
+use crate::scripts;
 use crate::tools::serve_api;
 
 /// A script that appends its parameters to the effects log, and returns them. One call in a hundred
 /// is slow, so that some are always running when a fault is injected.
-const EFFECT_SCRIPT: &str = r#"read -r call
+pub(super) const EFFECT_SCRIPT: &str = r#"read -r call
 echo "$call" >> "$EFFECTS"
 case $call in *00}) sleep 0.5;; esac
 echo "$call""#;
@@ -39,13 +41,16 @@ echo "$call" >> "$EFFECTS"; echo "$call""#;
 const EFFECT_FUNCTION: &str = r#"import asyncio, json, os
 log = open(os.environ["EFFECTS"], "ab", buffering=0)
 async def run(parameters):
-    log.write(json.dumps(parameters).encode() + b"\n")
-    await asyncio.sleep(0.5 if parameters["n"] % 100 == 0 else 0)
+    call = json.dumps(parameters)
+    log.write(call.encode() + b"\n")
+    await asyncio.sleep(0.5 if call.endswith("00}") else 0)
     return parameters
 "#;
 const SLOW_API_DELAY: Duration = Duration::from_millis(500);
 const TENANTS: [&str; 3] = ["red", "green", "blue"];
 const LOCK_COUNT: u32 = 16;
+/// One script is sent after every this many calls.
+const CALLS_PER_SCRIPT: u32 = 25;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum CallKind {
@@ -63,6 +68,8 @@ pub(super) enum CallKind {
     Api,
     /// An unrepeatable resident function.
     Resident,
+    /// A call of `run_script`.
+    Script(ScriptKind),
 }
 
 pub(super) struct Workload {
@@ -108,39 +115,37 @@ impl Workload {
             .await?;
         let mut callers = Vec::new();
         for tenant_id in TENANTS {
-            callers.push(stack.bus(&stack.create_tenant(tenant_id).await?)?);
+            callers.push(stack.create_script_caller(tenant_id).await?);
         }
-        let draw = |_| match random.u8(..100) {
-            0..10 => CallKind::Echo,
-            10..30 => CallKind::Api,
-            30..50 => CallKind::Resident,
-            50..57 => CallKind::Workflow,
-            57..60 => CallKind::Checkpointing,
-            60..77 => CallKind::Repeatable,
-            77..97 => CallKind::Unrepeatable,
-            _ => CallKind::Locked,
-        };
-        Ok(Arc::new(Self {
-            kinds: (0..calls).map(draw).collect(),
-            callers,
-        }))
+        let mut kinds = Vec::new();
+        for count in 1..=calls {
+            kinds.push(draw_call(random));
+            if count % CALLS_PER_SCRIPT == 0 {
+                kinds.push(CallKind::Script(draw_script(random)));
+            }
+        }
+        Ok(Arc::new(Self { kinds, callers }))
     }
 
     /// Sends call `number`, using that number as its invocation id.
     pub(super) async fn send(&self, number: usize) {
         let tool_id = format!("{:?}", self.kinds[number]).to_lowercase();
-        let given = match self.kinds[number] {
-            CallKind::Workflow => json!({
-                "steps": {
-                    "before": {"tool_id": "echo", "parameters": parameters(number)},
-                    "act": {"tool_id": "unrepeatable", "parameters": "${steps.before.result}"},
-                    "after": {"tool_id": "echo", "parameters": "${steps.act.result}"},
-                },
-                "result": "${steps.after.result}",
-            }),
-            _ => parameters(number),
+        let request = match self.kinds[number] {
+            CallKind::Script(kind) => scripts::request(&kind.code(number)),
+            CallKind::Workflow => Request::new(
+                tool_id,
+                json!({
+                    "steps": {
+                        "before": {"tool_id": "echo", "parameters": parameters(number)},
+                        "act": {"tool_id": "unrepeatable", "parameters": "${steps.before.result}"},
+                        "after": {"tool_id": "echo", "parameters": "${steps.act.result}"},
+                    },
+                    "result": "${steps.after.result}",
+                }),
+            ),
+            _ => Request::new(tool_id, parameters(number)),
         };
-        let request = Request::new(tool_id, given).with_id(number.to_string());
+        let request = request.with_id(number.to_string());
         while self.callers[number % TENANTS.len()]
             .submit(request.clone())
             .await
@@ -148,6 +153,27 @@ impl Workload {
         {
             tokio::time::sleep(Duration::from_millis(250)).await;
         }
+    }
+}
+
+fn draw_call(random: &mut fastrand::Rng) -> CallKind {
+    match random.u8(..100) {
+        0..10 => CallKind::Echo,
+        10..30 => CallKind::Api,
+        30..50 => CallKind::Resident,
+        50..57 => CallKind::Workflow,
+        57..60 => CallKind::Checkpointing,
+        60..77 => CallKind::Repeatable,
+        77..97 => CallKind::Unrepeatable,
+        _ => CallKind::Locked,
+    }
+}
+
+fn draw_script(random: &mut fastrand::Rng) -> ScriptKind {
+    match random.u8(..100) {
+        0..55 => ScriptKind::Straight,
+        55..85 => ScriptKind::Sleeping,
+        _ => ScriptKind::Diverging,
     }
 }
 
