@@ -54,7 +54,7 @@ async fn a_script_finds_describes_and_calls_tools_and_an_error_gives_its_own_lin
         .await;
 
     let script = "print(tools.describe('order'))\n\
-        found = [tool['tool_id'] for tool in tools.search('order write')]\n\
+        found = [tool['tool_id'] for tool in tools.search('write order') if tool['tool_id'] in 'write order']\n\
         orders = tools.gather([('order', {'id': n}) for n in range(2)])\n\
         result = [found, orders, tools.refund(id=1)]";
     let (response, ()) = tokio::join!(

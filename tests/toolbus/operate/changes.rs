@@ -276,3 +276,26 @@ async fn a_project_overrides_its_tenants_features() {
         [false, true]
     );
 }
+
+#[tokio::test]
+async fn a_preset_is_applied_after_its_tool_and_again_when_that_changes() {
+    let stack = Stack::start().await;
+    let tool = |field: &str| {
+        format!(
+            "tool_id: z\ndescription: Z.\nparameters_schema: {{properties: {{{field}: {{}}}}}}\n\
+             run: {{kind: builtin, name: echo}}\n"
+        )
+    };
+    let preset = "tool_id: a\ndescription: A.\nrun: {kind: preset, tool_id: z, parameters: {n: 1}}";
+    stack.write("git/tools/a/tool.yaml", preset);
+    let both = json!(["register tool z", "register tool a"]);
+    for field in ["first", "second"] {
+        stack.write("git/tools/z/tool.yaml", tool(field));
+        assert_eq!(stack.applied(&["git"]).await, both);
+        assert_eq!(stack.applied(&["git"]).await, json!([]));
+        let shown = stack.admin_request("GET", "/v1/tools/a", json!({})).await;
+        assert_eq!(shown["parameters_schema"]["properties"], json!({field: {}}));
+    }
+    stack.command_json(&["export", "copy"]).await;
+    assert_eq!(stack.applied(&["copy"]).await, json!([]));
+}

@@ -1,22 +1,21 @@
 //! `toolbus apply`: makes a tenant match a folder. All changes are planned before any is made, and
 //! applying again completes an interrupted run.
 
+mod tools;
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use serde::Deserialize;
 use serde_json::json;
 use toolbus_cli_support::options::ClientArgs;
 use toolbus_cli_support::output::{Printer, note, say};
-use toolbus_client::{Code, Error, Http, Json};
+use toolbus_client::{Http, Json};
 use toolbus_core::redaction::masking::SECRET_PLACEHOLDER;
-use toolbus_schemas::api::{
-    Bundle, DryRun, HookDefinition, ProjectTool, TriggerDefinition, VersionInfo,
-};
-use toolbus_schemas::version::{self, ToolStatus};
-use toolbus_schemas::{Manifest, Name};
+use toolbus_schemas::Name;
+use toolbus_schemas::api::{Bundle, DryRun, HookDefinition, ProjectTool, TriggerDefinition};
+use toolbus_schemas::version::ToolStatus;
 
 use super::read::{self, Folder};
 use super::{ProjectFile, definitions, stored_projects, stored_tools};
@@ -177,9 +176,7 @@ async fn plan(
         .filter(|tool| !listed.contains(&tool.tool_id));
     prune_changes
         .extend(unlisted.map(|tool| Change::SetStatus(tool.tool_id, None, ToolStatus::Disabled)));
-    for bundle in bundles {
-        changes.extend(plan_bundle(http, bundle).await?);
-    }
+    changes.extend(tools::plan(http, bundles).await?);
     changes.extend(hook_changes);
     for (id, old) in stored_projects(http).await? {
         match projects.remove(&id) {
@@ -245,134 +242,6 @@ async fn plan_triggers(
     }
     let removals = stored.into_keys().map(Change::RemoveTrigger).collect();
     Ok((changes, removals))
-}
-
-async fn plan_bundle(http: &Http, bundle: Bundle) -> anyhow::Result<Vec<Change>> {
-    let mut changed = Vec::new();
-    let mut changes = Vec::new();
-    for manifest in bundle.whole_manifests() {
-        let Manifest {
-            tool_id, version, ..
-        } = &manifest;
-        let planned = plan_tool(http, &manifest).await;
-        let (is_new, statuses) = planned.with_context(|| format!("the tool {tool_id}"))?;
-        changes.extend(statuses);
-        if is_new {
-            let at_version = version
-                .as_ref()
-                .map(|version| format!("{tool_id}@{version}"));
-            changed.push(at_version.unwrap_or(tool_id.to_string()));
-        }
-    }
-    if !changed.is_empty() {
-        changes.insert(0, Change::Register(bundle, changed));
-    }
-    Ok(changes)
-}
-
-/// Returns whether the manifest must be registered, and the changes of status that make calls use
-/// its version. If the file was reverted to an older version, later versions are deprecated.
-async fn plan_tool(http: &Http, manifest: &Manifest) -> anyhow::Result<(bool, Vec<Change>)> {
-    #[derive(Deserialize)]
-    struct RegisteredTool {
-        shared: bool,
-        versions: Vec<VersionInfo>,
-    }
-    let tool_id = manifest.tool_id.to_string();
-    let mut versions = match http.tool(&tool_id, None).await {
-        Err(Error::Refused(error)) if error.code == Code::TOOL_NOT_FOUND => Vec::new(),
-        found => Some(found?.parse::<RegisteredTool>()?)
-            .filter(|known| !known.shared)
-            .map(|known| known.versions)
-            .unwrap_or_default(),
-    };
-    // Registering the tool is what ends a draft.
-    let is_draft = |each: &VersionInfo| version::is_draft(&each.version);
-    let has_draft = versions
-        .iter()
-        .any(|each| is_draft(each) && each.status == ToolStatus::Active);
-    versions.retain(|each| !is_draft(each));
-    let status = |each: &VersionInfo, status| {
-        Change::SetStatus(tool_id.clone(), Some(each.version.to_string()), status)
-    };
-    let same = versions.iter().find(|each| {
-        manifest
-            .version
-            .as_ref()
-            .is_none_or(|asked| each.version == *asked)
-    });
-    let mut kept = None;
-    if let Some(same) = same {
-        let is_unchanged = has_content(http, same, manifest).await?;
-        ensure!(
-            is_unchanged || manifest.version.is_none(),
-            "{} is taken, and a version never changes: raise `version` or leave it out",
-            same.version
-        );
-        kept = is_unchanged.then_some(same);
-    }
-    // After a rollback, the version that calls get is not the newest.
-    let in_use = versions
-        .iter()
-        .find(|each| each.status == ToolStatus::Active);
-    if let (None, None, Some(in_use)) = (kept, &manifest.version, in_use)
-        && same.is_some_and(|newest| newest.version != in_use.version)
-    {
-        kept = has_content(http, in_use, manifest).await?.then_some(in_use);
-    }
-    let later = versions.iter().filter(|each| {
-        each.status == ToolStatus::Active
-            && manifest
-                .version
-                .as_ref()
-                .is_some_and(|asked| each.version > *asked)
-    });
-    let later: Vec<_> = later
-        .map(|each| status(each, ToolStatus::Deprecated))
-        .collect();
-    let has_active = versions
-        .iter()
-        .any(|each| each.status == ToolStatus::Active);
-    let first = match kept {
-        // With no active version, calls already use this deprecated one.
-        Some(kept) if kept.status == ToolStatus::Deprecated && !has_active => None,
-        Some(kept) => (kept.status != ToolStatus::Active).then(|| status(kept, ToolStatus::Active)),
-        None => None,
-    };
-    Ok((
-        kept.is_none() || has_draft,
-        first.into_iter().chain(later).collect(),
-    ))
-}
-
-async fn has_content(
-    http: &Http,
-    version: &VersionInfo,
-    manifest: &Manifest,
-) -> Result<bool, Error> {
-    if version.status == ToolStatus::Removed {
-        return Ok(false);
-    }
-    let stored = http
-        .manifest(&manifest.tool_id, Some(&version.version.to_string()))
-        .await?;
-    Ok(normalized_content(stored) == normalized_content(manifest.clone()))
-}
-
-/// Returns the manifest's content in a form for comparison, in which a file is the same whether it
-/// was written as text or in base64.
-fn normalized_content(mut manifest: Manifest) -> serde_json::Value {
-    for file in manifest
-        .run
-        .files_mut()
-        .into_iter()
-        .flat_map(|files| files.values_mut())
-    {
-        *file = file
-            .bytes()
-            .map_or(file.clone(), |bytes| bytes.into_owned().into());
-    }
-    manifest.canonical_content()
 }
 
 async fn apply_change(http: &Http, change: &Change) -> anyhow::Result<()> {
