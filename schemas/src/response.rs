@@ -305,7 +305,11 @@ impl Outcome {
         Json::of(&(
             self.result.as_ref().filter(|_| may_keep)?,
             &self.sources,
-            self.execution_metadata.result_flags(),
+            ExecutionMetadata {
+                // A later caller may send these very parameters itself.
+                parameters_rewritten: false,
+                ..self.execution_metadata.result_flags()
+            },
         ))
         .ok()
     }

@@ -78,7 +78,8 @@ words! {
         /// A caller or a workflow wants the tool's result.
         #[default]
         Call = "call",
-        /// A preset makes this call, with parameters that its caller may not be meant to see.
+        /// A preset makes this call, or one that encloses it. The caller gets only the preset's own
+        /// result, which has passed the preset's hooks and masks.
         Preset = "preset",
         /// This call judges another as its hook, or is made on behalf of one that does.
         Hook = "hook",
@@ -98,7 +99,10 @@ words! {
 impl Purpose {
     /// The purpose of a call that is made on behalf of one with this purpose.
     pub fn of_child(self, usual: Self) -> Self {
-        if self == Self::Hook { self } else { usual }
+        match self {
+            Self::Hook | Self::Preset => self,
+            _ => usual,
+        }
     }
 
     /// An internal call is work that a worker hands to the coordinators. It names no tool, and no

@@ -348,7 +348,7 @@ impl CallChecker<'_> {
                 .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()]))
                 .or_else(|| keys::session_lock(vault, manifest, &call, session_id)),
             cache_key: keys::cache_key(vault, caller, tool, &call, &parameters, &credentials),
-            share: keys::agent_share(vault, caller, tool, &limits),
+            share: keys::agent_share(vault, caller, tool, &limits, &call),
             has_learnable_intent: intent.is_some_and(|intent| !intent.trim().is_empty()),
             call,
         })

@@ -62,11 +62,14 @@ pub(super) fn cache_key(
 }
 
 /// Returns what the call takes of the memory and CPU that its token allows its agent in all.
+///
+/// A tool keeps its share while it waits for its own calls, so each level of those is counted apart.
 pub(super) fn agent_share(
     vault: &Vault,
     caller: &Caller,
     tool: &Definition,
     limits: &ResolvedLimits,
+    call: &StoredCall,
 ) -> Option<AgentShare> {
     let token = caller
         .token()
@@ -74,10 +77,10 @@ pub(super) fn agent_share(
     let most_memory_mb = token.bounds.limits.memory_mb;
     let most_cpu_millicores = token.bounds.limits.cpu_millicores;
     most_memory_mb.or(most_cpu_millicores)?;
-    let agent = vault.hash(
-        "agent",
-        &[caller.tenant_id.as_bytes(), token.agent_did.as_bytes()],
-    );
+    let level = call.relations.inherited.tool_lists.len().to_string();
+    let mut parts = vec![caller.tenant_id.as_bytes(), token.agent_did.as_bytes()];
+    parts.extend((level != "0").then_some(level.as_bytes()));
+    let agent = vault.hash("agent", &parts);
     let ResolvedLimits {
         memory_mb,
         cpu_millicores,

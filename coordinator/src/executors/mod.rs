@@ -18,8 +18,9 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{Mutex, Semaphore, mpsc};
 use tokio::task::JoinSet;
+use toolbus_budget::FairPool;
 use toolbus_core::lifecycle::NextStep;
 use toolbus_infra::leases::{LeaseState, Leases};
 use toolbus_infra::postgres::Execution;
@@ -35,13 +36,17 @@ use crate::Coordinator;
 const MAX_TOOL_CALLS: usize = 2048;
 /// The same for each of the two kinds of internal call. Fewer of them run: see `bridges`.
 const MAX_INTERNAL_CALLS: usize = 256;
+/// The same for the calls that hooks are judging. One tenant gets at most half.
+const MAX_JUDGED_CALLS: usize = 2048;
 /// How long a call stays suspended after it has given way, or has met an outage.
 const SUSPENSION: Duration = Duration::from_secs(5);
 
-type Submitted = (Execution, OwnedSemaphorePermit);
+/// A call, and the slot that it holds until it is dropped.
+type Submitted = (Execution, Box<dyn Send>);
 
 pub(crate) struct Executors {
     tool_slots: Arc<Semaphore>,
+    hook_slots: FairPool,
     read_slots: Arc<Semaphore>,
     mirror_slots: Arc<Semaphore>,
     sender: mpsc::Sender<Submitted>,
@@ -53,9 +58,11 @@ pub(crate) struct Executors {
 
 impl Executors {
     pub(crate) fn new() -> Self {
-        let (sender, receiver) = mpsc::channel(MAX_TOOL_CALLS + 2 * MAX_INTERNAL_CALLS);
+        let (sender, receiver) =
+            mpsc::channel(MAX_TOOL_CALLS + MAX_JUDGED_CALLS + 2 * MAX_INTERNAL_CALLS);
         Self {
             tool_slots: Semaphore::new(MAX_TOOL_CALLS).into(),
+            hook_slots: FairPool::new(MAX_JUDGED_CALLS),
             read_slots: Semaphore::new(MAX_INTERNAL_CALLS).into(),
             mirror_slots: Semaphore::new(MAX_INTERNAL_CALLS).into(),
             sender,
@@ -69,14 +76,23 @@ impl Executors {
     /// Offers this coordinator a call to claim, as a work message does to a worker. If no slot is
     /// free, the call stays in PostgreSQL and is due again shortly.
     pub(crate) fn submit(&self, execution: Execution) {
+        if let Some(slot) = self.take_slot(&execution) {
+            let _ = self.sender.try_send((execution, slot));
+        }
+    }
+
+    fn take_slot(&self, execution: &Execution) -> Option<Box<dyn Send>> {
+        if hooks::stage_of(execution).is_some() {
+            return Some(Box::new(
+                self.hook_slots.try_reserve(&execution.tenant_id, 1)?,
+            ));
+        }
         let slots = match execution.purpose {
             Purpose::MirrorCheckpoint => &self.mirror_slots,
             purpose if purpose.is_internal() => &self.read_slots,
             _ => &self.tool_slots,
         };
-        if let Ok(slot) = Arc::clone(slots).try_acquire_owned() {
-            let _ = self.sender.try_send((execution, slot));
-        }
+        Some(Box::new(Arc::clone(slots).try_acquire_owned().ok()?))
     }
 
     /// Whether slots are scarce, in which case calls that only wait give theirs up.

@@ -6,9 +6,12 @@ use std::time::Duration;
 use tokio::task::block_in_place;
 use tokio::time::{sleep, sleep_until};
 use toolbus_core::lifecycle;
-use toolbus_core::redaction::{masking, sensitive};
+use toolbus_core::redaction::masking::{self, Mask};
+use toolbus_core::redaction::sensitive;
 use toolbus_core::workflow::StepCall;
+use toolbus_infra::artifacts::{ArtifactError, ArtifactOrigin, ArtifactReader};
 use toolbus_infra::memory;
+use toolbus_schemas::artifact::{self, Artifact};
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::state::Purpose;
@@ -97,8 +100,42 @@ pub(super) async fn run(
         memory.grow_to(JsonSize::of(result).weight())?;
         let mask = sensitive::mask(fixed.parameters, &fixed.sensitive);
         block_in_place(|| masking::mask_outcome(&mut outcome, &mask));
+        for file in &outcome.artifacts {
+            memory.grow_to(memory::for_reply(file.bytes as usize))?;
+            if let Err(error) = take_over_file(tool_call, file, &mask).await? {
+                return Ok(Some(error.mark_may_have_acted().into()));
+            }
+        }
     }
     Ok(Some(outcome))
+}
+
+/// Stores a file of the inner call as the preset's own, which its caller may read, unless it holds a
+/// sealed value. The outer error is an outage.
+async fn take_over_file(
+    tool_call: &ToolCall<'_>,
+    file: &Artifact,
+    mask: &impl Mask,
+) -> Result<Result<(), CallError>, CallError> {
+    let artifacts = &tool_call.coordinator.infra.artifacts;
+    let execution = &tool_call.attempt.execution;
+    let reader = ArtifactReader::caller_of(execution, &tool_call.call);
+    let Some((media_type, content)) = artifacts.read_whole(reader, &file.id).await? else {
+        return Ok(Err(artifact::not_found(&file.id)));
+    };
+    if block_in_place(|| masking::mask_text(&mut String::from_utf8_lossy(&content).into(), mask)) {
+        let message = "the tool wrote one of the preset's sensitive values into a file, so its \
+            result is withheld";
+        return Ok(Err(CallError::new(Code::TOOL_FAILED, message)));
+    }
+    let mut call = tool_call.call.clone();
+    call.relations.inherited.inherits_secrets = true;
+    let origin = ArtifactOrigin::File(execution, &call);
+    match artifacts.put(origin, &media_type, content.into()).await {
+        Ok(_) => Ok(Ok(())),
+        Err(outage @ ArtifactError::Store(_)) => Err(outage.into()),
+        Err(error) => Ok(Err(error.into())),
+    }
 }
 
 /// Waits for the inner call, and cancels it if the preset is cancelled or times out.

@@ -195,9 +195,10 @@ async fn decide(
 ) -> Result<Option<NextStep>, StoreError> {
     let execution = &row.record.execution;
     let wait = execution.waiting_for();
-    // A call that shares another's outcome never runs, and one whose callback is in has its
-    // outcome.
-    if row.is_restored && wait != Some(Wait::IdempotencyKey) && !execution.purpose.is_internal() {
+    // A call that shares another's outcome never runs, and one that hooks are judging or whose
+    // callback is in has its outcome.
+    let is_past_running = matches!(wait, Some(Wait::IdempotencyKey | Wait::AfterHooks));
+    if row.is_restored && !is_past_running && !execution.purpose.is_internal() {
         let infra = &coordinator.infra;
         let tool = infra
             .catalog

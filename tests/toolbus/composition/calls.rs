@@ -211,3 +211,26 @@ async fn what_a_tool_makes_of_a_sensitive_result_is_for_its_caller_alone() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_parent_that_has_all_its_agents_memory_can_still_call_a_sandboxed_tool() {
+    let stack = start(|builder| builder).await;
+    stack.register(evaluator("t", json!({}))).await;
+    let claims = json!({"agent_did": "a", "limits": {"memory_mb": 512}});
+    let token = mint(&stack, &stack.key, claims).await;
+    let response = run_as(&stack, &token, "t", "result = call('write', {'n': 1})").await;
+    assert_eq!(result(&response), json!({"n": 1}));
+}
+
+#[tokio::test]
+async fn a_large_context_is_not_copied_for_many_calls_at_once() {
+    let stack = start(|builder| builder).await;
+    stack.register(evaluator("t", json!({}))).await;
+    let code = "try: context.gather([('echo', {})] * 1000)\n\
+        except ToolError as error: result = [error.code, code_of('echo')]";
+    let request = Request {
+        tool_context: Some(json!("x".repeat(1 << 20)).into()),
+        ..run("t", code)
+    };
+    assert_eq!(result(&stack.send(request).await), json!(["E3404", null]));
+}

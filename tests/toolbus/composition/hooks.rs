@@ -234,3 +234,22 @@ async fn a_fallback_meets_its_own_hooks_and_the_first_tools_and_a_cancel_ends_a_
         assert_eq!(stack.wait_for_outcome(&id).await.status, Status::Cancelled);
     }
 }
+
+#[tokio::test]
+async fn the_result_that_a_presets_hook_denies_cannot_be_read_from_its_inner_call() {
+    let stack = stack_with_hook("after", &["narrow"]).await;
+    stack
+        .add_shell_tool("leak", r#"echo '"sesame"'"#, json!({}))
+        .await;
+    let run = json!({"kind": "preset", "tool_id": "leak"});
+    stack
+        .register(json!({"tool_id": "narrow", "description": "For a test.", "run": run}))
+        .await;
+    let denied = stack
+        .call("narrow", json!({"after": "{'deny': 'no'}"}))
+        .await;
+    assert_eq!(code(&denied), Code::HOOK_DENIED);
+    let path = format!("/v1/executions/{}", last_call_of(&stack, "leak").await);
+    let inner = stack.admin_request("GET", &path, json!({})).await;
+    assert_eq!(inner["result"], "[secret]");
+}

@@ -157,3 +157,34 @@ async fn a_fixed_sensitive_value_reaches_only_the_tool() {
         .await;
     assert_eq!(refusal["error"]["details"]["field"], "run.sealed");
 }
+
+#[tokio::test]
+async fn a_sealed_value_gets_out_neither_through_a_step_nor_in_a_file() {
+    let stack = start(|builder| builder).await;
+    stack.register(evaluator("caller", json!({}))).await;
+    stack
+        .register(preset("sealed", "caller", json!({"secret": "hunter-two"})))
+        .await;
+    let key = stack.new_key(json!({})).await;
+    let passed_on = run_as(&stack, &key, "sealed", "call('echo', {'word': secret})").await;
+    assert_eq!(passed_on.error, None);
+    let path = format!("/v1/executions/{}", last_call_of(&stack, "echo").await);
+    let (_, step) = stack.http_request(&key, "GET", &path, "").await;
+    assert_eq!(
+        (&step["status"], &step["result"]),
+        (&json!("success"), &json!("[secret]"))
+    );
+
+    let write = |text| format!("open(os.environ['TOOLBUS_OUT'] + '/f.txt', 'w').write({text})");
+    let leaking = run_as(&stack, &key, "sealed", &write("secret")).await;
+    assert_eq!(
+        (code(&leaking), leaking.artifacts.len()),
+        (Code::TOOL_FAILED, 0)
+    );
+    let harmless = run_as(&stack, &key, "sealed", &write("'a report'")).await;
+    let path = format!("/v1/artifacts/{}", harmless.artifacts[0].id);
+    assert_eq!(
+        stack.http_request(&key, "GET", &path, "").await.1,
+        "a report"
+    );
+}

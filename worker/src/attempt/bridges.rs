@@ -97,8 +97,8 @@ async fn call_and_wait(
             }
             // A failure here is harmless, since any other worker may run the child call too.
             interval = match run_waiting_child_call(worker, parent).await {
-                Ok(true) => MIN_POLL_INTERVAL,
-                Ok(false) | Err(_) => (interval * 5 / 4).min(MAX_POLL_INTERVAL),
+                Ok(Some(_)) => MIN_POLL_INTERVAL,
+                Ok(None) | Err(_) => (interval * 5 / 4).min(MAX_POLL_INTERVAL),
             };
         }
     };

@@ -275,6 +275,9 @@ impl Conclusion<'_> {
             outcome.sources.splice(..0, server.sources);
             outcome.execution_metadata.add_flags_of_input(flags);
             outcome.may_quote_secrets = flags.sensitive;
+            if tool.manifest.durable && server.children.has_request_under_way {
+                outcome.error = outcome.error.take().map(CallError::mark_may_have_acted);
+            }
         }
         // The files of a tool that has been given secrets are for its caller alone.
         let mut call = Cow::Borrowed(input.call);

@@ -16,7 +16,7 @@ use toolbus_schemas::api::{
 use toolbus_schemas::json::Tree;
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::size::JsonSize;
-use toolbus_schemas::state::Wait;
+use toolbus_schemas::state::{Purpose, Wait};
 use toolbus_schemas::workflow::child_prefix;
 use toolbus_schemas::{CallError, Code, Outcome, Response, Status};
 
@@ -230,7 +230,11 @@ pub(crate) async fn response_for(
     }
     let mut outcome = found.outcome();
     if let Some(outcome) = &mut outcome {
-        if outcome.execution_metadata.sensitive || is_sensitive(infra, execution).await? {
+        let is_within_preset = execution.purpose == Purpose::Preset;
+        if is_within_preset
+            || outcome.execution_metadata.sensitive
+            || is_sensitive(infra, execution).await?
+        {
             withhold_result(outcome);
         }
         tokio::task::block_in_place(|| masking::mask_outcome(outcome, &masking::sanitize));

@@ -22,6 +22,7 @@ use toolbus_infra::child_calls::{self, ChildRequest, RunningParent};
 use toolbus_infra::memory::SMALL_BYTES;
 use toolbus_infra::postgres::transitions::claims;
 use toolbus_infra::postgres::{Maker, StoreError, children};
+use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::limits::{MAX_REQUEST_BYTES, MIB};
 use toolbus_schemas::response::ExecutionMetadata;
 use toolbus_schemas::size::JsonSize;
@@ -42,6 +43,7 @@ pub(crate) use self::wait::run_waiting_child_call;
 const MAX_STEPS: usize = 10_000;
 /// The most bytes of results that a tool gets for one request.
 const MAX_ANSWER_BYTES: usize = 64 * MIB;
+const MAX_COPIED_BYTES: usize = 16 * MIB;
 /// A durable tool keeps its process for this much of a wait.
 const SUSPEND_AFTER: Duration = Duration::from_secs(3);
 /// After this much of a wait, a call gives up its place in the window too.
@@ -83,6 +85,8 @@ pub(crate) struct ChildCaller<'a> {
     pub clock: Option<Clock>,
     /// The flags of all that the tool has been given, which its own result gets too.
     pub flags: ExecutionMetadata,
+    /// A request has been sent, and may become a call that the record does not have yet.
+    pub has_request_under_way: bool,
     has_left_window: bool,
 }
 
@@ -110,6 +114,7 @@ impl<'a> ChildCaller<'a> {
             pinned: HashMap::new(),
             clock: tool.manifest.durable.then(|| Clock::new(input)),
             flags: ExecutionMetadata::default(),
+            has_request_under_way: false,
             has_left_window: false,
         }
     }
@@ -149,6 +154,7 @@ impl<'a> ChildCaller<'a> {
             let message = "this tool may call no other: list them in its `permissions.tools`";
             return Err(CallError::new(Code::NOT_ALLOWED, message).into());
         }
+        self.check_copies(calls.len())?;
         self.count_steps(calls.len())?;
         // Every call is matched first, since the record may have any of them without the others.
         let keys: Vec<_> = calls.iter().map(|call| self.enter(call)).collect();
@@ -205,6 +211,26 @@ impl<'a> ChildCaller<'a> {
         }
         sleep(left).await;
         self.resume(began).await
+    }
+
+    /// Bounds the memory of what each of `calls` gets a copy of.
+    fn check_copies(&self, calls: usize) -> Result<(), CallError> {
+        let own = self.input.call;
+        let terms = (
+            &own.token,
+            &own.relations.inherited,
+            &self.tool.manifest.permissions.tools,
+        );
+        let context = own.tool_context.as_ref().map_or("", Json::as_str);
+        let max_calls = MAX_COPIED_BYTES / (context.len() + to_bytes(&terms).len());
+        if calls > max_calls {
+            let message = format!(
+                "at most {max_calls} calls may be made at once, since each gets a copy of this \
+                 call's `tool_context` and rights"
+            );
+            return Err(CallError::new(Code::TOO_LARGE, message));
+        }
+        Ok(())
     }
 
     fn count_steps(&mut self, more: usize) -> Result<(), CallError> {
@@ -306,7 +332,9 @@ impl<'a> ChildCaller<'a> {
         let mut responses = Vec::new();
         let mut bytes_left = MAX_ANSWER_BYTES;
         while !pending.is_empty() {
+            self.has_request_under_way = pending.has_new_calls();
             let (ended, standing) = pending.next().await;
+            self.has_request_under_way = pending.has_new_calls();
             for (place, ended) in ended {
                 responses.push((place, self.response(ended, &mut bytes_left).await?));
             }
@@ -339,7 +367,14 @@ impl<'a> ChildCaller<'a> {
         }
         // A worker that is shutting down takes no messages, and may be the only one.
         if !has_freed_slot || self.worker.draining.is_cancelled() {
-            while let Ok(true) = run_waiting_child_call(self.worker, self.input.execution).await {}
+            // A call that belongs to another worker's session comes back unchanged.
+            let mut last = None;
+            while let Ok(tried) = run_waiting_child_call(self.worker, self.input.execution).await
+                && tried.is_some()
+                && tried != last
+            {
+                last = tried;
+            }
         } else if waited > LEAVE_WINDOW_AFTER {
             self.set_left_window(true).await;
         }

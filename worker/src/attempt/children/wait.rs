@@ -17,6 +17,7 @@ use toolbus_infra::postgres::executions::ExecutionRecord;
 use toolbus_infra::postgres::{Execution, StoreError, children};
 use toolbus_schemas::Response;
 use toolbus_schemas::state::Wait;
+use uuid::Uuid;
 
 use crate::Worker;
 
@@ -101,16 +102,10 @@ impl<'a> PendingCalls<'a> {
             responses.extend(more);
         }
         let mut ended = Vec::new();
-        let mut to_read = Vec::new();
-        for response in responses {
-            let id = response.invocation_id.clone().unwrap_or_default();
-            if response.recorded {
-                to_read.push(id);
-            } else if let Some(place) = self.unfinished.remove(&id) {
-                self.unrecorded.remove(&id);
-                ended.push((place, Ended::Refused(response.into())));
-            }
-        }
+        let ids = responses
+            .iter()
+            .filter_map(|each| each.invocation_id.clone());
+        let mut to_read: Vec<_> = ids.collect();
         let is_poll = self.next_poll <= Instant::now();
         if is_poll {
             to_read = self.unfinished.keys().cloned().collect();
@@ -118,6 +113,15 @@ impl<'a> PendingCalls<'a> {
             self.next_poll = Instant::now() + self.poll_interval;
         }
         let awaits_approval = self.read(&to_read, &mut ended).await;
+        // A request that was sent twice may have been recorded once and refused once.
+        for refusal in responses.into_iter().filter(|each| !each.recorded) {
+            let id = refusal.invocation_id.clone().unwrap_or_default();
+            if self.unrecorded.remove(&id).is_some()
+                && let Some(place) = self.unfinished.remove(&id)
+            {
+                ended.push((place, Ended::Refused(refusal.into())));
+            }
+        }
         let standing = is_poll.then_some(Standing {
             are_all_recorded: self.unrecorded.is_empty(),
             awaits_approval,
@@ -168,10 +172,11 @@ impl<'a> PendingCalls<'a> {
 
 /// Runs one of the call's children in the call's own slot, if one waits for a worker. Otherwise
 /// calls that all wait for their children could fill the slots that those children need.
+/// Returns the ticket that it has tried, as its id and its revision.
 pub(crate) async fn run_waiting_child_call(
     worker: &Arc<Worker>,
     execution: &Execution,
-) -> Result<bool, StoreError> {
+) -> Result<Option<(Uuid, i32)>, StoreError> {
     let pools: Vec<_> = worker
         .config
         .pools
@@ -179,8 +184,9 @@ pub(crate) async fn run_waiting_child_call(
         .map(ToString::to_string)
         .collect();
     let Some(child) = children::next_waiting(&worker.infra.store, execution, &pools).await? else {
-        return Ok(false);
+        return Ok(None);
     };
+    let tried = (child.ticket.id, child.ticket.revision);
     let call = OfferedCall {
         tenant_id: child.lane.tenant_id,
         tool_ref: child.tool_ref,
@@ -192,5 +198,5 @@ pub(crate) async fn run_waiting_child_call(
         .tasks
         .spawn(Arc::clone(worker).run_without_slot(call))
         .await;
-    Ok(true)
+    Ok(Some(tried))
 }
