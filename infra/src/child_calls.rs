@@ -3,12 +3,14 @@
 //! Only a coordinator can admit a call, so a worker publishes a request as any caller does. In
 //! place of a key, it carries the parent's maker and claim, and is sealed to show who wrote it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use toolbus_core::lifecycle::NextStep;
 use toolbus_schemas::json::to_bytes;
 use toolbus_schemas::state::Purpose;
 use toolbus_schemas::workflow::child_prefix;
-use toolbus_schemas::{Manifest, Request};
+use toolbus_schemas::{CallError, Manifest, Request};
 use uuid::Uuid;
 
 use crate::Infra;
@@ -19,6 +21,7 @@ use crate::postgres::{Execution, Inherited, Maker, StoreError};
 use crate::telemetry::traces::TraceParent;
 
 const ENCRYPTION_CONTEXT: &[u8] = b"child request";
+const MAX_TOOLS_LISTED: usize = 20;
 
 #[derive(Serialize, Deserialize)]
 pub struct ChildRequest {
@@ -74,7 +77,7 @@ pub async fn may_act(infra: &Infra, child: &ListedChild) -> Result<bool, StoreEr
 }
 
 /// Prepares for a step that ends a call with an error. If the tool calls tools, this cancels those
-/// calls, and has the error say whether one of them may have acted.
+/// calls, and has the error say which of them may have acted.
 pub async fn stop_on_failure(
     infra: &Infra,
     parent: &Execution,
@@ -93,14 +96,30 @@ pub async fn stop_on_failure(
     if !ids.is_empty() {
         children::cancel(&infra.store, &ids, false).await?;
     }
+    let mut counts = BTreeMap::new();
     for child in &made {
         if may_act(infra, child).await? {
-            outcome.error = outcome
-                .error
-                .take()
-                .map(|error| error.mark_may_have_acted());
-            break;
+            *counts.entry(child.tool_id.as_str()).or_default() += 1;
         }
     }
+    if !counts.is_empty() {
+        outcome.error = (outcome.error.take()).map(|error| list_calls(error, &counts));
+    }
     Ok(())
+}
+
+/// The message has the list, since a model may be shown nothing else.
+fn list_calls(mut error: CallError, counts: &BTreeMap<&str, usize>) -> CallError {
+    let mut listed = Vec::from_iter(counts.iter().take(MAX_TOOLS_LISTED).map(
+        |(tool_id, count)| match count {
+            1 => format!("{tool_id} (1 call)"),
+            _ => format!("{tool_id} ({count} calls)"),
+        },
+    ));
+    listed.extend((counts.len() > MAX_TOOLS_LISTED).then(|| "and other tools".to_owned()));
+    error.message += &format!(
+        "\nThese calls had been made, and what they did stands: {}.",
+        listed.join(", ")
+    );
+    error.mark_may_have_acted()
 }

@@ -83,15 +83,19 @@ fn describe(hook: &HookInfo) {
         judged_tools(hook),
         hook.key_id
     );
-    if hook.key_error.is_some() {
+    if hook.error.is_some() || !hook.unknown_tools.is_empty() {
         say!("{}", state(hook));
     }
 }
 
 fn state(hook: &HookInfo) -> String {
-    match &hook.key_error {
+    match &hook.error {
         Some(error) => format!("denies every call: {}", error.message),
-        None => "active".to_owned(),
+        None if hook.unknown_tools.is_empty() => "active".to_owned(),
+        None => format!(
+            "active, but no tool is named {}",
+            hook.unknown_tools.join(" or ")
+        ),
     }
 }
 

@@ -37,8 +37,8 @@ pub struct Args {
     /// Give the call up if it has not started by then
     #[arg(long, value_name = "SECONDS")]
     expires_in: Option<f64>,
-    /// Start the call at this time, such as 2030-05-01T09:00:00+02:00
-    #[arg(long, value_name = "TIME")]
+    /// Start the call at this time within a year, written as YYYY-MM-DDThh:mm:ss+02:00
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     run_at: Option<chrono::DateTime<chrono::Utc>>,
     /// Start from the last checkpoint of this earlier call
     #[arg(long, value_name = "ID")]
@@ -173,24 +173,32 @@ pub async fn run(args: Args, printer: Printer) -> anyhow::Result<ExitCode> {
     Ok(exit_code(response.error.is_none()))
 }
 
+fn parse_time(text: &str) -> Result<chrono::DateTime<chrono::Utc>, &'static str> {
+    text.parse()
+        .map_err(|_| "write the seconds and the offset too, as in YYYY-MM-DDThh:mm:ssZ")
+}
+
 /// After a delay, prints once why a call has not started, unless it is simply queued. Never
 /// returns.
 async fn print_wait_reason(http: &Http, id: &str) -> Infallible {
     tokio::time::sleep(EXPLAIN_DELAY).await;
     if let Ok(History {
-        waiting_for: Some(reason),
+        waiting_for,
+        approval_id,
         pool,
         ..
     }) = http.execution(id).await.map(|found| found.history)
     {
-        match reason.as_str() {
-            "worker" => note!("{id} is waiting, since no worker serves the pool `{pool}`"),
-            "approval" => note!(
+        match (approval_id, waiting_for.as_deref()) {
+            (Some(approval_id), _) => note!(
                 "{id} is waiting for approval: with another key, run \
-                 `toolbus approvals approve {id}`"
+                 `toolbus approvals approve {approval_id}`"
             ),
-            "steps" => {}
-            _ => note!("{id} is waiting for: {reason}"),
+            (_, Some("worker")) => {
+                note!("{id} is waiting, since no worker serves the pool `{pool}`")
+            }
+            (_, None | Some("steps")) => {}
+            (_, Some(reason)) => note!("{id} is waiting for: {reason}"),
         }
     }
     std::future::pending().await

@@ -77,7 +77,7 @@ async function full() {
   await sees("Live");
   await visit("overview", "waiting for approval", "1 of 16");
   await visit("executions?search=E3108", "failed");
-  await visit("executions/failed", "failed in each of 2 attempts", "the ledger is away", "retrying");
+  await visit("executions/failed", "failed after 2 attempts", "the ledger is away", "retrying");
   await visit("executions/flow", "each ×2");
   await page.locator("svg a", { hasText: "price" }).click();
   await sees("Part of");

@@ -336,6 +336,10 @@ impl CallChecker<'_> {
             .artifacts
             .retain_inputs(caller.as_reader(), files)
             .await?;
+        let lock_key = lock_name
+            .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()]))
+            .or_else(|| keys::session_lock(vault, manifest, &call, session_id));
+        relations::check_lock(lock_key.as_ref(), &call.relations.inherited)?;
         Ok(CheckedCall {
             tool: Arc::clone(tool),
             is_deprecated: version.status == ToolStatus::Deprecated,
@@ -344,9 +348,7 @@ impl CallChecker<'_> {
                 .map(|project| project.id.clone()),
             needs_before_hooks: false,
             awaits_hooks: false,
-            lock_key: lock_name
-                .map(|name| vault.hash("lock", &[tenant_id.as_bytes(), name.as_bytes()]))
-                .or_else(|| keys::session_lock(vault, manifest, &call, session_id)),
+            lock_key,
             cache_key: keys::cache_key(vault, caller, tool, &call, &parameters, &credentials),
             share: keys::agent_share(vault, caller, tool, &limits, &call),
             has_learnable_intent: intent.is_some_and(|intent| !intent.trim().is_empty()),

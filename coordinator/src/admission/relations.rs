@@ -5,6 +5,7 @@ use toolbus_core::manifest::inline_plan;
 use toolbus_core::preset;
 use toolbus_core::workflow::WorkflowPlan;
 use toolbus_infra::catalog::Definition;
+use toolbus_infra::crypto::vault::Hash;
 use toolbus_infra::postgres::{self, CallRelations, Inherited, ResumePoint, checkpoints};
 use toolbus_schemas::api::TenantSettings;
 use toolbus_schemas::bridge::ResumeFrom;
@@ -138,6 +139,15 @@ pub(super) fn check_nesting(tool: &Manifest, inherited: &Inherited) -> Result<()
             `durable`";
         let error = CallError::for_field(Code::NOT_ALLOWED, "tool_id", problem);
         return Err(error.with_detail(UNREPEATABLE_DETAIL, true));
+    }
+    Ok(())
+}
+
+pub(super) fn check_lock(lock_key: Option<&Hash>, inherited: &Inherited) -> Result<(), CallError> {
+    if lock_key.is_some_and(|key| inherited.held_locks.contains(key)) {
+        let message = "the call would wait for itself, since a call that encloses it holds the \
+            lock or the session that it needs";
+        return Err(CallError::new(Code::NOT_ALLOWED, message));
     }
     Ok(())
 }

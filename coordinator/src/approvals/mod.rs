@@ -109,6 +109,16 @@ pub(crate) async fn decide(
             })?
             .execution;
         if execution.waiting_for() != Some(Wait::Approval) {
+            let child = postgres::children::find_unapproved(&infra.store, execution.id);
+            if let Some(child) = child.await.map_err(unavailable)? {
+                let problem =
+                    format!("names a call that waits for its call {child}: decide on that");
+                return Err(CallError::for_field(
+                    Code::ALREADY_FINISHED,
+                    "invocation_id",
+                    problem,
+                ));
+            }
             break;
         }
         let refusal = match decision {

@@ -86,7 +86,7 @@ impl<'a> ChildCalls<'a> {
             },
             purpose: parent.purpose.of_child(Purpose::Call),
             relations: CallRelations {
-                inherited: call.relations.inherited.for_child(),
+                inherited: call.relations.inherited.for_child(parent),
                 ..CallRelations::default()
             },
             maker: Maker::of(parent, call.token.clone()),

@@ -323,6 +323,7 @@ impl Judging<'_> {
         };
         children.find_earlier().await?;
         let response = children.call_one(call).await?;
+        let id = response.invocation_id.clone().unwrap_or_default();
         let answer = match (&response.error, response.result_artifact()) {
             (Some(error), _) => Err(error.clone()),
             (None, Some(file)) if file.bytes as usize > MAX_REQUEST_BYTES => {
@@ -333,7 +334,7 @@ impl Judging<'_> {
         };
         let field = hook::judged_field(self.stage);
         Ok(match answer {
-            Err(error) => Err(format!("failed with {}", error.code)),
+            Err(error) => Err(format!("failed with {} in the call {id}", error.code)),
             Ok(answer) => answer
                 .filter(|json| (JsonSize::of(json.as_str()).check_value_count("")).is_ok())
                 .and_then(|json| hook::read_verdict(self.stage, json.tree().ok()?))

@@ -2,11 +2,12 @@
 
 use axum::Json;
 use axum::extract::State;
-use toolbus_infra::postgres::Store;
 use toolbus_schemas::api::{HookDefinition, HookInfo, Page, Removed, endpoints};
-use toolbus_schemas::{AgentContext, CallError, Code};
+use toolbus_schemas::capability::ToolNameSet;
+use toolbus_schemas::{AgentContext, CallError, Code, TenantId};
 
 use super::sql::{self, Hook, MAX_HOOKS};
+use crate::Coordinator;
 use crate::access::sql::keys;
 use crate::ingress::http::authorize::{Audited, with_audit};
 use crate::ingress::http::extract::{JsonBody, PathId, PathName, TenantMember};
@@ -31,7 +32,7 @@ async fn list(
     let store = &app.coordinator.infra.store;
     let mut all = Vec::new();
     for hook in sql::list(store, &reader.tenant_id).await? {
-        all.push(describe(store, hook).await?);
+        all.push(describe(&app.coordinator, &reader.tenant_id, hook).await?);
     }
     Ok(single_page(all))
 }
@@ -45,7 +46,9 @@ async fn show(
     let hooks = sql::list(store, &reader.tenant_id).await?;
     let hook = hooks.into_iter().find(|hook| hook.name == name);
     let hook = hook.ok_or_else(|| no_such("hook"))?;
-    Ok(Json(describe(store, hook).await?))
+    Ok(Json(
+        describe(&app.coordinator, &reader.tenant_id, hook).await?,
+    ))
 }
 
 async fn put(
@@ -72,7 +75,10 @@ async fn put(
         let message = format!("a tenant may have {MAX_HOOKS} hooks");
         return Err(CallError::new(Code::TOO_LARGE, message).into());
     };
-    Ok(with_audit(name, describe(store, hook).await?))
+    Ok(with_audit(
+        name,
+        describe(coordinator, tenant_id, hook).await?,
+    ))
 }
 
 async fn remove(
@@ -84,15 +90,32 @@ async fn remove(
     removed(was_there, "hook", name)
 }
 
-async fn describe(store: &Store, hook: Hook) -> ApiResult<HookInfo> {
-    let key = keys::by_id(store, hook.key_id).await?;
+async fn describe(
+    coordinator: &Coordinator,
+    tenant_id: &TenantId,
+    hook: Hook,
+) -> ApiResult<HookInfo> {
+    let key = keys::by_id(&coordinator.infra.store, hook.key_id).await?;
+    let why_missing =
+        async |tool_id: &str| match coordinator.registry.find(tenant_id, tool_id, None).await {
+            Err(outage) if outage.code == Code::UNAVAILABLE => Err(outage),
+            found => Ok(found.err()),
+        };
+    let tool_error = why_missing(&hook.definition.tool_id).await?;
+    let mut unknown_tools = Vec::new();
+    for name in ToolNameSet::common_to([&*hook.definition.tools]).names {
+        if why_missing(&name).await?.is_some() {
+            unknown_tools.push(name);
+        }
+    }
     Ok(HookInfo {
         name: hook.name,
         tools: hook.definition.tools,
         when: hook.definition.when,
         tool_id: hook.definition.tool_id,
         key_id: hook.key_id.to_string(),
-        key_error: keys::why_unusable(key.as_ref()),
+        error: keys::why_unusable(key.as_ref()).or(tool_error),
+        unknown_tools,
         updated_at: hook.updated_at,
     })
 }

@@ -2,14 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use toolbus_core::preset::remove_fixed_fields;
+use toolbus_core::preset::{find_invalid_value, find_unknown_field, remove_fixed_fields};
 use toolbus_core::redaction::masking::SECRET_PLACEHOLDER;
 use toolbus_core::redaction::sensitive;
+use toolbus_infra::catalog::Definition;
 use toolbus_infra::crypto::vault::Vault;
 use toolbus_infra::postgres::tools::SHARED_OWNER;
 use toolbus_schemas::json::{Tree, to_bytes};
 use toolbus_schemas::manifest::{Preset, Run};
-use toolbus_schemas::{CallError, Code, Json, Manifest, TenantId};
+use toolbus_schemas::{CallError, Code, Json, Manifest, TenantId, artifact, excerpt};
 
 use super::Registry;
 
@@ -98,6 +99,7 @@ impl Registry {
             ),
         })?;
         let inner = self.definition(&found).await?;
+        self.check_fixed_values(owner, preset, &inner).await?;
         let inner = &inner.manifest;
         let values = self.take_sensitive_values(owner, preset, inner).await?;
         preset.sealed = match self
@@ -116,6 +118,41 @@ impl Registry {
         manifest.side_effects = inner.side_effects;
         manifest.idempotent = inner.idempotent;
         Ok(())
+    }
+
+    /// Refuses values with which every call would fail, for a mistake that is not its caller's.
+    async fn check_fixed_values(
+        &self,
+        owner: &TenantId,
+        preset: &Preset,
+        inner: &Definition,
+    ) -> Result<(), CallError> {
+        let tool_id = &preset.tool_id;
+        let schema = &inner.manifest.parameters_schema;
+        if let Some(name) = find_unknown_field(schema, &preset.parameters) {
+            let problem = format!(
+                "has `{}`, which {tool_id} does not take",
+                excerpt(name, 100)
+            );
+            return Err(invalid("run.parameters", problem));
+        }
+        let mut fixed = FixedValues::open(&self.infra.vault, owner, preset)?.parameters;
+        // A file is validated as the path that its tool gets.
+        if inner.manifest.run.profile().is_sandboxed {
+            artifact::extract_inputs(&mut fixed)?;
+        }
+        let evaluator = &self.infra.budget.evaluator;
+        let validated =
+            evaluator.repair_and_validate(owner, &inner.compiled.parameters, &mut fixed);
+        match validated.await {
+            Err(error) if error.code == Code::SCHEMA_VIOLATION => {
+                find_invalid_value(&error, &preset.parameters).map_or(Ok(()), |problem| {
+                    let problem = format!("does not match the schema of {tool_id} at {problem}");
+                    Err(invalid("run.parameters", problem))
+                })
+            }
+            validated => validated.map(drop),
+        }
     }
 
     /// Leaves a placeholder in the preset for each value that the inner tool marks as sensitive.

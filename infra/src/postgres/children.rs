@@ -22,6 +22,7 @@ fn prefix_range(prefix: String) -> (String, String) {
 pub struct ListedChild {
     pub id: Uuid,
     pub invocation_id: String,
+    pub tool_id: String,
     pub tool_ref: Option<Uuid>,
     pub is_finished: bool,
     pub has_started: bool,
@@ -34,7 +35,7 @@ pub async fn list(
     prefix: &str,
 ) -> Result<Vec<ListedChild>, StoreError> {
     const LIST: &str = "
-        SELECT id, invocation_id, tool_ref, status IS NOT NULL AS is_finished,
+        SELECT id, invocation_id, tool_id, tool_ref, status IS NOT NULL AS is_finished,
             attempts > 0 AS has_started
         FROM executions
         WHERE (tenant_id, invocation_id) >= ($1, $2) AND (tenant_id, invocation_id) < ($1, $3)

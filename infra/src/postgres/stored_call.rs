@@ -1,7 +1,7 @@
 //! An admitted request, as it is sealed into its execution's row for whoever runs it.
 
 use super::execution::Execution;
-use crate::crypto::vault::{HASH_BYTES, Vault};
+use crate::crypto::vault::{HASH_BYTES, Hash, Vault};
 use crate::telemetry::traces::TraceParent;
 use serde::{Deserialize, Serialize};
 use toolbus_core::redaction::masking::Mask;
@@ -178,11 +178,16 @@ pub struct Inherited {
     /// A tool that encloses this call may be run again, so this one must be repeatable too.
     #[serde(skip_serializing_if = "is_default")]
     pub must_be_repeatable: bool,
+    /// The keys of the locks that the enclosing calls hold.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub held_locks: Vec<Hash>,
 }
 
 impl Inherited {
-    pub fn for_child(&self) -> Self {
+    /// `parent` is the call that has these terms.
+    pub fn for_child(&self, parent: &Execution) -> Self {
         Self {
+            held_locks: [&self.held_locks, parent.lock_key.as_slice()].concat(),
             depth: self.depth.saturating_add(1),
             inherits_secrets: false,
             ..self.clone()

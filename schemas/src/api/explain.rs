@@ -16,13 +16,21 @@ pub struct Explanation {
 pub fn explain(response: &Response, history: &History) -> Explanation {
     let about = &response.execution_metadata;
     let pool = &history.pool;
+    if let Some(child) = &history.approval_id
+        && response.status != Status::PendingApproval
+    {
+        return Explanation {
+            summary: format!("It waits for the approval of its call {child}."),
+            next: Some("An approver must approve or reject that call.".to_owned()),
+        };
+    }
     let (summary, next) = match (&response.error, history.waiting_for.as_deref()) {
         (Some(error), _) => {
             let when = match response.attempts {
                 0 if error.code.is_refusal() => "was refused".to_owned(),
                 0 => "ended before it started".to_owned(),
                 1 => "failed".to_owned(),
-                attempts => format!("failed in each of {attempts} attempts, the last"),
+                attempts => format!("failed after {attempts} attempts"),
             };
             (format!("It {when} with {error}"), remedy(error))
         }
@@ -138,7 +146,9 @@ fn remedy(error: &CallError) -> Option<String> {
             "Store or renew it with `toolbus credential`."
         }
         Code::EXPIRED => "Add workers to its pool, or give such calls longer.",
-        Code::HOOK_DENIED => "`toolbus hook show` says which tool judged the call.",
+        Code::HOOK_DENIED => {
+            "`toolbus hook show` says which tool judged the call. If that has failed, an admin can explain its call."
+        }
         Code::REPLAY_DIVERGED => {
             "Check which of its calls were made, and have the code decide only on their results."
         }

@@ -36,8 +36,10 @@ pub struct HookInfo {
     pub tool_id: Name,
     /// The key that stored the hook, with whose rights its tool is called.
     pub key_id: String,
-    /// Why the hook denies every call: its key has been revoked, or has expired.
-    pub key_error: Option<CallError>,
+    /// Why the hook denies every call: its key has been revoked or has expired, or its tool is gone.
+    pub error: Option<CallError>,
+    /// The names in `tools` that no tool has, and that may be misspelt.
+    pub unknown_tools: Vec<String>,
     pub updated_at: DateTime<Utc>,
 }
 

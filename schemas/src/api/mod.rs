@@ -223,6 +223,8 @@ pub struct History {
     /// `packages`, `approval`, `agent_limits`, `upstream`, `callback`, `run_at`, `before_hooks`,
     /// `after_hooks`, `child_calls`, `sleep`, or `worker` if its pool has none.
     pub waiting_for: Option<String>,
+    /// The id that an approver must decide on: this call's, or that of a call made on its behalf.
+    pub approval_id: Option<String>,
     pub timeline: Vec<Moment>,
     /// What a running tool last reported.
     pub progress: Option<Progress>,

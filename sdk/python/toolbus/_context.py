@@ -46,6 +46,7 @@ class Context:
         self._exchange = exchange
         self._lock = allocate_lock()
         self._batcher: CallBatcher | None = None
+        self._unfinished_calls = 0
 
     @property
     def memory(self) -> Memory:
@@ -71,7 +72,11 @@ class Context:
 
         self._batcher = self._batcher or CallBatcher(self._send)
         call = build_call(tool_id, parameters, version)
-        answer = await self._batcher.answer(call)
+        self._unfinished_calls += 1
+        try:
+            answer = await self._batcher.answer(call)
+        finally:
+            self._unfinished_calls -= 1
         return read_answers([call], [answer], warn_of_notice)[0]
 
     def save(self, state: object, name: str | None = None, expires_in_seconds: float | None = None) -> None:

@@ -24,11 +24,12 @@ export function snapshot(value) {
 /**
  * A worker takes one request of a call at a time, so the calls of one tick go in one request.
  * @param {import("./context.js").Exchange} exchange
- * @returns {Pick<import("./index.js").Context, "call" | "gather">}
+ * @returns {Pick<import("./index.js").Context, "call" | "gather"> & { abandon: () => number }}
  */
 export function createCaller(exchange) {
   /** @type {UnsentCall[]} */
   const unsent = [];
+  let unfinished = 0;
 
   function flush() {
     while (unsent.length > 0) void sendBatch(exchange, unsent.splice(0, MAX_CALLS_PER_REQUEST));
@@ -38,12 +39,19 @@ export function createCaller(exchange) {
   async function send(call) {
     // This runs once every promise that is already settled has had its turn.
     if (unsent.length === 0) queueMicrotask(() => process.nextTick(flush));
-    /** @type {Answer} */
-    const answer = await new Promise((resolve, reject) => unsent.push({ call, resolve, reject }));
-    return readAnswer(call.tool_id, answer);
+    unfinished += 1;
+    try {
+      return readAnswer(call.tool_id, await new Promise((resolve, reject) => unsent.push({ call, resolve, reject })));
+    } finally {
+      unfinished -= 1;
+    }
   }
 
   return {
+    abandon() {
+      unsent.length = 0;
+      return unfinished;
+    },
     call: async (toolId, parameters, { version } = {}) => /** @type {never} */ (send(buildCall(toolId, parameters, version))),
     async gather(pairs, { return_exceptions = false } = {}) {
       const calls = Array.from(pairs, (pair) => {

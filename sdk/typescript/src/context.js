@@ -40,6 +40,17 @@ export { LongNumber, parse } from "./json.js";
  * @property {{ get?: string, set?: string, value?: unknown, expires_in_seconds?: number, delete?: string }} [memory]
  */
 
+/** @type {WeakMap<import("./index.js").Context, () => number>} */
+const abandoners = new WeakMap();
+
+/**
+ * Drops the calls of other tools that have not been sent. Returns how many calls were unfinished.
+ * @param {import("./index.js").Context} context
+ */
+export function abandonCalls(context) {
+  return abandoners.get(context)?.() ?? 0;
+}
+
 /**
  * @param {import("./index.js").ContextFields} fields
  * @param {Exchange} exchange Sends the worker a message, and returns its answer.
@@ -52,13 +63,15 @@ export function createContext(fields, exchange) {
     if (!answer.ok) throw new ContextError(answer.code, answer.error);
     return answer;
   }
-  return {
+  const { abandon, ...caller } = createCaller(exchange);
+  /** @type {import("./index.js").Context} */
+  const context = {
     ...fields,
     save: async (state, options) => void (await ask({ checkpoint: state ?? null, ...options })),
     progress: async (percent, message) => void (await ask({ progress: percent, message })),
     source: async (source) => void (await ask({ source })),
     read: async (wanted) => (await ask({ document: wanted })).documents ?? [],
-    ...createCaller(exchange),
+    ...caller,
     memory: {
       /**
        * @param {string} key
@@ -72,4 +85,6 @@ export function createContext(fields, exchange) {
       delete: async (key) => void (await ask({ memory: { delete: key } })),
     },
   };
+  abandoners.set(context, abandon);
+  return context;
 }

@@ -234,3 +234,71 @@ async fn a_large_context_is_not_copied_for_many_calls_at_once() {
     };
     assert_eq!(result(&stack.send(request).await), json!(["E3404", null]));
 }
+
+#[tokio::test]
+async fn an_error_lists_the_unrepeatable_calls_that_were_made() {
+    let stack = start(|builder| builder).await;
+    stack.register(evaluator("python", json!({}))).await;
+    let code = "call('write', {'n': 1}), call('write', {'n': 2}), call('echo'), 1 / 0";
+    let message = stack.send(run("python", code)).await.error.unwrap().message;
+    assert!(
+        message.ends_with("what they did stands: write (2 calls)."),
+        "{message}"
+    );
+}
+
+#[tokio::test]
+async fn a_function_that_returns_before_its_calls_have_ended_fails() {
+    let stack = start(|builder| builder).await;
+    let node = "export async function run(_, context) {
+        [1, 2].forEach(async (n) => await context.call('write', { n }));
+        return 'done';
+    }";
+    let python = "import asyncio\nasync def run(context):\n    \
+        asyncio.create_task(context.acall('write'))\n    return 'done'";
+    for (kind, file, source) in [("node", "main.mjs", node), ("python", "main.py", python)] {
+        for resident in [false, true] {
+            let tool_id = format!("{kind}_{resident}");
+            let handler = format!("{file}:run");
+            let run = json!({"kind": kind, "handler": handler, "files": {file: source}, "resident": resident});
+            stack
+                .register(evaluator(&tool_id, json!({"run": run})))
+                .await;
+            let error = stack.call(&tool_id, json!({})).await.error.unwrap();
+            assert!(
+                error.message.contains("Await each one"),
+                "{tool_id}: {error}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_child_that_needs_a_lock_held_above_it_is_refused() {
+    let stack = start(|builder| builder).await;
+    let locked = json!({"lock": "ledger"});
+    stack.register(evaluator("outer", locked.clone())).await;
+    stack.register(evaluator("middle", json!({}))).await;
+    stack.add_logging_tool("inner", locked).await;
+    let code = "result = call('middle', {'code': 'result = code_of(\"inner\")'})";
+    assert_eq!(result(&stack.send(run("outer", code)).await), "E3209");
+}
+
+#[tokio::test]
+async fn a_parent_points_to_its_child_that_waits_for_approval() {
+    let stack = start(|builder| builder).await;
+    stack.register(evaluator("python", json!({}))).await;
+    let decide = async {
+        let child = next_approval(&stack).await;
+        let parent = stack
+            .admin_request("GET", "/v1/executions/parent", json!({}))
+            .await;
+        assert_eq!(parent["approval_id"], id_of(&child));
+        let summary = parent["explanation"]["summary"].as_str().unwrap();
+        assert!(summary.contains(id_of(&child)), "{summary}");
+        stack.approve(id_of(&child)).await;
+    };
+    let request = run("python", "result = call('refund')").with_id("parent");
+    let (response, ()) = tokio::join!(stack.send(request), decide);
+    assert_eq!(result(&response), json!({}));
+}

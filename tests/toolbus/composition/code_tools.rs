@@ -120,7 +120,10 @@ async fn through_the_official_client_a_session_loads_a_sheet_and_charts_it_for_i
     }
     // The first call installs the packages, for which an MCP client would not wait.
     let installed = stack
-        .send(run("run_script", "import numpy, pandas\nresult = 1"))
+        .send(run(
+            "run_script",
+            "import numpy, openpyxl, pandas\nresult = 1",
+        ))
         .await;
     assert_eq!(result(&installed)["result"], 1);
     let key = stack.new_key(json!({"agent_did": "a"})).await;
@@ -183,6 +186,8 @@ async fn a_session_stays_on_its_worker_runs_one_call_at_a_time_and_says_when_it_
         .collect();
     counts.sort();
     assert_eq!(counts, [1, 2, 3, 4, 5, 6].map(Some));
+    let nested = evaluate("tools.run_script(code='tools.python_session(code=\"1\")')").await;
+    assert!(error_of(&nested).message.contains("would wait for itself"));
     assert_eq!(code(&evaluate("n = 7\n1 / 0").await), Code::TOOL_FAILED);
     assert_eq!(result(&evaluate("n").await)["result"], 7);
 

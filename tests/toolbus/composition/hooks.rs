@@ -253,3 +253,13 @@ async fn the_result_that_a_presets_hook_denies_cannot_be_read_from_its_inner_cal
     let inner = stack.admin_request("GET", &path, json!({})).await;
     assert_eq!(inner["result"], "[secret]");
 }
+
+#[tokio::test]
+async fn a_hook_says_when_its_tool_is_gone_or_it_judges_a_name_that_no_tool_has() {
+    let stack = stack_with_hook("before", &["write", "refnud", "crm_*"]).await;
+    let shown = async || stack.admin_request("GET", "/v1/hooks/h", json!({})).await;
+    assert_eq!(shown().await["unknown_tools"], json!(["refnud"]));
+    assert_eq!(shown().await["error"], Value::Null);
+    stack.command_json(&["tool", "remove", "judge"]).await;
+    assert_eq!(shown().await["error"]["code"], "E3004");
+}

@@ -188,3 +188,23 @@ async fn a_sealed_value_gets_out_neither_through_a_step_nor_in_a_file() {
         "a report"
     );
 }
+
+#[tokio::test]
+async fn a_fixed_field_that_the_tool_would_not_take_is_refused_at_registration() {
+    let stack = start(|builder| builder).await;
+    add_post(&stack).await;
+    for (fixed, named) in [
+        (json!({"chanel": "ops"}), "chanel"),
+        (json!({"count": "many"}), "/count"),
+    ] {
+        let manifest = preset("to_ops", "post", fixed);
+        let (_, body) = stack
+            .http_request(&stack.key, "POST", "/v1/tools", manifest)
+            .await;
+        assert_eq!(body["error"]["code"], "E3008", "{body}");
+        assert!(
+            body["error"]["message"].as_str().unwrap().contains(named),
+            "{body}"
+        );
+    }
+}

@@ -282,7 +282,7 @@ async fn a_preset_is_applied_after_its_tool_and_again_when_that_changes() {
     let stack = Stack::start().await;
     let tool = |field: &str| {
         format!(
-            "tool_id: z\ndescription: Z.\nparameters_schema: {{properties: {{{field}: {{}}}}}}\n\
+            "tool_id: z\ndescription: Z.\nparameters_schema: {{properties: {{n: {{}}, {field}: {{}}}}}}\n\
              run: {{kind: builtin, name: echo}}\n"
         )
     };

@@ -1,13 +1,16 @@
 // Calls a tool's function with a call's parameters, and encodes its result.
 
 import { HostError, InvalidParameters, pointerOf } from "./failures.mjs";
-import { importFile } from "./loading.mjs";
+import { abandonCalls, importFile } from "./loading.mjs";
 import { encode, parseParameters } from "./values.mjs";
 
 /**
  * @typedef {import("toolbus").ToolDefinition<unknown, unknown>} Definition
  * @typedef {Pick<Definition, "parameters" | "result" | "run">} ToolFunction
  */
+
+const UNFINISHED_CALLS =
+  "the function returned before its calls of other tools had ended. Await each one: forEach does not";
 
 /**
  * Returns what `tool()` was given, if `value` is what it returned.
@@ -43,6 +46,7 @@ export async function callFunction(tool, text, context) {
     parameters = validation.value;
   }
   let result = await tool.run(parameters, context);
+  if (abandonCalls(context) > 0) throw new HostError(UNFINISHED_CALLS);
   if (tool.result) {
     const validation = await tool.result["~standard"].validate(result);
     if (validation.issues) {

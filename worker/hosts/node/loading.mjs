@@ -17,7 +17,7 @@ export function importPackage(name) {
 }
 
 /** @type {typeof import("toolbus/context")} */
-export const { createContext, LongNumber, parse: parseAnswer } = await importPackage("toolbus/context");
+export const { abandonCalls, createContext, LongNumber, parse: parseAnswer } = await importPackage("toolbus/context");
 
 /**
  * Returns what a file exports.

@@ -72,8 +72,7 @@ export class Call {
     for (const call of running.size > 1 ? running.values() : []) call.hasOverlapped = true;
     const cpuBefore = process.cpuUsage();
     let [code, output] = await ownCall.run(this, work);
-    // A function that does not await its last report has still made it. A call of a tool is sent in the next tick.
-    await new Promise((resolve) => process.nextTick(resolve));
+    // A function that does not await its last report has still made it.
     await this.lastRequest;
     this.collectFiles(code === 0);
     if (this.hasLostFiles && code === 0) [code, output] = [1, JSON.stringify({ message: STRAY_FILES })];

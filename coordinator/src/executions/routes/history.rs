@@ -6,7 +6,7 @@ use toolbus_core::redaction::masking;
 use toolbus_infra::Infra;
 use toolbus_infra::postgres::Store;
 use toolbus_infra::postgres::executions::{self, ExecutionRecord};
-use toolbus_infra::postgres::{self, StoredCall, workers};
+use toolbus_infra::postgres::{self, StoredCall, children, workers};
 use toolbus_infra::redis::status;
 use toolbus_infra::telemetry::traces::TraceParent;
 use toolbus_schemas::api::endpoints::{self, ExecutionListQuery};
@@ -151,6 +151,7 @@ async fn show(
             .map(Wait::as_str)
             .or(lacks_worker.then_some("worker"))
             .map(str::to_owned),
+        approval_id: children::find_unapproved(&infra.store, execution.id).await?,
         timeline: found.timeline(),
         progress: match response.status {
             Status::Running => status::progress(&infra.redis, &infra.vault, execution).await,

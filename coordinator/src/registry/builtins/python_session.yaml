@@ -46,4 +46,4 @@ run:
   files:
     toolbus_code.py: |
       from toolbus_host.scripts.handlers import python_session
-  packages: [python=3.12, numpy, pandas, matplotlib-base]
+  packages: [python=3.12, numpy, pandas, matplotlib-base, openpyxl]

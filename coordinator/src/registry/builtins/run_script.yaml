@@ -44,4 +44,4 @@ run:
   files:
     toolbus_code.py: |
       from toolbus_host.scripts.handlers import run_script
-  packages: [python=3.12, numpy, pandas, matplotlib-base]
+  packages: [python=3.12, numpy, pandas, matplotlib-base, openpyxl]

@@ -207,7 +207,7 @@ async fn plan_hooks(
     let mut changes = Vec::new();
     for (name, new) in hooks {
         let old = stored.remove(name.as_str());
-        if old.is_none_or(|old| old.key_error.is_some() || HookDefinition::from(old) != new) {
+        if old.is_none_or(|old| old.error.is_some() || HookDefinition::from(old) != new) {
             changes.push(Change::PutHook(name, new));
         }
     }

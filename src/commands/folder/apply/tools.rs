@@ -57,6 +57,13 @@ async fn plan_bundle(
         let planned = plan_tool(http, &manifest).await;
         let (is_new, statuses) = planned.with_context(|| format!("the tool {tool_id}"))?;
         changes.extend(statuses);
+        if let Some(preset) = manifest.run.preset()
+            && is_new
+            && !registered.contains(&preset.tool_id)
+        {
+            let called = http.tool(&preset.tool_id, None).await;
+            called.with_context(|| format!("the preset {tool_id} calls {}", preset.tool_id))?;
+        }
         let preset = manifest.run.preset().filter(|_| version.is_none());
         if is_new || preset.is_some_and(|preset| registered.contains(&preset.tool_id)) {
             registered.insert(tool_id.clone());

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from inspect import Parameter
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,17 @@ def import_functions(handlers: list[str], properties: list[str] | None) -> dict[
             raise HostError(f"{file} has no function `{name}`")
         functions[handler] = getattr(modules[file], name)
     return functions
+
+
+async def refuse_unfinished_calls(coroutine: Awaitable[Any], context: Context) -> Any:
+    import asyncio
+
+    result = await coroutine
+    # A task that the function has just created makes its call in this turn of the loop.
+    await asyncio.sleep(0)
+    if context._unfinished_calls:
+        raise HostError("the function returned before its calls of other tools had ended. Await each one")
+    return result
 
 
 class ToolFunction:
@@ -101,7 +112,11 @@ class ToolFunction:
             return argument
 
         result = self.function(*map(fill, self.positional), **{name: fill(each) for name, each in self.named.items()})
-        return collect(result) if inspect.isasyncgen(result) else result
+        if inspect.isasyncgen(result):
+            result = collect(result)
+        if context is not None and inspect.iscoroutine(result):
+            return refuse_unfinished_calls(result, context)
+        return result
 
     def read_arguments(self, text: bytes) -> dict[str, Any]:
         parameters, has_long_numbers = parse_parameters(text, self.is_converted)

@@ -282,7 +282,7 @@ impl<'a> ChildCaller<'a> {
             ..
         } = self.input;
         let manifest = &self.tool.manifest;
-        let mut inherited = own.relations.inherited.for_child();
+        let mut inherited = own.relations.inherited.for_child(execution);
         inherited.priority = Some(URGENT_PRIORITY);
         inherited
             .tool_lists

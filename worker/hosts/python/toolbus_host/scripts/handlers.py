@@ -49,7 +49,7 @@ class Interpreter:
         self.workspace = Workspace()
         self.output = Output()
         self.figures = Figures()
-        self.tools = Tools(self.output, is_session)
+        self.tools = Tools(self.output)
         self.loop: Any = None
         main = ModuleType("__main__")
         self.variables = vars(main)

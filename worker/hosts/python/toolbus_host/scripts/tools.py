@@ -6,13 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from toolbus import Context
-from toolbus._calls import build_call, build_calls, read_answers, read_failure, send_calls
-from toolbus._errors import MALFORMED
+from toolbus._calls import build_call, build_calls, read_answers, send_calls
 
 from .output import Output
 from .stubs import write_stub
 
-SESSION_TOOL = "python_session"
 SEARCH_TOOL = "search_tools"
 
 
@@ -22,9 +20,8 @@ class Tools:
     # A session sets this anew for each call.
     _context: Context
 
-    def __init__(self, output: Output, is_session: bool) -> None:
+    def __init__(self, output: Output) -> None:
         self._output = output
-        self._is_session = is_session
 
     def __getattr__(self, tool_id: str) -> Callable[..., Any]:
         if tool_id.startswith("_"):
@@ -59,8 +56,5 @@ class Tools:
         return write_stub(tool, is_attribute)
 
     def _run(self, calls: list[dict[str, Any]], return_exceptions: bool) -> list[Any]:
-        if self._is_session and any(call["tool_id"] == SESSION_TOOL for call in calls):
-            reason = "a session runs one call at a time, so it would wait for itself. Run that code directly"
-            raise read_failure(SESSION_TOOL, {"code": MALFORMED, "error": reason})
         answers = send_calls(self._context._send, calls)
         return read_answers(calls, answers, self._output.note, return_exceptions)
