@@ -99,7 +99,8 @@ async fn describe(
     let why_missing =
         async |tool_id: &str| match coordinator.registry.find(tenant_id, tool_id, None).await {
             Err(outage) if outage.code == Code::UNAVAILABLE => Err(outage),
-            found => Ok(found.err()),
+            Err(missing) => Ok(Some(missing)),
+            Ok(found) => Ok(found.status.check_callable(tool_id, &found.version).err()),
         };
     let tool_error = why_missing(&hook.definition.tool_id).await?;
     let mut unknown_tools = Vec::new();
