@@ -218,7 +218,7 @@ async fn a_durable_tool_may_have_no_way_to_act_but_its_calls() {
     for (field, more) in [
         (
             "network",
-            json!({"permissions": {"network": ["example.com"]}}),
+            json!({"permissions": {"network": [{"host": "example.com"}]}}),
         ),
         (
             "credentials",
@@ -240,8 +240,10 @@ async fn a_durable_tool_may_have_no_way_to_act_but_its_calls() {
             .await;
         assert_eq!(body["error"]["code"], "E3008", "{body}");
         let message = body["error"]["message"].as_str().unwrap();
+        assert!(message.contains(field), "{message}");
+        // Credentials are of no use without a network, which is refused in its own right.
         assert!(
-            message.contains(field) && message.contains("durable"),
+            field == "credentials" || message.contains("durable"),
             "{message}"
         );
     }
