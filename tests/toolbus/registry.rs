@@ -290,5 +290,5 @@ async fn definitions_come_from_memory_then_redis_then_the_database() {
         .await
         .unwrap();
     assert_eq!(lookups(&warmed, "postgres").await, 0.0);
-    assert_eq!(stack.redis_keys("definition:").await.len(), 7);
+    assert_eq!(stack.redis_keys("definition:").await.len(), 9);
 }
