@@ -77,9 +77,10 @@ pub(super) fn agent_share(
     let most_memory_mb = token.bounds.limits.memory_mb;
     let most_cpu_millicores = token.bounds.limits.cpu_millicores;
     most_memory_mb.or(most_cpu_millicores)?;
-    let level = call.relations.inherited.tool_lists.len().to_string();
+    let level = call.relations.inherited.tool_lists.len();
+    let suffix = (level > 0).then(|| level.to_string());
     let mut parts = vec![caller.tenant_id.as_bytes(), token.agent_did.as_bytes()];
-    parts.extend((level != "0").then_some(level.as_bytes()));
+    parts.extend(suffix.as_ref().map(String::as_bytes));
     let agent = vault.hash("agent", &parts);
     let ResolvedLimits {
         memory_mb,

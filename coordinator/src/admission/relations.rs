@@ -190,17 +190,13 @@ pub(super) async fn sensitive_inputs(
 ) -> Result<Vec<String>, CallError> {
     let mut pointers = Vec::new();
     for (tool_id, tool_version) in plan.tools() {
-        let version = match coordinator
-            .registry
-            .find(tenant_id, tool_id, tool_version)
-            .await
-        {
-            Ok(version) => version,
-            Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
+        let registry = &coordinator.registry;
+        let found = registry.find_if_registered(tenant_id, tool_id, tool_version);
+        let Some(version) = found.await? else {
             // The step will fail by itself, if it ever runs.
-            Err(_) => continue,
+            continue;
         };
-        let tool = coordinator.registry.definition(&version).await?;
+        let tool = registry.definition(&version).await?;
         if tool.compiled.is_sensitive {
             let find =
                 || plan.sensitive_inputs(tool_id, &tool.manifest.parameters_schema, parameters);

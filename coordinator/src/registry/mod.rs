@@ -95,6 +95,19 @@ impl Registry {
         .await
     }
 
+    /// Like [`Self::find`], but fails only in an outage.
+    pub(crate) async fn find_if_registered(
+        &self,
+        tenant_id: &TenantId,
+        tool_id: &str,
+        wanted: Option<&str>,
+    ) -> Result<Option<ToolVersion>, CallError> {
+        match self.find(tenant_id, tool_id, wanted).await {
+            Err(outage) if outage.code == Code::UNAVAILABLE => Err(outage),
+            found => Ok(found.ok()),
+        }
+    }
+
     /// Like [`Self::find`], but `pick` chooses among the versions.
     pub(crate) async fn find_with(
         &self,

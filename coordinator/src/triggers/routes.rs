@@ -143,10 +143,9 @@ async fn mark_sensitive(
 ) -> Result<(), CallError> {
     let registry = &coordinator.registry;
     let tool_id = &stored.definition.tool_id;
-    let version = match registry.find(&member.tenant_id, tool_id, None).await {
-        Ok(version) => version,
-        Err(error) if error.code == Code::UNAVAILABLE => return Err(error),
-        Err(_) => return Ok(()),
+    let found = registry.find_if_registered(&member.tenant_id, tool_id, None);
+    let Some(version) = found.await? else {
+        return Ok(());
     };
     let tool = match registry.definition(&version).await {
         Ok(tool) => tool,

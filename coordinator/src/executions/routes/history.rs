@@ -134,6 +134,11 @@ async fn show(
         }
     }
     response.execution_metadata.masked |= is_masked;
+    let approval_id = if response.status.is_final() {
+        None
+    } else {
+        children::find_unapproved(&infra.store, execution.id).await?
+    };
     let mut history = History {
         session_id: execution.session_id.clone(),
         project_id: execution.project_id.clone(),
@@ -151,7 +156,7 @@ async fn show(
             .map(Wait::as_str)
             .or(lacks_worker.then_some("worker"))
             .map(str::to_owned),
-        approval_id: children::find_unapproved(&infra.store, execution.id).await?,
+        approval_id,
         timeline: found.timeline(),
         progress: match response.status {
             Status::Running => status::progress(&infra.redis, &infra.vault, execution).await,

@@ -8,13 +8,13 @@ use futures::StreamExt;
 use tokio::time::timeout;
 use toolbus_budget::Reservation;
 use toolbus_infra::http_server::{BODY_TIMEOUT, PROGRESS_TIMEOUT};
+use toolbus_infra::memory::{self, SMALL_BYTES};
 use toolbus_schemas::limits::{MAX_ARTIFACT_BYTES, MAX_MANIFEST_BYTES, MAX_REQUEST_BYTES};
 use toolbus_schemas::size::JsonSize;
 use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiError, ApiResult, App};
 use crate::access::Principal;
-use toolbus_infra::memory::{self, SMALL_BYTES};
 
 /// A body that has not been read yet.
 pub(crate) struct UnreadBody {

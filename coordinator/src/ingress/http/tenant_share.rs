@@ -9,6 +9,7 @@ use axum::response::Response;
 use http_body_util::BodyExt;
 use toolbus_budget::{Reservation, run_blocking};
 use toolbus_infra::http_server::Connection;
+use toolbus_infra::memory::{self, SMALL_BYTES};
 use toolbus_infra::postgres;
 use toolbus_infra::postgres::Store;
 use toolbus_schemas::api::endpoints::Route;
@@ -16,7 +17,6 @@ use toolbus_schemas::limits::MAX_RESULT_BYTES;
 use toolbus_schemas::{CallError, Code, TenantId};
 
 use super::{ApiResult, App};
-use toolbus_infra::memory::{self, SMALL_BYTES};
 
 /// Serves a request of this tenant's with `handle`.
 pub(crate) async fn within_share<F: Future<Output = ApiResult<Response>>>(
