@@ -248,3 +248,23 @@ async fn a_durable_tool_may_have_no_way_to_act_but_its_calls() {
         );
     }
 }
+
+#[tokio::test]
+async fn what_a_library_draws_at_its_import_differs_between_calls_but_not_between_replays() {
+    let stack = stack().await;
+    let code = "import pathlib, sys\n\
+        folder = os.environ['TMPDIR']\n\
+        pathlib.Path(folder, 'library.py').write_text('import secrets; KEY = secrets.token_hex()')\n\
+        sys.path.append(folder)\n\
+        import library\n\
+        call('write', {'key': library.KEY})\n\
+        time.sleep(3.5)\n\
+        result = {'key': library.KEY}";
+    let (first, second) = tokio::join!(stack.send(run("t", code)), stack.send(run("t", code)));
+    assert_ne!(result(&first), result(&second));
+    let written = effects(&stack);
+    assert_eq!(written.len(), 2);
+    for response in [first, second] {
+        assert!(response.attempts > 1 && written.contains(&result(&response)));
+    }
+}

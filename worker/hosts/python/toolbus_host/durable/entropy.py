@@ -14,11 +14,14 @@ import sys
 from typing import Any
 
 from ..import_hooks import after_import
-from .callers import innermost_import, is_users, place_of
+from .callers import innermost_import, place_of
 
 SEED_BYTES = 32
 TEMPORARY_NAME_BYTES = 4
 MULTICAST_BIT = 1 << 40
+# What these draw while they are imported may be a constant: numpy is seeded again for each call, and the key of
+# multiprocessing guards only sockets inside the sandbox. Any other import that draws needs the call's seed.
+WARM_PACKAGES = {"numpy", "multiprocessing"}
 # The generator behind the functions of `random`.
 SHARED_GENERATOR: random.Random = vars(random)["_inst"]
 seed_explicitly = random.Random.seed
@@ -66,8 +69,8 @@ class Entropy:
         if size < 0:
             raise ValueError("negative argument not allowed")
         module = innermost_import()
-        if module and not is_users(module):
-            # A warm parent has no seed to give a library's import, so a cold start must not give it one either.
+        if module and module.f_globals.get("__name__", "").partition(".")[0] in WARM_PACKAGES:
+            # A warm parent has no seed to give these imports, so a cold start must not give them one either.
             return derive(None, self.next_label(use), size)
         if module and self.seed is None:
             self.obstacle = self.obstacle or f"draws a random value at {place_of(module)}"
