@@ -206,47 +206,10 @@ fn durable_with_an_effect_of_its_own_is_refused() {
     ] {
         let error = read(more).unwrap_err();
         assert_eq!(error.code, Code::INVALID_MANIFEST);
+        assert!(error.message.contains("durable"), "{error}");
         assert_eq!(error.details["field"], field, "{error}");
     }
     read(json!({"permissions": {"filesystem": [{"path": "/data"}]}})).unwrap();
-}
-
-#[tokio::test]
-async fn a_durable_tool_may_have_no_way_to_act_but_its_calls() {
-    let stack = Stack::start().await;
-    let mount = json!({"path": stack.effects.path(), "mode": "rw"});
-    for (field, more) in [
-        (
-            "network",
-            json!({"permissions": {"network": [{"host": "example.com"}]}}),
-        ),
-        (
-            "credentials",
-            json!({"permissions": {"credentials": [{"name": "crm", "env": "CRM"}]}}),
-        ),
-        (
-            "filesystem",
-            json!({"permissions": {"filesystem": [mount]}}),
-        ),
-        ("memory", json!({"permissions": {"memory": true}})),
-        ("resident", json!({"run": {"resident": true}})),
-    ] {
-        let mut manifest = evaluator("t", json!({"durable": true}));
-        for (part, fields) in more.as_object().unwrap() {
-            manifest[part] = merge(manifest[part].take(), fields.clone());
-        }
-        let (_, body) = stack
-            .http_request(&stack.key, "POST", "/v1/tools", manifest)
-            .await;
-        assert_eq!(body["error"]["code"], "E3008", "{body}");
-        let message = body["error"]["message"].as_str().unwrap();
-        assert!(message.contains(field), "{message}");
-        // Credentials are of no use without a network, which is refused in its own right.
-        assert!(
-            field == "credentials" || message.contains("durable"),
-            "{message}"
-        );
-    }
 }
 
 #[tokio::test]
